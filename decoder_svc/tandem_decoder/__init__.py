@@ -1,0 +1,1 @@
+"""The decoder tier: the KV cache, scheduling and generation. Internal."""

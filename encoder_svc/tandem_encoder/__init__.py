@@ -1,0 +1,1 @@
+"""The encoder tier: media to layouts, and layouts to embeddings. Internal."""

@@ -1,0 +1,1 @@
+"""Tandem serves vision-language models. This package is its command line."""

@@ -1,0 +1,1 @@
+"""Ops, their CPU kernels, and reading weights. Internal."""

@@ -1,0 +1,1 @@
+"""What all tiers share. Internal, and free of torch."""

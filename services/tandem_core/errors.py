@@ -1,0 +1,110 @@
+"""Typed errors, and the status that each one has on gRPC and HTTP."""
+
+from http import HTTPStatus
+from typing import ClassVar, Self
+
+from grpc import StatusCode
+
+from tandem_core.v1 import errors_pb2 as pb
+
+
+class TandemError(Exception):
+    """Fails one request. The message gives the cause, its numbers and the remedy."""
+
+    code: ClassVar[pb.ErrorCode.ValueType] = pb.ERROR_CODE_INTERNAL
+    grpc_status: ClassVar[StatusCode] = StatusCode.INTERNAL
+    http_status: ClassVar[HTTPStatus] = HTTPStatus.INTERNAL_SERVER_ERROR
+
+    def __init__(self, message: str, *, param: str = "", retry_after_s: float = 0) -> None:
+        super().__init__(message)
+        self.param = param
+        self.retry_after_s = retry_after_s
+
+    @property
+    def code_name(self) -> str:
+        return pb.ErrorCode.Name(self.code).removeprefix("ERROR_CODE_").lower()
+
+    def about(self, item: str) -> Self:
+        """The same error, saying which media item it concerns."""
+        return type(self)(f"{item}: {self}", param=self.param, retry_after_s=self.retry_after_s)
+
+    def to_proto(self) -> pb.Error:
+        return pb.Error(
+            code=self.code, message=str(self), param=self.param, retry_after_s=self.retry_after_s
+        )
+
+
+class _CallersFault(TandemError):
+    grpc_status = StatusCode.INVALID_ARGUMENT
+    http_status = HTTPStatus.BAD_REQUEST
+
+
+class InvalidRequest(_CallersFault):
+    code = pb.ERROR_CODE_INVALID_REQUEST
+
+
+class ContextLengthExceeded(_CallersFault):
+    code = pb.ERROR_CODE_CONTEXT_LENGTH_EXCEEDED
+
+
+class InvalidMedia(_CallersFault):
+    code = pb.ERROR_CODE_INVALID_MEDIA
+
+
+class MediaTooLarge(_CallersFault):
+    code = pb.ERROR_CODE_MEDIA_TOO_LARGE
+
+
+class ModelNotFound(TandemError):
+    code = pb.ERROR_CODE_MODEL_NOT_FOUND
+    grpc_status = StatusCode.NOT_FOUND
+    http_status = HTTPStatus.NOT_FOUND
+
+
+class ContractViolation(TandemError):
+    code = pb.ERROR_CODE_CONTRACT_VIOLATION
+
+
+class ModelMismatch(TandemError):
+    code = pb.ERROR_CODE_MODEL_MISMATCH
+    grpc_status = StatusCode.FAILED_PRECONDITION
+
+
+class EmbeddingGone(TandemError):
+    code = pb.ERROR_CODE_EMBEDDING_GONE
+    grpc_status = StatusCode.ABORTED
+    http_status = HTTPStatus.SERVICE_UNAVAILABLE
+
+
+class Overloaded(TandemError):
+    code = pb.ERROR_CODE_OVERLOADED
+    grpc_status = StatusCode.RESOURCE_EXHAUSTED
+    http_status = HTTPStatus.TOO_MANY_REQUESTS
+
+
+class Unavailable(TandemError):
+    code = pb.ERROR_CODE_UNAVAILABLE
+    grpc_status = StatusCode.UNAVAILABLE
+    http_status = HTTPStatus.SERVICE_UNAVAILABLE
+
+
+class DeadlineExceeded(TandemError):
+    code = pb.ERROR_CODE_DEADLINE_EXCEEDED
+    grpc_status = StatusCode.DEADLINE_EXCEEDED
+    http_status = HTTPStatus.GATEWAY_TIMEOUT
+
+
+class StartupError(Exception):
+    """A command cannot start with this model or these flags. Shown without a traceback."""
+
+
+_BY_CODE = {
+    kind.code: kind
+    for kind in (*TandemError.__subclasses__(), *_CallersFault.__subclasses__())
+    if kind is not _CallersFault
+}
+
+
+def from_proto(error: pb.Error) -> TandemError:
+    kind = _BY_CODE.get(error.code, TandemError)
+    return kind(error.message, param=error.param, retry_after_s=error.retry_after_s)

@@ -1,0 +1,1 @@
+"""Stubs generated from proto/tandem/v1 by `make stubs`."""
