@@ -1,0 +1,127 @@
+"""Opens a video with FFmpeg, confined to the bytes of that one file."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO, TypeAlias
+
+import av
+from av.codec.context import ThreadType
+from av.container import InputContainer
+from av.stream import Discard, Disposition
+
+from tandem_core.errors import InvalidMedia
+from tandem_encoder.media import formats
+from tandem_encoder.media.types import SeekPoint
+
+Packet: TypeAlias = "av.Packet[av.VideoStream]"
+
+# These have no index and their clock may restart, so they are searched by byte offset.
+_STREAM_FORMATS = ("mpegts", "mpeg", "mpegvideo", "h264", "hevc", "m4v")
+_FILE_FORMATS = ("mov", "matroska", "avi", "flv", "asf", "ogg", "mxf", "nut", "ivf", "dv", "rm")
+_CONFINEMENT = {
+    "format_whitelist": ",".join((*_STREAM_FORMATS, *_FILE_FORMATS, "yuv4mpegpipe", "obu")),
+    "protocol_whitelist": "none",
+}
+
+
+class Container:
+    """One reading position in a file's main video stream."""
+
+    def __init__(self, path: Path, threads: int = 1) -> None:
+        self._threads = threads
+        # Opened by descriptor, so that FFmpeg has no name to guess from or to put in an error.
+        self._file: BinaryIO = os.fdopen(os.open(path, os.O_RDONLY), "rb", buffering=0)
+        try:
+            self._open()
+        except BaseException:
+            self._file.close()
+            raise
+        self.format = self._input.format.name
+        self.is_stream = self.format in _STREAM_FORMATS
+
+    def close(self) -> None:
+        self._input.close()
+        self._file.close()
+
+    def packets(self) -> Iterator[Packet]:
+        # An empty packet repeats the picture before it, but would tell a decoder to stop.
+        return (packet for packet in self._input.demux(self.stream) if packet.size)
+
+    def packets_from(self, point: SeekPoint) -> Iterator[Packet]:
+        """Seeks may land early or late, so the packet is recognised, from the start if need be."""
+        packets = self.packets()
+        first = self._find(point, packets) if self._seek(point) else None
+        if first is None:
+            self._input.close()
+            self._open()
+            packets = self.packets()
+            first = next((packet for packet in packets if _is_at(packet, point)), None)
+        if first is None:
+            raise InvalidMedia("The video is damaged: a keyframe cannot be found again.")
+        self.stream.codec_context.skip_frame = "DEFAULT"
+        yield first
+        yield from packets
+
+    def _open(self) -> None:
+        self._file.seek(0)
+        try:
+            self._input = av.open(
+                self._file, "r", container_options=_CONFINEMENT, metadata_errors="replace"
+            )
+        except (av.FFmpegError, OSError) as error:
+            raise formats.unreadable(self._file) from error
+        self.stream = _main_video(self._input)
+        self.stream.codec_context.thread_type = ThreadType.AUTO
+        self.stream.codec_context.thread_count = self._threads
+        for other in self._input.streams:
+            if other is not self.stream:
+                other.discard = Discard.all
+
+    def _seek(self, point: SeekPoint) -> bool:
+        try:
+            if point.timestamp is not None:
+                self._input.seek(point.timestamp, stream=self.stream)
+            elif point.offset is not None:
+                self._input.seek(point.offset, unsupported_byte_offset=True)
+            else:
+                return False
+        except av.FFmpegError:
+            return False
+        return True
+
+    @staticmethod
+    def _find(point: SeekPoint, packets: Iterator[Packet]) -> "Packet | None":
+        for packet in packets:
+            if _is_at(packet, point):
+                return packet
+            if (packet.pos or 0) > (point.offset or 0):
+                break
+        return None
+
+
+@contextmanager
+def reporting_damage() -> Iterator[None]:
+    try:
+        yield
+    except av.FFmpegError as error:
+        raise InvalidMedia(f"The video is truncated or damaged: {error.strerror}.") from error
+
+
+def _is_at(packet: Packet, point: SeekPoint) -> bool:
+    # An edit list can play the same bytes twice, so the time has to match as well.
+    on_time = point.timestamp in (None, packet.pts, packet.dts)
+    return on_time and (packet.pos, packet.size) == (point.offset, point.size)
+
+
+def _main_video(source: InputContainer) -> av.VideoStream:
+    artwork = Disposition.attached_pic | Disposition.timed_thumbnails
+    videos = [stream for stream in source.streams.video if not stream.disposition & artwork]
+    if not videos:
+        sound = ", only sound" if source.streams.audio else ""
+        raise InvalidMedia(f"The file has no video stream{sound}.")
+    decodable = [stream for stream in videos if stream.codec_context is not None]
+    if not decodable:
+        raise InvalidMedia("The video's codec is not supported. Convert it to H.264.")
+    return max(decodable, key=lambda s: (Disposition.default in s.disposition, s.width * s.height))

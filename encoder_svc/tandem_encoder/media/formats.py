@@ -1,0 +1,108 @@
+"""Tells a file's format by its bytes, and whether it is as long as it says."""
+
+import io
+import re
+import struct
+from typing import BinaryIO
+
+from tandem_core.errors import InvalidMedia
+
+SUPPORTED_IMAGES = "JPEG, PNG, WebP, AVIF, HEIC, TIFF, BMP or GIF"
+
+# By Pillow's name for each. AVIF comes before HEIF, whose generic brand it may share.
+_IMAGE_SIGNATURES = {
+    "JPEG": rb"\xff\xd8\xff",
+    "PNG": rb"\x89PNG\r\n\x1a\n",
+    "WEBP": rb"RIFF....WEBP",
+    "GIF": rb"GIF8[79]a",
+    "TIFF": rb"II[*+]\0|MM\0[*+]",
+    "BMP": rb"BM.{12}[\x0c-\x7c]\0\0\0",
+    "AVIF": rb"....ftyp(avi[fs]|m[is]f1(....){1,6}avi[fs])",
+    "HEIF": rb"....ftyp(hei[cxms]|hev[cxms]|m[is]f1)",
+}
+_COMMON_MISTAKES = {
+    "an SVG drawing": rb"(?i)\s*(<\?xml.*)?<svg",
+    "an HTML page": rb"(?i)\s*<(!doctype html|html|head|body)",
+    "JSON text": rb"\s*\{\s*\"",
+    "a PDF document": rb"%PDF",
+    "a playlist": rb"#EXTM3U|ffconcat",
+    "sound with no video": rb"ID3|fLaC|RIFF....WAVE|\xff[\xf1\xf3\xf9\xfb]",
+}
+_MATROSKA_MAGIC = b"\x1a\x45\xdf\xa3"
+_ESSENTIAL_BOXES = (b"mdat", b"moov", b"moof", b"meta")
+
+
+def image_format(stream: BinaryIO) -> str | None:
+    return _first_match(_IMAGE_SIGNATURES, stream)
+
+
+def unreadable(stream: BinaryIO) -> InvalidMedia:
+    """The error for bytes that are no image and that FFmpeg could not open."""
+    if re.match(rb"(?s)....(ftyp|moov|mdat)|RIFF....AVI |" + _MATROSKA_MAGIC, _head(stream)):
+        return InvalidMedia("The video is truncated or damaged: its index is missing or unusable.")
+    mistake = _first_match(_COMMON_MISTAKES, stream)
+    return InvalidMedia(
+        f"The file is {f'{mistake}, ' if mistake else ''}not a supported image "
+        f"({SUPPORTED_IMAGES}) or video (MP4, MOV, MKV, WebM, AVI, MPEG-TS and the like)."
+    )
+
+
+def check_complete(stream: BinaryIO) -> None:
+    """Refuses a file that was cut short, since FFmpeg would quietly play what is left."""
+    length = stream.seek(0, io.SEEK_END)
+    if length == 0:
+        raise InvalidMedia("The file is empty (0 bytes).")
+    promised = _promised_length(stream, length)
+    if promised > length:
+        raise InvalidMedia(
+            f"The file is truncated: it has {length:,} of at least {promised:,} bytes."
+        )
+
+
+def _head(stream: BinaryIO) -> bytes:
+    stream.seek(0)
+    return stream.read(512)
+
+
+def _first_match(signatures: dict[str, bytes], stream: BinaryIO) -> str | None:
+    head = _head(stream)
+    return next((name for name, start in signatures.items() if re.match(start, head, re.S)), None)
+
+
+def _promised_length(stream: BinaryIO, length: int) -> int:
+    """Zero if the file does not say, like one that was written to a pipe."""
+    head = _head(stream)
+    if head.startswith(b"RIFF"):
+        size = int.from_bytes(head[4:8], "little")
+        # Some writers count the 8 bytes of this header, so they are not added.
+        return size if size < 0x7FFFFFFF else 0
+    if head.startswith(_MATROSKA_MAGIC):
+        return _matroska_length(head)
+    if head[4:8] == b"ftyp":
+        return _boxes_length(stream, length)
+    return 0
+
+
+def _matroska_length(head: bytes) -> int:
+    before, segment_id, rest = head.partition(b"\x18\x53\x80\x67")
+    if not rest:
+        return 0
+    width = 9 - rest[0].bit_length()
+    unknown = (1 << 7 * width) - 1
+    size = int.from_bytes(rest[:width]) & unknown
+    return 0 if size == unknown else len(before) + len(segment_id) + width + size
+
+
+def _boxes_length(stream: BinaryIO, length: int) -> int:
+    """Where the last essential box of an MP4 or HEIF file ends. Phones append other data."""
+    offset = promised = 0
+    while offset + 16 <= length:
+        stream.seek(offset)
+        size, name, large_size = struct.unpack(">I4sQ", stream.read(16))
+        size = large_size if size == 1 else size
+        if size < 8:
+            break
+        offset += size
+        if name in _ESSENTIAL_BOXES:
+            promised = offset
+    return promised

@@ -1,0 +1,103 @@
+"""Opens one image with Pillow, and reads the picture that it is on."""
+
+import io
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import BinaryIO
+
+from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
+from pillow_heif.as_plugin import register_heif_opener
+
+from tandem_core.errors import InvalidMedia, MediaTooLarge, TandemError
+from tandem_encoder.media import formats
+from tandem_encoder.media.pixels import Turn, to_rgb, turned, turned_size
+from tandem_encoder.media.types import Colour, MediaLimits, Size
+
+register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
+# Pillow warns of large pictures and odd metadata; here each is either accepted or refused.
+warnings.filterwarnings("ignore", module=r"PIL\.")
+
+_TURN_FOR_ORIENTATION = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_LAST_BYTES = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82", "GIF": b"\0;"}
+
+
+class OpenImage:
+    def __init__(self, data: bytes, format_name: str, limits: MediaLimits) -> None:
+        self.data = data
+        self.format = format_name
+        self.pillow = Image.open(io.BytesIO(data), formats=[format_name])
+        limits.check_size(self.pillow.size)
+        _scale_transparent_colour(self.pillow)
+        self._turn = self._upright_turn()
+        self.size: Size = turned_size(self.pillow.size, self._turn)
+
+    def picture(self, background: Colour) -> Image.Image:
+        self.pillow.load()
+        return turned(to_rgb(self.pillow, background), self._turn)
+
+    def check_complete(self) -> None:
+        """Decodes only if the file may be cut short, so that one that is fails early."""
+        if self.format == "BMP" or not self.data.endswith(_LAST_BYTES.get(self.format, b"")):
+            self.pillow.load()
+
+    def _upright_turn(self) -> Turn:
+        if self.format in ("TIFF", "HEIF"):  # Their decoders turn the picture themselves.
+            return None
+        # A PNG's own getexif() decodes every pixel, in case the metadata comes after them.
+        getexif = type(self.pillow).getexif if self._may_have_late_exif() else Image.Image.getexif
+        try:
+            return _TURN_FOR_ORIENTATION.get(getexif(self.pillow).get(ExifTags.Base.Orientation, 1))
+        except Exception:  # Viewers show a picture whose metadata is broken.
+            return None
+
+    def _may_have_late_exif(self) -> bool:
+        markers = (b"eXIf", b"Raw profile type exif")
+        return self.format == "PNG" and any(marker in self.data for marker in markers)
+
+
+@contextmanager
+def open_image(stream: BinaryIO, limits: MediaLimits) -> Iterator[OpenImage]:
+    """Whatever Pillow raises within the block becomes an error that the user can act on."""
+    formats.check_complete(stream)
+    format_name = formats.image_format(stream)
+    if format_name is None:
+        raise InvalidMedia(f"The data is not a supported image ({formats.SUPPORTED_IMAGES}).")
+    # Pillow's guard stays as a backstop: a GIF can enlarge its canvas in the middle of a seek.
+    Image.MAX_IMAGE_PIXELS = max(limits.max_pixels, MediaLimits().max_pixels)
+    stream.seek(0)
+    try:
+        yield OpenImage(stream.read(), format_name, limits)
+    except (TandemError, MemoryError):
+        raise
+    except Image.DecompressionBombError as error:
+        raise MediaTooLarge(
+            f"The picture has over twice the limit of {limits.max_pixels:,} pixels. "
+            "Send a smaller one, or raise --max-media-pixels."
+        ) from error
+    except Exception as error:  # Each of Pillow's decoders has its own exception types.
+        unidentified = isinstance(error, UnidentifiedImageError)
+        cause = "its header is unusable" if unidentified else str(error).strip().rstrip(".")
+        raise InvalidMedia(f"The {format_name} image is truncated or damaged: {cause}.") from error
+
+
+def _scale_transparent_colour(image: ImageFile.ImageFile) -> None:
+    """Pillow scales a PNG's samples to 8 bits, but not the value that marks them transparent."""
+    if image.format != "PNG" or "transparency" not in image.info or not image.tile:
+        return
+    colour = image.info["transparency"]
+    match image.tile[0].args:
+        case "RGB;16B":
+            image.info["transparency"] = tuple(channel >> 8 for channel in colour)
+        case "L;2" if colour < 4:
+            image.info["transparency"] = colour * 85
+        case "L;4" if colour < 16:
+            image.info["transparency"] = colour * 17

@@ -1,0 +1,47 @@
+"""Reads media in two steps: a cheap survey chooses the frames, then only those are decoded."""
+
+from collections.abc import Iterator, Sequence
+
+from PIL import Image
+
+from tandem_core.errors import InvalidMedia
+from tandem_encoder.media import formats, stills, video
+from tandem_encoder.media.types import (
+    Colour,
+    Frame,
+    FrameOptions,
+    Kind,
+    MediaFile,
+    MediaLimits,
+    Survey,
+)
+
+
+def survey(
+    file: MediaFile, kind: Kind | None, options: FrameOptions, limits: MediaLimits
+) -> Survey:
+    """With no `kind`, the bytes decide: an animation is a video, a file of pages an image."""
+    if file.frame_sizes:
+        if kind == "image":
+            raise InvalidMedia("A list of frames is not an image. Send it as a video (video_url).")
+        return stills.survey_sampled_frames(file, options, limits)
+    try:
+        with file.path.open("rb") as stream:
+            formats.check_complete(stream)
+            is_image = formats.image_format(stream) is not None
+    except OSError as error:
+        raise InvalidMedia(f"The file cannot be read: {error.strerror}.") from error
+    if is_image:
+        return stills.survey_image_file(file, kind, options, limits)
+    if kind == "image":
+        raise video.refuse_as_image(file.path)
+    return video.survey_video(file.path, options, limits)
+
+
+def read_frames(
+    file: MediaFile, survey: Survey, frames: Sequence[Frame], background: Colour
+) -> Iterator[Image.Image]:
+    """One upright RGB picture of the surveyed size for each of `frames`, which ascend."""
+    if survey.video_shape is None:
+        return stills.read_stills(file, survey, frames, background)
+    return video.read_video(file.path, survey, frames, background)

@@ -1,0 +1,95 @@
+"""A video in a container, shown the way a player shows it."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from pathlib import Path
+
+import av
+import numpy as np
+from av.video.reformatter import VideoReformatter
+from PIL import Image
+
+from tandem_core.errors import InvalidMedia
+from tandem_encoder.media.container import Container, reporting_damage
+from tandem_encoder.media.motion import CELLS
+from tandem_encoder.media.pixels import Turn, fitted, to_rgb, turned, turned_size
+from tandem_encoder.media.sampling import choose_frames
+from tandem_encoder.media.timeline import Indices
+from tandem_encoder.media.types import Colour, Frame, FrameOptions, MediaLimits, Survey, VideoShape
+from tandem_encoder.media.video_decoder import decode_frames, first_picture
+from tandem_encoder.media.video_index import VideoIndex
+
+_TURN_FOR_MATRIX: dict[tuple[int, ...], Turn] = {
+    (-1, 0, 0, 1): Image.Transpose.FLIP_LEFT_RIGHT,
+    (1, 0, 0, -1): Image.Transpose.FLIP_TOP_BOTTOM,
+    (-1, 0, 0, -1): Image.Transpose.ROTATE_180,
+    (0, -1, 1, 0): Image.Transpose.ROTATE_90,
+    (0, 1, -1, 0): Image.Transpose.ROTATE_270,
+    (0, 1, 1, 0): Image.Transpose.TRANSPOSE,
+    (0, -1, -1, 0): Image.Transpose.TRANSVERSE,
+}
+
+
+def refuse_as_image(path: Path) -> InvalidMedia:
+    Container(path).close()  # Has a better error for a file that is no video either.
+    return InvalidMedia("The file is a video, not an image. Send it as a video (video_url).")
+
+
+def survey_video(path: Path, options: FrameOptions, limits: MediaLimits) -> Survey:
+    with reporting_damage(), closing(Container(path)) as container:
+        limits.check_size((container.stream.width, container.stream.height))
+        index = VideoIndex(container)
+        pixel_aspect = float(container.stream.sample_aspect_ratio or 1)
+        # Only a decoded picture carries the rotation, and a size that can be trusted.
+        first = first_picture(container, index.route(0))
+    stored_size = (first.width, first.height)
+    square_size = (max(1, round(first.width * pixel_aspect)), first.height)
+    limits.check_size(square_size)
+    shape = VideoShape(stored_size, square_size, _nearest_right_angle(first))
+
+    def frames_at(numbers: Indices) -> tuple[Frame, ...]:
+        return tuple(Frame(n, index.timeline.time_s(n), index.route(n)) for n in numbers.tolist())
+
+    def look(numbers: Indices) -> Iterator[Image.Image]:
+        scaler = VideoReformatter()
+        for picture in decode_frames(path, frames_at(numbers)):
+            small = scaler.reformat(picture, *CELLS, "rgb24", interpolation="AREA", threads=1)
+            yield Image.fromarray(small.to_ndarray())
+
+    frames = frames_at(choose_frames(index.timeline, options, limits, look))
+    width, height = turned_size(square_size, _turn_of(shape))
+    return Survey("video", width, height, index.timeline.duration_s, frames, limits, shape)
+
+
+def read_video(
+    path: Path, survey: Survey, frames: Sequence[Frame], background: Colour
+) -> Iterator[Image.Image]:
+    shape = survey.video_shape
+    assert shape is not None
+    converter = VideoReformatter()
+    with reporting_damage(), closing(decode_frames(path, frames)) as decoded:
+        for frame in decoded:
+            survey.limits.check_size((frame.width, frame.height))
+            has_alpha = any(component.is_alpha for component in frame.format.components)
+            converted = converter.reformat(
+                frame, format="rgba" if has_alpha else "rgb24", threads=1
+            )
+            picture = to_rgb(Image.fromarray(converted.to_ndarray()), background)
+            if picture.size == shape.stored_size != shape.square_size:
+                picture = picture.resize(shape.square_size)
+            yield fitted(
+                turned(picture, _turn_of(shape)), (survey.width, survey.height), background
+            )
+
+
+def _turn_of(shape: VideoShape) -> Turn:
+    return _TURN_FOR_MATRIX.get(shape.matrix)
+
+
+def _nearest_right_angle(picture: av.VideoFrame) -> tuple[int, ...]:
+    """The 2x2 part of the display matrix, reduced to signs."""
+    side_data = picture.side_data.get("DISPLAYMATRIX")
+    if side_data is None:
+        return (1, 0, 0, 1)
+    a, b, _, c, d = np.frombuffer(bytes(side_data), np.int32)[:5].tolist()
+    return tuple(np.sign([a, 0, 0, d] if abs(a) >= abs(b) else [0, b, c, 0]).tolist())

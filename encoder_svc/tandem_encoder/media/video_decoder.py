@@ -1,0 +1,146 @@
+"""Decodes chosen frames of a video, and as few others as it can."""
+
+import os
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from itertools import groupby, islice
+from pathlib import Path
+from queue import SimpleQueue
+
+import av
+
+from tandem_core.errors import InvalidMedia
+from tandem_encoder.media.container import Container, Packet, reporting_damage
+from tandem_encoder.media.types import Frame, Route
+
+_THREADS = min(4, os.cpu_count() or 1)
+_FRAMES_AHEAD = 4  # For each thread. This is what bounds memory.
+# Not HEVC, where a "non-reference" picture can still be used by a higher temporal layer.
+_CAN_SKIP_UNREFERENCED = ("h264", "mpeg2video")
+
+_Decoded = Iterator[av.VideoFrame]
+
+
+def decode_frames(path: Path, frames: Sequence[Frame]) -> Generator[av.VideoFrame]:
+    """Groups of pictures are independent, so several are decoded side by side."""
+    groups = [list(group) for _, group in groupby(frames, lambda frame: _route(frame).keyframe)]
+    lanes = max(1, min(_THREADS, len(groups)))
+    idle: SimpleQueue[Container] = SimpleQueue()
+
+    def decode(group: Sequence[Frame]) -> _Decoded:
+        container = idle.get()
+        try:
+            yield from _decode_group(container, group)
+        finally:
+            idle.put(container)
+
+    with reporting_damage(), ExitStack() as stack:
+        for _ in range(lanes):
+            idle.put(stack.enter_context(closing(Container(path, threads=_THREADS // lanes))))
+        pool = stack.enter_context(ThreadPoolExecutor(lanes))
+
+        def begin(group: Sequence[Frame]) -> tuple[Future[list[av.VideoFrame]], _Decoded]:
+            decoded = decode(group)
+            return pool.submit(lambda: list(islice(decoded, _FRAMES_AHEAD))), decoded
+
+        waiting = iter(groups)
+        begun = deque(map(begin, islice(waiting, lanes)))
+        while begun:
+            head, rest = begun.popleft()
+            ready = head.result()
+            if len(ready) == _FRAMES_AHEAD:
+                yield from ready
+                ready = []
+                yield from rest
+            begun.extend(map(begin, islice(waiting, 1)))
+            yield from ready
+
+
+def first_picture(container: Container, route: Route) -> av.VideoFrame:
+    picture = next(_decode(container, container.packets_from(route.keyframe)), None)
+    if picture is None:
+        raise InvalidMedia("The video is damaged: none of its frames can be decoded.")
+    return picture
+
+
+def _route(frame: Frame) -> Route:
+    assert frame.route is not None, "the frame comes from another file's survey"
+    return frame.route
+
+
+def _decode_group(container: Container, frames: Sequence[Frame]) -> _Decoded:
+    route = _route(frames[0])
+    if route.pts is None:
+        yield from _shown_at([frame.key for frame in frames], _counted(container, route))
+        return
+    wanted = deque(_route(frame).pts or 0 for frame in frames)
+    for picture in _only_what_is_needed(container, route, set(wanted)):
+        if wanted and picture.pts == wanted[0]:
+            wanted.popleft()
+            yield picture
+    # Left over if the keyframe only begins a gradual refresh, or a packet holds no new picture.
+    if wanted:
+        pictures = _decode(container, container.packets_from(route.earlier_keyframe))
+        yield from _shown_at(wanted, ((picture.pts or 0, picture) for picture in pictures))
+
+
+def _only_what_is_needed(container: Container, route: Route, wanted: set[int]) -> _Decoded:
+    def packets() -> Iterator[Packet]:
+        for packet in container.packets_from(route.keyframe):
+            decoder = container.stream.codec_context
+            if decoder.name in _CAN_SKIP_UNREFERENCED:
+                decoder.skip_frame = "DEFAULT" if packet.pts in wanted else "NONREF"
+            yield packet
+            wanted.discard(packet.pts)
+            if not wanted:
+                return
+
+    return _decode(container, packets())
+
+
+def _counted(container: Container, route: Route) -> Iterator[tuple[int, av.VideoFrame]]:
+    """Numbers pictures as they leave the decoder, which puts them in display order.
+
+    A decoder drops an unknown number of pictures after the keyframe that it starts on, so it
+    starts one keyframe early, and the count is set right as each later group appears.
+    """
+    group_starts: deque[int] = deque()
+
+    def numbered_packets() -> Iterator[Packet]:
+        number = route.earlier_keyframe.frames_before
+        for packet in container.packets_from(route.earlier_keyframe):
+            if packet.is_keyframe:
+                group_starts.append(number)
+            packet.pts = packet.dts = number
+            number += not packet.is_discard
+            yield packet
+
+    number = route.earlier_keyframe.frames_before
+    for picture in _decode(container, numbered_packets()):
+        while group_starts and (picture.pts or 0) >= group_starts[0]:
+            number = group_starts.popleft()
+        yield number, picture
+        number += 1
+
+
+def _shown_at(positions: Iterable[int], pictures: Iterator[tuple[int, av.VideoFrame]]) -> _Decoded:
+    """For each position, the last picture at or before it."""
+    shown = upcoming = None
+    for position in positions:
+        while (shown is None or shown[0] < position) and (
+            upcoming := upcoming or next(pictures, None)
+        ):
+            if shown is not None and upcoming[0] > position:
+                break
+            shown, upcoming = upcoming, None
+        if shown is None:
+            raise InvalidMedia("The video is damaged: a frame cannot be decoded.")
+        yield shown[1]
+
+
+def _decode(container: Container, packets: Iterable[Packet]) -> _Decoded:
+    for packet in packets:
+        yield from container.stream.decode(packet)
+    yield from container.stream.decode(None)

@@ -1,0 +1,53 @@
+"""A media worker's process: it reads pickled calls from stdin, and answers each on stdout."""
+
+import ctypes
+import importlib
+import os
+import pickle
+import signal
+import sys
+import traceback
+
+from tandem_core.errors import MediaTooLarge, TandemError
+
+_PR_SET_PDEATHSIG = 1
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if sys.platform == "linux":
+        # The kernel does the killing, so it works even while a decoder is stuck in C code.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    # Whatever a library prints goes to stderr, and not into an answer.
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    sys.modules["torch"] = None  # type: ignore[assignment]  # Makes importing it an error.
+    importlib.import_module("tandem_encoder.media.reader")
+
+    try:
+        pickle.dump("ready", answers)
+        while True:
+            answers.flush()
+            answers.write(_answer(pickle.load(sys.stdin.buffer)))
+    except (EOFError, BrokenPipeError):
+        os._exit(0)  # The parent is gone, and a normal exit would try to flush to it.
+
+
+def _answer(call: bytes) -> bytes:
+    """A pickled pair of a result and an error, one of which is None."""
+    failure: Exception
+    try:
+        return pickle.dumps((pickle.loads(call)(), None), pickle.HIGHEST_PROTOCOL)
+    except TandemError as error:
+        failure = error
+    except MemoryError:
+        failure = MediaTooLarge("There is not enough memory to read it. Send a smaller one.")
+    except Exception as error:
+        # Not every exception survives pickling, and no traceback does.
+        failure = RuntimeError(f"A media worker raised {type(error).__name__}.")
+        failure.add_note(traceback.format_exc())
+    return pickle.dumps((None, failure))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,160 @@
+"""Processes that read media, each of which can be killed without harming the others.
+
+The standard pools break as a whole when one process dies, and import the parent's `__main__`.
+"""
+
+import asyncio
+import os
+import pickle
+import subprocess
+import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from typing import Any, ParamSpec, Self, TypeVar, cast
+
+from tandem_core.errors import InvalidMedia, MediaTooLarge, Unavailable
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_START_TIMEOUT_S = 60
+_PIPE_CLOSED = (EOFError, OSError, pickle.UnpicklingError)
+
+
+class Workers:
+    def __init__(self, count: int, timeout_s: float) -> None:
+        self._timeout_s = timeout_s
+        self._workers = [_Worker() for _ in range(count)]
+        self._idle: asyncio.Queue[_Worker] = asyncio.Queue()
+        self._open = False
+
+    async def __aenter__(self) -> Self:
+        try:
+            for worker in self._workers:
+                worker.restart()
+            for worker in self._workers:
+                await worker.until_ready()
+                self._idle.put_nowait(worker)
+        except BaseException:
+            await self.__aexit__()
+            raise
+        self._open = True
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        self._open = False
+        await asyncio.gather(*(worker.close() for worker in self._workers))
+
+    async def run(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Calls a module-level function in a worker. Waiting for a free one is not timed."""
+        call = pickle.dumps(partial(function, *args, **kwargs))
+        self._check_open()
+        worker = await self._idle.get()
+        try:
+            self._check_open()
+            await worker.until_ready()
+            result, error = await self._exchange(worker, call)
+        finally:
+            self._idle.put_nowait(worker)
+        if error is not None:
+            raise error
+        return cast(T, result)
+
+    async def _exchange(self, worker: "_Worker", call: bytes) -> Any:
+        try:
+            async with asyncio.timeout(self._timeout_s):
+                return await worker.exchange(call)
+        except BaseException as error:
+            self._check_open()
+            worker.restart()
+            if isinstance(error, TimeoutError):
+                raise MediaTooLarge(
+                    f"Reading it took over the limit of {self._timeout_s:g} s. Ask for fewer "
+                    "frames or a shorter window, or raise --media-timeout."
+                ) from None
+            if isinstance(error, _PIPE_CLOSED):
+                raise InvalidMedia(
+                    "The decoder crashed on it: it is damaged, or needs too much memory."
+                ) from None
+            raise
+
+    def _check_open(self) -> None:
+        if not self._open:
+            raise Unavailable("The media workers are not running.")
+
+
+class _Worker:
+    """One process at a time, and the thread that does all the blocking on its pipes, in order."""
+
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1, "media-worker")
+        self._process: _Process | None = None
+
+    def restart(self) -> None:
+        self._kill()
+        self._process = _Process()
+        self._greeting = self._thread.submit(self._process.receive)
+
+    async def until_ready(self) -> None:
+        # A process that died while idle is not the next file's fault.
+        if self._process is None or self._process.has_exited():
+            self.restart()
+        if self._greeting.done() and self._greeting.exception() is None:
+            return
+        try:
+            async with asyncio.timeout(_START_TIMEOUT_S):
+                await asyncio.shield(asyncio.wrap_future(self._greeting))
+        except (TimeoutError, *_PIPE_CLOSED):
+            self._kill()
+            raise Unavailable("A media worker did not start.") from None
+
+    async def exchange(self, call: bytes) -> Any:
+        assert self._process is not None
+        return await asyncio.wrap_future(self._thread.submit(self._process.exchange, call))
+
+    async def close(self) -> None:
+        self._kill()
+        await asyncio.to_thread(self._thread.shutdown)
+
+    def _kill(self) -> None:
+        if self._process is not None:
+            self._process.kill()
+            self._thread.submit(self._process.reap)
+            self._process = None
+
+
+class _Process:
+    def __init__(self) -> None:
+        # Not the event loop's own subprocesses: uvloop forks, which is slow under a large heap.
+        self._popen = subprocess.Popen(
+            [sys.executable, "-P", "-m", "tandem_encoder.media.worker_main"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"},
+            process_group=0,  # Out of reach of Ctrl-C, even while Python is starting.
+        )
+        assert self._popen.stdin is not None and self._popen.stdout is not None
+        self._calls, self._answers = self._popen.stdin, self._popen.stdout
+
+    def exchange(self, call: bytes) -> Any:
+        pickle.dump(call, self._calls)
+        self._calls.flush()
+        return self.receive()
+
+    def receive(self) -> Any:
+        # Reads large arrays straight into place, with the interpreter lock released.
+        return pickle.load(self._answers)
+
+    def has_exited(self) -> bool:
+        return self._popen.poll() is not None
+
+    def kill(self) -> None:
+        self._popen.kill()
+
+    def reap(self) -> None:
+        self._popen.wait()
+        self._answers.close()
+        with suppress(BrokenPipeError):
+            self._calls.close()
