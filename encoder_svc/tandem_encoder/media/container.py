@@ -17,8 +17,9 @@ from tandem_encoder.media.types import SeekPoint
 
 Packet: TypeAlias = "av.Packet[av.VideoStream]"
 
+_BARE_FORMATS = ("h264", "hevc", "mpegvideo", "m4v")
 # These have no index and their clock may restart, so they are searched by byte offset.
-_STREAM_FORMATS = ("mpegts", "mpeg", "mpegvideo", "h264", "hevc", "m4v")
+_STREAM_FORMATS = ("mpegts", "mpeg", *_BARE_FORMATS)
 _FILE_FORMATS = ("mov", "matroska", "avi", "flv", "asf", "ogg", "mxf", "nut", "ivf", "dv", "rm")
 _CONFINEMENT = {
     "format_whitelist": ",".join((*_STREAM_FORMATS, *_FILE_FORMATS, "yuv4mpegpipe", "obu")),
@@ -38,8 +39,13 @@ class Container:
         except BaseException:
             self._file.close()
             raise
-        self.format = self._input.format.name
-        self.is_stream = self.format in _STREAM_FORMATS
+        format_name = self._input.format.name
+        self.is_stream = format_name in _STREAM_FORMATS
+        # Elsewhere FFmpeg makes display times up, and not the same ones after a seek.
+        self.stores_display_times = format_name not in ("avi", "asf", *_BARE_FORMATS)
+        # A transport stream is made of equal cells, and nothing else shows that it was cut.
+        cut_cell = all(path.stat().st_size % cell for cell in (188, 192, 204))
+        self.stops_mid_frame = format_name == "mpegts" and cut_cell
 
     def close(self) -> None:
         self._input.close()
@@ -81,10 +87,10 @@ class Container:
 
     def _seek(self, point: SeekPoint) -> bool:
         try:
-            if point.timestamp is not None:
-                self._input.seek(point.timestamp, stream=self.stream)
-            elif point.offset is not None:
+            if self.is_stream and point.offset is not None:
                 self._input.seek(point.offset, unsupported_byte_offset=True)
+            elif point.timestamp is not None:
+                self._input.seek(point.timestamp, stream=self.stream)
             else:
                 return False
         except av.FFmpegError:

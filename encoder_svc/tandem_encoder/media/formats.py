@@ -96,13 +96,13 @@ def _matroska_length(head: bytes) -> int:
 def _boxes_length(stream: BinaryIO, length: int) -> int:
     """Where the last essential box of an MP4 or HEIF file ends. Phones append other data."""
     offset = promised = 0
-    while offset + 16 <= length:
+    while offset + 8 <= length:
         stream.seek(offset)
-        size, name, large_size = struct.unpack(">I4sQ", stream.read(16))
+        size, name, large_size = struct.unpack(">I4sQ", stream.read(16).ljust(16, b"\0"))
         size = large_size if size == 1 else size
         if size < 8:
             break
         offset += size
         if name in _ESSENTIAL_BOXES:
-            promised = offset
+            promised = offset + (8 if name == b"moof" else 0)  # Its pictures' box must follow.
     return promised

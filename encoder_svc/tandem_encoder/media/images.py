@@ -4,9 +4,12 @@ import io
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from operator import add
 from typing import BinaryIO
 
-from PIL import ExifTags, Image, ImageFile, UnidentifiedImageError
+from PIL import Image, ImageFile, UnidentifiedImageError
+from PIL.ExifTags import Base as Tag
+from PIL.TiffImagePlugin import TiffImageFile
 from pillow_heif.as_plugin import register_heif_opener
 
 from tandem_core.errors import InvalidMedia, MediaTooLarge, TandemError
@@ -34,7 +37,7 @@ class OpenImage:
     def __init__(self, data: bytes, format_name: str, limits: MediaLimits) -> None:
         self.data = data
         self.format = format_name
-        self.pillow = Image.open(io.BytesIO(data), formats=[format_name])
+        self.pillow = Image.open(io.BytesIO(_with_clear_canvas(data)), formats=[format_name])
         limits.check_size(self.pillow.size)
         _scale_transparent_colour(self.pillow)
         self._turn = self._upright_turn()
@@ -46,8 +49,18 @@ class OpenImage:
 
     def check_complete(self) -> None:
         """Decodes only if the file may be cut short, so that one that is fails early."""
-        if self.format == "BMP" or not self.data.endswith(_LAST_BYTES.get(self.format, b"")):
+        if not self._looks_complete():
             self.pillow.load()
+
+    def _looks_complete(self) -> bool:
+        if isinstance(self.pillow, TiffImageFile):
+            tags = self.pillow.tag_v2
+            offsets = tags.get(Tag.StripOffsets) or tags.get(Tag.TileOffsets, ())
+            lengths = tags.get(Tag.StripByteCounts) or tags.get(Tag.TileByteCounts, ())
+            return all(end <= len(self.data) for end in map(add, offsets, lengths))
+        if self.format == "BMP":
+            return int.from_bytes(self.data[2:6], "little") == len(self.data)
+        return self.data.endswith(_LAST_BYTES.get(self.format, b""))
 
     def _upright_turn(self) -> Turn:
         if self.format in ("TIFF", "HEIF"):  # Their decoders turn the picture themselves.
@@ -55,7 +68,7 @@ class OpenImage:
         # A PNG's own getexif() decodes every pixel, in case the metadata comes after them.
         getexif = type(self.pillow).getexif if self._may_have_late_exif() else Image.Image.getexif
         try:
-            return _TURN_FOR_ORIENTATION.get(getexif(self.pillow).get(ExifTags.Base.Orientation, 1))
+            return _TURN_FOR_ORIENTATION.get(getexif(self.pillow).get(Tag.Orientation, 1))
         except Exception:  # Viewers show a picture whose metadata is broken.
             return None
 
@@ -87,6 +100,14 @@ def open_image(stream: BinaryIO, limits: MediaLimits) -> Iterator[OpenImage]:
         unidentified = isinstance(error, UnidentifiedImageError)
         cause = "its header is unusable" if unidentified else str(error).strip().rstrip(".")
         raise InvalidMedia(f"The {format_name} image is truncated or damaged: {cause}.") from error
+
+
+def _with_clear_canvas(data: bytes) -> bytes:
+    """Declares alpha in an animated WebP: what no frame covers is clear, but Pillow's is black."""
+    animated, alpha = 0x02, 0x10
+    if data[8:16] == b"WEBPVP8X" and data[20] & (animated | alpha) == animated:
+        return data[:20] + bytes([data[20] | alpha]) + data[21:]
+    return data
 
 
 def _scale_transparent_colour(image: ImageFile.ImageFile) -> None:

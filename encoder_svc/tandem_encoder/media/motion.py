@@ -43,6 +43,9 @@ def _probes(window: Window) -> Indices:
 def _changes(pictures: Iterable[Image.Image]) -> Floats:
     small = (picture.resize(CELLS, Image.Resampling.BOX) for picture in pictures)
     cells = (np.asarray(picture, np.int16) for picture in small)
-    moved = [(abs(b - a).max(axis=2) > _NOISE_LEVELS).sum() for a, b in pairwise(cells)]
+    steps = np.array([abs(after - before).max(axis=2) for before, after in pairwise(cells)])
+    # A cell that is never still, with leaves or a noisy sensor in it, has to change by more.
+    unrest = np.percentile(steps, 25, axis=0)
+    moved: Floats = (steps > np.maximum(_NOISE_LEVELS, 4 * unrest)).mean(axis=(1, 2))
     # The root keeps a light being switched on from outweighing someone walking by.
-    return np.sqrt(np.array(moved, np.float64))
+    return np.sqrt(moved)

@@ -64,7 +64,7 @@ def _likely_range(levels: np.ndarray) -> tuple[float, float]:
     low = float(levels.min(where=finite, initial=0))
     high = float(levels.max(where=finite, initial=0))
     for white in (1.0, 255.0, 65535.0):
-        overshoot = white / 10  # Resampling and sharpening ring a little past the range.
-        if low >= -overshoot and high <= white + overshoot:
+        # Resampling and sharpening ring a little past either end.
+        if low >= -0.1 * high and high <= 1.1 * white:
             return 0.0, white
     return low, high

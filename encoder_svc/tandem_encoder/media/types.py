@@ -56,7 +56,7 @@ class SeekPoint:
 
     offset: int | None
     size: int
-    timestamp: int | None  # None where the container is searched by offset.
+    timestamp: int | None
     frames_before: int
 
 

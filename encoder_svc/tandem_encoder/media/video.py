@@ -16,7 +16,7 @@ from tandem_encoder.media.pixels import Turn, fitted, to_rgb, turned, turned_siz
 from tandem_encoder.media.sampling import choose_frames
 from tandem_encoder.media.timeline import Indices
 from tandem_encoder.media.types import Colour, Frame, FrameOptions, MediaLimits, Survey, VideoShape
-from tandem_encoder.media.video_decoder import decode_frames, first_picture
+from tandem_encoder.media.video_decoder import decode_frames
 from tandem_encoder.media.video_index import VideoIndex
 
 _TURN_FOR_MATRIX: dict[tuple[int, ...], Turn] = {
@@ -40,8 +40,8 @@ def survey_video(path: Path, options: FrameOptions, limits: MediaLimits) -> Surv
         limits.check_size((container.stream.width, container.stream.height))
         index = VideoIndex(container)
         pixel_aspect = float(container.stream.sample_aspect_ratio or 1)
-        # Only a decoded picture carries the rotation, and a size that can be trusted.
-        first = first_picture(container, index.route(0))
+    # Only a decoded picture carries the rotation, and a size that can be trusted.
+    first = index.first_picture
     stored_size = (first.width, first.height)
     square_size = (max(1, round(first.width * pixel_aspect)), first.height)
     limits.check_size(square_size)

@@ -13,7 +13,7 @@ import av
 
 from tandem_core.errors import InvalidMedia
 from tandem_encoder.media.container import Container, Packet, reporting_damage
-from tandem_encoder.media.types import Frame, Route
+from tandem_encoder.media.types import Frame, Route, SeekPoint
 
 _THREADS = min(4, os.cpu_count() or 1)
 _FRAMES_AHEAD = 4  # For each thread. This is what bounds memory.
@@ -58,8 +58,8 @@ def decode_frames(path: Path, frames: Sequence[Frame]) -> Generator[av.VideoFram
             yield from ready
 
 
-def first_picture(container: Container, route: Route) -> av.VideoFrame:
-    picture = next(_decode(container, container.packets_from(route.keyframe)), None)
+def first_picture(container: Container, start: SeekPoint) -> av.VideoFrame:
+    picture = next(_decode(container, container.packets_from(start)), None)
     if picture is None:
         raise InvalidMedia("The video is damaged: none of its frames can be decoded.")
     return picture

@@ -6,8 +6,9 @@ import numpy as np
 
 from tandem_core.errors import InvalidMedia
 from tandem_encoder.media.container import Container
-from tandem_encoder.media.timeline import Floats, Indices, Timeline
+from tandem_encoder.media.timeline import Indices, Timeline
 from tandem_encoder.media.types import Route, SeekPoint
+from tandem_encoder.media.video_decoder import first_picture
 
 # A value that the container does not give is NaN.
 _PACKET = np.dtype(
@@ -20,87 +21,92 @@ _FALLBACK_FPS = 25
 
 class VideoIndex:
     def __init__(self, container: Container) -> None:
-        self._by_offset = container.is_stream
+        self._container = container
         self._tick_s = float(container.stream.time_base or 1)
         self._packets = packets = _read_packets(container)
-        self._frames_before = np.cumsum(~packets["hidden"]) - ~packets["hidden"]
-        self._timed = self._has_true_timestamps(container)
-
-        shown = np.flatnonzero(~packets["hidden"])
-        if self._timed:
-            # Frames shown before the first keyframe refer to pictures that were cut away.
-            shown = shown[packets["pts"][shown] >= packets["pts"][0]]
-            shown = shown[np.argsort(packets["pts"][shown])]
-        if len(shown) == 0:
-            raise InvalidMedia("The video has no frames to show.")
-        self._shown: Indices = shown  # The packet of each frame.
-
+        self._visible = np.flatnonzero(~packets["hidden"])  # An edit list hides the others.
+        self._timed = self._has_true_timestamps()
         # Decoding starts at a keyframe that a seek can find, or else at the very beginning.
-        findable = packets["key"] & ~np.isnan(packets["offset"])
-        self._starts = np.union1d([0], np.flatnonzero(findable))
-        self.timeline = self._timeline(container)
+        self._starts = np.union1d([0], np.flatnonzero(packets["key"] & (packets["offset"] >= 0)))
+        self.first_picture = first_picture(container, self._seek_point(0))
+        self._shown = self._packet_of_each_frame()
+        self.timeline = self._timeline()
 
     def route(self, frame: int) -> Route:
         packet = self._shown[frame]
         start = int(np.searchsorted(self._starts, packet, side="right")) - 1
         pts = int(self._packets["pts"][packet]) if self._timed else None
         # In an open group, a frame shown before its keyframe also needs the group before.
-        while pts is not None and self._packets["pts"][self._starts[start]] > pts:
+        if pts is not None and start > 0 and pts < self._packets["pts"][self._starts[start]]:
             start -= 1
         return Route(self._seek_point(start), self._seek_point(max(start - 1, 0)), pts)
 
     def _seek_point(self, start: int) -> SeekPoint:
         number = self._starts[start]
         packet = self._packets[number]
-        timestamp = packet["pts"] if self._timed or math.isnan(packet["dts"]) else packet["dts"]
+        timestamp = _known(packet["pts" if self._timed or math.isnan(packet["dts"]) else "dts"])
         return SeekPoint(
             offset=_known(packet["offset"]),
             size=int(packet["size"]),
-            timestamp=None if self._by_offset else _known(timestamp),
-            frames_before=int(self._frames_before[number]),
+            timestamp=timestamp if self._timed or not self._container.is_stream else None,
+            frames_before=int(np.searchsorted(self._visible, number)),
         )
 
-    def _has_true_timestamps(self, container: Container) -> bool:
+    def _has_true_timestamps(self) -> bool:
         """Whether each packet's pts tells its frame from all others, and puts it in order."""
-        pts = self._packets["pts"][~self._packets["hidden"]]
+        container, pts = self._container, self._packets["pts"][self._visible]
         if np.isnan(self._packets["pts"]).any() or len(np.unique(pts)) < len(pts):
             return False
-        dts_steps_s = np.diff(self._packets["dts"]) * self._tick_s
-        if self._by_offset and ((dts_steps_s < 0) | (dts_steps_s > _CLOCK_JUMP_S)).any():
-            return False
-        # AVI stores no display order, and careless remuxing loses it: pts then just count up.
-        order_is_lost = container.format == "avi" or bool((np.diff(pts) > 0).all())
-        return not (container.stream.codec_context.has_b_frames and order_is_lost)
+        if container.is_stream:
+            steps_s = np.diff(self._packets["dts"]) * self._tick_s
+            spliced = ((steps_s < 0) | (steps_s > _CLOCK_JUMP_S)).any()
+            if spliced or not container.stores_display_times:
+                return False
+        # Careless remuxing loses the display order, and leaves times that just count up.
+        order_is_kept = container.stores_display_times and (np.diff(pts) < 0).any()
+        return bool(order_is_kept or not container.stream.codec_context.has_b_frames)
 
-    def _timeline(self, container: Container) -> Timeline:
-        packets = self._packets[self._shown]
-        in_order = (np.diff(packets["pts"]) >= 0).all() and container.format != "avi"
-        clock: Floats = packets["pts"] if self._timed or in_order else packets["dts"]
-        steps_s = np.diff(clock) * self._tick_s
-        sound = (steps_s > 0) & (steps_s <= (_CLOCK_JUMP_S if self._by_offset else math.inf))
-        declared_step_s = 1 / float(container.stream.guessed_rate or _FALLBACK_FPS)
-        usual_step_s = float(np.median(steps_s[sound])) if sound.any() else declared_step_s
-        times_s = np.cumsum(np.append(0, np.where(sound, steps_s, usual_step_s)))
+    def _packet_of_each_frame(self) -> Indices:
+        if not self._timed:
+            return self._visible
+        pts = self._packets["pts"]
+        # Frames before the first that decodes refer to pictures that were cut away.
+        shown = self._visible[pts[self._visible] >= (self.first_picture.pts or 0)]
+        return shown[np.argsort(pts[shown])]
+
+    def _timeline(self) -> Timeline:
+        container, packets = self._container, self._packets[self._shown]
+        pts_ascend = container.stores_display_times and (np.diff(packets["pts"]) >= 0).all()
+        steps_s = np.diff(packets["pts" if self._timed or pts_ascend else "dts"]) * self._tick_s
+        credible = (steps_s > 0) & (steps_s <= (_CLOCK_JUMP_S if container.is_stream else math.inf))
+        if credible.any():
+            usual_step_s = float(np.median(steps_s[credible]))
+        else:
+            usual_step_s = 1 / float(container.stream.guessed_rate or _FALLBACK_FPS)
+        steps_s[~credible] = usual_step_s
+        times_s = np.cumsum(np.append(0, steps_s))
 
         last_step_s = float(self._packets["duration"][self._shown.max()]) * self._tick_s
-        # Some writers give every packet one tick, whatever the rate.
-        if not last_step_s >= steps_s[sound].min(initial=usual_step_s) / 2:
+        # Some writers give every packet no duration, or one tick whatever the rate.
+        if not last_step_s > steps_s.min(initial=usual_step_s) / 2:
             last_step_s = usual_step_s
         duration_s = round(float(times_s[-1]) + last_step_s, 6)
         return Timeline(times_s, duration_s, np.flatnonzero(packets["key"]))
 
 
 def _read_packets(container: Container) -> np.ndarray:
-    """From the first keyframe on: a recording can begin in the middle of a group."""
+    """From the first keyframe to the last whole frame: a capture starts and stops anywhere."""
     rows = (
         (p.pts, p.dts, p.duration, p.pos, p.size, p.is_keyframe, p.is_discard, p.is_corrupt)
         for p in container.packets()
     )
     packets = np.fromiter(rows, _PACKET)
-    if len(packets) == 0:
+    if container.stops_mid_frame or packets["partial"][-1:].any():
+        if not container.is_stream:
+            raise InvalidMedia("The video is truncated: it ends in the middle of a frame.")
+        packets = packets[:-1]
+    if packets["hidden"].all():
         raise InvalidMedia("The video is empty or truncated: it has no frames.")
-    if packets["partial"][-1] and not container.is_stream:
-        raise InvalidMedia("The video is truncated: it ends in the middle of a frame.")
     return packets[packets["key"].argmax() :]
 
 

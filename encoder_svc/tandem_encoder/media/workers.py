@@ -63,22 +63,20 @@ class Workers:
         return cast(T, result)
 
     async def _exchange(self, worker: "_Worker", call: bytes) -> Any:
+        self._check_open()
         try:
             async with asyncio.timeout(self._timeout_s):
                 return await worker.exchange(call)
-        except BaseException as error:
+        except TimeoutError:
+            raise MediaTooLarge(
+                f"Reading it took over the limit of {self._timeout_s:g} s. Ask for fewer "
+                "frames or a shorter window, or raise --media-timeout."
+            ) from None
+        except _PIPE_CLOSED:
             self._check_open()
-            worker.restart()
-            if isinstance(error, TimeoutError):
-                raise MediaTooLarge(
-                    f"Reading it took over the limit of {self._timeout_s:g} s. Ask for fewer "
-                    "frames or a shorter window, or raise --media-timeout."
-                ) from None
-            if isinstance(error, _PIPE_CLOSED):
-                raise InvalidMedia(
-                    "The decoder crashed on it: it is damaged, or needs too much memory."
-                ) from None
-            raise
+            raise InvalidMedia(
+                "The decoder crashed on it: it is damaged, or needs too much memory."
+            ) from None
 
     def _check_open(self) -> None:
         if not self._open:
@@ -111,8 +109,15 @@ class _Worker:
             raise Unavailable("A media worker did not start.") from None
 
     async def exchange(self, call: bytes) -> Any:
-        assert self._process is not None
-        return await asyncio.wrap_future(self._thread.submit(self._process.exchange, call))
+        """Without an answer, for whatever reason, the process is replaced."""
+        process = self._process
+        assert process is not None
+        try:
+            return await asyncio.wrap_future(self._thread.submit(process.exchange, call))
+        except BaseException:
+            if self._process is process:  # Otherwise it was closed meanwhile.
+                self.restart()
+            raise
 
     async def close(self) -> None:
         self._kill()

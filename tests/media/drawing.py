@@ -1,0 +1,117 @@
+"""Draws the files that the media tests read, and reads them back as the encoder does."""
+
+import io
+from fractions import Fraction
+
+import av
+import numpy as np
+from PIL import Image
+
+from tandem_encoder.media.reader import read_frames, survey
+from tandem_encoder.media.types import FrameOptions, MediaFile, MediaLimits
+
+WHITE = (255, 255, 255)
+SIZE = (96, 64)
+_BARS = 12
+
+
+def numbered(number=0, size=SIZE):
+    """Differs under every turn and mirror, and has `number` in binary along its bottom half."""
+    picture = Image.new("RGB", SIZE, (40, 60, 190))
+    picture.paste((210, 50, 40), (0, 0, 32, 32))
+    picture.paste((60, 170, 70), (32, 0, 64, 32))
+    for bar in range(_BARS):
+        level = 235 if number >> bar & 1 else 20
+        picture.paste((level,) * 3, (8 * bar, 32, 8 * bar + 8, 64))
+    return picture.resize(size, Image.Resampling.NEAREST)
+
+
+def number_on(picture):
+    grey = picture.convert("L").resize(SIZE)
+    return sum((grey.getpixel((8 * bar + 4, 48)) > 128) << bar for bar in range(_BARS))
+
+
+def distance(picture, other):
+    """The mean difference in levels: under 8 after lossy coding, over 30 after a wrong turn."""
+    assert picture.size == other.size
+    return np.abs(np.asarray(picture, int) - np.asarray(other, int)).mean()
+
+
+def encoded(picture, format_name, **options):
+    buffer = io.BytesIO()
+    picture.save(buffer, format_name, **options)
+    return buffer.getvalue()
+
+
+def film(
+    pictures,
+    container="mp4",
+    codec="libx264",
+    *,
+    rate=10,
+    ticks=None,
+    pix_fmt="yuv420p",
+    options=None,
+    muxing=None,
+    prepare=lambda stream: None,
+):
+    """`pictures` may be a count of numbered ones. `ticks` are their times, in 1/`rate` s."""
+    if isinstance(pictures, int):
+        pictures = [numbered(number) for number in range(pictures)]
+    buffer = io.BytesIO()
+    with av.open(buffer, "w", container, container_options=muxing or {}) as output:
+        stream = output.add_stream(codec, rate, {"g": "10"} | (options or {}))
+        stream.width, stream.height = pictures[0].size
+        stream.pix_fmt = pix_fmt
+        stream.codec_context.thread_count = 1
+        prepare(stream)
+        for tick, picture in zip(ticks or range(len(pictures)), pictures, strict=True):
+            frame = av.VideoFrame.from_ndarray(
+                np.asarray(picture), "rgba" if picture.mode == "RGBA" else "rgb24"
+            )
+            frame.pts, frame.time_base = tick, 1 / Fraction(rate)
+            output.mux(stream.encode(frame))
+        output.mux(stream.encode())
+    return buffer.getvalue()
+
+
+def remuxed(data, container, edit):
+    """The same coded pictures, after `edit` has changed the list of packets."""
+    buffer = io.BytesIO()
+    with av.open(io.BytesIO(data)) as source, av.open(buffer, "w", container) as output:
+        stream = output.add_stream_from_template(source.streams.video[0])
+        for packet in edit([packet for packet in source.demux(video=0) if packet.size]):
+            packet.stream = stream
+            output.mux(packet)
+    return buffer.getvalue()
+
+
+class Upload:
+    """Bytes, or a list of already sampled frames, in a file with no suffix."""
+
+    def __init__(self, path, data):
+        frames = data if isinstance(data, list) else []
+        path.write_bytes(b"".join(frames) if frames else data)
+        self.file = MediaFile(path, tuple(map(len, frames)))
+
+    def survey(self, kind=None, limits=None, **options):
+        return survey(self.file, kind, FrameOptions(**options), limits or MediaLimits())
+
+    def read(self, plan, frames=None, background=WHITE):
+        frames = frames or plan.frames
+        pictures = list(read_frames(self.file, plan, frames, background))
+        expected = [("RGB", (plan.width, plan.height))] * len(frames)
+        assert [(picture.mode, picture.size) for picture in pictures] == expected
+        return pictures
+
+    def pictures(self, background=WHITE, **options):
+        return self.read(self.survey(**options), background=background)
+
+    def picture(self, **options):
+        return self.pictures(**options)[0]
+
+    def numbers(self, **options):
+        return [number_on(picture) for picture in self.pictures(**options)]
+
+    def times(self, **options):
+        return [frame.time_s for frame in self.survey(**options).frames]

@@ -1,0 +1,31 @@
+"""What the tests of the workers run inside them."""
+
+import ctypes
+import os
+import sys
+
+from tandem_core.errors import InvalidRequest
+
+
+def hang(pid_file):
+    """Like a decoder stuck in C code, this never lets another Python thread run."""
+    pid_file.with_suffix(".part").write_text(str(os.getpid()))
+    pid_file.with_suffix(".part").rename(pid_file)
+    ctypes.PyDLL(None).sleep(600)
+
+
+def refuse():
+    raise InvalidRequest("Not so.", param="start_s")
+
+
+def chatter():
+    os.write(1, b"a library's warning\n")
+    return "answer"
+
+
+def import_torch():
+    import torch  # noqa: F401
+
+
+def main_module():
+    return sys.modules["__main__"].__spec__.name

@@ -1,0 +1,140 @@
+import asyncio
+import functools
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import uvloop
+
+from tandem_core.errors import InvalidMedia, InvalidRequest, MediaTooLarge, Unavailable
+from tandem_encoder.media.reader import survey
+from tandem_encoder.media.types import FrameOptions, MediaLimits
+from tandem_encoder.media.workers import Workers
+from tests.media import jobs
+from tests.media.drawing import film
+
+pytestmark = pytest.mark.timeout(90)
+
+
+def on_uvloop(test):
+    return functools.wraps(test)(lambda **fixtures: uvloop.run(test(**fixtures)))
+
+
+def wait_until(condition):
+    while not condition():
+        time.sleep(0.01)
+
+
+def is_dead(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+async def hanging(workers, pid_file):
+    task = asyncio.create_task(workers.run(jobs.hang, pid_file))
+    await asyncio.to_thread(wait_until, pid_file.exists)
+    return task, int(pid_file.read_text())
+
+
+@on_uvloop
+async def test_results_and_errors_come_back_whole_from_one_lasting_worker(upload):
+    clip = upload(film(20))
+    async with Workers(1, 60) as workers:
+        pid = await workers.run(os.getpid)
+        plan = await workers.run(survey, clip.file, None, FrameOptions(), MediaLimits())
+        assert {plan} == {clip.survey()}
+        assert np.array_equal(await workers.run(np.arange, 5_000_000), np.arange(5_000_000))
+        assert await workers.run(jobs.chatter) == "answer"
+        with pytest.raises(InvalidRequest, match="Not so") as refusal:
+            await workers.run(jobs.refuse)
+        assert refusal.value.param == "start_s"
+        with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+            await workers.run(divmod, 1, 0)
+        os.kill(pid, signal.SIGINT)
+        assert await workers.run(os.getpid) == pid != os.getpid()
+    assert not psutil.pid_exists(pid)
+
+
+@on_uvloop
+async def test_a_worker_has_neither_torch_nor_its_parents_main():
+    async with Workers(1, 60) as workers:
+        assert await workers.run(jobs.main_module) == "tandem_encoder.media.worker_main"
+        with pytest.raises(RuntimeError, match="ModuleNotFoundError"):
+            await workers.run(jobs.import_torch)
+
+
+@on_uvloop
+async def test_a_job_past_its_deadline_is_killed_and_those_in_line_are_unharmed():
+    async with Workers(1, 1) as workers:
+        pid = await workers.run(os.getpid)
+        late, following = await asyncio.gather(
+            workers.run(time.sleep, 600), workers.run(abs, -3), return_exceptions=True
+        )
+        assert isinstance(late, MediaTooLarge)
+        assert "1 s" in str(late) and "--media-timeout" in str(late)
+        assert following == 3
+        assert not psutil.pid_exists(pid)
+
+
+@on_uvloop
+async def test_cancelling_kills_the_job_and_frees_its_place(tmp_path):
+    async with Workers(1, 600) as workers:
+        task, pid = await hanging(workers, tmp_path / "pid")
+        task.cancel()
+        assert await workers.run(abs, -3) == 3
+        assert task.cancelled() and not psutil.pid_exists(pid)
+
+
+@on_uvloop
+async def test_a_crash_fails_its_own_job_and_no_other(tmp_path):
+    async with Workers(2, 600) as workers:
+        neighbour, pid = await hanging(workers, tmp_path / "pid")
+        with pytest.raises(InvalidMedia, match="crashed"):
+            await workers.run(signal.raise_signal, signal.SIGKILL)
+        assert await workers.run(abs, -3) == 3
+        assert not neighbour.done() and not is_dead(pid)
+    with pytest.raises(Unavailable):
+        await neighbour
+    assert not psutil.pid_exists(pid)
+
+
+@on_uvloop
+async def test_a_worker_that_died_while_idle_is_not_blamed_on_the_next_file():
+    async with Workers(1, 60) as workers:
+        pid = await workers.run(os.getpid)
+        os.kill(pid, signal.SIGKILL)
+        os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
+        assert await workers.run(abs, -3) == 3
+
+
+PARENT = """
+import asyncio, pathlib, sys
+from tandem_encoder.media.workers import Workers
+from tests.media import jobs
+
+async def main():
+    async with Workers(1, 600) as workers:
+        await workers.run(jobs.hang, pathlib.Path(sys.argv[1]))
+
+asyncio.run(main())
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs the kernel's parent-death signal")
+def test_a_busy_worker_dies_with_a_parent_that_is_killed(tmp_path):
+    pid_file = tmp_path / "pid"
+    command = [sys.executable, "-c", PARENT, pid_file]
+    with subprocess.Popen(command, cwd=Path(__file__).parents[2]) as parent:
+        try:
+            wait_until(pid_file.exists)
+        finally:
+            parent.kill()
+    wait_until(lambda: is_dead(int(pid_file.read_text())))
