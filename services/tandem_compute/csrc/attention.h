@@ -1,0 +1,202 @@
+// Attention over a paged cache, for one query row or many.
+//
+// Keys are [block][kv head][dim][token] and values [block][kv head][token][dim]. So both products
+// have one output a lane: a score adds up in the order of the dims, and a result in the order of
+// the tokens. Tokens that a query may not see get a weight of exactly 0, which changes no sum.
+#pragma once
+
+// Queries that share one pass over the keys and values.
+#define TASK_QUERIES (8 * TILE_ROWS)
+
+typedef struct {
+    void *keys, *values;
+    int32_t kv_heads, head_dim, is_bf16;
+} Cache;
+
+typedef struct {
+    const float *queries;  // [rows, heads, head_dim], already scaled
+    float *out;
+    Cache cache;
+    int32_t rows, heads;
+} Attention;
+
+typedef struct {
+    const Attention *op;
+    const Batch *batch;
+    int task_rows;
+} AttentionJob;
+
+// The queries of one sequence that attend to one KV head.
+typedef struct {
+    const Cache *cache;
+    const int32_t *table;
+    int kv_head, tokens, score_stride;
+    float *queries, *scores, *results;
+} Group;
+
+INLINE size_t head_offset(const Cache *cache, int block, int kv_head) {
+    return ((size_t)block * cache->kv_heads + kv_head) * cache->head_dim * BLOCK_TOKENS;
+}
+
+INLINE vec load_cached(bool is_bf16, const void *cached, size_t at) {
+    return is_bf16 ? load_bf16((const uint16_t *)cached + at) : load((const float *)cached + at);
+}
+
+// sums[row] += a[row][i] * (the two vectors at `left` and `right`, i strides further on)
+INLINE void accumulate(int rows, bool is_bf16, vec sums[][2], const float *a, size_t a_stride,
+                       const void *cached, size_t left, size_t right, size_t stride, int depth) {
+    _Pragma("GCC unroll 4")
+    for (int i = 0; i < depth; i++, left += stride, right += stride) {
+        vec first = load_cached(is_bf16, cached, left), second = load_cached(is_bf16, cached, right);
+        UNROLLED for (int row = 0; row < rows; row++) {
+            vec factor = splat(a[row * a_stride + i]);
+            sums[row][0] = multiply_add(factor, first, sums[row][0]);
+            sums[row][1] = multiply_add(factor, second, sums[row][1]);
+        }
+    }
+}
+
+INLINE size_t block_offset(const Group *group, unsigned token) {
+    return head_offset(group->cache, group->table[token / BLOCK_TOKENS], group->kv_head);
+}
+
+INLINE size_t key_offset(const Group *group, unsigned token) {
+    return block_offset(group, token) + token % BLOCK_TOKENS;
+}
+
+// Blocks lie anywhere in memory, so the CPU cannot guess the next one.
+INLINE void prefetch_block(bool is_bf16, const Group *group, const void *cached, int token) {
+    if (token % BLOCK_TOKENS || token >= group->tokens) return;
+    size_t size = is_bf16 ? 2 : 4;
+    const char *block = (const char *)cached + block_offset(group, token) * size;
+    for (size_t at = 0; at < group->cache->head_dim * BLOCK_TOKENS * size; at += 64)
+        __builtin_prefetch(block + at, 0, 2);
+}
+
+INLINE void score_tile(int rows, bool is_bf16, const Group *group, int query, int token) {
+    int dims = group->cache->head_dim;
+    // Past the last token there may be no block. Those scores are masked, so any keys will do.
+    int second_token = token + LANES < group->tokens ? token + LANES : token;
+    vec sums[TILE_ROWS][2];
+    UNROLLED for (int row = 0; row < rows; row++) sums[row][0] = sums[row][1] = (vec){0};
+    accumulate(rows, is_bf16, sums, group->queries + query * dims, dims, group->cache->keys,
+               key_offset(group, token), key_offset(group, second_token), BLOCK_TOKENS, dims);
+    UNROLLED for (int row = 0; row < rows; row++) {
+        float *scores = group->scores + (size_t)(query + row) * group->score_stride + token;
+        store(scores, sums[row][0]), store(scores + LANES, sums[row][1]);
+    }
+}
+
+// Turns scores into weights, leaving the division by their sum, which it returns, to the end.
+static float soften(float *scores, int visible, int tokens) {
+    for (int token = visible; token < ceil_div(tokens, LANES) * LANES; token++)
+        scores[token] = -INFINITY;
+    vec peaks = splat(-INFINITY), sums = {0};
+    for (int token = 0; token < visible; token += LANES) peaks = larger(load(scores + token), peaks);
+    float peak = peaks[0];
+    for (int lane = 1; lane < LANES; lane++) peak = peaks[lane] > peak ? peaks[lane] : peak;
+    for (int token = 0; token < tokens; token += LANES) {
+        vec weight = exponential(load(scores + token) - peak);
+        store(scores + token, weight);
+        sums += weight;
+    }
+    return sum_lanes(sums);
+}
+
+// Adds the values of tokens [token, end) to two vectors of each row's result.
+INLINE void mix_tile(int rows, bool is_bf16, const Group *group, int query, int dim, int token,
+                     int end) {
+    int dims = group->cache->head_dim, second = dim + LANES < dims ? LANES : 0;
+    float *results = group->results + query * dims + dim;
+    const float *weights = group->scores + (size_t)query * group->score_stride;
+    vec sums[TILE_ROWS][2];
+    UNROLLED for (int row = 0; row < rows; row++) {
+        sums[row][0] = load(results + row * dims);
+        sums[row][1] = load(results + row * dims + second);
+    }
+    for (; token < end; token += BLOCK_TOKENS) {
+        size_t at = block_offset(group, token) + dim;
+        accumulate(rows, is_bf16, sums, weights + token, group->score_stride, group->cache->values,
+                   at, at + second, dims, min(BLOCK_TOKENS, end - token));
+    }
+    UNROLLED for (int row = 0; row < rows; row++) {
+        store(results + row * dims, sums[row][0]);
+        store(results + row * dims + second, sums[row][1]);
+    }
+}
+
+INLINE void attend_rows(bool is_bf16, const AttentionJob *job, int kv_head, int first_row,
+                        int end_row) {
+    const Attention *op = job->op;
+    const Batch *batch = job->batch;
+    int dims = op->cache.head_dim, sharing = op->heads / op->cache.kv_heads;
+    int queries = (end_row - first_row) * sharing, tokens = batch->visible[end_row - 1];
+    Group group = {.cache = &op->cache, .kv_head = kv_head, .tokens = tokens,
+                   .table = batch->tables + batch->table_starts[first_row],
+                   // An odd number of cache lines keeps the rows in different cache sets.
+                   .score_stride = ceil_div(tokens, 32) * 32 + 16};
+    size_t floats = (size_t)queries * (2 * dims + group.score_stride + 1);
+    group.queries = scratch(FOR_TASK, floats * sizeof(float));
+    if (!group.queries) return;
+    group.results = group.queries + queries * dims;
+    group.scores = group.results + queries * dims;
+    float *totals = group.scores + (size_t)queries * group.score_stride;
+
+    size_t first_head = ((size_t)first_row * op->heads + kv_head * sharing) * dims;
+    for (int row = 0; row < end_row - first_row; row++)
+        memcpy(group.queries + row * sharing * dims,
+               op->queries + first_head + (size_t)row * op->heads * dims,
+               sharing * dims * sizeof(float));
+    memset(group.results, 0, queries * dims * sizeof(float));
+
+    bool is_decoding = end_row - first_row == 1;
+    for (int token = 0; token < tokens; token += 2 * LANES) {
+        for (int near = token; is_decoding && near < token + 2 * LANES; near += BLOCK_TOKENS) {
+            prefetch_block(is_bf16, &group, op->cache.keys, near + 2 * BLOCK_TOKENS);
+            prefetch_block(is_bf16, &group, op->cache.values, near);
+        }
+        for (int query = 0; query < queries; query += TILE_ROWS) {
+#define SCORE(rows) score_tile(rows, is_bf16, &group, query, token)
+            WITH_CONSTANT_ROWS(min(TILE_ROWS, queries - query), SCORE)
+        }
+    }
+    for (int query = 0; query < queries; query++)
+        totals[query] = soften(group.scores + (size_t)query * group.score_stride,
+                               batch->visible[first_row + query / sharing], tokens);
+    // Four blocks of values at a time stay in L1 for all the queries and dims.
+    for (int token = 0; token < tokens; token += 4 * BLOCK_TOKENS) {
+        int end = min(tokens, token + 4 * BLOCK_TOKENS);
+        for (int query = 0; query < queries; query += TILE_ROWS)
+            for (int dim = 0; dim < dims; dim += 2 * LANES) {
+#define MIX(rows) mix_tile(rows, is_bf16, &group, query, dim, token, end)
+                WITH_CONSTANT_ROWS(min(TILE_ROWS, queries - query), MIX)
+            }
+    }
+    for (int query = 0; query < queries; query++) {
+        size_t head = (size_t)(query / sharing) * op->heads + query % sharing;
+        float *out = op->out + first_head + head * dims;
+        for (int dim = 0; dim < dims; dim += LANES)
+            store(out + dim, load(group.results + query * dims + dim) / totals[query]);
+    }
+}
+
+static void attention_task(const void *data, int index) {
+    const AttentionJob *job = data;
+    const int32_t *sequence_of = job->batch->table_starts;
+    // Neighbouring tasks share a KV head, which then stays in L2.
+    int row_groups = ceil_div(job->op->rows, job->task_rows), kv_head = index / row_groups;
+    int row = index % row_groups * job->task_rows, end = min(job->op->rows, row + job->task_rows);
+    for (int next; row < end; row = next) {
+        for (next = row + 1; next < end && sequence_of[next] == sequence_of[row]; next++) {}
+        if (job->op->cache.is_bf16) attend_rows(true, job, kv_head, row, next);
+        else attend_rows(false, job, kv_head, row, next);
+    }
+}
+
+EXPORT void tandem_attend(const void *arguments, const Batch *batch) {
+    const Attention *op = arguments;
+    int sharing = op->heads / op->cache.kv_heads;
+    int task_rows = op->rows == batch->sequences ? 1 : max(1, TASK_QUERIES / sharing);
+    AttentionJob job = {op, batch, task_rows};
+    run_tasks(attention_task, &job, ceil_div(op->rows, task_rows) * op->cache.kv_heads);
+}

@@ -1,0 +1,15 @@
+// What both AVX-512 builds share.
+#pragma once
+#define LANES 16
+#define TILE_ROWS 8
+#include <immintrin.h>
+
+#include "vector.h"
+
+INLINE vec multiply_add(vec a, vec b, vec c) { return _mm512_fmadd_ps(a, b, c); }
+
+INLINE vec larger(vec a, vec b) { return _mm512_max_ps(a, b); }
+
+INLINE vec load_bf16(const uint16_t *from) {
+    return (vec)((words)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const __m256i *)from)) << 16);
+}

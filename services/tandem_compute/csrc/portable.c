@@ -1,0 +1,14 @@
+// The kernels for any CPU: 128-bit vectors, which compilers map to SSE2, NEON or plain loops.
+#define LANES 4
+#define TILE_ROWS 4
+#include "vector.h"
+
+INLINE vec multiply_add(vec a, vec b, vec c) { return a * b + c; }
+
+INLINE vec larger(vec a, vec b) { return choose((words)(a > b), a, b); }
+
+INLINE vec load_bf16(const uint16_t *from) {
+    return (vec)((words){from[0], from[1], from[2], from[3]} << 16);
+}
+
+#include "kernels.h"

@@ -1,0 +1,63 @@
+// Rotates queries and keys, scales the queries, and writes keys and values to the cache.
+#pragma once
+
+typedef struct {
+    const float *queries, *keys, *values;
+    float *out;
+    Cache cache;
+    // Each input has `row_stride` floats from one row to the next.
+    int32_t rows, heads, row_stride;
+    float scale;
+} Rotary;
+
+typedef struct {
+    const Rotary *op;
+    const Batch *batch;
+} RotaryJob;
+
+// Dim i pairs with dim i + pairs. Dims past those are not rotated.
+INLINE void rotate(const Batch *batch, int row, const float *x, int dims, float *restrict out) {
+    int pairs = batch->rotary_pairs;
+    const float *cos = batch->cos + (size_t)row * pairs, *sin = batch->sin + (size_t)row * pairs;
+    for (int i = 0; i < pairs; i++) {
+        out[i] = x[i] * cos[i] - x[i + pairs] * sin[i];
+        out[i + pairs] = x[i + pairs] * cos[i] + x[i] * sin[i];
+    }
+    for (int i = 2 * pairs; i < dims; i++) out[i] = x[i];
+}
+
+INLINE void write_cached(const Cache *cache, void *cached, size_t at, int stride, const float *x) {
+    int dims = cache->head_dim;
+    if (cache->is_bf16)
+        for (int i = 0; i < dims; i++) ((uint16_t *)cached)[at + i * stride] = to_bf16(x[i]);
+    else
+        for (int i = 0; i < dims; i++) ((float *)cached)[at + i * stride] = x[i];
+}
+
+static void rotary_task(const void *data, int index) {
+    const Rotary *op = ((const RotaryJob *)data)->op;
+    const Batch *batch = ((const RotaryJob *)data)->batch;
+    const Cache *cache = &op->cache;
+    int dims = cache->head_dim;
+    float key[dims];
+    for (int row = index * BLOCK_TOKENS; row < min(op->rows, (index + 1) * BLOCK_TOKENS); row++) {
+        size_t from = (size_t)row * op->row_stride;
+        for (int head = 0; head < op->heads; head++) {
+            float *out = op->out + ((size_t)row * op->heads + head) * dims;
+            rotate(batch, row, op->queries + from + head * dims, dims, out);
+            for (int i = 0; i < dims; i++) out[i] *= op->scale;
+        }
+        int block = batch->slots[row] / BLOCK_TOKENS, token = batch->slots[row] % BLOCK_TOKENS;
+        for (int head = 0; head < cache->kv_heads; head++) {
+            size_t at = head_offset(cache, block, head);
+            rotate(batch, row, op->keys + from + head * dims, dims, key);
+            write_cached(cache, cache->keys, at + token, BLOCK_TOKENS, key);
+            write_cached(cache, cache->values, at + token * dims, 1, op->values + from + head * dims);
+        }
+    }
+}
+
+EXPORT void tandem_rotate_and_store(const void *arguments, const Batch *batch) {
+    RotaryJob job = {arguments, batch};
+    run_tasks(rotary_task, &job, ceil_div(job.op->rows, BLOCK_TOKENS));
+}

@@ -1,0 +1,67 @@
+// Vectors of LANES floats, in the compiler's own notation, so that each kernel is written once.
+#pragma once
+#include <math.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+// Inlining with constant arguments is what turns one loop nest into a kernel for each tile shape.
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
+#define EXPORT __attribute__((visibility("default")))
+
+typedef float vec __attribute__((vector_size(4 * LANES)));
+typedef uint32_t words __attribute__((vector_size(4 * LANES)));
+
+INLINE int min(int a, int b) { return a < b ? a : b; }
+INLINE int max(int a, int b) { return a > b ? a : b; }
+INLINE int ceil_div(int a, int b) { return (a + b - 1) / b; }
+
+INLINE vec splat(float value) { return value - (vec){0}; }
+
+INLINE vec load(const void *from) {
+    vec value;
+    memcpy(&value, from, sizeof value);
+    return value;
+}
+
+INLINE void store(void *to, vec value) { memcpy(to, &value, sizeof value); }
+
+// The first `count` floats, then zeros.
+INLINE vec load_some(const float *from, int count) {
+    if (count >= LANES) return load(from);
+    vec value = {0};
+    for (int lane = 0; lane < count; lane++) value[lane] = from[lane];
+    return value;
+}
+
+INLINE void store_some(float *to, vec value, int count) {
+    if (count >= LANES) store(to, value);
+    else for (int lane = 0; lane < count; lane++) to[lane] = value[lane];
+}
+
+INLINE vec choose(words mask, vec yes, vec no) {
+    return (vec)((mask & (words)yes) | (~mask & (words)no));
+}
+
+INLINE float sum_lanes(vec value) {
+    float sum = 0;
+    UNROLLED for (int lane = 0; lane < LANES; lane++) sum += value[lane];
+    return sum;
+}
+
+// To nearest, ties to even. Rounding could carry a NaN over into a zero, so NaN goes apart.
+INLINE uint16_t to_bf16(float value) {
+    uint32_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    return value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+// Runs CALL(n), with n a constant equal to `rows`.
+#define ROWS_CASE(n, CALL) case n: if (n <= TILE_ROWS) CALL(min(n, TILE_ROWS)); break;
+#define WITH_CONSTANT_ROWS(rows, CALL)                                              \
+    switch (rows) {                                                                 \
+        ROWS_CASE(1, CALL) ROWS_CASE(2, CALL) ROWS_CASE(3, CALL) ROWS_CASE(4, CALL) \
+        ROWS_CASE(5, CALL) ROWS_CASE(6, CALL) ROWS_CASE(7, CALL) ROWS_CASE(8, CALL) \
+    }

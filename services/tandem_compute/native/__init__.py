@@ -1,0 +1,1 @@
+"""The C kernels, behind the same ops as the reference."""

@@ -1,0 +1,105 @@
+"""Finding and calling a build of the kernels. The structs mirror those in csrc/."""
+
+import ctypes
+from collections.abc import Sequence
+from ctypes import Structure, c_float, c_int32, c_void_p
+from pathlib import Path
+
+import torch
+
+from tandem_compute.ops import Batch
+
+# Fastest first, each with the CPU flags that it needs.
+VARIANTS = {
+    "avx512_bf16": ("avx512_f", "avx512_bw", "avx512_bf16"),
+    "avx512": ("avx512_f",),
+    "avx2": ("avx2", "fma3"),
+    "portable": (),
+}
+
+
+def usable_builds() -> dict[str, Path]:
+    """The builds that were compiled and that this CPU can run, fastest first."""
+    flags = torch.cpu.get_capabilities()
+    return {
+        variant: path
+        for variant, needed in VARIANTS.items()
+        if all(flags.get(flag) for flag in needed)
+        for path in Path(__file__).parent.glob(f"kernels_{variant}.*so")
+    }
+
+
+def _fields(pointers: str, integers: str) -> list[tuple[str, type]]:
+    return [(name, c_void_p) for name in pointers.split()] + [
+        (name, c_int32) for name in integers.split()
+    ]
+
+
+class BatchArguments(Structure):
+    _fields_ = _fields("slots visible table_starts tables cos sin", "rotary_pairs sequences")
+
+
+class CacheArguments(Structure):
+    _fields_ = _fields("keys values", "kv_heads head_dim is_bf16")
+
+
+class LinearArguments(Structure):
+    _fields_ = _fields(
+        "x bias residual weight out", "rows inputs padded_inputs outputs panels is_bf16 activation"
+    )
+
+
+class NormArguments(Structure):
+    _fields_ = (*_fields("x weight out", "rows width"), ("epsilon", c_float))
+
+
+class RotaryArguments(Structure):
+    _fields_ = (
+        *_fields("queries keys values out", ""),
+        ("cache", CacheArguments),
+        *_fields("", "rows heads row_stride"),
+        ("scale", c_float),
+    )
+
+
+class AttentionArguments(Structure):
+    _fields_ = (*_fields("queries out", ""), ("cache", CacheArguments), *_fields("", "rows heads"))
+
+
+_KERNELS = {
+    LinearArguments: "tandem_linear",
+    NormArguments: "tandem_rms_norm",
+    RotaryArguments: "tandem_rotate_and_store",
+    AttentionArguments: "tandem_attend",
+}
+
+
+class Library:
+    def __init__(self, path: Path, threads: int) -> None:
+        library = ctypes.CDLL(str(path))
+        library.tandem_start_threads(threads)
+        self.lanes: int = library.tandem_lanes()
+        self.kernels: dict[type[Structure], int | None] = {
+            kind: ctypes.cast(library[name], c_void_p).value for kind, name in _KERNELS.items()
+        }
+        self.run = library.tandem_run
+        self.run.restype = ctypes.c_bool
+
+
+class Program:
+    """Kernel calls that run back to back, without the GIL. Their tensors must outlive it."""
+
+    def __init__(self, library: Library, calls: Sequence[Structure]) -> None:
+        self._run = library.run
+        self._calls = calls
+        entries = [(library.kernels[type(call)], ctypes.addressof(call)) for call in calls]
+        self._table = (c_void_p * 2 * len(calls))(*entries)
+
+    def run(self, batch: Batch | None) -> None:
+        placement = BatchArguments()
+        if batch is not None:
+            arrays = batch.slots, batch.visible, batch.table_starts, batch.tables
+            pointers = [tensor.data_ptr() for tensor in (*arrays, batch.cos, batch.sin)]
+            placement = BatchArguments(*pointers, batch.cos.shape[1], batch.sequences)
+        if not self._run(self._table, len(self._calls), ctypes.byref(placement)):
+            raise MemoryError("A kernel could not allocate its working memory.")
