@@ -153,6 +153,14 @@ def test_keyframes_decode_nothing_else(clip, packets_decoded):
     assert sorted(packets_decoded) == [2, 6, 10, 14, 18]
 
 
+def test_an_encoder_that_announces_b_frames_and_uses_none_is_no_slower(upload, packets_decoded):
+    clip = upload(film(40, "mp4", "mpeg2video", options={"bf": "0", "sc_threshold": "1000000000"}))
+    plan = clip.survey(sampling="keyframes")
+    packets_decoded.clear()
+    assert [number_on(picture) for picture in clip.read(plan)] == [0, 10, 20, 30]
+    assert len(packets_decoded) == 4
+
+
 def test_a_window_at_the_end_decodes_only_the_first_picture_of_what_precedes(clip, packets_decoded):
     assert clip.numbers(fps=2, start_s=18.5) == [555, 570, 585]
     assert not [time_s for time_s in packets_decoded if 0.5 < time_s < 18]

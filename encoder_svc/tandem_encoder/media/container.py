@@ -21,6 +21,7 @@ _BARE_FORMATS = ("h264", "hevc", "mpegvideo", "m4v")
 # These have no index and their clock may restart, so they are searched by byte offset.
 _STREAM_FORMATS = ("mpegts", "mpeg", *_BARE_FORMATS)
 _FILE_FORMATS = ("mov", "matroska", "avi", "flv", "asf", "ogg", "mxf", "nut", "ivf", "dv", "rm")
+_RUN_UP_BYTES = 1 << 16  # A parser has to see the end of one frame to find the start of the next.
 _CONFINEMENT = {
     "format_whitelist": ",".join((*_STREAM_FORMATS, *_FILE_FORMATS, "yuv4mpegpipe", "obu")),
     "protocol_whitelist": "none",
@@ -30,8 +31,10 @@ _CONFINEMENT = {
 class Container:
     """One reading position in a file's main video stream."""
 
-    def __init__(self, path: Path, threads: int = 1) -> None:
+    def __init__(self, path: Path, threads: int = 1, probe: bool = True) -> None:
         self._threads = threads
+        # With no codec to use, FFmpeg settles for what the headers say.
+        self._options = _CONFINEMENT if probe else _CONFINEMENT | {"codec_whitelist": "none"}
         # Opened by descriptor, so that FFmpeg has no name to guess from or to put in an error.
         self._file: BinaryIO = os.fdopen(os.open(path, os.O_RDONLY), "rb", buffering=0)
         try:
@@ -43,6 +46,10 @@ class Container:
         self.is_stream = format_name in _STREAM_FORMATS
         # Elsewhere FFmpeg makes display times up, and not the same ones after a seek.
         self.stores_display_times = format_name not in ("avi", "asf", *_BARE_FORMATS)
+        self.headers_suffice = format_name.startswith("mov") and self.stream.name in (
+            "h264",
+            "hevc",
+        )
         # A transport stream is made of equal cells, and nothing else shows that it was cut.
         cut_cell = all(path.stat().st_size % cell for cell in (188, 192, 204))
         self.stops_mid_frame = format_name == "mpegts" and cut_cell
@@ -74,7 +81,7 @@ class Container:
         self._file.seek(0)
         try:
             self._input = av.open(
-                self._file, "r", container_options=_CONFINEMENT, metadata_errors="replace"
+                self._file, "r", container_options=self._options, metadata_errors="replace"
             )
         except (av.FFmpegError, OSError) as error:
             raise formats.unreadable(self._file) from error
@@ -88,7 +95,7 @@ class Container:
     def _seek(self, point: SeekPoint) -> bool:
         try:
             if self.is_stream and point.offset is not None:
-                self._input.seek(point.offset, unsupported_byte_offset=True)
+                self._input.seek(max(point.offset - _RUN_UP_BYTES, 0), unsupported_byte_offset=True)
             elif point.timestamp is not None:
                 self._input.seek(point.timestamp, stream=self.stream)
             else:
@@ -111,7 +118,7 @@ class Container:
 def reporting_damage() -> Iterator[None]:
     try:
         yield
-    except av.FFmpegError as error:
+    except (av.FFmpegError, OSError) as error:
         raise InvalidMedia(f"The video is truncated or damaged: {error.strerror}.") from error
 
 

@@ -67,6 +67,7 @@ class Route:
     keyframe: SeekPoint
     earlier_keyframe: SeekPoint  # For when `keyframe` alone is not enough to start from.
     pts: int | None  # None where timestamps are unreliable, and the frame is found by counting.
+    probe: bool  # Whether opening the file must decode a picture to set the decoder up.
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,10 +4,10 @@ import os
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, closing
-from itertools import groupby, islice
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
+from itertools import chain, groupby, islice
 from pathlib import Path
-from queue import SimpleQueue
 
 import av
 
@@ -16,7 +16,7 @@ from tandem_encoder.media.container import Container, Packet, reporting_damage
 from tandem_encoder.media.types import Frame, Route, SeekPoint
 
 _THREADS = min(4, os.cpu_count() or 1)
-_FRAMES_AHEAD = 4  # For each thread. This is what bounds memory.
+_FRAMES_AHEAD = 4  # For each group begun. This is what bounds memory.
 # Not HEVC, where a "non-reference" picture can still be used by a higher temporal layer.
 _CAN_SKIP_UNREFERENCED = ("h264", "mpeg2video")
 
@@ -24,45 +24,55 @@ _Decoded = Iterator[av.VideoFrame]
 
 
 def decode_frames(path: Path, frames: Sequence[Frame]) -> Generator[av.VideoFrame]:
-    """Groups of pictures are independent, so several are decoded side by side."""
+    """Groups of pictures are independent, so the next few are begun side by side."""
     groups = [list(group) for _, group in groupby(frames, lambda frame: _route(frame).keyframe)]
     lanes = max(1, min(_THREADS, len(groups)))
-    idle: SimpleQueue[Container] = SimpleQueue()
+    with (
+        reporting_damage(),
+        closing(_Containers(path, threads=_THREADS // lanes)) as containers,
+        ThreadPoolExecutor(lanes) as pool,
+    ):
 
-    def decode(group: Sequence[Frame]) -> _Decoded:
-        container = idle.get()
-        try:
-            yield from _decode_group(container, group)
-        finally:
-            idle.put(container)
-
-    with reporting_damage(), ExitStack() as stack:
-        for _ in range(lanes):
-            idle.put(stack.enter_context(closing(Container(path, threads=_THREADS // lanes))))
-        pool = stack.enter_context(ThreadPoolExecutor(lanes))
+        def decode(group: Sequence[Frame]) -> _Decoded:
+            with containers.borrow(_route(group[0])) as container:
+                yield from _decode_group(container, group)
 
         def begin(group: Sequence[Frame]) -> tuple[Future[list[av.VideoFrame]], _Decoded]:
             decoded = decode(group)
-            return pool.submit(lambda: list(islice(decoded, _FRAMES_AHEAD))), decoded
+            return pool.submit(list, islice(decoded, _FRAMES_AHEAD)), decoded
 
         waiting = iter(groups)
-        begun = deque(map(begin, islice(waiting, lanes)))
+        begun = deque(map(begin, islice(waiting, lanes + 1)))
         while begun:
             head, rest = begun.popleft()
             ready = head.result()
-            if len(ready) == _FRAMES_AHEAD:
-                yield from ready
-                ready = []
-                yield from rest
             begun.extend(map(begin, islice(waiting, 1)))
-            yield from ready
+            yield from chain(ready, rest)
 
 
-def first_picture(container: Container, start: SeekPoint) -> av.VideoFrame:
-    picture = next(_decode(container, container.packets_from(start)), None)
-    if picture is None:
-        raise InvalidMedia("The video is damaged: none of its frames can be decoded.")
-    return picture
+class _Containers:
+    """Opening a file costs as much as decoding a keyframe, so each opening serves many groups."""
+
+    def __init__(self, path: Path, threads: int) -> None:
+        self._open = partial(Container, path, threads)
+        self._opened = ExitStack()
+        self._idle: list[Container] = []
+
+    @contextmanager
+    def borrow(self, route: Route) -> Iterator[Container]:
+        try:
+            container = self._idle.pop()
+        except IndexError:
+            container = self._opened.enter_context(closing(self._open(route.probe)))
+        yield container
+        self._idle.append(container)
+
+    def close(self) -> None:
+        self._opened.close()
+
+
+def play_from(container: Container, start: SeekPoint) -> _Decoded:
+    return _decode(container, container.packets_from(start))
 
 
 def _route(frame: Frame) -> Route:
@@ -82,7 +92,7 @@ def _decode_group(container: Container, frames: Sequence[Frame]) -> _Decoded:
             yield picture
     # Left over if the keyframe only begins a gradual refresh, or a packet holds no new picture.
     if wanted:
-        pictures = _decode(container, container.packets_from(route.earlier_keyframe))
+        pictures = play_from(container, route.earlier_keyframe)
         yield from _shown_at(wanted, ((picture.pts or 0, picture) for picture in pictures))
 
 

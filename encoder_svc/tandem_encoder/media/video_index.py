@@ -1,14 +1,16 @@
 """Lists a video's frames from its packets, since headers lie about counts, rates and lengths."""
 
 import math
+from itertools import islice
 
+import av
 import numpy as np
 
 from tandem_core.errors import InvalidMedia
 from tandem_encoder.media.container import Container
 from tandem_encoder.media.timeline import Indices, Timeline
 from tandem_encoder.media.types import Route, SeekPoint
-from tandem_encoder.media.video_decoder import first_picture
+from tandem_encoder.media.video_decoder import play_from
 
 # A value that the container does not give is NaN.
 _PACKET = np.dtype(
@@ -17,6 +19,7 @@ _PACKET = np.dtype(
 )
 _CLOCK_JUMP_S = 10  # In a broadcast stream, a longer gap is a splice and not a pause.
 _FALLBACK_FPS = 25
+_ORDER_SAMPLE = 12  # Pictures: enough to meet a B-frame in a stream that uses them.
 
 
 class VideoIndex:
@@ -25,10 +28,12 @@ class VideoIndex:
         self._tick_s = float(container.stream.time_base or 1)
         self._packets = packets = _read_packets(container)
         self._visible = np.flatnonzero(~packets["hidden"])  # An edit list hides the others.
-        self._timed = self._has_true_timestamps()
         # Decoding starts at a keyframe that a seek can find, or else at the very beginning.
         self._starts = np.union1d([0], np.flatnonzero(packets["key"] & (packets["offset"] >= 0)))
-        self.first_picture = first_picture(container, self._seek_point(0))
+        self._timed = self._has_usable_timestamps()
+        if self._timed and self._lost_display_order():
+            self._timed = False
+        self.first_picture = self._first_picture()
         self._shown = self._packet_of_each_frame()
         self.timeline = self._timeline()
 
@@ -39,7 +44,8 @@ class VideoIndex:
         # In an open group, a frame shown before its keyframe also needs the group before.
         if pts is not None and start > 0 and pts < self._packets["pts"][self._starts[start]]:
             start -= 1
-        return Route(self._seek_point(start), self._seek_point(max(start - 1, 0)), pts)
+        probe = not (self._timed and self._container.headers_suffice)
+        return Route(self._seek_point(start), self._seek_point(max(start - 1, 0)), pts, probe)
 
     def _seek_point(self, start: int) -> SeekPoint:
         number = self._starts[start]
@@ -52,19 +58,29 @@ class VideoIndex:
             frames_before=int(np.searchsorted(self._visible, number)),
         )
 
-    def _has_true_timestamps(self) -> bool:
-        """Whether each packet's pts tells its frame from all others, and puts it in order."""
-        container, pts = self._container, self._packets["pts"][self._visible]
-        if np.isnan(self._packets["pts"]).any() or len(np.unique(pts)) < len(pts):
+    def _has_usable_timestamps(self) -> bool:
+        """Whether each packet's pts tells its frame from all others, before and after a seek."""
+        container, pts = self._container, self._packets["pts"]
+        if np.isnan(pts).any() or (np.diff(np.sort(pts[self._visible])) == 0).any():
             return False
-        if container.is_stream:
-            steps_s = np.diff(self._packets["dts"]) * self._tick_s
-            spliced = ((steps_s < 0) | (steps_s > _CLOCK_JUMP_S)).any()
-            if spliced or not container.stores_display_times:
-                return False
-        # Careless remuxing loses the display order, and leaves times that just count up.
-        order_is_kept = container.stores_display_times and (np.diff(pts) < 0).any()
-        return bool(order_is_kept or not container.stream.codec_context.has_b_frames)
+        if not container.stores_display_times:
+            return not (container.is_stream or container.stream.codec_context.has_b_frames)
+        steps_s = np.diff(self._packets["dts"]) * self._tick_s
+        return not (container.is_stream and ((steps_s < 0) | (steps_s > _CLOCK_JUMP_S)).any())
+
+    def _lost_display_order(self) -> bool:
+        """Careless remuxing leaves times that just count up, which only decoding can expose."""
+        reordered = (np.diff(self._packets["pts"]) < 0).any()
+        if reordered or not self._container.stream.codec_context.has_b_frames:
+            return False
+        opening = islice(play_from(self._container, self._seek_point(0)), _ORDER_SAMPLE)
+        return bool((np.diff([picture.pts or 0 for picture in opening]) < 0).any())
+
+    def _first_picture(self) -> av.VideoFrame:
+        picture = next(play_from(self._container, self._seek_point(0)), None)
+        if picture is None:
+            raise InvalidMedia("The video is damaged: none of its frames can be decoded.")
+        return picture
 
     def _packet_of_each_frame(self) -> Indices:
         if not self._timed:

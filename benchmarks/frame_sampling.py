@@ -1,0 +1,170 @@
+"""Measures sampling 30 frames from 720p H.264 against decoding every frame with PyAV.
+
+    python benchmarks/frame_sampling.py [--clips DIR] [--repeats N]
+
+Draws a 60 s clip (30 frames a second, B-frames, a keyframe every 2 s), and one ten times as long.
+Exits with 1 if a target is missed.
+"""
+
+import argparse
+import sys
+import tempfile
+import time
+import zlib
+from collections.abc import Callable, Collection, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Any
+
+import av
+import numpy as np
+from PIL import Image
+
+from tandem_encoder.media.reader import read_frames, survey
+from tandem_encoder.media.types import FrameOptions, MediaFile, MediaLimits
+
+SIZE = (1280, 720)
+RATE = 30
+SECONDS = 60
+FRAMES = 30
+BATCH = 16  # As the encoder reads them.
+
+Pictures = Iterator[tuple[int, Image.Image]]  # Each with its number in the clip.
+
+
+@dataclass(frozen=True)
+class Measurement:
+    seconds: float
+    peak_mb: float
+    frames: int
+
+
+def draw_clip(path: Path) -> None:
+    """A pan over a texture with detail at several scales, crossed by a second texture."""
+    random = np.random.default_rng(0)
+
+    def texture(width: int, height: int) -> np.ndarray:
+        layers = [
+            Image.fromarray(
+                random.integers(0, 256, (height // cell, width // cell, 3), np.uint8)
+            ).resize((width, height), Image.Resampling.BICUBIC)
+            for cell in (80, 20, 4)
+        ]
+        return np.average(np.array(layers), axis=0, weights=(5, 2, 1)).astype(np.uint8)
+
+    width, height = SIZE
+    scenery, passer_by = texture(2 * width, 2 * height), texture(320, 320)
+    group = str(2 * RATE)
+    options = {"preset": "veryfast", "g": group, "sc_threshold": "0", "bf": "3"}
+    with av.open(path, "w", "mp4") as output:
+        stream = output.add_stream("libx264", RATE, options, width=width, height=height)
+        stream.thread_type = "FRAME"
+        for number in range(SECONDS * RATE):
+            left = round(width / 2 * (1 + np.sin(number / 200)))
+            top = round(height / 2 * (1 + np.cos(number / 300)))
+            pixels = scenery[top : top + height, left : left + width].copy()
+            at = 7 * number % (width - 320)
+            pixels[200:520, at : at + 320] = passer_by
+            output.mux(stream.encode(av.VideoFrame.from_ndarray(pixels)))
+        output.mux(stream.encode())
+
+
+def repeat_clip(clip: Path, path: Path, times: int) -> None:
+    with av.open(path, "w", "mp4") as output:
+        with av.open(clip) as source:
+            stream = output.add_stream_from_template(source.streams.video[0])
+        for turn in range(times):
+            with av.open(clip) as source:
+                for packet in source.demux(video=0):
+                    if packet.pts is not None and packet.dts is not None:
+                        shift = int(turn * SECONDS / packet.time_base)
+                        packet.pts, packet.dts = packet.pts + shift, packet.dts + shift
+                        packet.stream = stream
+                        output.mux(packet)
+
+
+def sample(path: Path, options: FrameOptions) -> Pictures:
+    file = MediaFile(path)
+    plan = survey(file, "video", options, MediaLimits())
+    for first in range(0, len(plan.frames), BATCH):
+        batch = plan.frames[first : first + BATCH]
+        numbers = (frame.key for frame in batch)
+        yield from zip(numbers, read_frames(file, plan, batch, (0, 0, 0)), strict=True)
+
+
+def decode_everything(path: Path, wanted: Collection[int]) -> Pictures:
+    """Converts only the frames wanted to RGB, as a careful reader would."""
+    with av.open(path) as source:
+        for number, frame in enumerate(source.decode(video=0)):
+            if number in wanted:
+                yield number, frame.to_image()  # type: ignore[no-untyped-call]
+
+
+def checksums(pictures: Pictures) -> dict[int, int]:
+    return {number: zlib.crc32(picture.tobytes()) for number, picture in pictures}
+
+
+def timed(read: Callable[..., Pictures], *args: Any) -> Measurement:
+    next(read(*args))  # A worker lives long, so what only a first call pays is left out.
+    start = time.perf_counter()
+    frames = sum(1 for _ in read(*args))
+    seconds = time.perf_counter() - start
+    # Not getrusage, whose peak a new process inherits from its parent.
+    peak_kb = Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]
+    return Measurement(seconds, int(peak_kb) / 1024, frames)
+
+
+def report(folder: Path, repeats: int) -> bool:
+    def measure(name: str, read: Callable[..., Pictures], *args: Any) -> Measurement:
+        """The median run by time. Each has a new process, so that its peak memory is its own."""
+        with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
+            runs = [pool.submit(timed, read, *args).result() for _ in range(repeats)]
+        run = sorted(runs, key=lambda run: run.seconds)[repeats // 2]
+        print(f"{name:<32}{run.seconds:7.2f} s{run.peak_mb:7.0f} MB{run.frames:5} frames")
+        return run
+
+    short, long = folder / "60s.mp4", folder / "600s.mp4"
+    if not long.exists():
+        draw_clip(short)
+        repeat_clip(short, long, 10)
+    print(f"The 60 s clip has {short.stat().st_size * 8 / SECONDS / 1e6:.1f} Mbit/s.\n")
+
+    sampled = checksums(sample(short, FrameOptions(FRAMES)))
+    identical = sampled == checksums(decode_everything(short, sampled))
+    uniform = measure("uniform", sample, short, FrameOptions(FRAMES))
+    keyframes = measure("keyframes", sample, short, FrameOptions(FRAMES, sampling="keyframes"))
+    everything = measure("decoding every frame", decode_everything, short, set(sampled))
+    # From 0 s, every frame chosen would happen to be a keyframe, which would flatter the result.
+    longer = measure("uniform, 600 s clip", sample, long, FrameOptions(FRAMES, start_s=2))
+    opening = measure("first 10 s of the 600 s clip", sample, long, FrameOptions(fps=2, end_s=10))
+    ending = measure("last 10 s of the 600 s clip", sample, long, FrameOptions(fps=2, start_s=590))
+
+    ratios = [
+        ("uniform / every frame, time", uniform.seconds / everything.seconds, 0.5),
+        ("keyframes / every frame, time", keyframes.seconds / everything.seconds, 0.1),
+        ("600 s / 60 s, time", longer.seconds / uniform.seconds, 3),
+        ("600 s / 60 s, peak memory", longer.peak_mb / uniform.peak_mb, 1.1),
+        ("last / first 10 s, time", ending.seconds / opening.seconds, 1.5),
+    ]
+    print()
+    for name, ratio, target in ratios:
+        print(f"{name:<32}{ratio:7.3f}   {'within' if ratio <= target else 'MISSES'} {target}")
+    print(f"{'pixels of uniform':<32}{'identical' if identical else 'DIFFER'}")
+    return identical and all(ratio <= target for _, ratio, target in ratios)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--clips", type=Path, help="a folder that keeps the clips between runs")
+    parser.add_argument("--repeats", type=int, default=3)
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = args.clips or Path(scratch)
+        folder.mkdir(parents=True, exist_ok=True)
+        return 0 if report(folder, args.repeats) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
