@@ -107,6 +107,15 @@ def test_colours_follow_the_videos_matrix_and_range(upload, matrix, tag, colour_
     assert upload(buffer.getvalue()).picture().getpixel((9, 9)) == pytest.approx(colour, abs=3)
 
 
+def test_white_in_hdr10_is_white(upload):
+    def tag_as_hdr10(stream):
+        stream.codec_context.color_trc, stream.codec_context.color_primaries = 16, 9
+
+    reference_white = Image.new("RGB", SIZE, (148, 148, 148))  # 58% of the signal: 203 nits.
+    data = film([reference_white], pix_fmt="yuv420p10le", prepare=tag_as_hdr10)
+    assert upload(data).picture().getpixel((9, 9)) == pytest.approx(WHITE, abs=5)
+
+
 @pytest.mark.parametrize(
     ("container", "codec", "pix_fmt"), [("mov", "qtrle", "argb"), ("matroska", "ffv1", "yuva420p")]
 )
@@ -128,6 +137,17 @@ def test_a_screen_recording_can_stand_still_for_minutes(upload):
 
 def test_frames_that_an_avi_drops_keep_their_time(upload):
     assert upload(film(3, "avi", "mpeg4", ticks=[0, 1, 9])).times() == [0, 0.1, 0.9]
+
+
+def test_a_packet_without_a_picture_leaves_the_one_before_on_show(upload):
+    def pause(packets):
+        not_coded = av.Packet(bytes.fromhex("000001b6509f"))
+        not_coded.pts = not_coded.dts = packets[4].pts + packets[4].duration // 2
+        not_coded.time_base = packets[4].time_base
+        return [*packets[:5], not_coded, *packets[5:]]
+
+    clip = upload(remuxed(film(8, "mp4", "mpeg4"), "mp4", pause))
+    assert clip.numbers(num_frames=-1) == [0, 1, 2, 3, 4, 4, 5, 6, 7]
 
 
 def test_what_an_edit_list_hides_is_never_sampled(upload):

@@ -46,10 +46,8 @@ class Container:
         self.is_stream = format_name in _STREAM_FORMATS
         # Elsewhere FFmpeg makes display times up, and not the same ones after a seek.
         self.stores_display_times = format_name not in ("avi", "asf", *_BARE_FORMATS)
-        self.headers_suffice = format_name.startswith("mov") and self.stream.name in (
-            "h264",
-            "hevc",
-        )
+        is_mp4 = format_name.startswith("mov")
+        self.headers_suffice = is_mp4 and self.stream.name in ("h264", "hevc")
         # A transport stream is made of equal cells, and nothing else shows that it was cut.
         cut_cell = all(path.stat().st_size % cell for cell in (188, 192, 204))
         self.stops_mid_frame = format_name == "mpegts" and cut_cell

@@ -98,7 +98,11 @@ def open_image(stream: BinaryIO, limits: MediaLimits) -> Iterator[OpenImage]:
         ) from error
     except Exception as error:  # Each of Pillow's decoders has its own exception types.
         unidentified = isinstance(error, UnidentifiedImageError)
-        cause = "its header is unusable" if unidentified else str(error).strip().rstrip(".")
+        cause = (
+            "its header is broken, or of a rare variant"
+            if unidentified
+            else str(error).strip().rstrip(".")
+        )
         raise InvalidMedia(f"The {format_name} image is truncated or damaged: {cause}.") from error
 
 

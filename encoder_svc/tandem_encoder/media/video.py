@@ -6,7 +6,7 @@ from pathlib import Path
 
 import av
 import numpy as np
-from av.video.reformatter import VideoReformatter
+from av.video.reformatter import ColorPrimaries, ColorTrc, VideoReformatter
 from PIL import Image
 
 from tandem_core.errors import InvalidMedia
@@ -70,16 +70,26 @@ def read_video(
     with reporting_damage(), closing(decode_frames(path, frames)) as decoded:
         for frame in decoded:
             survey.limits.check_size((frame.width, frame.height))
-            has_alpha = any(component.is_alpha for component in frame.format.components)
-            converted = converter.reformat(
-                frame, format="rgba" if has_alpha else "rgb24", threads=1
-            )
-            picture = to_rgb(Image.fromarray(converted.to_ndarray()), background)
+            picture = to_rgb(_as_image(frame, converter), background)
             if picture.size == shape.stored_size != shape.square_size:
                 picture = picture.resize(shape.square_size)
             yield fitted(
                 turned(picture, _turn_of(shape)), (survey.width, survey.height), background
             )
+
+
+def _as_image(frame: av.VideoFrame, converter: VideoReformatter) -> Image.Image:
+    has_alpha = any(component.is_alpha for component in frame.format.components)
+    # Taken as it is, white in HDR10 is mid grey. HLG is made to be watchable unconverted.
+    hdr10 = (frame.color_trc, frame.color_primaries) == (ColorTrc.SMPTE2084, ColorPrimaries.BT2020)
+    converted = converter.reformat(
+        frame,
+        format="rgba" if has_alpha else "rgb24",
+        dst_color_trc=ColorTrc.BT709 if hdr10 else None,
+        dst_color_primaries=ColorPrimaries.BT709 if hdr10 else None,
+        threads=1,
+    )
+    return Image.fromarray(converted.to_ndarray())
 
 
 def _turn_of(shape: VideoShape) -> Turn:

@@ -6,7 +6,7 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
-from itertools import chain, groupby, islice
+from itertools import chain, groupby, islice, repeat
 from pathlib import Path
 
 import av
@@ -136,18 +136,18 @@ def _counted(container: Container, route: Route) -> Iterator[tuple[int, av.Video
 
 
 def _shown_at(positions: Iterable[int], pictures: Iterator[tuple[int, av.VideoFrame]]) -> _Decoded:
-    """For each position, the last picture at or before it."""
-    shown = upcoming = None
-    for position in positions:
-        while (shown is None or shown[0] < position) and (
-            upcoming := upcoming or next(pictures, None)
-        ):
-            if shown is not None and upcoming[0] > position:
-                break
-            shown, upcoming = upcoming, None
-        if shown is None:
-            raise InvalidMedia("The video is damaged: a frame cannot be decoded.")
-        yield shown[1]
+    """The picture at each position. Where there is none, the one before stays on show."""
+    wanted = deque(positions)
+    previous = None
+    for position, picture in pictures:
+        while wanted and wanted[0] <= position:
+            yield picture if wanted.popleft() == position else previous or picture
+        if not wanted:
+            return
+        previous = picture
+    if previous is None:
+        raise InvalidMedia("The video is damaged: a frame cannot be decoded.")
+    yield from repeat(previous, len(wanted))
 
 
 def _decode(container: Container, packets: Iterable[Packet]) -> _Decoded:
