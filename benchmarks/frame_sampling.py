@@ -1,9 +1,12 @@
 """Measures sampling 30 frames from 720p H.264 against decoding every frame with PyAV.
 
-    python benchmarks/frame_sampling.py [--clips DIR] [--repeats N]
+    python benchmarks/frame_sampling.py [--clips DIR] [--repeats N] [--grain LEVELS]
 
 Draws a 60 s clip (30 frames a second, B-frames, a keyframe every 2 s), and one ten times as long.
 Exits with 1 if a target is missed.
+
+`keyframes` cannot cost less than its keyframes, so its ratio follows their share of the bits, which
+is printed. Without grain the clip is a perfect pan, and they hold more than half.
 """
 
 import argparse
@@ -41,7 +44,7 @@ class Measurement:
     frames: int
 
 
-def draw_clip(path: Path) -> None:
+def draw_clip(path: Path, grain: int) -> None:
     """A pan over a texture with detail at several scales, crossed by a second texture."""
     random = np.random.default_rng(0)
 
@@ -52,10 +55,13 @@ def draw_clip(path: Path) -> None:
             ).resize((width, height), Image.Resampling.BICUBIC)
             for cell in (80, 20, 4)
         ]
-        return np.average(np.array(layers), axis=0, weights=(5, 2, 1)).astype(np.uint8)
+        blend = np.average(np.array(layers), axis=0, weights=(5, 2, 1))
+        return np.asarray(blend * (1 - grain / 255), np.uint8)  # Leaves room to add the grain.
 
     width, height = SIZE
     scenery, passer_by = texture(2 * width, 2 * height), texture(320, 320)
+    specks = random.integers(0, grain + 1, (height // 2, width // 2, 1), np.uint8)
+    noise = specks.repeat(4, axis=0).repeat(4, axis=1).repeat(3, axis=2)
     group = str(2 * RATE)
     options = {"preset": "veryfast", "g": group, "sc_threshold": "0", "bf": "3"}
     with av.open(path, "w", "mp4") as output:
@@ -67,6 +73,8 @@ def draw_clip(path: Path) -> None:
             pixels = scenery[top : top + height, left : left + width].copy()
             at = 7 * number % (width - 320)
             pixels[200:520, at : at + 320] = passer_by
+            down, across = random.integers((height, width))
+            pixels += noise[down : down + height, across : across + width]
             output.mux(stream.encode(av.VideoFrame.from_ndarray(pixels)))
         output.mux(stream.encode())
 
@@ -116,7 +124,14 @@ def timed(read: Callable[..., Pictures], *args: Any) -> Measurement:
     return Measurement(seconds, int(peak_kb) / 1024, frames)
 
 
-def report(folder: Path, repeats: int) -> bool:
+def describe(path: Path) -> str:
+    with av.open(path) as source:
+        in_keyframes = sum(packet.size for packet in source.demux() if packet.is_keyframe)
+    size = path.stat().st_size
+    return f"{size * 8 / SECONDS / 1e6:.1f} Mbit/s, {in_keyframes / size:.0%} of it in keyframes"
+
+
+def report(folder: Path, repeats: int, grain: int) -> bool:
     def measure(name: str, read: Callable[..., Pictures], *args: Any) -> Measurement:
         """The median run by time. Each has a new process, so that its peak memory is its own."""
         with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
@@ -125,11 +140,11 @@ def report(folder: Path, repeats: int) -> bool:
         print(f"{name:<32}{run.seconds:7.2f} s{run.peak_mb:7.0f} MB{run.frames:5} frames")
         return run
 
-    short, long = folder / "60s.mp4", folder / "600s.mp4"
+    short, long = folder / f"60s-grain{grain}.mp4", folder / f"600s-grain{grain}.mp4"
     if not long.exists():
-        draw_clip(short)
+        draw_clip(short, grain)
         repeat_clip(short, long, 10)
-    print(f"The 60 s clip has {short.stat().st_size * 8 / SECONDS / 1e6:.1f} Mbit/s.\n")
+    print(f"The 60 s clip has {describe(short)}.\n")
 
     sampled = checksums(sample(short, FrameOptions(FRAMES)))
     identical = sampled == checksums(decode_everything(short, sampled))
@@ -159,11 +174,12 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--clips", type=Path, help="a folder that keeps the clips between runs")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--grain", type=int, default=12, help="sensor noise, in levels of 255")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         folder = args.clips or Path(scratch)
         folder.mkdir(parents=True, exist_ok=True)
-        return 0 if report(folder, args.repeats) else 1
+        return 0 if report(folder, args.repeats, args.grain) else 1
 
 
 if __name__ == "__main__":
