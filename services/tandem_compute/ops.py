@@ -80,6 +80,7 @@ Forward = Callable[[Tensor, Batch], Tensor]
 
 class Ops(Protocol):
     name: str
+    multiplies_bf16: bool  # Whether bf16 weights make many rows faster too, and not just few.
 
     def linear(
         self,

@@ -10,6 +10,7 @@ from tandem_core.contract import BLOCK_TOKENS
 
 class ReferenceOps:
     name = "torch"
+    multiplies_bf16 = False
 
     def linear(
         self,

@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Sequence
 from ctypes import Structure, c_float, c_int32, c_void_p
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -92,8 +93,8 @@ class Program:
     def __init__(self, library: Library, calls: Sequence[Structure]) -> None:
         self._run = library.run
         self._calls = calls
-        entries = [(library.kernels[type(call)], ctypes.addressof(call)) for call in calls]
-        self._table = (c_void_p * 2 * len(calls))(*entries)
+        pairs = [(library.kernels[type(call)], ctypes.addressof(call)) for call in calls]
+        self._table = (c_void_p * (2 * len(calls)))(*chain.from_iterable(pairs))
 
     def run(self, batch: Batch | None) -> None:
         placement = BatchArguments()

@@ -31,6 +31,7 @@ class NativeOps:
 
     def __init__(self, name: str, path: Path, threads: int) -> None:
         self.name = name
+        self.multiplies_bf16 = name == "avx512_bf16"
         self._library = Library(path, threads)
         self._weights = Arena()
         self._recording: tuple[list[Structure], Arena] | None = None

@@ -1,0 +1,49 @@
+"""Setting a process up to compute on this CPU."""
+
+import contextlib
+import ctypes
+import logging
+
+import torch
+
+from tandem_compute.native.library import usable_builds
+from tandem_compute.native.ops import NativeOps
+from tandem_compute.ops import Ops
+from tandem_compute.reference import ReferenceOps
+from tandem_core.errors import StartupError
+
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
+
+log = logging.getLogger(__name__)
+
+
+def choose_ops(kernels: str, threads: int | None) -> Ops:
+    """`kernels` is "auto", "torch" or a build's name. `threads` defaults to the usable cores."""
+    threads = threads or torch.get_num_threads()
+    torch.set_num_threads(threads)
+    builds = usable_builds()
+    name = next(iter(builds), "torch") if kernels == "auto" else kernels
+    if name in builds:
+        log.info("Using the %s kernels on %d threads", name, threads)
+        return NativeOps(name, builds[name], threads)
+    if name != "torch":
+        choices = ", ".join([*builds, "torch"])
+        raise StartupError(f"--kernels {name} cannot run here. These can: {choices}.")
+    log.warning(
+        "Using torch's ops, which are slower, and whose results can vary with the batch.%s",
+        "" if builds else " For the C kernels, install a C compiler and then Tandem again.",
+    )
+    return ReferenceOps()
+
+
+def keep_freed_memory() -> None:
+    """Stops glibc from returning activations to the system, only to fault them in again.
+
+    Call it after loading, whose large temporaries should go back.
+    """
+    with contextlib.suppress(AttributeError):  # Other C libraries have neither function.
+        libc = ctypes.CDLL(None)
+        libc.malloc_trim(0)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 256 << 20)
+        libc.mallopt(_M_TOP_PAD, 64 << 20)

@@ -1,0 +1,32 @@
+"""Embeddings between tensors and the bytes that travel."""
+
+import torch
+from torch import Tensor
+
+from tandem_core.contract import DTYPES, dtype_name
+from tandem_core.errors import ContractViolation
+from tandem_core.v1.layout_pb2 import EmbeddingShape
+
+
+def shape_of(rows: Tensor) -> EmbeddingShape:
+    count, planes, width = rows.shape
+    dtype = DTYPES[str(rows.dtype).removeprefix("torch.")]
+    return EmbeddingShape(rows=count, planes=planes, width=width, dtype=dtype)
+
+
+def to_bytes(rows: Tensor) -> bytes:
+    return rows.contiguous().view(torch.uint8).numpy().tobytes()
+
+
+def from_bytes(data: bytearray, shape: EmbeddingShape) -> Tensor:
+    dtype = getattr(torch, dtype_name(shape.dtype))
+    return torch.frombuffer(data, dtype=dtype).view(shape.rows, shape.planes, shape.width)
+
+
+def check_finite(rows: Tensor) -> None:
+    finite = int(rows.isfinite().sum())
+    if finite != rows.numel():
+        raise ContractViolation(
+            f"An embedding has {rows.numel() - finite} NaN or infinite values: "
+            f"only {finite} of its {rows.numel()} are finite."
+        )

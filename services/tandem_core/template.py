@@ -1,0 +1,45 @@
+"""A checkpoint's chat template, run in a sandbox."""
+
+from collections.abc import Sequence
+from typing import NoReturn
+
+import jinja2
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from tandem_core.checkpoint import Checkpoint, Json
+from tandem_core.errors import InvalidRequest, StartupError
+
+
+class ChatTemplate:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        config = checkpoint.json("tokenizer_config.json")
+        file = checkpoint.folder / "chat_template.jinja"
+        source = (
+            file.read_text(encoding="utf-8")
+            if file.exists()
+            else (checkpoint.json("chat_template.json") or config).get("chat_template")
+        )
+        if not isinstance(source, str):
+            raise StartupError(f"The model in {checkpoint.folder} has no chat template.")
+        special_tokens = {
+            name: value["content"] if isinstance(value, dict) else value
+            for name, value in config.items()
+            if name.endswith("_token") and isinstance(value, str | dict)
+        }
+        # Templates are written for these whitespace rules.
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        try:
+            self._template = environment.from_string(
+                source, globals={**special_tokens, "raise_exception": _refuse}
+            )
+        except jinja2.TemplateSyntaxError as error:
+            raise StartupError(f"The model's chat template is broken: {error}") from error
+
+    def render(self, messages: Sequence[Json]) -> str:
+        return self._template.render(messages=messages, add_generation_prompt=True)
+
+
+def _refuse(reason: str) -> NoReturn:
+    raise InvalidRequest(f"The model's chat template refuses this: {reason}", param="messages")

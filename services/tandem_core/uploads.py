@@ -1,0 +1,53 @@
+"""Bytes in chunks: cutting them up, and receiving a source's from a stream."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Iterator
+from typing import Any
+
+import grpc
+
+from tandem_core.contract import CHUNK_BYTES
+from tandem_core.errors import InvalidRequest
+from tandem_core.rpc import deadline
+from tandem_core.v1.media_pb2 import Source
+
+IDLE_TIMEOUT_S = 60.0
+
+
+def in_chunks(data: bytes) -> Iterator[bytes]:
+    return (data[at : at + CHUNK_BYTES] for at in range(0, len(data), CHUNK_BYTES))
+
+
+async def read_message(context: grpc.aio.ServicerContext[Any, Any], field: str) -> Any:
+    """The caller's next message, which must be a `field`."""
+    async with deadline(IDLE_TIMEOUT_S, f"The caller sent no {field}"):
+        message = await context.read()
+    if message is grpc.aio.EOF or not message.HasField(field):
+        got = "its end" if message is grpc.aio.EOF else message.WhichOneof("message")
+        raise InvalidRequest(f"The stream needed its next {field}, but came to {got or 'nothing'}.")
+    return getattr(message, field)
+
+
+async def read_chunks(
+    context: grpc.aio.ServicerContext[Any, Any], source: Source
+) -> AsyncGenerator[bytes, None]:
+    received = 0
+    while received < source.size_bytes:
+        data = (await read_message(context, "chunk")).data
+        received += len(data)
+        if not data:
+            raise InvalidRequest("An upload has an empty chunk.")
+        if received > source.size_bytes:
+            raise InvalidRequest(
+                f"An upload reached {received} bytes, but its source has {source.size_bytes}."
+            )
+        yield data
+
+
+async def write_quietly(call: grpc.aio.StreamStreamCall[Any, Any], message: object) -> bool:
+    """False if the call has ended. Reading it then tells why, which a failed write does not."""
+    try:
+        await call.write(message)
+    except (asyncio.InvalidStateError, grpc.RpcError):
+        return False
+    return True
