@@ -1,0 +1,119 @@
+"""What a request must pass before the engine sees it."""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+from tandem_core import contract
+from tandem_core.errors import (
+    ContextLengthExceeded,
+    ContractViolation,
+    InvalidRequest,
+    MediaTooLarge,
+)
+from tandem_core.v1.decoder_pb2 import GenerateRequest
+from tandem_core.v1.layout_pb2 import EmbeddingShape
+from tandem_decoder.model.families import Architecture
+from tandem_decoder.prompt import Prompt
+
+
+@dataclass(frozen=True, slots=True)
+class CheckedRequest:
+    prompt: Prompt
+    shapes: dict[bytes, EmbeddingShape]  # By handle.
+
+
+@dataclass(frozen=True, slots=True)
+class RequestCheck:
+    arch: Architecture
+    dtype: str
+    fingerprint: str
+    max_model_len: int
+
+    def __call__(self, request: GenerateRequest) -> CheckedRequest:
+        sampling, vocabulary = request.sampling, self.arch.vocabulary
+        contract.check_sampling(sampling, vocabulary)
+        if len(request.resume_token_ids) >= sampling.max_tokens:
+            raise InvalidRequest(
+                f"max_tokens ({sampling.max_tokens}) must be more than the "
+                f"{len(request.resume_token_ids)} tokens to resume from.",
+                param="max_tokens",
+            )
+        shapes = self._check_spans(request)
+        # Counted before the prompt is built, as a span may claim billions of rows.
+        length = sum(len(part.tokens.token_ids) + part.span.shape.rows for part in request.prompt)
+        if length == 0:
+            raise InvalidRequest("The prompt is empty.", param="prompt")
+        if length + sampling.max_tokens > self.max_model_len:
+            raise ContextLengthExceeded(
+                f"A prompt of {length} tokens and max_tokens of {sampling.max_tokens} do not fit "
+                f"this decoder's context of {self.max_model_len}."
+            )
+        prompt = Prompt.of(request.prompt)
+        contract.check_token_ids("prompt", prompt.token_ids, vocabulary)
+        contract.check_token_ids("resume_token_ids", request.resume_token_ids, vocabulary)
+        last = max(prompt.next_position + sampling.max_tokens - 1, *map(max, prompt.positions))
+        if last >= self.arch.context:
+            raise ContractViolation(
+                f"The request reaches position {last}, but the model's end at "
+                f"{self.arch.context - 1}."
+            )
+        return CheckedRequest(prompt, shapes)
+
+    def _check_spans(self, request: GenerateRequest) -> dict[bytes, EmbeddingShape]:
+        spans = [segment.span for segment in request.prompt if segment.HasField("span")]
+        if spans:
+            contract.check_fingerprint(request.encoder.fingerprint, self.fingerprint)
+        shapes: dict[bytes, EmbeddingShape] = {}
+        for span in spans:
+            contract.check_span(span)
+            wanted = EmbeddingShape(
+                rows=span.shape.rows,
+                planes=self.arch.planes,
+                width=self.arch.width,
+                dtype=contract.DTYPES[self.dtype],
+            )
+            contract.check_shape(span.shape, wanted, by="the decoder's model")
+            first = shapes.setdefault(span.handle, span.shape)
+            contract.check_shape(span.shape, first, by="another span with its handle")
+        return shapes
+
+
+class EmbeddingBudget:
+    """Bounds the embeddings that requests hold. Reservations are all or nothing, and in order."""
+
+    def __init__(self, capacity: int) -> None:
+        self.reserved = 0
+        self._capacity = capacity
+        self._waiting: deque[tuple[int, asyncio.Event]] = deque()
+
+    @asynccontextmanager
+    async def reserve(self, size: int) -> AsyncIterator[None]:
+        if size > self._capacity:
+            raise MediaTooLarge(
+                f"The media needs {size:,} bytes of embeddings, over the limit of "
+                f"{self._capacity:,}. Send less of it, or raise --embedding-budget-gb."
+            )
+        granted = asyncio.Event()
+        if size:
+            self._waiting.append((size, granted))
+            self._grant()
+        else:
+            granted.set()  # Text never queues behind media.
+        try:
+            await granted.wait()
+            yield
+        finally:
+            if granted.is_set():
+                self.reserved -= size
+            else:
+                self._waiting.remove((size, granted))
+            self._grant()
+
+    def _grant(self) -> None:
+        while self._waiting and self.reserved + self._waiting[0][0] <= self._capacity:
+            size, granted = self._waiting.popleft()
+            self.reserved += size
+            granted.set()

@@ -1,0 +1,1 @@
+"""The language model: shared layers, and each family's entry onto them."""
