@@ -1,0 +1,1 @@
+"""Model families. Each lays media out without torch, and loads its tower only when asked."""

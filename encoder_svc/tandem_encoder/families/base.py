@@ -1,0 +1,58 @@
+"""What the encoder needs of a model family."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
+
+from tandem_core.v1.layout_pb2 import TemplateSlot
+from tandem_core.v1.media_pb2 import MediaOptions
+from tandem_encoder.media.types import Size, Survey
+from tandem_encoder.views import Pixels, View
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from tandem_compute.ops import Ops
+    from tandem_compute.weights import Weights
+
+Tower = Callable[[Pixels], "Tensor"]  # One unit's pixels to [rows, planes, width].
+
+
+@dataclass(frozen=True, slots=True)
+class Unit:
+    """What the tower encodes on its own: a tile, a frame or a frame pair."""
+
+    view: View
+    rows: int
+    # As in the contract's Span. By default, rows are placed as text is.
+    positions: tuple[int, ...] = ()
+    advance: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Arrangement:
+    """A media item at one resolution: the family's own text, and units, in prompt order."""
+
+    segments: tuple[str | Unit, ...]
+    sizes: tuple[Size, ...]  # How a whole picture is resized, before any cutting into tiles.
+    slot: TemplateSlot | None = None
+
+    @property
+    def units(self) -> list[Unit]:
+        return [segment for segment in self.segments if isinstance(segment, Unit)]
+
+    @property
+    def rows(self) -> int:
+        return sum(unit.rows for unit in self.units)
+
+
+class Family(Protocol):
+    planes: int
+    width: int
+
+    def placeholder_token_id(self, survey: Survey) -> int: ...
+
+    def arrangements(self, survey: Survey, options: MediaOptions) -> Iterator[Arrangement]:
+        """The one that the options ask for, then ever cheaper ones that they allow."""
+
+    def load_tower(self, weights: "Weights", ops: "Ops") -> Tower: ...

@@ -1,0 +1,146 @@
+"""How SmolVLM2 cuts images into tiles and spells images and videos in a prompt."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import TYPE_CHECKING
+
+from num2words import num2words
+from PIL import Image
+
+from tandem_core.checkpoint import Checkpoint
+from tandem_core.errors import InvalidRequest
+from tandem_core.v1.layout_pb2 import TemplateSlot
+from tandem_core.v1.media_pb2 import DETAIL_LOW, MediaOptions
+from tandem_encoder.families.base import Arrangement, Tower, Unit
+from tandem_encoder.media.types import Frame, Size, Survey
+from tandem_encoder.views import View
+
+if TYPE_CHECKING:
+    from tandem_compute.ops import Ops
+    from tandem_compute.weights import Weights
+
+_FENCE = "<fake_token_around_image>"
+_MOST_TILES_A_SIDE = 6  # The vocabulary ends at <row_6_col_6>.
+# The template writes "User:" before an image, but "User: " before text or a video.
+_IMAGE_SLOT = TemplateSlot(part_type="image", marker="<image>")
+
+
+@dataclass(frozen=True, slots=True)
+class _Grid:
+    sizes: tuple[Size, ...]
+    columns: int
+    rows: int
+
+    @property
+    def tiles(self) -> int:
+        return self.columns * self.rows
+
+
+class SmolVLM:
+    planes = 1
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        config = self._config = checkpoint.config
+        processor = self._processor = checkpoint.json("processor_config.json").get(
+            "image_processor"
+        ) or checkpoint.json("preprocessor_config.json", required=True)
+        self.width: int = config["text_config"]["hidden_size"]
+        self._placeholder: int = config["image_token_id"]
+        self._tile: int = processor["max_image_size"]["longest_edge"]
+        self._edge: int = processor["size"]["longest_edge"]
+        self._splits: bool = processor.get("do_image_splitting", True)
+        self._resample = Image.Resampling(processor.get("resample", Image.Resampling.LANCZOS))
+        patch = config["vision_config"]["patch_size"]
+        self._rows: int = (self._tile // patch // config["scale_factor"]) ** 2
+
+    def placeholder_token_id(self, survey: Survey) -> int:
+        return self._placeholder
+
+    def load_tower(self, weights: "Weights", ops: "Ops") -> Tower:
+        from tandem_encoder.families.smolvlm.tower import SmolVLMTower
+
+        return SmolVLMTower(self._config, self._processor, weights, ops)
+
+    def arrangements(self, survey: Survey, options: MediaOptions) -> Iterator[Arrangement]:
+        whole = _Grid((_long_side_to(self._edge, survey), (self._tile, self._tile)), 1, 1)
+        if survey.kind == "video":
+            self._allowed([whole], options)
+            yield self._video(survey, whole)
+            return
+        edges = range(2 * self._tile, _MOST_TILES_A_SIDE * self._tile + 1, self._tile)
+        usual = self._grid(survey, self._edge) if self._splits else whole
+        by_tiles = {grid.tiles: grid for grid in (whole, *(self._grid(survey, e) for e in edges))}
+        grids = [grid for _, grid in sorted((by_tiles | {usual.tiles: usual}).items())]
+        allowed = self._allowed(grids[:1] if options.detail == DETAIL_LOW else grids, options)
+        # Finer than the checkpoint's own setting only if a minimum leaves nothing else.
+        for grid in reversed([g for g in allowed if g.tiles <= usual.tiles] or allowed[:1]):
+            yield self._image(survey.frames[0], grid)
+
+    def _grid(self, survey: Survey, edge: int) -> _Grid:
+        scaled = _long_side_to(edge, survey)
+        long_tiles = -(-max(scaled) // self._tile)
+        short_side = int(long_tiles * self._tile / (max(scaled) / min(scaled)))
+        short_tiles = max(1, -(-short_side // self._tile))
+        is_wide = scaled[0] >= scaled[1]
+        columns, rows = (long_tiles, short_tiles) if is_wide else (short_tiles, long_tiles)
+        return _Grid((scaled, (columns * self._tile, rows * self._tile)), columns, rows)
+
+    def _allowed(self, grids: list[_Grid], options: MediaOptions) -> list[_Grid]:
+        area = self._tile**2
+        allowed = [
+            grid
+            for grid in grids
+            if options.min_dynamic_patch <= grid.tiles <= (options.max_dynamic_patch or grid.tiles)
+            and options.min_pixels <= grid.tiles * area <= (options.max_pixels or grid.tiles * area)
+        ]
+        if not allowed:
+            bounds = [
+                f"{field.name}={value}"
+                for field, value in options.ListFields()
+                if field.name.endswith(("_pixels", "_patch"))
+            ]
+            raise InvalidRequest(
+                f"No size meets {', '.join(bounds)}. This model sees it as "
+                f"{' or '.join(str(grid.tiles) for grid in grids)} tile(s) of "
+                f"{self._tile}x{self._tile} ({area} pixels each)."
+            )
+        return allowed
+
+    def _image(self, frame: Frame, grid: _Grid) -> Arrangement:
+        if grid.tiles == 1:
+            return Arrangement(self._overview(frame, grid.sizes), grid.sizes, _IMAGE_SLOT)
+        side = self._tile
+        segments: list[str | Unit] = []
+        for row in range(grid.rows):
+            for column in range(grid.columns):
+                box = column * side, row * side, (column + 1) * side, (row + 1) * side
+                tile = Unit(View((frame,), grid.sizes, self._resample, box), self._rows)
+                segments += [f"{_FENCE}<row_{row + 1}_col_{column + 1}>", tile]
+            segments.append("\n")
+        segments += ["\n", *self._overview(frame, (*grid.sizes, (side, side)))]
+        return Arrangement(tuple(segments), grid.sizes, _IMAGE_SLOT)
+
+    def _video(self, survey: Survey, grid: _Grid) -> Arrangement:
+        duration = timedelta(seconds=int(survey.duration_s or 0))
+        segments: list[str | Unit] = [
+            f"You are provided the following series of {num2words(len(survey.frames))} frames "
+            f"from a {duration} [H:MM:SS] video.\n"
+        ]
+        for frame in survey.frames:
+            minutes, seconds = divmod(int(frame.time_s), 60)
+            segments.append(f"\nFrame from {minutes:02}:{seconds:02}:")
+            segments += self._overview(frame, grid.sizes)
+        return Arrangement((*segments, "\n\n"), grid.sizes)
+
+    def _overview(self, frame: Frame, sizes: tuple[Size, ...]) -> tuple[str | Unit, ...]:
+        unit = Unit(View((frame,), sizes, self._resample), self._rows)
+        return f"{_FENCE}<global-img>", unit, _FENCE
+
+
+def _long_side_to(edge: int, survey: Survey) -> Size:
+    """The short side is truncated, then made even, in the processor's own floating-point steps."""
+    aspect = survey.width / survey.height
+    short = int(edge / aspect if aspect >= 1 else edge * aspect)
+    short = max(1, short + short % 2)
+    return (edge, short) if aspect >= 1 else (short, edge)

@@ -1,0 +1,1 @@
+"""Looking at what the tower would get, without loading it."""

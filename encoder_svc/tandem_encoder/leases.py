@@ -1,0 +1,46 @@
+"""The handles of requests that are under way, and how to compute each one's rows."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from tandem_core.v1.layout_pb2 import EmbeddingShape
+from tandem_encoder.planning import PlannedItem
+from tandem_encoder.spool import SpooledFile
+from tandem_encoder.store import Key
+from tandem_encoder.views import View
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Recipe:
+    key: Key
+    view: View
+    shape: EmbeddingShape
+    item: PlannedItem
+    source: SpooledFile
+
+
+class Leases:
+    def __init__(self) -> None:
+        self._open: list[tuple[str, Mapping[Key, Recipe]]] = []
+
+    def __len__(self) -> int:
+        return len(self._open)
+
+    @contextmanager
+    def hold(self, request_id: str, recipes: Mapping[Key, Recipe]) -> Iterator[None]:
+        lease = request_id, recipes
+        self._open.append(lease)
+        try:
+            yield
+        finally:
+            self._open.remove(lease)
+
+    def of(self, request_id: str) -> dict[Key, Recipe]:
+        """A request's own recipes only, so that an error never names another caller's item."""
+        return {
+            key: recipe
+            for holder, recipes in self._open
+            if holder == request_id
+            for key, recipe in recipes.items()
+        }

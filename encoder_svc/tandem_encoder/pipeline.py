@@ -1,0 +1,105 @@
+"""From recipes to embeddings: workers decode the next frames while the tower runs."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from tandem_compute import embeddings
+from tandem_core import contract
+from tandem_core.errors import ContractViolation
+from tandem_core.v1.encoder_pb2 import FetchSummary
+from tandem_encoder.families.base import Tower
+from tandem_encoder.leases import Recipe
+from tandem_encoder.planning import FRAMES_PER_BATCH, Planner
+from tandem_encoder.store import Embedding, EmbeddingStore
+from tandem_encoder.views import Pixels
+
+_BATCHES_PER_FETCH = 2
+# Bounds the pixels in memory, however many requests are waiting.
+_BATCHES_IN_ALL = 8
+
+
+class Pipeline:
+    def __init__(
+        self, planner: Planner, tower: Tower, dtype: torch.dtype, store: EmbeddingStore
+    ) -> None:
+        self.encoded_units = 0
+        self._planner = planner
+        self._tower = tower
+        self._dtype = dtype
+        self._store = store
+        self._batch_slots = asyncio.Semaphore(_BATCHES_IN_ALL)
+        # Taken for one unit at a time, so a long video and a small photo take turns.
+        self._tower_turn = asyncio.Lock()
+        self._tower_thread = ThreadPoolExecutor(1, "tower")
+
+    async def encode(
+        self, recipes: Sequence[Recipe], spent: FetchSummary
+    ) -> AsyncGenerator[Embedding, None]:
+        """Yields in order, and adds the time that it takes to `spent`."""
+        batches = deque(_batches(recipes))
+        started: deque[asyncio.Task[list[Embedding]]] = deque()
+        try:
+            while batches or started:
+                while batches and len(started) < _BATCHES_PER_FETCH:
+                    started.append(
+                        asyncio.create_task(self._encode_batch(batches.popleft(), spent))
+                    )
+                for embedding in await started.popleft():
+                    yield embedding
+        finally:
+            for task in started:
+                task.cancel()
+            await asyncio.gather(*started, return_exceptions=True)
+
+    async def _encode_batch(self, batch: list[Recipe], spent: FetchSummary) -> list[Embedding]:
+        async with self._batch_slots:
+            started_at = time.perf_counter()
+            views = [recipe.view for recipe in batch]
+            rendered = await self._planner.pixels_of(batch[0].item, views)
+            spent.media_decode_s += time.perf_counter() - started_at
+            return [
+                await self._encode_unit(recipe, pixels, spent)
+                for recipe, pixels in zip(batch, rendered, strict=True)
+            ]
+
+    async def _encode_unit(self, recipe: Recipe, pixels: Pixels, spent: FetchSummary) -> Embedding:
+        async with self._tower_turn:
+            # Another request for the same media may have got here first.
+            if stored := self._store.get(recipe.key):
+                return stored
+            started_at = time.perf_counter()
+            embedding = await asyncio.wrap_future(
+                self._tower_thread.submit(self._run_tower, recipe, pixels)
+            )
+            spent.tower_s += time.perf_counter() - started_at
+            self.encoded_units += 1
+            self._store.put(recipe.key, embedding)
+            return embedding
+
+    def _run_tower(self, recipe: Recipe, pixels: Pixels) -> Embedding:
+        rows = self._tower(pixels).to(self._dtype)
+        shape = embeddings.shape_of(rows)
+        try:
+            contract.check_shape(shape, recipe.shape, by="the layout")
+            embeddings.check_finite(rows)
+        except ContractViolation as error:
+            raise error.about(recipe.item.offered.name) from None
+        return Embedding(shape, embeddings.to_bytes(rows))
+
+
+def _batches(recipes: Sequence[Recipe]) -> Iterator[list[Recipe]]:
+    """Runs of one item's units. All of an image's tiles come from one frame, and stay together."""
+    batch: list[Recipe] = []
+    for recipe in recipes:
+        frames = {frame for each in (*batch, recipe) for frame in each.view.frames}
+        if batch and (recipe.item is not batch[0].item or len(frames) > FRAMES_PER_BATCH):
+            yield batch
+            batch = []
+        batch.append(recipe)
+    if batch:
+        yield batch

@@ -1,0 +1,152 @@
+"""From media and options to layouts. `tandem inspect` plans with the same code as the service."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from tandem_core import media_options
+from tandem_core.errors import InvalidRequest, TandemError
+from tandem_core.v1 import layout_pb2, media_pb2
+from tandem_core.v1.encoder_pb2 import OfferedItem
+from tandem_encoder.families.base import Arrangement, Family, Unit
+from tandem_encoder.media import reader
+from tandem_encoder.media.types import (
+    Colour,
+    FrameOptions,
+    Kind,
+    MediaFile,
+    MediaLimits,
+    Sampling,
+    Survey,
+)
+from tandem_encoder.media.workers import Workers
+from tandem_encoder.views import Pixels, View, render
+
+FRAMES_PER_BATCH = 8  # For one call to a worker, which bounds its memory and its time.
+
+_WHITE = (255, 255, 255)
+_KINDS: dict[int, Kind] = {media_pb2.MEDIA_KIND_IMAGE: "image", media_pb2.MEDIA_KIND_VIDEO: "video"}
+_SAMPLINGS: dict[int, Sampling] = {
+    media_pb2.FRAME_SAMPLING_KEYFRAMES: "keyframes",
+    media_pb2.FRAME_SAMPLING_MOTION: "motion",
+}
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class PlannedItem:
+    offered: OfferedItem
+    file: MediaFile
+    survey: Survey
+    arrangement: Arrangement
+
+    @property
+    def background(self) -> Colour:
+        options = _options_of(self.offered, self.survey)
+        chosen = options.background
+        return (chosen.red, chosen.green, chosen.blue) if options.HasField("background") else _WHITE
+
+    @property
+    def timestamps_s(self) -> list[float]:
+        return [frame.time_s for frame in self.survey.frames if self.survey.kind == "video"]
+
+    def handle_of(self, unit: Unit, scope: bytes) -> bytes:
+        """`scope` stands for the namespace and the model."""
+        content = self.offered.source.digest, self.file.frame_sizes
+        return hashlib.sha256(
+            repr((scope, content, self.background, unit.view.identity)).encode()
+        ).digest()
+
+
+class Planner:
+    def __init__(self, family: Family, workers: Workers, limits: MediaLimits) -> None:
+        self._family = family
+        self._workers = workers
+        self._limits = limits
+
+    async def plan(
+        self, items: Sequence[tuple[OfferedItem, Path]], max_media_tokens: int | None
+    ) -> list[PlannedItem]:
+        surveyed, ladders = [], []
+        for item, path in items:
+            with naming(item):
+                file = MediaFile(path, tuple(item.frame_sizes))
+                survey = await self._survey(item, file)
+                ladders.append(list(self._family.arrangements(survey, _options_of(item, survey))))
+                surveyed.append((item, file, survey))
+        chosen = _fit(ladders, max_media_tokens)
+        return [PlannedItem(*found, best) for found, best in zip(surveyed, chosen, strict=True)]
+
+    async def pixels_of(self, item: PlannedItem, views: Sequence[View]) -> list[Pixels]:
+        with naming(item.offered):
+            return await self._workers.run(render, item.file, item.survey, item.background, views)
+
+    def layout_of(
+        self, item: PlannedItem, scope: bytes, dtype: layout_pb2.DType.ValueType
+    ) -> layout_pb2.Layout:
+        family, is_video = self._family, item.survey.kind == "video"
+        width, height = item.arrangement.sizes[-1]
+        layout = layout_pb2.Layout(
+            slot=item.arrangement.slot,
+            kind=media_pb2.MEDIA_KIND_VIDEO if is_video else media_pb2.MEDIA_KIND_IMAGE,
+            width=width,
+            height=height,
+            timestamps_s=item.timestamps_s,
+        )
+        for segment in item.arrangement.segments:
+            if isinstance(segment, str):
+                layout.segments.add(text=segment)
+                continue
+            span = layout_pb2.Span(
+                handle=item.handle_of(segment, scope),
+                shape=layout_pb2.EmbeddingShape(
+                    rows=segment.rows, planes=family.planes, width=family.width, dtype=dtype
+                ),
+                placeholder_token_id=family.placeholder_token_id(item.survey),
+                positions=segment.positions,
+                advance=segment.rows if segment.advance is None else segment.advance,
+            )
+            layout.segments.add(span=span)
+        return layout
+
+    async def _survey(self, item: OfferedItem, file: MediaFile) -> Survey:
+        media_options.check(item.image_options, media_pb2.MEDIA_KIND_IMAGE)
+        media_options.check(item.video_options, media_pb2.MEDIA_KIND_VIDEO)
+        given = {field.name: value for field, value in item.video_options.ListFields()}
+        frames = FrameOptions(
+            num_frames=given.get("num_frames"),
+            fps=given.get("fps"),
+            max_frames=given.get("max_frames"),
+            start_s=given.get("start_s"),
+            end_s=given.get("end_s"),
+            sampling=_SAMPLINGS.get(item.video_options.sampling, "uniform"),
+        )
+        kind = _KINDS.get(item.kind)
+        return await self._workers.run(reader.survey, file, kind, frames, self._limits)
+
+
+def _options_of(item: OfferedItem, survey: Survey) -> media_pb2.MediaOptions:
+    return item.video_options if survey.kind == "video" else item.image_options
+
+
+def _fit(ladders: list[list[Arrangement]], limit: int | None) -> list[Arrangement]:
+    """Steps the dearest item down its ladder, again and again, until all of them fit."""
+    while limit is not None and (total := sum(ladder[0].rows for ladder in ladders)) > limit:
+        reducible = [ladder for ladder in ladders if len(ladder) > 1]
+        if not reducible:
+            raise InvalidRequest(
+                f"At its lowest resolution the media has {total} tokens, over max_media_tokens of "
+                f"{limit}. Raise that, or send fewer items or frames.",
+                param="max_media_tokens",
+            )
+        del max(reducible, key=lambda ladder: ladder[0].rows)[0]
+    return [ladder[0] for ladder in ladders]
+
+
+@contextmanager
+def naming(item: OfferedItem) -> Iterator[None]:
+    try:
+        yield
+    except TandemError as error:
+        raise error.about(item.name) from error

@@ -1,0 +1,72 @@
+"""Loads the encoder and serves it."""
+
+import logging
+import tempfile
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from tandem_compute import cpu
+from tandem_compute.weights import Weights
+from tandem_core import rpc
+from tandem_core.checkpoint import Checkpoint
+from tandem_core.contract import DTYPES, GB
+from tandem_core.v1.encoder_pb2_grpc import add_EncoderServicer_to_server
+from tandem_encoder.families.registry import family_of
+from tandem_encoder.media.types import MediaLimits
+from tandem_encoder.media.workers import Workers
+from tandem_encoder.pipeline import Pipeline
+from tandem_encoder.planning import Planner
+from tandem_encoder.service import EncoderService, OfferLimits
+from tandem_encoder.spool import Spool
+from tandem_encoder.store import EmbeddingStore
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Settings:
+    model: str
+    host: str
+    port: int
+    dtype: str
+    kernels: str
+    threads: int | None
+    embedding_cache_gb: float
+    spool_gb: float
+    spool_dir: str | None
+    media_workers: int
+    media_timeout: float
+    max_media_items: int
+    max_media_gb: float
+    max_media_pixels: int
+    max_media_frames: int
+
+
+@asynccontextmanager
+async def serving(settings: Settings) -> AsyncIterator[None]:
+    checkpoint = Checkpoint.find(settings.model)
+    family = family_of(checkpoint)
+    weights = Weights(checkpoint, settings.dtype)
+    tower = family.load_tower(weights, cpu.choose_ops(settings.kernels, settings.threads))
+    cpu.keep_freed_memory()
+
+    with tempfile.TemporaryDirectory(prefix="tandem-spool-", dir=settings.spool_dir) as folder:
+        async with Workers(settings.media_workers, settings.media_timeout) as workers:
+            limits = MediaLimits(settings.max_media_pixels, settings.max_media_frames)
+            planner = Planner(family, workers, limits)
+            store = EmbeddingStore(int(settings.embedding_cache_gb * GB))
+            service = EncoderService(
+                rpc.new_replica(checkpoint, settings.dtype),
+                DTYPES[settings.dtype],
+                OfferLimits(settings.max_media_items, int(settings.max_media_gb * GB)),
+                Spool(Path(folder), int(settings.spool_gb * GB)),
+                planner,
+                store,
+                Pipeline(planner, tower, weights.dtype, store),
+            )
+            address = rpc.address(settings.host, settings.port)
+            async with rpc.serving("Encoder", add_EncoderServicer_to_server, service, address):
+                log.info("Ready on %s", address)
+                yield

@@ -1,0 +1,176 @@
+"""The Encoder service."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import aclosing, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from grpc.aio import ServicerContext
+
+from tandem_core import contract, rpc, uploads
+from tandem_core.errors import EmbeddingGone, InvalidRequest, MediaTooLarge
+from tandem_core.v1 import encoder_pb2 as pb
+from tandem_core.v1.layout_pb2 import DType, Layout
+from tandem_core.v1.media_pb2 import UploadRequest
+from tandem_core.v1.replica_pb2 import Replica
+from tandem_encoder.leases import Leases, Recipe
+from tandem_encoder.pipeline import Pipeline
+from tandem_encoder.planning import PlannedItem, Planner, naming
+from tandem_encoder.spool import Spool, SpooledFile
+from tandem_encoder.store import Embedding, EmbeddingStore, Key
+
+
+@dataclass(frozen=True, slots=True)
+class OfferLimits:
+    max_items: int
+    max_item_bytes: int
+
+    def check(self, offer: pb.Offer) -> None:
+        if len(offer.items) > self.max_items:
+            raise MediaTooLarge(
+                f"The request has {len(offer.items)} media items, over the limit of "
+                f"{self.max_items}. Send fewer, or raise --max-media-items."
+            )
+        for item in offer.items:
+            size, digest = item.source.size_bytes, item.source.digest
+            with naming(item):
+                if size > self.max_item_bytes:
+                    raise MediaTooLarge(
+                        f"The file has {size:,} bytes, over the limit of {self.max_item_bytes:,}. "
+                        "Send a smaller one, or raise --max-media-gb."
+                    )
+                if len(digest) != contract.DIGEST_BYTES:
+                    raise InvalidRequest(f"The digest has {len(digest)} bytes, and SHA-256 has 32.")
+                if item.frame_sizes and sum(item.frame_sizes) != size:
+                    raise InvalidRequest(
+                        f"frame_sizes add up to {sum(item.frame_sizes)}, not to the {size} bytes."
+                    )
+
+
+class EncoderService:
+    def __init__(
+        self,
+        replica: Replica,
+        dtype: DType.ValueType,
+        limits: OfferLimits,
+        spool: Spool,
+        planner: Planner,
+        store: EmbeddingStore,
+        pipeline: Pipeline,
+    ) -> None:
+        self._replica = replica
+        self._dtype = dtype
+        self._limits = limits
+        self._spool = spool
+        self._planner = planner
+        self._store = store
+        self._pipeline = pipeline
+        self._leases = Leases()
+
+    async def DescribeEncoder(self, request: object, context: object) -> pb.DescribeEncoderResponse:
+        return pb.DescribeEncoderResponse(
+            replica=self._replica,
+            open_leases=len(self._leases),
+            stored_embedding_bytes=self._store.used,
+            spooled_source_bytes=self._spool.used,
+            encoded_units=self._pipeline.encoded_units,
+        )
+
+    async def Encode(self, _: object, context: ServicerContext[Any, pb.EncodeResponse]) -> None:
+        async with rpc.reporting_errors(context):
+            offer: pb.Offer = await uploads.read_message(context, "offer")
+            self._limits.check(offer)
+            sources = [item.source for item in offer.items]
+            with self._spool.reserve(offer.namespace, sources) as files:
+                items = await self._plan(offer, files, context)
+                scope = offer.namespace + self._replica.fingerprint.encode()
+                layouts = [self._planner.layout_of(item, scope, self._dtype) for item in items]
+                recipes = _recipes(offer.namespace, items, layouts, files)
+                with self._leases.hold(offer.request_id, recipes):
+                    plan = pb.Plan(encoder=self._replica, layouts=layouts)
+                    await context.write(pb.EncodeResponse(plan=plan))
+                    await context.read()  # Returns, or is cancelled, when the gateway lets go.
+
+    async def Fetch(
+        self, request: pb.FetchRequest, context: ServicerContext[Any, pb.FetchResponse]
+    ) -> None:
+        async with rpc.reporting_errors(context):
+            keys = [(request.namespace, handle) for handle in request.handles]
+            stored = {key: found for key in keys if (found := self._store.get(key))}
+            summary = pb.FetchSummary()
+            with self._leased(request.request_id, [k for k in keys if k not in stored]) as recipes:
+                async with aclosing(self._pipeline.encode(recipes, summary)) as computed:
+                    for key in keys:
+                        embedding = stored.get(key) or await _next_with_heartbeats(
+                            computed, context
+                        )
+                        await self._send(key[1], embedding, context)
+            await context.write(pb.FetchResponse(summary=summary))
+
+    async def _plan(
+        self,
+        offer: pb.Offer,
+        files: Sequence[SpooledFile],
+        context: ServicerContext[Any, pb.EncodeResponse],
+    ) -> list[PlannedItem]:
+        for item, file in zip(offer.items, files, strict=True):
+            if file.is_complete:
+                continue
+            if item.source.size_bytes:
+                await context.write(pb.EncodeResponse(upload=UploadRequest(source=item.source)))
+            with naming(item):
+                await self._spool.fill(file, uploads.read_chunks(context, item.source))
+        limit = offer.max_media_tokens if offer.HasField("max_media_tokens") else None
+        paths = [file.path for file in files]
+        return await self._planner.plan(list(zip(offer.items, paths, strict=True)), limit)
+
+    @contextmanager
+    def _leased(self, request_id: str, keys: Sequence[Key]) -> Iterator[list[Recipe]]:
+        lease = self._leases.of(request_id)
+        if gone := [key for key in keys if key not in lease]:
+            raise EmbeddingGone(
+                f"{len(gone)} of the handles are neither stored nor leased, such as "
+                f"{gone[0][1].hex()}."
+            )
+        recipes = [lease[key] for key in keys]
+        # The lease may close while a worker is still reading.
+        with self._spool.pin([recipe.source for recipe in recipes]):
+            yield recipes
+
+    async def _send(
+        self, handle: bytes, embedding: Embedding, context: ServicerContext[Any, pb.FetchResponse]
+    ) -> None:
+        header = pb.EmbeddingHeader(
+            handle=handle, shape=embedding.shape, fingerprint=self._replica.fingerprint
+        )
+        await context.write(pb.FetchResponse(header=header))
+        for chunk in uploads.in_chunks(embedding.data):
+            await context.write(pb.FetchResponse(data=chunk))
+
+
+def _recipes(
+    namespace: bytes,
+    items: Sequence[PlannedItem],
+    layouts: Sequence[Layout],
+    files: Sequence[SpooledFile],
+) -> dict[Key, Recipe]:
+    recipes = (
+        Recipe((namespace, span.handle), unit.view, span.shape, item, file)
+        for item, layout, file in zip(items, layouts, files, strict=True)
+        for unit, span in zip(item.arrangement.units, contract.spans_of(layout), strict=True)
+    )
+    return {recipe.key: recipe for recipe in recipes}
+
+
+async def _next_with_heartbeats(
+    embeddings: AsyncIterator[Embedding], context: ServicerContext[Any, pb.FetchResponse]
+) -> Embedding:
+    upcoming = asyncio.ensure_future(anext(embeddings))
+    try:
+        while not (await asyncio.wait([upcoming], timeout=contract.HEARTBEAT_S))[0]:
+            await context.write(pb.FetchResponse(heartbeat=pb.Heartbeat()))
+        return upcoming.result()
+    finally:
+        upcoming.cancel()
+        await asyncio.gather(upcoming, return_exceptions=True)

@@ -1,0 +1,111 @@
+"""Uploaded sources, kept on bounded disk for as long as they are pinned or there is room."""
+
+import asyncio
+import hashlib
+import itertools
+from collections import OrderedDict
+from collections.abc import AsyncIterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from tandem_core.errors import InvalidRequest, MediaTooLarge, Overloaded
+from tandem_core.v1.media_pb2 import Source
+
+_Key = tuple[bytes, bytes, int]  # Namespace, digest, size.
+# What even a tiny file takes of a disk. It also bounds the number of files.
+_LEAST_BYTES = 64 << 10
+
+
+@dataclass(slots=True, eq=False)
+class SpooledFile:
+    key: _Key
+    path: Path
+    is_complete: bool = False
+    pins: int = 0
+
+
+class Spool:
+    """Requests that upload one source at once each get a file, so a slow one holds up nobody."""
+
+    def __init__(self, folder: Path, capacity: int) -> None:
+        self.used = 0
+        self._capacity = capacity
+        self._paths = (folder / str(number) for number in itertools.count())
+        self._kept: OrderedDict[_Key, SpooledFile] = OrderedDict()  # Least recently used first.
+
+    @contextmanager
+    def reserve(self, namespace: bytes, sources: Sequence[Source]) -> Iterator[list[SpooledFile]]:
+        """Pins a file for every source, or for none. Incomplete ones are the caller's to fill."""
+        keys = [(namespace, source.digest, source.size_bytes) for source in sources]
+        if (total := sum(map(_cost, set(keys)))) > self._capacity:
+            raise MediaTooLarge(
+                f"The media is {total:,} bytes in all, over the limit of {self._capacity:,}. "
+                "Send less at once, or raise --spool-gb."
+            )
+        known = {key: self._kept[key] for key in keys if key in self._kept}
+        with self.pin(list(known.values())):
+            fresh = {key: SpooledFile(key, next(self._paths)) for key in set(keys) - set(known)}
+            self._claim(sum(map(_cost, fresh)))
+            with self.pin(list(fresh.values())):
+                files = known | fresh
+                yield [files[key] for key in keys]
+
+    @contextmanager
+    def pin(self, files: Sequence[SpooledFile]) -> Iterator[None]:
+        for file in files:
+            file.pins += 1
+        try:
+            yield
+        finally:
+            for file in files:
+                file.pins -= 1
+                if self._kept.get(file.key) is file:
+                    self._kept.move_to_end(file.key)
+                elif not file.pins:
+                    self._delete(file)
+
+    async def fill(self, file: SpooledFile, chunks: AsyncIterable[bytes]) -> None:
+        digest = hashlib.sha256()
+        try:
+            with file.path.open("wb") as stream:
+
+                def absorb(chunk: bytes) -> None:
+                    digest.update(chunk)
+                    stream.write(chunk)
+
+                async for chunk in chunks:
+                    await asyncio.to_thread(absorb, chunk)
+        except OSError as error:
+            raise Overloaded(
+                f"The encoder cannot store the upload: {error.strerror}.", retry_after_s=5
+            ) from error
+        if digest.digest() != file.key[1]:
+            raise InvalidRequest(
+                f"The bytes have SHA-256 {digest.hexdigest()}, but were offered as "
+                f"{file.key[1].hex()}. Did the file change meanwhile?"
+            )
+        file.is_complete = True
+        self._kept.setdefault(file.key, file)
+
+    def _claim(self, size: int) -> None:
+        unpinned = (file for file in self._kept.values() if not file.pins)
+        excess, evicted = self.used + size - self._capacity, []
+        while excess > 0:
+            if (file := next(unpinned, None)) is None:
+                raise Overloaded(
+                    "The encoder's spool is full of other requests' media.", retry_after_s=5
+                )
+            excess -= _cost(file.key)
+            evicted.append(file)
+        for file in evicted:
+            self._delete(self._kept.pop(file.key))
+        self.used += size
+
+    def _delete(self, file: SpooledFile) -> None:
+        file.path.unlink(missing_ok=True)
+        self.used -= _cost(file.key)
+
+
+def _cost(key: _Key) -> int:
+    return max(key[2], _LEAST_BYTES)

@@ -1,0 +1,34 @@
+"""Embeddings by handle, bounded by bytes. Nothing is pinned: rows can be computed again."""
+
+from collections import OrderedDict
+from dataclasses import dataclass
+
+from tandem_core.v1.layout_pb2 import EmbeddingShape
+
+Key = tuple[bytes, bytes]  # Namespace, handle.
+
+
+@dataclass(frozen=True, slots=True)
+class Embedding:
+    shape: EmbeddingShape
+    data: bytes
+
+
+class EmbeddingStore:
+    def __init__(self, capacity: int) -> None:
+        self.used = 0
+        self._capacity = capacity
+        self._entries: OrderedDict[Key, Embedding] = OrderedDict()  # Least recently used first.
+
+    def get(self, key: Key) -> Embedding | None:
+        if key in self._entries:
+            self._entries.move_to_end(key)
+        return self._entries.get(key)
+
+    def put(self, key: Key, embedding: Embedding) -> None:
+        if key in self._entries or len(embedding.data) > self._capacity:
+            return
+        self._entries[key] = embedding
+        self.used += len(embedding.data)
+        while self.used > self._capacity:
+            self.used -= len(self._entries.popitem(last=False)[1].data)
