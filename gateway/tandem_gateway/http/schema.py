@@ -1,0 +1,192 @@
+"""The body of a chat completion. Its shape is checked here, and its values where gRPC's are."""
+
+import difflib
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic_core import PydanticCustomError
+
+
+def _whole_characters(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"character {error.start} is half of a surrogate pair") from None
+    return text
+
+
+Text = Annotated[str, AfterValidator(_whole_characters)]
+Int32 = Annotated[int, Field(ge=-(2**31), lt=2**31)]
+Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63)]
+TokenId = Annotated[int, Field(ge=0, lt=2**31)]
+Channel = Annotated[int, Field(ge=0, le=255)]
+
+
+class Fields(BaseModel):
+    """A null is the same as a missing field, and an unknown field is refused."""
+
+    model_config = ConfigDict(extra="forbid")
+    # Bookkeeping that cannot change an answer.
+    ignored: ClassVar[frozenset[str]] = frozenset()
+    # Fields of other servers, each with the values at which it asks for nothing.
+    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _only_known_fields(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        kept = {}
+        for name, value in given.items():
+            if value is None or name in cls.ignored or value in cls.unsupported.get(name, ()):
+                continue
+            if name not in cls.model_fields:
+                raise _refusal(name, cls)
+            kept[name] = value
+        return kept
+
+
+def _refusal(name: str, model: type[Fields]) -> PydanticCustomError:
+    name = name.encode(errors="replace").decode()[:100]
+    if name in model.unsupported:
+        reason = "is not supported"
+    elif nearest := difflib.get_close_matches(name, model.model_fields, n=1):
+        reason = f"is not a known field. Did you mean {nearest[0]}?"
+    else:
+        reason = "is not a known field"
+    return PydanticCustomError("refused_field", "{reason}", {"field": name, "reason": reason})
+
+
+class PixelBounds(Fields):
+    min_pixels: Int64 | None = None
+    max_pixels: Int64 | None = None
+
+
+class FrameCount(Fields):
+    num_frames: Int32 | None = None
+    fps: float | None = None
+
+
+class ImageUrl(PixelBounds):
+    url: str
+    detail: Literal["auto", "low", "high"] = "auto"
+    min_dynamic_patch: Int32 | None = None
+    max_dynamic_patch: Int32 | None = None
+
+
+class VideoUrl(PixelBounds, FrameCount):
+    url: str
+    max_frames: Int32 | None = None
+    start_s: float | None = None
+    end_s: float | None = None
+    sampling: Literal["uniform", "keyframes", "motion"] | None = None
+
+
+_OrBareUrl = BeforeValidator(lambda given: {"url": given} if isinstance(given, str) else given)
+
+
+class TextPart(Fields):
+    type: Literal["text"]
+    text: Text
+
+
+class ImagePart(Fields):
+    type: Literal["image_url"]
+    image_url: Annotated[ImageUrl, _OrBareUrl]
+
+
+class VideoPart(Fields):
+    type: Literal["video_url"]
+    video_url: Annotated[VideoUrl, _OrBareUrl]
+
+
+Part = Annotated[TextPart | ImagePart | VideoPart, Field(discriminator="type")]
+
+
+class Message(Fields):
+    ignored = frozenset({"name", "annotations"})
+    unsupported: ClassVar = {"tool_calls": ([],), "tool_call_id": (), "function_call": ()}
+
+    role: Text
+    content: Annotated[
+        list[Part],
+        BeforeValidator(lambda c: [{"type": "text", "text": c}] if isinstance(c, str) else c),
+    ] = []
+
+
+class ImageIo(Fields):
+    rgba_background_color: tuple[Channel, Channel, Channel] | None = None
+
+
+class MediaIoKwargs(Fields):
+    image: ImageIo = ImageIo()
+    video: FrameCount = FrameCount()
+
+
+class VideoProcessorKwargs(PixelBounds, FrameCount):
+    pass
+
+
+class ProcessorKwargs(VideoProcessorKwargs):
+    images_kwargs: PixelBounds = PixelBounds()
+    videos_kwargs: VideoProcessorKwargs = VideoProcessorKwargs()
+
+
+class MediaSettings(Fields):
+    """The fields for which the server can have defaults."""
+
+    media_io_kwargs: MediaIoKwargs = MediaIoKwargs()
+    mm_processor_kwargs: ProcessorKwargs = ProcessorKwargs()
+    max_media_tokens: Int32 | None = None
+
+
+class StreamOptions(Fields):
+    ignored = frozenset({"include_obfuscation"})
+
+    include_usage: bool = False
+
+
+class ChatBody(MediaSettings):
+    ignored = frozenset(
+        {"user", "metadata", "store", "service_tier", "safety_identifier", "parallel_tool_calls"}
+        | {"prompt_cache_key", "prompt_cache_retention"}
+    )
+    unsupported: ClassVar = {
+        "n": (1,),
+        "response_format": ({"type": "text"},),
+        "tools": ([],),
+        "functions": ([],),
+        "tool_choice": ("none", "auto"),
+        "modalities": (["text"],),
+        "chat_template_kwargs": ({},),
+    }
+
+    model: Text = ""
+    messages: list[Message]
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: Int32 | None = None
+    min_p: float | None = None
+    seed: Int64 | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: dict[TokenId, float] = {}
+
+    max_tokens: Int32 | None = None
+    max_completion_tokens: Int32 | None = None
+    max_new_tokens: Int32 | None = None
+    min_tokens: Int32 | None = None
+    min_new_tokens: Int32 | None = None
+    stop: Annotated[list[Text], BeforeValidator(lambda s: [s] if isinstance(s, str) else s)] = []
+    stop_token_ids: list[TokenId] = []
+    ignore_eos: bool = False
+
+    logprobs: bool = False
+    top_logprobs: Int32 | None = None
+    skip_special_tokens: bool | None = None
+    return_token_ids: bool = False
+    cache_salt: Text = ""

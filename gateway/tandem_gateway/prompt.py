@@ -1,0 +1,115 @@
+"""Messages and layouts to a prompt. Media goes by position, so users' text can only be text."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+from tandem_core.checkpoint import Json
+from tandem_core.errors import ContractViolation, InvalidRequest
+from tandem_core.template import ChatTemplate
+from tandem_core.tokenizer import MEDIA_MARK, Tokenizer
+from tandem_core.v1.decoder_pb2 import PromptSegment, TokenRun
+from tandem_core.v1.gateway_pb2 import Message
+from tandem_core.v1.layout_pb2 import Layout, Span
+from tandem_core.v1.media_pb2 import MEDIA_KIND_IMAGE
+
+IMAGE_TOKEN = "<IMAGE_TOKEN>"
+_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+
+
+def check_messages(messages: Sequence[Message]) -> None:
+    if not messages:
+        raise InvalidRequest("messages is empty.", param="messages")
+    for turn, message in enumerate(messages):
+        if message.role not in _ROLES:
+            raise InvalidRequest(
+                f"messages[{turn}] has the role {message.role!r}. Use one of {', '.join(_ROLES)}.",
+                param=f"messages[{turn}].role",
+            )
+
+
+def token_ids_of(prompt: Sequence[PromptSegment]) -> Iterator[int]:
+    for segment in prompt:
+        yield from segment.tokens.token_ids
+        yield from itertools.repeat(segment.span.placeholder_token_id, segment.span.shape.rows)
+
+
+class PromptBuilder:
+    def __init__(self, template: ChatTemplate, tokenizer: Tokenizer) -> None:
+        self._template = template
+        self._tokenizer = tokenizer
+
+    def build(self, messages: Sequence[Message], layouts: Sequence[Layout]) -> list[PromptSegment]:
+        """`layouts` has one entry for each media part, in order."""
+        upcoming = iter(layouts)
+        contents = [_content(message, turn, upcoming) for turn, message in enumerate(messages)]
+        placed = [part for content in contents for part in content if isinstance(part, Layout)]
+        rendered = self._template.render(
+            [
+                {"role": _ROLES[message.role], "content": self._for_template(content)}
+                for message, content in zip(messages, contents, strict=True)
+            ]
+        )
+        for marker in {layout.slot.marker for layout in placed} - {""}:
+            rendered = rendered.replace(marker, MEDIA_MARK)
+        first, *others = rendered.split(MEDIA_MARK)
+        if len(others) != len(placed):
+            raise ContractViolation(
+                f"The chat template left {len(others)} places for {len(placed)} media items."
+            )
+        pieces: list[str | Span] = [first]
+        for layout, following in zip(placed, others, strict=True):
+            pieces += [s.span if s.HasField("span") else s.text for s in layout.segments]
+            pieces.append(following)
+        return list(self._tokenised(pieces))
+
+    def _for_template(self, content: list[str | Layout]) -> str | list[Json]:
+        parts = [self._template_part(part) for part in content]
+        # Every template takes a plain string, while some cannot take a list of texts.
+        if all(part["type"] == "text" for part in parts):
+            return "".join(part["text"] for part in parts)
+        return parts
+
+    def _template_part(self, part: str | Layout) -> Json:
+        if isinstance(part, str):
+            return {"type": "text", "text": self._tokenizer.escape(part)}
+        if part.HasField("slot"):
+            return {"type": part.slot.part_type}
+        return {"type": "text", "text": MEDIA_MARK}
+
+    def _tokenised(self, pieces: list[str | Span]) -> Iterator[PromptSegment]:
+        # Neighbouring texts are joined first, since a token may straddle two of them.
+        text = ""
+        for piece in (*pieces, None):
+            if isinstance(piece, str):
+                text += piece
+                continue
+            if text:
+                yield PromptSegment(tokens=TokenRun(token_ids=self._tokenizer.encode(text)))
+            if piece is not None:
+                yield PromptSegment(span=piece)
+            text = ""
+
+
+def _content(message: Message, turn: int, layouts: Iterator[Layout]) -> list[str | Layout]:
+    """A message's texts and layouts, with its images moved to where the text asks for them."""
+    content = [next(layouts) if part.HasField("media") else part.text for part in message.parts]
+    images = [p for p in content if isinstance(p, Layout) and p.kind == MEDIA_KIND_IMAGE]
+    marks = sum(part.count(IMAGE_TOKEN) for part in content if isinstance(part, str))
+    if not images or not marks:
+        return [part for part in content if part != ""]
+    if marks != len(images):
+        raise InvalidRequest(
+            f"messages[{turn}] has {marks} {IMAGE_TOKEN} markers for {len(images)} images. "
+            "Give one for each image, or none.",
+            param=f"messages[{turn}]",
+        )
+    moved: list[str | Layout] = []
+    for part in content:
+        if isinstance(part, str):
+            first, *others = part.split(IMAGE_TOKEN)
+            moved.append(first)
+            for following in others:
+                moved += [images.pop(0), following]
+        elif part.kind != MEDIA_KIND_IMAGE:
+            moved.append(part)
+    return [part for part in moved if part != ""]
