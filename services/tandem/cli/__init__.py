@@ -1,0 +1,37 @@
+"""The `tandem` command. Each subcommand imports what it needs only when it runs."""
+
+import signal
+import sys
+from typing import Any
+
+import click
+
+from tandem.cli.ask import ask
+from tandem.cli.inspect import inspect
+from tandem.cli.serve import serve
+from tandem.cli.tiers import decoder, encoder, gateway
+from tandem_core.errors import StartupError, TandemError
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (StartupError, TandemError) as error:
+            raise click.ClickException(str(error)) from error
+        except KeyboardInterrupt:
+            click.echo(err=True)
+            sys.exit(128 + signal.SIGINT)
+
+
+@click.group(
+    cls=_Commands,
+    commands=[serve, ask, inspect, gateway, encoder, decoder],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(package_name="tandem-vlm")
+def commands() -> None:
+    """Serve vision-language models, and ask them about images and videos.
+
+    Every flag can also be set in the environment: --max-model-len is TANDEM_MAX_MODEL_LEN.
+    """

@@ -1,0 +1,126 @@
+"""`tandem ask`: one answer, streamed to standard output."""
+
+import logging
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import click
+
+from tandem import chat_call, launcher, process
+from tandem.cli import flags
+from tandem.cli.flags import Flag
+from tandem.cli.media import as_text, options_by_kind
+from tandem.cli.serve import local_tiers
+from tandem_core.errors import TandemError
+from tandem_core.v1 import gateway_pb2 as pb
+from tandem_core.v1.media_pb2 import MediaReport
+from tandem_core.v1.sampling_pb2 import FINISH_REASON_LENGTH, Sampling
+
+_ASKING = (
+    Flag("server", str, None, "A running gateway's HOST:GRPC_PORT. Without it, tiers are started."),
+    flags.MODEL,
+    Flag("system", str, None, "A system message."),
+    Flag("max-tokens", flags.COUNT, 512, "The longest answer."),
+    Flag("temperature", float, 0, "0 is greedy."),
+    Flag("seed", flags.SEED, None, "Makes sampling repeatable."),
+)
+
+log = logging.getLogger(__name__)
+
+
+@click.command()
+@click.argument("prompt")
+@click.argument("files", nargs=-1, type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@flags.taking(_ASKING, flags.MEDIA_OPTIONS, flags.COMPUTE)
+def ask(prompt: str, files: tuple[Path, ...], **settings: Any) -> None:
+    """Ask about images and videos. Token counts and times go to standard error."""
+    process.set_up_logging("tandem", "info")
+    completion = pb.Completion(
+        sampling=Sampling(**{key: settings[key] for key in ("max_tokens", "temperature", "seed")}),
+        max_media_tokens=settings["max_media_tokens"],
+    )
+    completion.MergeFrom(pb.Completion(**options_by_kind(settings)))  # type: ignore[arg-type]
+    if settings["system"] is not None:
+        completion.messages.add(role="system").parts.add(text=as_text(settings["system"]))
+    parts = completion.messages.add(role="user").parts
+    with ExitStack() as stack:
+        by_digest = {}
+        for file in files:
+            path = stack.enter_context(_rereadable(file))
+            try:
+                source = chat_call.source_of(path)
+            except TandemError as error:
+                raise error.about(as_text(file)) from None
+            by_digest[source.digest] = path
+            parts.add(media=pb.Media(source=source, name=as_text(file)))
+        parts.add(text=as_text(prompt))
+
+        address = settings["server"] or stack.enter_context(_own_server(settings))
+        with closing(chat_call.chat(address, completion, by_digest)) as responses:
+            _show(responses, files)
+
+
+@contextmanager
+def _rereadable(file: Path) -> Iterator[Path]:
+    """A file is read twice, for its digest and to upload it, which a pipe does not allow."""
+    if file.is_file():
+        yield file
+        return
+    with file.open("rb") as pipe, tempfile.NamedTemporaryFile() as copy:
+        shutil.copyfileobj(pipe, copy)
+        copy.flush()
+        yield Path(copy.name)
+
+
+@contextmanager
+def _own_server(settings: dict[str, Any]) -> Iterator[str]:
+    port, grpc_port = launcher.free_ports(2)
+    own = {"host": launcher.LOOPBACK, "port": port, "grpc_port": grpc_port, "log_level": "warning"}
+    log.info("Loading %s", settings["model"])
+    with local_tiers(settings["model"], settings | own) as tiers:
+        log.info("Asking")
+        yield tiers.grpc_address
+
+
+def _show(responses: Iterable[pb.ChatResponse], files: tuple[Path, ...]) -> None:
+    for response in responses:
+        if response.HasField("started"):
+            for file, report in zip(files, response.started.media, strict=True):
+                click.echo(f"{as_text(file)}: {_as_seen(report)}", err=True)
+        elif response.HasField("delta"):
+            sys.stdout.write(response.delta.text)
+            sys.stdout.flush()
+        else:
+            click.echo()
+            click.echo(_summary(response.finished), err=True)
+
+
+def _as_seen(report: MediaReport) -> str:
+    frames = f"{len(report.timestamps_s)} frames of " if report.timestamps_s else ""
+    return f"{frames}{report.width}x{report.height}, {report.tokens} tokens"
+
+
+def _summary(finished: pb.Finished) -> str:
+    usage, timings = finished.usage, finished.timings
+    stages = {
+        "plan": timings.plan_s,
+        "media": timings.media_decode_s,
+        "tower": timings.tower_s,
+        "queue": timings.queue_s,
+        "prefill": timings.prefill_s,
+        "decode": timings.decode_s,
+        "total": timings.total_s,
+    }
+    lines = [
+        f"{usage.prompt_tokens} prompt tokens ({usage.cached_tokens} cached), "
+        f"{usage.completion_tokens} generated",
+        ", ".join(f"{stage} {seconds:.2f} s" for stage, seconds in stages.items() if seconds),
+    ]
+    if finished.finish_reason == FINISH_REASON_LENGTH:
+        lines.append(f"Stopped at {usage.completion_tokens} tokens. For more, raise --max-tokens.")
+    return "\n".join(lines)

@@ -1,0 +1,174 @@
+"""Every flag, declared once and grouped by who reads it."""
+
+import json
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import click
+
+from tandem_core.checkpoint import DEFAULT_MODEL
+
+Command = TypeVar("Command", bound=Callable[..., None])
+
+
+@dataclass(frozen=True, slots=True)
+class Flag:
+    name: str
+    type: Any
+    default: object
+    help: str
+
+    @property
+    def key(self) -> str:
+        return self.name.replace("-", "_")
+
+
+def taking(*groups: Iterable[Flag]) -> Callable[[Command], Command]:
+    def decorate(command: Command) -> Command:
+        for flag in reversed({flag.name: flag for group in groups for flag in group}.values()):
+            command = click.option(
+                f"--{flag.name}",
+                type=flag.type,
+                is_flag=flag.type is bool,
+                default=flag.default,
+                show_default=True,
+                envvar=f"TANDEM_{flag.key.upper()}",
+                help=flag.help,
+            )(command)
+        return command
+
+    return decorate
+
+
+def as_arguments(flags: Iterable[Flag], values: Mapping[str, object]) -> list[str]:
+    """For passing flags on to a tier's own command."""
+    return [
+        f"--{flag.name}={json.dumps(value) if isinstance(value, dict) else value}"
+        for flag in flags
+        if (value := values.get(flag.key)) is not None
+    ]
+
+
+class _JsonObject(click.ParamType[Any]):
+    name = "json"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            parsed = json.loads(value)
+        except ValueError as error:
+            self.fail(f"not JSON: {error}", param, ctx)
+        return parsed if isinstance(parsed, dict) else self.fail("not a JSON object", param, ctx)
+
+
+class _Colour(click.ParamType[Any]):
+    name = "r,g,b"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        channels = value.split(",")
+        if len(channels) != 3 or not all(c.strip().isdecimal() and int(c) < 256 for c in channels):
+            self.fail("not three numbers from 0 to 255, such as 0,0,0", param, ctx)
+        return tuple(map(int, channels))
+
+
+class _Amount(click.ParamType[Any]):
+    name = "number"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        amount = click.FLOAT.convert(value, param, ctx)
+        return amount if 0 < amount < math.inf else self.fail("not above 0", param, ctx)
+
+
+class _Whole(click.ParamType[Any]):
+    """Unlike click's own range, this keeps its bounds out of --help."""
+
+    name = "integer"
+
+    def __init__(self, least: int, most: int = 2**31 - 1) -> None:
+        self._range = click.IntRange(least, most)
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        return self._range.convert(value, param, ctx)
+
+
+COUNT, AMOUNT, PORT = _Whole(1), _Amount(), _Whole(1, 65535)
+SEED = _Whole(-(2**63), 2**63 - 1)
+
+model_argument = click.argument("model", default=DEFAULT_MODEL, envvar="TANDEM_MODEL")
+MODEL = Flag("model", str, DEFAULT_MODEL, "A hub name or a folder.")
+HOST = Flag("host", str, "127.0.0.1", "The address to listen on.")
+ENCODER_ADDRESS = Flag("encoder", str, "127.0.0.1:50052", "The encoder's HOST:PORT.")
+DECODER_ADDRESS = Flag("decoder", str, "127.0.0.1:50053", "The decoder's HOST:PORT.")
+LOG_LEVEL = Flag(
+    "log-level", click.Choice(["debug", "info", "warning", "error"]), "info", "What to log."
+)
+MAX_MEDIA_TOKENS = Flag(
+    "max-media-tokens", COUNT, None, "Lower the resolution until a request's media fits in this."
+)
+
+COMPUTE = (
+    Flag("dtype", click.Choice(["auto", "bfloat16", "float32"]), "auto", "Auto is bfloat16."),
+    Flag(
+        "kernels",
+        click.Choice(["auto", "avx512_bf16", "avx512", "avx2", "portable", "torch"]),
+        "auto",
+        "Auto takes the fastest that this CPU runs.",
+    ),
+    Flag("threads", COUNT, None, "Threads in each tier that computes. By default, one a core."),
+)
+GATEWAY = (
+    HOST,
+    Flag("port", PORT, 8000, "The HTTP port."),
+    Flag("grpc-port", PORT, 50051, "The gRPC port."),
+    Flag("served-model-name", str, None, "The model's name in the API. By default, MODEL."),
+    Flag("max-body-mb", AMOUNT, 512, "The largest HTTP request."),
+    Flag("media-io-kwargs", _JsonObject(), None, "The default for that request field."),
+    Flag("mm-processor-kwargs", _JsonObject(), None, "The default for that request field."),
+    MAX_MEDIA_TOKENS,
+)
+MEDIA_LIMITS = (
+    Flag("max-media-pixels", COUNT, 250_000_000, "The most pixels in an image or a frame."),
+    Flag("max-media-frames", COUNT, 2048, "The most frames taken from one video."),
+    Flag("media-timeout", AMOUNT, 120, "Seconds to survey an item, or to decode 8 frames."),
+)
+ENCODER = (
+    *COMPUTE,
+    Flag("embedding-cache-gb", AMOUNT, 0.25, "Memory for embeddings that may be asked for again."),
+    Flag("spool-gb", AMOUNT, 16, "Disk for uploaded media."),
+    Flag(
+        "spool-dir",
+        click.Path(exists=True, file_okay=False, writable=True),
+        None,
+        "Where uploaded media goes. By default, the temporary folder.",
+    ),
+    Flag("media-workers", COUNT, 2, "Processes that decode media."),
+    Flag("max-media-items", COUNT, 256, "The most images and videos in one request."),
+    Flag("max-media-gb", AMOUNT, 8, "The largest file."),
+    *MEDIA_LIMITS,
+)
+DECODER = (
+    *COMPUTE,
+    Flag(
+        "max-model-len", COUNT, None, "Tokens in a prompt and its answer. By default, the model's."
+    ),
+    Flag("kv-cache-gb", AMOUNT, 2, "Memory for the KV cache, taken as it fills."),
+    Flag("max-num-batched-tokens", COUNT, 256, "Tokens in one step. Longer prompts go in chunks."),
+    Flag("max-num-seqs", COUNT, 64, "Requests in one step."),
+    Flag("embedding-budget-gb", AMOUNT, 1, "Memory for the embeddings of open requests."),
+)
+MEDIA_OPTIONS = (
+    Flag("detail", click.Choice(["auto", "low", "high"]), "auto", "Low is one tile an image."),
+    Flag("min-dynamic-patch", COUNT, None, "The fewest tiles in an image."),
+    Flag("max-dynamic-patch", COUNT, None, "The most tiles in an image."),
+    Flag("min-pixels", COUNT, None, "The least area of an image or a frame, after resizing."),
+    Flag("max-pixels", COUNT, None, "The most area of an image or a frame, after resizing."),
+    Flag("background", _Colour(), None, "What shows through transparency. By default, white."),
+    Flag("num-frames", _Whole(-1), None, "Frames from each video. -1 is all."),
+    Flag("fps", AMOUNT, None, "Frames a second. By default 2, with 4 to 32 in all."),
+    Flag("max-frames", COUNT, None, "The most frames from each video."),
+    Flag("start-s", float, None, "Sample each video from this second."),
+    Flag("end-s", float, None, "Sample each video up to this second."),
+    Flag("sampling", click.Choice(["uniform", "keyframes", "motion"]), None, "How to pick frames."),
+    MAX_MEDIA_TOKENS,
+)

@@ -1,0 +1,24 @@
+"""What `ask` and `inspect` share: files, and the flags that say how to sample them."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from tandem_core import media_options
+from tandem_core.v1.media_pb2 import MEDIA_KIND_IMAGE, MEDIA_KIND_VIDEO, MediaOptions
+
+
+def options_by_kind(given: Mapping[str, Any]) -> dict[str, MediaOptions]:
+    """Keyed by the fields that a Completion and an OfferedItem both have."""
+    options = media_options.from_names(given)
+    by_kind = {}
+    for field, kind in (("image_options", MEDIA_KIND_IMAGE), ("video_options", MEDIA_KIND_VIDEO)):
+        by_kind[field] = media_options.only_for(kind, options)
+        media_options.check(by_kind[field], kind)
+    return by_kind
+
+
+def as_text(argument: str | Path) -> str:
+    """A command line can hold bytes that are not UTF-8, which no message can carry."""
+    return os.fsencode(argument).decode(errors="replace")
