@@ -10,7 +10,7 @@ import torch
 
 from tandem_compute import embeddings
 from tandem_core import contract
-from tandem_core.errors import ContractViolation
+from tandem_core.errors import naming
 from tandem_core.v1.encoder_pb2 import FetchSummary
 from tandem_encoder.families.base import Tower
 from tandem_encoder.leases import Recipe
@@ -84,11 +84,9 @@ class Pipeline:
     def _run_tower(self, recipe: Recipe, pixels: Pixels) -> Embedding:
         rows = self._tower(pixels).to(self._dtype)
         shape = embeddings.shape_of(rows)
-        try:
+        with naming(recipe.item.offered.name):
             contract.check_shape(shape, recipe.shape, by="the layout")
             embeddings.check_finite(rows)
-        except ContractViolation as error:
-            raise error.about(recipe.item.offered.name) from None
         return Embedding(shape, embeddings.to_bytes(rows))
 
 

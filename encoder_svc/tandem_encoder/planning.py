@@ -1,13 +1,12 @@
 """From media and options to layouts. `tandem inspect` plans with the same code as the service."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from tandem_core import media_options
-from tandem_core.errors import InvalidRequest, TandemError
+from tandem_core.errors import InvalidRequest, naming
 from tandem_core.v1 import layout_pb2, media_pb2
 from tandem_core.v1.encoder_pb2 import OfferedItem
 from tandem_encoder.families.base import Arrangement, Family, Unit
@@ -70,7 +69,7 @@ class Planner:
     ) -> list[PlannedItem]:
         surveyed, ladders = [], []
         for item, path in items:
-            with naming(item):
+            with naming(item.name):
                 file = MediaFile(path, tuple(item.frame_sizes))
                 survey = await self._survey(item, file)
                 ladders.append(list(self._family.arrangements(survey, _options_of(item, survey))))
@@ -79,7 +78,7 @@ class Planner:
         return [PlannedItem(*found, best) for found, best in zip(surveyed, chosen, strict=True)]
 
     async def pixels_of(self, item: PlannedItem, views: Sequence[View]) -> list[Pixels]:
-        with naming(item.offered):
+        with naming(item.offered.name):
             return await self._workers.run(render, item.file, item.survey, item.background, views)
 
     def layout_of(
@@ -142,11 +141,3 @@ def _fit(ladders: list[list[Arrangement]], limit: int | None) -> list[Arrangemen
             )
         del max(reducible, key=lambda ladder: ladder[0].rows)[0]
     return [ladder[0] for ladder in ladders]
-
-
-@contextmanager
-def naming(item: OfferedItem) -> Iterator[None]:
-    try:
-        yield
-    except TandemError as error:
-        raise error.about(item.name) from error

@@ -9,14 +9,14 @@ from typing import Any
 from grpc.aio import ServicerContext
 
 from tandem_core import contract, rpc, uploads
-from tandem_core.errors import EmbeddingGone, InvalidRequest, MediaTooLarge
+from tandem_core.errors import EmbeddingGone, InvalidRequest, MediaTooLarge, naming
 from tandem_core.v1 import encoder_pb2 as pb
 from tandem_core.v1.layout_pb2 import DType, Layout
 from tandem_core.v1.media_pb2 import UploadRequest
 from tandem_core.v1.replica_pb2 import Replica
 from tandem_encoder.leases import Leases, Recipe
 from tandem_encoder.pipeline import Pipeline
-from tandem_encoder.planning import PlannedItem, Planner, naming
+from tandem_encoder.planning import PlannedItem, Planner
 from tandem_encoder.spool import Spool, SpooledFile
 from tandem_encoder.store import Embedding, EmbeddingStore, Key
 
@@ -34,7 +34,7 @@ class OfferLimits:
             )
         for item in offer.items:
             size, digest = item.source.size_bytes, item.source.digest
-            with naming(item):
+            with naming(item.name):
                 if size > self.max_item_bytes:
                     raise MediaTooLarge(
                         f"The file has {size:,} bytes, over the limit of {self.max_item_bytes:,}. "
@@ -119,7 +119,7 @@ class EncoderService:
                 continue
             if item.source.size_bytes:
                 await context.write(pb.EncodeResponse(upload=UploadRequest(source=item.source)))
-            with naming(item):
+            with naming(item.name):
                 await self._spool.fill(file, uploads.read_chunks(context, item.source))
         limit = offer.max_media_tokens if offer.HasField("max_media_tokens") else None
         paths = [file.path for file in files]

@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 
 from tandem_core import media_options, uploads
-from tandem_core.errors import InvalidRequest, TandemError
+from tandem_core.errors import InvalidRequest, naming
 from tandem_core.v1.encoder_pb2 import Offer, OfferedItem
 from tandem_core.v1.gateway_pb2 import Completion, Media
 from tandem_core.v1.media_pb2 import MEDIA_KIND_IMAGE, MEDIA_KIND_VIDEO, MediaKind, Source
@@ -42,10 +42,8 @@ async def offer_media(
             if not part.HasField("media"):
                 continue
             name = part.media.name or f"messages[{turn}].parts[{place}]"
-            try:
+            with naming(name):
                 item = _item(part.media, name, completion, defaults)
-            except TandemError as error:
-                raise error.about(name) from None
             if part.media.HasField("data"):
                 data = part.media.data
                 item.source.digest = (await asyncio.to_thread(hashlib.sha256, data)).digest()

@@ -6,7 +6,7 @@ from contextlib import aclosing, asynccontextmanager
 import grpc
 
 from tandem_core import contract, rpc, uploads
-from tandem_core.errors import ContractViolation, ModelMismatch
+from tandem_core.errors import ContractViolation, ModelMismatch, naming
 from tandem_core.v1 import decoder_pb2, encoder_pb2
 from tandem_core.v1.decoder_pb2_grpc import DecoderStub
 from tandem_core.v1.encoder_pb2_grpc import EncoderStub
@@ -62,9 +62,8 @@ class Tiers:
             with rpc.calling(self._encoder_name):
                 await uploads.write_quietly(call, encoder_pb2.EncodeRequest(offer=offer))
                 while (reply := await _read(call)).HasField("upload"):
-                    if all(item.source != reply.upload.source for item in offer.items):
-                        raise ContractViolation("The encoder asked for a source not on offer.")
-                    await _upload(call, read_source(reply.upload.source))
+                    with naming(_name_of(reply.upload.source, offer)):
+                        await _upload(call, read_source(reply.upload.source))
             _check_plan(reply.plan, offer)
             yield reply.plan
         finally:
@@ -91,6 +90,13 @@ async def _read(call: _EncodeCall) -> encoder_pb2.EncodeResponse:
     return reply if isinstance(reply, encoder_pb2.EncodeResponse) else encoder_pb2.EncodeResponse()
 
 
+def _name_of(source: Source, offer: encoder_pb2.Offer) -> str:
+    for item in offer.items:
+        if item.source == source:
+            return item.name
+    raise ContractViolation(f"The encoder asked for {source.digest.hex()}, which was not offered.")
+
+
 async def _upload(call: _EncodeCall, chunks: AsyncGenerator[bytes, None]) -> None:
     async with aclosing(chunks):
         async for data in chunks:
@@ -105,9 +111,8 @@ def _check_plan(plan: encoder_pb2.Plan, offer: encoder_pb2.Offer) -> None:
             f"The encoder sent {len(plan.layouts)} layouts for {len(offer.items)} media items."
         )
     for item, layout in zip(offer.items, plan.layouts, strict=True):
-        if not (spans := contract.spans_of(layout)):
-            raise ContractViolation("The layout has 0 spans, and needs at least 1.").about(
-                item.name
-            )
-        for span in spans:
-            contract.check_span(span)
+        with naming(item.name):
+            if not (spans := contract.spans_of(layout)):
+                raise ContractViolation("The layout has 0 spans, and needs at least 1.")
+            for span in spans:
+                contract.check_span(span)

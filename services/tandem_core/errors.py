@@ -1,7 +1,9 @@
 """Typed errors, and the status that each one has on gRPC and HTTP."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from http import HTTPStatus
-from typing import ClassVar, Self
+from typing import ClassVar
 
 from grpc import StatusCode
 
@@ -23,10 +25,6 @@ class TandemError(Exception):
     @property
     def code_name(self) -> str:
         return pb.ErrorCode.Name(self.code).removeprefix("ERROR_CODE_").lower()
-
-    def about(self, item: str) -> Self:
-        """The same error, saying which media item it concerns."""
-        return type(self)(f"{item}: {self}", param=self.param, retry_after_s=self.retry_after_s)
 
     def to_proto(self) -> pb.Error:
         return pb.Error(
@@ -103,6 +101,16 @@ _BY_CODE = {
     for kind in (*TandemError.__subclasses__(), *_CallersFault.__subclasses__())
     if kind is not _CallersFault
 }
+
+
+@contextmanager
+def naming(item: str) -> Iterator[None]:
+    """Makes an error raised inside say which media item it concerns."""
+    try:
+        yield
+    except TandemError as error:
+        error.args = (f"{item}: {error}",)
+        raise
 
 
 def from_proto(error: pb.Error) -> TandemError:

@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from tandem_core import media_options
-from tandem_core.errors import InvalidRequest, TandemError
+from tandem_core.errors import InvalidRequest, naming
 from tandem_core.v1 import gateway_pb2 as pb
 from tandem_core.v1 import media_pb2
 from tandem_core.v1.sampling_pb2 import Sampling
@@ -108,10 +108,8 @@ def _one_of(body: schema.ChatBody, *synonyms: str) -> int | None:
 def _media(part: schema.ImagePart | schema.VideoPart, name: str) -> pb.Media:
     given = part.image_url if isinstance(part, schema.ImagePart) else part.video_url
     is_image = isinstance(given, schema.ImageUrl)
-    try:
+    with naming(name):
         files = data_urls.decode(given.url)
-    except TandemError as error:
-        raise InvalidRequest(f"{name}: {error}", param=name) from None
     return pb.Media(
         name=name,
         kind=media_pb2.MEDIA_KIND_IMAGE if is_image else media_pb2.MEDIA_KIND_VIDEO,

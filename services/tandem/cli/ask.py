@@ -16,7 +16,7 @@ from tandem.cli import flags
 from tandem.cli.flags import Flag
 from tandem.cli.media import as_text, options_by_kind
 from tandem.cli.serve import local_tiers
-from tandem_core.errors import TandemError
+from tandem_core.errors import naming
 from tandem_core.v1 import gateway_pb2 as pb
 from tandem_core.v1.media_pb2 import MediaReport
 from tandem_core.v1.sampling_pb2 import FINISH_REASON_LENGTH, Sampling
@@ -52,10 +52,8 @@ def ask(prompt: str, files: tuple[Path, ...], **settings: Any) -> None:
         by_digest = {}
         for file in files:
             path = stack.enter_context(_rereadable(file))
-            try:
+            with naming(as_text(file)):
                 source = chat_call.source_of(path)
-            except TandemError as error:
-                raise error.about(as_text(file)) from None
             by_digest[source.digest] = path
             parts.add(media=pb.Media(source=source, name=as_text(file)))
         parts.add(text=as_text(prompt))

@@ -1,0 +1,97 @@
+import json
+import shutil
+import subprocess
+
+import pytest
+from PIL import Image
+
+from tests.media.drawing import distance, encoded, film, number_on
+from tests.support.cluster import PATIENCE_S, TANDEM
+from tests.support.messages import image, scene, user, video
+
+
+@pytest.fixture
+def inspect(tiny, tmp_path):
+    """With a model folder that has no weights."""
+    model = shutil.copytree(
+        tiny, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors")
+    )
+    (tmp_path / "photo.png").write_bytes(encoded(scene(), "PNG"))
+    (tmp_path / "clip.mp4").write_bytes(film(40))
+
+    def run(*arguments):
+        command = [*TANDEM, "inspect", f"--model={model}", *arguments]
+        return subprocess.run(
+            command, capture_output=True, text=True, timeout=PATIENCE_S, cwd=tmp_path
+        )
+
+    return run
+
+
+def reports(result):
+    return [json.loads(line) for line in result.stdout.splitlines()]
+
+
+@pytest.mark.parametrize(
+    ("flags", "image_options", "video_options", "fields"),
+    [
+        ([], {}, {}, {}),
+        (
+            ["--detail=low", "--fps=3", "--start-s=1"],
+            {"detail": "low"},
+            {"fps": 3, "start_s": 1},
+            {},
+        ),
+        (["--sampling=keyframes"], {}, {"sampling": "keyframes"}, {}),
+        (["--sampling=motion"], {}, {"sampling": "motion"}, {}),
+        (["--max-media-tokens=150"], {}, {}, {"max_media_tokens": 150}),
+    ],
+)
+def test_its_counts_are_what_a_request_is_charged(
+    inspect, server, flags, image_options, video_options, fields
+):
+    inspected = reports(inspect("photo.png", "clip.mp4", "--json", *flags))
+    parts = image(scene(), **image_options), video(film(40), **video_options)
+    for report, part in zip(inspected, parts, strict=True):
+        [served] = server.ask(user(part), **fields)["media"]
+        seen = report | {"width": report["resized_width"], "height": report["resized_height"]}
+        assert {key: seen[key] for key in served} == served
+
+
+def test_saved_frames_are_the_ones_at_the_reported_times(inspect, tmp_path):
+    (tmp_path / "other").mkdir()
+    scene(1).save(tmp_path / "other" / "photo.png")
+    files = "clip.mp4", "photo.png", "other/photo.png"
+    movie, *photos = reports(inspect(*files, "--json", "--num-frames=10", "--save-frames=seen"))
+
+    assert (movie["width"], movie["height"], movie["duration_s"]) == (96, 64, 4)
+    assert movie["timestamps_s"] == pytest.approx([number / 10 for number in range(2, 40, 4)])
+    assert [number_on(Image.open(tmp_path / f)) for f in movie["frames"]] == list(range(2, 40, 4))
+    for seed, photo in enumerate(photos):
+        [saved] = photo["frames"]
+        assert distance(Image.open(tmp_path / saved), scene(seed).resize((256, 192))) < 2
+
+
+def test_the_table_and_the_sheet_go_on_past_bad_files(inspect, tmp_path):
+    (tmp_path / "half.jpg").write_bytes(encoded(scene(), "JPEG")[:2000])
+    result = inspect("half.jpg", "missing.png", "photo.png", "clip.mp4", "--sheet=sheet.png")
+    _, half, missing, photo, movie, times = result.stdout.splitlines()
+    assert result.returncode == 1
+    assert "half.jpg" in half and "truncated" in half
+    assert "missing.png" in missing and "No such file" in missing
+    assert photo.split() == ["image", "320x240", "256x192", "208", "photo.png"]
+    assert movie.split() == ["video", "96x64", "4.00", "s", "8", "64x64", "128", "clip.mp4"]
+    assert times.split()[:3] == ["at", "0.00,", "0.50,"]
+    shown = Image.open(tmp_path / "sheet.png").crop((8, 30, 488, 390))
+    assert distance(shown, scene().resize((480, 360))) < 4
+
+
+def test_a_limit_is_adjustable_and_named_with_its_flag(inspect):
+    [report] = reports(inspect("clip.mp4", "--json", "--num-frames=-1", "--max-media-frames=39"))
+    assert "40 frames" in report["error"] and "--max-media-frames" in report["error"]
+
+
+def test_it_starts_without_torch(inspect, monkeypatch):
+    monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
+    imported = {line.rpartition("|")[2].strip() for line in inspect("clip.mp4").stderr.splitlines()}
+    assert "av" in imported and not {"torch", "transformers"} & imported

@@ -1,0 +1,153 @@
+"""`tandem serve` and `tandem ask` as a person runs them."""
+
+import os
+import signal
+import socket
+import subprocess
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import httpx
+import psutil
+import pytest
+
+from tandem.launcher import free_ports
+from tests.support.cluster import PATIENCE_S, TANDEM, eventually
+from tests.support.messages import clip, image, scene, user, video
+
+
+def run(*arguments, **options):
+    command = [*TANDEM, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE_S, **options)
+
+
+def is_gone(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+class Serving:
+    def __init__(self, process, port, log):
+        self.process, self.url, self.log = process, f"http://127.0.0.1:{port}", log
+
+    def wait_until_ready(self):
+        eventually(lambda: "Ready: http" in self.log.read_text() or self.process.poll() is not None)
+        assert self.process.poll() is None, self.log.read_text()
+
+    def descendants(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+    def tier(self, name):
+        return next(child for child in self.descendants() if name in child.cmdline())
+
+
+@contextmanager
+def serving(model, folder, *flags, **environment):
+    (port, grpc_port), log, scratch = free_ports(2), folder / "log", folder / "tmp"
+    scratch.mkdir()
+    with log.open("w") as output:
+        process = subprocess.Popen(
+            [*TANDEM, "serve", model, f"--port={port}", f"--grpc-port={grpc_port}", *flags],
+            stderr=output,
+            env=os.environ | {"TMPDIR": str(scratch)} | environment,
+            start_new_session=True,
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        )
+    try:
+        yield Serving(process, port, log)
+    finally:
+        process.terminate()
+        process.wait(PATIENCE_S)
+
+
+def test_ctrl_c_in_the_middle_of_an_answer_leaves_no_process_or_file_behind(tiny, tmp_path):
+    with serving(tiny, tmp_path, "--served-model-name=mini", TANDEM_MAX_MODEL_LEN="4000") as served:
+        served.wait_until_ready()
+        assert httpx.get(f"{served.url}/v1/models").json()["data"][0]["id"] == "mini"
+        assert httpx.get(f"{served.url}/ready").json()["max_model_len"] == 4000
+        descendants = served.descendants()
+        assert len(descendants) == 5, "three tiers and two media workers"
+
+        body = {"messages": [user(image(scene()))], "ignore_eos": True, "stream": True}
+        with httpx.stream("POST", f"{served.url}/v1/chat/completions", json=body) as response:
+            os.killpg(served.process.pid, signal.SIGINT)
+            with suppress(httpx.TransportError):
+                assert '"error"' in response.read().decode(), "a cut answer must not look whole"
+        assert served.process.wait(PATIENCE_S) == 0
+    assert all(map(is_gone, descendants))
+    assert not list((tmp_path / "tmp").glob("tandem*"))
+    assert "Loading 2 layers" in served.log.read_text()
+    assert "Traceback" not in served.log.read_text()
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_stopping_the_launcher_while_models_load_leaves_no_process_behind(tiny, tmp_path, stop):
+    with serving(tiny, tmp_path) as served:
+        descendants = eventually(lambda: len(found := served.descendants()) >= 3 and found)
+        served.process.send_signal(stop)
+        eventually(lambda: all(map(is_gone, descendants)))
+    assert "Traceback" not in served.log.read_text()
+
+
+def test_a_tier_that_dies_takes_the_server_down_with_the_reason(tiny, tmp_path):
+    with serving(tiny, tmp_path) as served:
+        served.wait_until_ready()
+        descendants = served.descendants()
+        served.tier("encoder").kill()
+        assert served.process.wait(PATIENCE_S) == 1
+    eventually(lambda: all(map(is_gone, descendants)))
+    assert "The encoder stopped with signal 9" in served.log.read_text()
+
+
+@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="it reads /proc")
+def test_the_gateway_never_loads_torch(server):
+    server.ask(user(image(scene()), video(clip())), logprobs=True)
+    loaded = [Path(f"/proc/{tier.process.pid}/maps").read_text() for tier in server.tiers]
+    assert ["libtorch" in libraries for libraries in loaded] == [False, True, True]
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--kv-cache-gb=0.0001"], "holds 384 tokens, less than one context of 4096"),
+        (["--max-model-len=5000"], "5000 is more than the model's context of 4096"),
+        (['--media-io-kwargs={"video": {"frames": 2}}'], "Did you mean num_frames?"),
+    ],
+)
+def test_flags_that_cannot_work_end_the_command_with_the_cause(tiny, tmp_path, flags, words):
+    with serving(tiny, tmp_path, *flags) as served:
+        assert served.process.wait(PATIENCE_S) == 1
+    assert words in served.log.read_text() and "Traceback" not in served.log.read_text()
+
+
+def test_a_port_in_use_is_named(tiny):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        result = run("serve", tiny, f"--port={free_ports(1)[0]}", f"--grpc-port={port}")
+    assert result.returncode == 1
+    assert f"127.0.0.1:{port}" in result.stderr and "--grpc-port" in result.stderr
+
+
+def test_ask_starts_the_tiers_and_prints_the_answer_alone_on_stdout(server, tiny, tmp_path):
+    photo, movie = tmp_path / "a photo", tmp_path / "名前.mp4"
+    scene(80).save(photo, "PNG")
+    movie.write_bytes(clip(seed=80))
+    flags = ["--model", tiny, "--num-frames=3", "--detail=low", "--max-tokens=9"]
+    result = run("ask", "What is this?", photo, movie, *flags, encoding="utf-8")
+
+    parts = image(scene(80), detail="low"), video(clip(seed=80), num_frames=3), "What is this?"
+    expected = server.ask(user(*parts), max_tokens=9, ignore_eos=False).text
+    assert (result.returncode, result.stdout.splitlines()) == (0, expected.splitlines())
+    assert "名前.mp4: 3 frames of 64x64, 48 tokens" in result.stderr
+    assert "Stopped at 9 tokens" in result.stderr
+
+
+def test_ask_names_a_bad_file_and_a_server_that_is_not_there(server, tmp_path):
+    (tmp_path / "empty.png").touch()
+    bad_file = run("ask", "Hi", "empty.png", "--server", server.tiers[0].address, cwd=tmp_path)
+    assert bad_file.returncode == 1 and bad_file.stderr.startswith("Error: empty.png: ")
+
+    nowhere = f"127.0.0.1:{free_ports(1)[0]}"
+    no_server = run("ask", "Hi", "--server", nowhere)
+    assert no_server.returncode == 1 and f"{nowhere} is unavailable" in no_server.stderr

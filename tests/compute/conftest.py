@@ -1,0 +1,33 @@
+import platform
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+import tandem_compute
+from tandem_compute.native.library import VARIANTS, usable_builds
+from tandem_compute.native.ops import NativeOps
+
+SOURCES = Path(tandem_compute.__file__).parent / "csrc"
+EMULATED = Path(__file__).parent / "emulated"
+
+
+@pytest.fixture(scope="session", params=VARIANTS)
+def ops(request, tmp_path_factory):
+    """Each build of the kernels. Where the CPU lacks AVX-512, its intrinsics are emulated."""
+    variant = request.param
+    if not shutil.which("cc"):
+        pytest.skip("there is no C compiler")
+    if variant in usable_builds():
+        return NativeOps(variant, usable_builds()[variant], threads=3)
+    if platform.machine() == "x86_64" or variant == "portable":
+        built = list(SOURCES.with_name("native").glob(f"kernels_{variant}.*so"))
+        assert built, f"the {variant} kernels did not compile"
+    if variant == "avx2":
+        pytest.skip("this CPU lacks AVX2")
+    library = tmp_path_factory.mktemp("kernels") / f"{variant}.so"
+    flags = ["-O1", "-ffp-contract=off", "-Wno-psabi", "-shared", "-fPIC", "-pthread"]
+    source = SOURCES / f"{variant}.c"
+    subprocess.run(["cc", *flags, f"-I{EMULATED}", source, "-o", library, "-lm"], check=True)
+    return NativeOps(variant, library, threads=3)

@@ -1,0 +1,60 @@
+"""Promises that are checked on both the tiny model and the real one."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import pytest
+
+from tests.support.cluster import eventually
+from tests.support.messages import user
+
+
+def check_parity(server, reference, *messages):
+    """Prompt ids, 32 greedy tokens and their logprobs equal transformers'."""
+    reply = server.ask(*messages, max_tokens=32, logprobs=True)
+    times = [time for item in reply["media"] for time in item["timestamps_s"]]
+    inputs = reference.inputs(messages, times)
+    assert reply["prompt_token_ids"] == inputs["input_ids"][0].tolist()
+    tokens, logits = reference.generate(inputs, 32)
+    assert reply.tokens == tokens
+    logprobs = [token["logprob"] for token in reply.choice["logprobs"]["content"]]
+    assert logprobs == pytest.approx(logits.log_softmax(-1).amax(-1).tolist(), abs=1e-3)
+    return reply
+
+
+def check_invariance(roomy, cramped, message, **sampling):
+    """`cramped` has another chunk size, and a cache of barely one context."""
+    salts = iter(range(10**6))
+
+    def ask(server, salt=None, max_tokens=48):
+        salt = salt or f"{sampling} {next(salts)}"
+        fields = {"logprobs": True, "top_logprobs": 3, "cache_salt": salt, **sampling}
+        return server.ask(message, max_tokens=max_tokens, **fields)
+
+    alone = ask(roomy, salt=f"{sampling}")
+    assert alone.cached_tokens == 0
+
+    after_a_hit = ask(roomy, salt=f"{sampling}")
+    assert after_a_hit.cached_tokens > alone["usage"]["prompt_tokens"] - 17
+    assert after_a_hit.bits == alone.bits
+
+    assert ask(cramped).bits == alone.bits
+
+    def chatter(number):
+        return roomy.stream(user(f"Tell story {number}." * (1 + number % 3)), max_tokens=4000)
+
+    with ThreadPoolExecutor(8) as threads, ExitStack() as streams:
+        list(threads.map(lambda number: streams.enter_context(chatter(number)), range(8)))
+        among_others = ask(roomy)
+        assert roomy.decoder_state().open_requests >= 8, "the others must have run throughout"
+    assert among_others.bits == alone.bits
+    eventually(roomy.holds_nothing)
+
+    # Three start together, and outgrow the cache together.
+    room = cramped.decoder_state().max_model_len - alone["usage"]["prompt_tokens"]
+    before = cramped.decoder_state().preemptions
+    with ThreadPoolExecutor(3) as threads:
+        crowded = list(threads.map(lambda _: ask(cramped, "crowd", room), range(3)))
+    assert cramped.decoder_state().preemptions > before
+    undisturbed = ask(roomy, salt=f"{sampling}", max_tokens=room)
+    assert [reply.bits for reply in crowded] == [undisturbed.bits] * 3

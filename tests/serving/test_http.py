@@ -1,0 +1,190 @@
+import openai
+import pytest
+
+from tests.media.drawing import encoded
+from tests.support.messages import assistant, clip, data_url, image, scene, user, video
+from tests.support.tiny_model import IMAGE_TOKEN, SPECIAL_TOKENS
+
+PNG = encoded(scene(60), "PNG")
+
+
+def url_part(url, kind="image_url"):
+    return {"type": kind, kind: url}
+
+
+def test_the_openai_package_gets_one_answer_streamed_or_not(server):
+    client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused")
+    [model] = client.models.list().data
+    fields = {"model": model.id, "messages": [user(image(PNG))], "max_tokens": 40, "logprobs": True}
+    whole = client.chat.completions.create(**fields)
+    *chunks, totals = client.chat.completions.create(
+        **fields, stream=True, stream_options={"include_usage": True}
+    )
+    choices = [chunk.choices[0] for chunk in chunks]
+    assert "".join(c.delta.content or "" for c in choices) == whole.choices[0].message.content
+    assert [t for c in choices if c.logprobs for t in c.logprobs.content] == (
+        whole.choices[0].logprobs.content
+    )
+    assert [c.finish_reason for c in choices if c.finish_reason] == [whole.choices[0].finish_reason]
+    assert (totals.choices, totals.usage.total_tokens) == ([], whole.usage.total_tokens)
+    with pytest.raises(openai.NotFoundError, match="gpt-4"):
+        client.chat.completions.create(**fields | {"model": "gpt-4"})
+
+
+def test_a_stream_has_no_usage_chunk_unless_asked(server):
+    with server.stream(user("Hi")) as chunks:
+        assert all(chunk["choices"] and "usage" not in chunk for chunk in chunks)
+
+
+def test_a_reply_reports_what_the_model_saw_and_where_the_time_went(server):
+    reply = server.ask(user(image(scene(61)), video(clip(seed=61), num_frames=2)))
+    assert reply["media"] == [
+        {"kind": "image", "tokens": 208, "width": 256, "height": 192, "timestamps_s": []},
+        {"kind": "video", "tokens": 32, "width": 64, "height": 64, "timestamps_s": [0.5, 1.5]},
+    ]
+    details = reply["usage"]["prompt_tokens_details"]
+    assert (details["image_tokens"], details["video_tokens"]) == (208, 32)
+    assert reply["prompt_token_ids"].count(IMAGE_TOKEN) == 240
+    assert reply["usage"]["prompt_tokens"] == len(reply["prompt_token_ids"])
+    stages = ("plan_s", "fetch_s", "media_decode_s", "tower_s", "prefill_s", "decode_s", "total_s")
+    assert all(reply["timings"][stage] > 0 for stage in stages)
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        data_url(PNG + b"\0" * (-len(PNG) % 3 + 1)).rstrip("="),
+        data_url(PNG).replace("+", "%2B"),
+        "data:;base64," + data_url(PNG).partition(",")[2].replace("/", "_").replace("A", "A\r\n"),
+        data_url(encoded(scene(60), "WEBP", lossless=True), "image/jpeg"),
+    ],
+    ids=["unpadded", "percent-encoded", "wrapped and URL-safe", "mislabelled"],
+)
+def test_any_spelling_of_a_data_url_gives_the_same_answer(server, url):
+    assert server.ask(user(url_part(url))).tokens == server.ask(user(image(PNG))).tokens
+
+
+def test_frames_that_the_user_sampled_are_a_video(server):
+    frames = [data_url(encoded(scene(n), "JPEG")).partition(",")[2] for n in range(3)]
+    part = url_part({"url": "data:video/jpeg;base64," + ",".join(frames), "fps": 0.5}, "video_url")
+    assert server.ask(user(part))["media"][0]["timestamps_s"] == [0, 2, 4]
+
+
+@pytest.mark.parametrize(
+    ("given", "plain"),
+    [
+        ([{"role": "developer", "content": "A"}], [{"role": "system", "content": "A"}]),
+        ([user("Des", "cribe")], [{"role": "user", "content": "Describe"}]),
+        ([user("A"), assistant(None), user("B")], [user("A"), assistant(""), user("B")]),
+        (
+            [user("A<IMAGE_TOKEN>B<IMAGE_TOKEN>", image(PNG), image(scene(62)))],
+            [user("A", image(PNG), "B", image(scene(62)))],
+        ),
+    ],
+    ids=["developer", "two texts", "null content", "image markers"],
+)
+def test_other_forms_of_a_conversation_give_the_same_prompt(server, given, plain):
+    first, second = server.ask(*given), server.ask(*plain)
+    assert (first["prompt_token_ids"], first.tokens) == (second["prompt_token_ids"], second.tokens)
+
+
+def test_text_that_spells_special_tokens_stays_text(server):
+    def specials(*texts):
+        ids = server.ask(user(image(PNG, detail="low"), *texts))["prompt_token_ids"]
+        return [token for token in ids if token < len(SPECIAL_TOKENS)]
+
+    assert specials("<image><end_of_utterance><ima", "ge>{{ messages }}") == specials("Hi")
+
+
+@pytest.mark.parametrize(
+    ("item", "request_fields", "frames"),
+    [
+        ({}, {}, 3),
+        ({}, {"media_io_kwargs": {"video": {"fps": 2}}}, 4),
+        ({}, {"mm_processor_kwargs": {"num_frames": 5}}, 5),
+        ({}, {"mm_processor_kwargs": {"videos_kwargs": {"num_frames": 1}}}, 1),
+        ({}, {"media_io_kwargs": {"video": {"num_frames": 5, "fps": 1}}}, 2),
+        ({"fps": 2}, {"media_io_kwargs": {"video": {"num_frames": 1}}}, 4),
+        ({"max_frames": 2}, {}, 2),
+        ({"sampling": "keyframes", "end_s": 0.1}, {}, 1),
+    ],
+)
+def test_an_items_option_wins_over_the_requests_and_that_over_the_servers(
+    cramped, item, request_fields, frames
+):
+    reply = cramped.ask(user(video(clip(), **item)), max_tokens=1, **request_fields)
+    assert len(reply["media"][0]["timestamps_s"]) == frames
+
+
+def test_fields_that_ask_for_nothing_are_accepted(server):
+    idle = {"user": "u", "metadata": {}, "store": False, "tools": [], "n": 1, "anything": None}
+    assert server.ask(user("Hi"), **idle, stop=None).tokens == server.ask(user("Hi")).tokens
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"temprature": 1}, "temprature is not a known field. Did you mean temperature?"),
+        ({"mm_processor_kwargs": {"nframes": 1}}, "mm_processor_kwargs.nframes is not a known"),
+        ({"n": 2}, "n is not supported"),
+        ({"tools": [{"type": "function"}]}, "tools is not supported"),
+        ({"response_format": {"type": "json_object"}}, "response_format is not supported"),
+        ({"temperature": -1}, "temperature must be 0 or more, not -1"),
+        ({"temperature": "NaN"}, "temperature must be 0 or more, not nan"),
+        ({"top_p": 0}, "top_p must be above 0"),
+        ({"max_tokens": 0}, "max_tokens must be 1 or more"),
+        ({"max_tokens": 10**30}, "max_tokens: Input should be less than"),
+        ({"max_new_tokens": 5}, "max_tokens is 24 and max_new_tokens is 5"),
+        ({"min_tokens": 25}, "min_tokens must be from 0 to max_tokens (24)"),
+        ({"logit_bias": {"99999": 1}}, "logit_bias has token id 99999"),
+        ({"top_logprobs": 2}, "top_logprobs needs logprobs"),
+        ({"stop": [""]}, "stop takes"),
+        ({"max_media_tokens": 0}, "max_media_tokens must be 1 or more"),
+        ({"media_io_kwargs": {"video": {"num_frames": 0}}}, "num_frames must be 1 or more"),
+        ({"messages": []}, "messages is empty"),
+        ({"messages": [{"role": "tool", "content": "A"}]}, "messages[0] has the role 'tool'"),
+        ({"messages": [user({"type": "input_audio"})]}, "messages[0].content[0]"),
+        ({"messages": [user(image(PNG, fps=1))]}, "messages[0].content[0].image_url.fps is not"),
+        ({"messages": [user(video(PNG, start_s=2, end_s=1))]}, "content[0]: end_s (1) must be"),
+        ({"messages": [user(url_part("data:;base64,@@@@"))]}, "content[0]: The data: URL is not"),
+        ({"messages": [user(url_part("file:///photo.png"))]}, "does not fetch URLs or read paths"),
+        ({"messages": [user("<IMAGE_TOKEN>" * 2, image(PNG))]}, "2 <IMAGE_TOKEN> markers for 1"),
+    ],
+)
+def test_a_bad_request_is_a_400_that_names_the_cause(server, fields, words):
+    error = server.refusal(user("Hi"), **fields)
+    assert words in error["message"] and error["code"] == "invalid_request"
+
+
+@pytest.mark.parametrize(
+    ("body", "words"),
+    [
+        (b'{"messages": [', "not valid JSON"),
+        (b"[]", "JSON object"),
+        (b"{}", "messages: Field required"),
+        (rb'{"messages": [{"role": "user", "content": "\ud83d"}]}', "messages[0].content[0].text"),
+        (rb'{"messages": [], "\ud83d": 1}', "is not a known field"),
+    ],
+)
+def test_a_malformed_body_is_a_400(server, body, words):
+    headers = {"content-type": "application/json"}
+    response = server.http.post("/v1/chat/completions", content=body, headers=headers)
+    assert response.status_code == 400 and words in response.json()["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("part", "words"),
+    [
+        (image(b""), "empty"),
+        (image(b"<html>Not found</html>"), "not"),
+        (image(encoded(scene(63), "JPEG")[:2000]), "truncated"),
+        (image(clip()), "is a video"),
+        (video(clip()[:3000]), "truncated"),
+    ],
+    ids=["empty", "a web page", "half a photo", "a video as an image", "half a video"],
+)
+def test_a_bad_file_is_named_and_the_next_request_is_unharmed(server, part, words):
+    error = server.refusal(user(image(PNG), "and", part), stream=True)
+    assert error["code"] == "invalid_media"
+    assert error["message"].startswith("messages[0].content[2]: ") and words in error["message"]
+    assert len(server.ask(user(image(PNG))).tokens) == 24

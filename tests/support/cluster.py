@@ -1,0 +1,181 @@
+"""Tiers as real processes, started by their own commands and wired up as a test needs."""
+
+import json
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import grpc
+import httpx
+
+from tandem.launcher import free_ports
+from tandem_core import rpc
+from tandem_core.v1 import decoder_pb2, decoder_pb2_grpc, encoder_pb2, encoder_pb2_grpc
+from tandem_core.v1.gateway_pb2_grpc import GatewayStub
+
+TANDEM = [sys.executable, "-m", "tandem"]
+PATIENCE_S = 120
+
+
+def eventually(condition, patience_s=PATIENCE_S):
+    """The limit only ends a test that would hang: no test depends on how soon things happen."""
+    give_up_at = time.monotonic() + patience_s
+    while not (result := condition()):
+        assert time.monotonic() < give_up_at, "the condition never held"
+        time.sleep(0.01)
+    return result
+
+
+def connect(address):
+    return grpc.insecure_channel(address, rpc.CHANNEL_OPTIONS)
+
+
+class Tier:
+    def __init__(self, name, model, log, **flags):
+        [port] = free_ports(1)
+        self.address, self.log = f"127.0.0.1:{port}", log
+        self.flags = {"grpc_port" if name == "gateway" else "port": port} | flags
+        arguments = [f"--{key.replace('_', '-')}={value}" for key, value in self.flags.items()]
+        self._command = [*TANDEM, name, str(model), *arguments, "--exit-with-stdin"]
+        self.channel = connect(self.address)
+        self.start()
+
+    def start(self):
+        with self.log.open("a") as log:
+            self.process = subprocess.Popen(self._command, stdin=subprocess.PIPE, stderr=log)
+
+    def wait_until_listening(self):
+        def listens():
+            assert self.process.poll() is None, self.log.read_text()
+            try:
+                self.channel.unary_unary("/grpc.health.v1.Health/Check")(b"", timeout=5)
+            except grpc.RpcError:
+                return False
+            return True
+
+        eventually(listens)
+
+    def stop(self):
+        self.process.terminate()
+        self.process.communicate(timeout=PATIENCE_S)
+
+
+@dataclass
+class Reply:
+    body: dict
+
+    def __getitem__(self, key):
+        return self.body[key]
+
+    @property
+    def choice(self):
+        return self.body["choices"][0]
+
+    @property
+    def text(self):
+        return self.choice["message"]["content"]
+
+    @property
+    def tokens(self):
+        return self.choice["token_ids"]
+
+    @property
+    def bits(self):
+        """All that must not depend on the batch. JSON carries each float exactly."""
+        return self.tokens, self.choice["logprobs"]
+
+    @property
+    def cached_tokens(self):
+        return self.body["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+class Server:
+    """A gateway and the tiers behind it."""
+
+    def __init__(self, model, gateway, encoder, decoder):
+        self.model, self.tiers = model, (gateway, encoder, decoder)
+        self.url = f"http://127.0.0.1:{gateway.flags['port']}"
+        self.http = httpx.Client(base_url=self.url, timeout=3 * PATIENCE_S, trust_env=False)
+        self.gateway = GatewayStub(gateway.channel)
+        self.encoder = encoder_pb2_grpc.EncoderStub(encoder.channel)
+        self.decoder = decoder_pb2_grpc.DecoderStub(decoder.channel)
+
+    def wait_until_ready(self):
+        for tier in self.tiers:
+            tier.wait_until_listening()
+        eventually(lambda: self.http.get("/ready").is_success)
+
+    def post(self, *messages, **fields):
+        return self.http.post("/v1/chat/completions", json=body_of(messages, fields))
+
+    def ask(self, *messages, **fields):
+        response = self.post(*messages, **fields)
+        assert response.is_success, response.text
+        return Reply(response.json())
+
+    def refusal(self, *messages, status=400, **fields):
+        response = self.post(*messages, **fields)
+        assert response.status_code == status, response.text
+        return response.json()["error"]
+
+    @contextmanager
+    def stream(self, *messages, **fields):
+        body = body_of(messages, fields | {"stream": True})
+        with self.http.stream("POST", "/v1/chat/completions", json=body) as response:
+            assert response.is_success, response.read()
+            lines = (line for line in response.iter_lines() if line.startswith("data: {"))
+            yield (json.loads(line.removeprefix("data: ")) for line in lines)
+
+    def encoder_state(self):
+        return self.encoder.DescribeEncoder(encoder_pb2.DescribeEncoderRequest())
+
+    def decoder_state(self):
+        return self.decoder.DescribeDecoder(decoder_pb2.DescribeDecoderRequest())
+
+    def holds_nothing(self):
+        decoder = self.decoder_state()
+        held = decoder.used_blocks, decoder.open_requests, decoder.reserved_embedding_bytes
+        return not any(held) and not self.encoder_state().open_leases
+
+
+def body_of(messages, fields):
+    usual = {"max_tokens": 24, "ignore_eos": True, "return_token_ids": True}
+    return {"messages": list(messages), **usual, **fields}
+
+
+def streamed_tokens(chunks):
+    return [token for chunk in chunks for token in chunk["choices"][0]["token_ids"]]
+
+
+class Tiers:
+    """Starts tiers, and stops them all at the end, when none may have logged a traceback."""
+
+    def __init__(self, logs):
+        self._logs, self._started = logs, []
+
+    def start(self, name, model, **flags):
+        log = self._logs / f"{len(self._started)}-{name}.log"
+        self._started.append(Tier(name, model, log, **flags))
+        return self._started[-1]
+
+    def server(self, model, encoder, *, through=None, gateway_flags=None, **decoder_flags):
+        """`through` is an address to reach the encoder by, in place of its own."""
+        address = through or encoder.address
+        decoder = self.start("decoder", model, encoder=address, **decoder_flags)
+        [port] = free_ports(1)
+        wiring = {"port": port, "encoder": address, "decoder": decoder.address}
+        gateway = self.start("gateway", model, **wiring, **gateway_flags or {})
+        server = Server(model, gateway, encoder, decoder)
+        server.wait_until_ready()
+        return server
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for tier in self._started:
+            tier.stop()
+        for tier in self._started:
+            assert "Traceback" not in tier.log.read_text(), tier.log.read_text()
