@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from PIL import Image
 
-from tandem_core.errors import InvalidMedia, MediaTooLarge
+from tandem_core.errors import naming
 from tandem_encoder.media.frame_delays import delays_s
 from tandem_encoder.media.images import OpenImage, open_image
 from tandem_encoder.media.pixels import fitted
@@ -103,8 +103,6 @@ def _open_sampled_frame(file: MediaFile, number: int, limits: MediaLimits) -> It
     with file.path.open("rb") as stream:
         stream.seek(sum(file.frame_sizes[:number]))
         data = stream.read(file.frame_sizes[number])
-    try:
-        with open_image(io.BytesIO(data), limits) as image:
-            yield image
-    except (InvalidMedia, MediaTooLarge) as error:
-        raise error.about(f"frame {number + 1} of {len(file.frame_sizes)}") from error
+    name = f"frame {number + 1} of {len(file.frame_sizes)}"
+    with naming(name), open_image(io.BytesIO(data), limits) as image:
+        yield image

@@ -1,0 +1,49 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+KERNELS := setup.py $(wildcard services/tandem_compute/csrc/*)
+
+# Passed on through the environment, unexpanded, so that any file name or question stays text.
+unexport FILE PROMPT
+export DEMO_FILE := $(value FILE)
+export DEMO_PROMPT := $(value PROMPT)
+
+.PHONY: demo test lint format stubs bench
+
+demo: .venv/installed
+	@$(BIN)/python scripts/demo.py
+
+test: .venv/dev-installed
+	$(BIN)/pytest -q $(ARGS)
+
+lint: .venv/dev-installed
+	$(BIN)/python scripts/generate_stubs.py --check
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+format: .venv/dev-installed
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+stubs: .venv/dev-installed
+	$(BIN)/python scripts/generate_stubs.py
+
+bench: .venv/dev-installed
+	$(BIN)/python benchmarks/against_transformers.py
+	$(BIN)/python benchmarks/frame_sampling.py
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Tandem needs Python 3.11 or later. Try: make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml constraints.txt $(KERNELS) | $(BIN)/pip
+	@echo "Installing Tandem into .venv and compiling its kernels. The first time takes minutes."
+	@rm -f services/tandem_compute/native/*.so
+	$(PIP) --editable .
+	@touch $@
+
+.venv/dev-installed: .venv/installed
+	$(PIP) --editable '.[dev]'
+	@touch $@
