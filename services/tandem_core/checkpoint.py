@@ -143,8 +143,12 @@ def _download(model: str, weights: bool) -> Path:
 
 
 def _is_complete(folder: Path, weights: bool) -> bool:
+    """Another program, or a download that broke off, may have left only some of the files."""
+    needed = ("tokenizer.json", "tokenizer_config.json", "generation_config.json", "*processor_*")
     try:
-        checkpoint = Checkpoint(folder)
-        return (folder / "tokenizer.json").exists() and (not weights or bool(checkpoint.tensors))
+        has_weights = not weights or bool(Checkpoint(folder).tensors)
+        return has_weights and all(
+            any(folder.glob(pattern)) for pattern in ("config.json", *needed)
+        )
     except StartupError:
         return False

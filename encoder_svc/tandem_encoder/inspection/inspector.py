@@ -25,7 +25,7 @@ class Inspector:
         self._options = options
         self._max_media_tokens = max_media_tokens
         self._frames_folder = frames_folder
-        self._sheet = sheet
+        self.sheet = sheet
         self._names_used: Counter[str] = Counter()
 
     async def inspect(self, path: Path, name: str) -> Json:
@@ -49,8 +49,9 @@ class Inspector:
     async def _decode(self, item: PlannedItem) -> list[str]:
         """Also when no picture is wanted, since damage shows only here."""
         units, is_video = item.arrangement.units, item.survey.kind == "video"
-        sizes = item.arrangement.sizes if self._frames_folder or self._sheet else ((1, 1),)
-        resample = units[0].view.resample if sizes != ((1, 1),) else Image.Resampling.NEAREST
+        sizes, resample = item.arrangement.sizes, units[0].view.resample
+        if not (self._frames_folder or self.sheet):
+            sizes, resample = ((1, 1),), Image.Resampling.NEAREST
         views = [View((frame,), sizes, resample) for frame in item.survey.frames]
         tiles = [unit.view.crop for unit in units if unit.view.crop]
         stem = self._unused_name(Path(item.offered.name).name[:50])
@@ -64,13 +65,13 @@ class Inspector:
                     self._frames_folder.mkdir(parents=True, exist_ok=True)
                     saved.append(str(self._frames_folder / f"{stem}-{len(saved):04}.png"))
                     image.save(saved[-1], compress_level=1)
-                if self._sheet:
+                if self.sheet:
                     label = f"{view.frames[0].time_s:.2f} s" if is_video else ""
                     pictures.append(Picture.of(image, tiles, label))
-        if self._sheet:
+        if self.sheet:
             width, height = item.arrangement.sizes[-1]
             title = f"{item.offered.name}: seen at {width}x{height}, {item.arrangement.rows} tokens"
-            self._sheet.add(title, pictures)
+            self.sheet.add(title, pictures)
         return saved
 
     def _unused_name(self, name: str) -> str:

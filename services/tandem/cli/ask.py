@@ -43,8 +43,8 @@ def ask(prompt: str, files: tuple[Path, ...], **settings: Any) -> None:
     completion = pb.Completion(
         sampling=Sampling(**{key: settings[key] for key in ("max_tokens", "temperature", "seed")}),
         max_media_tokens=settings["max_media_tokens"],
+        **options_by_kind(settings),
     )
-    completion.MergeFrom(pb.Completion(**options_by_kind(settings)))  # type: ignore[arg-type]
     if settings["system"] is not None:
         completion.messages.add(role="system").parts.add(text=as_text(settings["system"]))
     parts = completion.messages.add(role="user").parts

@@ -19,6 +19,7 @@ from tandem_core.v1.encoder_pb2 import OfferedItem
 
 if TYPE_CHECKING:
     from tandem_encoder.inspection.inspector import Inspector
+    from tandem_encoder.media.workers import Workers
 
 _OUTPUTS = (
     flags.MODEL,
@@ -31,6 +32,7 @@ _OUTPUTS = (
     ),
     Flag("sheet", click.Path(dir_okay=False, path_type=Path), None, "Draw a contact sheet here."),
 )
+_TITLES = ("kind", "size", "duration", "frames", "seen at", "tokens", "file")
 _ROW = "{:<6} {:>11} {:>9} {:>6} {:>10} {:>7}  {}"
 
 
@@ -38,7 +40,7 @@ _ROW = "{:<6} {:>11} {:>9} {:>6} {:>10} {:>7}  {}"
 @click.argument("files", nargs=-1, required=True, type=click.Path(path_type=Path, readable=False))
 @flags.taking(_OUTPUTS, flags.MEDIA_OPTIONS, flags.MEDIA_LIMITS)
 def inspect(files: tuple[Path, ...], **settings: Any) -> None:
-    """Show what the model would see of each file, and its cost in tokens. Needs no weights."""
+    """Show what the model would see of files, and the cost."""
     process.set_up_logging("tandem", "info")
     try:
         all_readable = asyncio.run(_inspect(files, settings))
@@ -50,35 +52,41 @@ def inspect(files: tuple[Path, ...], **settings: Any) -> None:
 
 
 async def _inspect(files: Sequence[Path], settings: dict[str, Any]) -> bool:
-    from tandem_encoder.families.registry import family_of
-    from tandem_encoder.inspection.inspector import Inspector
-    from tandem_encoder.inspection.sheet import ContactSheet
-    from tandem_encoder.media.types import MediaLimits
     from tandem_encoder.media.workers import Workers
-    from tandem_encoder.planning import Planner
 
-    template = OfferedItem(**options_by_kind(settings))  # type: ignore[arg-type]
-    sheet = ContactSheet(settings["sheet"]) if settings["sheet"] else None
-    family = family_of(Checkpoint.find(settings["model"], weights=False))
-    limits = MediaLimits(settings["max_media_pixels"], settings["max_media_frames"])
-    if not settings["json"]:
-        click.echo(_ROW.format("kind", "size", "duration", "frames", "seen at", "tokens", "file"))
+    workers = Workers(1, settings["media_timeout"])
+    # The worker and this process each have much to import, so they do it side by side.
+    preparing = asyncio.ensure_future(asyncio.to_thread(_inspector, workers, settings))
     all_readable = True
-    async with Workers(1, settings["media_timeout"]) as workers:
-        inspector = Inspector(
-            Planner(family, workers, limits),
-            template,
-            settings["max_media_tokens"],
-            settings["save_frames"],
-            sheet,
-        )
+    async with workers:
+        inspector = await preparing
+        if not settings["json"]:
+            click.echo(_ROW.format(*_TITLES))
         for file in files:
             report = await _report(inspector, file)
             all_readable &= "error" not in report
             click.echo(json.dumps(report, ensure_ascii=False) if settings["json"] else _row(report))
-    if sheet:
-        sheet.save()
+    if inspector.sheet:
+        inspector.sheet.save()
     return all_readable
+
+
+def _inspector(workers: "Workers", settings: dict[str, Any]) -> "Inspector":
+    from tandem_encoder.families.registry import family_of
+    from tandem_encoder.inspection.inspector import Inspector
+    from tandem_encoder.inspection.sheet import ContactSheet
+    from tandem_encoder.media.types import MediaLimits
+    from tandem_encoder.planning import Planner
+
+    family = family_of(Checkpoint.find(settings["model"], weights=False))
+    limits = MediaLimits(settings["max_media_pixels"], settings["max_media_frames"])
+    return Inspector(
+        Planner(family, workers, limits),
+        OfferedItem(**options_by_kind(settings)),
+        settings["max_media_tokens"],
+        settings["save_frames"],
+        ContactSheet(settings["sheet"]) if settings["sheet"] else None,
+    )
 
 
 async def _report(inspector: "Inspector", file: Path) -> Json:

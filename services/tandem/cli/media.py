@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from tandem_core import media_options
-from tandem_core.v1.media_pb2 import MEDIA_KIND_IMAGE, MEDIA_KIND_VIDEO, MediaOptions
+from tandem_core.v1.media_pb2 import MEDIA_KIND_IMAGE, MEDIA_KIND_VIDEO
 
 
-def options_by_kind(given: Mapping[str, Any]) -> dict[str, MediaOptions]:
+def options_by_kind(given: Mapping[str, Any]) -> dict[str, Any]:
     """Keyed by the fields that a Completion and an OfferedItem both have."""
     options = media_options.from_names(given)
     by_kind = {}

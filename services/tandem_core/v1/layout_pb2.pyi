@@ -84,7 +84,7 @@ class Span(_message.Message):
     ADVANCE_FIELD_NUMBER: _builtins.int
     handle: _builtins.bytes
     """SHA-256 over the namespace, the model's fingerprint, the source's digest and everything that
-    alters the unit's pixels. Equal handles mean equal rows, on any replica.
+    alters the unit's pixels. Rows with equal handles can stand in for each other.
     """
     placeholder_token_id: _builtins.int
     """The token that stands for each row wherever a prompt is shown as token ids."""
