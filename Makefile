@@ -1,6 +1,5 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 KERNELS := setup.py $(wildcard services/tandem_compute/csrc/*)
 
 # Passed on through the environment, unexpanded, so that any file name or question stays text.
@@ -38,12 +37,9 @@ $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Tandem needs Python 3.11 or later. Try: make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
 
-.venv/installed: pyproject.toml constraints.txt $(KERNELS) | $(BIN)/pip
+.venv/dev-installed: EXTRAS := [dev]
+.venv/installed .venv/dev-installed: pyproject.toml constraints.txt $(KERNELS) | $(BIN)/pip
 	@echo "Installing Tandem into .venv and compiling its kernels. The first time takes minutes."
 	@rm -f services/tandem_compute/native/*.so
-	$(PIP) --editable .
-	@touch $@
-
-.venv/dev-installed: .venv/installed
-	$(PIP) --editable '.[dev]'
-	@touch $@
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.$(EXTRAS)'
+	@touch .venv/installed $@

@@ -27,12 +27,12 @@ from PIL import Image
 
 from tandem_encoder.media.reader import read_frames, survey
 from tandem_encoder.media.types import FrameOptions, MediaFile, MediaLimits
+from tandem_encoder.planning import FRAMES_PER_BATCH
 
 SIZE = (1280, 720)
 RATE = 30
 SECONDS = 60
 FRAMES = 30
-BATCH = 16  # As the encoder reads them.
 
 Pictures = Iterator[tuple[int, Image.Image]]  # Each with its number in the clip.
 
@@ -96,8 +96,8 @@ def repeat_clip(clip: Path, path: Path, times: int) -> None:
 def sample(path: Path, options: FrameOptions) -> Pictures:
     file = MediaFile(path)
     plan = survey(file, "video", options, MediaLimits())
-    for first in range(0, len(plan.frames), BATCH):
-        batch = plan.frames[first : first + BATCH]
+    for first in range(0, len(plan.frames), FRAMES_PER_BATCH):
+        batch = plan.frames[first : first + FRAMES_PER_BATCH]
         numbers = (frame.key for frame in batch)
         yield from zip(numbers, read_frames(file, plan, batch, (0, 0, 0)), strict=True)
 

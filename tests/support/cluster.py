@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -175,7 +176,7 @@ class Tiers:
         return self
 
     def __exit__(self, *_):
-        for tier in self._started:
-            tier.stop()
+        with ThreadPoolExecutor(8) as threads:
+            list(threads.map(Tier.stop, self._started))
         for tier in self._started:
             assert "Traceback" not in tier.log.read_text(), tier.log.read_text()

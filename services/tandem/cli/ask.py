@@ -59,6 +59,8 @@ def ask(prompt: str, files: tuple[Path, ...], **settings: Any) -> None:
         parts.add(text=as_text(prompt))
 
         address = settings["server"] or stack.enter_context(_own_server(settings))
+        if files and settings["detail"] != "low" and not settings["num_frames"]:
+            log.info("Looking at the media. On a CPU, --detail low or --num-frames 4 is quicker")
         with closing(chat_call.chat(address, completion, by_digest)) as responses:
             _show(responses, files)
 
@@ -81,7 +83,6 @@ def _own_server(settings: dict[str, Any]) -> Iterator[str]:
     own = {"host": launcher.LOOPBACK, "port": port, "grpc_port": grpc_port, "log_level": "warning"}
     log.info("Loading %s", settings["model"])
     with local_tiers(settings["model"], settings | own) as tiers:
-        log.info("Asking")
         yield tiers.grpc_address
 
 
