@@ -44,10 +44,8 @@ class PromptBuilder:
         contents = [_content(message, turn, upcoming) for turn, message in enumerate(messages)]
         placed = [part for content in contents for part in content if isinstance(part, Layout)]
         rendered = self._template.render(
-            [
-                {"role": _ROLES[message.role], "content": self._for_template(content)}
-                for message, content in zip(messages, contents, strict=True)
-            ]
+            (_ROLES[message.role], [self._template_part(part) for part in content])
+            for message, content in zip(messages, contents, strict=True)
         )
         for marker in {layout.slot.marker for layout in placed} - {""}:
             rendered = rendered.replace(marker, MEDIA_MARK)
@@ -61,13 +59,6 @@ class PromptBuilder:
             pieces += [s.span if s.HasField("span") else s.text for s in layout.segments]
             pieces.append(following)
         return list(self._tokenised(pieces))
-
-    def _for_template(self, content: list[str | Layout]) -> str | list[Json]:
-        parts = [self._template_part(part) for part in content]
-        # Every template takes a plain string, while some cannot take a list of texts.
-        if all(part["type"] == "text" for part in parts):
-            return "".join(part["text"] for part in parts)
-        return parts
 
     def _template_part(self, part: str | Layout) -> Json:
         if isinstance(part, str):

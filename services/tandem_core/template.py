@@ -1,6 +1,6 @@
 """A checkpoint's chat template, run in a sandbox."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import NoReturn
 
 import jinja2
@@ -8,6 +8,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tandem_core.checkpoint import Checkpoint, Json
 from tandem_core.errors import InvalidRequest, StartupError
+
+_PROBE = "Is this shown?"
 
 
 class ChatTemplate:
@@ -36,8 +38,28 @@ class ChatTemplate:
             )
         except jinja2.TemplateSyntaxError as error:
             raise StartupError(f"The model's chat template is broken: {error}") from error
+        # Given the form of content that it was not written for, a template drops it or quotes it.
+        self._takes_strings = self._shows(_PROBE)
+        if not self._takes_strings and not self._shows([{"type": "text", "text": _PROBE}]):
+            raise StartupError("The model's chat template leaves out the text of a message.")
 
-    def render(self, messages: Sequence[Json]) -> str:
+    def render(self, turns: Iterable[tuple[str, list[Json]]]) -> str:
+        """Each turn is a role and its content parts."""
+        return self._render([{"role": role, "content": self._form(parts)} for role, parts in turns])
+
+    def _form(self, parts: list[Json]) -> str | list[Json]:
+        if any(part["type"] != "text" for part in parts):
+            return parts
+        text = "".join(part["text"] for part in parts)
+        return text if self._takes_strings else [{"type": "text", "text": text}]
+
+    def _shows(self, content: str | list[Json]) -> bool:
+        try:
+            return _PROBE in self._render([{"role": "user", "content": content}])
+        except (jinja2.TemplateError, TypeError, InvalidRequest):
+            return False
+
+    def _render(self, messages: list[Json]) -> str:
         return self._template.render(messages=messages, add_generation_prompt=True)
 
 
