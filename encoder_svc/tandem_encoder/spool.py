@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import itertools
+import shutil
 from collections import OrderedDict
 from collections.abc import AsyncIterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,6 +16,8 @@ from tandem_core.v1.media_pb2 import Source
 _Key = tuple[bytes, bytes, int]  # Namespace, digest, size.
 # What even a tiny file takes of a disk. It also bounds the number of files.
 _LEAST_BYTES = 64 << 10
+# Files that are merely kept give way before the disk fills, however large the capacity.
+_SPARE_DISK_BYTES = 256 << 20
 
 
 @dataclass(slots=True, eq=False)
@@ -30,6 +33,7 @@ class Spool:
 
     def __init__(self, folder: Path, capacity: int) -> None:
         self.used = 0
+        self._folder = folder
         self._capacity = capacity
         self._paths = (folder / str(number) for number in itertools.count())
         self._kept: OrderedDict[_Key, SpooledFile] = OrderedDict()  # Least recently used first.
@@ -43,6 +47,9 @@ class Spool:
                 f"The media is {total:,} bytes in all, over the limit of {self._capacity:,}. "
                 "Send less at once, or raise --spool-gb."
             )
+        for key in keys:
+            if key in self._kept and not self._kept[key].path.exists():
+                self._forget(self._kept[key])
         known = {key: self._kept[key] for key in keys if key in self._kept}
         with self.pin(list(known.values())):
             fresh = {key: SpooledFile(key, next(self._paths)) for key in set(keys) - set(known)}
@@ -89,18 +96,29 @@ class Spool:
         self._kept.setdefault(file.key, file)
 
     def _claim(self, size: int) -> None:
-        unpinned = (file for file in self._kept.values() if not file.pins)
-        excess, evicted = self.used + size - self._capacity, []
-        while excess > 0:
-            if (file := next(unpinned, None)) is None:
-                raise Overloaded(
-                    "The encoder's spool is full of other requests' media.", retry_after_s=5
-                )
-            excess -= _cost(file.key)
-            evicted.append(file)
+        # A cleaner of temporary files may have taken the folder.
+        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        over_capacity = self.used + size - self._capacity
+        over_disk = size + _SPARE_DISK_BYTES - shutil.disk_usage(self._folder).free if size else 0
+        freed, evicted = 0, []
+        for file in self._kept.values():
+            if freed >= max(over_capacity, over_disk):
+                break
+            if not file.pins:
+                freed += _cost(file.key)
+                evicted.append(file)
+        if freed < over_capacity:
+            raise Overloaded(
+                "The encoder's spool is full of other requests' media.", retry_after_s=5
+            )
         for file in evicted:
-            self._delete(self._kept.pop(file.key))
+            self._forget(file)
         self.used += size
+
+    def _forget(self, file: SpooledFile) -> None:
+        del self._kept[file.key]
+        if not file.pins:
+            self._delete(file)
 
     def _delete(self, file: SpooledFile) -> None:
         file.path.unlink(missing_ok=True)

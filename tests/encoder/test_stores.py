@@ -1,6 +1,8 @@
 """The two things that an encoder keeps, and their bounds."""
 
 import asyncio
+import shutil
+from types import SimpleNamespace
 
 import pytest
 
@@ -43,6 +45,20 @@ def test_the_spool_evicts_the_least_recently_used_to_stay_within_its_bytes(tmp_p
     spool = Spool(tmp_path, 2 * MB)
     assert [was_kept(spool, data) for data in (A, B, A, C, A, B)] == [0, 0, 1, 0, 1, 0]
     assert sum(file.stat().st_size for file in tmp_path.iterdir()) == spool.used == 2 * MB
+
+
+def test_kept_files_give_way_on_a_disk_smaller_than_the_capacity(tmp_path, monkeypatch):
+    spool, disk = Spool(tmp_path, 99 * MB), (256 << 20) + 2 * MB
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=disk - spool.used))
+    assert [was_kept(spool, data) for data in (A, B, C, B, A)] == [0, 0, 0, 1, 0]
+    assert spool.used == 2 * MB
+
+
+def test_a_source_that_a_cleaner_removed_is_uploaded_again(tmp_path):
+    spool = Spool(tmp_path / "spool", 9 * MB)
+    was_kept(spool, A)
+    shutil.rmtree(tmp_path / "spool")
+    assert ([was_kept(spool, A), was_kept(spool, A)], spool.used) == ([0, 1], MB)
 
 
 def test_a_source_is_not_found_from_another_namespace(tmp_path):
