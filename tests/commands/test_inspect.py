@@ -19,10 +19,10 @@ def inspect(tiny, tmp_path):
     (tmp_path / "photo.png").write_bytes(encoded(scene(), "PNG"))
     (tmp_path / "clip.mp4").write_bytes(film(40))
 
-    def run(*arguments):
+    def run(*arguments, **options):
         command = [*TANDEM, "inspect", f"--model={model}", *arguments]
         return subprocess.run(
-            command, capture_output=True, text=True, timeout=PATIENCE_S, cwd=tmp_path
+            command, capture_output=True, text=True, timeout=PATIENCE_S, cwd=tmp_path, **options
         )
 
     return run
@@ -84,6 +84,12 @@ def test_the_table_and_the_sheet_go_on_past_bad_files(inspect, tmp_path):
     assert times.split()[:3] == ["at", "0.00,", "0.50,"]
     shown = Image.open(tmp_path / "sheet.png").crop((8, 30, 488, 390))
     assert distance(shown, scene().resize((480, 360))) < 4
+
+
+def test_it_reads_a_pipe(inspect, tmp_path):
+    with subprocess.Popen(["cat", tmp_path / "clip.mp4"], stdout=subprocess.PIPE) as cat:
+        [report] = reports(inspect("/dev/stdin", "--json", stdin=cat.stdout))
+    assert (report["file"], report["duration_s"]) == ("/dev/stdin", 4)
 
 
 def test_a_limit_is_adjustable_and_named_with_its_flag(inspect):

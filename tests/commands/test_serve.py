@@ -143,6 +143,14 @@ def test_ask_starts_the_tiers_and_prints_the_answer_alone_on_stdout(server, tiny
     assert "Stopped at 9 tokens" in result.stderr
 
 
+@pytest.mark.parametrize(
+    ("flag", "words"), [("--model=other", "'other' is not served"), ("--dtype=float32", "--dtype")]
+)
+def test_ask_does_not_ignore_flags_that_a_running_server_cannot_honour(server, flag, words):
+    result = run("ask", "Hi", "--server", server.tiers[0].address, flag)
+    assert result.returncode and words in result.stderr
+
+
 def test_ask_names_a_bad_file_and_a_server_that_is_not_there(server, tmp_path):
     (tmp_path / "empty.png").touch()
     bad_file = run("ask", "Hi", "empty.png", "--server", server.tiers[0].address, cwd=tmp_path)

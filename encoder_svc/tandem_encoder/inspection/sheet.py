@@ -33,8 +33,8 @@ class Picture:
 
 class ContactSheet:
     def __init__(self, path: Path) -> None:
-        if Image.registered_extensions().get(path.suffix.lower()) not in ("PNG", "JPEG", "WEBP"):
-            raise StartupError(f"--sheet must end in .png, .jpg or .webp, and {path} does not.")
+        if path.suffix.lower() != ".png":  # Other formats limit the height.
+            raise StartupError(f"--sheet must end in .png, and {path} does not.")
         self._path = path
         self._sections: list[tuple[str, Sequence[Picture]]] = []
 

@@ -1,20 +1,19 @@
 """`tandem ask`: one answer, streamed to standard output."""
 
 import logging
-import shutil
 import sys
-import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from tandem import chat_call, launcher, process
 from tandem.cli import flags
 from tandem.cli.flags import Flag
-from tandem.cli.media import as_text, options_by_kind
+from tandem.cli.media import as_text, options_by_kind, rereadable
 from tandem.cli.serve import local_tiers
 from tandem_core.errors import naming
 from tandem_core.v1 import gateway_pb2 as pb
@@ -29,6 +28,7 @@ _ASKING = (
     Flag("temperature", float, 0, "0 is greedy."),
     Flag("seed", flags.SEED, None, "Makes sampling repeatable."),
 )
+_OWN_SERVER = (*flags.COMPUTE, *flags.MEDIA_LIMITS)
 
 log = logging.getLogger(__name__)
 
@@ -36,11 +36,12 @@ log = logging.getLogger(__name__)
 @click.command()
 @click.argument("prompt")
 @click.argument("files", nargs=-1, type=click.Path(exists=True, dir_okay=False, path_type=Path))
-@flags.taking(_ASKING, flags.MEDIA_OPTIONS, flags.COMPUTE)
+@flags.taking(_ASKING, flags.MEDIA_OPTIONS, _OWN_SERVER)
 def ask(prompt: str, files: tuple[Path, ...], **settings: Any) -> None:
     """Ask about images and videos. Token counts and times go to standard error."""
     process.set_up_logging("tandem", "info")
     completion = pb.Completion(
+        model=_model_on_server(settings) if settings["server"] else "",
         sampling=Sampling(**{key: settings[key] for key in ("max_tokens", "temperature", "seed")}),
         max_media_tokens=settings["max_media_tokens"],
         **options_by_kind(settings),
@@ -51,7 +52,7 @@ def ask(prompt: str, files: tuple[Path, ...], **settings: Any) -> None:
     with ExitStack() as stack:
         by_digest = {}
         for file in files:
-            path = stack.enter_context(_rereadable(file))
+            path = stack.enter_context(rereadable(file))
             with naming(as_text(file)):
                 source = chat_call.source_of(path)
             by_digest[source.digest] = path
@@ -59,22 +60,21 @@ def ask(prompt: str, files: tuple[Path, ...], **settings: Any) -> None:
         parts.add(text=as_text(prompt))
 
         address = settings["server"] or stack.enter_context(_own_server(settings))
-        if files and settings["detail"] != "low" and not settings["num_frames"]:
+        is_economical = settings["detail"] == "low" or settings["num_frames"]
+        if files and not (is_economical or settings["server"]):
             log.info("Looking at the media. On a CPU, --detail low or --num-frames 4 is quicker")
         with closing(chat_call.chat(address, completion, by_digest)) as responses:
             _show(responses, files)
 
 
-@contextmanager
-def _rereadable(file: Path) -> Iterator[Path]:
-    """A file is read twice, for its digest and to upload it, which a pipe does not allow."""
-    if file.is_file():
-        yield file
-        return
-    with file.open("rb") as pipe, tempfile.NamedTemporaryFile() as copy:
-        shutil.copyfileobj(pipe, copy)
-        copy.flush()
-        yield Path(copy.name)
+def _model_on_server(settings: dict[str, Any]) -> str:
+    """Refuses flags that a running server could only ignore. Empty means whichever it has."""
+    source_of = click.get_current_context().get_parameter_source
+    typed = {key for key in settings if source_of(key) is ParameterSource.COMMANDLINE}
+    for flag in _OWN_SERVER:
+        if flag.key in typed:
+            raise click.UsageError(f"--{flag.name} is the server's to set, so not with --server.")
+    return as_text(settings["model"]) if "model" in typed else ""
 
 
 @contextmanager

@@ -12,7 +12,7 @@ import click
 from tandem import process
 from tandem.cli import flags
 from tandem.cli.flags import Flag
-from tandem.cli.media import as_text, options_by_kind
+from tandem.cli.media import as_text, options_by_kind, rereadable
 from tandem_core.checkpoint import Checkpoint, Json
 from tandem_core.errors import TandemError
 from tandem_core.v1.encoder_pb2 import OfferedItem
@@ -92,7 +92,8 @@ def _inspector(workers: "Workers", settings: dict[str, Any]) -> "Inspector":
 async def _report(inspector: "Inspector", file: Path) -> Json:
     name = as_text(file)
     try:
-        return {"file": name} | await inspector.inspect(file, name)
+        with rereadable(file) as path:
+            return {"file": name} | await inspector.inspect(path, name)
     except TandemError as error:
         return {"file": name, "error": str(error).removeprefix(f"{name}: ")}
 

@@ -1,7 +1,10 @@
 """What `ask` and `inspect` share: files, and the flags that say how to sample them."""
 
 import os
-from collections.abc import Mapping
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +20,21 @@ def options_by_kind(given: Mapping[str, Any]) -> dict[str, Any]:
         by_kind[field] = media_options.only_for(kind, options)
         media_options.check(by_kind[field], kind)
     return by_kind
+
+
+@contextmanager
+def rereadable(file: Path) -> Iterator[Path]:
+    """A path that can be read twice, and by another process, as a pipe or /dev/stdin cannot."""
+    is_pipe = False
+    with suppress(OSError):  # Whoever opens the file reports that.
+        is_pipe = file.is_fifo()
+    if not is_pipe:
+        yield Path(os.path.realpath(file))
+        return
+    with file.open("rb") as pipe, tempfile.NamedTemporaryFile() as copy:
+        shutil.copyfileobj(pipe, copy)
+        copy.flush()
+        yield Path(copy.name)
 
 
 def as_text(argument: str | Path) -> str:
