@@ -1,31 +1,47 @@
 """Reading data: URLs. Their media type is not trusted: the bytes say what a file is."""
 
 import base64
+import io
 from urllib.parse import unquote, unquote_to_bytes
 
 from tandem_core.errors import InvalidRequest
 
 _TO_STANDARD = str.maketrans("-_", "+/", " \t\r\n")
+# A little at a time: each step on a whole video would copy it, and hold the GIL meanwhile.
+_SLICE = 1 << 20
 
 
 def decode(url: str) -> list[bytes]:
     """One file, or a video's frames where commas part several."""
-    header, comma, payload = url.partition(",")
-    if header[:5].lower() != "data:" or not comma:
+    start = url.find(",") + 1
+    if url[:5].lower() != "data:" or not start:
         raise InvalidRequest(
             "This server does not fetch URLs or read paths. Send the file's bytes as "
             "data:<type>;base64,<bytes>."
         )
-    if not payload.isascii():
+    if not url.isascii():
         raise InvalidRequest("The data: URL has characters that are not ASCII.")
-    if not header.lower().endswith(";base64"):
-        return [unquote_to_bytes(payload)]
-    return [_from_base64(piece) for piece in unquote(payload).split(",")]
-
-
-def _from_base64(text: str) -> bytes:
-    digits = text.translate(_TO_STANDARD).rstrip("=")
+    if not url[:start].lower().endswith(";base64,"):
+        return [unquote_to_bytes(url[start:])]
+    if "%" in url:
+        url, start = unquote(url[start:]), 0
+    files = []
     try:
-        return base64.b64decode(digits + "=" * (-len(digits) % 4), validate=True)
+        while (end := url.find(",", start)) >= 0:
+            files.append(_from_base64(url, start, end))
+            start = end + 1
+        return [*files, _from_base64(url, start, len(url))]
     except ValueError as error:
         raise InvalidRequest(f"The data: URL is not valid base64 ({error}).") from None
+
+
+def _from_base64(text: str, start: int, end: int) -> bytes:
+    file, digits = io.BytesIO(), ""
+    for at in range(start, end, _SLICE):
+        digits += text[at : min(end, at + _SLICE)].translate(_TO_STANDARD)
+        whole = len(digits.rstrip("=")) // 4 * 4
+        file.write(base64.b64decode(digits[:whole], validate=True))
+        digits = digits[whole:]
+    digits = digits.rstrip("=")
+    file.write(base64.b64decode(digits + "=" * (-len(digits) % 4), validate=True))
+    return file.getvalue()

@@ -37,7 +37,7 @@ def completion_of(body: schema.ChatBody) -> pb.Completion:
             if isinstance(part, schema.TextPart):
                 parts.add(text=part.text)
             else:
-                parts.add(media=_media(part, f"messages[{turn}].content[{place}]"))
+                _fill(parts.add().media, part, f"messages[{turn}].content[{place}]")
     return completion
 
 
@@ -105,18 +105,18 @@ def _one_of(body: schema.ChatBody, *synonyms: str) -> int | None:
     return next(iter(given.values()), None)
 
 
-def _media(part: schema.ImagePart | schema.VideoPart, name: str) -> pb.Media:
+def _fill(media: pb.Media, part: schema.ImagePart | schema.VideoPart, name: str) -> None:
+    """In place, since handing a message to its parent copies it."""
     given = part.image_url if isinstance(part, schema.ImagePart) else part.video_url
-    is_image = isinstance(given, schema.ImageUrl)
     with naming(name):
         files = data_urls.decode(given.url)
-    return pb.Media(
-        name=name,
-        kind=media_pb2.MEDIA_KIND_IMAGE if is_image else media_pb2.MEDIA_KIND_VIDEO,
-        data=b"".join(files),
-        frame_sizes=[len(file) for file in files] if len(files) > 1 else [],
-        options=_options(given),
-    )
+    is_image = isinstance(given, schema.ImageUrl)
+    media.name = name
+    media.kind = media_pb2.MEDIA_KIND_IMAGE if is_image else media_pb2.MEDIA_KIND_VIDEO
+    media.options.CopyFrom(_options(given))
+    media.data = b"".join(files)
+    if len(files) > 1:
+        media.frame_sizes.extend(map(len, files))
 
 
 def _options(given: BaseModel) -> media_pb2.MediaOptions:
