@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tandem_core import media_options
-from tandem_core.errors import InvalidRequest, naming
+from tandem_core.errors import ContextLengthExceeded, InvalidRequest, naming
 from tandem_core.v1 import layout_pb2, media_pb2
 from tandem_core.v1.encoder_pb2 import OfferedItem
 from tandem_encoder.families.base import Arrangement, Family, Unit
@@ -25,6 +25,7 @@ from tandem_encoder.views import Pixels, View, render
 
 FRAMES_PER_BATCH = 8  # For one call to a worker, which bounds its memory and its time.
 
+_HOPELESS_CONTEXTS = 4
 _WHITE = (255, 255, 255)
 _KINDS: dict[int, Kind] = {media_pb2.MEDIA_KIND_IMAGE: "image", media_pb2.MEDIA_KIND_VIDEO: "video"}
 _SAMPLINGS: dict[int, Sampling] = {
@@ -65,7 +66,10 @@ class Planner:
         self._limits = limits
 
     async def plan(
-        self, items: Sequence[tuple[OfferedItem, Path]], max_media_tokens: int | None
+        self,
+        items: Sequence[tuple[OfferedItem, Path]],
+        max_media_tokens: int | None,
+        max_model_len: int | None = None,
     ) -> list[PlannedItem]:
         surveyed, ladders = [], []
         for item, path in items:
@@ -74,6 +78,7 @@ class Planner:
                 survey = await self._survey(item, file)
                 ladders.append(list(self._family.arrangements(survey, _options_of(item, survey))))
                 surveyed.append((item, file, survey))
+            _refuse_hopeless(ladders, max_model_len)
         chosen = _fit(ladders, max_media_tokens)
         return [PlannedItem(*found, best) for found, best in zip(surveyed, chosen, strict=True)]
 
@@ -127,6 +132,17 @@ class Planner:
 
 def _options_of(item: OfferedItem, survey: Survey) -> media_pb2.MediaOptions:
     return item.video_options if survey.kind == "video" else item.image_options
+
+
+def _refuse_hopeless(ladders: list[list[Arrangement]], context: int | None) -> None:
+    """A nearer miss is left to the gateway, which can give the text's numbers too."""
+    least = sum(ladder[-1].rows for ladder in ladders)
+    if context and least > _HOPELESS_CONTEXTS * context:
+        raise ContextLengthExceeded(
+            f"The media has at least {least} tokens, but the context holds {context} "
+            "(--max-model-len). Send fewer items, or fewer frames (num_frames).",
+            param="messages",
+        )
 
 
 def _fit(ladders: list[list[Arrangement]], limit: int | None) -> list[Arrangement]:

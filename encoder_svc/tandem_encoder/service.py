@@ -122,8 +122,8 @@ class EncoderService:
             with naming(item.name):
                 await self._spool.fill(file, uploads.read_chunks(context, item.source))
         limit = offer.max_media_tokens if offer.HasField("max_media_tokens") else None
-        paths = [file.path for file in files]
-        return await self._planner.plan(list(zip(offer.items, paths, strict=True)), limit)
+        items = [(item, file.path) for item, file in zip(offer.items, files, strict=True)]
+        return await self._planner.plan(items, limit, offer.max_model_len or None)
 
     @contextmanager
     def _leased(self, request_id: str, keys: Sequence[Key]) -> Iterator[list[Recipe]]:

@@ -59,6 +59,7 @@ class Chat:
         media = await offer_media(completion, self._media_defaults, request_id, ask_client)
         request.namespace = media.offer.namespace
         limit = (await self._tiers.describe_decoder()).max_model_len
+        media.offer.max_model_len = limit
         budget.refuse_hopeless_text(completion.messages, self._tokenizer.longest_token, limit)
 
         async with AsyncExitStack() as stack:

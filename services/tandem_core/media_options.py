@@ -78,8 +78,8 @@ def _what_is_wanted_instead(name: str, value: float) -> str | None:
     match name:
         case "num_frames" if value < 1 and value != -1:
             return "1 or more, or -1 for every frame"
-        case "fps" if not 0 < value < math.inf:
-            return "above 0"
+        case "fps" if not 1e-6 <= value < math.inf and value != -1:
+            return "0.000001 or more, or -1 for every frame"
         case "start_s" | "end_s" if not 0 <= value < math.inf:
             return "0 or more"
         case "detail" if value not in pb.Detail.values():

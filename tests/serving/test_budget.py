@@ -40,6 +40,12 @@ def test_other_ways_not_to_fit_are_refused_too(cramped, text, fields, words):
     assert words in error["message"] and "holds 400" in error["message"]
 
 
+def test_media_far_past_the_context_is_refused_before_it_is_all_read(cramped):
+    error = cramped.refusal(user(*[video(clip(), num_frames=-1)] * 6, image(b"never read")))
+    assert error["code"] == "context_length_exceeded"
+    assert "at least 1920 tokens" in error["message"] and "holds 400" in error["message"]
+
+
 def test_media_past_the_decoders_embedding_budget_is_refused_at_once(cramped):
     before = cramped.encoder_state().encoded_units
     pictures = [image(scene(seed), max_dynamic_patch=9) for seed in (22, 23)]

@@ -1,7 +1,7 @@
 import openai
 import pytest
 
-from tests.media.drawing import encoded
+from tests.media.drawing import encoded, film
 from tests.support.messages import assistant, clip, data_url, image, scene, user, video
 from tests.support.tiny_model import IMAGE_TOKEN, SPECIAL_TOKENS
 
@@ -64,10 +64,11 @@ def test_any_spelling_of_a_data_url_gives_the_same_answer(server, url):
     assert server.ask(user(url_part(url))).tokens == server.ask(user(image(PNG))).tokens
 
 
-def test_frames_that_the_user_sampled_are_a_video(server):
+@pytest.mark.parametrize(("fps", "times"), [(0.5, [0, 2, 4]), (-1, [0, 0.5, 1])])
+def test_frames_that_the_user_sampled_are_a_video(server, fps, times):
     frames = [data_url(encoded(scene(n), "JPEG")).partition(",")[2] for n in range(3)]
-    part = url_part({"url": "data:video/jpeg;base64," + ",".join(frames), "fps": 0.5}, "video_url")
-    assert server.ask(user(part))["media"][0]["timestamps_s"] == [0, 2, 4]
+    part = url_part({"url": "data:video/jpeg;base64," + ",".join(frames), "fps": fps}, "video_url")
+    assert server.ask(user(part))["media"][0]["timestamps_s"] == times
 
 
 @pytest.mark.parametrize(
@@ -105,6 +106,8 @@ def test_text_that_spells_special_tokens_stays_text(server):
         ({}, {"mm_processor_kwargs": {"videos_kwargs": {"num_frames": 1}}}, 1),
         ({}, {"media_io_kwargs": {"video": {"num_frames": 5, "fps": 1}}}, 2),
         ({"fps": 2}, {"media_io_kwargs": {"video": {"num_frames": 1}}}, 4),
+        ({}, {"media_io_kwargs": {"video": {"num_frames": 5, "fps": -1}}}, 5),
+        ({"fps": -1, "end_s": 0.7}, {}, 7),
         ({"max_frames": 2}, {}, 2),
         ({"sampling": "keyframes", "end_s": 0.1}, {}, 1),
     ],
@@ -141,6 +144,7 @@ def test_fields_that_ask_for_nothing_are_accepted(server):
         ({"stop": [""]}, "stop takes"),
         ({"max_media_tokens": 0}, "max_media_tokens must be 1 or more"),
         ({"media_io_kwargs": {"video": {"num_frames": 0}}}, "num_frames must be 1 or more"),
+        ({"media_io_kwargs": {"video": {"fps": 1e-15}}}, "fps must be 0.000001 or more"),
         ({"messages": []}, "messages is empty"),
         ({"messages": [{"role": "tool", "content": "A"}]}, "messages[0] has the role 'tool'"),
         ({"messages": [user({"type": "input_audio"})]}, "messages[0].content[0]"),
@@ -180,8 +184,18 @@ def test_a_malformed_body_is_a_400(server, body, words):
         (image(encoded(scene(63), "JPEG")[:2000]), "truncated"),
         (image(clip()), "is a video"),
         (video(clip()[:3000]), "truncated"),
+        (video(encoded(scene(), "JPEG") * 9), "bare MJPEG"),
+        (video(film(3, options={"x264-params": "colormatrix=YCgCo"})), "colour matrix 8"),
     ],
-    ids=["empty", "a web page", "half a photo", "a video as an image", "half a video"],
+    ids=[
+        "empty",
+        "a web page",
+        "half a photo",
+        "a video as an image",
+        "half a video",
+        "MJPEG",
+        "YCgCo",
+    ],
 )
 def test_a_bad_file_is_named_and_the_next_request_is_unharmed(server, part, words):
     error = server.refusal(user(image(PNG), "and", part), stream=True)

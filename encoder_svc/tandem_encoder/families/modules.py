@@ -1,5 +1,6 @@
 """Fills transformers' vision modules with weights, and puts their heavy parts on our kernels."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,6 +13,8 @@ from tandem_compute.ops import Activation, Batch, Extent, LayerCache, Linear, Op
 from tandem_compute.weights import Weights
 from tandem_core.contract import BLOCK_TOKENS
 
+log = logging.getLogger(__name__)
+
 
 class ModuleLoader:
     def __init__(self, weights: Weights, ops: Ops) -> None:
@@ -19,6 +22,8 @@ class ModuleLoader:
         # Matrix units outrun any vector kernel, and torch reaches them through oneDNN.
         has_matrix_units = torch.cpu.get_capabilities().get("amx_bf16", False)
         stays_in_bf16 = has_matrix_units and weights.dtype == torch.bfloat16
+        if stays_in_bf16:
+            log.info("The tower runs on torch instead, for this CPU's matrix units")
         self.activation_dtype = torch.bfloat16 if stays_in_bf16 else torch.float32
         self.uses_kernels = isinstance(ops, NativeOps) and not stays_in_bf16
 

@@ -28,12 +28,24 @@ _COMMON_MISTAKES = {
     "a playlist": rb"#EXTM3U|ffconcat",
     "sound with no video": rb"ID3|fLaC|RIFF....WAVE|\xff[\xf1\xf3\xf9\xfb]",
 }
+_MJPEG_SEARCH_BYTES = 16 << 20
 _MATROSKA_MAGIC = b"\x1a\x45\xdf\xa3"
 _ESSENTIAL_BOXES = (b"mdat", b"moov", b"moof", b"meta")
 
 
 def image_format(stream: BinaryIO) -> str | None:
     return _first_match(_IMAGE_SIGNATURES, stream)
+
+
+def refuse_bare_mjpeg(stream: BinaryIO) -> None:
+    """It would pass for its first frame. Photos append JPEGs too, but few, and list them (MPF)."""
+    stream.seek(0)
+    start = stream.read(_MJPEG_SEARCH_BYTES)
+    if start.count(b"\xff\xd9\xff\xd8\xff") >= 3 and b"MPF\0" not in start:
+        raise InvalidMedia(
+            "The file is a bare MJPEG stream, which has no frame times. Put it in a container, "
+            "such as AVI or MKV."
+        )
 
 
 def unreadable(stream: BinaryIO) -> InvalidMedia:

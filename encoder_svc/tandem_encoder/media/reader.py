@@ -28,10 +28,12 @@ def survey(
     try:
         with file.path.open("rb") as stream:
             formats.check_complete(stream)
-            is_image = formats.image_format(stream) is not None
+            image_format = formats.image_format(stream)
+            if image_format == "JPEG" and kind != "image":
+                formats.refuse_bare_mjpeg(stream)
     except OSError as error:
         raise InvalidMedia(f"The file cannot be read: {error.strerror}.") from error
-    if is_image:
+    if image_format:
         return stills.survey_image_file(file, kind, options, limits)
     if kind == "image":
         raise video.refuse_as_image(file.path)

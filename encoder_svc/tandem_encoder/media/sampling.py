@@ -32,7 +32,8 @@ def _uniform(window: Window, options: FrameOptions, limits: MediaLimits) -> Indi
         every = options.num_frames == EVERY_FRAME
         offers.append(window.frames if every else window.evenly(options.num_frames))
     if options.fps is not None:
-        offers.append(_on_grid(window, options.fps))
+        every = options.fps == EVERY_FRAME
+        offers.append(window.frames if every else _on_grid(window, options.fps))
     ceiling = options.max_frames
     if not offers:
         grid = _on_grid(window, DEFAULT_FPS)

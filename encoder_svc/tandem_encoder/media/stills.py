@@ -58,7 +58,8 @@ def read_stills(
 
 def _as_sampled_frames(file: MediaFile, still: Survey, count: int, options: FrameOptions) -> Survey:
     """Here `fps` says how far apart the frames are, and drops none of them."""
-    timeline = Timeline.of_delays([1 / (options.fps or DEFAULT_FPS)] * count)
+    fps = options.fps if options.fps and options.fps != EVERY_FRAME else DEFAULT_FPS
+    timeline = Timeline.of_delays([1 / fps] * count)
     options = replace(options, fps=None, num_frames=options.num_frames or EVERY_FRAME)
     return _as_video(file, still, timeline, options)
 

@@ -22,7 +22,7 @@ class MediaFile:
 @dataclass(frozen=True, slots=True)
 class FrameOptions:
     num_frames: int | None = None  # -1 is every frame.
-    fps: float | None = None
+    fps: float | None = None  # So is -1 here.
     max_frames: int | None = None
     start_s: float | None = None
     end_s: float | None = None

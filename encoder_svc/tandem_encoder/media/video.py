@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 import av
 import numpy as np
@@ -51,10 +52,9 @@ def survey_video(path: Path, options: FrameOptions, limits: MediaLimits) -> Surv
         return tuple(Frame(n, index.timeline.time_s(n), index.route(n)) for n in numbers.tolist())
 
     def look(numbers: Indices) -> Iterator[Image.Image]:
-        scaler = VideoReformatter()
+        scaler, small = VideoReformatter(), {"width": CELLS[0], "height": CELLS[1]}
         for picture in decode_frames(path, frames_at(numbers)):
-            small = scaler.reformat(picture, *CELLS, "rgb24", interpolation="AREA", threads=1)
-            yield Image.fromarray(small.to_ndarray())
+            yield _converted(picture, scaler, format="rgb24", interpolation="AREA", **small)
 
     frames = frames_at(choose_frames(index.timeline, options, limits, look))
     width, height = turned_size(square_size, _turn_of(shape))
@@ -82,14 +82,23 @@ def _as_image(frame: av.VideoFrame, converter: VideoReformatter) -> Image.Image:
     has_alpha = any(component.is_alpha for component in frame.format.components)
     # Taken as it is, white in HDR10 is mid grey. HLG is made to be watchable unconverted.
     hdr10 = (frame.color_trc, frame.color_primaries) == (ColorTrc.SMPTE2084, ColorPrimaries.BT2020)
-    converted = converter.reformat(
+    return _converted(
         frame,
+        converter,
         format="rgba" if has_alpha else "rgb24",
         dst_color_trc=ColorTrc.BT709 if hdr10 else None,
         dst_color_primaries=ColorPrimaries.BT709 if hdr10 else None,
-        threads=1,
     )
-    return Image.fromarray(converted.to_ndarray())
+
+
+def _converted(frame: av.VideoFrame, converter: VideoReformatter, **target: Any) -> Image.Image:
+    try:
+        return Image.fromarray(converter.reformat(frame, threads=1, **target).to_ndarray())
+    except av.FFmpegError as error:
+        raise InvalidMedia(
+            f"The video's colours ({frame.format.name}, colour matrix {frame.colorspace}) cannot "
+            "be converted to RGB. Encode it again with BT.709 colours."
+        ) from error
 
 
 def _turn_of(shape: VideoShape) -> Turn:

@@ -105,11 +105,14 @@ class Offer(_message.Message):
     NAMESPACE_FIELD_NUMBER: _builtins.int
     ITEMS_FIELD_NUMBER: _builtins.int
     MAX_MEDIA_TOKENS_FIELD_NUMBER: _builtins.int
+    MAX_MODEL_LEN_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     namespace: _builtins.bytes
     """Scopes every digest, handle and block hash. Nothing is shared between namespaces."""
     max_media_tokens: _builtins.int
     """Lower the resolution until all items together have at most this many rows."""
+    max_model_len: _builtins.int
+    """The decoder's context, so that media far beyond it is refused before it is all laid out."""
     @_builtins.property
     def items(self) -> _containers.RepeatedCompositeFieldContainer[Global___OfferedItem]: ...
     def __init__(
@@ -119,14 +122,20 @@ class Offer(_message.Message):
         namespace: _builtins.bytes = ...,
         items: _abc.Iterable[Global___OfferedItem] | None = ...,
         max_media_tokens: _builtins.int | None = ...,
+        max_model_len: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_media_tokens", b"_max_media_tokens", "max_media_tokens", b"max_media_tokens"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_media_tokens", b"_max_media_tokens", "_max_model_len", b"_max_model_len", "max_media_tokens", b"max_media_tokens", "max_model_len", b"max_model_len"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_media_tokens", b"_max_media_tokens", "items", b"items", "max_media_tokens", b"max_media_tokens", "namespace", b"namespace", "request_id", b"request_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_media_tokens", b"_max_media_tokens", "_max_model_len", b"_max_model_len", "items", b"items", "max_media_tokens", b"max_media_tokens", "max_model_len", b"max_model_len", "namespace", b"namespace", "request_id", b"request_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_media_tokens: _TypeAlias = _typing.Literal["max_media_tokens"]  # noqa: Y015
     _WhichOneofArgType__max_media_tokens: _TypeAlias = _typing.Literal["_max_media_tokens", b"_max_media_tokens"]  # noqa: Y015
+    _WhichOneofReturnType__max_model_len: _TypeAlias = _typing.Literal["max_model_len"]  # noqa: Y015
+    _WhichOneofArgType__max_model_len: _TypeAlias = _typing.Literal["_max_model_len", b"_max_model_len"]  # noqa: Y015
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__max_media_tokens) -> _WhichOneofReturnType__max_media_tokens | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_model_len) -> _WhichOneofReturnType__max_model_len | None: ...
 
 Global___Offer: _TypeAlias = Offer  # noqa: Y015
 

@@ -210,7 +210,9 @@ class MediaOptions(_message.Message):
     num_frames: _builtins.int
     """The frame shown at the middle of each of this many equal stretches. -1 is every frame."""
     fps: _builtins.float
-    """Frames on a grid anchored at the video's start. With num_frames too, the fewer frames win."""
+    """Frames on a grid anchored at the video's start. -1 is every frame. With num_frames too, the
+    fewer frames win.
+    """
     max_frames: _builtins.int
     start_s: _builtins.float
     """The part of the video to sample, in seconds from its first frame."""
