@@ -45,7 +45,6 @@ INLINE vec load_cached(bool is_bf16, const void *cached, size_t at) {
 // sums[row] += a[row][i] * (the two vectors at `left` and `right`, i strides further on)
 INLINE void accumulate(int rows, bool is_bf16, vec sums[][2], const float *a, size_t a_stride,
                        const void *cached, size_t left, size_t right, size_t stride, int depth) {
-    _Pragma("GCC unroll 4")
     for (int i = 0; i < depth; i++, left += stride, right += stride) {
         vec first = load_cached(is_bf16, cached, left), second = load_cached(is_bf16, cached, right);
         UNROLLED for (int row = 0; row < rows; row++) {
