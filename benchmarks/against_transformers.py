@@ -123,8 +123,8 @@ class Transformers:
         assert output.shape[1] == prompt_tokens + tokens
         return Reply("", prompt_tokens, seconds, seconds)
 
-    def texts(self, prompts: list[str], tokens: int = TEXT_TOKENS) -> float:
-        return self.generate([user(prompt) for prompt in prompts], tokens).total_s
+    def texts(self, prompts: list[str]) -> float:
+        return self.generate([user(prompt) for prompt in prompts], TEXT_TOKENS).total_s
 
     def photo(self, jpeg: bytes, **options: Any) -> Reply:
         images = [[Image.open(io.BytesIO(jpeg))]]
@@ -148,11 +148,14 @@ def new_photo() -> bytes:
 
 
 def best_dtypes(model: Path) -> dict[str, Transformers]:
-    """For each kind of work, the precision in which transformers does a sample of it sooner."""
+    """For each kind of work, the precision in which transformers does it sooner.
+
+    A photo is tried as one tile: without bf16 instructions, all 13 take minutes.
+    """
     peers = [Transformers(model, dtype) for dtype in (torch.float32, torch.bfloat16)]
     samples = {
-        "text": lambda peer: peer.texts(stories(1), 64),
-        "texts": lambda peer: peer.texts(stories(8), 32),
+        "text": lambda peer: peer.texts(stories(1)),
+        "texts": lambda peer: peer.texts(stories(8)),
         "photo": lambda peer: peer.photo(new_photo(), do_image_splitting=False).total_s,
     }
     return {
