@@ -20,7 +20,7 @@ lint: .venv/dev-installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/lint-imports --no-cache
+	$(BIN)/lint-imports --no-cache --no-logo
 
 format: .venv/dev-installed
 	$(BIN)/ruff check --fix-only .
@@ -41,5 +41,5 @@ $(BIN)/pip:
 .venv/installed .venv/dev-installed: pyproject.toml constraints.txt $(KERNELS) | $(BIN)/pip
 	@echo "Installing Tandem into .venv and compiling its kernels. The first time takes minutes."
 	@rm -f services/tandem_compute/native/*.so
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.$(EXTRAS)'
+	@$(BIN)/pip install --quiet --constraint constraints.txt --editable '.$(EXTRAS)'
 	@touch .venv/installed $@

@@ -3,7 +3,8 @@
 import hashlib
 import json
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -135,11 +136,27 @@ def _download(model: str, weights: bool) -> Path:
         pass
     log.info("Downloading %s", model)
     try:
-        return Path(snapshot_download(model, allow_patterns=patterns))
+        with _progress_bars() as bars:
+            return Path(snapshot_download(model, allow_patterns=patterns, tqdm_class=bars))
     except Exception as error:  # The hub's client lets its HTTP library's errors through.
         raise StartupError(
             f"{model} is not a folder, and downloading it from the Hugging Face hub failed: {error}"
         ) from error
+
+
+@contextmanager
+def _progress_bars() -> Iterator[Any]:
+    """The hub's client leaves its bars open, and they would then tear the lines that follow."""
+    from huggingface_hub.utils.tqdm import tqdm
+
+    with ExitStack() as opened:
+
+        class Bar(tqdm):
+            def __init__(self, *args: Any, **kwargs: Any) -> None:
+                super().__init__(*args, **kwargs)  # type: ignore[no-untyped-call]
+                opened.callback(self.close)
+
+        yield Bar
 
 
 def _is_complete(folder: Path, weights: bool) -> bool:

@@ -50,7 +50,9 @@ class TestFloat32EqualsTransformers:
         assert reply["media"][0]["tokens"] == 832
 
     def test_two_images(self, exact, reference):
-        wide, tall = image(scene(2, (800, 190))), image(scene(3, (60, 300)))
+        # One tile each, for time. Tiling is checked above, and for two images on the tiny model.
+        wide = image(scene(2, (800, 190)), detail="low")
+        tall = image(scene(3, (60, 300)), detail="low")
         check_parity(exact, reference, user("Compare ", wide, " with ", tall, "in detail."))
 
     def test_a_video_and_a_second_turn(self, exact, reference):

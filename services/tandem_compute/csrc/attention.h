@@ -46,7 +46,8 @@ INLINE vec load_cached(bool is_bf16, const void *cached, size_t at) {
 INLINE void accumulate(int rows, bool is_bf16, vec sums[][2], const float *a, size_t a_stride,
                        const void *cached, size_t left, size_t right, size_t stride, int depth) {
     for (int i = 0; i < depth; i++, left += stride, right += stride) {
-        vec first = load_cached(is_bf16, cached, left), second = load_cached(is_bf16, cached, right);
+        vec first = load_cached(is_bf16, cached, left);
+        vec second = load_cached(is_bf16, cached, right);
         UNROLLED for (int row = 0; row < rows; row++) {
             vec factor = splat(a[row * a_stride + i]);
             sums[row][0] = multiply_add(factor, first, sums[row][0]);
@@ -91,7 +92,8 @@ static float soften(float *scores, int visible, int tokens) {
     for (int token = visible; token < ceil_div(tokens, LANES) * LANES; token++)
         scores[token] = -INFINITY;
     vec peaks = splat(-INFINITY), sums = {0};
-    for (int token = 0; token < visible; token += LANES) peaks = larger(load(scores + token), peaks);
+    for (int token = 0; token < visible; token += LANES)
+        peaks = larger(load(scores + token), peaks);
     float peak = peaks[0];
     for (int lane = 1; lane < LANES; lane++) peak = peaks[lane] > peak ? peaks[lane] : peak;
     for (int token = 0; token < tokens; token += LANES) {

@@ -52,7 +52,8 @@ static void rotary_task(const void *data, int index) {
             size_t at = head_offset(cache, block, head);
             rotate(batch, row, op->keys + from + head * dims, dims, key);
             write_cached(cache, cache->keys, at + token, BLOCK_TOKENS, key);
-            write_cached(cache, cache->values, at + token * dims, 1, op->values + from + head * dims);
+            const float *value = op->values + from + head * dims;
+            write_cached(cache, cache->values, at + token * dims, 1, value);
         }
     }
 }

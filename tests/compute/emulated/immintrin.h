@@ -36,6 +36,7 @@ EMULATED __m512i _mm512_cvtepu16_epi32(__m256i narrow) {
 
 // Each lane adds the product of its odd pair, then that of its even pair.
 EMULATED __m512 _mm512_dpbf16_ps(__m512 sums, __m512bh a, __m512bh b) {
-    sums = _mm512_fmadd_ps((__m512)((__m512i)a & 0xffff0000), (__m512)((__m512i)b & 0xffff0000), sums);
-    return _mm512_fmadd_ps((__m512)((__m512i)a << 16), (__m512)((__m512i)b << 16), sums);
+    __m512i x = (__m512i)a, y = (__m512i)b;
+    sums = _mm512_fmadd_ps((__m512)(x & 0xffff0000), (__m512)(y & 0xffff0000), sums);
+    return _mm512_fmadd_ps((__m512)(x << 16), (__m512)(y << 16), sums);
 }
