@@ -32,7 +32,9 @@ class Tiers:
         for name, process in self.processes.items():
             if (status := process.poll()) is not None:
                 how = f"signal {-status}" if status < 0 else f"status {status}"
-                raise StartupError(f"The {name} stopped with {how}, so the other tiers were too.")
+                raise StartupError(
+                    f"The {name} stopped with {how}. The other tiers are stopped too."
+                )
 
     def watch(self) -> None:
         """Returns only by raising: when a tier stops, or at a signal."""
