@@ -9,9 +9,10 @@ from tandem_core import media_options
 from tandem_core.errors import ContextLengthExceeded, InvalidRequest, naming
 from tandem_core.v1 import layout_pb2, media_pb2
 from tandem_core.v1.encoder_pb2 import OfferedItem
-from tandem_encoder.families.base import Arrangement, Family, Unit
+from tandem_encoder.families.base import Arrangement, Family
 from tandem_encoder.media import reader
 from tandem_encoder.media.types import (
+    WHITE,
     Colour,
     FrameOptions,
     Kind,
@@ -26,7 +27,6 @@ from tandem_encoder.views import Pixels, View, render
 FRAMES_PER_BATCH = 8  # For one call to a worker, which bounds its memory and its time.
 
 _HOPELESS_CONTEXTS = 4
-_WHITE = (255, 255, 255)
 _KINDS: dict[int, Kind] = {media_pb2.MEDIA_KIND_IMAGE: "image", media_pb2.MEDIA_KIND_VIDEO: "video"}
 _SAMPLINGS: dict[int, Sampling] = {
     media_pb2.FRAME_SAMPLING_KEYFRAMES: "keyframes",
@@ -45,18 +45,15 @@ class PlannedItem:
     def background(self) -> Colour:
         options = _options_of(self.offered, self.survey)
         chosen = options.background
-        return (chosen.red, chosen.green, chosen.blue) if options.HasField("background") else _WHITE
+        return (chosen.red, chosen.green, chosen.blue) if options.HasField("background") else WHITE
 
     @property
     def timestamps_s(self) -> list[float]:
         return [frame.time_s for frame in self.survey.frames if self.survey.kind == "video"]
 
-    def handle_of(self, unit: Unit, scope: bytes) -> bytes:
-        """`scope` stands for the namespace and the model."""
-        content = self.offered.source.digest, self.file.frame_sizes
-        return hashlib.sha256(
-            repr((scope, content, self.background, unit.view.identity)).encode()
-        ).digest()
+    def identity(self, scope: bytes) -> bytes:
+        """What all its handles have in common. `scope` stands for the namespace and the model."""
+        return _digest(scope, self.offered.source.digest, self.file.frame_sizes, self.background)
 
 
 class Planner:
@@ -98,12 +95,13 @@ class Planner:
             height=height,
             timestamps_s=item.timestamps_s,
         )
+        identity = item.identity(scope)
         for segment in item.arrangement.segments:
             if isinstance(segment, str):
                 layout.segments.add(text=segment)
                 continue
             span = layout_pb2.Span(
-                handle=item.handle_of(segment, scope),
+                handle=_digest(identity, segment.view.identity),
                 shape=layout_pb2.EmbeddingShape(
                     rows=segment.rows, planes=family.planes, width=family.width, dtype=dtype
                 ),
@@ -128,6 +126,10 @@ class Planner:
         )
         kind = _KINDS.get(item.kind)
         return await self._workers.run(reader.survey, file, kind, frames, self._limits)
+
+
+def _digest(*parts: object) -> bytes:
+    return hashlib.sha256(repr(parts).encode()).digest()
 
 
 def _options_of(item: OfferedItem, survey: Survey) -> media_pb2.MediaOptions:

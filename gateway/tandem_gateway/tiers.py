@@ -18,14 +18,10 @@ _EncodeCall = grpc.aio.StreamStreamCall[encoder_pb2.EncodeRequest, encoder_pb2.E
 
 class Tiers:
     def __init__(self, encoder: str, decoder: str, metadata_digest: str) -> None:
-        self._encoder, self._encoder_name = (
-            EncoderStub(rpc.channel(encoder)),
-            f"The encoder at {encoder}",
-        )
-        self._decoder, self._decoder_name = (
-            DecoderStub(rpc.channel(decoder)),
-            f"The decoder at {decoder}",
-        )
+        self._encoder = EncoderStub(rpc.channel(encoder))
+        self._decoder = DecoderStub(rpc.channel(decoder))
+        self._encoder_name = f"The encoder at {encoder}"
+        self._decoder_name = f"The decoder at {decoder}"
         self._metadata_digest = metadata_digest
 
     async def describe_decoder(self) -> decoder_pb2.DescribeDecoderResponse:

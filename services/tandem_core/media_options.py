@@ -7,6 +7,9 @@ from typing import Any
 from tandem_core.errors import InvalidRequest
 from tandem_core.v1 import media_pb2 as pb
 
+DEFAULT_PIXEL_LIMIT = 250_000_000  # Phones take photos of 200 megapixels.
+DEFAULT_FRAME_LIMIT = 2048
+
 _IMAGE_ONLY = {"detail", "min_dynamic_patch", "max_dynamic_patch"}
 _VIDEO_ONLY = {"num_frames", "fps", "max_frames", "start_s", "end_s", "sampling"}
 _COUNTS = {"min_dynamic_patch", "max_dynamic_patch", "min_pixels", "max_pixels", "max_frames"}

@@ -14,6 +14,7 @@ from tandem_encoder.media.pixels import fitted
 from tandem_encoder.media.sampling import DEFAULT_FPS, EVERY_FRAME, choose_frames
 from tandem_encoder.media.timeline import Indices, Timeline
 from tandem_encoder.media.types import (
+    WHITE,
     Colour,
     Frame,
     FrameOptions,
@@ -22,8 +23,6 @@ from tandem_encoder.media.types import (
     MediaLimits,
     Survey,
 )
-
-_WHITE = (255, 255, 255)
 
 
 def survey_image_file(
@@ -71,7 +70,7 @@ def _as_video(file: MediaFile, still: Survey, timeline: Timeline, options: Frame
         return tuple(Frame(number, timeline.time_s(number)) for number in numbers.tolist())
 
     def look(numbers: Indices) -> Iterator[Image.Image]:
-        return read_stills(file, video, frames_at(numbers), _WHITE)
+        return read_stills(file, video, frames_at(numbers), WHITE)
 
     return replace(video, frames=frames_at(choose_frames(timeline, options, still.limits, look)))
 

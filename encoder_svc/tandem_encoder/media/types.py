@@ -5,11 +5,14 @@ from pathlib import Path
 from typing import Literal
 
 from tandem_core.errors import MediaTooLarge
+from tandem_core.media_options import DEFAULT_FRAME_LIMIT, DEFAULT_PIXEL_LIMIT
 
 Kind = Literal["image", "video"]
 Sampling = Literal["uniform", "keyframes", "motion"]
 Size = tuple[int, int]
 Colour = tuple[int, int, int]
+
+WHITE: Colour = (255, 255, 255)
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,8 +34,8 @@ class FrameOptions:
 
 @dataclass(frozen=True, slots=True)
 class MediaLimits:
-    max_pixels: int = 250_000_000  # Phones take photos of 200 megapixels.
-    max_frames: int = 2048
+    max_pixels: int = DEFAULT_PIXEL_LIMIT
+    max_frames: int = DEFAULT_FRAME_LIMIT
 
     def check_size(self, size: Size) -> None:
         width, height = size

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import click
 
 from tandem_core.checkpoint import DEFAULT_MODEL
+from tandem_core.media_options import DEFAULT_FRAME_LIMIT, DEFAULT_PIXEL_LIMIT
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
@@ -128,8 +129,8 @@ GATEWAY = (
     MAX_MEDIA_TOKENS,
 )
 MEDIA_LIMITS = (
-    Flag("max-media-pixels", COUNT, 250_000_000, "The most pixels in an image or a frame."),
-    Flag("max-media-frames", COUNT, 2048, "The most frames taken from one video."),
+    Flag("max-media-pixels", COUNT, DEFAULT_PIXEL_LIMIT, "The most pixels in an image or a frame."),
+    Flag("max-media-frames", COUNT, DEFAULT_FRAME_LIMIT, "The most frames taken from one video."),
     Flag("media-timeout", AMOUNT, 120, "Seconds to survey an item, or to decode 8 frames."),
 )
 ENCODER = (
