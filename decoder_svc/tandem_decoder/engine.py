@@ -16,6 +16,7 @@ from tandem_core.errors import TandemError
 from tandem_core.rpc import as_tandem_error
 from tandem_core.v1 import sampling_pb2
 from tandem_core.v1.decoder_pb2 import GeneratedToken, GenerateRequest
+from tandem_decoder.grammar import Grammar
 from tandem_decoder.model.transformer import Transformer
 from tandem_decoder.prompt import Prompt
 from tandem_decoder.runner import run_step
@@ -45,7 +46,8 @@ Event = Produced | NeedsRows | TandemError
 class Job:
     """One request, as shared between the event loop and the engine's thread."""
 
-    def __init__(self, request: GenerateRequest, prompt: Prompt) -> None:
+    def __init__(self, request: GenerateRequest, prompt: Prompt, grammar: Grammar | None) -> None:
+        self.grammar = grammar
         self.sampling, self.choice = request.sampling, request.choice
         self.stop_token_ids = frozenset(request.sampling.stop_token_ids)
         # Kept to the end, so that recomputing after preemption needs no second fetch.
@@ -151,7 +153,10 @@ class Engine:
 
     def _extend(self, job: Job, logits: Scores) -> None:
         try:
-            token = sample(logits, job.sampling, job.choice, job.sequence)
+            allowed = job.grammar.allowed() if job.grammar else None
+            token = sample(logits, job.sampling, job.choice, job.sequence, allowed)
+            if job.grammar:
+                job.grammar.advance([token.token_id])
         except Exception as error:
             self._fail(job, as_tandem_error(error))
             return

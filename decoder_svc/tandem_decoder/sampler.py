@@ -14,10 +14,18 @@ Scores = NDArray[np.floating]
 _GREEDY_BELOW = 1e-5
 
 
-def sample(logits: Scores, sampling: Sampling, choice: int, sequence: Sequence) -> GeneratedToken:
+def sample(
+    logits: Scores,
+    sampling: Sampling,
+    choice: int,
+    sequence: Sequence,
+    allowed: NDArray[np.bool_] | None = None,
+) -> GeneratedToken:
     if not np.isfinite(logits).all():
         raise TandemError("The model's logits for this request are NaN or infinite.")
     scores = _adjusted(logits, sampling, sequence)
+    if allowed is not None:
+        scores[~allowed] = -np.inf
     if sampling.temperature < _GREEDY_BELOW:
         token = GeneratedToken(token_id=int(scores.argmax()))
     else:

@@ -19,6 +19,7 @@ from tandem_decoder.admission import EmbeddingBudget, RequestCheck
 from tandem_decoder.blocks import BlockPool
 from tandem_decoder.engine import Engine
 from tandem_decoder.fetcher import Fetcher
+from tandem_decoder.grammar import Grammars
 from tandem_decoder.model.families import Architecture, architecture_of
 from tandem_decoder.model.transformer import Transformer
 from tandem_decoder.scheduler import Scheduler
@@ -59,6 +60,7 @@ async def serving(settings: Settings) -> AsyncIterator[None]:
         RequestCheck(arch, settings.dtype, replica.fingerprint, max_model_len),
         EmbeddingBudget(int(settings.embedding_budget_gb * GB)),
         Fetcher(settings.encoder, replica.fingerprint),
+        Grammars(checkpoint, arch.vocabulary),
         engine,
     )
     address = rpc.address(settings.host, settings.port)

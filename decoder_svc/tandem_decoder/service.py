@@ -13,6 +13,7 @@ from tandem_core.v1.sampling_pb2 import Timings
 from tandem_decoder.admission import CheckedRequest, EmbeddingBudget, RequestCheck
 from tandem_decoder.engine import Engine, Job, NeedsRows, Produced
 from tandem_decoder.fetcher import Fetcher
+from tandem_decoder.grammar import Grammars
 
 MAX_OPEN_REQUESTS = 1024
 
@@ -24,12 +25,14 @@ class DecoderService:
         check: RequestCheck,
         budget: EmbeddingBudget,
         fetcher: Fetcher,
+        grammars: Grammars,
         engine: Engine,
     ) -> None:
         self._replica = replica
         self._check = check
         self._budget = budget
         self._fetcher = fetcher
+        self._grammars = grammars
         self._engine = engine
         self._open_requests = 0
 
@@ -56,7 +59,10 @@ class DecoderService:
                     f"The decoder is full, with {MAX_OPEN_REQUESTS} requests.", retry_after_s=1
                 )
             checked = self._check(request)
-            job = Job(request, checked.prompt)
+            grammar = None
+            if schema := request.sampling.json_schema:
+                grammar = await self._grammars.compile(schema, request.resume_token_ids)
+            job = Job(request, checked.prompt, grammar)
             self._open_requests += 1
             try:
                 size = sum(map(contract.bytes_of, checked.shapes.values()))

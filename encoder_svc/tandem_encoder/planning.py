@@ -94,6 +94,7 @@ class Planner:
             width=width,
             height=height,
             timestamps_s=item.timestamps_s,
+            duration_s=item.survey.duration_s if is_video else None,
         )
         identity = item.identity(scope)
         for segment in item.arrangement.segments:

@@ -82,6 +82,7 @@ class EncoderService:
             offer: pb.Offer = await uploads.read_message(context, "offer")
             self._limits.check(offer)
             sources = [item.source for item in offer.items]
+            await self._spool.let_uploads_end(offer.namespace, sources)
             with self._spool.reserve(offer.namespace, sources) as files:
                 items = await self._plan(offer, files, context)
                 scope = offer.namespace + self._replica.fingerprint.encode()

@@ -7,9 +7,10 @@ import shutil
 from collections import OrderedDict
 from collections.abc import AsyncIterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
+from tandem_core.contract import CHUNK_BYTES
 from tandem_core.errors import InvalidRequest, MediaTooLarge, Overloaded
 from tandem_core.v1.media_pb2 import Source
 
@@ -18,6 +19,7 @@ _Key = tuple[bytes, bytes, int]  # Namespace, digest, size.
 _LEAST_BYTES = 64 << 10
 # Files that are merely kept give way before the disk fills, however large the capacity.
 _SPARE_DISK_BYTES = 256 << 20
+_UPLOAD_PATIENCE_S = 2.0
 
 
 @dataclass(slots=True, eq=False)
@@ -25,18 +27,33 @@ class SpooledFile:
     key: _Key
     path: Path
     is_complete: bool = False
+    received: int = 0
+    settled: asyncio.Event = field(default_factory=asyncio.Event)  # Complete, or given up.
     pins: int = 0
 
 
 class Spool:
-    """Requests that upload one source at once each get a file, so a slow one holds up nobody."""
-
     def __init__(self, folder: Path, capacity: int) -> None:
         self.used = 0
         self._folder = folder
         self._capacity = capacity
         self._paths = (folder / str(number) for number in itertools.count())
         self._kept: OrderedDict[_Key, SpooledFile] = OrderedDict()  # Least recently used first.
+        self._arriving: dict[_Key, SpooledFile] = {}
+
+    async def let_uploads_end(self, namespace: bytes, sources: Sequence[Source]) -> None:
+        """Waits for others who are uploading these, so that a file sent by many goes up once.
+
+        A slow one is not waited for: the caller then uploads a copy of its own.
+        """
+        for source in sources:
+            while file := self._arriving.get((namespace, source.digest, source.size_bytes)):
+                before = file.received
+                try:
+                    await asyncio.wait_for(file.settled.wait(), _UPLOAD_PATIENCE_S)
+                except TimeoutError:
+                    if file.received - before < CHUNK_BYTES:
+                        return
 
     @contextmanager
     def reserve(self, namespace: bytes, sources: Sequence[Source]) -> Iterator[list[SpooledFile]]:
@@ -56,7 +73,12 @@ class Spool:
             self._claim(sum(map(_cost, fresh)))
             with self.pin(list(fresh.values())):
                 files = known | fresh
-                yield [files[key] for key in keys]
+                self._arriving |= fresh
+                try:
+                    yield [files[key] for key in keys]
+                finally:
+                    for file in fresh.values():
+                        self._settle(file)
 
     @contextmanager
     def pin(self, files: Sequence[SpooledFile]) -> Iterator[None]:
@@ -83,6 +105,7 @@ class Spool:
 
                 async for chunk in chunks:
                     await asyncio.to_thread(absorb, chunk)
+                    file.received += len(chunk)
         except OSError as error:
             raise Overloaded(
                 f"The encoder cannot store the upload: {error.strerror}.", retry_after_s=5
@@ -94,6 +117,12 @@ class Spool:
             )
         file.is_complete = True
         self._kept.setdefault(file.key, file)
+        self._settle(file)
+
+    def _settle(self, file: SpooledFile) -> None:
+        file.settled.set()
+        if self._arriving.get(file.key) is file:
+            del self._arriving[file.key]
 
     def _claim(self, size: int) -> None:
         # A cleaner of temporary files may have taken the folder.

@@ -12,7 +12,8 @@ from tandem_gateway.text import Detokenizer, StopStrings
 
 
 class Answer:
-    def __init__(self, tokenizer: Tokenizer, completion: pb.Completion) -> None:
+    def __init__(self, tokenizer: Tokenizer, completion: pb.Completion, choice: int = 0) -> None:
+        self.choice = choice
         self.token_ids: list[int] = []
         self.finish_reason: FinishReason.ValueType = FINISH_REASON_UNSPECIFIED
         skip = completion.skip_special_tokens or not completion.HasField("skip_special_tokens")
@@ -23,7 +24,7 @@ class Answer:
         self._has_text = False
 
     def extend(self, response: GenerateResponse) -> pb.Delta:
-        delta = pb.Delta()
+        delta = pb.Delta(choice=self.choice)
         for count, token in enumerate(response.tokens, start=1):
             self.token_ids.append(token.token_id)
             delta.token_ids.append(token.token_id)
@@ -38,6 +39,7 @@ class Answer:
             delta.text += self._sendable(self._text.pending_text())
             delta.text += self._stops.held
         self.finish_reason = FINISH_REASON_STOP if self._stops.found else response.finish_reason
+        delta.finish_reason = self.finish_reason
         return delta
 
     def _sendable(self, text: str) -> str:

@@ -3,15 +3,16 @@
 from collections.abc import Sequence
 
 from tandem_core.errors import ContextLengthExceeded
-from tandem_core.v1.gateway_pb2 import Message
+from tandem_core.v1.gateway_pb2 import Completion
 from tandem_core.v1.sampling_pb2 import Sampling
 
 _LISTED_ITEMS = 16
 
 
-def refuse_hopeless_text(messages: Sequence[Message], longest_token: int, limit: int) -> None:
+def refuse_hopeless_text(completion: Completion, longest_token: int, limit: int) -> None:
     """Spares the tokenizer megabytes that cannot fit however well they compress."""
-    characters = sum(len(part.text) for message in messages for part in message.parts)
+    characters = sum(len(part.text) for turn in completion.messages for part in turn.parts)
+    characters += len(completion.chat_template_kwargs)
     if characters > limit * longest_token:
         raise ContextLengthExceeded(
             f"The text has {characters} characters, at least {characters // longest_token} tokens, "

@@ -2,7 +2,7 @@
 
 import asyncio
 import hashlib
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass
 
 from tandem_core import media_options, uploads
@@ -10,7 +10,8 @@ from tandem_core.errors import InvalidRequest, naming
 from tandem_core.v1.encoder_pb2 import Offer, OfferedItem
 from tandem_core.v1.gateway_pb2 import Completion, Media
 from tandem_core.v1.media_pb2 import MEDIA_KIND_IMAGE, MEDIA_KIND_VIDEO, MediaKind, Source
-from tandem_gateway.tiers import ReadSource
+
+ReadSource = Callable[[Source], AsyncGenerator[bytes, None]]
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,7 @@
 """Messages and layouts to a prompt. Media goes by position, so users' text can only be text."""
 
 import itertools
+import json
 from collections.abc import Iterator, Sequence
 
 from tandem_core.checkpoint import Json
@@ -38,15 +39,35 @@ class PromptBuilder:
         self._template = template
         self._tokenizer = tokenizer
 
-    def build(self, messages: Sequence[Message], layouts: Sequence[Layout]) -> list[PromptSegment]:
+    def variables_of(self, chat_template_kwargs: str) -> Json:
+        try:
+            given = json.loads(chat_template_kwargs or "{}")
+            variables = {name: self._escaped(value) for name, value in given.items()}
+        except (ValueError, AttributeError, RecursionError):
+            raise InvalidRequest(
+                "chat_template_kwargs must be a JSON object, with whole characters in its strings.",
+                param="chat_template_kwargs",
+            ) from None
+        for name in variables.keys() - self._template.variables:
+            raise InvalidRequest(
+                f"chat_template_kwargs has {name[:100]!r}, which this model's template never "
+                f"reads. It reads: {', '.join(self._template.variables) or 'none'}.",
+                param="chat_template_kwargs",
+            )
+        return variables
+
+    def build(
+        self, messages: Sequence[Message], layouts: Sequence[Layout], variables: Json | None = None
+    ) -> list[PromptSegment]:
         """`layouts` has one entry for each media part, in order."""
         upcoming = iter(layouts)
         contents = [_content(message, turn, upcoming) for turn, message in enumerate(messages)]
         placed = [part for content in contents for part in content if isinstance(part, Layout)]
-        rendered = self._template.render(
+        turns = [
             (_ROLES[message.role], [self._template_part(part) for part in content])
             for message, content in zip(messages, contents, strict=True)
-        )
+        ]
+        rendered = self._template.render(turns, variables)
         for marker in {layout.slot.marker for layout in placed} - {""}:
             rendered = rendered.replace(marker, MEDIA_MARK)
         first, *others = rendered.split(MEDIA_MARK)
@@ -59,6 +80,17 @@ class PromptBuilder:
             pieces += [s.span if s.HasField("span") else s.text for s in layout.segments]
             pieces.append(following)
         return list(self._tokenised(pieces))
+
+    def _escaped(self, value: object) -> object:
+        match value:
+            case str():
+                # Encoding refuses half of a surrogate pair, which could pass for an escape.
+                return self._tokenizer.escape(value.encode().decode())
+            case list():
+                return [self._escaped(each) for each in value]
+            case dict():
+                return {self._escaped(name): self._escaped(each) for name, each in value.items()}
+        return value
 
     def _template_part(self, part: str | Layout) -> Json:
         if isinstance(part, str):

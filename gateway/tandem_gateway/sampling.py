@@ -15,9 +15,7 @@ MAX_STOP_CHARACTERS = 1000
 class SamplingDefaults:
     def __init__(self, checkpoint: Checkpoint, vocabulary: int) -> None:
         config = checkpoint.json("generation_config.json")
-        model = checkpoint.config.get("text_config", checkpoint.config)
-        ends = config.get("eos_token_id", model.get("eos_token_id"))
-        self._end_tokens: list[int] = [ends] if isinstance(ends, int) else ends or []
+        self._end_tokens = checkpoint.end_token_ids
         self._vocabulary = vocabulary
         self._defaults = Sampling(
             temperature=0, repetition_penalty=config.get("repetition_penalty")

@@ -2,9 +2,11 @@
 
 import asyncio
 import logging
+import tempfile
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 import uvicorn
 from grpc_health.v1.health import aio as health
@@ -13,14 +15,17 @@ from pydantic import ValidationError
 
 from tandem_core import media_options, rpc
 from tandem_core.checkpoint import Checkpoint, Json
+from tandem_core.contract import GB
 from tandem_core.errors import InvalidRequest, StartupError, TandemError
 from tandem_core.v1.gateway_pb2 import Completion
 from tandem_core.v1.gateway_pb2_grpc import add_GatewayServicer_to_server
 from tandem_core.v1.media_pb2 import MEDIA_KIND_IMAGE, MEDIA_KIND_VIDEO
 from tandem_gateway.chat import Chat
+from tandem_gateway.files import Files
 from tandem_gateway.grpc_front import GatewayService
 from tandem_gateway.http.app import create_app
-from tandem_gateway.http.requests import first_fault, media_settings_of
+from tandem_gateway.http.faults import first_fault
+from tandem_gateway.http.requests import media_settings_of
 from tandem_gateway.http.schema import MediaSettings
 from tandem_gateway.tiers import Tiers
 
@@ -39,6 +44,9 @@ class Settings:
     encoder: str
     decoder: str
     max_body_mb: float
+    files_gb: float
+    files_ttl: float
+    spool_dir: str | None
     media_io_kwargs: Json | None
     mm_processor_kwargs: Json | None
     max_media_tokens: int | None
@@ -50,12 +58,15 @@ async def serving(settings: Settings) -> AsyncIterator[None]:
     checkpoint = Checkpoint.find(settings.model, weights=False)
     tiers = Tiers(settings.encoder, settings.decoder, checkpoint.metadata_digest)
     chat = Chat(checkpoint, settings.served_model_name or settings.model, tiers, defaults)
-    app = create_app(chat, int(settings.max_body_mb * 10**6))
-    http = _HttpServer(uvicorn.Config(app, log_config=None, lifespan="off", ws="none"))
-
     grpc_address = rpc.address(settings.host, settings.grpc_port)
     service = GatewayService(chat)
-    with rpc.listen(settings.host, settings.port, "--port") as listener:
+    with (
+        rpc.listen(settings.host, settings.port, "--port") as listener,
+        tempfile.TemporaryDirectory(prefix="tandem-files-", dir=settings.spool_dir) as folder,
+    ):
+        files = Files(Path(folder), int(settings.files_gb * GB), settings.files_ttl)
+        app = create_app(chat, files, int(settings.max_body_mb * 10**6))
+        http = _HttpServer(uvicorn.Config(app, log_config=None, lifespan="off", ws="none"))
         async with (
             rpc.serving("Gateway", add_GatewayServicer_to_server, service, grpc_address) as checks,
             asyncio.TaskGroup() as tasks,

@@ -1,13 +1,9 @@
 """The entry point."""
 
-import os
+from tandem.cli import commands
 
 
 def main() -> None:
-    # Read when gRPC loads. Otherwise it logs every connection that closes.
-    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
-    from tandem.cli import commands
-
     commands(prog_name="tandem")
 
 

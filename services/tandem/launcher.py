@@ -9,9 +9,11 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from typing import Any
 
 import grpc
 
+from tandem import flags
 from tandem_core import rpc
 from tandem_core.checkpoint import Checkpoint
 from tandem_core.errors import DeadlineExceeded, StartupError, Unavailable
@@ -19,6 +21,7 @@ from tandem_core.v1.gateway_pb2 import DescribeModelRequest
 from tandem_core.v1.gateway_pb2_grpc import GatewayStub
 
 LOOPBACK = "127.0.0.1"
+_WILDCARDS = {"0.0.0.0": LOOPBACK, "::": "::1"}
 _POLL_S = 0.1
 _STOP_GRACE_S = 5.0
 
@@ -50,10 +53,18 @@ def free_ports(count: int) -> list[int]:
 
 
 @contextmanager
-def launch(
-    model: str, arguments: Mapping[str, Sequence[str]], grpc_address: str
-) -> Iterator[Tiers]:
-    """Yields once all tiers can serve. `arguments` has each tier's own flags."""
+def launch(model: str, settings: Mapping[str, Any]) -> Iterator[Tiers]:
+    """Yields once all tiers can serve. `settings` has values for the flags of `tandem serve`."""
+    host = settings["host"]
+    # Tried first, or another server on these ports could pass for our gateway being ready.
+    rpc.listen(host, settings["port"], "--port").close()
+    rpc.listen(host, settings["grpc_port"], "--grpc-port").close()
+    grpc_address = rpc.address(_WILDCARDS.get(host, host), settings["grpc_port"])
+    groups = {"gateway": flags.GATEWAY, "encoder": flags.ENCODER, "decoder": flags.DECODER}
+    arguments = {
+        tier: flags.as_arguments((*group, flags.LOG_LEVEL), settings)
+        for tier, group in groups.items()
+    }
     folder = Checkpoint.find(model).folder  # Downloaded here, once, where its progress shows.
     encoder_port, decoder_port = free_ports(2)
     encoder = f"--encoder={LOOPBACK}:{encoder_port}"
@@ -61,6 +72,7 @@ def launch(
         wiring = {
             "gateway": [
                 f"--served-model-name={model}",
+                f"--spool-dir={scratch}",
                 encoder,
                 f"--decoder={LOOPBACK}:{decoder_port}",
             ],
@@ -83,7 +95,7 @@ def _start(arguments: Sequence[str]) -> subprocess.Popen[bytes]:
         # -P, so that a file in the current folder cannot pose as a module.
         [sys.executable, "-P", "-m", "tandem", *arguments, "--exit-with-stdin"],
         stdin=subprocess.PIPE,
-        stdout=sys.stderr,
+        stdout=2,  # Not sys.stderr, which in a notebook is no file.
         start_new_session=True,  # Ctrl-C reaches the launcher alone, which stops the rest.
     )
 

@@ -17,6 +17,13 @@ def set_up_logging(name: str, level: str) -> None:
         logging.getLogger(f"tandem{package}").setLevel(level.upper())
 
 
+def interrupt_on_termination() -> None:
+    """So that a command unwinds, and stops what it started, as it does at Ctrl-C."""
+    for stop in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(stop) == signal.SIG_DFL:  # nohup's choice stands.
+            signal.signal(stop, signal.default_int_handler)
+
+
 def prepare(tier: str, log_level: str, exit_with_stdin: bool) -> None:
     set_up_logging(tier, log_level)
     if exit_with_stdin:

@@ -86,6 +86,13 @@ class Checkpoint:
         }
 
     @cached_property
+    def end_token_ids(self) -> list[int]:
+        """The tokens with which the model ends its turn."""
+        fallback = self.config.get("text_config", self.config).get("eos_token_id")
+        ends = self.json("generation_config.json").get("eos_token_id", fallback)
+        return [ends] if isinstance(ends, int) else ends or []
+
+    @cached_property
     def metadata_digest(self) -> str:
         digest = hashlib.sha256()
         for name in _IDENTIFYING_FILES:

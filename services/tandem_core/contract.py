@@ -14,6 +14,7 @@ DIGEST_BYTES = 32
 POSITION_AXES = 3
 HEARTBEAT_S = 2.0
 MAX_TOP_LOGPROBS = 20
+MAX_SCHEMA_CHARACTERS = 100_000
 
 DTYPES = {
     "float32": pb.D_TYPE_FLOAT32,
@@ -105,6 +106,23 @@ def check_sampling(sampling: Sampling, vocabulary: int) -> None:
     check_token_ids("stop_token_ids", sampling.stop_token_ids, vocabulary)
     if sampling.min_tokens and len(set(sampling.stop_token_ids)) == vocabulary:
         raise InvalidRequest("min_tokens cannot be met: every token stops.", param="min_tokens")
+    if sampling.json_schema:
+        _check_beside_a_schema(sampling)
+
+
+def _check_beside_a_schema(sampling: Sampling) -> None:
+    if len(sampling.json_schema) > MAX_SCHEMA_CHARACTERS:
+        raise InvalidRequest(
+            f"The JSON schema has {len(sampling.json_schema):,} characters, over the limit of "
+            f"{MAX_SCHEMA_CHARACTERS:,}.",
+            param="response_format",
+        )
+    for field in ("min_tokens", "ignore_eos"):
+        if getattr(sampling, field):
+            raise InvalidRequest(
+                f"{field} cannot go with a JSON response_format, which says where the answer ends.",
+                param=field,
+            )
 
 
 def check_token_ids(field: str, token_ids: Iterable[int], vocabulary: int) -> None:

@@ -13,7 +13,7 @@ from tandem_core.v1 import errors_pb2 as pb
 class TandemError(Exception):
     """Fails one request. The message gives the cause, its numbers and the remedy."""
 
-    code: ClassVar[pb.ErrorCode.ValueType] = pb.ERROR_CODE_INTERNAL
+    proto_code: ClassVar[pb.ErrorCode.ValueType] = pb.ERROR_CODE_INTERNAL
     grpc_status: ClassVar[StatusCode] = StatusCode.INTERNAL
     http_status: ClassVar[HTTPStatus] = HTTPStatus.INTERNAL_SERVER_ERROR
 
@@ -23,12 +23,16 @@ class TandemError(Exception):
         self.retry_after_s = retry_after_s
 
     @property
-    def code_name(self) -> str:
-        return pb.ErrorCode.Name(self.code).removeprefix("ERROR_CODE_").lower()
+    def code(self) -> str:
+        """The same as over HTTP, such as "invalid_media"."""
+        return pb.ErrorCode.Name(self.proto_code).removeprefix("ERROR_CODE_").lower()
 
     def to_proto(self) -> pb.Error:
         return pb.Error(
-            code=self.code, message=str(self), param=self.param, retry_after_s=self.retry_after_s
+            code=self.proto_code,
+            message=str(self),
+            param=self.param,
+            retry_after_s=self.retry_after_s,
         )
 
 
@@ -38,56 +42,66 @@ class _CallersFault(TandemError):
 
 
 class InvalidRequest(_CallersFault):
-    code = pb.ERROR_CODE_INVALID_REQUEST
+    proto_code = pb.ERROR_CODE_INVALID_REQUEST
 
 
 class ContextLengthExceeded(_CallersFault):
-    code = pb.ERROR_CODE_CONTEXT_LENGTH_EXCEEDED
+    proto_code = pb.ERROR_CODE_CONTEXT_LENGTH_EXCEEDED
 
 
 class InvalidMedia(_CallersFault):
-    code = pb.ERROR_CODE_INVALID_MEDIA
+    proto_code = pb.ERROR_CODE_INVALID_MEDIA
 
 
 class MediaTooLarge(_CallersFault):
-    code = pb.ERROR_CODE_MEDIA_TOO_LARGE
+    proto_code = pb.ERROR_CODE_MEDIA_TOO_LARGE
 
 
 class ModelNotFound(TandemError):
-    code = pb.ERROR_CODE_MODEL_NOT_FOUND
+    proto_code = pb.ERROR_CODE_MODEL_NOT_FOUND
+    grpc_status = StatusCode.NOT_FOUND
+    http_status = HTTPStatus.NOT_FOUND
+
+    @classmethod
+    def instead_of(cls, asked: str, served: str) -> "ModelNotFound":
+        return cls(f"The model {asked!r} is not served here, only {served!r}.", param="model")
+
+
+class FileNotFound(TandemError):
+    proto_code = pb.ERROR_CODE_FILE_NOT_FOUND
     grpc_status = StatusCode.NOT_FOUND
     http_status = HTTPStatus.NOT_FOUND
 
 
 class ContractViolation(TandemError):
-    code = pb.ERROR_CODE_CONTRACT_VIOLATION
+    proto_code = pb.ERROR_CODE_CONTRACT_VIOLATION
 
 
 class ModelMismatch(TandemError):
-    code = pb.ERROR_CODE_MODEL_MISMATCH
+    proto_code = pb.ERROR_CODE_MODEL_MISMATCH
     grpc_status = StatusCode.FAILED_PRECONDITION
 
 
 class EmbeddingGone(TandemError):
-    code = pb.ERROR_CODE_EMBEDDING_GONE
+    proto_code = pb.ERROR_CODE_EMBEDDING_GONE
     grpc_status = StatusCode.ABORTED
     http_status = HTTPStatus.SERVICE_UNAVAILABLE
 
 
 class Overloaded(TandemError):
-    code = pb.ERROR_CODE_OVERLOADED
+    proto_code = pb.ERROR_CODE_OVERLOADED
     grpc_status = StatusCode.RESOURCE_EXHAUSTED
     http_status = HTTPStatus.TOO_MANY_REQUESTS
 
 
 class Unavailable(TandemError):
-    code = pb.ERROR_CODE_UNAVAILABLE
+    proto_code = pb.ERROR_CODE_UNAVAILABLE
     grpc_status = StatusCode.UNAVAILABLE
     http_status = HTTPStatus.SERVICE_UNAVAILABLE
 
 
 class DeadlineExceeded(TandemError):
-    code = pb.ERROR_CODE_DEADLINE_EXCEEDED
+    proto_code = pb.ERROR_CODE_DEADLINE_EXCEEDED
     grpc_status = StatusCode.DEADLINE_EXCEEDED
     http_status = HTTPStatus.GATEWAY_TIMEOUT
 
@@ -97,7 +111,7 @@ class StartupError(Exception):
 
 
 _BY_CODE = {
-    kind.code: kind
+    kind.proto_code: kind
     for kind in (*TandemError.__subclasses__(), *_CallersFault.__subclasses__())
     if kind is not _CallersFault
 }

@@ -148,6 +148,12 @@ def calling(peer: str) -> Iterator[None]:
         raise _typed_error(failure, peer) from None
 
 
+def task_is_cancelled() -> bool:
+    """gRPC raises CancelledError also in a task that is not, if its call was cancelled."""
+    task = asyncio.current_task()
+    return task is not None and task.cancelling() > 0
+
+
 def _typed_error(failure: grpc.RpcError, peer: str) -> TandemError:
     trailers: Any = failure.trailing_metadata() or ()
     for key, value in trailers:

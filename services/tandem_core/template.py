@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import NoReturn
 
 import jinja2
+import jinja2.meta
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from tandem_core.checkpoint import Checkpoint, Json
@@ -38,14 +39,26 @@ class ChatTemplate:
             )
         except jinja2.TemplateSyntaxError as error:
             raise StartupError(f"The model's chat template is broken: {error}") from error
+        read = jinja2.meta.find_undeclared_variables(environment.parse(source))
+        # What a request may set. Special tokens are left out, as a user's text must stay text.
+        self.variables = sorted(read - self._template.globals.keys() - {"messages"})
         # Given the form of content that it was not written for, a template drops it or quotes it.
         self._takes_strings = self._shows(_PROBE)
         if not self._takes_strings and not self._shows([{"type": "text", "text": _PROBE}]):
             raise StartupError("The model's chat template leaves out the text of a message.")
 
-    def render(self, turns: Iterable[tuple[str, list[Json]]]) -> str:
+    def render(self, turns: Iterable[tuple[str, list[Json]]], variables: Json | None = None) -> str:
         """Each turn is a role and its content parts."""
-        return self._render([{"role": role, "content": self._form(parts)} for role, parts in turns])
+        messages = [{"role": role, "content": self._form(parts)} for role, parts in turns]
+        try:
+            return self._render(messages, variables)
+        except (jinja2.TemplateError, TypeError, ValueError, ArithmeticError) as error:
+            if not variables:
+                raise
+            raise InvalidRequest(
+                f"The model's chat template cannot use these chat_template_kwargs: {error}",
+                param="chat_template_kwargs",
+            ) from error
 
     def _form(self, parts: list[Json]) -> str | list[Json]:
         if any(part["type"] != "text" for part in parts):
@@ -59,8 +72,9 @@ class ChatTemplate:
         except (jinja2.TemplateError, TypeError, InvalidRequest):
             return False
 
-    def _render(self, messages: list[Json]) -> str:
-        return self._template.render(messages=messages, add_generation_prompt=True)
+    def _render(self, messages: list[Json], variables: Json | None = None) -> str:
+        defaults = {"messages": messages, "add_generation_prompt": True}
+        return self._template.render(defaults | (variables or {}))
 
 
 def _refuse(reason: str) -> NoReturn:

@@ -39,8 +39,10 @@ def test_a_stream_has_no_usage_chunk_unless_asked(server):
 def test_a_reply_reports_what_the_model_saw_and_where_the_time_went(server):
     reply = server.ask(user(image(scene(61)), video(clip(seed=61), num_frames=2)))
     assert reply["media"] == [
-        {"kind": "image", "tokens": 208, "width": 256, "height": 192, "timestamps_s": []},
-        {"kind": "video", "tokens": 32, "width": 64, "height": 64, "timestamps_s": [0.5, 1.5]},
+        {"kind": "image", "tokens": 208, "width": 256, "height": 192, "timestamps_s": []}
+        | {"duration_s": None},
+        {"kind": "video", "tokens": 32, "width": 64, "height": 64, "timestamps_s": [0.5, 1.5]}
+        | {"duration_s": 2},
     ]
     details = reply["usage"]["prompt_tokens_details"]
     assert (details["image_tokens"], details["video_tokens"]) == (208, 32)
@@ -129,9 +131,11 @@ def test_fields_that_ask_for_nothing_are_accepted(server):
     [
         ({"temprature": 1}, "temprature is not a known field. Did you mean temperature?"),
         ({"mm_processor_kwargs": {"nframes": 1}}, "mm_processor_kwargs.nframes is not a known"),
-        ({"n": 2}, "n is not supported"),
+        ({"n": 0}, "n must be from 1 to 128, not 0"),
+        ({"n": 129}, "n must be from 1 to 128, not 129"),
+        ({"chat_template_kwargs": {"mood": 1}}, "'mood', which this model's template never reads"),
         ({"tools": [{"type": "function"}]}, "tools is not supported"),
-        ({"response_format": {"type": "json_object"}}, "response_format is not supported"),
+        ({"response_format": {"type": "yaml"}}, "response_format must be"),
         ({"temperature": -1}, "temperature must be 0 or more, not -1"),
         ({"temperature": "NaN"}, "temperature must be 0 or more, not nan"),
         ({"top_p": 0}, "top_p must be above 0"),

@@ -21,7 +21,7 @@ def source_of(data):
 
 
 def completion(*messages, **fields):
-    return completion_of(ChatBody.model_validate({"messages": list(messages), **fields}))
+    return completion_of(ChatBody.model_validate({"messages": list(messages), **fields}), {})
 
 
 @contextmanager

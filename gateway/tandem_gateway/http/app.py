@@ -7,75 +7,89 @@ from importlib.metadata import version
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.requests import ClientDisconnect
 
 from tandem_core.checkpoint import Json
-from tandem_core.errors import InvalidRequest, TandemError
+from tandem_core.errors import InvalidRequest, ModelNotFound, TandemError
 from tandem_gateway.chat import Chat
-from tandem_gateway.http.completions import CompletionResponse, error_response
-from tandem_gateway.http.requests import first_fault
+from tandem_gateway.files import Files
+from tandem_gateway.http.bodies import BodyLimits
+from tandem_gateway.http.completions import CompletionResponse, TokenizeResponse
+from tandem_gateway.http.faults import ErrorBody, error_response, first_fault
+from tandem_gateway.http.file_routes import file_routes
+from tandem_gateway.http.page_routes import page_routes
 from tandem_gateway.http.schema import ChatBody
 
 
-def create_app(chat: Chat, max_body_bytes: int) -> FastAPI:
-    app = FastAPI(title="Tandem", version=version("tandem-vlm"), redoc_url=None)
-    app.add_middleware(_BodyLimit, limit=max_body_bytes)
-    started_at = int(time.time())
+def create_app(chat: Chat, files: Files, max_body_bytes: int) -> FastAPI:
+    app = FastAPI(
+        title="Tandem",
+        version=version("tandem-vlm"),
+        redoc_url=None,
+        responses={status: {"model": ErrorBody} for status in ("4XX", "5XX")},
+    )
+    app.add_middleware(BodyLimits, limit=max_body_bytes)
+    model = {"id": chat.name, "object": "model", "created": int(time.time()), "owned_by": "tandem"}
 
     @app.post("/v1/chat/completions")
     async def chat_completions(body: ChatBody) -> Response:
         """Answers a conversation, which may hold images and videos."""
-        return CompletionResponse(chat, body)
+        return CompletionResponse(chat, files, body)
+
+    @app.post("/tokenize")
+    async def tokenize(body: ChatBody) -> Response:
+        """Counts a conversation's tokens, in all and for each media item, without answering."""
+        return TokenizeResponse(chat, files, body)
 
     @app.get("/v1/models")
-    async def models() -> Json:
+    async def list_models() -> Json:
         """Lists the model that is served."""
-        model = {"id": chat.name, "object": "model", "created": started_at, "owned_by": "tandem"}
         return {"object": "list", "data": [model]}
+
+    @app.get("/v1/models/{name:path}")
+    async def describe_model(name: str) -> Json:
+        """The model that is served, if that is its name."""
+        if name != chat.name:
+            raise ModelNotFound.instead_of(name, chat.name)
+        return model
 
     @app.get("/health")
     async def health() -> Json:
         """200 while the gateway is alive."""
         return {"status": "alive"}
 
-    @app.get("/ready")
-    async def ready() -> Json:
+    @app.get("/ready", response_model=Json)
+    async def ready() -> Json | Response:
         """200 if every tier can serve, or else 503 with the reason."""
-        return {"status": "ready", "max_model_len": (await chat.describe()).max_model_len}
+        try:
+            return {"status": "ready", "max_model_len": (await chat.describe()).max_model_len}
+        except TandemError as error:
+            return error_response(error, HTTPStatus.SERVICE_UNAVAILABLE)
 
+    app.include_router(file_routes(files))
+    app.include_router(page_routes())
+    _answer_errors_as_openai_does(app)
+    return app
+
+
+def _answer_errors_as_openai_does(app: FastAPI) -> None:
     @app.exception_handler(TandemError)
-    async def not_ready(request: Request, error: TandemError) -> Response:
-        return error_response(error, HTTPStatus.SERVICE_UNAVAILABLE)
+    async def failed(request: Request, error: TandemError) -> Response:
+        return error_response(error)
 
     @app.exception_handler(RequestValidationError)
     async def bad_body(request: Request, error: RequestValidationError) -> Response:
         return error_response(first_fault(error.errors()))
 
+    @app.exception_handler(ClientDisconnect)
+    async def abandoned(request: Request, error: ClientDisconnect) -> Response:
+        return error_response(InvalidRequest("The body is cut short."))
+
     @app.exception_handler(HTTPException)
     async def refused(request: Request, error: HTTPException) -> Response:
-        return error_response(InvalidRequest(error.detail), error.status_code)
-
-    return app
-
-
-class _BodyLimit:
-    def __init__(self, app: ASGIApp, limit: int) -> None:
-        self._app = app
-        self._limit = limit
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        received = 0
-
-        async def counting() -> Message:
-            nonlocal received
-            message = await receive()
-            received += len(message.get("body", b""))
-            if received > self._limit:
-                raise HTTPException(
-                    HTTPStatus.REQUEST_ENTITY_TOO_LARGE,
-                    f"The body is over the limit of {self._limit:,} bytes. Send large files over "
-                    "gRPC, or raise --max-body-mb.",
-                )
-            return message
-
-        await self._app(scope, counting, send)
+        message = error.detail
+        if error.status_code in (HTTPStatus.NOT_FOUND, HTTPStatus.METHOD_NOT_ALLOWED):
+            message = f"There is no {request.method} {request.scope['path'][:100]}. See /docs."
+        response = error_response(InvalidRequest(message), error.status_code)
+        response.headers.update(error.headers or {})
+        return response

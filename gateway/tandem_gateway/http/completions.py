@@ -1,8 +1,8 @@
-"""Sending an answer over HTTP, for as long as somebody is there to read it."""
+"""Working on a conversation over HTTP, for as long as somebody is there to read the result."""
 
 import asyncio
 import json
-import math
+from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator
 from contextlib import aclosing
 
@@ -10,13 +10,15 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from tandem_core.checkpoint import Json
-from tandem_core.errors import TandemError
 from tandem_core.rpc import as_tandem_error
 from tandem_core.v1 import gateway_pb2 as pb
 from tandem_gateway.chat import Chat
-from tandem_gateway.http.requests import completion_of
-from tandem_gateway.http.responses import Reply, error_body
+from tandem_gateway.files import Files
+from tandem_gateway.http.faults import error_body, error_response
+from tandem_gateway.http.requests import completion_of, file_ids_in
+from tandem_gateway.http.responses import Reply, token_count
 from tandem_gateway.http.schema import ChatBody
+from tandem_gateway.offer import ReadSource
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -25,17 +27,11 @@ _STREAM_HEADERS = [
 ]
 
 
-def error_response(error: TandemError, status: int | None = None) -> JSONResponse:
-    wait = {"Retry-After": str(math.ceil(error.retry_after_s))} if error.retry_after_s else None
-    return JSONResponse(error_body(error), status or error.http_status, wait)
-
-
-class CompletionResponse(Response):
-    """The status line waits for the first token, so that a refusal has its own, streamed or not."""
-
-    def __init__(self, chat: Chat, body: ChatBody) -> None:
+class _CancelledByHangingUp(Response, ABC):
+    def __init__(self, chat: Chat, files: Files, body: ChatBody) -> None:
         super().__init__()
         self._chat = chat
+        self._files = files
         self._request = body
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -47,16 +43,36 @@ class CompletionResponse(Response):
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            completion = await asyncio.to_thread(completion_of, self._request)
-            async with aclosing(self._chat.complete(completion)) as events:
-                reply = Reply(self._request, (await anext(events)).started)
-                if self._request.stream:
-                    await _stream(reply, events, send)
-                    return
-                response = JSONResponse(await _whole(reply, events))
+            with self._files.using(file_ids_in(self._request)) as files:
+                completion = await asyncio.to_thread(completion_of, self._request, files)
+                by_digest = {file.source.digest: file for file in files.values()}
+                result = await self._work(completion, lambda s: by_digest[s.digest].chunks(), send)
         except Exception as error:
-            response = error_response(as_tandem_error(error))
-        await response(scope, receive, send)
+            await error_response(as_tandem_error(error))(scope, receive, send)
+            return
+        if result is not None:
+            await JSONResponse(result)(scope, receive, send)
+
+    @abstractmethod
+    async def _work(self, completion: pb.Completion, read: ReadSource, send: Send) -> Json | None:
+        """The response's body, or None if it has been sent."""
+
+
+class TokenizeResponse(_CancelledByHangingUp):
+    async def _work(self, completion: pb.Completion, read: ReadSource, send: Send) -> Json:
+        return token_count(await self._chat.tokenize(completion, read))
+
+
+class CompletionResponse(_CancelledByHangingUp):
+    """The status line waits for the first token, so that a refusal has its own, streamed or not."""
+
+    async def _work(self, completion: pb.Completion, read: ReadSource, send: Send) -> Json | None:
+        async with aclosing(self._chat.complete(completion, read)) as events:
+            reply = Reply(self._request, (await anext(events)).started)
+            if not self._request.stream:
+                return await _whole(reply, events)
+            await _stream(reply, events, send)
+            return None
 
 
 async def _until_disconnected(receive: Receive) -> None:
@@ -65,12 +81,14 @@ async def _until_disconnected(receive: Receive) -> None:
 
 
 async def _whole(reply: Reply, events: AsyncIterator[pb.ChatResponse]) -> Json:
-    answer, texts = pb.Delta(), []
+    answers = [pb.Delta(choice=choice) for choice in range(reply.choices)]
+    texts: list[list[str]] = [[] for _ in answers]
     while (event := await anext(events)).HasField("delta"):
-        answer.MergeFrom(event.delta)
-        texts.append(event.delta.text)
-    answer.text = "".join(texts)
-    return reply.whole(answer, event.finished)
+        answers[event.delta.choice].MergeFrom(event.delta)
+        texts[event.delta.choice].append(event.delta.text)
+    for answer, pieces in zip(answers, texts, strict=True):
+        answer.text = "".join(pieces)
+    return reply.whole(answers, event.finished)
 
 
 async def _stream(reply: Reply, events: AsyncIterator[pb.ChatResponse], send: Send) -> None:
@@ -81,9 +99,9 @@ async def _stream(reply: Reply, events: AsyncIterator[pb.ChatResponse], send: Se
 
     await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
     try:
-        await emit(reply.first_chunk())
+        await emit(*reply.first_chunks())
         while (event := await anext(events)).HasField("delta"):
-            await emit(reply.chunk(event.delta))
+            await emit(*reply.chunks(event.delta))
         await emit(*reply.last_chunks(event.finished))
     except Exception as error:
         await emit(error_body(as_tandem_error(error)))

@@ -11,13 +11,18 @@ _TO_STANDARD = str.maketrans("-_", "+/", " \t\r\n")
 _SLICE = 1 << 20
 
 
+def as_url(file_data: str) -> str:
+    """OpenAI's file_data is a data: URL in its examples, and bare base64 in its reference."""
+    return file_data if ":" in file_data[:8] else f"data:;base64,{file_data}"
+
+
 def decode(url: str) -> list[bytes]:
     """One file, or a video's frames where commas part several."""
     start = url.find(",") + 1
     if url[:5].lower() != "data:" or not start:
         raise InvalidRequest(
             "This server does not fetch URLs or read paths. Send the file's bytes as "
-            "data:<type>;base64,<bytes>."
+            "data:<type>;base64,<bytes>, or upload it to /v1/files."
         )
     if not url.isascii():
         raise InvalidRequest("The data: URL has characters that are not ASCII.")

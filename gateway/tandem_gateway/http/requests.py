@@ -1,25 +1,38 @@
 """An OpenAI-style body as the contract's Completion."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import json
+from collections.abc import Iterator, Mapping
 
 from pydantic import BaseModel
 
-from tandem_core import media_options
+from tandem_core import media_options, response_format
 from tandem_core.errors import InvalidRequest, naming
 from tandem_core.v1 import gateway_pb2 as pb
 from tandem_core.v1 import media_pb2
 from tandem_core.v1.sampling_pb2 import Sampling
+from tandem_gateway.files import StoredFile
 from tandem_gateway.http import data_urls, schema
 
 _SAME_IN_SAMPLING = {
     *("temperature", "top_p", "top_k", "min_p", "seed", "logit_bias", "stop_token_ids"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty", "ignore_eos"),
 }
-_PART_TYPES = ("text", "image_url", "video_url")
+_KINDS = {
+    "image_url": media_pb2.MEDIA_KIND_IMAGE,
+    "video_url": media_pb2.MEDIA_KIND_VIDEO,
+    "file": media_pb2.MEDIA_KIND_UNSPECIFIED,
+}
+_Files = Mapping[str, StoredFile]
 
 
-def completion_of(body: schema.ChatBody) -> pb.Completion:
+def file_ids_in(body: schema.ChatBody) -> Iterator[str]:
+    for message in body.messages:
+        for part in message.content:
+            if isinstance(part, schema.FilePart) and part.file.file_id is not None:
+                yield part.file.file_id
+
+
+def completion_of(body: schema.ChatBody, files: _Files) -> pb.Completion:
     completion = media_settings_of(body)
     completion.MergeFrom(
         pb.Completion(
@@ -29,6 +42,8 @@ def completion_of(body: schema.ChatBody) -> pb.Completion:
             skip_special_tokens=body.skip_special_tokens,
             cache_salt=body.cache_salt,
             return_token_ids=body.return_token_ids,
+            n=body.n,
+            chat_template_kwargs=json.dumps(body.chat_template_kwargs),
         )
     )
     for turn, message in enumerate(body.messages):
@@ -37,7 +52,7 @@ def completion_of(body: schema.ChatBody) -> pb.Completion:
             if isinstance(part, schema.TextPart):
                 parts.add(text=part.text)
             else:
-                _fill(parts.add().media, part, f"messages[{turn}].content[{place}]")
+                _fill(parts.add().media, part, f"messages[{turn}].content[{place}]", files)
     return completion
 
 
@@ -66,26 +81,6 @@ def media_settings_of(settings: schema.MediaSettings) -> pb.Completion:
     )
 
 
-def first_fault(faults: Sequence[Mapping[str, Any]]) -> InvalidRequest:
-    """One of pydantic's complaints, naming the field as the caller wrote it."""
-    fault, path = faults[0], ""
-    if fault["type"] == "json_invalid":
-        return InvalidRequest(f"The body is not valid JSON: {fault['ctx']['error']}.")
-    steps = [step for step in fault["loc"] if step != "body"]
-    if fault["type"] == "refused_field":
-        steps.append(fault["ctx"]["field"])
-    for before, step in zip([None, *steps], steps, strict=False):
-        if isinstance(step, int):
-            path += f"[{step}]"
-        elif not (isinstance(before, int) and step in _PART_TYPES):  # Pydantic's name for a type.
-            path += f".{step}" if path else step
-    if not path:
-        return InvalidRequest("The body must be a JSON object, sent as application/json.")
-    joint = " " if fault["type"] == "refused_field" else ": "
-    message = f"{path}{joint}{fault['msg']}".encode(errors="replace").decode()
-    return InvalidRequest(message if message.endswith("?") else f"{message}.", param=path)
-
-
 def _sampling(body: schema.ChatBody) -> Sampling:
     if body.top_logprobs and not body.logprobs:
         raise InvalidRequest("top_logprobs needs logprobs to be true.", param="top_logprobs")
@@ -94,6 +89,7 @@ def _sampling(body: schema.ChatBody) -> Sampling:
         max_tokens=_one_of(body, "max_tokens", "max_completion_tokens", "max_new_tokens"),
         min_tokens=_one_of(body, "min_tokens", "min_new_tokens") or 0,
         top_logprobs=body.top_logprobs or 0 if body.logprobs else None,
+        json_schema=response_format.schema_of(body.response_format),
     )
 
 
@@ -105,18 +101,24 @@ def _one_of(body: schema.ChatBody, *synonyms: str) -> int | None:
     return next(iter(given.values()), None)
 
 
-def _fill(media: pb.Media, part: schema.ImagePart | schema.VideoPart, name: str) -> None:
+def _fill(media: pb.Media, part: schema.MediaPart, place: str, files: _Files) -> None:
     """In place, since handing a message to its parent copies it."""
-    given = part.image_url if isinstance(part, schema.ImagePart) else part.video_url
-    with naming(name):
-        files = data_urls.decode(given.url)
-    is_image = isinstance(given, schema.ImageUrl)
-    media.name = name
-    media.kind = media_pb2.MEDIA_KIND_IMAGE if is_image else media_pb2.MEDIA_KIND_VIDEO
+    given: schema.ImageUrl | schema.VideoUrl | schema.FileReference = getattr(part, part.type)
+    media.kind = _KINDS[part.type]
     media.options.CopyFrom(_options(given))
-    media.data = b"".join(files)
-    if len(files) > 1:
-        media.frame_sizes.extend(map(len, files))
+    if not isinstance(given, schema.FileReference):
+        media.name, url = place, given.url
+    elif given.file_id is not None:
+        media.name = given.filename or files[given.file_id].name
+        media.source.CopyFrom(files[given.file_id].source)
+        return
+    else:
+        media.name, url = given.filename or place, data_urls.as_url(given.file_data or "")
+    with naming(media.name):
+        contents = data_urls.decode(url)
+    media.data = b"".join(contents)
+    if len(contents) > 1:
+        media.frame_sizes.extend(map(len, contents))
 
 
 def _options(given: BaseModel) -> media_pb2.MediaOptions:

@@ -1,68 +1,84 @@
 """The contract's events as OpenAI's JSON."""
 
 import time
+from collections.abc import Sequence
 
+from tandem_core import reports
 from tandem_core.checkpoint import Json
-from tandem_core.errors import TandemError
 from tandem_core.v1 import gateway_pb2 as pb
-from tandem_core.v1.media_pb2 import MEDIA_KIND_VIDEO, MediaReport
-from tandem_core.v1.sampling_pb2 import FINISH_REASON_STOP
 from tandem_gateway.http.schema import ChatBody
 
 
-def error_body(error: TandemError) -> Json:
-    kind = "invalid_request_error" if error.http_status < 500 else "server_error"
+def token_count(tokenized: pb.Tokenized) -> Json:
     return {
-        "error": {
-            "message": str(error),
-            "type": kind,
-            "param": error.param or None,
-            "code": error.code_name,
-        }
+        "count": len(tokenized.token_ids),
+        "max_model_len": tokenized.max_model_len,
+        "media": list(map(reports.media, tokenized.media)),
+        "tokens": list(tokenized.token_ids),
     }
 
 
 class Reply:
-    """One answer, as a whole or in chunks."""
+    """A request's answers, as a whole or in chunks."""
 
     def __init__(self, body: ChatBody, started: pb.Started) -> None:
+        self.choices = body.n
         self._body = body
         self._started = started
+        self._endings: list[Json] = []
         self._envelope = {
             "id": f"chatcmpl-{started.request_id}",
             "object": "chat.completion.chunk" if body.stream else "chat.completion",
             "created": int(time.time()),
             "model": started.model,
+            "system_fingerprint": started.fingerprint,
         }
 
-    def whole(self, answer: pb.Delta, finished: pb.Finished) -> Json:
-        message = {"role": "assistant", "content": answer.text}
-        choice = self._choice(answer, message=message, finish_reason=_finish_reason(finished))
-        totals = {"usage": _usage(finished.usage), "timings": _timings(finished)}
-        return self._envelope | {"choices": [choice]} | self._prompt_facts() | totals
+    def whole(self, answers: Sequence[pb.Delta], finished: pb.Finished) -> Json:
+        choices = [
+            self._choice(
+                answer,
+                message={"role": "assistant", "content": answer.text},
+                finish_reason=reports.FINISH_REASONS[answer.finish_reason],
+            )
+            for answer in answers
+        ]
+        totals = {"usage": _usage(finished.usage), "timings": reports.timings(finished.timings)}
+        return self._envelope | {"choices": choices} | self._prompt_facts() | totals
 
-    def first_chunk(self) -> Json:
-        choice = self._choice(pb.Delta(), delta={"role": "assistant", "content": ""})
-        return self._envelope | {"choices": [choice]} | self._prompt_facts()
+    def first_chunks(self) -> list[Json]:
+        first, *others = (
+            self._chunk(pb.Delta(choice=choice), delta={"role": "assistant", "content": ""})
+            for choice in range(self.choices)
+        )
+        return [first | self._prompt_facts(), *others]
 
-    def chunk(self, delta: pb.Delta) -> Json:
-        return self._envelope | {"choices": [self._choice(delta, delta={"content": delta.text})]}
+    def chunks(self, delta: pb.Delta) -> list[Json]:
+        chunks = [self._chunk(delta, delta={"content": delta.text})]
+        if reason := reports.FINISH_REASONS.get(delta.finish_reason):
+            ending = self._chunk(pb.Delta(choice=delta.choice), delta={}, finish_reason=reason)
+            self._endings.append(ending)
+            if len(self._endings) < self.choices:  # The last one waits for the timings.
+                chunks.append(ending)
+        return chunks
 
     def last_chunks(self, finished: pb.Finished) -> list[Json]:
-        choice = self._choice(pb.Delta(), delta={}, finish_reason=_finish_reason(finished))
-        chunks = [self._envelope | {"choices": [choice], "timings": _timings(finished)}]
+        chunks = [self._endings[-1] | {"timings": reports.timings(finished.timings)}]
         if self._body.stream_options.include_usage:
             chunks.append(self._envelope | {"choices": [], "usage": _usage(finished.usage)})
         return chunks
 
     def _prompt_facts(self) -> Json:
-        facts: Json = {"media": [_media(report) for report in self._started.media]}
+        facts: Json = {"media": list(map(reports.media, self._started.media))}
         if self._body.return_token_ids:
             facts["prompt_token_ids"] = list(self._started.prompt_token_ids)
         return facts
 
+    def _chunk(self, tokens: pb.Delta, /, **fields: object) -> Json:
+        return self._envelope | {"choices": [self._choice(tokens, **fields)]}
+
     def _choice(self, tokens: pb.Delta, /, **fields: object) -> Json:
-        choice: Json = {"index": 0, "logprobs": None, "finish_reason": None, **fields}
+        choice: Json = {"index": tokens.choice, "logprobs": None, "finish_reason": None, **fields}
         if tokens.logprobs:
             choice["logprobs"] = {
                 "content": [
@@ -80,20 +96,6 @@ def _scored(token: pb.ScoredToken) -> Json:
     return {"token": text, "logprob": token.logprob, "bytes": list(token.piece)}
 
 
-def _finish_reason(finished: pb.Finished) -> str:
-    return "stop" if finished.finish_reason == FINISH_REASON_STOP else "length"
-
-
-def _media(report: MediaReport) -> Json:
-    return {
-        "kind": "video" if report.kind == MEDIA_KIND_VIDEO else "image",
-        "tokens": report.tokens,
-        "width": report.width,
-        "height": report.height,
-        "timestamps_s": list(report.timestamps_s),
-    }
-
-
 def _usage(usage: pb.Usage) -> Json:
     return {
         "prompt_tokens": usage.prompt_tokens,
@@ -105,8 +107,3 @@ def _usage(usage: pb.Usage) -> Json:
             "video_tokens": usage.video_tokens,
         },
     }
-
-
-def _timings(finished: pb.Finished) -> Json:
-    names = finished.timings.DESCRIPTOR.fields_by_name
-    return {name: round(getattr(finished.timings, name), 4) for name in names}

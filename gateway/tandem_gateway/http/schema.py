@@ -1,7 +1,9 @@
 """The body of a chat completion. Its shape is checked here, and its values where gRPC's are."""
 
 import difflib
-from typing import Annotated, Any, ClassVar, Literal
+import functools
+from collections.abc import Callable
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic_core import PydanticCustomError
@@ -40,17 +42,24 @@ class Fields(BaseModel):
         for name, value in given.items():
             if value is None or name in cls.ignored or value in cls.unsupported.get(name, ()):
                 continue
-            if name not in cls.model_fields:
+            if name not in _names_of(cls):
                 raise _refusal(name, cls)
             kept[name] = value
         return kept
 
 
+@functools.cache
+def _names_of(model: type[Fields]) -> frozenset[str]:
+    return frozenset(field.alias or name for name, field in model.model_fields.items())
+
+
 def _refusal(name: str, model: type[Fields]) -> PydanticCustomError:
     name = name.encode(errors="replace").decode()[:100]
-    if name in model.unsupported:
+    if name in model.unsupported and ("tool" in name or "function" in name):
+        reason = "is not supported: this server makes no tool calls. For JSON, use response_format"
+    elif name in model.unsupported:
         reason = "is not supported"
-    elif nearest := difflib.get_close_matches(name, model.model_fields, n=1):
+    elif nearest := difflib.get_close_matches(name, _names_of(model), n=1):
         reason = f"is not a known field. Did you mean {nearest[0]}?"
     else:
         reason = "is not a known field"
@@ -67,22 +76,46 @@ class FrameCount(Fields):
     fps: float | None = None
 
 
-class ImageUrl(PixelBounds):
-    url: str
+class ImageOptions(PixelBounds):
     detail: Literal["auto", "low", "high"] = "auto"
     min_dynamic_patch: Int32 | None = None
     max_dynamic_patch: Int32 | None = None
 
 
-class VideoUrl(PixelBounds, FrameCount):
-    url: str
+class VideoOptions(PixelBounds, FrameCount):
     max_frames: Int32 | None = None
     start_s: float | None = None
     end_s: float | None = None
     sampling: Literal["uniform", "keyframes", "motion"] | None = None
 
 
-_OrBareUrl = BeforeValidator(lambda given: {"url": given} if isinstance(given, str) else given)
+class ImageUrl(ImageOptions):
+    url: str
+
+
+class VideoUrl(VideoOptions):
+    url: str
+
+
+class FileReference(ImageOptions, VideoOptions):
+    """Its bytes say whether it is an image or a video, and the options for that kind apply."""
+
+    file_id: str | None = None
+    file_data: str | None = None
+    filename: Text | None = None
+
+    @model_validator(mode="after")
+    def _has_one_content(self) -> Self:
+        if (self.file_id is None) == (self.file_data is None):
+            raise ValueError("give either file_id or file_data")
+        return self
+
+
+def _or_string(usual: Any, expand: Callable[[str], object]) -> BeforeValidator:
+    """For a field that may be given as a bare string."""
+    return BeforeValidator(
+        lambda given: expand(given) if isinstance(given, str) else given, usual | str
+    )
 
 
 class TextPart(Fields):
@@ -92,25 +125,31 @@ class TextPart(Fields):
 
 class ImagePart(Fields):
     type: Literal["image_url"]
-    image_url: Annotated[ImageUrl, _OrBareUrl]
+    image_url: Annotated[ImageUrl, _or_string(ImageUrl, lambda url: {"url": url})]
 
 
 class VideoPart(Fields):
     type: Literal["video_url"]
-    video_url: Annotated[VideoUrl, _OrBareUrl]
+    video_url: Annotated[VideoUrl, _or_string(VideoUrl, lambda url: {"url": url})]
 
 
-Part = Annotated[TextPart | ImagePart | VideoPart, Field(discriminator="type")]
+class FilePart(Fields):
+    type: Literal["file"]
+    file: FileReference
+
+
+MediaPart = ImagePart | VideoPart | FilePart
+Part = Annotated[TextPart | MediaPart, Field(discriminator="type")]
 
 
 class Message(Fields):
-    ignored = frozenset({"name", "annotations"})
+    # The last is the openai package's own, in a message that it parsed.
+    ignored = frozenset({"name", "annotations", "parsed"})
     unsupported: ClassVar = {"tool_calls": ([],), "tool_call_id": (), "function_call": ()}
 
-    role: Text
+    role: Text = Field(examples=["user"])
     content: Annotated[
-        list[Part],
-        BeforeValidator(lambda c: [{"type": "text", "text": c}] if isinstance(c, str) else c),
+        list[Part], _or_string(list[Part], lambda text: [{"type": "text", "text": text}])
     ] = []
 
 
@@ -152,17 +191,25 @@ class ChatBody(MediaSettings):
         | {"prompt_cache_key", "prompt_cache_retention"}
     )
     unsupported: ClassVar = {
-        "n": (1,),
-        "response_format": ({"type": "text"},),
         "tools": ([],),
         "functions": ([],),
         "tool_choice": ("none", "auto"),
         "modalities": (["text"],),
-        "chat_template_kwargs": ({},),
+        "function_call": ("none", "auto"),
+        "best_of": (1,),
+        "echo": (False,),
+        "use_beam_search": (False,),
+        "include_stop_str_in_output": (False,),
+        "add_generation_prompt": (True,),
+        "continue_final_message": (False,),
+        "session_id": (-1,),
     }
 
     model: Text = ""
     messages: list[Message]
+    chat_template_kwargs: dict[str, Any] = {}
+    response_format: dict[str, Any] = {"type": "text"}
+    n: Int32 = 1
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 
@@ -181,7 +228,7 @@ class ChatBody(MediaSettings):
     max_new_tokens: Int32 | None = None
     min_tokens: Int32 | None = None
     min_new_tokens: Int32 | None = None
-    stop: Annotated[list[Text], BeforeValidator(lambda s: [s] if isinstance(s, str) else s)] = []
+    stop: Annotated[list[Text], _or_string(list[Text], lambda one: [one])] = []
     stop_token_ids: list[TokenId] = []
     ignore_eos: bool = False
 
@@ -190,3 +237,9 @@ class ChatBody(MediaSettings):
     skip_special_tokens: bool | None = None
     return_token_ids: bool = False
     cache_salt: Text = ""
+
+
+class UploadFields(Fields):
+    purpose: str = "user_data"
+    anchor: Literal["created_at"] = Field("created_at", alias="expires_after[anchor]")
+    lifetime_s: int | None = Field(None, alias="expires_after[seconds]", ge=1, le=30 * 24 * 3600)

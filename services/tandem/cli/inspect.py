@@ -9,10 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tandem import process
-from tandem.cli import flags
-from tandem.cli.flags import Flag
+from tandem import flags, process
 from tandem.cli.media import as_text, options_by_kind, rereadable
+from tandem.flags import Flag
 from tandem_core.checkpoint import Checkpoint, Json
 from tandem_core.errors import TandemError
 from tandem_core.v1.encoder_pb2 import OfferedItem

@@ -5,9 +5,8 @@ from typing import Any
 
 import click
 
-from tandem import process
-from tandem.cli import flags
-from tandem.cli.flags import Flag
+from tandem import flags, process
+from tandem.flags import Flag
 
 _SUPERVISED = Flag("exit-with-stdin", bool, False, "Stop when standard input closes.")
 _PROCESS = (flags.LOG_LEVEL, _SUPERVISED)

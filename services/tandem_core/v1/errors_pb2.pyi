@@ -50,6 +50,8 @@ class _ErrorCodeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ErrorCode.V
     """A deadline passed."""
     ERROR_CODE_INTERNAL: _ErrorCode.ValueType  # 12
     """A fault in the server."""
+    ERROR_CODE_FILE_NOT_FOUND: _ErrorCode.ValueType  # 13
+    """A file_id is unknown to this gateway, or has expired."""
 
 class ErrorCode(_ErrorCode, metaclass=_ErrorCodeEnumTypeWrapper):
     """Why a request failed. Treat a value that you do not know as its gRPC status says."""
@@ -81,6 +83,8 @@ ERROR_CODE_DEADLINE_EXCEEDED: ErrorCode.ValueType  # 11
 """A deadline passed."""
 ERROR_CODE_INTERNAL: ErrorCode.ValueType  # 12
 """A fault in the server."""
+ERROR_CODE_FILE_NOT_FOUND: ErrorCode.ValueType  # 13
+"""A file_id is unknown to this gateway, or has expired."""
 Global___ErrorCode: _TypeAlias = ErrorCode  # noqa: Y015
 
 @_typing.final

@@ -44,6 +44,11 @@ class GatewayStub:
                 request_serializer=tandem_dot_v1_dot_gateway__pb2.ChatRequest.SerializeToString,
                 response_deserializer=tandem_dot_v1_dot_gateway__pb2.ChatResponse.FromString,
                 _registered_method=True)
+        self.Tokenize = channel.stream_stream(
+                '/tandem.v1.Gateway/Tokenize',
+                request_serializer=tandem_dot_v1_dot_gateway__pb2.TokenizeRequest.SerializeToString,
+                response_deserializer=tandem_dot_v1_dot_gateway__pb2.TokenizeResponse.FromString,
+                _registered_method=True)
 
 
 class GatewayServicer:
@@ -65,6 +70,14 @@ class GatewayServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Tokenize(self, request_iterator, context):
+        """Counts a conversation's tokens without answering it, even if they do not fit the context. Media
+        goes up as in Chat, and stays with the encoder for a Chat that follows.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_GatewayServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -77,6 +90,11 @@ def add_GatewayServicer_to_server(servicer, server):
                     servicer.Chat,
                     request_deserializer=tandem_dot_v1_dot_gateway__pb2.ChatRequest.FromString,
                     response_serializer=tandem_dot_v1_dot_gateway__pb2.ChatResponse.SerializeToString,
+            ),
+            'Tokenize': grpc.stream_stream_rpc_method_handler(
+                    servicer.Tokenize,
+                    request_deserializer=tandem_dot_v1_dot_gateway__pb2.TokenizeRequest.FromString,
+                    response_serializer=tandem_dot_v1_dot_gateway__pb2.TokenizeResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -133,6 +151,33 @@ class Gateway:
             '/tandem.v1.Gateway/Chat',
             tandem_dot_v1_dot_gateway__pb2.ChatRequest.SerializeToString,
             tandem_dot_v1_dot_gateway__pb2.ChatResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Tokenize(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/tandem.v1.Gateway/Tokenize',
+            tandem_dot_v1_dot_gateway__pb2.TokenizeRequest.SerializeToString,
+            tandem_dot_v1_dot_gateway__pb2.TokenizeResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -38,6 +38,10 @@ class GatewayStub:
     of Delta and then Finished. A client that names media by Source keeps its side open and answers
     each UploadRequest, which may come at any time. Closing the stream cancels, and is always safe.
     """
+    Tokenize: _grpc.StreamStreamMultiCallable[_gateway_pb2.TokenizeRequest, _gateway_pb2.TokenizeResponse]
+    """Counts a conversation's tokens without answering it, even if they do not fit the context. Media
+    goes up as in Chat, and stays with the encoder for a Chat that follows.
+    """
 
 @_typing.type_check_only
 class GatewayAsyncStub(GatewayStub):
@@ -48,6 +52,10 @@ class GatewayAsyncStub(GatewayStub):
     """Answers one conversation. The client sends a Completion; the gateway sends Started, any number
     of Delta and then Finished. A client that names media by Source keeps its side open and answers
     each UploadRequest, which may come at any time. Closing the stream cancels, and is always safe.
+    """
+    Tokenize: _aio.StreamStreamMultiCallable[_gateway_pb2.TokenizeRequest, _gateway_pb2.TokenizeResponse]  # type: ignore[assignment]
+    """Counts a conversation's tokens without answering it, even if they do not fit the context. Media
+    goes up as in Chat, and stays with the encoder for a Chat that follows.
     """
 
 class GatewayServicer(metaclass=_abc_1.ABCMeta):
@@ -68,6 +76,16 @@ class GatewayServicer(metaclass=_abc_1.ABCMeta):
         """Answers one conversation. The client sends a Completion; the gateway sends Started, any number
         of Delta and then Finished. A client that names media by Source keeps its side open and answers
         each UploadRequest, which may come at any time. Closing the stream cancels, and is always safe.
+        """
+
+    @_abc_1.abstractmethod
+    def Tokenize(
+        self,
+        request_iterator: _MaybeAsyncIterator[_gateway_pb2.TokenizeRequest],
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_gateway_pb2.TokenizeResponse], _abc.AsyncIterator[_gateway_pb2.TokenizeResponse]]:
+        """Counts a conversation's tokens without answering it, even if they do not fit the context. Media
+        goes up as in Chat, and stays with the encoder for a Chat that follows.
         """
 
 def add_GatewayServicer_to_server(servicer: GatewayServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

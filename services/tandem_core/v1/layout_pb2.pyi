@@ -179,10 +179,12 @@ class Layout(_message.Message):
     WIDTH_FIELD_NUMBER: _builtins.int
     HEIGHT_FIELD_NUMBER: _builtins.int
     TIMESTAMPS_S_FIELD_NUMBER: _builtins.int
+    DURATION_S_FIELD_NUMBER: _builtins.int
     kind: _media_pb2.MediaKind.ValueType
     width: _builtins.int
     """The size of the image, or of each frame, after resizing."""
     height: _builtins.int
+    duration_s: _builtins.float
     @_builtins.property
     def segments(self) -> _containers.RepeatedCompositeFieldContainer[Global___LayoutSegment]: ...
     @_builtins.property
@@ -200,11 +202,14 @@ class Layout(_message.Message):
         width: _builtins.int = ...,
         height: _builtins.int = ...,
         timestamps_s: _abc.Iterable[_builtins.float] | None = ...,
+        duration_s: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["slot", b"slot"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_duration_s", b"_duration_s", "duration_s", b"duration_s", "slot", b"slot"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["height", b"height", "kind", b"kind", "segments", b"segments", "slot", b"slot", "timestamps_s", b"timestamps_s", "width", b"width"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_duration_s", b"_duration_s", "duration_s", b"duration_s", "height", b"height", "kind", b"kind", "segments", b"segments", "slot", b"slot", "timestamps_s", b"timestamps_s", "width", b"width"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__duration_s: _TypeAlias = _typing.Literal["duration_s"]  # noqa: Y015
+    _WhichOneofArgType__duration_s: _TypeAlias = _typing.Literal["_duration_s", b"_duration_s"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__duration_s) -> _WhichOneofReturnType__duration_s | None: ...
 
 Global___Layout: _TypeAlias = Layout  # noqa: Y015

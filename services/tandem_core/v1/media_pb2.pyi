@@ -292,12 +292,15 @@ class MediaReport(_message.Message):
     WIDTH_FIELD_NUMBER: _builtins.int
     HEIGHT_FIELD_NUMBER: _builtins.int
     TIMESTAMPS_S_FIELD_NUMBER: _builtins.int
+    DURATION_S_FIELD_NUMBER: _builtins.int
     kind: Global___MediaKind.ValueType
     tokens: _builtins.int
     """Embedding rows. The text that a family puts around them is not counted."""
     width: _builtins.int
     """The size of the image, or of each frame, after resizing."""
     height: _builtins.int
+    duration_s: _builtins.float
+    """Videos only: the length of the whole file, whatever part was sampled."""
     @_builtins.property
     def timestamps_s(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
         """Videos only: when each sampled frame appears, in seconds from the first frame."""
@@ -310,11 +313,14 @@ class MediaReport(_message.Message):
         width: _builtins.int = ...,
         height: _builtins.int = ...,
         timestamps_s: _abc.Iterable[_builtins.float] | None = ...,
+        duration_s: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_duration_s", b"_duration_s", "duration_s", b"duration_s"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["height", b"height", "kind", b"kind", "timestamps_s", b"timestamps_s", "tokens", b"tokens", "width", b"width"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_duration_s", b"_duration_s", "duration_s", b"duration_s", "height", b"height", "kind", b"kind", "timestamps_s", b"timestamps_s", "tokens", b"tokens", "width", b"width"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__duration_s: _TypeAlias = _typing.Literal["duration_s"]  # noqa: Y015
+    _WhichOneofArgType__duration_s: _TypeAlias = _typing.Literal["_duration_s", b"_duration_s"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__duration_s) -> _WhichOneofReturnType__duration_s | None: ...
 
 Global___MediaReport: _TypeAlias = MediaReport  # noqa: Y015

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import click
 
 from tandem_core.checkpoint import DEFAULT_MODEL
+from tandem_core.errors import StartupError
 from tandem_core.media_options import DEFAULT_FRAME_LIMIT, DEFAULT_PIXEL_LIMIT
 
 Command = TypeVar("Command", bound=Callable[..., None])
@@ -24,6 +25,13 @@ class Flag:
     @property
     def key(self) -> str:
         return self.name.replace("-", "_")
+
+    def checked(self, value: object) -> object:
+        """A value given from Python, read as it would be from a command line."""
+        try:
+            return click.types.convert_type(self.type).convert(_spelled(value), None, None)
+        except click.BadParameter as error:
+            raise StartupError(f"{self.key}={value!r}: {error.message}") from None
 
 
 def taking(*groups: Iterable[Flag]) -> Callable[[Command], Command]:
@@ -46,10 +54,14 @@ def taking(*groups: Iterable[Flag]) -> Callable[[Command], Command]:
 def as_arguments(flags: Iterable[Flag], values: Mapping[str, object]) -> list[str]:
     """For passing flags on to a tier's own command."""
     return [
-        f"--{flag.name}={json.dumps(value) if isinstance(value, dict) else value}"
+        f"--{flag.name}={_spelled(value)}"
         for flag in flags
         if (value := values.get(flag.key)) is not None
     ]
+
+
+def _spelled(value: object) -> str:
+    return json.dumps(value) if isinstance(value, dict) else str(value)
 
 
 class _JsonObject(click.ParamType[Any]):
@@ -107,6 +119,12 @@ LOG_LEVEL = Flag(
 MAX_MEDIA_TOKENS = Flag(
     "max-media-tokens", COUNT, None, "Lower the resolution until a request's media fits in this."
 )
+SPOOL_DIR = Flag(
+    "spool-dir",
+    click.Path(exists=True, file_okay=False, writable=True),
+    None,
+    "Where uploaded media goes. By default, the temporary folder.",
+)
 
 COMPUTE = (
     Flag("dtype", click.Choice(["auto", "bfloat16", "float32"]), "auto", "Auto is bfloat16."),
@@ -123,7 +141,10 @@ GATEWAY = (
     Flag("port", PORT, 8000, "The HTTP port."),
     Flag("grpc-port", PORT, 50051, "The gRPC port."),
     Flag("served-model-name", str, None, "The model's name in the API. By default, MODEL."),
-    Flag("max-body-mb", AMOUNT, 256, "The largest HTTP request."),
+    Flag("max-body-mb", AMOUNT, 256, "The largest HTTP request, but for uploads to /v1/files."),
+    Flag("files-gb", AMOUNT, 8, "Disk for uploads to /v1/files."),
+    Flag("files-ttl", AMOUNT, 3600, "Seconds that such a file is kept after its last use."),
+    SPOOL_DIR,
     Flag("media-io-kwargs", _JsonObject(), None, "The default for that request field."),
     Flag("mm-processor-kwargs", _JsonObject(), None, "The default for that request field."),
     MAX_MEDIA_TOKENS,
@@ -137,12 +158,7 @@ ENCODER = (
     *COMPUTE,
     Flag("embedding-cache-gb", AMOUNT, 0.25, "Memory for embeddings that may be asked for again."),
     Flag("spool-gb", AMOUNT, 16, "Disk for uploaded media."),
-    Flag(
-        "spool-dir",
-        click.Path(exists=True, file_okay=False, writable=True),
-        None,
-        "Where uploaded media goes. By default, the temporary folder.",
-    ),
+    SPOOL_DIR,
     Flag("media-workers", COUNT, 2, "Processes that decode media."),
     Flag("max-media-items", COUNT, 256, "The most images and videos in one request."),
     Flag("max-media-gb", AMOUNT, 8, "The largest file."),
@@ -158,6 +174,7 @@ DECODER = (
     Flag("max-num-seqs", COUNT, 64, "Requests in one step."),
     Flag("embedding-budget-gb", AMOUNT, 1, "Memory for the embeddings of open requests."),
 )
+SERVING = (*GATEWAY, *DECODER, *ENCODER, LOG_LEVEL)
 MEDIA_OPTIONS = (
     Flag("detail", click.Choice(["auto", "low", "high"]), "auto", "Low is one tile an image."),
     Flag("min-dynamic-patch", COUNT, None, "The fewest tiles in an image."),

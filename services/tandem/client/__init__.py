@@ -1,0 +1,1 @@
+"""The Python client of a gateway. Its public names are exported by `tandem`."""

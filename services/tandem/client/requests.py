@@ -1,0 +1,108 @@
+"""A call's arguments as the contract's Completion, with the uploads that it may need."""
+
+import difflib
+import json
+import os
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from tandem.client.inputs import Attachment, Media, MediaOptions, Message, Options, Prompt
+from tandem.client.sources import Upload, upload_of
+from tandem_core import media_options, response_format
+from tandem_core.errors import ContractViolation, InvalidRequest, naming
+from tandem_core.v1 import gateway_pb2 as pb
+from tandem_core.v1.media_pb2 import MEDIA_KIND_IMAGE, MEDIA_KIND_VIDEO, Source, UploadChunk
+from tandem_core.v1.sampling_pb2 import Sampling
+
+
+class Request:
+    def __init__(
+        self, prompt: Prompt, media: Sequence[Attachment], options: Mapping[str, Any]
+    ) -> None:
+        """Reads and hashes files, so it can take a while."""
+        self.completion = pb.Completion()
+        self._uploads: dict[bytes, Upload] = {}
+        # Sorted, so that top_logprobs comes after logprobs, which would reset it.
+        for name, value in sorted(_given(options, Options.__annotations__).items()):
+            with _converting(name):
+                self.completion.MergeFrom(_completion_with(name, value))
+        for turn, message in enumerate(_conversation(prompt, media)):
+            with _converting(f"messages[{turn}]"):
+                parts = self.completion.messages.add(role=message.role).parts
+                for place, part in enumerate(message.parts):
+                    if isinstance(part, str):
+                        parts.add(text=part)
+                    else:
+                        parts.add(media=self._media(part, f"messages[{turn}].parts[{place}]"))
+
+    def chunks_of(self, source: Source) -> Iterator[UploadChunk]:
+        if source.digest not in self._uploads:
+            raise ContractViolation(f"The server asked for {source.digest.hex()}, never offered.")
+        return (UploadChunk(data=data) for data in self._uploads[source.digest].chunks())
+
+    def _media(self, part: Attachment, place: str) -> pb.Media:
+        media = _as_media(part)
+        is_path = isinstance(media.content, str | os.PathLike)
+        name = media.name or (os.fsdecode(media.content) if is_path else place)  # type: ignore[arg-type]
+        name = name.encode(errors="replace").decode()  # A file's name need not be UTF-8.
+        upload = upload_of(media.content, name)
+        self._uploads[upload.source.digest] = upload
+        item = pb.Media(source=upload.source, name=name, frame_sizes=upload.frame_sizes)
+        with naming(name):
+            for option, value in _given(media.options, MediaOptions.__annotations__).items():
+                with _converting(option):
+                    item.options.MergeFrom(media_options.from_names({option: value}))
+        return item
+
+
+def _conversation(prompt: Prompt, media: Sequence[Attachment]) -> list[Message]:
+    turns = [Message("user", prompt)] if isinstance(prompt, str) else prompt
+    if not (isinstance(turns, Sequence) and turns and all(isinstance(m, Message) for m in turns)):
+        raise InvalidRequest(
+            "The prompt must be a string, or a list of tandem.Message. Media goes after it.",
+            param="prompt",
+        )
+    *earlier, last = turns
+    return [*earlier, Message(last.role, *map(_as_media, media), *last.parts)]
+
+
+def _as_media(part: Attachment) -> Media:
+    return part if isinstance(part, Media) else Media(part)
+
+
+def _given(options: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
+    for name in options.keys() - known:
+        hints = [f" Did you mean {near}?" for near in difflib.get_close_matches(name, known, n=1)]
+        raise InvalidRequest(f"{name} is not a known option.{''.join(hints)}", param=name)
+    return {name: value for name, value in options.items() if value is not None}
+
+
+@contextmanager
+def _converting(name: str) -> Iterator[None]:
+    """Protobuf's own complaints do not say which value they are about."""
+    try:
+        yield
+    except (TypeError, ValueError, AttributeError, LookupError) as error:
+        raise InvalidRequest(f"{name} has an unusable value: {error}", param=name) from error
+
+
+def _completion_with(name: str, value: Any) -> pb.Completion:
+    match name:
+        case "stop":
+            return pb.Completion(stop=[value] if isinstance(value, str) else value)
+        case "logprobs":
+            return pb.Completion(sampling=Sampling(top_logprobs=0 if value else None))
+        case "response_format":
+            return pb.Completion(sampling=Sampling(json_schema=response_format.schema_of(value)))
+        case "chat_template_kwargs":
+            return pb.Completion(chat_template_kwargs=json.dumps(dict(value)))
+        case _ if name in MediaOptions.__annotations__:
+            options = media_options.from_names({name: value})
+            return pb.Completion(
+                image_options=media_options.only_for(MEDIA_KIND_IMAGE, options),
+                video_options=media_options.only_for(MEDIA_KIND_VIDEO, options),
+            )
+        case _ if name in Sampling.DESCRIPTOR.fields_by_name:
+            return pb.Completion(sampling=Sampling(**{name: value}))
+    return pb.Completion(**{name: value})

@@ -1,0 +1,32 @@
+"""`tandem.launch`: the tiers on this machine, for the length of a `with` block."""
+
+import difflib
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tandem import flags, launcher
+from tandem.client.synchronous import Client
+from tandem_core.checkpoint import DEFAULT_MODEL
+from tandem_core.errors import StartupError
+
+
+@contextmanager
+def launch(model: "str | os.PathLike[str]" = DEFAULT_MODEL, **settings: object) -> Iterator[Client]:
+    """Starts the tiers for a hub name or a folder, yields a client, and stops them afterwards.
+
+    `settings` are the flags of `tandem serve`, such as `max_model_len=4096`. Ports are chosen
+    freely unless `port` or `grpc_port` is given. The tiers log to standard error.
+    """
+    known = {flag.key: flag for flag in flags.SERVING}
+    for key in settings.keys() - known:
+        hints = [f" Did you mean {near}?" for near in difflib.get_close_matches(key, known, n=1)]
+        raise StartupError(f"{key} is not a flag of `tandem serve`.{''.join(hints)}")
+    port, grpc_port = launcher.free_ports(2)
+    own = {"host": launcher.LOOPBACK, "port": port, "grpc_port": grpc_port, "log_level": "warning"}
+    given = {key: known[key].checked(value) for key, value in settings.items() if value is not None}
+    with (
+        launcher.launch(os.fspath(model), own | given) as tiers,
+        Client(tiers.grpc_address) as client,
+    ):
+        yield client
