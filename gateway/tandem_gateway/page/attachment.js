@@ -1,0 +1,92 @@
+// An attached file, and its card in the composer.
+
+import { byId } from "./dom.js";
+import { mediaSummary, number } from "./format.js";
+import { Preview } from "./preview.js";
+import { Upload } from "./upload.js";
+
+export class Attachment {
+  card = byId("attachment-card").content.firstElementChild.cloneNode(true);
+  #report = null;
+
+  constructor(file, { onEdit, onRemove }) {
+    this.name = file.name;
+    this.preview = new Preview(file);
+    this.upload = new Upload(file, () => this.#showState());
+
+    Object.assign(this.#part(".name"), { textContent: file.name, title: file.name });
+    this.#part(".options").setAttribute("aria-label", `Options for ${file.name}`);
+    this.#part(".remove").setAttribute("aria-label", `Remove ${file.name}`);
+    this.#part(".remove").addEventListener("click", () => onRemove(this));
+    this.#part(".retry").addEventListener("click", () => {
+      this.#part(".remove").focus();
+      this.upload.retryIfFailed();
+      onEdit();
+    });
+    this.card.addEventListener("input", () => {
+      this.#checkWindow();
+      this.#report = null;
+      this.#showState();
+      onEdit();
+    });
+    // A guess, until the server has looked at the bytes.
+    this.#offerOptionsFor(file.type.match(/^(image|video)\//)?.[1]);
+    this.upload.start();
+  }
+
+  showIn(list) {
+    this.preview.moveTo(this.#part(".thumbnail"), { playable: false });
+    list.append(this.card);
+  }
+
+  /** The options as they are now, by their names in the API. Unset ones are the server's. */
+  options() {
+    const fields = [...this.card.querySelectorAll("[name]:enabled")].filter(({ value }) => value);
+    const valueOf = (field) => (field.type === "number" ? field.valueAsNumber : field.value);
+    return Object.fromEntries(fields.map((field) => [field.name, valueOf(field)]));
+  }
+
+  /** What the server says that the model would see. */
+  showReport(report) {
+    this.#report = report;
+    this.#offerOptionsFor(report.kind);
+    if (report.duration_s) this.#part("[name=end_s]").placeholder = number(report.duration_s);
+    this.#showState();
+  }
+
+  discard() {
+    this.card.remove();
+    this.preview.discard();
+    this.upload.discard();
+  }
+
+  #part(selector) {
+    return this.card.querySelector(selector);
+  }
+
+  #offerOptionsFor(kind) {
+    for (const group of this.card.querySelectorAll("fieldset")) {
+      group.hidden = group.disabled = Boolean(kind) && group.dataset.kind !== kind;
+    }
+  }
+
+  #checkWindow() {
+    const { start_s = 0, end_s = Infinity } = this.options();
+    const fault = end_s > start_s ? "" : "The end must come after the start.";
+    this.#part("[name=end_s]").setCustomValidity(fault);
+  }
+
+  #showState() {
+    const fault = this.#part("input:invalid")?.validationMessage;
+    this.#part(".state").textContent = fault ?? this.#state();
+    this.#part(".retry").hidden = !this.upload.failure;
+    this.card.classList.toggle("faulty", Boolean(fault || this.upload.failure));
+  }
+
+  #state() {
+    const { progress, failure } = this.upload;
+    if (failure) return "Not uploaded.";
+    if (progress !== null) return `Uploading, ${Math.floor(progress * 100)}%`;
+    return this.#report ? mediaSummary(this.#report) : "Uploaded";
+  }
+}

@@ -1,0 +1,74 @@
+// What the message being written would cost, counted by the server.
+
+import { tokenize } from "./api.js";
+import { ownReports } from "./conversation.js";
+import { byId } from "./dom.js";
+import { number } from "./format.js";
+import { setProblem } from "./notice.js";
+
+const TYPING_PAUSE_MS = 200;
+const label = byId("cost");
+
+export class CostMeter {
+  #conversation;
+  #latest = null;
+  #timer;
+  #counting = null;
+
+  constructor(conversation) {
+    this.#conversation = conversation;
+  }
+
+  /** Counts `question` once typing pauses. With null, shows nothing. */
+  update(question) {
+    this.#latest = question;
+    clearTimeout(this.#timer);
+    if (!question) {
+      this.abandonCount();
+      this.#show("", null);
+      return;
+    }
+    label.textContent ||= "Counting…";
+    label.setAttribute("aria-busy", "true");
+    this.#timer = setTimeout(() => this.#count(), TYPING_PAUSE_MS);
+  }
+
+  /** For when the media changes. Typing lets a count finish, since its survey may be long. */
+  abandonCount() {
+    this.#counting?.abort();
+    this.#counting = null;
+  }
+
+  async #count() {
+    if (this.#counting) return;
+    const question = this.#latest;
+    const { signal } = (this.#counting = new AbortController());
+    const outcome = await this.#conversation.submit(question, tokenize, signal).then(
+      (cost) => ({ cost }),
+      (problem) => ({ problem }),
+    );
+    if (signal.aborted) return;
+    this.#counting = null;
+    if (question !== this.#latest) this.update(this.#latest);
+    else if (outcome.problem) this.#show("", outcome.problem);
+    else this.#showCost(question, outcome.cost);
+  }
+
+  #showCost(question, { count, max_model_len, media }) {
+    for (const [attachment, report] of ownReports(question, media)) attachment.showReport(report);
+    const tooLong = {
+      code: "context_length_exceeded",
+      message: "Use fewer frames, low detail or less text, or reset the chat.",
+    };
+    // An answer needs room for one token at least.
+    const fits = count < max_model_len;
+    this.#show(`${number(count)} of ${number(max_model_len)} tokens`, fits ? null : tooLong);
+  }
+
+  #show(text, problem) {
+    label.textContent = text;
+    label.setAttribute("aria-busy", "false");
+    label.classList.toggle("faulty", Boolean(problem));
+    setProblem("counting", problem);
+  }
+}

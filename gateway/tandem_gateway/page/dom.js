@@ -1,0 +1,17 @@
+// Building elements. Strings only ever become text nodes, so nothing is parsed as markup.
+
+export const byId = (id) => document.getElementById(id);
+
+export function element(tag, properties, ...children) {
+  const made = Object.assign(document.createElement(tag), properties);
+  made.append(...children);
+  return made;
+}
+
+/** Says something to a screen reader, and to nobody else. */
+export function announce(text) {
+  byId("announcer").textContent = text;
+}
+
+// Safari ends a composition before the keydown that confirms it, which only 229 gives away.
+export const belongsToInputMethod = (event) => event.isComposing || event.keyCode === 229;

@@ -1,0 +1,18 @@
+// The one place where problems with a message are shown.
+
+import { byId, element } from "./dom.js";
+import { headline } from "./problems.js";
+
+const box = byId("notice");
+const problems = { sending: null, counting: null };
+
+/** A null clears it. A failed send has priority, or the recount that follows would hide it. */
+export function setProblem(activity, problem) {
+  problems[activity] = problem;
+  const shown = problems.sending ?? problems.counting;
+  const [title, detail] = shown ? [headline(shown), shown.message] : ["", ""];
+  // A screen reader reads an alert out each time that it is written.
+  if (box.textContent === title + detail) return;
+  box.replaceChildren();
+  if (shown) box.append(element("strong", {}, title), element("p", {}, detail));
+}

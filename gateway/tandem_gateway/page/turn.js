@@ -1,0 +1,90 @@
+// A question and its answer, on the page.
+
+import { ownReports } from "./conversation.js";
+import { element } from "./dom.js";
+import { mediaFacts, timingFacts, usageFacts } from "./facts.js";
+
+export class Turn {
+  root;
+  finishReason = null;
+  #question;
+  #answer = new Text();
+  #waiting = element("p", { className: "waiting" });
+  #facts = element("dl", { className: "facts" });
+  #clock;
+
+  constructor(question) {
+    this.#question = question;
+    this.root = element(
+      "article",
+      { className: "turn" },
+      element("h2", { className: "unseen" }, "You"),
+      questionView(question),
+      element("h2", { className: "unseen" }, "Model"),
+      this.#waiting,
+      element("p", { className: "answer", dir: "auto" }, this.#answer),
+      this.#facts,
+    );
+    this.root.setAttribute("aria-busy", "true");
+    const startedAt = performance.now();
+    const tick = () => this.#showWait((performance.now() - startedAt) / 1000);
+    this.#clock = setInterval(tick, 250);
+    tick();
+  }
+
+  get answer() {
+    return this.#answer.data;
+  }
+
+  take({ choices, media, timings, usage }) {
+    const [choice] = choices;
+    this.#answer.appendData(choice?.delta.content ?? "");
+    if (this.answer) this.#stopWaiting();
+    this.finishReason ??= choice?.finish_reason;
+    if (media) {
+      this.#facts.append(...ownReports(this.#question, media).map((pair) => mediaFacts(...pair)));
+    }
+    if (timings) this.#facts.append(timingFacts(timings));
+    if (usage) this.#facts.append(usageFacts(usage));
+  }
+
+  /** `note` says why the answer is not whole, if it is not. */
+  end(note) {
+    this.#stopWaiting();
+    this.root.setAttribute("aria-busy", "false");
+    if (note) this.#facts.before(element("p", { className: "note" }, note));
+  }
+
+  remove() {
+    this.#stopWaiting();
+    this.root.remove();
+  }
+
+  #showWait(seconds) {
+    const { media } = this.#question;
+    const uploads = media.map(({ attachment }) => attachment.upload);
+    const uploading = uploads.find(({ progress }) => progress !== null);
+    this.#waiting.textContent = uploading
+      ? `Uploading, ${Math.floor(uploading.progress * 100)}%`
+      : `${media.length ? "Looking" : "Reading"}… ${Math.floor(seconds)} s`;
+  }
+
+  #stopWaiting() {
+    clearInterval(this.#clock);
+    this.#waiting.remove();
+  }
+}
+
+function questionView({ text, media }) {
+  const figures = media.map(({ attachment }) => {
+    const figure = element("figure", {}, element("figcaption", { dir: "auto" }, attachment.name));
+    attachment.preview.moveTo(figure, { playable: true });
+    return figure;
+  });
+  return element(
+    "div",
+    { className: "question" },
+    element("div", { className: "figures" }, ...figures),
+    element("p", { dir: "auto" }, text),
+  );
+}

@@ -1,0 +1,96 @@
+// A file's copy on the server: sent once, sent again if it expires, and deleted after use.
+
+import { deleteFile, uploadFile } from "./api.js";
+
+const held = new Set();
+
+// A page that the browser brings back from its history uploads what it needs again.
+addEventListener("pagehide", () => held.forEach((upload) => upload.release()));
+
+export class Upload {
+  /** The share that is sent, or null when nothing is being sent. */
+  progress = null;
+  failure = null;
+  #file;
+  #onChange;
+  #transfer = null;
+  #storedId = null;
+  #discarded = new AbortController();
+
+  constructor(file, onChange) {
+    this.#file = file;
+    this.#onChange = onChange;
+  }
+
+  start() {
+    if (this.#transfer) return;
+    this.#transfer = this.#send();
+    // Nobody need be waiting for it, and `failure` keeps the reason.
+    this.#transfer.catch(() => {});
+  }
+
+  /** `signal` ends the wait, not the upload. */
+  id(signal) {
+    this.start();
+    return new Promise((resolve, reject) => {
+      signal.throwIfAborted();
+      signal.addEventListener("abort", () => reject(signal.reason));
+      this.#transfer.then(resolve, reject);
+    });
+  }
+
+  /** A failure stands until this is called, or each keystroke's count would send the file anew. */
+  retryIfFailed() {
+    if (!this.failure) return;
+    this.#transfer = null;
+    this.start();
+  }
+
+  /** Does nothing if another request has already found `id` expired. */
+  expire(id) {
+    if (id === this.#storedId) this.#forget();
+  }
+
+  release() {
+    if (!this.#storedId) return;
+    deleteFile(this.#storedId);
+    this.#forget();
+  }
+
+  discard() {
+    this.#discarded.abort();
+    this.release();
+  }
+
+  #forget() {
+    this.#storedId = this.#transfer = null;
+    held.delete(this);
+  }
+
+  async #send() {
+    const { signal } = this.#discarded;
+    this.failure = null;
+    this.#report(0);
+    try {
+      this.#storedId = await uploadFile(this.#file, signal, (share) => this.#report(share));
+      held.add(this);
+      if (signal.aborted) this.release();
+      signal.throwIfAborted();
+      return this.#storedId;
+    } catch (error) {
+      const { name } = this.#file;
+      if (!signal.aborted && !error.message.startsWith(name)) {
+        error.message = `${name} was not uploaded. ${error.message}`;
+      }
+      this.failure = error;
+      throw error;
+    } finally {
+      this.#report(null);
+    }
+  }
+
+  #report(progress) {
+    this.progress = progress;
+    this.#onChange();
+  }
+}
