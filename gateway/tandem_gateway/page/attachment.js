@@ -50,7 +50,6 @@ export class Attachment {
   showReport(report) {
     this.#report = report;
     this.#offerOptionsFor(report.kind);
-    if (report.duration_s) this.#part("[name=end_s]").placeholder = number(report.duration_s);
     this.#showState();
   }
 
@@ -87,6 +86,8 @@ export class Attachment {
     const { progress, failure } = this.upload;
     if (failure) return "Not uploaded.";
     if (progress !== null) return `Uploading, ${Math.floor(progress * 100)}%`;
-    return this.#report ? mediaSummary(this.#report) : "Uploaded";
+    if (!this.#report) return "Uploaded";
+    const { duration_s } = this.#report;
+    return (duration_s ? `${number(duration_s)} s · ` : "") + mediaSummary(this.#report);
   }
 }
