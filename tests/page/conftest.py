@@ -1,0 +1,45 @@
+import os
+import shutil
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tests.page.visitor import Visitor
+from tests.support.cluster import PATIENCE_S
+
+BROWSERS = ("chromium", "chromium-browser", "google-chrome")
+QUIET = [
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+    "--disable-quic",
+    "--no-first-run",
+]
+
+
+# Playwright keeps an event loop running in this thread, which would break later tests' own.
+@pytest.fixture(scope="module")
+def browser():
+    path = next(filter(None, map(shutil.which, BROWSERS)), None)
+    if path is None:
+        give_up = pytest.fail if os.environ.get("TANDEM_TEST_REQUIRE_TOOLS") == "1" else pytest.skip
+        give_up(f"The chat page's tests need one of {', '.join(BROWSERS)} on PATH.")
+    expect.set_options(timeout=1000 * PATIENCE_S)
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=QUIET)
+
+
+@pytest.fixture(scope="module")
+def context(browser):
+    context = browser.new_context(reduced_motion="reduce", viewport={"width": 900, "height": 700})
+    context.set_default_timeout(1000 * PATIENCE_S)
+    return context
+
+
+@pytest.fixture
+def visitor(context):
+    """A fresh tab. Whatever a test did, the page's scripts may not have thrown."""
+    with context.new_page() as page:
+        visitor = Visitor(page)
+        yield visitor
+        assert visitor.page_errors == []
