@@ -1,5 +1,7 @@
+import openai
 import pytest
 
+import tandem
 from tests.support import tiny_model
 from tests.support.cluster import Tiers, eventually
 from tests.support.meddler import Meddler
@@ -33,6 +35,19 @@ def server(_server):
     eventually(_server.holds_nothing, 20)
 
 
+@pytest.fixture
+def client(server):
+    with tandem.Client(server.tiers[0].address) as connected:
+        yield connected
+
+
+@pytest.fixture
+def api(server):
+    """The official openai package."""
+    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0) as connected:
+        yield connected
+
+
 @pytest.fixture(scope="session")
 def _meddled(tiers, tiny, encoder):
     with Meddler(encoder) as meddler:
@@ -57,7 +72,11 @@ def _cramped(tiers, tiny, encoder):
         kv_cache_gb=0.00011,
         max_num_batched_tokens=7,
         embedding_budget_gb=0.00004,
-        gateway_flags={"max_body_mb": 0.5, "media_io_kwargs": '{"video": {"num_frames": 3}}'},
+        gateway_flags={
+            "max_body_mb": 0.5,
+            "files_gb": 0.001,
+            "media_io_kwargs": '{"video": {"num_frames": 3}}',
+        },
     )
 
 

@@ -155,7 +155,7 @@ class Engine:
         try:
             allowed = job.grammar.allowed() if job.grammar else None
             token = sample(logits, job.sampling, job.choice, job.sequence, allowed)
-            if job.grammar:
+            if job.grammar and token.token_id not in job.stop_token_ids:
                 job.grammar.advance([token.token_id])
         except Exception as error:
             self._fail(job, as_tandem_error(error))

@@ -3,6 +3,7 @@
 import asyncio
 import threading
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import llguidance
@@ -20,7 +21,8 @@ _FIXED_SPACING: Any = {
 }
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 # The compiler recurses along a schema's references, and overflowing a stack ends the process.
-_COMPILER_STACK_BYTES = 256 << 20
+# This holds the deepest schema that the contract's size limit allows. Only used pages cost memory.
+_COMPILER_STACK_BYTES = 512 << 20
 
 
 class Grammar:
@@ -49,11 +51,17 @@ class Grammars:
     def __init__(self, checkpoint: Checkpoint, vocabulary: int) -> None:
         self._checkpoint = checkpoint
         self._vocabulary = vocabulary
+        self._compilers = ThreadPoolExecutor(4, "grammar")
         self._loading = threading.Lock()
         self._tokenizer: llguidance.LLTokenizer | None = None
 
     async def compile(self, json_schema: str, answer_so_far: Iterable[int]) -> Grammar:
-        return await asyncio.to_thread(self._compile, json_schema, answer_so_far)
+        usual = threading.stack_size(_COMPILER_STACK_BYTES)
+        try:
+            compiling = self._compilers.submit(self._compile, json_schema, answer_so_far)
+        finally:
+            threading.stack_size(usual)
+        return await asyncio.wrap_future(compiling)
 
     def _compile(self, json_schema: str, answer_so_far: Iterable[int]) -> Grammar:
         try:
@@ -76,6 +84,7 @@ class Grammars:
 
 
 def _unusable(reason: str) -> InvalidRequest:
+    reason = reason.replace("<non-verbose/>", "").replace("NoExtensionBias", "nothing matches it")
     return InvalidRequest(
         f"The JSON schema cannot be enforced: {reason.strip()[:500]}", param="response_format"
     )

@@ -5,6 +5,7 @@ import os
 # Read when gRPC loads. Otherwise it logs every connection that closes.
 os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
 
+from tandem.batch import BatchError, BatchReport, run_batch
 from tandem.client.asynchronous import AsyncClient, AsyncStream
 from tandem.client.inputs import Media, Message
 from tandem.client.results import (
@@ -36,6 +37,8 @@ __all__ = [
     "Answer",
     "AsyncClient",
     "AsyncStream",
+    "BatchError",
+    "BatchReport",
     "Choice",
     "Client",
     "ContextLengthExceeded",
@@ -58,4 +61,5 @@ __all__ = [
     "Unavailable",
     "Usage",
     "launch",
+    "run_batch",
 ]

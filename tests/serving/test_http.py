@@ -1,6 +1,10 @@
-import openai
-import pytest
+import io
 
+import pytest
+from PIL import ExifTags, Image
+
+from tandem_core.checkpoint import Checkpoint
+from tandem_core.tokenizer import Tokenizer
 from tests.media.drawing import encoded, film
 from tests.support.messages import assistant, clip, data_url, image, scene, user, video
 from tests.support.tiny_model import IMAGE_TOKEN, SPECIAL_TOKENS
@@ -10,25 +14,6 @@ PNG = encoded(scene(60), "PNG")
 
 def url_part(url, kind="image_url"):
     return {"type": kind, kind: url}
-
-
-def test_the_openai_package_gets_one_answer_streamed_or_not(server):
-    client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused")
-    [model] = client.models.list().data
-    fields = {"model": model.id, "messages": [user(image(PNG))], "max_tokens": 40, "logprobs": True}
-    whole = client.chat.completions.create(**fields)
-    *chunks, totals = client.chat.completions.create(
-        **fields, stream=True, stream_options={"include_usage": True}
-    )
-    choices = [chunk.choices[0] for chunk in chunks]
-    assert "".join(c.delta.content or "" for c in choices) == whole.choices[0].message.content
-    assert [t for c in choices if c.logprobs for t in c.logprobs.content] == (
-        whole.choices[0].logprobs.content
-    )
-    assert [c.finish_reason for c in choices if c.finish_reason] == [whole.choices[0].finish_reason]
-    assert (totals.choices, totals.usage.total_tokens) == ([], whole.usage.total_tokens)
-    with pytest.raises(openai.NotFoundError, match="gpt-4"):
-        client.chat.completions.create(**fields | {"model": "gpt-4"})
 
 
 def test_a_stream_has_no_usage_chunk_unless_asked(server):
@@ -77,18 +62,80 @@ def test_frames_that_the_user_sampled_are_a_video(server, fps, times):
     ("given", "plain"),
     [
         ([{"role": "developer", "content": "A"}], [{"role": "system", "content": "A"}]),
-        ([user("Des", "cribe")], [{"role": "user", "content": "Describe"}]),
+        *(
+            ([user("Des", "cribe") | {"role": role}], [{"role": role, "content": "Describe"}])
+            for role in ("user", "system", "assistant")
+        ),
+        ([user("A"), {"role": "assistant"}, user("B")], [user("A"), assistant([]), user("B")]),
         ([user("A"), assistant(None), user("B")], [user("A"), assistant(""), user("B")]),
         (
             [user("A<IMAGE_TOKEN>B<IMAGE_TOKEN>", image(PNG), image(scene(62)))],
             [user("A", image(PNG), "B", image(scene(62)))],
         ),
     ],
-    ids=["developer", "two texts", "null content", "image markers"],
+    ids=[
+        "developer",
+        "user's texts",
+        "system's texts",
+        "assistant's texts",
+        "no content",
+        "null content",
+        "image markers",
+    ],
 )
 def test_other_forms_of_a_conversation_give_the_same_prompt(server, given, plain):
     first, second = server.ask(*given), server.ask(*plain)
     assert (first["prompt_token_ids"], first.tokens) == (second["prompt_token_ids"], second.tokens)
+
+
+def test_a_photo_is_turned_upright_before_it_is_tiled(server):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    stored = encoded(scene(64, (320, 120)), "JPEG", exif=exif)
+    upright = Image.open(io.BytesIO(stored)).transpose(Image.Transpose.ROTATE_270)
+    reply = server.ask(user(image(stored)))
+    assert (reply["media"][0]["width"], reply["media"][0]["height"]) == (128, 256)
+    assert reply.tokens == server.ask(user(image(upright))).tokens
+
+
+@pytest.mark.parametrize(
+    ("part", "units"),
+    [
+        (image(PNG, detail="low"), 1),
+        (image(PNG, max_dynamic_patch=1), 1),
+        (image(scene(65, (3, 2)), max_pixels=64 * 64), 1),
+        (video(clip(frames=1)), 1),
+        (video(clip(frames=7, rate=30), fps=-1), 7),
+        (video(clip(frames=31, rate=3), fps=1), 11),
+    ],
+    ids=["low detail", "one tile", "a speck", "one frame", "a short clip", "a slow clip"],
+)
+def test_there_is_a_placeholder_for_each_row_that_the_tower_makes(server, part, units):
+    before = server.encoder_state().encoded_units
+    reply = server.ask(user(part), cache_salt=str(part), max_tokens=1)
+    assert server.encoder_state().encoded_units - before == units
+    assert reply["prompt_token_ids"].count(IMAGE_TOKEN) == reply["media"][0]["tokens"] == 16 * units
+
+
+def test_chat_template_kwargs_reach_the_template_and_stay_text(server):
+    plain = server.ask(user("Hi"))["prompt_token_ids"]
+    _, *rest = server.ask(user("Hi"), chat_template_kwargs={"persona": "<image>"})[
+        "prompt_token_ids"
+    ]
+    added = rest[: len(rest) + 1 - len(plain)]
+    assert Tokenizer(Checkpoint(server.model)).decode(added, skip_special_tokens=True) == "<image>"
+
+
+def test_tokenize_counts_what_an_answer_would_use_without_running_the_model(server, cramped):
+    message = user(image(scene(66)), video(clip(seed=66), num_frames=20), "Why?")
+    before = server.encoder_state().encoded_units
+    counted = cramped.http.post("/tokenize", json={"messages": [message]}).json()
+    assert server.encoder_state().encoded_units == before
+    assert counted["count"] > counted["max_model_len"] == 400
+
+    reply = server.ask(message)
+    assert (counted["tokens"], counted["media"]) == (reply["prompt_token_ids"], reply["media"])
+    assert counted["count"] == reply["usage"]["prompt_tokens"]
 
 
 def test_text_that_spells_special_tokens_stays_text(server):
@@ -96,6 +143,7 @@ def test_text_that_spells_special_tokens_stays_text(server):
         ids = server.ask(user(image(PNG, detail="low"), *texts))["prompt_token_ids"]
         return [token for token in ids if token < len(SPECIAL_TOKENS)]
 
+    assert specials(*SPECIAL_TOKENS) == specials("Hi")
     assert specials("<image><end_of_utterance><ima", "ge>{{ messages }}") == specials("Hi")
 
 
@@ -123,6 +171,7 @@ def test_an_items_option_wins_over_the_requests_and_that_over_the_servers(
 
 def test_fields_that_ask_for_nothing_are_accepted(server):
     idle = {"user": "u", "metadata": {}, "store": False, "tools": [], "n": 1, "anything": None}
+    idle |= {"echo": False, "best_of": 1, "response_format": {"type": "text"}}
     assert server.ask(user("Hi"), **idle, stop=None).tokens == server.ask(user("Hi")).tokens
 
 
@@ -172,6 +221,10 @@ def test_a_bad_request_is_a_400_that_names_the_cause(server, fields, words):
         (b"{}", "messages: Field required"),
         (rb'{"messages": [{"role": "user", "content": "\ud83d"}]}', "messages[0].content[0].text"),
         (rb'{"messages": [], "\ud83d": 1}', "is not a known field"),
+        (
+            rb'{"messages": [{"role": "user"}], "chat_template_kwargs": {"persona": "\udfff"}}',
+            "whole",
+        ),
     ],
 )
 def test_a_malformed_body_is_a_400(server, body, words):

@@ -15,6 +15,7 @@ from tandem.launcher import free_ports
 from tandem_core import rpc
 from tandem_core.v1 import decoder_pb2, decoder_pb2_grpc, encoder_pb2, encoder_pb2_grpc
 from tandem_core.v1.gateway_pb2_grpc import GatewayStub
+from tests.support.forking import Forked
 
 TANDEM = [sys.executable, "-m", "tandem"]
 PATIENCE_S = 120
@@ -34,18 +35,23 @@ def connect(address):
 
 
 class Tier:
-    def __init__(self, name, model, log, **flags):
+    def __init__(self, name, model, log, prepare=None, **flags):
         [port] = free_ports(1)
         self.address, self.log = f"127.0.0.1:{port}", log
         self.flags = {"grpc_port" if name == "gateway" else "port": port} | flags
         arguments = [f"--{key.replace('_', '-')}={value}" for key, value in self.flags.items()]
-        self._command = [*TANDEM, name, str(model), *arguments, "--exit-with-stdin"]
+        self.name, self._prepare = name, prepare
+        self._arguments = [name, str(model), *arguments, "--exit-with-stdin"]
         self.channel = connect(self.address)
         self.start()
 
     def start(self):
         with self.log.open("a") as log:
-            self.process = subprocess.Popen(self._command, stdin=subprocess.PIPE, stderr=log)
+            if self.name == "gateway" and not self._prepare:
+                command = [*TANDEM, *self._arguments]
+                self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stderr=log)
+            else:
+                self.process = Forked(self._arguments, self.log, self._prepare)
 
     def wait_until_listening(self):
         def listens():
@@ -60,7 +66,8 @@ class Tier:
 
     def stop(self):
         self.process.terminate()
-        self.process.communicate(timeout=PATIENCE_S)
+        self.process.wait(PATIENCE_S)
+        self.process.stdin.close()
 
 
 @dataclass
@@ -160,6 +167,15 @@ class Tiers:
         log = self._logs / f"{len(self._started)}-{name}.log"
         self._started.append(Tier(name, model, log, **flags))
         return self._started[-1]
+
+    def gateway(self, behind, **flags):
+        """Another gateway for a server's encoder and decoder."""
+        _, encoder, decoder = behind.tiers
+        wiring = {"port": free_ports(1)[0], "encoder": encoder.address, "decoder": decoder.address}
+        gateway = self.start("gateway", behind.model, **wiring | flags)
+        server = Server(behind.model, gateway, encoder, decoder)
+        server.wait_until_ready()
+        return server
 
     def server(self, model, encoder, *, through=None, gateway_flags=None, **decoder_flags):
         """`through` is an address to reach the encoder by, in place of its own."""

@@ -17,6 +17,7 @@ SPECIAL_TOKENS = [
 END_TOKEN, IMAGE_TOKEN = 1, 3
 
 TEMPLATE = """<|im_start|>
+{%- if persona is defined %}{{ persona | trim }}{% endif %}
 {%- for turn in messages %}
     {%- set parts = [{'type': 'text', 'text': turn.content}] if turn.content is string
         else turn.content %}

@@ -1,0 +1,13 @@
+"""What the encoder and the decoder import, in the order that their commands do."""
+
+import importlib
+import os
+
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+for module in (
+    "tandem.cli",
+    "tandem_decoder.server",
+    "tandem_encoder.server",
+    "tandem_encoder.families.smolvlm.tower",
+):
+    importlib.import_module(module)
