@@ -48,6 +48,13 @@ def test_reset_leaves_a_working_chat_and_no_error_whenever_it_is_pressed(visitor
     assert visitor.gave_up_the_answer()
     expect(visitor.turns).to_have_count(0)
 
+    held_count = visitor.hold_next(TOKENIZE)
+    visitor.box.fill("How much?")
+    held_count()
+    with visitor.page.expect_event("requestfailed", lambda request: TOKENIZE in request.url):
+        reset.click()
+    expect(visitor.page.locator("#cost")).to_be_empty()
+
     # The upload ends after the reset, when its file is no longer wanted.
     held_upload = visitor.hold_next(FILES)
     visitor.choose("late.png", PICTURE)
