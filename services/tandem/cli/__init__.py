@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from tandem.cli.ask import ask
+from tandem.cli.batch import batch
 from tandem.cli.inspect import inspect
 from tandem.cli.serve import serve
 from tandem.cli.tiers import decoder, encoder, gateway
@@ -26,7 +27,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[serve, ask, inspect, gateway, encoder, decoder],
+    commands=[serve, ask, batch, inspect, gateway, encoder, decoder],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="tandem-vlm")

@@ -1,0 +1,13 @@
+"""Why a job was refused or stopped."""
+
+
+class BatchError(Exception):
+    """The job could not start or go on. What it has finished is saved, and it can be resumed."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(printable(message))
+
+
+def printable(text: str) -> str:
+    """A file's name can hold a terminal's escape codes, or bytes that are not UTF-8."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)

@@ -1,0 +1,80 @@
+"""A file of lines that only grows, and that a kill or a full disk leaves whole."""
+
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from tandem.batch.errors import BatchError
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise BatchError(
+            f"Cannot write {path}: {error.strerror}. Put that right and run the same command again."
+        ) from error
+
+
+class Journal:
+    def __init__(self, path: Path) -> None:
+        """Takes a lock that the system lets go however the process ends."""
+        self._path = path
+        self._is_synced = True
+        with writing(path):
+            self.is_new = not path.exists()
+            if not (self.is_new or path.is_file()):
+                raise BatchError(
+                    f"{path} is not a regular file, so a job could not resume from it."
+                )
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self._file = path.open("a+b", buffering=0)
+            try:
+                fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                self._file.close()
+                raise BatchError(
+                    f"Another run is writing {path}. Wait for it, or choose another --output."
+                ) from None
+            # Another run may have come and gone between the look and the lock.
+            self.is_new &= not self._file.seek(0, os.SEEK_END)
+
+    def keep(self, size: int) -> None:
+        """Drops all but the first `size` bytes, and ends their last line if it lacks an end."""
+        with writing(self._path):
+            if size != self._file.seek(0, os.SEEK_END):
+                self._file.truncate(size)
+                self._is_synced = False
+            if size and os.pread(self._file.fileno(), 1, size - 1) != b"\n":
+                self.append(b"\n")
+        self.sync()
+
+    def append(self, line: bytes) -> None:
+        """Unbuffered, so a line survives the process as soon as this returns."""
+        self._is_synced = False
+        with writing(self._path):
+            start = self._file.seek(0, os.SEEK_END)
+            try:
+                while line:
+                    line = line[self._file.write(line) :]
+            except OSError:
+                with suppress(OSError):  # Then the next run drops the part that was written.
+                    self._file.truncate(start)
+                raise
+
+    def sync(self) -> None:
+        if self._is_synced:
+            return
+        with writing(self._path):
+            os.fsync(self._file.fileno())
+            # An editor saves by replacing the file, and lines would then go to one with no name.
+            if not os.path.samestat(os.fstat(self._file.fileno()), self._path.stat()):
+                raise BatchError(f"{self._path} was replaced during the run. Run it again.")
+        self._is_synced = True
+
+    def close(self) -> None:
+        with self._file:
+            self.sync()

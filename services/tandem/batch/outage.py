@@ -1,0 +1,103 @@
+"""Holds work back while the server is away or full."""
+
+import logging
+import random
+import time
+
+from tandem.batch.errors import BatchError, printable
+from tandem.batch.job import Job
+from tandem.client.results import ModelInfo
+from tandem.client.synchronous import Client
+from tandem_core import rpc
+from tandem_core.errors import (
+    DeadlineExceeded,
+    EmbeddingGone,
+    ModelMismatch,
+    Overloaded,
+    TandemError,
+    Unavailable,
+)
+
+# Tiers can disagree on the model for a while during a rollout.
+PASSING = (Overloaded, Unavailable, EmbeddingGone, DeadlineExceeded, ModelMismatch)
+
+_LOOK_EVERY_S = 0.25
+_PATIENCE_AT_START_S = 10  # Short, since a wrong address looks the same as an outage.
+
+log = logging.getLogger(__name__)
+
+
+def first_contact(client: Client, job: Job) -> ModelInfo:
+    """Also asks one question with no media, so that a bad option stops the job before any row."""
+    give_up_at = time.monotonic() + min(job.outage_timeout, _PATIENCE_AT_START_S)
+    while True:
+        try:
+            model = client.describe(timeout=rpc.DESCRIBE_TIMEOUT_S)
+            break
+        except TandemError as error:
+            if not isinstance(error, PASSING) or time.monotonic() >= give_up_at:
+                raise BatchError(str(error)) from error
+            time.sleep(_LOOK_EVERY_S)
+    try:
+        messages = job.messages(job.prompt or "?")
+        with client.stream(messages, timeout=job.timeout, **job.options) as stream:
+            next(iter(stream), None)
+    except PASSING:
+        pass  # The rows will wait for it.
+    except TandemError as error:
+        raise BatchError(f"No row could succeed: {error}") from error
+    return model
+
+
+class Outage:
+    def __init__(self, client: Client, patience_s: float) -> None:
+        self._retry_at = 0.0
+        self._client = client
+        self._patience_s = patience_s
+        self._is_in_doubt = False
+        self._announced = ""  # The code of the error that the user was last told of.
+        self._since: float | None = None
+
+    def served(self) -> None:
+        """A request has left the server, so there is room for another."""
+        self._since = None
+        if not self._is_in_doubt:
+            self._retry_at = 0.0
+
+    def refused(self, error: Overloaded, *, is_idle: bool) -> None:
+        # Spread out, so that the shards of a job do not all come back at once.
+        wait_s = (error.retry_after_s or _LOOK_EVERY_S) * random.uniform(1, 1.5)
+        self._retry_at = time.monotonic() + wait_s
+        if is_idle:
+            self._endure(error)
+
+    def suspect(self) -> None:
+        self._is_in_doubt, self._since = True, None
+        self._retry_at = time.monotonic() + _LOOK_EVERY_S
+
+    def is_over(self) -> bool:
+        if time.monotonic() < self._retry_at:
+            return False
+        if self._is_in_doubt:
+            try:
+                self._client.describe(timeout=rpc.DESCRIBE_TIMEOUT_S)
+            except TandemError as error:
+                self._retry_at = time.monotonic() + _LOOK_EVERY_S
+                self._endure(error)
+                return False
+            if self._since is not None:
+                log.warning("The server is back")
+            self._is_in_doubt, self._announced, self._since = False, "", None
+        return True
+
+    def _endure(self, error: TandemError) -> None:
+        if self._since is None:
+            self._since = time.monotonic()
+        if time.monotonic() - self._since >= self._patience_s:
+            raise BatchError(
+                f"The server has taken no work for {self._patience_s:g} s (--outage-timeout), so "
+                f"the job has stopped. Run it again to resume. {error}"
+            ) from error
+        if self._announced != error.code:
+            self._announced = error.code
+            log.warning("Waiting up to %g s. %s", self._patience_s, printable(str(error)))

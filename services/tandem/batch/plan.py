@@ -1,0 +1,57 @@
+"""Where a job stands, from its input and from what earlier runs left. It writes nothing."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from tandem.batch.backlog import Backlog
+from tandem.batch.errors import BatchError
+from tandem.batch.history import Past, read_lines
+from tandem.batch.job import Job
+from tandem.batch.rows import read_rows
+from tandem.batch.settings import Recorded, refuse_changes, settings_of
+from tandem.client.results import ModelInfo
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    job: Job
+    backlog: Backlog
+    settings: dict[str, Any]
+    binding: Recorded | None  # Until there is a caption, nothing binds.
+    results_size: int  # The bytes of each file to keep.
+    errors_size: int
+
+    def recorded_with(self, model: ModelInfo) -> Recorded:
+        if self.binding:
+            refuse_changes(self.binding.model_changes(model), self.job)
+        return Recorded(self.settings, str(self.job.root.resolve()), model.name, model.fingerprint)
+
+
+@contextmanager
+def planned(job: Job, *, is_new: bool) -> Iterator[Plan]:
+    """`is_new` says that there was no results file, so that errors beside it are left over."""
+    column, rows = read_rows(job.source, job.column)
+    settings, recorded = settings_of(job, column), Recorded.read(job.settings_file)
+    changes = recorded.changes(settings, job.root) if recorded else []
+    pasts: dict[str, Past] = {}
+    results_size = read_lines(job.results_file, pasts)
+    if recorded is None and not is_new and job.results_file.stat().st_size:
+        raise BatchError(
+            f"{job.results_file} exists, but not {job.settings_file}, which would say how it was "
+            "made. Choose another --output, and give this file to --skip-done."
+        )
+    binding = recorded if pasts else None
+    if binding:
+        refuse_changes(changes, job)
+
+    if job.retry_failed or is_new or changes:
+        # A row with no line is a row to do, so emptying the file is all that a retry takes.
+        read_lines(job.errors_file, {})  # Only to refuse a file that is not ours.
+        errors_size = 0
+    else:
+        errors_size = read_lines(job.errors_file, pasts)
+    with closing(Backlog(job)) as backlog:
+        backlog.fill(column, rows, pasts)
+        yield Plan(job, backlog, settings, binding, results_size, errors_size)

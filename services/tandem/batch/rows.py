@@ -1,0 +1,105 @@
+"""The rows of a job's input, and what each asks for."""
+
+import hashlib
+import json
+import re
+import unicodedata
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import chain, islice
+from os.path import isfile, lexists
+from pathlib import Path
+from typing import Any
+
+from tandem.batch.columns import cell, path_column
+from tandem.batch.errors import BatchError
+from tandem.batch.exact_json import Number
+from tandem.batch.folder import media_in
+from tandem.batch.manifest import read_manifest
+from tandem_core.errors import InvalidMedia, InvalidRequest
+
+_ROWS_TO_TELL_THE_COLUMN = 100
+_canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
+
+
+@dataclass(slots=True)
+class Row:
+    columns: dict[str, Any]
+    line: int  # In a folder, 0.
+    path: str = ""
+    prompt: str | None = None
+    start_s: float | None = None
+    end_s: float | None = None
+    fault: str = ""  # Why the row cannot be asked about.
+
+    @property
+    def question(self) -> str:
+        """A digest of what the row asks. It is stored, so it can never change."""
+        return digest([self.path, self.prompt, self.start_s, self.end_s, bool(self.fault)])
+
+    def file(self, media_root: Path) -> Path:
+        """The path as written if there is such a file, or else as another system would have it."""
+        if self.fault:
+            raise InvalidRequest(f"Line {self.line}: {self.fault}.")
+        portable = self.path.strip().replace("\\", "/")
+        composed, decomposed = (unicodedata.normalize(form, portable) for form in ("NFC", "NFD"))
+        for spelling in (self.path, portable, composed, decomposed):
+            if isfile(file := media_root / spelling):  # noqa: PTH113 (Path.is_file can raise)
+                return file
+        cause = "is not a regular file" if lexists(media_root / portable) else "does not exist"
+        raise InvalidMedia(f"{media_root / portable} {cause}.")
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(_canonical(value).encode()).hexdigest()[:16]
+
+
+def read_rows(
+    source: Path, column: str | None, *, may_be_torn: bool = False
+) -> tuple[str, Iterator[Row]]:
+    """The column that names the files, and the rows, which are read as they are taken."""
+    if source.is_dir():
+        name = column or "path"
+        return name, (Row({name: path}, 0, path) for path in media_in(source))
+    records = read_manifest(source, column, may_be_torn)
+    if not (first := list(islice(records, _ROWS_TO_TELL_THE_COLUMN))):
+        raise BatchError(f"{source} has no rows.")
+    name = path_column([columns for _, columns in first], column, str(source))
+    return name, (_row(line, columns, name) for line, columns in chain(first, records))
+
+
+def _row(line: int, columns: dict[str, Any], path_name: str) -> Row:
+    row = Row(columns, line)
+    try:
+        row.path = _text(columns, path_name) or ""
+        row.prompt = _text(columns, "prompt")
+        row.start_s, row.end_s = _seconds(columns, "start_s"), _seconds(columns, "end_s")
+        if not row.path:
+            raise ValueError(f"{path_name} is empty")
+    except ValueError as error:
+        row.fault = str(error)
+    return row
+
+
+def _text(columns: Mapping[str, Any], name: str) -> str | None:
+    value = cell(columns, name)
+    if value is None or (isinstance(value, Number) and value == "NaN"):  # A blank, from pandas.
+        return None
+    if not isinstance(value, str):
+        raise ValueError(f"{name} must be one value, not {_canonical(value)}")
+    return str(value)
+
+
+def _seconds(columns: Mapping[str, Any], name: str) -> float | None:
+    if (text := _text(columns, name)) is None:
+        return None
+    if re.fullmatch(r"\s*[1-9]\d{0,2},\d{3}\s*", text):
+        raise ValueError(
+            f"{name} is {text!r}, which could be {text.replace(',', '')} or "
+            f"{text.replace(',', '.')}. Write one of those"
+        )
+    *larger, seconds = text.strip().replace(",", ".").split(":")
+    is_number = re.fullmatch(r"\+?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,2})?", seconds)
+    if not is_number or len(larger) > 2 or not all(map(str.isdecimal, larger)):
+        raise ValueError(f"{name} is {text!r}. Give seconds from 0, such as 90.5 or 1:30.5")
+    return float(seconds) + sum(int(n) * 60**place for place, n in enumerate(larger[::-1], 1))
