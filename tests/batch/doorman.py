@@ -1,0 +1,88 @@
+"""A gateway that passes calls on to a real one, after a test has had its say."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from itertools import chain
+from pathlib import Path
+
+import grpc
+from google.protobuf.any_pb2 import Any
+from google.rpc.status_pb2 import Status
+
+from tandem_core.errors import TandemError
+from tandem_core.v1 import gateway_pb2_grpc
+
+
+class Doorman(gateway_pb2_grpc.GatewayServicer):
+    def __init__(self, real):
+        self.before = lambda name, context: None  # Given a file's name. It may wait, or raise.
+        self.alter = lambda response: None
+        self.asked, self.uploads, self.inside = [], 0, 0
+        self._real, self._lock = real, threading.Lock()
+        self._server = grpc.server(ThreadPoolExecutor(80))
+        gateway_pb2_grpc.add_GatewayServicer_to_server(self, self._server)
+        self.address = f"127.0.0.1:{self._server.add_insecure_port('127.0.0.1:0')}"
+
+    def __enter__(self):
+        self._server.start()
+        return self
+
+    def __exit__(self, *_):
+        self._server.stop(grace=None)
+
+    def DescribeModel(self, request, context):
+        return self._real.DescribeModel(request)
+
+    def Tokenize(self, requests, context):
+        return self._relay(self._real.Tokenize, requests, context)
+
+    def Chat(self, requests, context):
+        first = next(requests)
+        if name := Path(first.completion.messages[-1].parts[0].media.name).name:
+            with self._visit(name, context):
+                self.before(name, context)
+        yield from self._relay(self._real.Chat, chain([first], requests), context)
+
+    @contextmanager
+    def _visit(self, name, context):
+        with self._lock:
+            self.asked.append(name)
+            self.inside += 1
+        try:
+            yield
+        except TandemError as error:
+            (details := Any()).Pack(error.to_proto())
+            status = Status(code=error.grpc_status.value[0], details=[details])
+            context.set_trailing_metadata([("grpc-status-details-bin", status.SerializeToString())])
+            context.abort(error.grpc_status, str(error))
+        finally:
+            with self._lock:
+                self.inside -= 1
+
+    def _relay(self, method, requests, context):
+        call = method(_until_cancelled(requests))
+        if not context.add_callback(call.cancel):
+            call.cancel()
+        try:
+            for response in call:
+                self.uploads += response.HasField("upload")
+                self.alter(response)
+                yield response
+        except grpc.RpcError as error:
+            context.set_trailing_metadata(error.trailing_metadata() or ())
+            context.abort(error.code(), error.details())
+
+
+def hang(context):
+    """Returns when the caller gives up."""
+    ended = threading.Event()
+    if context.add_callback(ended.set):
+        ended.wait()
+
+
+def _until_cancelled(requests):
+    try:
+        yield from requests
+    except grpc.RpcError:
+        return
