@@ -24,14 +24,14 @@ def size(file):
 def test_a_job_that_is_killed_again_and_again_ends_as_if_undisturbed(
     caption, address, folder, output, errors
 ):
-    rows = [*pictures(50), *pictures(5), *({"id": 50 + n, "path": "clip.mp4"} for n in range(4))]
+    rows = [*pictures(25), *pictures(5), *({"id": 50 + n, "path": "clip.mp4"} for n in range(10))]
     rows += [{"id": 60 + n, "path": ("page.png", "absent.png")[n % 2]} for n in range(12)]
     chance = random.Random(0)
     chance.shuffle(rows)
-    calm = caption(rows, to=folder / "calm.jsonl", window=2)
+    calm = caption(rows, to=folder / "calm.jsonl", window=1)
 
-    def kill_after(more_bytes, **flags):
-        job = command(folder / "in.jsonl", output=output, server=address, window=2, **flags)
+    def kill_after(more_bytes):
+        job = command(folder / "in.jsonl", output=output, server=address, window=1, concurrency=4)
         enough = size(output) + more_bytes
         with subprocess.Popen(job, stderr=subprocess.DEVNULL) as process:
             eventually(lambda: process.poll() is not None or size(output) >= enough)
@@ -39,10 +39,9 @@ def test_a_job_that_is_killed_again_and_again_ends_as_if_undisturbed(
             process.kill()
         return process.returncode
 
-    statuses = [kill_after(0, concurrency=4)]
+    statuses = [kill_after(0)]
     while statuses[-1] == -signal.SIGKILL:
-        more_bytes = chance.randrange(1, size(calm.output) // 3)
-        statuses.append(kill_after(more_bytes, concurrency=4, retry_failed=len(statuses) == 3))
+        statuses.append(kill_after(chance.randrange(1, size(calm.output) // 3)))
 
     def outcomes(file, column):
         return sorted(
@@ -50,10 +49,24 @@ def test_a_job_that_is_killed_again_and_again_ends_as_if_undisturbed(
         )
 
     assert (len(statuses) > 2, statuses[-1]) == (True, 1)
-    assert (calm.captioned, calm.failed) == (55 + 4 * 3, 12)
+    assert (calm.captioned, calm.failed) == (30 + 10 * 5, 12)
     assert len({line["caption"] for line in lines(output)}) > 10, "captions must tell rows apart"
     assert outcomes(output, "caption") == outcomes(calm.output, "caption")
     assert outcomes(errors, "error") == outcomes(calm.errors, "error")
+
+
+def test_a_kill_in_the_middle_of_retrying_loses_no_row(caption, doorman, folder, output, errors):
+    caption([*pictures(1), *({"id": n, "path": f"late-{n}.png"} for n in (1, 2, 3, 4))])
+    for number in (2, 3):
+        (folder / f"{number}.png").rename(folder / f"late-{number}.png")
+    doorman.before = lambda name, context: name == "late-3.png" and hang(context)
+    flags = {"server": doorman.address, "concurrency": 1, "retry_failed": True}
+    with subprocess.Popen(command(folder / "in.jsonl", output=output, **flags)) as process:
+        eventually(lambda: "late-3.png" in doorman.asked or process.poll() is not None)
+        process.kill()
+    assert (ids(output), ids(errors)) == ([0, 2], [1])
+    caption()
+    assert (ids(output), ids(errors)) == ([0, 2, 3], [1, 4])
 
 
 def test_a_full_disk_stops_the_job_with_whole_lines(caption, address, folder, output):
@@ -92,7 +105,7 @@ def test_a_signal_ends_the_job_with_a_summary(doorman, folder, output, errors, s
 
 
 def test_a_pod_takes_its_own_shard_and_file_and_a_terminal_gets_a_bar(address, folder, output):
-    source = write_rows(folder / "in.jsonl", pictures(4))
+    source = write_rows(folder / "in.jsonl", pictures(8))
     screen, terminal = pty.openpty()
     termios.tcsetwinsize(terminal, (24, 120))
     with subprocess.Popen(
@@ -108,7 +121,7 @@ def test_a_pod_takes_its_own_shard_and_file_and_a_terminal_gets_a_bar(address, f
                 shown += chunk
     assert process.returncode == 0
     assert b"%|" in shown
-    assert 0 < len(lines(folder / "out.1-of-2.jsonl")) < 4
+    assert 0 < len(lines(folder / "out.1-of-2.jsonl")) < 8
 
 
 def test_a_dry_run_lists_missing_files_and_counts_the_jobs_tokens(caption, address, folder, output):

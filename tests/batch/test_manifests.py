@@ -52,6 +52,11 @@ def test_other_spellings_of_a_manifest_ask_the_same(tmp_path, text):
     assert [(row.path, row.prompt, row.start_s) for row in read(tmp_path, text)] == ASKED
 
 
+@pytest.mark.parametrize("time", ["1,234.5", "1.234,5", "1\xa0234,5", "1234.5 s", "20:34.5"])
+def test_a_time_can_be_written_as_spreadsheets_do(tmp_path, time):
+    assert [row.end_s for row in read(tmp_path, f"path;end_s\na.mp4;{time}\n")] == [1234.5]
+
+
 @pytest.mark.parametrize("header", ["", "path\n"])
 def test_a_list_of_files_needs_no_header_and_no_quotes(tmp_path, header):
     rows = read(tmp_path, f"{header}a.mp4\nb, the second.mp4\n")

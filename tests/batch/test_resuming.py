@@ -186,7 +186,7 @@ def test_a_job_in_version_1_of_the_format_resumes(
     before, settings = output.read_text(), folder / "out.job.json"
     with Client(address) as client:
         settings.write_text(settings.read_text().replace("TINY", client.describe().fingerprint))
-    report = caption(via=doorman.address, window=2, overlap=0.5, shard=(0, 2))
+    report = caption(via=doorman.address, window=2, overlap=0.5, shard=(1, 2))
 
     added = lines(output)[before.count("\n") :]
     assert output.read_text().startswith(before)

@@ -7,7 +7,7 @@ an edit during the weeks that follow changes nothing. The rows to do wait in a t
 import logging
 import pickle
 import tempfile
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -81,7 +81,7 @@ class Backlog:
     def _keyed(self, rows: Iterable[Row]) -> Iterator[tuple[str, Row]]:
         """This shard's rows. A key has no line number in it, so it survives any reordering."""
         index, count = self._job.shard or (0, 1)
-        copies: Counter[str] = Counter()
+        copies: dict[str, int] = {}
         for row in rows:
             self._check(row)
             if count > 1 and int(digest(row.path), 16) % count != index:
@@ -90,9 +90,9 @@ class Backlog:
                 with suppress(TandemError):
                     self.known_file = row.file(self._root)
             self.rows_in_all += 1
-            identity = f"{row.question}-{digest(row.columns)}"
-            yield f"{identity}-{copies[identity]}", row
-            copies[identity] += 1
+            identity = row.identity
+            copies[identity] = copy = copies.get(identity, -1) + 1
+            yield f"{identity}-{copy}", row
 
     def _check(self, row: Row) -> None:
         job = self._job

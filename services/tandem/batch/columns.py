@@ -30,23 +30,23 @@ def plain(name: str) -> str:
     return re.sub(r"[\s_()-]+|(?<=[a-z])(?=[A-Z])", "_", name).strip("_").casefold()
 
 
-def cell(columns: Mapping[str, Any], name: str) -> Any:
-    """None if there is no such column, or if the cell is blank."""
-    spelling = name if name in columns else _spelling(name, tuple(columns))
-    value = None if spelling is None else columns[spelling]
-    return None if isinstance(value, str) and not value.strip() else value
-
-
 @lru_cache(1024)
-def _spelling(wanted: str, names: tuple[str, ...]) -> str | None:
-    return next((name for name in names if plain(name) == plain(wanted)), None)
+def spellings(names: tuple[str, ...], *wanted: str) -> tuple[str | None, ...]:
+    """How `names` has each of the wanted, if it does. An exact match wins."""
+    by_plain = {plain(name): name for name in reversed(names)}
+    return tuple(name if name in names else by_plain.get(plain(name)) for name in wanted)
+
+
+def cell(columns: Mapping[str, Any], name: str) -> Any:
+    [spelling] = spellings(tuple(columns), name)
+    return None if spelling is None else columns[spelling]
 
 
 def path_column(first_rows: Sequence[Mapping[str, Any]], wanted: str | None, file: str) -> str:
-    spellings = {plain(name): name for row in reversed(first_rows) for name in row}
-    names = list(spellings.values())
+    by_plain = {plain(name): name for row in reversed(first_rows) for name in row}
+    names = list(by_plain.values())
     if wanted is not None:
-        if plain(wanted) not in spellings:
+        if plain(wanted) not in by_plain:
             raise BatchError(f"{file} has no column {wanted!r}, only {_listed(names)}.")
         return wanted
     with_media = [name for name in names if any(is_media_name(cell(r, name)) for r in first_rows)]

@@ -3,13 +3,14 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+from pydantic_core import from_json
 
 from tandem.batch.errors import BatchError
 from tandem.batch.settings import check_version
 
 _EVERY_WINDOW = -1
-# Numbers with a point, and huge ones, are slow or impossible to convert, and none is needed.
-_parse = json.JSONDecoder(parse_float=str, parse_int=str).decode
 
 
 @dataclass(slots=True)
@@ -56,7 +57,7 @@ def read_lines(path: Path, pasts: dict[str, Past]) -> int:
 
 
 def _add(line: bytes, pasts: dict[str, Past], path: Path) -> None:
-    record = _parse(line.decode().removeprefix("\ufeff"))
+    record = _parsed(line)
     stamp = record["tandem"]
     check_version(int(stamp["version"]), path)
     key = stamp["row"]
@@ -71,6 +72,14 @@ def _add(line: bytes, pasts: dict[str, Past], path: Path) -> None:
     else:
         past.captioned += 1
         past.cut_short += record.get("finish_reason") == "length"
+
+
+def _parsed(line: bytes) -> Any:
+    try:
+        return from_json(line, cache_strings="keys")  # Much quicker than the json module.
+    except ValueError:
+        # It refuses lone surrogates and huge integers, which a row's own columns can hold.
+        return json.loads(line.decode("utf-8-sig"), parse_int=str)
 
 
 def _unreadable(path: Path, number: int, *, is_foreign: bool) -> BatchError:

@@ -11,7 +11,7 @@ from os.path import isfile, lexists
 from pathlib import Path
 from typing import Any
 
-from tandem.batch.columns import cell, path_column
+from tandem.batch.columns import path_column, spellings
 from tandem.batch.errors import BatchError
 from tandem.batch.exact_json import Number
 from tandem.batch.folder import media_in
@@ -19,7 +19,7 @@ from tandem.batch.manifest import read_manifest
 from tandem_core.errors import InvalidMedia, InvalidRequest
 
 _ROWS_TO_TELL_THE_COLUMN = 100
-_canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
+_canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":"), check_circular=False).encode
 
 
 @dataclass(slots=True)
@@ -35,7 +35,13 @@ class Row:
     @property
     def question(self) -> str:
         """A digest of what the row asks. It is stored, so it can never change."""
-        return digest([self.path, self.prompt, self.start_s, self.end_s, bool(self.fault)])
+        span = "faulty" if self.fault else f"{self.start_s}-{self.end_s}"
+        return digest(f"{self.path}\0{self.prompt or ''}\0{span}")
+
+    @property
+    def identity(self) -> str:
+        """Equal for rows with equal columns, in any order. It is stored too."""
+        return f"{self.question}-{digest(_canonical(self.columns))}"
 
     def file(self, media_root: Path) -> Path:
         """The path as written if there is such a file, or else as another system would have it."""
@@ -50,8 +56,8 @@ class Row:
         raise InvalidMedia(f"{media_root / portable} {cause}.")
 
 
-def digest(value: object) -> str:
-    return hashlib.sha256(_canonical(value).encode()).hexdigest()[:16]
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:16]
 
 
 def read_rows(
@@ -70,10 +76,12 @@ def read_rows(
 
 def _row(line: int, columns: dict[str, Any], path_name: str) -> Row:
     row = Row(columns, line)
+    path, prompt, start, end = spellings(tuple(columns), path_name, "prompt", "start_s", "end_s")
     try:
-        row.path = _text(columns, path_name) or ""
-        row.prompt = _text(columns, "prompt")
-        row.start_s, row.end_s = _seconds(columns, "start_s"), _seconds(columns, "end_s")
+        row.path = _text(columns, path) or ""
+        row.prompt = prompt and _text(columns, prompt)
+        if start or end:
+            row.start_s, row.end_s = _seconds(columns, start), _seconds(columns, end)
         if not row.path:
             raise ValueError(f"{path_name} is empty")
     except ValueError as error:
@@ -81,16 +89,16 @@ def _row(line: int, columns: dict[str, Any], path_name: str) -> Row:
     return row
 
 
-def _text(columns: Mapping[str, Any], name: str) -> str | None:
-    value = cell(columns, name)
+def _text(columns: Mapping[str, Any], name: str | None) -> str | None:
+    value = None if name is None else columns[name]
     if value is None or (isinstance(value, Number) and value == "NaN"):  # A blank, from pandas.
         return None
     if not isinstance(value, str):
         raise ValueError(f"{name} must be one value, not {_canonical(value)}")
-    return str(value)
+    return str(value) if value.strip() else None
 
 
-def _seconds(columns: Mapping[str, Any], name: str) -> float | None:
+def _seconds(columns: Mapping[str, Any], name: str | None) -> float | None:
     if (text := _text(columns, name)) is None:
         return None
     if re.fullmatch(r"\s*[1-9]\d{0,2},\d{3}\s*", text):
@@ -98,7 +106,10 @@ def _seconds(columns: Mapping[str, Any], name: str) -> float | None:
             f"{name} is {text!r}, which could be {text.replace(',', '')} or "
             f"{text.replace(',', '.')}. Write one of those"
         )
-    *larger, seconds = text.strip().replace(",", ".").split(":")
+    number = unicodedata.normalize("NFKC", text).strip().removesuffix("s").rstrip()
+    # Thousands are told from decimals by a space, or by both marks being there.
+    number = re.sub(r"(?<=\d)( |,(?=.*\.)|\.(?=.*,))(?=\d{3}\b)", "", number)
+    *larger, seconds = number.replace(",", ".").split(":")
     is_number = re.fullmatch(r"\+?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,2})?", seconds)
     if not is_number or len(larger) > 2 or not all(map(str.isdecimal, larger)):
         raise ValueError(f"{name} is {text!r}. Give seconds from 0, such as 90.5 or 1:30.5")

@@ -1,0 +1,112 @@
+"""Measures what a job itself costs on a long manifest, and how soon it resumes (Linux only).
+
+    python -m benchmarks.batch_scale [--rows N]
+
+One run does 99% of the rows against a client that repeats one real answer at once, so that all the
+time is the runner's. Then the real command resumes it, against a tiny random model.
+Exits with 1 if a target is missed.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self
+
+from tandem import Answer, Client, launch, run_batch
+from tests.support import tiny_model
+from tests.support.messages import clip
+
+PROMPT = "Describe the video."
+CAPTION = "A customer walks past the shelves, picks up a bottle and takes it to the till. " * 4
+PARTS = 10
+
+
+class InstantClient(Client):
+    """Also its own stream, which has ended by the time that it is read."""
+
+    def __init__(self, address: str, answer: Answer) -> None:
+        super().__init__(address)
+        self.answer = answer
+        self.cpu_s: list[float] = []  # At each request.
+
+    def stream(self, *_: Any, **__: Any) -> Any:
+        self.cpu_s.append(time.process_time())
+        return self
+
+    def __iter__(self) -> Iterator[object]:
+        return iter(())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        pass
+
+
+def write_manifest(path: Path, rows: int) -> None:
+    with path.open("w") as file:
+        for number in range(rows):
+            row = {"id": number, "video_path": "clip.mp4", "title": f"Camera {number % 97}"}
+            print(json.dumps(row | {"duration": 60.04, "split": "train"}), file=file)
+
+
+def cpu_ms_per_row(client: Client, manifest: Path, output: Path) -> list[float]:
+    """For each tenth of the job."""
+    answer = client.ask(PROMPT, manifest.with_name("clip.mp4"), num_frames=8, max_tokens=4)
+    answer = replace(answer, choices=(replace(answer.choices[0], text=CAPTION),))
+    instant = InstantClient(client.address, answer)
+    run_batch(instant, manifest, output, prompt=PROMPT, num_frames=8, max_tokens=4, progress=False)
+    size = (len(instant.cpu_s) - 2) // PARTS
+    marks = instant.cpu_s[1::size]
+    return [1000 * (marks[part + 1] - marks[part]) / size for part in range(PARTS)]
+
+
+def resume(client: Client, manifest: Path, output: Path) -> tuple[float, float]:
+    """Seconds from the command's start to its first new caption, and its peak megabytes by then."""
+    command = [sys.executable, "-m", "tandem", "batch", str(manifest), f"--output={output}"]
+    command += [f"--server={client.address}", f"--prompt={PROMPT}"]
+    size, started = output.stat().st_size, time.perf_counter()
+    with subprocess.Popen([*command, "--num-frames=8", "--max-tokens=4"]) as process:
+        while output.stat().st_size == size:
+            assert process.poll() is None, "the job did not resume"
+            time.sleep(0.01)
+        seconds = time.perf_counter() - started
+        peak_kb = Path(f"/proc/{process.pid}/status").read_text().split("VmHWM:")[1].split()[0]
+        process.terminate()
+    return seconds, int(peak_kb) * 1024 / 1e6
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--rows", type=int, default=250_000)
+    rows = parser.parse_args().rows
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        manifest, output = folder / "videos.jsonl", folder / "captions.jsonl"
+        (folder / "clip.mp4").write_bytes(clip())
+        (folder / "model").mkdir()
+        with launch(tiny_model.write(folder / "model")) as client:
+            write_manifest(manifest, rows * 99 // 100)
+            costs_ms = cpu_ms_per_row(client, manifest, output)
+            write_manifest(manifest, rows)
+            seconds, peak_mb = resume(client, manifest, output)
+
+    print("\nCPU ms a row, in each tenth:", *(f"{cost:.3f}" for cost in costs_ms))
+    figures = [
+        ("last / first tenth, CPU a row", costs_ms[-1] / costs_ms[0], 1.25),
+        ("resuming at 99%, s to a caption", seconds, 10),
+        ("resuming at 99%, peak MB", peak_mb, 300),
+    ]
+    for name, figure, target in figures:
+        print(f"{name:<34}{figure:7.2f}   {'within' if figure <= target else 'MISSES'} {target}")
+    return 0 if all(figure <= target for _, figure, target in figures) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
