@@ -137,7 +137,7 @@ def test_a_model_that_is_replaced_during_a_job_stops_it(caption, doorman, output
     ("settings", "named"),
     [
         ({"model": "other"}, "'other' is not served"),
-        ({"max_tokens": 5000}, "max_tokens is 5000"),
+        ({"max_tokens": 5000}, "--max-tokens is 5000"),
         ({"max_tokns": 5}, "Did you mean max_tokens"),
         ({"fps": 0}, "fps must be"),
         (

@@ -6,6 +6,7 @@ import time
 
 from tandem.batch.errors import BatchError, printable
 from tandem.batch.job import Job
+from tandem.client.inputs import Options
 from tandem.client.results import ModelInfo
 from tandem.client.synchronous import Client
 from tandem_core import rpc
@@ -28,7 +29,6 @@ log = logging.getLogger(__name__)
 
 
 def first_contact(client: Client, job: Job) -> ModelInfo:
-    """Also asks one question with no media, so that a bad option stops the job before any row."""
     give_up_at = time.monotonic() + min(job.outage_timeout, _PATIENCE_AT_START_S)
     while True:
         try:
@@ -38,15 +38,26 @@ def first_contact(client: Client, job: Job) -> ModelInfo:
             if not isinstance(error, PASSING) or time.monotonic() >= give_up_at:
                 raise BatchError(str(error)) from error
             time.sleep(_LOOK_EVERY_S)
+    _try_options(client, job, model)
+    return model
+
+
+def _try_options(client: Client, job: Job, model: ModelInfo) -> None:
+    """Asks for one token about no media, so that a bad option stops the job before any row."""
     try:
         messages = job.messages(job.prompt or "?")
-        with client.stream(messages, timeout=job.timeout, **job.options) as stream:
-            next(iter(stream), None)
+        one_token = job.options | Options(max_tokens=1, min_tokens=None)
+        answer = client.ask(messages, timeout=job.timeout, **one_token)
     except PASSING:
-        pass  # The rows will wait for it.
+        return  # The rows will wait for it.
     except TandemError as error:
         raise BatchError(f"No row could succeed: {error}") from error
-    return model
+    room = model.max_model_len - answer.usage.prompt_tokens
+    if (max_tokens := job.options.get("max_tokens")) is not None and not 0 < max_tokens <= room:
+        raise BatchError(
+            f"No row could succeed: --max-tokens is {max_tokens}, and the context has room for 1 "
+            f"to {room} after the prompt's text alone."
+        )
 
 
 class Outage:
