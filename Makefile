@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+BENCHMARKS ?= against_transformers frame_sampling batch_clips batch_scale batch_memory overload soak
 KERNELS := setup.py $(wildcard services/tandem_compute/csrc/*)
 
 # Passed on through the environment, unexpanded, so that any file name or question stays text.
@@ -13,7 +14,7 @@ demo: .venv/installed
 	@$(BIN)/python scripts/demo.py
 
 test: .venv/dev-installed
-	$(BIN)/pytest -q $(ARGS)
+	$(BIN)/pytest -q -n 2 --dist loadfile $(ARGS)
 
 lint: .venv/dev-installed
 	$(BIN)/python scripts/generate_stubs.py --check
@@ -30,8 +31,9 @@ stubs: .venv/dev-installed
 	$(BIN)/python scripts/generate_stubs.py
 
 bench: .venv/dev-installed
-	$(BIN)/python benchmarks/against_transformers.py
-	$(BIN)/python benchmarks/frame_sampling.py
+	@failed=0; for name in $(BENCHMARKS); do \
+		echo "== $$name"; $(BIN)/python -m benchmarks.$$name || failed=1; \
+	done; exit $$failed
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Tandem needs Python 3.11 or later. Try: make PYTHON=python3.12")'

@@ -19,9 +19,10 @@ class BlockPool:
     def longest_prefix(self, hashes: Iterable[bytes]) -> list[int]:
         blocks = []
         for content in hashes:
-            if content not in self._block_of:
+            # One look-up, since the event loop also asks while the engine evicts.
+            if (block := self._block_of.get(content)) is None:
                 break
-            blocks.append(self._block_of[content])
+            blocks.append(block)
         return blocks
 
     def has_room(self, reused: Sequence[int], fresh: int) -> bool:

@@ -8,17 +8,14 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from functools import partial
 
-from torch import Tensor
-
-from tandem_core.errors import TandemError
 from tandem_core.rpc import as_tandem_error
-from tandem_core.v1 import sampling_pb2
-from tandem_core.v1.decoder_pb2 import GeneratedToken, GenerateRequest
-from tandem_decoder.grammar import Grammar
+from tandem_core.v1.decoder_pb2 import GenerateResponse
+from tandem_core.v1.sampling_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
+from tandem_core.vitals import Progress
+from tandem_decoder.job import Job
 from tandem_decoder.model.transformer import Transformer
-from tandem_decoder.prompt import Prompt
 from tandem_decoder.runner import run_step
 from tandem_decoder.sampler import Scores, sample
 from tandem_decoder.scheduler import Chunk, Scheduler
@@ -27,51 +24,23 @@ from tandem_decoder.sequence import Sequence
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True, slots=True)
-class Produced:
-    token: GeneratedToken
-    finish_reason: sampling_pb2.FinishReason.ValueType
-
-
-@dataclass(frozen=True, slots=True)
-class NeedsRows:
-    """The engine has let go of the job. Fetch these and submit it again."""
-
-    handles: list[bytes]
-
-
-Event = Produced | NeedsRows | TandemError
-
-
-class Job:
-    """One request, as shared between the event loop and the engine's thread."""
-
-    def __init__(self, request: GenerateRequest, prompt: Prompt, grammar: Grammar | None) -> None:
-        self.grammar = grammar
-        self.sampling, self.choice = request.sampling, request.choice
-        self.stop_token_ids = frozenset(request.sampling.stop_token_ids)
-        # Kept to the end, so that recomputing after preemption needs no second fetch.
-        self.rows: dict[bytes, Tensor] = {}
-        self.sequence = Sequence(prompt, request.namespace, self.rows, request.resume_token_ids)
-        self.events: asyncio.Queue[Event] = asyncio.Queue()
-        self.first_step_at: float | None = None
-        self.cached_tokens = 0
-
-
 class Engine:
     def __init__(self, model: Transformer, scheduler: Scheduler) -> None:
         self.scheduler = scheduler
         self.generated_tokens = 0
+        # A job that waits for rows is not here, so waiting on an encoder is no stall.
+        self.progress = Progress("engine", lambda: not (self._is_idle and self._inbox.empty()))
+        model.after_each_layer = self.progress.tick
         self._model = model
+        self._is_idle = True
         self._jobs: dict[Sequence, Job] = {}
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._outbox: list[tuple[Job, Event]] = []
+        self._outbox: list[Callable[[], None]] = []  # To call on the event loop.
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        thread = threading.Thread(
-            target=self._run, args=[asyncio.get_running_loop()], name="engine"
-        )
+        loop = asyncio.get_running_loop()
+        thread = threading.Thread(target=self._run, args=[loop], name="engine")
         thread.start()
         try:
             yield
@@ -100,7 +69,12 @@ class Engine:
     def _read_inbox(self) -> bool:
         """Sleeps while there is nothing to do. False means stop."""
         while not self._inbox.empty() or not (self.scheduler.has_work or self._outbox):
-            if (command := self._inbox.get()) is None:
+            if not self.scheduler.has_work:
+                self._is_idle = True
+                self.progress.tick()
+            command = self._inbox.get()
+            self._is_idle = False
+            if command is None:
                 return False
             command()
         return True
@@ -112,7 +86,8 @@ class Engine:
 
     def _accept(self, job: Job) -> None:
         if spans := self.scheduler.spans_to_fetch(job.sequence):
-            self._outbox.append((job, NeedsRows(list(dict.fromkeys(s.handle for s in spans)))))
+            handles = list(dict.fromkeys(span.handle for span in spans))
+            self._outbox.append(partial(job.needs.put_nowait, handles))
         else:
             self._jobs[job.sequence] = job
             self.scheduler.add(job.sequence)
@@ -120,29 +95,44 @@ class Engine:
     def _drop(self, job: Job) -> None:
         if self._jobs.pop(job.sequence, None):
             self.scheduler.remove(job.sequence)
+            self._outbox += [job.trial_ended.set, partial(job.needs.put_nowait, [])]
+        job.rows.clear()
 
-    def _fail(self, job: Job, error: TandemError) -> None:
+    def _fail(self, job: Job, error: Exception) -> None:
         self._drop(job)
-        self._outbox.append((job, error))
+        self._outbox.append(partial(job.output.put_nowait, as_tandem_error(error)))
 
     def _step(self) -> None:
         step = self.scheduler.schedule()
         for sequence in step.lacking_rows:
             self._accept(self._jobs.pop(sequence))
-        if not step.chunks:
-            return
-        self._note_first_steps(step.chunks)
+        if step.chunks:
+            self._note_first_steps(step.chunks)
+            if not self._compute(step.chunks):
+                # One may be at fault, or together they were too large for the memory.
+                for chunk in step.chunks:
+                    self._compute([chunk])
+
+    def _compute(self, chunks: list[Chunk]) -> bool:
+        """False if several failed together, and none has been blamed."""
         try:
-            logits = run_step(self._model, step.chunks, lambda sequence: self._jobs[sequence].rows)
-        except Exception as raised:
-            error = as_tandem_error(raised)
-            for chunk in step.chunks:
-                self._fail(self._jobs[chunk.sequence], error)
-            return
-        for chunk in step.chunks:
+            logits = run_step(self._model, chunks, lambda sequence: self._jobs[sequence].rows)
+        except Exception as error:
+            if len(chunks) > 1:
+                log.warning("A step of %d requests failed, so each runs alone", len(chunks))
+                return False
+            self._fail(self._jobs[chunks[0].sequence], error)
+            return True
+        finally:
+            self.progress.tick()
+        for chunk in chunks:
             self.scheduler.commit(chunk)
         for sequence, scores in logits.items():
-            self._extend(self._jobs[sequence], scores)
+            try:
+                self._extend(self._jobs[sequence], scores)
+            except Exception as error:
+                self._fail(self._jobs[sequence], error)
+        return True
 
     def _note_first_steps(self, chunks: list[Chunk]) -> None:
         for chunk in chunks:
@@ -152,26 +142,25 @@ class Engine:
                 job.cached_tokens = min(chunk.start, len(chunk.sequence.prompt))
 
     def _extend(self, job: Job, logits: Scores) -> None:
-        try:
-            allowed = job.grammar.allowed() if job.grammar else None
-            token = sample(logits, job.sampling, job.choice, job.sequence, allowed)
-            if job.grammar and token.token_id not in job.stop_token_ids:
-                job.grammar.advance([token.token_id])
-        except Exception as error:
-            self._fail(job, as_tandem_error(error))
-            return
-        job.sequence.token_ids.append(token.token_id)
+        sequence, was_alone = job.sequence, job.sequence.is_alone
+        allowed = job.grammar.allowed() if job.grammar else None
+        token = sample(logits, job.sampling, job.request.choice, sequence, allowed)
+        sequence.token_ids.append(token.token_id)
         self.generated_tokens += 1
-        finish_reason = sampling_pb2.FINISH_REASON_UNSPECIFIED
+        response = GenerateResponse(tokens=[token], is_alone=sequence.is_alone)
         if token.token_id in job.stop_token_ids:
-            finish_reason = sampling_pb2.FINISH_REASON_STOP
-        elif job.sequence.answer_length >= job.sampling.max_tokens:
-            finish_reason = sampling_pb2.FINISH_REASON_LENGTH
-        if finish_reason:
+            response.finish_reason = FINISH_REASON_STOP
+        elif sequence.answer_length >= job.sampling.max_tokens:
+            response.finish_reason = FINISH_REASON_LENGTH
+        elif job.grammar:
+            job.grammar.advance([token.token_id])
+        self._outbox.append(partial(job.output.put_nowait, response))
+        if response.finish_reason:
             self._drop(job)
-        self._outbox.append((job, Produced(token, finish_reason)))
+        elif was_alone and not sequence.is_alone:
+            self._outbox.append(job.trial_ended.set)
 
 
-def _deliver(events: list[tuple[Job, Event]]) -> None:
-    for job, event in events:
-        job.events.put_nowait(event)
+def _deliver(calls: list[Callable[[], None]]) -> None:
+    for call in calls:
+        call()

@@ -7,54 +7,76 @@ from torch import Tensor
 
 from tandem_compute import embeddings
 from tandem_core import contract, rpc
-from tandem_core.errors import ContractViolation, EmbeddingGone
+from tandem_core.deadlines import Deadline
+from tandem_core.errors import (
+    ContractViolation,
+    CrashedReplica,
+    DeadlineExceeded,
+    EmbeddingGone,
+    Unavailable,
+)
+from tandem_core.pool import LOOK_UP_EVERY_S, PROBE_EVERY_S, Member, Pool
 from tandem_core.v1 import encoder_pb2 as pb
 from tandem_core.v1.decoder_pb2 import GenerateRequest
-from tandem_core.v1.encoder_pb2_grpc import EncoderStub
 from tandem_core.v1.layout_pb2 import EmbeddingShape
 
 _SILENCE_S = 15 * contract.HEARTBEAT_S
 
 
 class Fetcher:
-    def __init__(self, address: str, fingerprint: str) -> None:
-        self._peer = f"The encoder at {address}"
-        self._stub = EncoderStub(rpc.channel(address))
+    def __init__(self, encoders: Pool, fingerprint: str) -> None:
+        self._encoders = encoders
         self._fingerprint = fingerprint
-        self._instance_id = ""
 
     async def fetch(
-        self, request: GenerateRequest, shapes: Mapping[bytes, EmbeddingShape]
+        self, request: GenerateRequest, shapes: Mapping[bytes, EmbeddingShape], deadline: Deadline
     ) -> tuple[dict[bytes, Tensor], pb.FetchSummary]:
-        with rpc.calling(self._peer):
-            await self._resolve(request.encoder.instance_id)
-            call = self._stub.Fetch(
-                pb.FetchRequest(
-                    request_id=request.request_id, namespace=request.namespace, handles=shapes
-                )
-            )
-            try:
-                return await self._receive(call, shapes)
-            finally:
-                call.cancel()
+        """Losing the encoder is EmbeddingGone, which has the gateway plan the media elsewhere."""
+        encoder = await self._find(request.encoder.instance_id)
+        asking = pb.FetchRequest(
+            request_id=request.request_id,
+            namespace=request.namespace,
+            handles=shapes,
+            is_suspect=request.is_suspect_in_encoder,
+        )
+        call = encoder.stub.Fetch(asking, timeout=deadline.timeout)
+        reader = _Reader(call, encoder.name, self._fingerprint)
+        try:
+            with encoder.counted(), encoder.calling():
+                return await reader.receive(shapes)
+        except (Unavailable, DeadlineExceeded) as error:
+            if rpc.is_crash(error) and reader.is_in_tower:
+                raise CrashedReplica.of("encoder") from None
+            raise EmbeddingGone(str(error)) from None
+        finally:
+            call.cancel()
 
-    async def _resolve(self, instance_id: str) -> None:
-        if instance_id != self._instance_id:
-            described = await self._stub.DescribeEncoder(
-                pb.DescribeEncoderRequest(), timeout=rpc.DESCRIBE_TIMEOUT_S, wait_for_ready=True
-            )
-            self._instance_id = described.replica.instance_id
-        if instance_id != self._instance_id:
-            raise EmbeddingGone(
-                f"The media was planned by encoder {instance_id}, but the decoder knows only "
-                f"{self._instance_id}. Give the gateway and the decoder the same --encoder."
-            )
+    async def _find(self, instance_id: str) -> Member:
+        """The gateway may have heard of a new encoder a moment before this decoder does."""
+        pool, patience = self._encoders, Deadline.after(LOOK_UP_EVERY_S + PROBE_EVERY_S)
+        while patience.remaining_s and instance_id not in pool.gone:
+            known = [m for m in pool.members.values() if m.replica.instance_id == instance_id]
+            if known:
+                return max(known, key=lambda member: member.is_reachable)
+            await pool.next_news(patience.remaining_s)
+        raise EmbeddingGone(
+            f"The media was planned by encoder {instance_id[:64]}, which the decoder cannot find. "
+            "Give the gateway and the decoder the same --encoder."
+        )
 
-    async def _receive(
-        self, call: Any, shapes: Mapping[bytes, EmbeddingShape]
+
+class _Reader:
+    def __init__(self, call: Any, peer: str, fingerprint: str) -> None:
+        self.is_in_tower = False
+        self._call = call
+        self._peer = peer
+        self._fingerprint = fingerprint
+
+    async def receive(
+        self, shapes: Mapping[bytes, EmbeddingShape]
     ) -> tuple[dict[bytes, Tensor], pb.FetchSummary]:
         rows: dict[bytes, Tensor] = {}
-        message = await self._read(call)
+        message = await self._read()
         for handle, shape in shapes.items():
             if not message.HasField("header"):
                 raise ContractViolation(
@@ -62,7 +84,7 @@ class Fetcher:
                 )
             self._check_header(message.header, handle, shape)
             data, size = bytearray(), contract.bytes_of(shape)
-            while (message := await self._read(call)).HasField("data"):
+            while (message := await self._read()).HasField("data"):
                 data += message.data
                 if len(data) > size:
                     break
@@ -90,12 +112,14 @@ class Fetcher:
             )
         contract.check_shape(header.shape, shape, by="the layout")
 
-    async def _read(self, call: Any) -> pb.FetchResponse:
+    async def _read(self) -> pb.FetchResponse:
         """The next message but for heartbeats, or an empty one at the stream's end."""
         while True:
             async with rpc.deadline(_SILENCE_S, f"{self._peer} sent nothing"):
-                message = await call.read()
+                message = await self._call.read()
             if not isinstance(message, pb.FetchResponse):
                 return pb.FetchResponse()
             if not message.HasField("heartbeat"):
                 return message
+            if message.heartbeat.HasField("is_in_tower"):
+                self.is_in_tower = message.heartbeat.is_in_tower

@@ -10,6 +10,7 @@ import llguidance
 import numpy as np
 from numpy.typing import NDArray
 
+from tandem_core import rpc
 from tandem_core.checkpoint import Checkpoint
 from tandem_core.errors import InvalidRequest
 
@@ -19,6 +20,7 @@ _FIXED_SPACING: Any = {
     "item_separator": ", ",
     "key_separator": ": ",
 }
+_COMPILE_TIMEOUT_S = 60
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 # The compiler recurses along a schema's references, and overflowing a stack ends the process.
 # This holds the deepest schema that the contract's size limit allows. Only used pages cost memory.
@@ -61,7 +63,8 @@ class Grammars:
             compiling = self._compilers.submit(self._compile, json_schema, answer_so_far)
         finally:
             threading.stack_size(usual)
-        return await asyncio.wrap_future(compiling)
+        async with rpc.deadline(_COMPILE_TIMEOUT_S, "The JSON schema was still compiling"):
+            return await asyncio.wrap_future(compiling)
 
     def _compile(self, json_schema: str, answer_so_far: Iterable[int]) -> Grammar:
         try:

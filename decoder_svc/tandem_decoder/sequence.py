@@ -15,12 +15,18 @@ class Sequence:
         self.token_ids = [*prompt.token_ids, *answer]
         self.blocks: list[int] = []
         self.computed = 0  # Tokens whose keys and values are in `blocks`.
+        self.alone_until = 0  # On trial, no other sequence runs until it has this many tokens.
+        self.uncached = 0  # Tokens that it had left to compute when it joined the queue.
         self._fetched = fetched
         self._hashes = [hashlib.sha256(namespace).digest()]
 
     @property
     def pending(self) -> int:
         return len(self.token_ids) - self.computed
+
+    @property
+    def is_alone(self) -> bool:
+        return len(self.token_ids) < self.alone_until
 
     @property
     def answer_length(self) -> int:

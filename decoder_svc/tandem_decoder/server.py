@@ -11,19 +11,24 @@ from tandem_compute import cpu
 from tandem_compute.native.ops import HEAD_DIM_MULTIPLE, NativeOps
 from tandem_compute.weights import Weights
 from tandem_core import rpc
+from tandem_core.admission import Admission
 from tandem_core.checkpoint import Checkpoint
 from tandem_core.contract import BLOCK_TOKENS, GB
 from tandem_core.errors import StartupError
+from tandem_core.pool import Pool
 from tandem_core.v1.decoder_pb2_grpc import add_DecoderServicer_to_server
-from tandem_decoder.admission import EmbeddingBudget, RequestCheck
+from tandem_core.vitals import Vitals
 from tandem_decoder.blocks import BlockPool
+from tandem_decoder.budget import EmbeddingBudget
+from tandem_decoder.checks import RequestCheck
 from tandem_decoder.engine import Engine
 from tandem_decoder.fetcher import Fetcher
 from tandem_decoder.grammar import Grammars
+from tandem_decoder.keeper import Keeper
 from tandem_decoder.model.families import Architecture, architecture_of
 from tandem_decoder.model.transformer import Transformer
 from tandem_decoder.scheduler import Scheduler
-from tandem_decoder.service import DecoderService
+from tandem_decoder.service import DecoderService, Queue
 
 log = logging.getLogger(__name__)
 
@@ -41,11 +46,15 @@ class Settings:
     kv_cache_gb: float
     max_num_batched_tokens: int
     max_num_seqs: int
+    max_queued_requests: int
+    max_queued_tokens: int
     embedding_budget_gb: float
+    replica_timeout: float
 
 
 @asynccontextmanager
-async def serving(settings: Settings) -> AsyncIterator[None]:
+async def serving(settings: Settings) -> AsyncIterator[Vitals]:
+    encoders = Pool("encoder", settings.encoder, settings.replica_timeout)
     checkpoint = Checkpoint.find(settings.model)
     arch = architecture_of(checkpoint)
     weights = Weights(checkpoint, settings.dtype)
@@ -55,19 +64,28 @@ async def serving(settings: Settings) -> AsyncIterator[None]:
         _load(settings, arch, weights, blocks),
         Scheduler(BlockPool(blocks), settings.max_num_batched_tokens, settings.max_num_seqs),
     )
-    service = DecoderService(
-        replica,
-        RequestCheck(arch, settings.dtype, replica.fingerprint, max_model_len),
+    keeper = Keeper(
         EmbeddingBudget(int(settings.embedding_budget_gb * GB)),
-        Fetcher(settings.encoder, replica.fingerprint),
+        Fetcher(encoders, replica.fingerprint),
         Grammars(checkpoint, arch.vocabulary),
         engine,
     )
-    address = rpc.address(settings.host, settings.port)
+    queue = Queue(
+        Admission(settings.max_queued_requests, "requests queued", "--max-queued-requests"),
+        Admission(settings.max_queued_tokens, "prompt tokens queued", "--max-queued-tokens"),
+    )
+    vitals = Vitals("decoder")
+    check = RequestCheck(arch, settings.dtype, replica.fingerprint, max_model_len)
+    service = DecoderService(replica, vitals, check, queue, keeper, engine)
+    vitals.threads, vitals.queues = [engine.progress], service.queues
+    address, register = rpc.address(settings.host, settings.port), add_DecoderServicer_to_server
     with engine.running():
-        async with rpc.serving("Decoder", add_DecoderServicer_to_server, service, address):
+        async with (
+            encoders.running(),
+            rpc.serving("Decoder", register, service, address, vitals, settings.replica_timeout),
+        ):
             log.info("Ready on %s, with a KV cache of %d tokens", address, blocks * BLOCK_TOKENS)
-            yield
+            yield vitals
 
 
 def _plan_cache(settings: Settings, arch: Architecture, dtype: torch.dtype) -> tuple[int, int]:

@@ -1,120 +1,132 @@
 """The Decoder service."""
 
+import asyncio
 import time
+from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import Any
 
 from grpc.aio import ServicerContext
 
 from tandem_core import contract, rpc
-from tandem_core.errors import Overloaded, TandemError
+from tandem_core.admission import Admission
+from tandem_core.deadlines import Deadline
+from tandem_core.errors import TandemError
 from tandem_core.v1 import decoder_pb2 as pb
 from tandem_core.v1.replica_pb2 import Replica
-from tandem_core.v1.sampling_pb2 import Timings
-from tandem_decoder.admission import CheckedRequest, EmbeddingBudget, RequestCheck
-from tandem_decoder.engine import Engine, Job, NeedsRows, Produced
-from tandem_decoder.fetcher import Fetcher
-from tandem_decoder.grammar import Grammars
+from tandem_core.vitals import Vitals
+from tandem_decoder.checks import RequestCheck
+from tandem_decoder.engine import Engine
+from tandem_decoder.job import Job
+from tandem_decoder.keeper import Keeper
+from tandem_decoder.sequence import Sequence
 
-MAX_OPEN_REQUESTS = 1024
+
+@dataclass(frozen=True, slots=True)
+class Queue:
+    """The requests that have no first token yet, counted both ways."""
+
+    requests: Admission
+    tokens: Admission
 
 
 class DecoderService:
     def __init__(
         self,
         replica: Replica,
+        vitals: Vitals,
         check: RequestCheck,
-        budget: EmbeddingBudget,
-        fetcher: Fetcher,
-        grammars: Grammars,
+        queue: Queue,
+        keeper: Keeper,
         engine: Engine,
     ) -> None:
         self._replica = replica
+        self._vitals = vitals
         self._check = check
-        self._budget = budget
-        self._fetcher = fetcher
-        self._grammars = grammars
+        self._queue = queue
+        self._keeper = keeper
         self._engine = engine
-        self._open_requests = 0
+
+    def queues(self) -> str:
+        scheduler = self._engine.scheduler
+        return (
+            f"{self._vitals.open_calls} requests open, {self._queue.requests.used} before their "
+            f"first token ({self._queue.tokens.used} tokens), {len(scheduler.waiting)} waiting, "
+            f"{len(scheduler.running)} running, {len(scheduler.pool.holders)} of "
+            f"{scheduler.pool.size} blocks held, {self._keeper.budget.reserved} embedding bytes"
+        )
 
     async def DescribeDecoder(self, request: object, context: object) -> pb.DescribeDecoderResponse:
         scheduler = self._engine.scheduler
         return pb.DescribeDecoderResponse(
             replica=self._replica,
+            condition=self._vitals.condition,
             max_model_len=self._check.max_model_len,
             total_blocks=scheduler.pool.size,
             used_blocks=len(scheduler.pool.holders),
-            open_requests=self._open_requests,
-            reserved_embedding_bytes=self._budget.reserved,
+            open_requests=self._vitals.open_calls,
+            queued_tokens=self._queue.tokens.used,
+            reserved_embedding_bytes=self._keeper.budget.reserved,
             preemptions=scheduler.preemptions,
             generated_tokens=self._engine.generated_tokens,
         )
 
+    async def MatchPrefix(
+        self, question: pb.MatchPrefixRequest, context: ServicerContext[Any, Any]
+    ) -> pb.MatchPrefixResponse:
+        async with rpc.reporting_errors(context):
+            request = question.request
+            sequence = Sequence(self._check(request).prompt, request.namespace, (), ())
+            cached = self._engine.scheduler.cached_tokens(sequence)
+            return pb.MatchPrefixResponse(cached_tokens=cached)
+
     async def Generate(
         self, request: pb.GenerateRequest, context: ServicerContext[Any, pb.GenerateResponse]
     ) -> None:
-        arrived_at = time.perf_counter()
-        async with rpc.reporting_errors(context):
-            if self._open_requests >= MAX_OPEN_REQUESTS:
-                raise Overloaded(
-                    f"The decoder is full, with {MAX_OPEN_REQUESTS} requests.", retry_after_s=1
-                )
-            checked = self._check(request)
-            grammar = None
-            if schema := request.sampling.json_schema:
-                grammar = await self._grammars.compile(schema, request.resume_token_ids)
-            job = Job(request, checked.prompt, grammar)
-            self._open_requests += 1
-            try:
-                size = sum(map(contract.bytes_of, checked.shapes.values()))
-                async with self._budget.reserve(size):
-                    await self._stream(request, checked, job, context, arrived_at)
-            finally:
-                self._open_requests -= 1
-                self._engine.cancel(job)
-
-    async def _stream(
-        self,
-        request: pb.GenerateRequest,
-        checked: CheckedRequest,
-        job: Job,
-        context: ServicerContext[Any, pb.GenerateResponse],
-        arrived_at: float,
-    ) -> None:
-        timings, is_first = Timings(), True
-        self._engine.submit(job)
-        while True:
-            response, interruption = await _gather_tokens(job)
-            if response.tokens:
-                if is_first and job.first_step_at:
-                    timings.queue_s = job.first_step_at - arrived_at - timings.fetch_s
-                    timings.prefill_s = time.perf_counter() - job.first_step_at
-                    response.timings.CopyFrom(timings)
-                    response.cached_tokens, is_first = job.cached_tokens, False
-                await context.write(response)
-            if response.finish_reason:
-                return
-            if isinstance(interruption, TandemError):
-                raise interruption
-            if interruption:
-                started_at = time.perf_counter()
-                shapes = {handle: checked.shapes[handle] for handle in interruption.handles}
-                rows, summary = await self._fetcher.fetch(request, shapes)
-                if job.first_step_at is None:
-                    timings.fetch_s += time.perf_counter() - started_at
-                    timings.media_decode_s += summary.media_decode_s
-                    timings.tower_s += summary.tower_s
-                job.rows.update(rows)
-                self._engine.submit(job)
+        async with rpc.reporting_errors(context), self._vitals.call():
+            with ExitStack() as queued:
+                for admission, cost in (
+                    (self._queue.requests, 1),
+                    (self._queue.tokens, contract.length_of(request.prompt)),
+                ):
+                    queued.enter_context(admission.holding(cost, is_admitted=request.is_admitted))
+                job = Job(request, self._check(request), Deadline.after(context.time_remaining()))
+                # Apart from the writing, so that a caller who stops reading holds nothing but text.
+                keeping = asyncio.create_task(self._keeper.keep(job))
+                try:
+                    await _stream(job, context, queued)
+                finally:
+                    keeping.cancel()
 
 
-async def _gather_tokens(job: Job) -> tuple[pb.GenerateResponse, NeedsRows | TandemError | None]:
+async def _stream(
+    job: Job, context: ServicerContext[Any, pb.GenerateResponse], queued: ExitStack
+) -> None:
+    is_first = True
+    while True:
+        response, failure = await _gather(job)
+        if response.tokens and is_first and job.first_step_at:
+            queued.close()
+            job.timings.queue_s = job.first_step_at - job.arrived_at - job.timings.fetch_s
+            job.timings.prefill_s = time.perf_counter() - job.first_step_at
+            response.timings.CopyFrom(job.timings)
+            response.cached_tokens, is_first = job.cached_tokens, False
+        if response.tokens or response.is_alone:
+            await context.write(response)
+        if failure:
+            raise failure
+        if response.finish_reason:
+            return
+
+
+async def _gather(job: Job) -> tuple[pb.GenerateResponse, TandemError | None]:
     """Waits for the engine, then takes all that it has produced, and whatever stopped it."""
     response = pb.GenerateResponse()
-    event = await job.events.get()
-    while isinstance(event, Produced):
-        response.tokens.append(event.token)
-        response.finish_reason = event.finish_reason
-        if job.events.empty():
+    event = await job.output.get()
+    while isinstance(event, pb.GenerateResponse):
+        response.MergeFrom(event)
+        response.is_alone = event.is_alone
+        if job.output.empty():
             return response, None
-        event = job.events.get_nowait()
+        event = job.output.get_nowait()
     return response, event

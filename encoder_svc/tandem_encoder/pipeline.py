@@ -3,24 +3,38 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import AsyncGenerator, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
 
 import torch
+from torch.nn.modules.module import register_module_forward_hook
 
 from tandem_compute import embeddings
 from tandem_core import contract
 from tandem_core.errors import naming
 from tandem_core.v1.encoder_pb2 import FetchSummary
+from tandem_core.vitals import Progress
 from tandem_encoder.families.base import Tower
 from tandem_encoder.leases import Recipe
 from tandem_encoder.planning import FRAMES_PER_BATCH, Planner
 from tandem_encoder.store import Embedding, EmbeddingStore
+from tandem_encoder.turns import FairOrder, Turns
 from tandem_encoder.views import Pixels
 
 _BATCHES_PER_FETCH = 2
 # Bounds the pixels in memory, however many requests are waiting.
 _BATCHES_IN_ALL = 8
+
+InTower = Callable[[], AbstractAsyncContextManager[None]]
+
+
+@dataclass(frozen=True, slots=True)
+class _Fetch:
+    rank: float
+    spent: FetchSummary
+    in_tower: InTower
 
 
 class Pipeline:
@@ -28,56 +42,64 @@ class Pipeline:
         self, planner: Planner, tower: Tower, dtype: torch.dtype, store: EmbeddingStore
     ) -> None:
         self.encoded_units = 0
+        self.order = FairOrder()
+        self.progress = Progress("tower", lambda: bool(self._unfinished))
+        # Every module that ends is progress, so that a slow tower is not taken for a stalled one.
+        register_module_forward_hook(lambda *_: self.progress.tick())
         self._planner = planner
         self._tower = tower
         self._dtype = dtype
         self._store = store
-        self._batch_slots = asyncio.Semaphore(_BATCHES_IN_ALL)
-        # Taken for one unit at a time, so a long video and a small photo take turns.
-        self._tower_turn = asyncio.Lock()
+        self._batch_slots = Turns(_BATCHES_IN_ALL)
+        self._tower_turns = Turns(1)  # Taken for one unit at a time.
         self._tower_thread = ThreadPoolExecutor(1, "tower")
+        self._unfinished: set[Future[Embedding]] = set()
 
     async def encode(
-        self, recipes: Sequence[Recipe], spent: FetchSummary
+        self, recipes: Sequence[Recipe], spent: FetchSummary, in_tower: InTower
     ) -> AsyncGenerator[Embedding, None]:
         """Yields in order, and adds the time that it takes to `spent`."""
         batches = deque(_batches(recipes))
         started: deque[asyncio.Task[list[Embedding]]] = deque()
         try:
-            while batches or started:
-                while batches and len(started) < _BATCHES_PER_FETCH:
-                    started.append(
-                        asyncio.create_task(self._encode_batch(batches.popleft(), spent))
-                    )
-                for embedding in await started.popleft():
-                    yield embedding
+            with self.order.ranked(len(recipes)) as rank:
+                fetch = _Fetch(rank, spent, in_tower)
+                while batches or started:
+                    while batches and len(started) < _BATCHES_PER_FETCH:
+                        encoding = self._encode_batch(batches.popleft(), fetch)
+                        started.append(asyncio.create_task(encoding))
+                    for embedding in await started.popleft():
+                        yield embedding
         finally:
             for task in started:
                 task.cancel()
             await asyncio.gather(*started, return_exceptions=True)
 
-    async def _encode_batch(self, batch: list[Recipe], spent: FetchSummary) -> list[Embedding]:
-        async with self._batch_slots:
+    async def _encode_batch(self, batch: list[Recipe], fetch: _Fetch) -> list[Embedding]:
+        async with self._batch_slots.take(fetch.rank):
             started_at = time.perf_counter()
             views = [recipe.view for recipe in batch]
             rendered = await self._planner.pixels_of(batch[0].item, views)
-            spent.media_decode_s += time.perf_counter() - started_at
+            fetch.spent.media_decode_s += time.perf_counter() - started_at
             return [
-                await self._encode_unit(recipe, pixels, spent)
+                await self._encode_unit(recipe, pixels, fetch)
                 for recipe, pixels in zip(batch, rendered, strict=True)
             ]
 
-    async def _encode_unit(self, recipe: Recipe, pixels: Pixels, spent: FetchSummary) -> Embedding:
-        async with self._tower_turn:
+    async def _encode_unit(self, recipe: Recipe, pixels: Pixels, fetch: _Fetch) -> Embedding:
+        async with self._tower_turns.take(fetch.rank):
             # Another request for the same media may have got here first.
             if stored := self._store.get(recipe.key):
                 return stored
-            started_at = time.perf_counter()
-            embedding = await asyncio.wrap_future(
-                self._tower_thread.submit(self._run_tower, recipe, pixels)
-            )
-            spent.tower_s += time.perf_counter() - started_at
+            async with fetch.in_tower():
+                started_at = time.perf_counter()
+                running = self._tower_thread.submit(self._run_tower, recipe, pixels)
+                self._unfinished.add(running)
+                running.add_done_callback(self._unfinished.discard)
+                embedding = await asyncio.wrap_future(running)
+                fetch.spent.tower_s += time.perf_counter() - started_at
             self.encoded_units += 1
+            self.order.note_unit()
             self._store.put(recipe.key, embedding)
             return embedding
 

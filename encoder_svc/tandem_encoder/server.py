@@ -10,9 +10,11 @@ from pathlib import Path
 from tandem_compute import cpu
 from tandem_compute.weights import Weights
 from tandem_core import rpc
+from tandem_core.admission import Admission
 from tandem_core.checkpoint import Checkpoint
 from tandem_core.contract import DTYPES, GB
 from tandem_core.v1.encoder_pb2_grpc import add_EncoderServicer_to_server
+from tandem_core.vitals import Vitals
 from tandem_encoder.families.registry import family_of
 from tandem_encoder.media.types import MediaLimits
 from tandem_encoder.media.workers import Workers
@@ -42,10 +44,12 @@ class Settings:
     max_media_gb: float
     max_media_pixels: int
     max_media_frames: int
+    max_queued_tiles: int
+    replica_timeout: float
 
 
 @asynccontextmanager
-async def serving(settings: Settings) -> AsyncIterator[None]:
+async def serving(settings: Settings) -> AsyncIterator[Vitals]:
     checkpoint = Checkpoint.find(settings.model)
     family = family_of(checkpoint)
     weights = Weights(checkpoint, settings.dtype)
@@ -57,16 +61,21 @@ async def serving(settings: Settings) -> AsyncIterator[None]:
             limits = MediaLimits(settings.max_media_pixels, settings.max_media_frames)
             planner = Planner(family, workers, limits)
             store = EmbeddingStore(int(settings.embedding_cache_gb * GB))
+            vitals, pipeline = Vitals("encoder"), Pipeline(planner, tower, weights.dtype, store)
             service = EncoderService(
                 rpc.new_replica(checkpoint, settings.dtype),
+                vitals,
                 DTYPES[settings.dtype],
                 OfferLimits(settings.max_media_items, int(settings.max_media_gb * GB)),
+                Admission(settings.max_queued_tiles, "tiles queued", "--max-queued-tiles"),
                 Spool(Path(folder), int(settings.spool_gb * GB)),
                 planner,
                 store,
-                Pipeline(planner, tower, weights.dtype, store),
+                pipeline,
             )
-            address = rpc.address(settings.host, settings.port)
-            async with rpc.serving("Encoder", add_EncoderServicer_to_server, service, address):
+            vitals.threads, vitals.queues = [pipeline.progress], service.queues
+            address, silence_s = rpc.address(settings.host, settings.port), settings.replica_timeout
+            register = add_EncoderServicer_to_server
+            async with rpc.serving("Encoder", register, service, address, vitals, silence_s):
                 log.info("Ready on %s", address)
-                yield
+                yield vitals

@@ -1,24 +1,26 @@
 """The Encoder service."""
 
-import asyncio
-from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import aclosing, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import aclosing, closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from grpc.aio import ServicerContext
 
 from tandem_core import contract, rpc, uploads
+from tandem_core.admission import Admission
 from tandem_core.errors import EmbeddingGone, InvalidRequest, MediaTooLarge, naming
 from tandem_core.v1 import encoder_pb2 as pb
 from tandem_core.v1.layout_pb2 import DType, Layout
 from tandem_core.v1.media_pb2 import UploadRequest
 from tandem_core.v1.replica_pb2 import Replica
+from tandem_core.vitals import Vitals
+from tandem_encoder.fetch_stream import FetchStream
 from tandem_encoder.leases import Leases, Recipe
 from tandem_encoder.pipeline import Pipeline
 from tandem_encoder.planning import PlannedItem, Planner
 from tandem_encoder.spool import Spool, SpooledFile
-from tandem_encoder.store import Embedding, EmbeddingStore, Key
+from tandem_encoder.store import EmbeddingStore, Key
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,8 +54,10 @@ class EncoderService:
     def __init__(
         self,
         replica: Replica,
+        vitals: Vitals,
         dtype: DType.ValueType,
         limits: OfferLimits,
+        queue: Admission,
         spool: Spool,
         planner: Planner,
         store: EmbeddingStore,
@@ -66,48 +70,80 @@ class EncoderService:
         self._planner = planner
         self._store = store
         self._pipeline = pipeline
+        self._vitals = vitals
+        self._queue = queue
         self._leases = Leases()
+        self._open_requests = 0
+
+    def queues(self) -> str:
+        return (
+            f"{self._open_requests} requests open, {len(self._leases)} leases, "
+            f"{self._pipeline.order.requests} fetches waiting for the tower, {self._queue.used} "
+            f"tiles queued, {self._spool.used} bytes spooled"
+        )
 
     async def DescribeEncoder(self, request: object, context: object) -> pb.DescribeEncoderResponse:
         return pb.DescribeEncoderResponse(
             replica=self._replica,
+            condition=self._vitals.condition,
+            open_requests=self._open_requests,
             open_leases=len(self._leases),
+            queued_units=self._queue.used,
             stored_embedding_bytes=self._store.used,
             spooled_source_bytes=self._spool.used,
             encoded_units=self._pipeline.encoded_units,
         )
 
     async def Encode(self, _: object, context: ServicerContext[Any, pb.EncodeResponse]) -> None:
-        async with rpc.reporting_errors(context):
-            offer: pb.Offer = await uploads.read_message(context, "offer")
-            self._limits.check(offer)
-            sources = [item.source for item in offer.items]
-            await self._spool.let_uploads_end(offer.namespace, sources)
-            with self._spool.reserve(offer.namespace, sources) as files:
-                items = await self._plan(offer, files, context)
-                scope = offer.namespace + self._replica.fingerprint.encode()
-                layouts = [self._planner.layout_of(item, scope, self._dtype) for item in items]
-                recipes = _recipes(offer.namespace, items, layouts, files)
-                with self._leases.hold(offer.request_id, recipes):
-                    plan = pb.Plan(encoder=self._replica, layouts=layouts)
-                    await context.write(pb.EncodeResponse(plan=plan))
-                    await context.read()  # Returns, or is cancelled, when the gateway lets go.
+        self._open_requests += 1
+        try:
+            async with rpc.reporting_errors(context):
+                # Read even if it will be refused: a refusal that meets a write can be lost.
+                offer = await uploads.read_message(context, "offer")
+                async with self._vitals.call():
+                    await self._lease(offer, context)
+        finally:
+            self._open_requests -= 1
 
     async def Fetch(
         self, request: pb.FetchRequest, context: ServicerContext[Any, pb.FetchResponse]
     ) -> None:
-        async with rpc.reporting_errors(context):
+        stream = FetchStream(context, self._replica.fingerprint, request.is_suspect)
+        async with rpc.reporting_errors(context), self._vitals.call(is_new_work=False):
             keys = [(request.namespace, handle) for handle in request.handles]
             stored = {key: found for key in keys if (found := self._store.get(key))}
             summary = pb.FetchSummary()
-            with self._leased(request.request_id, [k for k in keys if k not in stored]) as recipes:
-                async with aclosing(self._pipeline.encode(recipes, summary)) as computed:
+            missing = [key for key in keys if key not in stored]
+            with closing(stream), self._leased(request.request_id, missing) as recipes:
+                encoding = self._pipeline.encode(recipes, summary, stream.in_tower)
+                async with aclosing(encoding) as computed:
                     for key in keys:
-                        embedding = stored.get(key) or await _next_with_heartbeats(
-                            computed, context
-                        )
-                        await self._send(key[1], embedding, context)
-            await context.write(pb.FetchResponse(summary=summary))
+                        embedding = stored.get(key) or await stream.next_with_heartbeats(computed)
+                        await stream.send(key[1], embedding)
+                await stream.write(pb.FetchResponse(summary=summary))
+
+    async def _lease(
+        self, offer: pb.Offer, context: ServicerContext[Any, pb.EncodeResponse]
+    ) -> None:
+        self._limits.check(offer)
+        sources = [item.source for item in offer.items]
+        await self._spool.let_uploads_end(offer.namespace, sources)
+        with self._spool.reserve(offer.namespace, sources) as files:
+            # Its cost is not known yet, but a new file costs something, and is better not uploaded.
+            least = sum(not file.is_complete for file in set(files))
+            with self._queue.holding(least, is_admitted=offer.is_admitted or not least):
+                items = await self._plan(offer, files, context)
+            scope = offer.namespace + self._replica.fingerprint.encode()
+            layouts = [self._planner.layout_of(item, scope, self._dtype) for item in items]
+            recipes = _recipes(offer.namespace, items, layouts, files)
+            cost = sum(self._store.get(key) is None for key in recipes)
+            with (
+                self._queue.holding(cost, is_admitted=offer.is_admitted or not cost),
+                self._leases.hold(offer.request_id, recipes),
+            ):
+                plan = pb.Plan(encoder=self._replica, layouts=layouts)
+                await context.write(pb.EncodeResponse(plan=plan))
+                await context.read()  # Returns, or is cancelled, when the gateway lets go.
 
     async def _plan(
         self,
@@ -139,16 +175,6 @@ class EncoderService:
         with self._spool.pin([recipe.source for recipe in recipes]):
             yield recipes
 
-    async def _send(
-        self, handle: bytes, embedding: Embedding, context: ServicerContext[Any, pb.FetchResponse]
-    ) -> None:
-        header = pb.EmbeddingHeader(
-            handle=handle, shape=embedding.shape, fingerprint=self._replica.fingerprint
-        )
-        await context.write(pb.FetchResponse(header=header))
-        for chunk in uploads.in_chunks(embedding.data):
-            await context.write(pb.FetchResponse(data=chunk))
-
 
 def _recipes(
     namespace: bytes,
@@ -162,16 +188,3 @@ def _recipes(
         for unit, span in zip(item.arrangement.units, contract.spans_of(layout), strict=True)
     )
     return {recipe.key: recipe for recipe in recipes}
-
-
-async def _next_with_heartbeats(
-    embeddings: AsyncIterator[Embedding], context: ServicerContext[Any, pb.FetchResponse]
-) -> Embedding:
-    upcoming = asyncio.ensure_future(anext(embeddings))
-    try:
-        while not (await asyncio.wait([upcoming], timeout=contract.HEARTBEAT_S))[0]:
-            await context.write(pb.FetchResponse(heartbeat=pb.Heartbeat()))
-        return upcoming.result()
-    finally:
-        upcoming.cancel()
-        await asyncio.gather(upcoming, return_exceptions=True)

@@ -22,6 +22,11 @@ class Answer:
         self._stops = StopStrings(list(completion.stop))
         self._min_tokens = completion.sampling.min_tokens
         self._has_text = False
+        if completion.HasField("resume"):
+            # Gone through again, which leaves held back just what the client has not been sent.
+            received = completion.resume.answers[choice]
+            tokens = (GeneratedToken(token_id=token_id) for token_id in received.token_ids)
+            self.extend(GenerateResponse(tokens=tokens, finish_reason=received.finish_reason))
 
     def extend(self, response: GenerateResponse) -> pb.Delta:
         delta = pb.Delta(choice=self.choice)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tandem_core.errors import ContextLengthExceeded
-from tandem_core.v1.gateway_pb2 import Completion
+from tandem_core.v1.gateway_pb2 import Completion, Resumption
 from tandem_core.v1.sampling_pb2 import Sampling
 
 _LISTED_ITEMS = 16
@@ -18,6 +18,17 @@ def refuse_hopeless_text(completion: Completion, longest_token: int, limit: int)
             f"The text has {characters} characters, at least {characters // longest_token} tokens, "
             f"but the context holds {limit}. Shorten it.",
             param="messages",
+        )
+
+
+def check_resumption(resume: Resumption, sampling: Sampling) -> None:
+    if (longest := max((len(each.token_ids) for each in resume.answers), default=0)) > (
+        sampling.max_tokens
+    ):
+        raise ContextLengthExceeded(
+            f"resume has an answer of {longest} tokens, but there is room for only "
+            f"{sampling.max_tokens}.",
+            param="resume",
         )
 
 

@@ -13,6 +13,8 @@ async def interleaved(streams: Sequence[AsyncGenerator[T, None]]) -> AsyncGenera
     """Items as they come. No other stream is started until the first has given one."""
     waiting: dict[asyncio.Future[T | None], AsyncGenerator[T, None]] = {}
     try:
+        if not streams:
+            return
         async for item in streams[0]:
             yield item
             if len(streams) > 1:

@@ -1,38 +1,129 @@
-"""One answer's tokens as an unbroken stream, however many calls that takes."""
+"""One answer's tokens as an unbroken stream, however many replicas that takes."""
 
+import asyncio
+import logging
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 
-from tandem_core.errors import EmbeddingGone
-from tandem_core.v1.decoder_pb2 import GenerateRequest, GenerateResponse
+from tandem_core import contract, rpc
+from tandem_core.errors import (
+    ContractViolation,
+    CrashedReplica,
+    EmbeddingGone,
+    Overloaded,
+    TandemError,
+    Unavailable,
+)
+from tandem_core.pool import Member
+from tandem_core.v1.decoder_pb2 import GenerateRequest, GenerateResponse, MatchPrefixRequest
+from tandem_gateway import routing
+from tandem_gateway.journey import Journey, Leg
 from tandem_gateway.lease import Lease
-from tandem_gateway.tiers import Tiers
 
-_PLANS_WITHOUT_PROGRESS = 3
+# By how many decoders have died under a request. A trial must get past the point of the crash,
+# which for a slow reader can lie far beyond its last token. Others pause meanwhile, so it starts
+# short, and stays so for the second death, which a poisonous request's neighbours all see.
+_TRIAL_TOKENS = (8, 8, 128, 2**31)
+_MATCH_TIMEOUT_S = 1.0
+
+log = logging.getLogger(__name__)
 
 
 class Generation:
-    def __init__(self, tiers: Tiers, request: GenerateRequest, choice: int, lease: Lease) -> None:
-        self._tiers = tiers
-        self._request = GenerateRequest(choice=choice)
-        self._request.MergeFrom(request)
+    def __init__(
+        self, journey: Journey, request: GenerateRequest, lease: Lease, conversation: bytes
+    ) -> None:
+        """It keeps `request` up to date, so that any decoder can go on from it."""
+        self._journey = journey
+        self._request = request
         self._lease = lease
+        self._conversation = conversation
+        self._leg = Leg(journey, journey.tiers.decoders)
+        self._deaths_seen = 0
+        self._fruitless_plans = 0
+        self._has_crashed_an_encoder = False
+        self._is_alone = False
 
     async def responses(self) -> AsyncGenerator[GenerateResponse, None]:
-        request, fruitless_plans = self._request, 0
-        with self._lease as lease:
+        with self._lease:
             while True:
-                request.encoder.CopyFrom(lease.plan.encoder)
+                self._request.encoder.CopyFrom(self._lease.plan.encoder)
+                decoder = await self._choose_decoder()
                 try:
-                    async with aclosing(self._tiers.generate(request)) as responses:
+                    async with aclosing(self._responses_of(decoder)) as responses:
                         async for response in responses:
-                            lease.close()
-                            request.resume_token_ids.extend(t.token_id for t in response.tokens)
-                            fruitless_plans = 0
                             yield response
                     return
-                except EmbeddingGone:
-                    fruitless_plans += 1
-                    if fruitless_plans == _PLANS_WITHOUT_PROGRESS:
-                        raise
-                await lease.open()
+                except (CrashedReplica, EmbeddingGone, Overloaded, Unavailable) as error:
+                    await self._recover(decoder, error)
+
+    async def _choose_decoder(self) -> Member:
+        members = await self._leg.candidates()
+        if len(members) == 1:
+            return members[0]
+        homes = routing.homes_of(self._conversation, members)
+        length = contract.length_of(self._request.prompt)
+        matches = await asyncio.gather(*map(self._cached_tokens, homes))
+        # Asking took a moment, in which loads and members may have changed.
+        members = await self._leg.candidates()
+        return routing.decoder_for(members, dict(zip(homes, matches, strict=True)), length)
+
+    async def _cached_tokens(self, decoder: Member) -> int:
+        question = MatchPrefixRequest(request=self._request)
+        with suppress(TandemError), rpc.calling(decoder.name):
+            match = await decoder.stub.MatchPrefix(question, timeout=_MATCH_TIMEOUT_S)
+            return int(match.cached_tokens)
+        return 0
+
+    async def _responses_of(self, decoder: Member) -> AsyncGenerator[GenerateResponse, None]:
+        self._is_alone = False
+        call = decoder.stub.Generate(self._request, timeout=self._journey.deadline.timeout)
+        try:
+            with decoder.counted(), decoder.calling():
+                while isinstance(response := await call.read(), GenerateResponse):
+                    self._is_alone = response.is_alone
+                    if response.tokens:
+                        self._note_progress(response)
+                        yield response
+                    if response.finish_reason:
+                        return
+            raise ContractViolation("The decoder ended its stream without a finish reason.")
+        finally:
+            call.cancel()
+
+    def _note_progress(self, response: GenerateResponse) -> None:
+        self._lease.close()
+        self._leg.note_progress()
+        self._fruitless_plans = 0
+        self._request.resume_token_ids.extend(token.token_id for token in response.tokens)
+        self._request.is_admitted = True
+        if not response.is_alone:
+            self._request.trial_tokens = 0
+
+    async def _recover(self, decoder: Member, error: TandemError) -> None:
+        """Gets ready to try again, or raises."""
+        request = self._request
+        if isinstance(error, Overloaded):
+            await self._leg.note_refusal(decoder, error, is_admitted=request.is_admitted)
+            return
+        if rpc.is_crash(error):
+            if self._is_alone:
+                raise CrashedReplica.of("decoder")
+            request.trial_tokens = _TRIAL_TOKENS[min(self._deaths_seen, len(_TRIAL_TOKENS) - 1)]
+            self._deaths_seen += 1
+        if isinstance(error, CrashedReplica):
+            # An encoder died while its tower ran this request. Once may be chance.
+            if self._has_crashed_an_encoder:
+                raise error
+            self._has_crashed_an_encoder = request.is_suspect_in_encoder = True
+            error = EmbeddingGone("The encoder died while its tower ran this request.")
+        log.info("Request %s goes on after: %s", request.request_id, error)
+        request.is_admitted = True
+        await self._leg.note_setback(error)
+        if isinstance(error, EmbeddingGone):
+            request.is_suspect_in_encoder |= self._fruitless_plans > 0
+            # The same encoder has the upload, but after a second time the decoder cannot reach it.
+            await self._lease.open(elsewhere=self._fruitless_plans > 0)
+            self._fruitless_plans += 1
+        else:
+            self._leg.avoid(decoder)

@@ -1,48 +1,60 @@
 """The Gateway service."""
 
 import asyncio
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, asynccontextmanager
 from typing import Any
 
 from grpc.aio import ServicerContext
 
 from tandem_core import rpc, uploads
+from tandem_core.deadlines import Deadline
 from tandem_core.v1 import gateway_pb2 as pb
 from tandem_core.v1.media_pb2 import Source, UploadRequest
 from tandem_gateway.chat import Chat
+from tandem_gateway.door import Door
 
 
 class GatewayService:
-    def __init__(self, chat: Chat) -> None:
+    def __init__(self, chat: Chat, door: Door) -> None:
         self._chat = chat
+        self._door = door
 
     async def DescribeModel(
         self, _: object, context: ServicerContext[Any, Any]
     ) -> pb.DescribeModelResponse:
         async with rpc.reporting_errors(context):
-            return await self._chat.describe()
+            self._door.vitals.check_not_draining()
+            return self._chat.describe()
 
     async def Chat(self, _: object, context: ServicerContext[Any, pb.ChatResponse]) -> None:
         caller = _Caller(context, pb.ChatResponse)
-        async with rpc.reporting_errors(context):
-            completion = await uploads.read_message(context, "completion")
-            async with aclosing(self._chat.complete(completion, caller.upload)) as responses:
+        async with self._admitted(context) as completion:
+            answering = self._chat.complete(completion, caller.upload, caller.deadline)
+            async with aclosing(answering) as responses:
                 async for response in responses:
                     await caller.write(response)
 
     async def Tokenize(self, _: object, context: ServicerContext[Any, pb.TokenizeResponse]) -> None:
         caller = _Caller(context, pb.TokenizeResponse)
-        async with rpc.reporting_errors(context):
-            completion = await uploads.read_message(context, "completion")
-            tokenized = await self._chat.tokenize(completion, caller.upload)
+        async with self._admitted(context) as completion:
+            tokenized = await self._chat.tokenize(completion, caller.upload, caller.deadline)
             await caller.write(pb.TokenizeResponse(tokenized=tokenized))
+
+    @asynccontextmanager
+    async def _admitted(self, context: ServicerContext[Any, Any]) -> AsyncIterator[pb.Completion]:
+        async with rpc.reporting_errors(context):
+            completion: pb.Completion = await uploads.read_message(context, "completion")
+            is_resumed = completion.HasField("resume")
+            async with self._door.admitting(completion.ByteSize(), is_admitted=is_resumed):
+                yield completion
 
 
 class _Caller:
     """A client's stream. Any of a request's answers may need its media again, at any time."""
 
     def __init__(self, context: ServicerContext[Any, Any], envelope: Any) -> None:
+        self.deadline = Deadline.after(context.time_remaining())
         self._context = context
         self._envelope = envelope
         self._writing = asyncio.Lock()
@@ -50,7 +62,7 @@ class _Caller:
         self._latest_upload: AsyncGenerator[bytes, None] | None = None
 
     async def write(self, response: object) -> None:
-        async with self._writing:
+        async with self._writing, rpc.deadline(uploads.IDLE_TIMEOUT_S, "The client read nothing"):
             await self._context.write(response)
 
     async def upload(self, source: Source) -> AsyncGenerator[bytes, None]:

@@ -1,49 +1,62 @@
 """A request's media, planned by an encoder and pinned there while the decoder may need it."""
 
-from contextlib import aclosing
+from contextlib import ExitStack, aclosing
 from typing import Any, Self
 
-from tandem_core import contract, rpc, uploads
-from tandem_core.errors import ContractViolation, naming
+from tandem_core import contract, uploads
+from tandem_core.errors import ContractViolation, Overloaded, Unavailable, naming
+from tandem_core.pool import Member
 from tandem_core.v1.encoder_pb2 import EncodeRequest, EncodeResponse, Offer, Plan
 from tandem_core.v1.media_pb2 import Source, UploadChunk
+from tandem_gateway import routing
+from tandem_gateway.journey import Journey, Leg
 from tandem_gateway.offer import OfferedMedia
-from tandem_gateway.tiers import Tiers
 
 
 class Lease:
-    def __init__(self, tiers: Tiers, media: OfferedMedia) -> None:
+    def __init__(self, journey: Journey, media: OfferedMedia) -> None:
         self.plan = Plan()
-        self._tiers = tiers
+        self._journey = journey
         self._media = media
-        self._call: Any = None
+        self._encoder: Member | None = None
+        self._held = ExitStack()
 
     @property
-    def namespace(self) -> bytes:
-        return self._media.offer.namespace
+    def offer(self) -> Offer:
+        return self._media.offer
 
     def closed_copy(self) -> "Lease":
-        copy = Lease(self._tiers, self._media)
+        copy = Lease(self._journey, self._media)
         copy.plan = self.plan
         return copy
 
-    async def open(self) -> None:
+    async def open(self, *, elsewhere: bool = False) -> None:
         """Plans the media, or plans it again. Its handles can be fetched until `close`."""
-        self.close()
-        if not self._media.offer.items:
+        if not self.offer.items:
             return
-        self._call = self._tiers.encoder.Encode()
-        with rpc.calling(self._tiers.encoder_name):
-            plan = await self._negotiate()
-        _check_plan(plan, self._media.offer)
+        leg = Leg(self._journey, self._journey.tiers.encoders)
+        if elsewhere and self._encoder:
+            leg.avoid(self._encoder)
+        while True:
+            self.close()
+            encoder = routing.encoder_for(routing.media_key(self.offer), await leg.candidates())
+            try:
+                plan = await self._plan_at(encoder)
+                break
+            except Overloaded as error:
+                self.close()
+                await leg.note_refusal(encoder, error, is_admitted=bool(self.plan.layouts))
+            except Unavailable as error:
+                self.close()
+                leg.avoid(encoder)
+                await leg.note_setback(error)
+        _check_plan(plan, self.offer)
         if self.plan.layouts and self.plan.layouts != plan.layouts:
             raise ContractViolation("Planned a second time, the media has another layout.")
-        self.plan = plan
+        self.plan, self._encoder, self.offer.is_admitted = plan, encoder, True
 
     def close(self) -> None:
-        if self._call:
-            self._call.cancel()
-            self._call = None
+        self._held.close()
 
     def __enter__(self) -> Self:
         return self
@@ -51,20 +64,24 @@ class Lease:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    async def _negotiate(self) -> Plan:
-        await uploads.write_quietly(self._call, EncodeRequest(offer=self._media.offer))
-        while isinstance(reply := await self._call.read(), EncodeResponse):
-            if not reply.HasField("upload"):
-                return reply.plan
-            with naming(_name_of(reply.upload.source, self._media.offer)):
-                await self._upload(reply.upload.source)
+    async def _plan_at(self, encoder: Member) -> Plan:
+        self._held.enter_context(encoder.counted())
+        call = encoder.stub.Encode(timeout=self._journey.deadline.timeout)
+        self._held.callback(call.cancel)
+        with encoder.calling():
+            await uploads.write_quietly(call, EncodeRequest(offer=self.offer))
+            while isinstance(reply := await call.read(), EncodeResponse):
+                if not reply.HasField("upload"):
+                    return reply.plan
+                with naming(_name_of(reply.upload.source, self.offer)):
+                    await self._upload(call, reply.upload.source)
         return Plan()
 
-    async def _upload(self, source: Source) -> None:
+    async def _upload(self, call: Any, source: Source) -> None:
         async with aclosing(self._media.read_source(source)) as chunks:
             async for data in chunks:
                 message = EncodeRequest(chunk=UploadChunk(data=data))
-                if not await uploads.write_quietly(self._call, message):
+                if not await uploads.write_quietly(call, message):
                     return
 
 

@@ -21,7 +21,7 @@ class OfferedMedia:
 
 
 async def offer_media(
-    completion: Completion, defaults: Completion, request_id: str, ask_client: ReadSource | None
+    completion: Completion, defaults: Completion, request_id: str, ask_client: ReadSource
 ) -> OfferedMedia:
     """`defaults` holds the server's media options."""
     media_options.check(completion.image_options, MEDIA_KIND_IMAGE)
@@ -58,7 +58,7 @@ async def offer_media(
 
     def read_source(source: Source) -> AsyncGenerator[bytes, None]:
         is_inline = source.digest in inline and len(inline[source.digest]) == source.size_bytes
-        return read_inline(source) if is_inline or ask_client is None else ask_client(source)
+        return read_inline(source) if is_inline else ask_client(source)
 
     return OfferedMedia(offer, read_source)
 

@@ -35,6 +35,8 @@ class SamplingDefaults:
         sampling = Sampling(seed=secrets.randbits(63))
         sampling.MergeFrom(self._defaults)
         sampling.MergeFrom(completion.sampling)
+        if completion.HasField("resume"):
+            sampling.seed = completion.resume.seed
         if not sampling.ignore_eos:
             sampling.stop_token_ids.extend(self._end_tokens)
         contract.check_sampling(sampling, self._vocabulary)

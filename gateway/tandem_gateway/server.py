@@ -2,25 +2,27 @@
 
 import asyncio
 import logging
+import socket
 import tempfile
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import uvicorn
-from grpc_health.v1.health import aio as health
-from grpc_health.v1.health_pb2 import HealthCheckResponse
 from pydantic import ValidationError
 
-from tandem_core import media_options, rpc
+from tandem_core import media_options, rpc, uploads
 from tandem_core.checkpoint import Checkpoint, Json
 from tandem_core.contract import GB
 from tandem_core.errors import InvalidRequest, StartupError, TandemError
+from tandem_core.pool import Pool
 from tandem_core.v1.gateway_pb2 import Completion
 from tandem_core.v1.gateway_pb2_grpc import add_GatewayServicer_to_server
 from tandem_core.v1.media_pb2 import MEDIA_KIND_IMAGE, MEDIA_KIND_VIDEO
+from tandem_core.vitals import Vitals
 from tandem_gateway.chat import Chat
+from tandem_gateway.door import Door
 from tandem_gateway.files import Files
 from tandem_gateway.grpc_front import GatewayService
 from tandem_gateway.http.app import create_app
@@ -29,7 +31,7 @@ from tandem_gateway.http.requests import media_settings_of
 from tandem_gateway.http.schema import MediaSettings
 from tandem_gateway.tiers import Tiers
 
-_READINESS_EVERY_S = 1.0
+MB = 10**6
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +45,10 @@ class Settings:
     grpc_port: int
     encoder: str
     decoder: str
+    replica_timeout: float
+    replica_wait: float
     max_body_mb: float
+    max_inflight_mb: float
     files_gb: float
     files_ttl: float
     spool_dir: str | None
@@ -53,31 +58,61 @@ class Settings:
 
 
 @asynccontextmanager
-async def serving(settings: Settings) -> AsyncIterator[None]:
+async def serving(settings: Settings) -> AsyncIterator[Vitals]:
     defaults = _media_defaults(settings)
+    encoders = Pool("encoder", settings.encoder, settings.replica_timeout)
+    decoders = Pool("decoder", settings.decoder, settings.replica_timeout)
     checkpoint = Checkpoint.find(settings.model, weights=False)
-    tiers = Tiers(settings.encoder, settings.decoder, checkpoint.metadata_digest)
+    tiers = Tiers(encoders, decoders, checkpoint.metadata_digest, settings.replica_wait)
     chat = Chat(checkpoint, settings.served_model_name or settings.model, tiers, defaults)
-    grpc_address = rpc.address(settings.host, settings.grpc_port)
-    service = GatewayService(chat)
+    door = Door(vitals := Vitals("gateway"), int(settings.max_inflight_mb * MB))
+    vitals.queues = lambda: (
+        f"{vitals.open_calls} requests open ({door.in_flight.used} bytes), with calls at "
+        f"encoders {encoders.calls()} and decoders {decoders.calls()}"
+    )
+    async with encoders.running(), decoders.running():
+        await asyncio.gather(encoders.first_look(), decoders.first_look())
+        async with _http_front(settings, chat, door), _grpc_front(settings, chat, door):
+            ports = (rpc.address(settings.host, p) for p in (settings.port, settings.grpc_port))
+            log.info("Listening on %s for HTTP and on %s for gRPC", *ports)
+            yield vitals
+
+
+def _grpc_front(settings: Settings, chat: Chat, door: Door) -> AbstractAsyncContextManager[None]:
+    def can_serve() -> bool:
+        with suppress(TandemError):
+            return bool(chat.describe())
+        return False
+
+    address, service = rpc.address(settings.host, settings.grpc_port), GatewayService(chat, door)
+    register, silence_s = add_GatewayServicer_to_server, rpc.FRONT_SILENCE_S
+    return rpc.serving("Gateway", register, service, address, door.vitals, silence_s, can_serve)
+
+
+@asynccontextmanager
+async def _http_front(settings: Settings, chat: Chat, door: Door) -> AsyncIterator[None]:
     with (
         rpc.listen(settings.host, settings.port, "--port") as listener,
         tempfile.TemporaryDirectory(prefix="tandem-files-", dir=settings.spool_dir) as folder,
     ):
+        _drop_clients_that_stop_reading(listener)
         files = Files(Path(folder), int(settings.files_gb * GB), settings.files_ttl)
-        app = create_app(chat, files, int(settings.max_body_mb * 10**6))
+        app = create_app(chat, files, door, int(settings.max_body_mb * MB))
         http = _HttpServer(uvicorn.Config(app, log_config=None, lifespan="off", ws="none"))
-        async with (
-            rpc.serving("Gateway", add_GatewayServicer_to_server, service, grpc_address) as checks,
-            asyncio.TaskGroup() as tasks,
-        ):
-            tasks.create_task(http.serve([listener]))
-            reporting = tasks.create_task(_report_readiness(chat, checks))
-            http_address = rpc.address(settings.host, settings.port)
-            log.info("Listening on %s for HTTP and on %s for gRPC", http_address, grpc_address)
+        running = asyncio.create_task(http.serve([listener]))
+        running.add_done_callback(rpc.exit_if_failed)
+        try:
             yield
-            reporting.cancel()
+        finally:
             http.stop()
+            await running
+
+
+def _drop_clients_that_stop_reading(listener: socket.socket) -> None:
+    """The system then closes a connection that has taken nothing for so long. Linux has it."""
+    if hasattr(socket, "TCP_USER_TIMEOUT"):
+        timeout_ms = int(1000 * uploads.IDLE_TIMEOUT_S)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, timeout_ms)
 
 
 class _HttpServer(uvicorn.Server):
@@ -90,19 +125,6 @@ class _HttpServer(uvicorn.Server):
         self.should_exit = True
         for connection in list(self.server_state.connections):
             connection.transport.abort()
-
-
-async def _report_readiness(chat: Chat, checks: health.HealthServicer) -> None:
-    """As over HTTP: the server's own status means alive, and the service's means ready."""
-    service = "tandem.v1.Gateway"
-    await checks.set(service, HealthCheckResponse.NOT_SERVING)
-    while True:
-        try:
-            await chat.describe()
-            await checks.set(service, HealthCheckResponse.SERVING)
-        except TandemError:
-            await checks.set(service, HealthCheckResponse.NOT_SERVING)
-        await asyncio.sleep(_READINESS_EVERY_S)
 
 
 def _media_defaults(settings: Settings) -> Completion:

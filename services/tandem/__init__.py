@@ -22,6 +22,7 @@ from tandem.client.synchronous import Client, Stream
 from tandem.local import launch
 from tandem_core.errors import (
     ContextLengthExceeded,
+    CrashedReplica,
     DeadlineExceeded,
     InvalidMedia,
     InvalidRequest,
@@ -42,6 +43,7 @@ __all__ = [
     "Choice",
     "Client",
     "ContextLengthExceeded",
+    "CrashedReplica",
     "DeadlineExceeded",
     "Delta",
     "InvalidMedia",

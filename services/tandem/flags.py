@@ -1,7 +1,7 @@
 """Every flag, declared once and grouped by who reads it."""
 
 import json
-import math
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -88,9 +88,14 @@ class _Colour(click.ParamType[Any]):
 class _Amount(click.ParamType[Any]):
     name = "number"
 
+    def __init__(self, most: float = sys.float_info.max) -> None:
+        self._most = most
+
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         amount = click.FLOAT.convert(value, param, ctx)
-        return amount if 0 < amount < math.inf else self.fail("not above 0", param, ctx)
+        if amount > self._most:
+            self.fail(f"over {self._most:g}", param, ctx)
+        return amount if amount > 0 else self.fail("not above 0", param, ctx)
 
 
 class _Whole(click.ParamType[Any]):
@@ -106,13 +111,15 @@ class _Whole(click.ParamType[Any]):
 
 
 COUNT, AMOUNT, PORT = _Whole(1), _Amount(), _Whole(1, 65535)
+SECONDS = _Amount(most=1e7)  # Timers overflow not far beyond.
 SEED = _Whole(-(2**63), 2**63 - 1)
 
 model_argument = click.argument("model", default=DEFAULT_MODEL, envvar="TANDEM_MODEL")
 MODEL = Flag("model", str, DEFAULT_MODEL, "A hub name or a folder.")
 HOST = Flag("host", str, "127.0.0.1", "The address to listen on.")
-ENCODER_ADDRESS = Flag("encoder", str, "127.0.0.1:50052", "The encoder's HOST:PORT.")
-DECODER_ADDRESS = Flag("decoder", str, "127.0.0.1:50053", "The decoder's HOST:PORT.")
+_POOL = "HOST:PORT, or several with commas. A name stands for all its addresses."
+ENCODER_ADDRESS = Flag("encoder", str, "127.0.0.1:50052", f"The encoders' {_POOL}")
+DECODER_ADDRESS = Flag("decoder", str, "127.0.0.1:50053", f"The decoders' {_POOL}")
 LOG_LEVEL = Flag(
     "log-level", click.Choice(["debug", "info", "warning", "error"]), "info", "What to log."
 )
@@ -125,7 +132,15 @@ SPOOL_DIR = Flag(
     None,
     "Where uploaded media goes. By default, the temporary folder.",
 )
+REPLICA_TIMEOUT = Flag(
+    "replica-timeout", SECONDS, 15, "Seconds of silence after which another tier counts as dead."
+)
 
+PROCESS = (
+    LOG_LEVEL,
+    Flag("watchdog-timeout", SECONDS, 60, "Seconds with work and no progress before a tier exits."),
+    Flag("drain-timeout", SECONDS, 25, "Seconds that open requests get to end after SIGTERM."),
+)
 COMPUTE = (
     Flag("dtype", click.Choice(["auto", "bfloat16", "float32"]), "auto", "Auto is bfloat16."),
     Flag(
@@ -142,6 +157,11 @@ GATEWAY = (
     Flag("grpc-port", PORT, 50051, "The gRPC port."),
     Flag("served-model-name", str, None, "The model's name in the API. By default, MODEL."),
     Flag("max-body-mb", AMOUNT, 256, "The largest HTTP request, but for uploads to /v1/files."),
+    Flag("max-inflight-mb", AMOUNT, 1024, "Bytes of open requests, past which others get 429."),
+    Flag(
+        "replica-wait", SECONDS, 30, "Seconds that requests wait for a tier with no replica left."
+    ),
+    REPLICA_TIMEOUT,
     Flag("files-gb", AMOUNT, 8, "Disk for uploads to /v1/files."),
     Flag("files-ttl", AMOUNT, 3600, "Seconds that such a file is kept after its last use."),
     SPOOL_DIR,
@@ -159,6 +179,8 @@ ENCODER = (
     Flag("embedding-cache-gb", AMOUNT, 0.25, "Memory for embeddings that may be asked for again."),
     Flag("spool-gb", AMOUNT, 16, "Disk for uploaded media."),
     SPOOL_DIR,
+    Flag("max-queued-tiles", COUNT, 1024, "Tiles and frames waiting, past which others get 429."),
+    REPLICA_TIMEOUT,
     Flag("media-workers", COUNT, 2, "Processes that decode media."),
     Flag("max-media-items", COUNT, 256, "The most images and videos in one request."),
     Flag("max-media-gb", AMOUNT, 8, "The largest file."),
@@ -172,9 +194,16 @@ DECODER = (
     Flag("kv-cache-gb", AMOUNT, 2, "Memory for the KV cache, taken as it fills."),
     Flag("max-num-batched-tokens", COUNT, 256, "Tokens in one step. Longer prompts go in chunks."),
     Flag("max-num-seqs", COUNT, 64, "Requests in one step."),
+    Flag("max-queued-requests", COUNT, 256, "Requests waiting, past which others get 429."),
+    Flag("max-queued-tokens", COUNT, 131072, "The same for the prompt tokens of those requests."),
+    REPLICA_TIMEOUT,
     Flag("embedding-budget-gb", AMOUNT, 1, "Memory for the embeddings of open requests."),
 )
-SERVING = (*GATEWAY, *DECODER, *ENCODER, LOG_LEVEL)
+_REPLICAS = (
+    Flag("encoders", COUNT, 1, "How many encoders to run."),
+    Flag("decoders", COUNT, 1, "How many decoders to run."),
+)
+SERVING = (*GATEWAY, *_REPLICAS, *DECODER, *ENCODER, *PROCESS)
 MEDIA_OPTIONS = (
     Flag("detail", click.Choice(["auto", "low", "high"]), "auto", "Low is one tile an image."),
     Flag("min-dynamic-patch", COUNT, None, "The fewest tiles in an image."),

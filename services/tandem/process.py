@@ -1,4 +1,4 @@
-"""The life of a command's process: logging, signals, and not outliving a supervisor."""
+"""The life of a command's process: logging, signals, draining, and not outliving a supervisor."""
 
 import asyncio
 import logging
@@ -9,6 +9,11 @@ import threading
 from contextlib import AbstractAsyncContextManager
 
 import uvloop
+
+from tandem import watchdog
+from tandem_core.vitals import Vitals
+
+log = logging.getLogger(__name__)
 
 
 def set_up_logging(name: str, level: str) -> None:
@@ -24,26 +29,55 @@ def interrupt_on_termination() -> None:
             signal.signal(stop, signal.default_int_handler)
 
 
-def prepare(tier: str, log_level: str, exit_with_stdin: bool) -> None:
-    set_up_logging(tier, log_level)
-    if exit_with_stdin:
-        threading.Thread(target=_stop_when_stdin_closes, daemon=True).start()
+class TierProcess:
+    """SIGTERM drains. SIGINT, a second SIGTERM or a closed standard input stops at once."""
 
+    def __init__(
+        self,
+        tier: str,
+        *,
+        log_level: str,
+        exit_with_stdin: bool,
+        watchdog_timeout: float,
+        drain_timeout: float,
+    ) -> None:
+        self._watchdog_timeout_s = watchdog_timeout
+        self._drain_timeout_s = drain_timeout
+        self._is_orphaned = False
+        set_up_logging(tier, log_level)
+        watchdog.dump_stacks_at_signals()
+        if exit_with_stdin:
+            threading.Thread(target=self._stop_when_stdin_closes, daemon=True).start()
 
-def run_until_stopped(service: AbstractAsyncContextManager[None]) -> None:
-    async def run() -> None:
-        async with service:
+    def run(self, service: AbstractAsyncContextManager[Vitals]) -> None:
+        uvloop.run(self._serve(service))
+
+    async def _serve(self, service: AbstractAsyncContextManager[Vitals]) -> None:
+        async with service as vitals:
             # Only now: while a model loads, a signal should end the process at once.
-            stopped = asyncio.Event()
+            signals: asyncio.Queue[int] = asyncio.Queue()
             for stop in (signal.SIGINT, signal.SIGTERM):
-                asyncio.get_running_loop().add_signal_handler(stop, stopped.set)
-            await stopped.wait()
+                asyncio.get_running_loop().add_signal_handler(stop, signals.put_nowait, stop)
+            with watchdog.watching(vitals, self._watchdog_timeout_s):
+                if await signals.get() == signal.SIGTERM and not self._is_orphaned:
+                    await self._drain(vitals, signals)
+                await vitals.evict()
 
-    uvloop.run(run())
+    async def _drain(self, vitals: Vitals, signals: asyncio.Queue[int]) -> None:
+        if vitals.open_calls:
+            log.info(
+                "Stopping: %d calls have up to %g s to end",
+                vitals.open_calls,
+                self._drain_timeout_s,
+            )
+        ends = asyncio.create_task(vitals.drain()), asyncio.create_task(signals.get())
+        await asyncio.wait(ends, timeout=self._drain_timeout_s, return_when=asyncio.FIRST_COMPLETED)
+        for end in ends:
+            end.cancel()
 
-
-def _stop_when_stdin_closes() -> None:
-    """The system closes the pipe however the supervisor ends, kill -9 included."""
-    while os.read(sys.stdin.fileno(), 1024):
-        pass
-    os.kill(os.getpid(), signal.SIGTERM)
+    def _stop_when_stdin_closes(self) -> None:
+        """The system closes the pipe however the supervisor ends, kill -9 included."""
+        while os.read(sys.stdin.fileno(), 1024):
+            pass
+        self._is_orphaned = True
+        os.kill(os.getpid(), signal.SIGTERM)

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from tandem_core.errors import ContractViolation, InvalidRequest, ModelMismatch
 from tandem_core.v1 import layout_pb2 as pb
+from tandem_core.v1.decoder_pb2 import PromptSegment
 from tandem_core.v1.sampling_pb2 import Sampling
 
 GB = 10**9
@@ -13,6 +14,8 @@ CHUNK_BYTES = 1 << 20
 DIGEST_BYTES = 32
 POSITION_AXES = 3
 HEARTBEAT_S = 2.0
+# For the message that a suspect is about to run to leave the process, before it may crash it.
+NOTICE_S = 0.03
 MAX_TOP_LOGPROBS = 20
 MAX_SCHEMA_CHARACTERS = 100_000
 
@@ -33,6 +36,10 @@ def spans_of(layout: pb.Layout) -> list[pb.Span]:
 
 def rows_of(spans: Iterable[pb.Span]) -> int:
     return sum(span.shape.rows for span in spans)
+
+
+def length_of(prompt: Iterable[PromptSegment]) -> int:
+    return sum(len(segment.tokens.token_ids) + segment.span.shape.rows for segment in prompt)
 
 
 def bytes_of(shape: pb.EmbeddingShape) -> int:
@@ -68,10 +75,14 @@ def check_shape(got: pb.EmbeddingShape, wanted: pb.EmbeddingShape, *, by: str) -
 
 def check_fingerprint(encoders: str, decoders: str) -> None:
     if encoders != decoders:
-        raise ModelMismatch(
-            f"The encoder's model has fingerprint {encoders}, but the decoder's has {decoders}. "
-            "Start both with the same model and --dtype."
-        )
+        raise other_fingerprints(encoders, decoders)
+
+
+def other_fingerprints(encoders: str, decoders: str) -> ModelMismatch:
+    return ModelMismatch(
+        f"The encoder's model has fingerprint {encoders}, but the decoder's has {decoders}. "
+        "Start both with the same model and --dtype."
+    )
 
 
 def check_sampling(sampling: Sampling, vocabulary: int) -> None:

@@ -33,6 +33,7 @@ class TandemError(Exception):
             message=str(self),
             param=self.param,
             retry_after_s=self.retry_after_s,
+            is_draining=isinstance(self, Draining),
         )
 
 
@@ -100,6 +101,32 @@ class Unavailable(TandemError):
     http_status = HTTPStatus.SERVICE_UNAVAILABLE
 
 
+class Draining(Unavailable):
+    """The server that was called is stopping, in good order."""
+
+
+class PeerLost(Unavailable):
+    """The connection to the server that was called broke, or could not be made."""
+
+
+class PeerSilent(PeerLost):
+    """It froze or was cut off. Unlike a crash, that is never a request's doing."""
+
+
+class CrashedReplica(TandemError):
+    proto_code = pb.ERROR_CODE_CRASHED_REPLICA
+    # Neither is a status that clients retry by themselves.
+    grpc_status = StatusCode.FAILED_PRECONDITION
+    http_status = HTTPStatus.UNPROCESSABLE_ENTITY
+
+    @classmethod
+    def of(cls, tier: str) -> "CrashedReplica":
+        return cls(
+            f"This request was running when one {tier} died, and was running alone when another "
+            f"did, so it is not tried again. That {tier}'s log has the cause."
+        )
+
+
 class DeadlineExceeded(TandemError):
     proto_code = pb.ERROR_CODE_DEADLINE_EXCEEDED
     grpc_status = StatusCode.DEADLINE_EXCEEDED
@@ -128,5 +155,5 @@ def naming(item: str) -> Iterator[None]:
 
 
 def from_proto(error: pb.Error) -> TandemError:
-    kind = _BY_CODE.get(error.code, TandemError)
+    kind = Draining if error.is_draining else _BY_CODE.get(error.code, TandemError)
     return kind(error.message, param=error.param, retry_after_s=error.retry_after_s)

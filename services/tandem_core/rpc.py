@@ -2,7 +2,9 @@
 
 import asyncio
 import logging
+import math
 import os
+import re
 import socket
 import uuid
 from collections.abc import AsyncIterator, Callable, Iterator
@@ -17,39 +19,67 @@ from grpc_reflection.v1alpha import reflection
 
 from tandem_core import errors
 from tandem_core.checkpoint import Checkpoint
-from tandem_core.errors import DeadlineExceeded, StartupError, TandemError, Unavailable
+from tandem_core.errors import DeadlineExceeded, PeerLost, PeerSilent, StartupError, TandemError
 from tandem_core.v1.errors_pb2 import Error
-from tandem_core.v1.replica_pb2 import Replica
+from tandem_core.v1.replica_pb2 import CONDITION_SERVING, Replica
+from tandem_core.vitals import Vitals
 
 MAX_MESSAGE_BYTES = 64 << 20
+# How long a client and a gateway put up with each other's silence. Between tiers it is a flag.
+FRONT_SILENCE_S = 30.0
 DESCRIBE_TIMEOUT_S = 10.0
 
 _DETAILS_KEY = "grpc-status-details-bin"
 # Clients drop trailers over 8 KiB, and the message is in them three times, once percent-encoded.
 _MAX_ERROR_BYTES = 1200
 
-_SHARED_OPTIONS = [
-    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
-    ("grpc.keepalive_time_ms", 10_000),
-    ("grpc.keepalive_timeout_ms", 20_000),
-    # Without this one, keepalive never notices a frozen peer.
-    ("grpc.http2.ping_timeout_ms", 20_000),
-    ("grpc.http2.max_pings_without_data", 0),
-]
-CHANNEL_OPTIONS = [
-    *_SHARED_OPTIONS,
-    ("grpc.enable_http_proxy", 0),
-    ("grpc.initial_reconnect_backoff_ms", 100),
-    ("grpc.max_reconnect_backoff_ms", 250),
-]
-_SERVER_OPTIONS = [
-    *_SHARED_OPTIONS,
-    ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
-    # Or a second server on the same port would quietly take half the calls.
-    ("grpc.so_reuseport", 0),
-]
+_HEALTH_EVERY_S = 0.2
+_LAST_WORDS_S = 0.5  # For calls that have been turned out to send their status.
+# grpc.aio puts this in place of a call's real status if a write meets its end (grpc/grpc#36066).
+_WRITE_FAILED = "Internal error from Core"
+_SILENCE = re.compile("timeout|timed out")  # Of a ping, or of TCP.
+_ROUND_ROBIN = '{"loadBalancingConfig": [{"round_robin": {}}]}'
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory")
+
+Options = list[tuple[str, int | str]]
 
 log = logging.getLogger(__name__)
+
+
+def _shared_options(silence_s: float) -> Options:
+    """A peer that is frozen or cut off for `silence_s` has its calls ended."""
+    third_ms = min(math.ceil(1000 * silence_s / 3), 10**9)
+    return [
+        ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+        ("grpc.keepalive_time_ms", third_ms),
+        ("grpc.keepalive_timeout_ms", 2 * third_ms),
+        # Without this one, keepalive never notices a frozen peer.
+        ("grpc.http2.ping_timeout_ms", 2 * third_ms),
+        ("grpc.http2.max_pings_without_data", 0),
+    ]
+
+
+def channel_options(silence_s: float | None = None) -> Options:
+    silence_s = silence_s or FRONT_SILENCE_S
+    return [
+        *_shared_options(silence_s),
+        ("grpc.enable_http_proxy", 0),
+        ("grpc.service_config", _ROUND_ROBIN),
+        ("grpc.initial_reconnect_backoff_ms", 100),
+        ("grpc.max_reconnect_backoff_ms", 250),
+        # Despite its name, how long one attempt to connect may take.
+        ("grpc.min_reconnect_backoff_ms", min(math.ceil(1000 * silence_s), 20_000)),
+    ]
+
+
+def _server_options(silence_s: float) -> Options:
+    return [
+        *_shared_options(silence_s),
+        # A peer may have been given a shorter timeout, and so ping more often.
+        ("grpc.http2.max_ping_strikes", 0),
+        # Or a second server on the same port would quietly take half the calls.
+        ("grpc.so_reuseport", 0),
+    ]
 
 
 def address(host: str, port: int) -> str:
@@ -67,8 +97,8 @@ def listen(host: str, port: int, flag: str) -> socket.socket:
         ) from error
 
 
-def channel(target: str) -> grpc.aio.Channel:
-    return grpc.aio.insecure_channel(target, options=CHANNEL_OPTIONS)
+def channel(target: str, silence_s: float | None = None) -> grpc.aio.Channel:
+    return grpc.aio.insecure_channel(target, options=channel_options(silence_s))
 
 
 def new_replica(checkpoint: Checkpoint, dtype: str) -> Replica:
@@ -81,34 +111,71 @@ def new_replica(checkpoint: Checkpoint, dtype: str) -> Replica:
 
 @asynccontextmanager
 async def serving(
-    name: str, register: Callable[[Any, grpc.aio.Server], None], servicer: object, target: str
-) -> AsyncIterator[health.aio.HealthServicer]:
+    name: str,
+    register: Callable[[Any, grpc.aio.Server], None],
+    servicer: object,
+    target: str,
+    vitals: Vitals,
+    silence_s: float,
+    can_serve: Callable[[], bool] = lambda: True,
+) -> AsyncIterator[None]:
     """Serves `tandem.v1.<name>` with health checks and reflection.
 
     Streaming methods are coroutines that write to their context, not generators: cancellation
     then unwinds them at once, wherever they are.
     """
-    server = grpc.aio.server(options=_SERVER_OPTIONS)
+    logging.getLogger("grpc._cython.cygrpc").addFilter(_is_not_about_a_caller_leaving)
+    server = grpc.aio.server(options=_server_options(silence_s))
     register(servicer, server)
     checks = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
-    await checks.set(f"tandem.v1.{name}", health_pb2.HealthCheckResponse.SERVING)
     names = [f"tandem.v1.{name}", health.SERVICE_NAME, reflection.SERVICE_NAME]
     reflection.enable_server_reflection(names, server)
     try:
         server.add_insecure_port(target)
     except RuntimeError as error:
         raise StartupError(f"Cannot listen for gRPC on {target}. Is the port in use?") from error
+    reporting = asyncio.create_task(_report_health(checks, names[0], vitals, can_serve))
+    reporting.add_done_callback(exit_if_failed)
     await server.start()
     try:
-        yield checks
+        yield
     finally:
-        await server.stop(grace=None)
+        reporting.cancel()
+        await server.stop(grace=_LAST_WORDS_S)
+
+
+def _is_not_about_a_caller_leaving(record: logging.LogRecord) -> bool:
+    """gRPC logs a traceback when a caller leaves just as the call's status is sent."""
+    return not (record.exc_info and isinstance(record.exc_info[1], grpc.aio.InternalError))
+
+
+async def _report_health(
+    checks: health.aio.HealthServicer, service: str, vitals: Vitals, can_serve: Callable[[], bool]
+) -> None:
+    """As over HTTP: the server's own status means alive, and the service's means ready."""
+    statuses = health_pb2.HealthCheckResponse
+    while True:
+        is_ready = vitals.condition == CONDITION_SERVING and can_serve()
+        for name, is_well in (("", not vitals.is_stalled), (service, is_ready)):
+            await checks.set(name, statuses.SERVING if is_well else statuses.NOT_SERVING)
+        await asyncio.sleep(_HEALTH_EVERY_S)
+
+
+def exit_if_failed(task: asyncio.Task[None]) -> None:
+    """For a task that a tier cannot do without. Living on would only hide its loss."""
+    if not task.cancelled() and task.exception():
+        log.critical("A background task failed", exc_info=task.exception())
+        os._exit(1)
 
 
 def as_tandem_error(error: Exception) -> TandemError:
     if isinstance(error, TandemError):
         return error
+    # torch raises RuntimeError.
+    if isinstance(error, MemoryError) or any(words in str(error) for words in _OUT_OF_MEMORY):
+        log.error("A request ran out of memory: %s", str(error)[:300])
+        return TandemError("The server ran out of memory on this request. Send a smaller one.")
     log.error("A request failed", exc_info=error)
     return TandemError(f"Internal error ({type(error).__name__}). The server's log has more.")
 
@@ -148,6 +215,10 @@ def calling(peer: str) -> Iterator[None]:
         raise _typed_error(failure, peer) from None
 
 
+def is_crash(error: TandemError) -> bool:
+    return isinstance(error, PeerLost) and not isinstance(error, PeerSilent)
+
+
 def task_is_cancelled() -> bool:
     """gRPC raises CancelledError also in a task that is not, if its call was cancelled."""
     task = asyncio.current_task()
@@ -162,8 +233,11 @@ def _typed_error(failure: grpc.RpcError, peer: str) -> TandemError:
                 return errors.from_proto(details)
     if failure.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
         return DeadlineExceeded(f"{peer} did not answer in time.")
+    if failure.details() == _WRITE_FAILED:
+        return PeerLost(f"{peer} ended the call during a write.", retry_after_s=1)
     if failure.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
-        return Unavailable(f"{peer} is unavailable: {failure.details()}", retry_after_s=1)
+        kind = PeerSilent if _SILENCE.search(failure.details() or "") else PeerLost
+        return kind(f"{peer} is unavailable: {failure.details()}", retry_after_s=1)
     return TandemError(f"{peer} failed with {failure.code().name}: {failure.details()}")
 
 

@@ -12,7 +12,14 @@ import psutil
 import pytest
 
 from tandem.launcher import free_ports
-from tests.support.cluster import PATIENCE_S, TANDEM, eventually
+from tests.support.cluster import (
+    PATIENCE_S,
+    TANDEM,
+    body_of,
+    chunks_of,
+    eventually,
+    streamed_tokens,
+)
 from tests.support.messages import clip, image, scene, user, video
 
 
@@ -90,14 +97,27 @@ def test_stopping_the_launcher_while_models_load_leaves_no_process_behind(tiny, 
     assert "Traceback" not in served.log.read_text()
 
 
-def test_a_tier_that_dies_takes_the_server_down_with_the_reason(tiny, tmp_path):
-    with serving(tiny, tmp_path) as served:
+def test_dead_tiers_are_started_again_and_sigterm_lets_an_answer_end(tiny, server, tmp_path):
+    message = user(image(scene()))
+    expected = server.ask(message, max_tokens=3000).tokens
+    with serving(tiny, tmp_path, "--decoders=2") as served:
         served.wait_until_ready()
-        descendants = served.descendants()
+        eventually(lambda: httpx.get(f"{served.url}/ready").json()["decoders"] == 2)
+        served.process.send_signal(signal.SIGUSR1)
+        eventually(lambda: served.log.read_text().count(" in queues: ") == 4)
+
         served.tier("encoder").kill()
-        assert served.process.wait(PATIENCE_S) == 1
+        body = body_of([message], {"max_tokens": 3000, "stream": True})
+        url = f"{served.url}/v1/chat/completions"
+        with httpx.stream("POST", url, json=body, timeout=PATIENCE_S) as response:
+            descendants = served.descendants()
+            assert len(list((tmp_path / "tmp").glob("*/*/tandem-spool-*"))) == 1
+            served.process.terminate()
+            assert streamed_tokens(chunks_of(response)) == expected
+        assert served.process.wait(PATIENCE_S) == 0
     eventually(lambda: all(map(is_gone, descendants)))
-    assert "The encoder stopped with signal 9" in served.log.read_text()
+    assert "The encoder stopped with signal 9. Starting it again" in served.log.read_text()
+    assert "Traceback" not in served.log.read_text()
 
 
 @pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="it reads /proc")

@@ -1,9 +1,9 @@
 import asyncio
 
-from tandem_decoder.admission import EmbeddingBudget
+from tandem_decoder.budget import EmbeddingBudget
 
 
-def test_media_waits_its_turn_text_does_not_and_cancelling_returns_everything():
+def test_media_passes_only_where_it_delays_nobody_and_cancelling_returns_everything():
     async def scenario():
         budget, holders = EmbeddingBudget(10), []
 
@@ -18,13 +18,13 @@ def test_media_waits_its_turn_text_does_not_and_cancelling_returns_everything():
             for _ in range(3):
                 await asyncio.sleep(0)
 
-        sizes = {"first": 6, "large": 8, "small": 2, "text": 0, "last": 9}
+        sizes = {"first": 6, "large": 8, "small": 3, "tiny": 1, "text": 0, "mite": 2, "last": 9}
         tasks = {name: asyncio.create_task(hold(name, size)) for name, size in sizes.items()}
         await cancel()
-        assert holders == ["first", "text"]
+        assert holders == ["first", "tiny", "text"]
         await cancel("large")
-        assert (holders[2:], budget.reserved) == (["small"], 8)
-        await cancel("first", "small", "text", "last")
+        assert (holders[3:], budget.reserved) == (["small"], 10)
+        await cancel(*sizes)
         assert budget.reserved == 0
 
     asyncio.run(scenario())

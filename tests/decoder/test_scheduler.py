@@ -50,6 +50,11 @@ class Simulation:
             self.open.append(request)
         return request
 
+    def put_on_trial(self, request):
+        request.fetched.update(span.handle for span in request.prompt.spans)
+        request.alone_until = len(request.token_ids) + 3
+        self.submit(request)
+
     def close(self, request):
         self.scheduler.remove(request)
         self.open.remove(request)
@@ -59,6 +64,9 @@ class Simulation:
         assert step.chunks or step.lacking_rows or not self.open, "there is work, but no progress"
         assert sum(chunk.end - chunk.start for chunk in step.chunks) <= self.token_budget
         assert len(self.scheduler.running) <= self.max_running
+        for request in filter(lambda request: request.is_alone, self.open):
+            assert [chunk.sequence for chunk in step.chunks] == [request]
+            self.seen["ran alone"] += 1
         for chunk in step.chunks:
             self._compute(chunk)
         for chunk in step.chunks:
@@ -119,7 +127,8 @@ def test_every_block_is_accounted_for_and_holds_what_its_readers_expect():
         simulation = Simulation(rng.randint(8, 30), rng.choice([1, 5, 16, 64]), rng.randint(1, 8))
         for step in range(150 * 100):
             if step < 150 and len(simulation.open) < 8 and rng.random() < 0.4:
-                simulation.submit(random_request(rng))
+                is_suspect = rng.random() < 0.1 and not any(r.is_alone for r in simulation.open)
+                (simulation.put_on_trial if is_suspect else simulation.submit)(random_request(rng))
             if simulation.open and rng.random() < 0.03:
                 simulation.close(cancelled := rng.choice(simulation.open))
                 simulation.scheduler.remove(cancelled)
@@ -129,7 +138,8 @@ def test_every_block_is_accounted_for_and_holds_what_its_readers_expect():
                 break
         assert not simulation.open and not simulation.scheduler.pool.holders, f"seed {seed}"
         seen += simulation.seen + Counter(preempted=simulation.scheduler.preemptions)
-    assert min(seen[event] for event in ("finished", "shared", "preempted", "fetched again")) > 0
+    events = "finished", "shared", "preempted", "fetched again", "ran alone"
+    assert min(seen[event] for event in events) > 0
 
 
 @pytest.mark.parametrize(
@@ -173,6 +183,22 @@ def test_a_live_stream_gets_a_token_in_every_step_of_a_long_prefill():
     for _ in range(20):
         simulation.step()
     assert (live.answer_length, long.computed) == (21, 180)
+
+
+def test_a_short_prompt_passes_a_queue_of_long_ones_which_a_stream_of_them_cannot_starve():
+    simulation = Simulation(200, token_budget=32)
+    videos = [simulation.submit(Request(text(*[token] * 640))) for token in (1, 2, 3)]
+    simulation.step()
+    photo = simulation.submit(Request(text(*[4] * 64)))
+    for _ in range(4):
+        simulation.step()
+    assert (photo.answer_length, videos[0].computed) == (1, 96)
+
+    for step in range(3 * 640 // 16):
+        if len(simulation.open) < 6:
+            simulation.submit(Request(text(*[10 + step] * 40)))
+        simulation.step()
+    assert [video.answer_length for video in videos] == [1, 1, 1]
 
 
 def test_positions_follow_a_spans_grid_and_its_advance():

@@ -94,6 +94,16 @@ async def test_cancelling_kills_the_job_and_frees_its_place(tmp_path):
 
 
 @on_uvloop
+async def test_cancelling_a_short_job_costs_no_new_process_and_mixes_up_no_answer(monkeypatch):
+    monkeypatch.setattr("tandem_encoder.media.workers._GRACE_S", 60)
+    async with Workers(1, 600) as workers:
+        pid = await workers.run(os.getpid)
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(workers.run(time.sleep, 0.3), 0.05)
+        assert await workers.run(os.getpid) == pid
+
+
+@on_uvloop
 async def test_a_crash_fails_its_own_job_and_no_other(tmp_path):
     async with Workers(2, 600) as workers:
         neighbour, pid = await hanging(workers, tmp_path / "pid")

@@ -1,9 +1,7 @@
 """Closing a stream at any moment frees every block and lease, and harms nobody."""
 
-import json
 import queue
 import random
-import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -12,20 +10,11 @@ from contextlib import contextmanager
 import pytest
 
 from tandem_core.v1 import gateway_pb2
-from tests.support.cluster import body_of, eventually
+from tests.support.cluster import eventually, over_http
 from tests.support.inner_calls import completion, source_of
 from tests.support.messages import clip, image, scene, user, video
 
 LONG = 3500
-
-
-@contextmanager
-def over_http(server, message, **fields):
-    body = json.dumps(body_of([message], fields)).encode()
-    head = "POST /v1/chat/completions HTTP/1.1\r\nHost: tandem\r\nContent-Type: application/json"
-    with socket.create_connection(("127.0.0.1", server.http.base_url.port)) as connection:
-        connection.sendall(f"{head}\r\nContent-Length: {len(body)}\r\n\r\n".encode() + body)
-        yield
 
 
 def over_http_streamed(server, message, **fields):

@@ -1,4 +1,4 @@
-"""Answers that continue, and tiers that come and go."""
+"""Answers that continue after the decoder has lost what it had of them."""
 
 import pytest
 
@@ -46,32 +46,3 @@ def test_an_answer_goes_on_when_its_prefix_its_lease_and_its_embeddings_are_all_
         assert streamed_tokens(younger) == expected
         assert list(older)[-1]["choices"][0]["finish_reason"] == "length"
     assert forgetful.encoder_state().encoded_units - runs >= 13, "it must have planned again"
-
-
-def test_a_dead_decoder_is_an_error_in_the_stream_and_a_new_one_is_found(forgetful):
-    expected, decoder = forgetful.ask(user("Hi")).tokens, forgetful.tiers[2]
-    with forgetful.stream(user("Hi"), max_tokens=None) as chunks:
-        decoder.process.kill()
-        assert list(chunks)[-1]["error"]["code"] == "unavailable"
-    decoder.stop()
-
-    refused = forgetful.post(user("Hi"))
-    assert (refused.status_code, refused.headers["retry-after"]) == (503, "1")
-    assert "decoder" in refused.json()["error"]["message"]
-    assert [forgetful.http.get(route).status_code for route in ("/health", "/ready")] == [200, 503]
-
-    decoder.start()
-    forgetful.wait_until_ready()
-    assert forgetful.ask(user("Hi")).tokens == expected
-
-
-def test_text_is_answered_without_an_encoder_and_a_new_one_is_found(forgetful):
-    message, encoder = user(image(scene(53))), forgetful.tiers[1]
-    expected = forgetful.ask(message).tokens
-    encoder.stop()
-    assert "encoder" in forgetful.refusal(message, status=503)["message"]
-    assert len(forgetful.ask(user("Hi")).tokens) == 24
-
-    encoder.start()
-    forgetful.wait_until_ready()
-    assert forgetful.ask(message, cache_salt="afresh").tokens == expected

@@ -1,6 +1,8 @@
 """Tiers as real processes, started by their own commands and wired up as a test needs."""
 
 import json
+import signal
+import socket
 import subprocess
 import sys
 import time
@@ -31,14 +33,14 @@ def eventually(condition, patience_s=PATIENCE_S):
 
 
 def connect(address):
-    return grpc.insecure_channel(address, rpc.CHANNEL_OPTIONS)
+    return grpc.insecure_channel(address, rpc.channel_options())
 
 
 class Tier:
     def __init__(self, name, model, log, prepare=None, **flags):
-        [port] = free_ports(1)
-        self.address, self.log = f"127.0.0.1:{port}", log
-        self.flags = {"grpc_port" if name == "gateway" else "port": port} | flags
+        own_port = "grpc_port" if name == "gateway" else "port"
+        self.flags = {own_port: free_ports(1)[0]} | flags
+        self.address, self.log = f"{flags.get('host', '127.0.0.1')}:{self.flags[own_port]}", log
         arguments = [f"--{key.replace('_', '-')}={value}" for key, value in self.flags.items()]
         self.name, self._prepare = name, prepare
         self._arguments = [name, str(model), *arguments, "--exit-with-stdin"]
@@ -64,10 +66,24 @@ class Tier:
 
         eventually(listens)
 
+    def state(self):
+        if self.name == "encoder":
+            describe = encoder_pb2_grpc.EncoderStub(self.channel).DescribeEncoder
+            return describe(encoder_pb2.DescribeEncoderRequest(), timeout=PATIENCE_S)
+        describe = decoder_pb2_grpc.DecoderStub(self.channel).DescribeDecoder
+        return describe(decoder_pb2.DescribeDecoderRequest(), timeout=PATIENCE_S)
+
+    def holds_nothing(self):
+        state = self.state()
+        if self.name == "encoder":
+            return not (state.open_requests or state.open_leases or state.queued_units)
+        held = state.used_blocks, state.reserved_embedding_bytes, state.queued_tokens
+        return not (state.open_requests or any(held))
+
     def stop(self):
-        self.process.terminate()
-        self.process.wait(PATIENCE_S)
         self.process.stdin.close()
+        self.process.send_signal(signal.SIGCONT)
+        self.process.wait(PATIENCE_S)
 
 
 @dataclass
@@ -133,24 +149,36 @@ class Server:
         body = body_of(messages, fields | {"stream": True})
         with self.http.stream("POST", "/v1/chat/completions", json=body) as response:
             assert response.is_success, response.read()
-            lines = (line for line in response.iter_lines() if line.startswith("data: {"))
-            yield (json.loads(line.removeprefix("data: ")) for line in lines)
+            yield chunks_of(response)
 
     def encoder_state(self):
-        return self.encoder.DescribeEncoder(encoder_pb2.DescribeEncoderRequest())
+        return self.tiers[1].state()
 
     def decoder_state(self):
-        return self.decoder.DescribeDecoder(decoder_pb2.DescribeDecoderRequest())
+        return self.tiers[2].state()
 
     def holds_nothing(self):
-        decoder = self.decoder_state()
-        held = decoder.used_blocks, decoder.open_requests, decoder.reserved_embedding_bytes
-        return not any(held) and not self.encoder_state().open_leases
+        return all(tier.holds_nothing() for tier in self.tiers[1:])
 
 
 def body_of(messages, fields):
     usual = {"max_tokens": 24, "ignore_eos": True, "return_token_ids": True}
     return {"messages": list(messages), **usual, **fields}
+
+
+@contextmanager
+def over_http(server, message, **fields):
+    """Sends a request, reads nothing, and hangs up at the end."""
+    body = json.dumps(body_of([message], fields)).encode()
+    head = "POST /v1/chat/completions HTTP/1.1\r\nHost: tandem\r\nContent-Type: application/json"
+    with socket.create_connection(("127.0.0.1", server.http.base_url.port)) as connection:
+        connection.sendall(f"{head}\r\nContent-Length: {len(body)}\r\n\r\n".encode() + body)
+        yield connection
+
+
+def chunks_of(response):
+    lines = (line for line in response.iter_lines() if line.startswith("data: {"))
+    return (json.loads(line.removeprefix("data: ")) for line in lines)
 
 
 def streamed_tokens(chunks):

@@ -10,7 +10,9 @@ import sys
 import threading
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["pytest", "tests.support.preloaded", __name__])
+_context.set_forkserver_preload(
+    ["pytest", "tests.support.preloaded", "tests.support.faults", __name__]
+)
 
 
 class Forked:

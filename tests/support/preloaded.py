@@ -1,4 +1,4 @@
-"""What the encoder and the decoder import, in the order that their commands do."""
+"""What the tiers import, in the order that their commands do."""
 
 import importlib
 import os
@@ -6,6 +6,7 @@ import os
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 for module in (
     "tandem.cli",
+    "tandem_gateway.server",
     "tandem_decoder.server",
     "tandem_encoder.server",
     "tandem_encoder.families.smolvlm.tower",

@@ -1,5 +1,7 @@
 """A decoder-only transformer, written once against the ops."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -67,6 +69,7 @@ class Transformer:
             )
             for index in with_progress(range(arch.layers), "layers")
         ]
+        self.after_each_layer: Callable[[], None] = lambda: None
         self.rotary = Rotary(arch)
         self.forward = ops.compile(self._forward)
 
@@ -79,4 +82,5 @@ class Transformer:
     def _forward(self, x: Tensor, batch: Batch) -> Tensor:
         for layer, cache in self._layers:
             x = layer(x, cache, batch)
+            self.after_each_layer()
         return x

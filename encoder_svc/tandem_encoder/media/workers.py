@@ -9,7 +9,7 @@ import pickle
 import subprocess
 import sys
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from typing import Any, ParamSpec, Self, TypeVar, cast
@@ -20,6 +20,8 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _START_TIMEOUT_S = 60
+# An abandoned call gets about as long to end as a new process would take to start.
+_GRACE_S = 0.5
 _PIPE_CLOSED = (EOFError, OSError, pickle.UnpicklingError)
 
 
@@ -89,6 +91,8 @@ class _Worker:
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, "media-worker")
         self._process: _Process | None = None
+        self._abandoned: Future[Any] | None = None  # A call that failed, or whose caller left.
+        self._grace: asyncio.TimerHandle | None = None
 
     def restart(self) -> None:
         self._kill()
@@ -96,6 +100,11 @@ class _Worker:
         self._greeting = self._thread.submit(self._process.receive)
 
     async def until_ready(self) -> None:
+        if self._abandoned and not self._abandoned.done():
+            ending = asyncio.wrap_future(self._abandoned)
+            ending.add_done_callback(lambda ended: ended.cancelled() or ended.exception())
+            await asyncio.wait([ending])
+        self._end_abandoned()
         # A process that died while idle is not the next file's fault.
         if self._process is None or self._process.has_exited():
             self.restart()
@@ -109,21 +118,33 @@ class _Worker:
             raise Unavailable("A media worker did not start.") from None
 
     async def exchange(self, call: bytes) -> Any:
-        """Without an answer, for whatever reason, the process is replaced."""
+        """Without an answer, the process is replaced."""
         process = self._process
         assert process is not None
+        answer = self._thread.submit(process.exchange, call)
         try:
-            return await asyncio.wrap_future(self._thread.submit(process.exchange, call))
+            return await asyncio.wrap_future(answer)
         except BaseException:
             if self._process is process:  # Otherwise it was closed meanwhile.
-                self.restart()
+                self._abandoned = answer
+                self._grace = asyncio.get_running_loop().call_later(
+                    0 if answer.done() else _GRACE_S, self._end_abandoned
+                )
             raise
+
+    def _end_abandoned(self) -> None:
+        answer, self._abandoned = self._abandoned, None
+        if self._grace:
+            self._grace.cancel()
+        if answer and not (answer.cancelled() or (answer.done() and not answer.exception())):
+            self.restart()
 
     async def close(self) -> None:
         self._kill()
         await asyncio.to_thread(self._thread.shutdown)
 
     def _kill(self) -> None:
+        self._abandoned = None
         if self._process is not None:
             self._process.kill()
             self._thread.submit(self._process.reap)

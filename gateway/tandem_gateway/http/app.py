@@ -12,8 +12,9 @@ from starlette.requests import ClientDisconnect
 from tandem_core.checkpoint import Json
 from tandem_core.errors import InvalidRequest, ModelNotFound, TandemError
 from tandem_gateway.chat import Chat
+from tandem_gateway.door import Door
 from tandem_gateway.files import Files
-from tandem_gateway.http.bodies import BodyLimits
+from tandem_gateway.http.admitting import Admitting
 from tandem_gateway.http.completions import CompletionResponse, TokenizeResponse
 from tandem_gateway.http.faults import ErrorBody, error_response, first_fault
 from tandem_gateway.http.file_routes import file_routes
@@ -21,14 +22,14 @@ from tandem_gateway.http.page_routes import page_routes
 from tandem_gateway.http.schema import ChatBody
 
 
-def create_app(chat: Chat, files: Files, max_body_bytes: int) -> FastAPI:
+def create_app(chat: Chat, files: Files, door: Door, max_body_bytes: int) -> FastAPI:
     app = FastAPI(
         title="Tandem",
         version=version("tandem-vlm"),
         redoc_url=None,
         responses={status: {"model": ErrorBody} for status in ("4XX", "5XX")},
     )
-    app.add_middleware(BodyLimits, limit=max_body_bytes)
+    app.add_middleware(Admitting, door=door, max_body_bytes=max_body_bytes)
     model = {"id": chat.name, "object": "model", "created": int(time.time()), "owned_by": "tandem"}
 
     @app.post("/v1/chat/completions")
@@ -62,9 +63,16 @@ def create_app(chat: Chat, files: Files, max_body_bytes: int) -> FastAPI:
     async def ready() -> Json | Response:
         """200 if every tier can serve, or else 503 with the reason."""
         try:
-            return {"status": "ready", "max_model_len": (await chat.describe()).max_model_len}
+            door.vitals.check_not_draining()
+            described = chat.describe()
         except TandemError as error:
             return error_response(error, HTTPStatus.SERVICE_UNAVAILABLE)
+        return {
+            "status": "ready",
+            "max_model_len": described.max_model_len,
+            "encoders": described.encoders,
+            "decoders": described.decoders,
+        }
 
     app.include_router(file_routes(files))
     app.include_router(page_routes())

@@ -1,7 +1,6 @@
 """Working on a conversation over HTTP, for as long as somebody is there to read the result."""
 
 import asyncio
-import json
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator
 from contextlib import aclosing
@@ -14,17 +13,12 @@ from tandem_core.rpc import as_tandem_error
 from tandem_core.v1 import gateway_pb2 as pb
 from tandem_gateway.chat import Chat
 from tandem_gateway.files import Files
-from tandem_gateway.http.faults import error_body, error_response
+from tandem_gateway.http.events import HEADERS, events_of, last_events
+from tandem_gateway.http.faults import error_response
 from tandem_gateway.http.requests import completion_of, file_ids_in
 from tandem_gateway.http.responses import Reply, token_count
 from tandem_gateway.http.schema import ChatBody
 from tandem_gateway.offer import ReadSource
-
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
 
 
 class _CancelledByHangingUp(Response, ABC):
@@ -93,16 +87,15 @@ async def _whole(reply: Reply, events: AsyncIterator[pb.ChatResponse]) -> Json:
 
 async def _stream(reply: Reply, events: AsyncIterator[pb.ChatResponse], send: Send) -> None:
     async def emit(*chunks: Json) -> None:
-        # Escaped to ASCII: some clients also split lines at U+2028 and its like.
-        lines = "".join(f"data: {json.dumps(chunk, separators=(',', ':'))}\n\n" for chunk in chunks)
-        await send({"type": "http.response.body", "body": lines.encode(), "more_body": True})
+        await send({"type": "http.response.body", "body": events_of(*chunks), "more_body": True})
 
-    await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+    await send({"type": "http.response.start", "status": 200, "headers": HEADERS})
+    failure = None
     try:
         await emit(*reply.first_chunks())
         while (event := await anext(events)).HasField("delta"):
             await emit(*reply.chunks(event.delta))
         await emit(*reply.last_chunks(event.finished))
     except Exception as error:
-        await emit(error_body(as_tandem_error(error)))
-    await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+        failure = as_tandem_error(error)
+    await send({"type": "http.response.body", "body": last_events(failure)})

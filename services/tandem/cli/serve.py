@@ -1,6 +1,8 @@
 """`tandem serve`: all three tiers on this machine."""
 
 import logging
+import signal
+import threading
 from contextlib import suppress
 from typing import Any
 
@@ -19,7 +21,14 @@ def serve(model: str, **settings: Any) -> None:
     """Serve MODEL, a hub name or a folder, over HTTP and gRPC."""
     process.set_up_logging("tandem", settings["log_level"])
     process.interrupt_on_termination()
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
     with suppress(KeyboardInterrupt), launcher.launch(model, settings) as tiers:
+        terminated = threading.Event()
+        signal.signal(signal.SIGTERM, lambda *_: terminated.set())
+        signal.signal(signal.SIGUSR1, lambda number, _: tiers.supervisor.pass_on(number))
         url = f"http://{rpc.address(settings['host'], settings['port'])}"
         log.info("Ready: %s to chat, %s/v1, and gRPC on %s", url, url, tiers.grpc_address)
-        tiers.watch()
+        while not terminated.is_set():
+            tiers.supervisor.check()
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # A second one stops at once.
+        tiers.drain()

@@ -5,48 +5,56 @@ from typing import Any
 
 import click
 
-from tandem import flags, process
+from tandem import flags
 from tandem.flags import Flag
+from tandem.process import TierProcess
 
-_SUPERVISED = Flag("exit-with-stdin", bool, False, "Stop when standard input closes.")
-_PROCESS = (flags.LOG_LEVEL, _SUPERVISED)
+_PROCESS = (
+    *flags.PROCESS,
+    Flag("exit-with-stdin", bool, False, "Stop when standard input closes."),
+)
 
 
 @click.command()
 @flags.model_argument
 @flags.taking(flags.GATEWAY, (flags.ENCODER_ADDRESS, flags.DECODER_ADDRESS), _PROCESS)
-def gateway(log_level: str, exit_with_stdin: bool, **settings: Any) -> None:
+def gateway(**settings: Any) -> None:
     """Run the gateway tier: HTTP and gRPC for clients."""
-    process.prepare("gateway", log_level, exit_with_stdin)
+    process = _process("gateway", settings)
     from tandem_gateway.server import Settings, serving
 
-    process.run_until_stopped(serving(Settings(**settings)))
+    process.run(serving(Settings(**settings)))
 
 
 @click.command()
 @flags.model_argument
 @flags.taking((flags.HOST, Flag("port", flags.PORT, 50052, "The gRPC port.")))
 @flags.taking(flags.ENCODER, _PROCESS)
-def encoder(log_level: str, exit_with_stdin: bool, **settings: Any) -> None:
+def encoder(**settings: Any) -> None:
     """Run the encoder tier: media and the vision tower."""
-    process.prepare("encoder", log_level, exit_with_stdin)
+    process = _process("encoder", settings)
     _prepare_to_compute(settings)
     from tandem_encoder.server import Settings, serving
 
-    process.run_until_stopped(serving(Settings(**settings)))
+    process.run(serving(Settings(**settings)))
 
 
 @click.command()
 @flags.model_argument
 @flags.taking((flags.HOST, Flag("port", flags.PORT, 50053, "The gRPC port.")))
 @flags.taking((flags.ENCODER_ADDRESS,), flags.DECODER, _PROCESS)
-def decoder(log_level: str, exit_with_stdin: bool, **settings: Any) -> None:
+def decoder(**settings: Any) -> None:
     """Run the decoder tier: the KV cache and generation."""
-    process.prepare("decoder", log_level, exit_with_stdin)
+    process = _process("decoder", settings)
     _prepare_to_compute(settings)
     from tandem_decoder.server import Settings, serving
 
-    process.run_until_stopped(serving(Settings(**settings)))
+    process.run(serving(Settings(**settings)))
+
+
+def _process(tier: str, settings: dict[str, Any]) -> TierProcess:
+    """Takes its own flags out of `settings`."""
+    return TierProcess(tier, **{flag.key: settings.pop(flag.key) for flag in _PROCESS})
 
 
 def _prepare_to_compute(settings: dict[str, Any]) -> None:

@@ -12,9 +12,9 @@ from tandem.client import replies
 from tandem.client.inputs import Attachment, Options, Prompt
 from tandem.client.requests import Request
 from tandem.client.results import Answer, Delta, MediaReport, ModelInfo, TokenCount
-from tandem.client.target import DEFAULT_ADDRESS, Deadline, Target
+from tandem.client.target import DEFAULT_ADDRESS, Route, Target
 from tandem_core import rpc, uploads
-from tandem_core.errors import Unavailable
+from tandem_core.errors import TandemError, Unavailable
 from tandem_core.v1 import gateway_pb2 as pb
 from tandem_core.v1.gateway_pb2_grpc import GatewayStub
 
@@ -25,7 +25,7 @@ class AsyncClient:
     def __init__(self, address: str = DEFAULT_ADDRESS, *, timeout: float | None = None) -> None:
         self._target = Target(address, timeout)
         # A channel belongs to one event loop, and a client may be made before any, or outlive one.
-        self._channels: dict[asyncio.AbstractEventLoop, grpc.aio.Channel] = {}
+        self._channels: dict[tuple[asyncio.AbstractEventLoop, str], grpc.aio.Channel] = {}
 
     @property
     def address(self) -> str:
@@ -52,10 +52,8 @@ class AsyncClient:
         **options: Unpack[Options],
     ) -> "AsyncStream":
         """As `ask`, piece by piece. The request is sent when it is first read."""
-        prepare, deadline = partial(Request, prompt, media, options), self._target.deadline(timeout)
-        return AsyncStream(
-            _Call(self._stub().Chat, pb.ChatRequest, prepare, self._target, deadline)
-        )
+        prepare = partial(Request, prompt, media, options)
+        return AsyncStream(_Call("Chat", self._stub, self._target.route(timeout), prepare))
 
     async def tokenize(
         self,
@@ -65,21 +63,26 @@ class AsyncClient:
         **options: Unpack[Options],
     ) -> TokenCount:
         """What `ask` would cost, and what the model would see, without running the model."""
-        prepare, deadline = partial(Request, prompt, media, options), self._target.deadline(timeout)
-        call = _Call(self._stub().Tokenize, pb.TokenizeRequest, prepare, self._target, deadline)
+        prepare = partial(Request, prompt, media, options)
+        call = _Call("Tokenize", self._stub, self._target.route(timeout), prepare)
         return replies.token_count([response async for response in call.responses()])
 
     async def describe(self, *, timeout: float | None = None) -> ModelInfo:
         """The model that is served. Raises unless every tier can serve."""
-        seconds = self._target.deadline(timeout).remaining_s
-        with rpc.calling(self._target.name):
-            described = await self._stub().DescribeModel(pb.DescribeModelRequest(), timeout=seconds)
-        return replies.model_info(described)
+        route, request = self._target.route(timeout), pb.DescribeModelRequest()
+        while True:
+            try:
+                with rpc.calling(route.peer):
+                    call = self._stub(route.address).DescribeModel
+                    return replies.model_info(await call(request, timeout=route.deadline.timeout))
+            except TandemError as error:
+                route.move_on(error)
 
     async def close(self) -> None:
-        """Closes this event loop's connection. Calls still under way on it raise Unavailable."""
-        if channel := self._channels.pop(asyncio.get_running_loop(), None):
-            await channel.close()
+        """Closes this event loop's connections. Calls still under way on them raise Unavailable."""
+        for address in self._target.addresses:
+            if channel := self._channels.pop((asyncio.get_running_loop(), address), None):
+                await channel.close()
 
     async def __aenter__(self) -> Self:
         return self
@@ -87,13 +90,13 @@ class AsyncClient:
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
 
-    def _stub(self) -> Any:
-        loop = asyncio.get_running_loop()
-        if loop not in self._channels:
-            for closed in [other for other in list(self._channels) if other.is_closed()]:
-                self._channels.pop(closed, None)
-            self._channels[loop] = rpc.channel(self.address)
-        return GatewayStub(self._channels[loop])
+    def _stub(self, address: str) -> Any:
+        key = asyncio.get_running_loop(), address
+        if key not in self._channels:
+            for stale in [other for other in list(self._channels) if other[0].is_closed()]:
+                self._channels.pop(stale, None)
+            self._channels[key] = rpc.channel(address)
+        return GatewayStub(self._channels[key])
 
 
 class AsyncStream:
@@ -133,40 +136,50 @@ class AsyncStream:
 
 class _Call:
     def __init__(
-        self,
-        method: Any,
-        envelope: Any,
-        prepare: Callable[[], Request],
-        target: Target,
-        deadline: Deadline,
+        self, method: str, stub: Callable[[str], Any], route: Route, prepare: Callable[[], Request]
     ) -> None:
         self.is_cancelled = False
         self._method = method
-        self._envelope = envelope
+        self._envelope = getattr(pb, f"{method}Request")
+        self._stub = stub
+        self._route = route
         self._prepare = prepare
-        self._peer = target.name
-        self._deadline = deadline
         self._call: Any = None
 
     async def responses(self) -> AsyncGenerator[Any, None]:
         """All but requests to upload, which it answers."""
-        request = await asyncio.to_thread(self._prepare)
-        if self.is_cancelled or self._call:
+        if self._call:
             return
-        self._call = call = self._method(timeout=self._deadline.remaining_s)
+        request = await asyncio.to_thread(self._prepare)
+        while not self.is_cancelled:
+            try:
+                async with aclosing(self._attempt(request)) as responses:
+                    async for response in responses:
+                        yield response
+                return
+            except TandemError as error:
+                self._route.move_on(error)
+            except asyncio.CancelledError:
+                if rpc.task_is_cancelled():
+                    raise
+                if not self.is_cancelled:
+                    raise Unavailable("The client was closed during the call.") from None
+
+    async def _attempt(self, request: Request) -> AsyncGenerator[Any, None]:
+        method = getattr(self._stub(self._route.address), self._method)
+        self._call = call = method(timeout=self._route.deadline.timeout)
         try:
-            with rpc.calling(self._peer):
+            with rpc.calling(self._route.peer):
                 await uploads.write_quietly(call, self._envelope(completion=request.completion))
                 while (response := await call.read()) is not grpc.aio.EOF:
                     if response.HasField("upload"):
                         await self._upload(request, response)
-                    else:
-                        yield response
-        except asyncio.CancelledError:
-            if rpc.task_is_cancelled():
-                raise
-            if not self.is_cancelled:
-                raise Unavailable("The client was closed during the call.") from None
+                        continue
+                    if isinstance(response, pb.ChatResponse):
+                        request.note(response)
+                        if response.HasField("delta"):
+                            self._route.note_progress()
+                    yield response
         finally:
             call.cancel()
 

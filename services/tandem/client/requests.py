@@ -36,6 +36,16 @@ class Request:
                     else:
                         parts.add(media=self._media(part, f"messages[{turn}].parts[{place}]"))
 
+    def note(self, response: pb.ChatResponse) -> None:
+        """Keeps `completion` such that, sent to another gateway, it continues the stream."""
+        resume = self.completion.resume
+        if response.HasField("started") and not resume.answers:
+            resume.seed, resume.fingerprint = response.started.seed, response.started.fingerprint
+            resume.answers.extend([pb.ReceivedAnswer()] * (self.completion.n or 1))
+        elif response.HasField("delta"):
+            resume.answers[response.delta.choice].token_ids.extend(response.delta.token_ids)
+            resume.answers[response.delta.choice].finish_reason = response.delta.finish_reason
+
     def chunks_of(self, source: Source) -> Iterator[UploadChunk]:
         if source.digest not in self._uploads:
             raise ContractViolation(f"The server asked for {source.digest.hex()}, never offered.")

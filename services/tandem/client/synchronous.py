@@ -1,7 +1,9 @@
 """The blocking client."""
 
 import queue
-from collections.abc import Iterator
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, Self, Unpack
 
 import grpc
@@ -10,9 +12,9 @@ from tandem.client import replies
 from tandem.client.inputs import Attachment, Options, Prompt
 from tandem.client.requests import Request
 from tandem.client.results import Answer, Delta, MediaReport, ModelInfo, TokenCount
-from tandem.client.target import DEFAULT_ADDRESS, Deadline, Target
+from tandem.client.target import DEFAULT_ADDRESS, Route, Target
 from tandem_core import rpc
-from tandem_core.errors import TandemError
+from tandem_core.errors import TandemError, Unavailable
 from tandem_core.v1 import gateway_pb2 as pb
 from tandem_core.v1.gateway_pb2_grpc import GatewayStub
 from tandem_core.v1.media_pb2 import Source
@@ -21,13 +23,17 @@ from tandem_core.v1.media_pb2 import Source
 class Client:
     """Calls a gateway over gRPC. One client can be shared by any number of threads.
 
+    `address` may list several gateways with commas. If a call loses one, it goes on at the next.
     `timeout` is the seconds that a whole call may take, unless the call gives its own.
     """
 
     def __init__(self, address: str = DEFAULT_ADDRESS, *, timeout: float | None = None) -> None:
         self._target = Target(address, timeout)
-        self._channel = grpc.insecure_channel(address, rpc.CHANNEL_OPTIONS)
-        self._stub = GatewayStub(self._channel)
+        self._channels = {
+            each: grpc.insecure_channel(each, rpc.channel_options())
+            for each in self._target.addresses
+        }
+        self._stubs = {each: GatewayStub(channel) for each, channel in self._channels.items()}
 
     @property
     def address(self) -> str:
@@ -54,9 +60,8 @@ class Client:
         **options: Unpack[Options],
     ) -> "Stream":
         """As `ask`, piece by piece. The server's refusals are raised when it is read."""
-        deadline = self._target.deadline(timeout)
-        request = Request(prompt, media, options)
-        return Stream(_Call(self._stub.Chat, pb.ChatRequest, request, self._target, deadline))
+        route = self._target.route(timeout)
+        return Stream(_Call("Chat", self._stubs, route, Request(prompt, media, options)))
 
     def tokenize(
         self,
@@ -66,21 +71,26 @@ class Client:
         **options: Unpack[Options],
     ) -> TokenCount:
         """What `ask` would cost, and what the model would see, without running the model."""
-        deadline = self._target.deadline(timeout)
-        request = Request(prompt, media, options)
-        call = _Call(self._stub.Tokenize, pb.TokenizeRequest, request, self._target, deadline)
+        route = self._target.route(timeout)
+        call = _Call("Tokenize", self._stubs, route, Request(prompt, media, options))
         return replies.token_count(list(call))
 
     def describe(self, *, timeout: float | None = None) -> ModelInfo:
         """The model that is served. Raises unless every tier can serve."""
-        seconds = self._target.deadline(timeout).remaining_s
-        with rpc.calling(self._target.name):
-            described = self._stub.DescribeModel(pb.DescribeModelRequest(), timeout=seconds)
-        return replies.model_info(described)
+        route, request = self._target.route(timeout), pb.DescribeModelRequest()
+        while True:
+            try:
+                with _calling(route):
+                    describe = self._stubs[route.address].DescribeModel
+                    return replies.model_info(describe(request, timeout=route.deadline.timeout))
+            except TandemError as error:
+                route.move_on(error)
 
     def close(self) -> None:
         """Calls that are still under way raise Unavailable."""
-        self._channel.close()
+        self._target.is_closed = True
+        for channel in self._channels.values():
+            channel.close()
 
     def __enter__(self) -> Self:
         return self
@@ -126,39 +136,68 @@ class Stream:
         self.close()
 
 
+@contextmanager
+def _calling(route: Route) -> Iterator[None]:
+    try:
+        with rpc.calling(route.peer):
+            yield
+    except ValueError as error:  # How gRPC refuses a call on a closed channel.
+        raise Unavailable("The client is closed.") from error
+
+
 class _Call:
     """Yields a call's responses, but for requests to upload, which it answers."""
 
     def __init__(
-        self, method: Any, envelope: Any, request: Request, target: Target, deadline: Deadline
+        self, method: str, stubs: Mapping[str, object], route: Route, request: Request
     ) -> None:
         self.is_cancelled = False
-        self._peer = target.name
-        self._sender = _Sender(envelope, request)
-        self._call = method(iter(self._sender), timeout=deadline.remaining_s)
+        self._method = method
+        self._stubs = stubs
+        self._route = route
+        self._request = request
+        self._switching = threading.Lock()  # Another thread may cancel meanwhile.
+        self._send()
+
+    def __iter__(self) -> Iterator[Any]:
+        while not self.is_cancelled:
+            try:
+                yield from self._responses()
+                return
+            except TandemError as error:
+                with self._switching:
+                    if not self.is_cancelled:
+                        self._route.move_on(self._sender.failure or error)
+                        self._send()
+
+    def cancel(self) -> None:
+        with self._switching:
+            self.is_cancelled = True
+            self._call.cancel()
+
+    def _send(self) -> None:
+        self._sender = _Sender(getattr(pb, f"{self._method}Request"), self._request)
+        method = getattr(self._stubs[self._route.address], self._method)
+        with _calling(self._route):
+            self._call = method(iter(self._sender), timeout=self._route.deadline.timeout)
         # However the call ends, gRPC's sending thread must end too.
         if not self._call.add_callback(self._sender.stop):
             self._sender.stop()
 
-    def __iter__(self) -> Iterator[Any]:
+    def _responses(self) -> Iterator[Any]:
         try:
-            with rpc.calling(self._peer):
+            with rpc.calling(self._route.peer):
                 for response in self._call:
                     if response.HasField("upload"):
                         self._sender.wanted.put(response.upload.source)
-                    else:
-                        yield response
-        except TandemError as error:
-            if not self.is_cancelled:
-                raise self._sender.failure or error from None
+                        continue
+                    if isinstance(response, pb.ChatResponse):
+                        self._request.note(response)
+                        if response.HasField("delta"):
+                            self._route.note_progress()
+                    yield response
         finally:
-            self.cancel()
-
-    def cancel(self) -> None:
-        if not self._call.done():
-            self.is_cancelled = True  # First, since another thread may be reading.
             self._call.cancel()
-        self._sender.stop()
 
 
 class _Sender:

@@ -48,6 +48,8 @@ class DescribeDecoderResponse(_message.Message):
     RESERVED_EMBEDDING_BYTES_FIELD_NUMBER: _builtins.int
     PREEMPTIONS_FIELD_NUMBER: _builtins.int
     GENERATED_TOKENS_FIELD_NUMBER: _builtins.int
+    CONDITION_FIELD_NUMBER: _builtins.int
+    QUEUED_TOKENS_FIELD_NUMBER: _builtins.int
     max_model_len: _builtins.int
     """The most tokens that a prompt and its answer may have together."""
     total_blocks: _builtins.int
@@ -59,6 +61,9 @@ class DescribeDecoderResponse(_message.Message):
     preemptions: _builtins.int
     """Since the start."""
     generated_tokens: _builtins.int
+    condition: _replica_pb2.Condition.ValueType
+    queued_tokens: _builtins.int
+    """Prompt tokens of the requests that have no first token yet."""
     @_builtins.property
     def replica(self) -> _replica_pb2.Replica: ...
     def __init__(
@@ -72,14 +77,55 @@ class DescribeDecoderResponse(_message.Message):
         reserved_embedding_bytes: _builtins.int = ...,
         preemptions: _builtins.int = ...,
         generated_tokens: _builtins.int = ...,
+        condition: _replica_pb2.Condition.ValueType = ...,
+        queued_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["replica", b"replica"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["generated_tokens", b"generated_tokens", "max_model_len", b"max_model_len", "open_requests", b"open_requests", "preemptions", b"preemptions", "replica", b"replica", "reserved_embedding_bytes", b"reserved_embedding_bytes", "total_blocks", b"total_blocks", "used_blocks", b"used_blocks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["condition", b"condition", "generated_tokens", b"generated_tokens", "max_model_len", b"max_model_len", "open_requests", b"open_requests", "preemptions", b"preemptions", "queued_tokens", b"queued_tokens", "replica", b"replica", "reserved_embedding_bytes", b"reserved_embedding_bytes", "total_blocks", b"total_blocks", "used_blocks", b"used_blocks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___DescribeDecoderResponse: _TypeAlias = DescribeDecoderResponse  # noqa: Y015
+
+@_typing.final
+class MatchPrefixRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REQUEST_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def request(self) -> Global___GenerateRequest: ...
+    def __init__(
+        self,
+        *,
+        request: Global___GenerateRequest | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["request", b"request"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["request", b"request"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MatchPrefixRequest: _TypeAlias = MatchPrefixRequest  # noqa: Y015
+
+@_typing.final
+class MatchPrefixResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    cached_tokens: _builtins.int
+    def __init__(
+        self,
+        *,
+        cached_tokens: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MatchPrefixResponse: _TypeAlias = MatchPrefixResponse  # noqa: Y015
 
 @_typing.final
 class TokenRun(_message.Message):
@@ -140,11 +186,25 @@ class GenerateRequest(_message.Message):
     SAMPLING_FIELD_NUMBER: _builtins.int
     CHOICE_FIELD_NUMBER: _builtins.int
     RESUME_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    FINGERPRINT_FIELD_NUMBER: _builtins.int
+    IS_ADMITTED_FIELD_NUMBER: _builtins.int
+    TRIAL_TOKENS_FIELD_NUMBER: _builtins.int
+    IS_SUSPECT_IN_ENCODER_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     namespace: _builtins.bytes
     """As in the Offer. Prefixes are shared within a namespace only."""
     choice: _builtins.int
     """Which of a request's answers this is. It keys the random draws."""
+    fingerprint: _builtins.str
+    """If set, the decoder must hold this model. Another may have taken its address."""
+    is_admitted: _builtins.bool
+    """Some replica has admitted the request already, so a full queue does not refuse it."""
+    trial_tokens: _builtins.int
+    """For a request that was there when a decoder died: nothing else runs until it has produced this
+    many more tokens, so that another death would be its own doing.
+    """
+    is_suspect_in_encoder: _builtins.bool
+    """It goes on to FetchRequest.is_suspect."""
     @_builtins.property
     def prompt(self) -> _containers.RepeatedCompositeFieldContainer[Global___PromptSegment]: ...
     @_builtins.property
@@ -173,10 +233,14 @@ class GenerateRequest(_message.Message):
         sampling: _sampling_pb2.Sampling | None = ...,
         choice: _builtins.int = ...,
         resume_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        fingerprint: _builtins.str = ...,
+        is_admitted: _builtins.bool = ...,
+        trial_tokens: _builtins.int = ...,
+        is_suspect_in_encoder: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["encoder", b"encoder", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "encoder", b"encoder", "namespace", b"namespace", "prompt", b"prompt", "request_id", b"request_id", "resume_token_ids", b"resume_token_ids", "sampling", b"sampling"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "encoder", b"encoder", "fingerprint", b"fingerprint", "is_admitted", b"is_admitted", "is_suspect_in_encoder", b"is_suspect_in_encoder", "namespace", b"namespace", "prompt", b"prompt", "request_id", b"request_id", "resume_token_ids", b"resume_token_ids", "sampling", b"sampling", "trial_tokens", b"trial_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -243,12 +307,15 @@ class GenerateResponse(_message.Message):
     FINISH_REASON_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     TIMINGS_FIELD_NUMBER: _builtins.int
+    IS_ALONE_FIELD_NUMBER: _builtins.int
     finish_reason: _sampling_pb2.FinishReason.ValueType
     """Set in the last message only."""
     cached_tokens: _builtins.int
     """Prompt tokens that came from the prefix cache, and the stages up to the first token.
     Set in the first message only, since a stop string may end the stream early.
     """
+    is_alone: _builtins.bool
+    """The request is on trial, and runs alone from now on. A message of its own first says so."""
     @_builtins.property
     def tokens(self) -> _containers.RepeatedCompositeFieldContainer[Global___GeneratedToken]: ...
     @_builtins.property
@@ -260,10 +327,11 @@ class GenerateResponse(_message.Message):
         finish_reason: _sampling_pb2.FinishReason.ValueType = ...,
         cached_tokens: _builtins.int = ...,
         timings: _sampling_pb2.Timings | None = ...,
+        is_alone: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["timings", b"timings"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "finish_reason", b"finish_reason", "timings", b"timings", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "finish_reason", b"finish_reason", "is_alone", b"is_alone", "timings", b"timings", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -44,6 +44,11 @@ class DecoderStub:
                 request_serializer=tandem_dot_v1_dot_decoder__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=tandem_dot_v1_dot_decoder__pb2.GenerateResponse.FromString,
                 _registered_method=True)
+        self.MatchPrefix = channel.unary_unary(
+                '/tandem.v1.Decoder/MatchPrefix',
+                request_serializer=tandem_dot_v1_dot_decoder__pb2.MatchPrefixRequest.SerializeToString,
+                response_deserializer=tandem_dot_v1_dot_decoder__pb2.MatchPrefixResponse.FromString,
+                _registered_method=True)
 
 
 class DecoderServicer:
@@ -57,7 +62,15 @@ class DecoderServicer:
 
     def Generate(self, request, context):
         """Checks the prompt, fetches the embeddings that its prefix cache does not cover, and streams
-        tokens. Closing the stream cancels the request and frees all that it held.
+        tokens. Closing the stream cancels the request and frees all that it held. If the encoder is
+        lost it fails with EMBEDDING_GONE, or CRASHED_REPLICA if its tower was running this request.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def MatchPrefix(self, request, context):
+        """How much of a request's prompt is in the prefix cache. It holds and changes nothing.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -75,6 +88,11 @@ def add_DecoderServicer_to_server(servicer, server):
                     servicer.Generate,
                     request_deserializer=tandem_dot_v1_dot_decoder__pb2.GenerateRequest.FromString,
                     response_serializer=tandem_dot_v1_dot_decoder__pb2.GenerateResponse.SerializeToString,
+            ),
+            'MatchPrefix': grpc.unary_unary_rpc_method_handler(
+                    servicer.MatchPrefix,
+                    request_deserializer=tandem_dot_v1_dot_decoder__pb2.MatchPrefixRequest.FromString,
+                    response_serializer=tandem_dot_v1_dot_decoder__pb2.MatchPrefixResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -131,6 +149,33 @@ class Decoder:
             '/tandem.v1.Decoder/Generate',
             tandem_dot_v1_dot_decoder__pb2.GenerateRequest.SerializeToString,
             tandem_dot_v1_dot_decoder__pb2.GenerateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def MatchPrefix(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tandem.v1.Decoder/MatchPrefix',
+            tandem_dot_v1_dot_decoder__pb2.MatchPrefixRequest.SerializeToString,
+            tandem_dot_v1_dot_decoder__pb2.MatchPrefixResponse.FromString,
             options,
             channel_credentials,
             insecure,

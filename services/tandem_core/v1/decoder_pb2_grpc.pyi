@@ -34,8 +34,11 @@ class DecoderStub:
     DescribeDecoder: _grpc.UnaryUnaryMultiCallable[_decoder_pb2.DescribeDecoderRequest, _decoder_pb2.DescribeDecoderResponse]
     Generate: _grpc.UnaryStreamMultiCallable[_decoder_pb2.GenerateRequest, _decoder_pb2.GenerateResponse]
     """Checks the prompt, fetches the embeddings that its prefix cache does not cover, and streams
-    tokens. Closing the stream cancels the request and frees all that it held.
+    tokens. Closing the stream cancels the request and frees all that it held. If the encoder is
+    lost it fails with EMBEDDING_GONE, or CRASHED_REPLICA if its tower was running this request.
     """
+    MatchPrefix: _grpc.UnaryUnaryMultiCallable[_decoder_pb2.MatchPrefixRequest, _decoder_pb2.MatchPrefixResponse]
+    """How much of a request's prompt is in the prefix cache. It holds and changes nothing."""
 
 @_typing.type_check_only
 class DecoderAsyncStub(DecoderStub):
@@ -43,8 +46,11 @@ class DecoderAsyncStub(DecoderStub):
     DescribeDecoder: _aio.UnaryUnaryMultiCallable[_decoder_pb2.DescribeDecoderRequest, _decoder_pb2.DescribeDecoderResponse]  # type: ignore[assignment]
     Generate: _aio.UnaryStreamMultiCallable[_decoder_pb2.GenerateRequest, _decoder_pb2.GenerateResponse]  # type: ignore[assignment]
     """Checks the prompt, fetches the embeddings that its prefix cache does not cover, and streams
-    tokens. Closing the stream cancels the request and frees all that it held.
+    tokens. Closing the stream cancels the request and frees all that it held. If the encoder is
+    lost it fails with EMBEDDING_GONE, or CRASHED_REPLICA if its tower was running this request.
     """
+    MatchPrefix: _aio.UnaryUnaryMultiCallable[_decoder_pb2.MatchPrefixRequest, _decoder_pb2.MatchPrefixResponse]  # type: ignore[assignment]
+    """How much of a request's prompt is in the prefix cache. It holds and changes nothing."""
 
 class DecoderServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -61,7 +67,16 @@ class DecoderServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_decoder_pb2.GenerateResponse], _abc.AsyncIterator[_decoder_pb2.GenerateResponse]]:
         """Checks the prompt, fetches the embeddings that its prefix cache does not cover, and streams
-        tokens. Closing the stream cancels the request and frees all that it held.
+        tokens. Closing the stream cancels the request and frees all that it held. If the encoder is
+        lost it fails with EMBEDDING_GONE, or CRASHED_REPLICA if its tower was running this request.
         """
+
+    @_abc_1.abstractmethod
+    def MatchPrefix(
+        self,
+        request: _decoder_pb2.MatchPrefixRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_decoder_pb2.MatchPrefixResponse, _abc.Awaitable[_decoder_pb2.MatchPrefixResponse]]:
+        """How much of a request's prompt is in the prefix cache. It holds and changes nothing."""
 
 def add_DecoderServicer_to_server(servicer: DecoderServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -45,11 +45,19 @@ class DescribeEncoderResponse(_message.Message):
     STORED_EMBEDDING_BYTES_FIELD_NUMBER: _builtins.int
     SPOOLED_SOURCE_BYTES_FIELD_NUMBER: _builtins.int
     ENCODED_UNITS_FIELD_NUMBER: _builtins.int
+    CONDITION_FIELD_NUMBER: _builtins.int
+    OPEN_REQUESTS_FIELD_NUMBER: _builtins.int
+    QUEUED_UNITS_FIELD_NUMBER: _builtins.int
     open_leases: _builtins.int
     stored_embedding_bytes: _builtins.int
     spooled_source_bytes: _builtins.int
     encoded_units: _builtins.int
     """Units that the tower has encoded since the start."""
+    condition: _replica_pb2.Condition.ValueType
+    open_requests: _builtins.int
+    """Encode streams, whether they are uploading, planning or leases."""
+    queued_units: _builtins.int
+    """Tiles and frames that open leases may need the tower for."""
     @_builtins.property
     def replica(self) -> _replica_pb2.Replica: ...
     def __init__(
@@ -60,10 +68,13 @@ class DescribeEncoderResponse(_message.Message):
         stored_embedding_bytes: _builtins.int = ...,
         spooled_source_bytes: _builtins.int = ...,
         encoded_units: _builtins.int = ...,
+        condition: _replica_pb2.Condition.ValueType = ...,
+        open_requests: _builtins.int = ...,
+        queued_units: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["replica", b"replica"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["encoded_units", b"encoded_units", "open_leases", b"open_leases", "replica", b"replica", "spooled_source_bytes", b"spooled_source_bytes", "stored_embedding_bytes", b"stored_embedding_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["condition", b"condition", "encoded_units", b"encoded_units", "open_leases", b"open_leases", "open_requests", b"open_requests", "queued_units", b"queued_units", "replica", b"replica", "spooled_source_bytes", b"spooled_source_bytes", "stored_embedding_bytes", b"stored_embedding_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -106,6 +117,7 @@ class Offer(_message.Message):
     ITEMS_FIELD_NUMBER: _builtins.int
     MAX_MEDIA_TOKENS_FIELD_NUMBER: _builtins.int
     MAX_MODEL_LEN_FIELD_NUMBER: _builtins.int
+    IS_ADMITTED_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     namespace: _builtins.bytes
     """Scopes every digest, handle and block hash. Nothing is shared between namespaces."""
@@ -113,6 +125,8 @@ class Offer(_message.Message):
     """Lower the resolution until all items together have at most this many rows."""
     max_model_len: _builtins.int
     """The decoder's context, so that media far beyond it is refused before it is all laid out."""
+    is_admitted: _builtins.bool
+    """A full queue does not refuse it: it was admitted before, or it will need no tower."""
     @_builtins.property
     def items(self) -> _containers.RepeatedCompositeFieldContainer[Global___OfferedItem]: ...
     def __init__(
@@ -123,10 +137,11 @@ class Offer(_message.Message):
         items: _abc.Iterable[Global___OfferedItem] | None = ...,
         max_media_tokens: _builtins.int | None = ...,
         max_model_len: _builtins.int | None = ...,
+        is_admitted: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_max_media_tokens", b"_max_media_tokens", "_max_model_len", b"_max_model_len", "max_media_tokens", b"max_media_tokens", "max_model_len", b"max_model_len"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_media_tokens", b"_max_media_tokens", "_max_model_len", b"_max_model_len", "items", b"items", "max_media_tokens", b"max_media_tokens", "max_model_len", b"max_model_len", "namespace", b"namespace", "request_id", b"request_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_media_tokens", b"_max_media_tokens", "_max_model_len", b"_max_model_len", "is_admitted", b"is_admitted", "items", b"items", "max_media_tokens", b"max_media_tokens", "max_model_len", b"max_model_len", "namespace", b"namespace", "request_id", b"request_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_media_tokens: _TypeAlias = _typing.Literal["max_media_tokens"]  # noqa: Y015
     _WhichOneofArgType__max_media_tokens: _TypeAlias = _typing.Literal["_max_media_tokens", b"_max_media_tokens"]  # noqa: Y015
@@ -243,8 +258,11 @@ class FetchRequest(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     NAMESPACE_FIELD_NUMBER: _builtins.int
     HANDLES_FIELD_NUMBER: _builtins.int
+    IS_SUSPECT_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     namespace: _builtins.bytes
+    is_suspect: _builtins.bool
+    """The request may have crashed an encoder, so the tower waits for is_in_tower to be on its way."""
     @_builtins.property
     def handles(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
         """Without repeats. They are answered in this order."""
@@ -255,10 +273,11 @@ class FetchRequest(_message.Message):
         request_id: _builtins.str = ...,
         namespace: _builtins.bytes = ...,
         handles: _abc.Iterable[_builtins.bytes] | None = ...,
+        is_suspect: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["handles", b"handles", "namespace", b"namespace", "request_id", b"request_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["handles", b"handles", "is_suspect", b"is_suspect", "namespace", b"namespace", "request_id", b"request_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -336,14 +355,21 @@ Global___EmbeddingHeader: _TypeAlias = EmbeddingHeader  # noqa: Y015
 class Heartbeat(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
+    IS_IN_TOWER_FIELD_NUMBER: _builtins.int
+    is_in_tower: _builtins.bool
+    """If set: from now on the tower runs this request and no other, or no longer does."""
     def __init__(
         self,
+        *,
+        is_in_tower: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_is_in_tower", b"_is_in_tower", "is_in_tower", b"is_in_tower"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_is_in_tower", b"_is_in_tower", "is_in_tower", b"is_in_tower"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__is_in_tower: _TypeAlias = _typing.Literal["is_in_tower"]  # noqa: Y015
+    _WhichOneofArgType__is_in_tower: _TypeAlias = _typing.Literal["_is_in_tower", b"_is_in_tower"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__is_in_tower) -> _WhichOneofReturnType__is_in_tower | None: ...
 
 Global___Heartbeat: _TypeAlias = Heartbeat  # noqa: Y015
 

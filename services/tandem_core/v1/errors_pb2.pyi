@@ -52,6 +52,8 @@ class _ErrorCodeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ErrorCode.V
     """A fault in the server."""
     ERROR_CODE_FILE_NOT_FOUND: _ErrorCode.ValueType  # 13
     """A file_id is unknown to this gateway, or has expired."""
+    ERROR_CODE_CRASHED_REPLICA: _ErrorCode.ValueType  # 14
+    """The request was running when a replica died, and then running alone when another did."""
 
 class ErrorCode(_ErrorCode, metaclass=_ErrorCodeEnumTypeWrapper):
     """Why a request failed. Treat a value that you do not know as its gRPC status says."""
@@ -85,6 +87,8 @@ ERROR_CODE_INTERNAL: ErrorCode.ValueType  # 12
 """A fault in the server."""
 ERROR_CODE_FILE_NOT_FOUND: ErrorCode.ValueType  # 13
 """A file_id is unknown to this gateway, or has expired."""
+ERROR_CODE_CRASHED_REPLICA: ErrorCode.ValueType  # 14
+"""The request was running when a replica died, and then running alone when another did."""
 Global___ErrorCode: _TypeAlias = ErrorCode  # noqa: Y015
 
 @_typing.final
@@ -97,6 +101,7 @@ class Error(_message.Message):
     MESSAGE_FIELD_NUMBER: _builtins.int
     PARAM_FIELD_NUMBER: _builtins.int
     RETRY_AFTER_S_FIELD_NUMBER: _builtins.int
+    IS_DRAINING_FIELD_NUMBER: _builtins.int
     code: Global___ErrorCode.ValueType
     message: _builtins.str
     """For people: the cause, its numbers and the remedy. Programs go by `code`."""
@@ -104,6 +109,8 @@ class Error(_message.Message):
     """The request field at fault, where there is one."""
     retry_after_s: _builtins.float
     """How long to wait before trying again. Zero where waiting is no remedy."""
+    is_draining: _builtins.bool
+    """With UNAVAILABLE: the server that was called is stopping, and another can take over at once."""
     def __init__(
         self,
         *,
@@ -111,10 +118,11 @@ class Error(_message.Message):
         message: _builtins.str = ...,
         param: _builtins.str = ...,
         retry_after_s: _builtins.float = ...,
+        is_draining: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "message", b"message", "param", b"param", "retry_after_s", b"retry_after_s"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "is_draining", b"is_draining", "message", b"message", "param", b"param", "retry_after_s", b"retry_after_s"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -42,19 +42,26 @@ class DescribeModelResponse(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     MAX_MODEL_LEN_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
+    ENCODERS_FIELD_NUMBER: _builtins.int
+    DECODERS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     max_model_len: _builtins.int
     fingerprint: _builtins.str
+    encoders: _builtins.int
+    """How many replicas of this model the gateway is sending work to."""
+    decoders: _builtins.int
     def __init__(
         self,
         *,
         name: _builtins.str = ...,
         max_model_len: _builtins.int = ...,
         fingerprint: _builtins.str = ...,
+        encoders: _builtins.int = ...,
+        decoders: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "max_model_len", b"max_model_len", "name", b"name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["decoders", b"decoders", "encoders", b"encoders", "fingerprint", b"fingerprint", "max_model_len", b"max_model_len", "name", b"name"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -104,6 +111,7 @@ class Completion(_message.Message):
     RETURN_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     N_FIELD_NUMBER: _builtins.int
     CHAT_TEMPLATE_KWARGS_FIELD_NUMBER: _builtins.int
+    RESUME_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """Empty means the model that is served."""
     skip_special_tokens: _builtins.bool
@@ -134,6 +142,10 @@ class Completion(_message.Message):
 
     @_builtins.property
     def video_options(self) -> _media_pb2.MediaOptions: ...
+    @_builtins.property
+    def resume(self) -> Global___Resumption:
+        """To continue a stream that another gateway began. Leave the rest of the request as it was."""
+
     def __init__(
         self,
         *,
@@ -149,10 +161,11 @@ class Completion(_message.Message):
         return_token_ids: _builtins.bool = ...,
         n: _builtins.int | None = ...,
         chat_template_kwargs: _builtins.str = ...,
+        resume: Global___Resumption | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_media_tokens", b"_max_media_tokens", "_n", b"_n", "_skip_special_tokens", b"_skip_special_tokens", "image_options", b"image_options", "max_media_tokens", b"max_media_tokens", "n", b"n", "sampling", b"sampling", "skip_special_tokens", b"skip_special_tokens", "video_options", b"video_options"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_media_tokens", b"_max_media_tokens", "_n", b"_n", "_skip_special_tokens", b"_skip_special_tokens", "image_options", b"image_options", "max_media_tokens", b"max_media_tokens", "n", b"n", "resume", b"resume", "sampling", b"sampling", "skip_special_tokens", b"skip_special_tokens", "video_options", b"video_options"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_media_tokens", b"_max_media_tokens", "_n", b"_n", "_skip_special_tokens", b"_skip_special_tokens", "cache_salt", b"cache_salt", "chat_template_kwargs", b"chat_template_kwargs", "image_options", b"image_options", "max_media_tokens", b"max_media_tokens", "messages", b"messages", "model", b"model", "n", b"n", "return_token_ids", b"return_token_ids", "sampling", b"sampling", "skip_special_tokens", b"skip_special_tokens", "stop", b"stop", "video_options", b"video_options"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_media_tokens", b"_max_media_tokens", "_n", b"_n", "_skip_special_tokens", b"_skip_special_tokens", "cache_salt", b"cache_salt", "chat_template_kwargs", b"chat_template_kwargs", "image_options", b"image_options", "max_media_tokens", b"max_media_tokens", "messages", b"messages", "model", b"model", "n", b"n", "resume", b"resume", "return_token_ids", b"return_token_ids", "sampling", b"sampling", "skip_special_tokens", b"skip_special_tokens", "stop", b"stop", "video_options", b"video_options"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_media_tokens: _TypeAlias = _typing.Literal["max_media_tokens"]  # noqa: Y015
     _WhichOneofArgType__max_media_tokens: _TypeAlias = _typing.Literal["_max_media_tokens", b"_max_media_tokens"]  # noqa: Y015
@@ -168,6 +181,60 @@ class Completion(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__skip_special_tokens) -> _WhichOneofReturnType__skip_special_tokens | None: ...
 
 Global___Completion: _TypeAlias = Completion  # noqa: Y015
+
+@_typing.final
+class Resumption(_message.Message):
+    """What a client has received of a stream that broke. The new stream's deltas follow on from it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SEED_FIELD_NUMBER: _builtins.int
+    FINGERPRINT_FIELD_NUMBER: _builtins.int
+    ANSWERS_FIELD_NUMBER: _builtins.int
+    seed: _builtins.int
+    """Both as in Started."""
+    fingerprint: _builtins.str
+    @_builtins.property
+    def answers(self) -> _containers.RepeatedCompositeFieldContainer[Global___ReceivedAnswer]:
+        """One for each of the n answers."""
+
+    def __init__(
+        self,
+        *,
+        seed: _builtins.int = ...,
+        fingerprint: _builtins.str = ...,
+        answers: _abc.Iterable[Global___ReceivedAnswer] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answers", b"answers", "fingerprint", b"fingerprint", "seed", b"seed"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Resumption: _TypeAlias = Resumption  # noqa: Y015
+
+@_typing.final
+class ReceivedAnswer(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    FINISH_REASON_FIELD_NUMBER: _builtins.int
+    finish_reason: _sampling_pb2.FinishReason.ValueType
+    @_builtins.property
+    def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        finish_reason: _sampling_pb2.FinishReason.ValueType = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish_reason", b"finish_reason", "token_ids", b"token_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReceivedAnswer: _TypeAlias = ReceivedAnswer  # noqa: Y015
 
 @_typing.final
 class Message(_message.Message):
@@ -309,10 +376,13 @@ class Started(_message.Message):
     MEDIA_FIELD_NUMBER: _builtins.int
     PROMPT_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
+    SEED_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     model: _builtins.str
     fingerprint: _builtins.str
     """Of the model that answers, as in DescribeModel."""
+    seed: _builtins.int
+    """The request's, or else the one that the gateway picked."""
     @_builtins.property
     def media(self) -> _containers.RepeatedCompositeFieldContainer[_media_pb2.MediaReport]:
         """One for each media item, in order."""
@@ -327,10 +397,11 @@ class Started(_message.Message):
         media: _abc.Iterable[_media_pb2.MediaReport] | None = ...,
         prompt_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         fingerprint: _builtins.str = ...,
+        seed: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "media", b"media", "model", b"model", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "media", b"media", "model", b"model", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "seed", b"seed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

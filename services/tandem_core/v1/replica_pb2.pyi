@@ -5,6 +5,7 @@ What every encoder and decoder says about itself."""
 
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -15,6 +16,30 @@ else:
     from typing_extensions import TypeAlias as _TypeAlias, Never as _Never
 
 DESCRIPTOR: _descriptor.FileDescriptor
+
+class _Condition:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _ConditionEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Condition.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    CONDITION_UNSPECIFIED: _Condition.ValueType  # 0
+    CONDITION_SERVING: _Condition.ValueType  # 1
+    CONDITION_DRAINING: _Condition.ValueType  # 2
+    """It finishes the work that it has, and then stops."""
+    CONDITION_STALLED: _Condition.ValueType  # 3
+    """It has work and makes no progress. Unless that changes, its watchdog will end it."""
+
+class Condition(_Condition, metaclass=_ConditionEnumTypeWrapper):
+    """Only a replica that is serving is given new work."""
+
+CONDITION_UNSPECIFIED: Condition.ValueType  # 0
+CONDITION_SERVING: Condition.ValueType  # 1
+CONDITION_DRAINING: Condition.ValueType  # 2
+"""It finishes the work that it has, and then stops."""
+CONDITION_STALLED: Condition.ValueType  # 3
+"""It has work and makes no progress. Unless that changes, its watchdog will end it."""
+Global___Condition: _TypeAlias = Condition  # noqa: Y015
 
 @_typing.final
 class Replica(_message.Message):

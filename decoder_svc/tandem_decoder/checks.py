@@ -1,9 +1,5 @@
 """What a request must pass before the engine sees it."""
 
-import asyncio
-from collections import deque
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 from tandem_core import contract
@@ -11,7 +7,7 @@ from tandem_core.errors import (
     ContextLengthExceeded,
     ContractViolation,
     InvalidRequest,
-    MediaTooLarge,
+    Unavailable,
 )
 from tandem_core.v1.decoder_pb2 import GenerateRequest
 from tandem_core.v1.layout_pb2 import EmbeddingShape
@@ -33,6 +29,10 @@ class RequestCheck:
     max_model_len: int
 
     def __call__(self, request: GenerateRequest) -> CheckedRequest:
+        if request.fingerprint not in ("", self.fingerprint):
+            raise Unavailable(
+                f"The decoder holds the model {self.fingerprint}, not {request.fingerprint}."
+            )
         sampling, vocabulary = request.sampling, self.arch.vocabulary
         contract.check_sampling(sampling, vocabulary)
         if len(request.resume_token_ids) >= sampling.max_tokens:
@@ -43,7 +43,7 @@ class RequestCheck:
             )
         shapes = self._check_spans(request)
         # Counted before the prompt is built, as a span may claim billions of rows.
-        length = sum(len(part.tokens.token_ids) + part.span.shape.rows for part in request.prompt)
+        length = contract.length_of(request.prompt)
         if length == 0:
             raise InvalidRequest("The prompt is empty.", param="prompt")
         if length + sampling.max_tokens > self.max_model_len:
@@ -79,41 +79,3 @@ class RequestCheck:
             first = shapes.setdefault(span.handle, span.shape)
             contract.check_shape(span.shape, first, by="another span with its handle")
         return shapes
-
-
-class EmbeddingBudget:
-    """Bounds the embeddings that requests hold. Reservations are all or nothing, and in order."""
-
-    def __init__(self, capacity: int) -> None:
-        self.reserved = 0
-        self._capacity = capacity
-        self._waiting: deque[tuple[int, asyncio.Event]] = deque()
-
-    @asynccontextmanager
-    async def reserve(self, size: int) -> AsyncIterator[None]:
-        if size > self._capacity:
-            raise MediaTooLarge(
-                f"The media needs {size:,} bytes of embeddings, over the limit of "
-                f"{self._capacity:,}. Send less of it, or raise --embedding-budget-gb."
-            )
-        granted = asyncio.Event()
-        if size:
-            self._waiting.append((size, granted))
-            self._grant()
-        else:
-            granted.set()  # Text never queues behind media.
-        try:
-            await granted.wait()
-            yield
-        finally:
-            if granted.is_set():
-                self.reserved -= size
-            else:
-                self._waiting.remove((size, granted))
-            self._grant()
-
-    def _grant(self) -> None:
-        while self._waiting and self.reserved + self._waiting[0][0] <= self._capacity:
-            size, granted = self._waiting.popleft()
-            self.reserved += size
-            granted.set()

@@ -1,0 +1,41 @@
+"""One request, as shared between the event loop and the engine's thread."""
+
+import asyncio
+import time
+
+from torch import Tensor
+
+from tandem_core.deadlines import Deadline
+from tandem_core.errors import TandemError
+from tandem_core.v1.decoder_pb2 import GenerateRequest, GenerateResponse
+from tandem_core.v1.sampling_pb2 import Timings
+from tandem_decoder.checks import CheckedRequest
+from tandem_decoder.grammar import Grammar
+from tandem_decoder.sequence import Sequence
+
+
+class Job:
+    def __init__(
+        self, request: GenerateRequest, checked: CheckedRequest, deadline: Deadline
+    ) -> None:
+        self.request = request
+        self.shapes = checked.shapes
+        self.deadline = deadline
+        self.sampling = request.sampling
+        self.stop_token_ids = frozenset(request.sampling.stop_token_ids)
+        self.grammar: Grammar | None = None
+        # Kept to the end, so that recomputing after preemption needs no second fetch.
+        self.rows: dict[bytes, Tensor] = {}
+        self.sequence = Sequence(
+            checked.prompt, request.namespace, self.rows, request.resume_token_ids
+        )
+        # For the caller.
+        self.output: asyncio.Queue[GenerateResponse | TandemError] = asyncio.Queue()
+        # Each time the engine lets go: the handles to fetch before it goes on, or none at the end.
+        self.needs: asyncio.Queue[list[bytes]] = asyncio.Queue()
+        self.trial_ended = asyncio.Event()
+
+        self.timings = Timings()
+        self.arrived_at = time.perf_counter()
+        self.first_step_at: float | None = None
+        self.cached_tokens = 0

@@ -1,0 +1,58 @@
+"""Taking turns at something scarce, small requests first and yet none for ever last."""
+
+import asyncio
+import heapq
+import itertools
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+
+
+class FairOrder:
+    """Ranks requests by when each would end if all shared the tower equally.
+
+    A photo goes ahead of long videos, and equal videos go one after another, so that the first can
+    be generating while the next is encoded.
+    """
+
+    def __init__(self) -> None:
+        self.requests = 0
+        self._units_each = 0.0  # What a request that had always been here would have been given.
+
+    @contextmanager
+    def ranked(self, units: int) -> Iterator[float]:
+        self.requests += 1
+        try:
+            yield self._units_each + units
+        finally:
+            self.requests -= 1
+
+    def note_unit(self) -> None:
+        self._units_each += 1 / max(self.requests, 1)
+
+
+class Turns:
+    """A semaphore that serves the lowest rank first."""
+
+    def __init__(self, count: int) -> None:
+        self._free = count
+        self._arrivals = itertools.count()
+        self._waiting: list[tuple[float, int, asyncio.Future[None]]] = []
+
+    @asynccontextmanager
+    async def take(self, rank: float) -> AsyncIterator[None]:
+        turn = asyncio.get_running_loop().create_future()
+        heapq.heappush(self._waiting, (rank, next(self._arrivals), turn))
+        try:
+            self._hand_out()
+            await turn
+            yield
+        finally:
+            if not turn.cancelled():
+                self._free += 1
+                self._hand_out()
+
+    def _hand_out(self) -> None:
+        while self._free and self._waiting:
+            if not (turn := heapq.heappop(self._waiting)[2]).cancelled():
+                self._free -= 1
+                turn.set_result(None)

@@ -1,0 +1,92 @@
+"""Ends a tier that has work and makes no progress, after saying where it is stuck."""
+
+import asyncio
+import faulthandler
+import logging
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FunctionType
+
+from tandem_core.vitals import Progress, Vitals
+
+STALLED_STATUS = 70
+_LOOKS_PER_TIMEOUT = 10
+_LONGEST_LOOK_S = 1.0
+_STDERR = 2
+
+log = logging.getLogger(__name__)
+
+
+def dump_stacks_at_signals() -> None:
+    """At SIGUSR1, and at a crash. The handlers are in C, so they need no GIL."""
+    faulthandler.enable(_STDERR)
+    faulthandler.register(signal.SIGUSR1, _STDERR)
+
+
+@contextmanager
+def watching(vitals: Vitals, timeout_s: float) -> Iterator[None]:
+    watchdog = _Watchdog(vitals, timeout_s, asyncio.get_running_loop())
+    thread = threading.Thread(target=watchdog.run, name="watchdog", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        watchdog.stopped.set()
+        thread.join()  # Its timers stay set, so that a tier cannot hang while it stops either.
+
+
+class _Watchdog:
+    def __init__(self, vitals: Vitals, timeout_s: float, loop: asyncio.AbstractEventLoop) -> None:
+        self.stopped = threading.Event()
+        self._vitals = vitals
+        self._timeout_s = timeout_s
+        self._look_s = min(timeout_s / _LOOKS_PER_TIMEOUT, _LONGEST_LOOK_S)
+        self._loop = loop
+        self._loop_progress = Progress("event loop", lambda: True)
+        self._queues = vitals.queues()
+
+    def run(self) -> None:
+        threads = [self._loop_progress, *self._vitals.threads]
+        ticks, stuck_s = [-1] * len(threads), [0.0] * len(threads)
+        while not self.stopped.is_set():
+            self._set_timers()
+            self._loop.call_soon_threadsafe(self._visit_loop)
+            _wait_in_a_frame_called(f"queues: {self._queues}", self.stopped, self._look_s)
+            for at, thread in enumerate(threads):
+                is_stuck = thread.ticks == ticks[at] and thread.has_work()
+                ticks[at], stuck_s[at] = thread.ticks, (stuck_s[at] + self._look_s) * is_stuck
+            # Unhealthy first, so that no new work is sent to a tier that is about to exit.
+            self._vitals.is_stalled = max(stuck_s) >= self._timeout_s / 2
+            if max(stuck_s) >= self._timeout_s:
+                self._give_up(threads[stuck_s.index(max(stuck_s))])
+
+    def _set_timers(self) -> None:
+        """For a stall that holds the GIL, and so stops this thread too."""
+        faulthandler.dump_traceback_later(self._timeout_s, exit=True, file=_STDERR)
+        # Printing can itself block, on a pipe that nobody reads. The system then ends the process.
+        signal.setitimer(signal.ITIMER_REAL, 2 * self._timeout_s)
+
+    def _visit_loop(self) -> None:
+        self._loop_progress.tick()
+        self._queues = self._vitals.queues()
+
+    def _give_up(self, thread: Progress) -> None:
+        log.critical(
+            "The %s has had work and made no progress for %g s (--watchdog-timeout). Exiting, "
+            "with queues: %s",
+            *(thread.name, self._timeout_s, self._queues),
+        )
+        faulthandler.dump_traceback(_STDERR)
+        os._exit(STALLED_STATUS)
+
+
+def _wait_in_a_frame_called(name: str, event: threading.Event, seconds: float) -> None:
+    """Without the GIL only frames can be printed, so the queues go into the name of one."""
+    FunctionType(_wait.__code__.replace(co_name=name), {})(event, seconds)
+
+
+def _wait(event: threading.Event, seconds: float) -> None:
+    event.wait(seconds)

@@ -1,0 +1,49 @@
+"""From a list of names to the addresses of replicas."""
+
+import asyncio
+import logging
+import socket
+
+from tandem_core import rpc
+from tandem_core.errors import StartupError
+
+_LOOKUP_TIMEOUT_S = 5.0
+
+log = logging.getLogger(__name__)
+
+
+class Discovery:
+    """Every address of every HOST:PORT in a list, as a headless Service has one for each pod."""
+
+    def __init__(self, targets: str, flag: str) -> None:
+        self.targets = targets
+        self._found: dict[tuple[str, int], set[str]] = {
+            _host_and_port(target.strip(), flag): set() for target in targets.split(",")
+        }
+        self._failing: set[str] = set()
+
+    async def addresses(self) -> set[str]:
+        await asyncio.gather(*(self._look_up(*target) for target in self._found))
+        return set().union(*self._found.values())
+
+    async def _look_up(self, host: str, port: int) -> None:
+        """A failure keeps what was found before: a name server's outage is not the replicas'."""
+        try:
+            async with asyncio.timeout(_LOOKUP_TIMEOUT_S):
+                found = await asyncio.to_thread(
+                    socket.getaddrinfo, host, port, type=socket.SOCK_STREAM
+                )
+        except (OSError, UnicodeError) as error:
+            if host not in self._failing:
+                log.warning("Cannot look up %s: %s", host, str(error) or "no answer")
+            self._failing.add(host)
+            return
+        self._failing.discard(host)
+        self._found[host, port] = {rpc.address(str(entry[4][0]), port) for entry in found}
+
+
+def _host_and_port(target: str, flag: str) -> tuple[str, int]:
+    host, _, port = target.removeprefix("dns:///").rpartition(":")
+    if not host or "/" in host or not port.isdecimal() or not 0 < int(port) < 65536:
+        raise StartupError(f"{flag} takes HOST:PORT, or several with commas, not {target!r}.")
+    return host.strip("[]"), int(port)

@@ -1,0 +1,87 @@
+"""What a tier shows the process that runs it: its open calls, its progress and its queues."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+
+from tandem_core.errors import Draining
+from tandem_core.v1 import replica_pb2 as pb
+
+# For a call that is turned out to tell its caller so.
+_PARTING_S = 1.0
+
+
+@dataclass(slots=True)
+class Progress:
+    """A thread that is stalled if it has work and does not tick."""
+
+    name: str
+    has_work: Callable[[], bool]
+    ticks: int = 0
+
+    def tick(self) -> None:
+        self.ticks += 1
+
+
+class Vitals:
+    def __init__(self, tier: str) -> None:
+        self.threads: list[Progress] = []
+        self.queues: Callable[[], str] = str
+        self.is_draining = False
+        self.is_stalled = False
+        self._tier = tier
+        self._calls: set[asyncio.Timeout] = set()
+        self._idle = asyncio.Event()
+        self._idle.set()
+
+    @property
+    def open_calls(self) -> int:
+        return len(self._calls)
+
+    @property
+    def condition(self) -> pb.Condition.ValueType:
+        if self.is_draining:
+            return pb.CONDITION_DRAINING
+        return pb.CONDITION_STALLED if self.is_stalled else pb.CONDITION_SERVING
+
+    def check_not_draining(self) -> None:
+        if self.is_draining:
+            raise self._stopping()
+
+    @asynccontextmanager
+    async def call(self, *, is_new_work: bool = True) -> AsyncIterator[None]:
+        """Wraps a call's work, which a drain waits for and in the end interrupts."""
+        if is_new_work:
+            self.check_not_draining()
+        eviction = asyncio.timeout(None)
+        try:
+            async with eviction:
+                self._calls.add(eviction)
+                self._idle.clear()
+                yield
+        except TimeoutError:
+            if eviction.expired():
+                raise self._stopping() from None
+            raise
+        finally:
+            self._calls.discard(eviction)
+            if not self._calls:
+                self._idle.set()
+
+    async def drain(self) -> None:
+        """Refuses new work from now on, and returns when there is no other."""
+        self.is_draining = True
+        await self._idle.wait()
+
+    async def evict(self) -> None:
+        """Ends each open call with Draining, which its caller can tell from a crash."""
+        self.is_draining = True
+        for eviction in self._calls:
+            if not eviction.expired():
+                eviction.reschedule(0)
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._idle.wait(), _PARTING_S)
+
+    def _stopping(self) -> Draining:
+        return Draining(f"The {self._tier} is stopping.", retry_after_s=1)

@@ -1,0 +1,174 @@
+"""With a second replica, a dead or frozen one costs time but no answer."""
+
+import asyncio
+import os
+import re
+import signal
+
+import pytest
+from PIL import Image
+
+import tandem
+from tandem_core import rpc
+from tests.media.drawing import encoded
+from tests.support import faults
+from tests.support.cluster import PATIENCE_S, eventually, streamed_tokens
+from tests.support.fleet import kill
+from tests.support.messages import clip, image, scene, user
+
+QUESTION = "What happens?", clip(seed=110)
+# Every kind of state that has to be rebuilt elsewhere: draws, penalties, held-back text.
+SAMPLED = {"max_tokens": 60, "ignore_eos": True, "temperature": 1, "seed": 7, "logprobs": True}
+SAMPLED |= {"frequency_penalty": 0.5, "stop": [f"{letter}never" for letter in "aeiou"]}
+
+
+@pytest.fixture(scope="module")
+def expected(_server):
+    with tandem.Client(_server.tiers[0].address) as client:
+        return client.ask(*QUESTION, **SAMPLED).choices
+
+
+@pytest.mark.parametrize("stage", ["plan", "fetch", "prefill", "decode"])
+@pytest.mark.parametrize("name", ["gateway", "encoder", "decoder"])
+def test_kill_9(pair, expected, salt, meanwhile, name, stage):
+    pair.faults.arm(stage)
+    with pair.client() as client:
+        asking = meanwhile(client.ask, *QUESTION, cache_salt=salt, **SAMPLED)
+        pair.faults.struck()
+        kill(pair.busy(name, client))
+        pair.faults.release()
+        assert asking.result(PATIENCE_S).choices == expected
+    eventually(pair.holds_nothing, 20)
+
+
+@pytest.mark.parametrize(
+    ("name", "stage"), [("gateway", "fetch"), ("encoder", "fetch"), ("decoder", "decode")]
+)
+def test_sigstop(pair, expected, salt, meanwhile, monkeypatch, name, stage):
+    monkeypatch.setattr(rpc, "FRONT_SILENCE_S", 2)
+    pair.faults.arm(stage)
+    with pair.client() as client:
+        asking = meanwhile(client.ask, *QUESTION, cache_salt=salt, **SAMPLED)
+        pair.faults.struck()
+        (frozen := pair.busy(name, client)).process.send_signal(signal.SIGSTOP)
+        try:
+            pair.faults.release()
+            assert asking.result(PATIENCE_S).choices == expected
+            others = [tier for tier in (*pair.encoders, *pair.decoders) if tier is not frozen]
+            eventually(lambda: all(tier.holds_nothing() for tier in others), 20)
+        finally:
+            kill(frozen)
+
+
+def test_an_answer_that_is_there_at_two_freezes_is_not_blamed(pair, expected, salt, meanwhile):
+    pair.faults.arm("fetch")
+    with pair.client() as client:
+        asking = meanwhile(client.ask, *QUESTION, cache_salt=salt, **SAMPLED)
+        (first := pair.by_pid(pair.faults.struck())).process.send_signal(signal.SIGSTOP)
+        pair.faults.release()
+        pair.faults.arm("fetch")
+        (second := pair.by_pid(pair.faults.struck())).process.send_signal(signal.SIGSTOP)
+        kill(first)
+        first.start()
+        pair.faults.release()
+        try:
+            assert asking.result(PATIENCE_S).choices == expected
+        finally:
+            kill(second)
+
+
+@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+def test_an_encoder_is_lost_halfway_through_a_large_upload(pair, client, meanwhile, fate):
+    large = encoded(Image.frombytes("RGB", (4000, 4000), os.urandom(48_000_000)), "BMP")
+    question = {"detail": "low", "max_tokens": 8, "ignore_eos": True}
+    pair.faults.arm("fill")
+    with pair.client() as failing_over:
+        asking = meanwhile(failing_over.ask, "", large, **question)
+        (lost := pair.by_pid(pair.faults.struck())).process.send_signal(fate)
+        try:
+            assert asking.result(PATIENCE_S).choices == client.ask("", large, **question).choices
+        finally:
+            kill(lost)
+
+
+def test_an_http_client_sees_one_stream_with_its_schema_kept(pair, server, salt):
+    schema = {"type": "array", "items": {"type": "integer"}, "minItems": 25, "maxItems": 25}
+    fields = {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
+    fields |= {"ignore_eos": False, "max_tokens": 150}
+    pair.faults.arm("decode")
+    with pair.servers[0].stream(user(image(scene(111))), cache_salt=salt, **fields) as chunks:
+        kill(pair.by_pid(pair.faults.struck()))
+        assert streamed_tokens(chunks) == server.ask(user(image(scene(111))), **fields).tokens
+
+
+def test_n_unseeded_answers_go_on_at_another_gateway_as_they_began(pair, client):
+    fields = SAMPLED | {"n": 3, "seed": None, "cache_salt": faults.IS_SLOW_IN_STEPS}
+
+    async def ask():
+        async with pair.client(tandem.AsyncClient) as failing_over:
+            stream, lost = failing_over.stream(*QUESTION, **fields), None
+            async for delta in stream:
+                if not lost and delta.choice:
+                    kill(lost := pair.busy("gateway", failing_over))
+            assert failing_over._target.current != lost.address
+            return stream.answer, stream._transcript._started.seed
+
+    answer, seed = asyncio.run(ask())
+    assert answer.choices == client.ask(*QUESTION, **fields | {"seed": seed}).choices
+    assert answer.usage.completion_tokens == 180
+
+
+def test_a_rolling_restart_of_everything_under_load(pair, expected, salt, meanwhile):
+    is_over, served = False, []
+
+    def keep_asking(number):
+        while not is_over:
+            fields = SAMPLED | {"cache_salt": f"{salt} {number} {len(served) % 3}"}
+            served.append(client.ask(*QUESTION, **fields).choices)
+
+    with pair.client() as client:
+        askers = [meanwhile(keep_asking, number) for number in range(3)]
+        try:
+            for tier in pair.all:
+                before = len(served)
+                eventually(lambda: len(served) > before or any(a.done() for a in askers))  # noqa: B023
+                tier.process.terminate()
+                assert tier.process.wait(PATIENCE_S) == 0
+                pair.heal()
+        finally:
+            is_over = True
+        for asker in askers:
+            asker.result(PATIENCE_S)
+    assert set(served) == {expected}
+
+
+@pytest.mark.parametrize(
+    "poison", [faults.KILLS_DECODERS, faults.KILLS_DECODERS_LATE, faults.KILLS_ENCODERS]
+)
+def test_a_request_that_crashes_replicas_fails_alone_and_only_once(pair, client, meanwhile, poison):
+    long = SAMPLED | {"max_tokens": 300, "num_frames": 12, "stop": None, "logprobs": None}
+    undisturbed = client.ask(*QUESTION, **long).choices
+    # Slowed, so that they are still in the tier when the poison strikes it.
+    slow = faults.IS_SLOW_IN_TOWER if poison == faults.KILLS_ENCODERS else faults.IS_SLOW_IN_STEPS
+    gateway = pair.gateways[0]
+    log_start = len(gateway.log.read_text())
+    with tandem.Client(gateway.address) as failing_over, pair.supervised() as restarted:
+        neighbours = [
+            meanwhile(
+                failing_over.ask, QUESTION[0], QUESTION[1] + bytes(8 * n), cache_salt=slow, **long
+            )
+            for n in range(5)
+        ]
+        tier = pair.encoders if poison == faults.KILLS_ENCODERS else pair.decoders
+        eventually(lambda: sum(each.state().open_requests for each in tier) == 5)
+        with pytest.raises(tandem.CrashedReplica, match="running alone"):
+            failing_over.ask(*QUESTION, cache_salt=poison, **SAMPLED)
+        answers = [each.result(PATIENCE_S) for each in neighbours]
+
+        with pytest.raises(tandem.CrashedReplica, match="a short while ago"):
+            failing_over.ask(*QUESTION, cache_salt=poison, **SAMPLED | {"seed": 8})
+        eventually(lambda: len(restarted) >= 2)
+    assert len(restarted) == 2
+    assert [answer.choices for answer in answers] == [undisturbed] * 5
+    moved = re.findall(r"Request (\w+) goes on", gateway.log.read_text()[log_start:])
+    assert {answer.request_id for answer in answers} & set(moved), "some must have been hit"

@@ -1,0 +1,105 @@
+"""With no other replica, a request waits for one, and then ends with the reason."""
+
+import signal
+
+import pytest
+
+import tandem
+from tests.support import faults
+from tests.support.cluster import PATIENCE_S, eventually, streamed_tokens
+from tests.support.fleet import kill
+from tests.support.messages import image, scene, user
+
+MESSAGE = user(image(scene(114)))
+
+
+@pytest.mark.parametrize(
+    ("name", "stage", "fate"),
+    [
+        ("encoder", "plan", signal.SIGKILL),
+        ("encoder", "fetch", signal.SIGSTOP),
+        ("decoder", "prefill", signal.SIGKILL),
+        ("decoder", "decode", signal.SIGSTOP),
+        ("gateway", "fetch", signal.SIGKILL),
+        ("gateway", "decode", signal.SIGKILL),
+    ],
+)
+def test_the_error_names_the_tier_and_nothing_stays_held(lone, salt, meanwhile, name, stage, fate):
+    lone.faults.arm(stage)
+    with lone.client() as client:
+        asking = meanwhile(client.ask, "Hi", scene(114), cache_salt=salt, ignore_eos=True)
+        lone.faults.struck()
+        (lost := lone.busy(name, client)).process.send_signal(fate)
+        try:
+            lone.faults.release()
+            with pytest.raises(tandem.Unavailable, match=f"The {name} at {lost.address}"):
+                asking.result(PATIENCE_S)
+        finally:
+            kill(lost)
+    eventually(lone.holds_nothing, 20)
+
+
+def test_without_a_decoder_a_stream_ends_in_an_error_and_new_requests_get_503(lone):
+    [server] = lone.servers
+    with server.stream(user("Hi"), max_tokens=None) as chunks, lone.client() as client:
+        kill(lone.decoders[0])
+        with pytest.raises(tandem.Unavailable, match="No decoder can serve"):
+            client.ask("Hi", timeout=1)  # Shorter than the gateway would wait.
+        assert list(chunks)[-1]["error"]["code"] == "unavailable"
+    refused = server.post(user("Hi"))
+    assert (refused.status_code, refused.headers["retry-after"]) == (503, "1")
+    assert [server.http.get(route).status_code for route in ("/health", "/ready")] == [200, 503]
+
+
+def test_text_is_answered_without_an_encoder(lone):
+    kill(lone.encoders[0])
+    assert len(lone.servers[0].ask(user("Hi")).tokens) == 24
+
+
+def test_an_answer_waits_for_the_only_decoders_to_come_back(pair, server, salt):
+    pair.faults.arm("decode")
+    with pair.servers[0].stream(MESSAGE, max_tokens=60, cache_salt=salt) as chunks:
+        pair.faults.struck()
+        for decoder in pair.decoders:
+            decoder.process.kill()
+        eventually(lambda: not pair.servers[0].http.get("/ready").is_success)
+        eventually(lambda: all(decoder.process.poll() for decoder in pair.decoders))
+        pair.heal()
+        assert streamed_tokens(chunks) == server.ask(MESSAGE, max_tokens=60).tokens
+
+
+def test_a_draining_gateway_refuses_new_work_and_finishes_the_old(pair, server, salt):
+    pair.faults.arm("decode")
+    with pair.servers[0].stream(MESSAGE, max_tokens=60, cache_salt=salt) as chunks:
+        pair.faults.struck()
+        pair.gateways[0].process.terminate()
+        eventually(lambda: pair.servers[0].http.get("/ready").status_code == 503)
+        assert "stopping" in pair.servers[0].refusal(MESSAGE, status=503)["message"]
+        pair.faults.release()
+        assert streamed_tokens(chunks) == server.ask(MESSAGE, max_tokens=60).tokens
+    assert pair.gateways[0].process.wait(PATIENCE_S) == 0
+
+
+def test_a_drain_that_runs_out_of_time_says_so_in_the_stream(lone):
+    [server], fields = lone.servers, {"max_tokens": None, "cache_salt": faults.IS_SLOW_IN_STEPS}
+    with server.stream(user("Hi"), **fields) as chunks:
+        lone.gateways[0].process.terminate()
+        assert list(chunks)[-1]["error"]["message"] == "The gateway is stopping."
+    assert lone.gateways[0].process.wait(PATIENCE_S) == 0
+
+
+def test_a_decoders_drain_that_runs_out_of_time_moves_the_answer(tiers, tiny, pair, server):
+    wiring = {"encoder": pair.encoders[0].address, "prepare": pair.faults}
+    hasty = tiers.start("decoder", tiny, drain_timeout=0.1, **wiring)
+    hasty.wait_until_listening()
+    front = tiers.gateway(pair.servers[0], decoder=hasty.address, **wiring)
+    fields = {"max_tokens": 300, "cache_salt": faults.IS_SLOW_IN_STEPS}
+    with front.stream(MESSAGE, **fields) as chunks:
+        hasty.process.terminate()
+        assert hasty.process.wait(PATIENCE_S) == 0
+        hasty.stop()
+        hasty.start()
+        assert streamed_tokens(chunks) == server.ask(MESSAGE, **fields).tokens
+    assert "goes on after: The decoder is stopping." in front.tiers[0].log.read_text()
+    for tier in (hasty, front.tiers[0]):
+        tier.stop()

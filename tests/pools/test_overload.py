@@ -1,0 +1,157 @@
+"""Full queues refuse at once, and no request holds up the rest."""
+
+import asyncio
+import signal
+import socket
+import time
+from contextlib import ExitStack
+
+import grpc
+import pytest
+
+import tandem
+from tandem_core.v1.decoder_pb2_grpc import DecoderStub
+from tandem_core.v1.gateway_pb2 import ChatRequest
+from tandem_core.v1.gateway_pb2_grpc import GatewayStub
+from tandem_encoder.turns import Turns
+from tests.support import faults
+from tests.support.cluster import PATIENCE_S, eventually, over_http, streamed_tokens
+from tests.support.inner_calls import completion, generate_request, raising
+from tests.support.messages import clip, image, scene, user, video
+
+LONG_VIDEO = clip(seed=120, frames=60)
+
+
+def refused(server, message, flag, **fields):
+    response = server.post(message, **fields)
+    assert response.status_code == 429 and int(response.headers["retry-after"]) >= 1
+    assert response.json()["error"]["code"] == "overloaded" and flag in response.text
+
+
+def test_a_queue_full_of_long_videos_refuses_another_but_takes_a_photo(lone, salt, meanwhile):
+    [server], [encoder] = lone.servers, lone.encoders
+    videos = [user(video(LONG_VIDEO, num_frames=30, start_s=n / 10)) for n in range(4)]
+    lone.faults.arm("fetch")
+    queued = [meanwhile(server.ask, m, cache_salt=f"{salt} {n}") for n, m in enumerate(videos[:3])]
+    eventually(lambda: encoder.state().queued_units == 90)
+    refused(server, videos[3], "--max-queued-tiles", cache_salt=salt)
+    assert server.http.post("/tokenize", json={"messages": videos[3:]}).is_success
+
+    queued.append(meanwhile(server.ask, user(image(scene(120), detail="low")), cache_salt=salt))
+    eventually(lambda: encoder.state().open_leases == 4)
+    lone.faults.release()
+    assert all(len(each.result(PATIENCE_S).tokens) == 24 for each in queued)
+
+
+@pytest.mark.parametrize(
+    ("words", "count", "flag"), [(1, 6, "--max-queued-requests"), (1400, 3, "--max-queued-tokens")]
+)
+def test_a_full_decoder_refuses_with_a_time_and_serves_what_it_took(
+    lone, meanwhile, words, count, flag
+):
+    [server], message = lone.servers, user("x" * words)
+    lone.faults.arm("prefill")
+    queued = [meanwhile(server.ask, message) for _ in range(count)]
+    eventually(lambda: server.decoder_state().open_requests == count)
+    refused(server, message, flag)
+    with lone.client() as client, pytest.raises(tandem.Overloaded) as caught:
+        client.ask("x" * words)
+    assert caught.value.retry_after_s > 0
+    lone.faults.release()
+    assert all(len(each.result(PATIENCE_S).tokens) == 24 for each in queued)
+
+
+def test_bodies_are_counted_before_they_are_read_and_a_stalled_one_is_dropped(lone):
+    [server] = lone.servers
+    head = b"POST /tokenize HTTP/1.1\r\nHost: tandem\r\nContent-Length: 2000000\r\n\r\n"
+    with ExitStack() as stack:
+        for _ in range(3):
+            stalled = socket.create_connection(("127.0.0.1", server.http.base_url.port))
+            stack.enter_context(stalled).sendall(head)
+        eventually(lambda: server.post(user("Hi"), user="x" * 10**6).status_code == 429)
+        refused(server, user("Hi"), "--max-inflight-mb", user="x" * 10**6)
+        assert len(server.ask(user("Hi")).tokens) == 24
+        assert stalled.recv(12) == b"HTTP/1.1 408"
+        eventually(lambda: server.post(user("Hi"), user="x" * 10**6).is_success)
+
+
+def test_a_photo_goes_ahead_of_long_videos_that_came_first(lone):
+    [server], [encoder] = lone.servers, lone.encoders
+    slowly, before = {"cache_salt": faults.IS_SLOW_IN_TOWER}, encoder.state().encoded_units
+    with ExitStack() as stack:
+        for number in range(3):
+            message = user(video(LONG_VIDEO + bytes(8 * number), num_frames=-1))
+            stack.enter_context(over_http(server, message, **slowly))
+        eventually(lambda: encoder.state().open_leases == 3)
+        eventually(lambda: encoder.state().encoded_units > before)
+        server.ask(user(image(scene(121), max_dynamic_patch=2)), max_tokens=1, **slowly)
+        assert encoder.state().open_leases == 3, "no video may have ended first"
+
+
+def test_turns_go_by_rank_and_survive_cancelling():
+    async def scenario():
+        turns, order = Turns(1), []
+
+        async def take(rank):
+            async with turns.take(rank):
+                order.append(rank)
+
+        async with turns.take(0):
+            tasks = {rank: asyncio.create_task(take(rank)) for rank in (9, 2, 5, 1, 3)}
+            await asyncio.sleep(0)
+            tasks[2].cancel()
+        tasks[1].cancel()  # Just after it was handed the turn.
+        await asyncio.wait_for(asyncio.gather(*tasks.values(), return_exceptions=True), 20)
+        assert order == [3, 5, 9]
+
+    asyncio.run(scenario())
+
+
+def test_callers_that_stop_reading_hold_no_blocks_or_rows_and_clients_are_dropped(lone, server):
+    [stalling], message = lone.servers, user(image(scene(122)))
+    wordy = {"max_tokens": 3000, "top_logprobs": 20}
+    fields = wordy | {"logprobs": True, "ignore_eos": True}
+    # Without this, gRPC would widen its window and take in the whole answer unread.
+    narrow = [("grpc.http2.bdp_probe", 0)]
+    with (
+        grpc.insecure_channel(lone.gateways[0].address, narrow) as to_gateway,
+        grpc.insecure_channel(lone.decoders[0].address, narrow) as to_decoder,
+        generate_request(stalling, message, **wordy) as request,
+        over_http(stalling, message, stream=True, **fields) as connection,
+    ):
+        before = stalling.decoder_state().generated_tokens
+        direct = DecoderStub(to_decoder).Generate(request)
+        call = GatewayStub(to_gateway).Chat(
+            iter([ChatRequest(completion=completion(message, **fields))])
+        )
+        eventually(lambda: stalling.decoder_state().generated_tokens > before + 1000)
+        assert stalling.ask(message).tokens == server.ask(message).tokens
+
+        eventually(lambda: stalling.decoder_state().open_requests == 1)
+        eventually(lambda: not stalling.decoder_state().used_blocks)
+        eventually(lambda: not stalling.decoder_state().reserved_embedding_bytes)
+        assert stalling.decoder_state().open_requests == 1, "the direct call must be stuck"
+        assert sum(len(response.tokens) for response in direct) == 3000
+
+        eventually(lambda: "queues: 0 requests open" in latest_dump(lone.gateways[0]))
+        with raising((tandem.DeadlineExceeded, tandem.Unavailable)):
+            list(call)
+        with pytest.raises(ConnectionResetError):
+            while b"[DONE]" not in (data := connection.recv(1 << 20)):
+                assert data
+
+
+def latest_dump(tier):
+    before = len(tier.log.read_text())
+    tier.process.send_signal(signal.SIGUSR1)
+    time.sleep(0.2)
+    return tier.log.read_text()[before:]
+
+
+def test_running_out_of_memory_fails_that_request_and_not_its_batch(lone, server):
+    [strained], fields = lone.servers, {"max_tokens": 200, "cache_salt": faults.IS_SLOW_IN_STEPS}
+    with strained.stream(user("Hi"), **fields) as neighbour:
+        error = strained.refusal(user("Hi"), cache_salt=faults.NEEDS_TOO_MUCH_MEMORY, status=500)
+        assert streamed_tokens(neighbour) == server.ask(user("Hi"), **fields).tokens
+    assert "ran out of memory" in error["message"]
+    assert "A step of 2 requests failed" in lone.decoders[0].log.read_text()

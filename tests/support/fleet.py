@@ -1,0 +1,106 @@
+"""Pools of real tiers on loopback, with short timeouts and faults on cue."""
+
+import time
+from contextlib import contextmanager
+from threading import Event, Thread
+
+import httpx
+
+import tandem
+from tandem.launcher import free_ports
+from tests.support.cluster import Server, eventually
+from tests.support.faults import Faults
+
+TIMEOUTS = {"replica_timeout": 2, "watchdog_timeout": 3}
+
+
+class Fleet:
+    def __init__(self, tiers, model, folder, size, **own_flags):
+        """`own_flags` has a dictionary of flags for any of the three tiers."""
+        self.faults = Faults(folder)
+
+        def start(name, **wiring):
+            flags = TIMEOUTS | wiring | own_flags.get(name, {})
+            return tiers.start(name, model, prepare=self.faults, **flags)
+
+        self.encoders = [start("encoder", media_workers=1) for _ in range(size)]
+        wiring = {"encoder": addresses_of(self.encoders)}
+        self.decoders = [start("decoder", **wiring) for _ in range(size)]
+        wiring["decoder"] = addresses_of(self.decoders)
+        self.gateways = [start("gateway", port=port, **wiring) for port in free_ports(size)]
+        self.servers = [Server(model, g, self.encoders[0], self.decoders[0]) for g in self.gateways]
+        self.all = [*self.gateways, *self.encoders, *self.decoders]
+        self.heal()
+
+    def client(self, kind=tandem.Client):
+        return kind(addresses_of(self.gateways))
+
+    def heal(self):
+        """Starts the dead again, and waits until every gateway uses every replica."""
+        self.faults.release()
+        for tier in self.all:
+            if tier.process.poll() is not None:
+                tier.stop()
+                tier.start()
+        for tier in self.all:
+            tier.wait_until_listening()
+        eventually(self._is_whole)
+
+    @contextmanager
+    def supervised(self):
+        """Yields the list of those that have had to be started again."""
+        restarted, stopped = [], Event()
+
+        def supervise():
+            while not stopped.is_set():
+                for tier in self.all:
+                    if tier.process.poll() is not None:
+                        restarted.append(tier)
+                        tier.stop()
+                        tier.start()
+                time.sleep(0.05)
+
+        (thread := Thread(target=supervise)).start()
+        try:
+            yield restarted
+        finally:
+            stopped.set()
+            thread.join()
+
+    def busy(self, name, client):
+        """The replica of that tier that has the one open request, if any has it."""
+        if name == "gateway":
+            return next(g for g in self.gateways if g.address == client._target.current)
+        return max(getattr(self, f"{name}s"), key=lambda tier: tier.state().open_requests)
+
+    def by_pid(self, pid):
+        return next(tier for tier in self.all if tier.process.pid == pid)
+
+    def holds_nothing(self):
+        alive = (t for t in (*self.encoders, *self.decoders) if t.process.poll() is None)
+        return all(tier.holds_nothing() for tier in alive)
+
+    def total(self, counter):
+        pool = self.encoders if counter == "encoded_units" else self.decoders
+        return [getattr(tier.state(), counter) for tier in pool]
+
+    def stop(self):
+        for tier in self.all:
+            tier.process.stdin.close()
+
+    def _is_whole(self):
+        try:
+            answers = [server.http.get("/ready").json() for server in self.servers]
+        except httpx.TransportError:
+            return False
+        whole = len(self.encoders), len(self.decoders)
+        return all((ready.get("encoders"), ready.get("decoders")) == whole for ready in answers)
+
+
+def addresses_of(tiers):
+    return ",".join(tier.address for tier in tiers)
+
+
+def kill(tier):
+    tier.process.kill()
+    tier.process.wait()
