@@ -1,0 +1,245 @@
+"""Mixed requests on small caches, while replicas are killed and frozen (Linux only).
+
+    python -m benchmarks.soak [--requests N] [--clients N] [--fault-every SECONDS]
+
+Two encoders and two decoders serve a tiny random model. Every answer is held against the one that
+the same request got alone beforehand. The first encoder and decoder are never harmed, so that a
+leak has the whole run to show in them. Exits with 1 if a promise is broken.
+"""
+
+import argparse
+import asyncio
+import itertools
+import json
+import random
+import signal
+import statistics
+import sys
+import tempfile
+import time
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import httpx
+import psutil
+
+import tandem
+from benchmarks.served import Served, serving
+from tests.media.drawing import encoded
+from tests.support.messages import clip, data_url, scene
+
+SMALL = (
+    *("--max-model-len=512", "--kv-cache-gb=0.001", "--max-num-batched-tokens=64"),
+    *("--embedding-cache-gb=0.0005", "--embedding-budget-gb=0.0005", "--spool-gb=0.004"),
+)
+HANG_S = 180
+SALTS = 40
+LEVEL_MB, LEVEL_FDS = 1.1, 16  # A ratio, and a difference.
+
+
+@dataclass(frozen=True)
+class Case:
+    kind: str
+    prompt: str
+    media: bytes | None
+    options: dict[str, Any]
+
+
+def cases(count: int) -> list[Case]:
+    def media(kind: str, seed: int) -> bytes | None:
+        if kind == "video":
+            return clip(seed)
+        picture = encoded(scene(seed), "JPEG")
+        return {"image": picture, "bad file": picture[:900], "text": None}[kind]
+
+    kinds = itertools.cycle(["video"] * 4 + ["image"] * 3 + ["text"] * 2 + ["bad file"])
+    made = []
+    for seed, kind in zip(range(count), kinds, strict=False):
+        options = {"max_tokens": 8 + seed * 7 % 48, "ignore_eos": True}
+        options |= {"temperature": 1, "seed": seed, "frequency_penalty": 1} if seed % 2 else {}
+        made.append(Case(kind, f"Describe picture {seed}.", media(kind, seed), options))
+    return made
+
+
+class Soak:
+    def __init__(self, served: Served, arguments: argparse.Namespace) -> None:
+        self.served = served
+        self.arguments = arguments
+        self.outcomes: Counter[str] = Counter()
+        self.faults: Counter[str] = Counter()
+        self.seconds: list[float] = []
+        self.samples: list[dict[str, tuple[float, int]]] = []
+        self.spared = {tier: served.replicas(tier)[0] for tier in ("gateway", "encoder", "decoder")}
+        self._grpc = tandem.AsyncClient(served.address)
+        self._numbers = iter(range(arguments.requests))
+
+    async def run(self) -> None:
+        chosen = cases(self.arguments.cases)
+        expected = [await self._over_grpc(case, "alone") for case in chosen]
+        for case, answer in zip(chosen, expected, strict=True):
+            assert (answer == "invalid_media") == (case.kind == "bad file"), answer
+        side_tasks = [asyncio.create_task(self._harm()), asyncio.create_task(self._sample())]
+        await asyncio.gather(
+            *(self._client(chosen, expected) for _ in range(self.arguments.clients))
+        )
+        for task in side_tasks:
+            task.cancel()
+            with suppress(asyncio.CancelledError):
+                await task
+        await self._grpc.close()
+
+    async def _client(self, chosen: list[Case], expected: list[object]) -> None:
+        async with httpx.AsyncClient(
+            base_url=self.served.url, timeout=None, trust_env=False, verify=False
+        ) as http:
+            for number in self._numbers:
+                rng, started_at = random.Random(number), time.monotonic()
+                which, salt = rng.randrange(len(chosen)), str(rng.randrange(SALTS))
+                patience_s = rng.random() ** 2 * 2 if (is_fickle := rng.random() < 0.15) else HANG_S
+                asking = self._ask(chosen[which], salt, http if number % 2 else None)
+                try:
+                    answer = await asyncio.wait_for(asking, patience_s)
+                except TimeoutError:
+                    self.outcomes["cancelled" if is_fickle else "HUNG"] += 1
+                    continue
+                self.seconds.append(time.monotonic() - started_at)
+                if answer == expected[which]:
+                    self.outcomes[f"right: {chosen[which].kind}"] += 1
+                else:
+                    self.outcomes[f"LOST: {answer}" if isinstance(answer, str) else "WRONG"] += 1
+
+    async def _ask(self, case: Case, salt: str, http: httpx.AsyncClient | None) -> object:
+        """Its tokens, or its error's code. A refusal for overload is tried again, and only that."""
+        while True:
+            asking = self._over_http(case, salt, http) if http else self._over_grpc(case, salt)
+            if (answer := await asking) != "overloaded":
+                return answer
+            self.faults["refusals for overload"] += 1
+            await asyncio.sleep(1)
+
+    async def _over_grpc(self, case: Case, salt: str) -> object:
+        media = [case.media] if case.media else []
+        try:
+            answer = await self._grpc.ask(
+                case.prompt, *media, num_frames=8, cache_salt=salt, **case.options
+            )
+        except tandem.TandemError as error:
+            return _code_of(error.code, str(error))
+        return list(answer.choices[0].token_ids)
+
+    async def _over_http(self, case: Case, salt: str, http: httpx.AsyncClient) -> object:
+        file = {"file_data": data_url(case.media or b""), "num_frames": 8}
+        parts = [{"type": "file", "file": file}] * bool(case.media)
+        parts.append({"type": "text", "text": case.prompt})
+        body = {"messages": [{"role": "user", "content": parts}], "cache_salt": salt}
+        body |= case.options | {"stream": True, "return_token_ids": True}
+        tokens = []
+        async with http.stream("POST", "/v1/chat/completions", json=body) as response:
+            async for line in response.aiter_lines():
+                if (text := line.removeprefix("data: ")).startswith("{"):
+                    if error := (chunk := json.loads(text)).get("error"):
+                        return _code_of(error["code"], error["message"])
+                    tokens += chunk["choices"][0]["token_ids"]
+        return tokens
+
+    async def _harm(self) -> None:
+        """In turn: a kill, a freeze that ends in a kill, and a freeze that thaws."""
+        fates = itertools.cycle(
+            itertools.product(("kill", "freeze", "thaw"), ("decoder", "encoder"))
+        )
+        every_s, next_at = self.arguments.fault_every, time.monotonic()
+        for fate, tier in fates:
+            next_at += every_s
+            await asyncio.sleep(next_at - time.monotonic())
+            while await asyncio.to_thread(self.served.counts) != (2, 2):
+                await asyncio.sleep(0.2)
+            victim = self.served.replicas(tier)[-1]
+            self.faults[f"{tier}s {'killed' if fate == 'kill' else 'frozen'}"] += 1
+            try:
+                if fate != "kill":
+                    victim.suspend()
+                    await asyncio.sleep(self.arguments.replica_timeout + 2)
+            finally:
+                victim.send_signal(signal.SIGCONT if fate == "thaw" else signal.SIGKILL)
+
+    async def _sample(self) -> None:
+        while True:
+            self.samples.append({tier: _usage(process) for tier, process in self.spared.items()})
+            await asyncio.sleep(1)
+
+
+def _code_of(code: str, message: str) -> str:
+    return code if code in ("invalid_media", "overloaded") else f"{code}: {message}"
+
+
+def _usage(process: psutil.Process) -> tuple[float, int]:
+    return process.memory_info().rss / 1e6, process.num_fds()
+
+
+def report_levels(samples: list[dict[str, tuple[float, int]]]) -> bool:
+    """The medians of the second quarter of the run, against those of the last."""
+    quarter, is_level = len(samples) // 4, True
+    for tier in samples[0]:
+        (mb, fds), (late_mb, late_fds) = (
+            [statistics.median(sample[tier][at] for sample in part) for at in (0, 1)]
+            for part in (samples[quarter : 2 * quarter], samples[-quarter:])
+        )
+        print(f"{tier}: {mb:.0f} then {late_mb:.0f} MB, {fds:.0f} then {late_fds:.0f} descriptors")
+        is_level &= late_mb <= LEVEL_MB * mb and late_fds <= fds + LEVEL_FDS
+    return is_level
+
+
+def settled(served: Served) -> int:
+    """What is still held once every replica is back and has had time to let go."""
+    give_up_at = time.monotonic() + 60
+    while (served.counts() != (2, 2) or served.held()) and time.monotonic() < give_up_at:
+        time.sleep(0.2)
+    return served.held()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--requests", type=int, default=20_000)
+    parser.add_argument("--clients", type=int, default=64)
+    parser.add_argument("--cases", type=int, default=200, help="how many distinct requests")
+    parser.add_argument("--fault-every", type=float, default=30)
+    parser.add_argument("--replica-timeout", type=float, default=6)
+    parser.add_argument("--model", type=Path, help="a tiny model that is already written")
+    parser.add_argument(
+        "--ignore-levels", action="store_true", help="for a run too short to warm up"
+    )
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w+") as log:
+        if not arguments.model:
+            from tests.support import tiny_model
+
+            arguments.model = tiny_model.write(Path(folder))
+        flags = ["--encoders=2", "--decoders=2", "--threads=1", "--media-workers=1", *SMALL]
+        flags.append(f"--replica-timeout={arguments.replica_timeout}")
+        with serving(arguments.model, *flags, log=log) as served:
+            while served.counts() != (2, 2):
+                time.sleep(0.2)
+            soak, started_at = Soak(served, arguments), time.monotonic()
+            asyncio.run(soak.run())
+            seconds, held = time.monotonic() - started_at, settled(served)
+        logged = Path(log.name).read_text()
+
+    print(f"{soak.outcomes.total()} requests from {arguments.clients} clients in {seconds:.0f} s")
+    for name, count in sorted((soak.outcomes + soak.faults).items()):
+        print(f"{count:8} {name}")
+    print(f"{logged.count('goes on after'):8} times a request went on after a setback")
+    print(f"{held:8} requests, leases, blocks or bytes still held")
+    print(f"Median {statistics.median(soak.seconds):.2f} s, longest {max(soak.seconds):.1f} s")
+    is_level = arguments.ignore_levels or report_levels(soak.samples)
+    if "Traceback" in logged:
+        print(logged[logged.index("Traceback") :][:5000])
+    is_right = all(name.startswith(("right", "cancelled")) for name in soak.outcomes)
+    was_tested = "goes on after" in logged
+    sys.exit(not (is_right and was_tested and is_level and not held and "Traceback" not in logged))
+
+
+if __name__ == "__main__":
+    main()
