@@ -9,9 +9,13 @@ import subprocess
 import termios
 import time
 from contextlib import suppress
+from importlib import import_module
+from unittest.mock import Mock
 
 import pytest
+from click.testing import CliRunner
 
+from tandem.batch import BatchError, BatchStopped
 from tests.batch.doorman import hang
 from tests.batch.jobs import command, ids, lines, pictures, run, write_rows
 from tests.support.cluster import PATIENCE_S, eventually
@@ -76,7 +80,7 @@ def test_a_full_disk_stops_the_job_with_whole_lines(caption, address, folder, ou
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000)),
         env=os.environ | {"PYTHONDONTWRITEBYTECODE": "1"},
     )
-    assert ran.returncode == 2
+    assert ran.returncode == 3
     assert f"Error: Cannot write {output}: File too large" in ran.stderr
     saved = len(lines(output))
     assert 0 < saved == caption().resumed < 12
@@ -122,6 +126,35 @@ def test_a_pod_takes_its_own_shard_and_file_and_a_terminal_gets_a_bar(address, f
     assert process.returncode == 0
     assert b"%|" in shown
     assert 0 < len(lines(folder / "out.1-of-2.jsonl")) < 8
+
+
+@pytest.fixture
+def invoke(monkeypatch, tmp_path):
+    """Runs the command in this process, with a stand-in for the job."""
+    cli = import_module("tandem.cli.batch")
+    for changes_the_process in ("process", "signal"):
+        monkeypatch.setattr(cli, changes_the_process, Mock())
+
+    def invoke(run_job, *flags):
+        monkeypatch.setattr(cli, "run_job", run_job)
+        arguments = [str(tmp_path), "--output=k.jsonl", *flags]
+        return CliRunner().invoke(cli.batch, arguments, env={"JOB_COMPLETION_INDEX": "1"})
+
+    return invoke
+
+
+@pytest.mark.parametrize(
+    ("error", "status"), [(BatchError("No."), 2), (BatchStopped("Later."), 3), (KeyError(), 3)]
+)
+def test_the_status_tells_a_refusal_from_a_stop(invoke, error, status):
+    assert invoke(Mock(side_effect=error)).exit_code == status
+
+
+@pytest.mark.parametrize(("shard", "name"), [("0/2", "k.jsonl"), ("2", "k.1-of-2.jsonl")])
+def test_in_a_pod_only_a_shard_without_its_index_renames_the_output(invoke, shard, name):
+    invoke(run_job := Mock(), f"--shard={shard}", "--prompt-column=")
+    job = run_job.call_args.args[0]
+    assert (job.results_file.name, job.prompt_name) == (name, "")
 
 
 def test_a_dry_run_lists_missing_files_and_counts_the_jobs_tokens(caption, address, folder, output):

@@ -77,6 +77,9 @@ def test_a_list_of_files_needs_no_header_and_no_quotes(tmp_path, header):
         ("path,id,id\na.mp4,1,2\n", "two columns are called 'id'"),
         ("1,a.mp4\n2,b.mp4\n", "no header"),
         ("before,after\na.png,b.png\n", "'before', 'after'. Choose with --column"),
+        ("1,cam1.dav\n2,b.mp4\n", "no header"),
+        ('{"video_path": "a.dav", "thumbnail": "p.png"}', "'video_path', 'thumbnail'. Choose"),
+        ('{"video_path": "a.dav", "image": "p.png"}', "'video_path', 'image'. Choose"),
         ("path\n", "no rows"),
         ("", "no rows"),
     ],
@@ -84,6 +87,76 @@ def test_a_list_of_files_needs_no_header_and_no_quotes(tmp_path, header):
 def test_a_broken_manifest_is_refused_by_line_and_cause(tmp_path, content, complaint):
     with pytest.raises(BatchError, match=complaint):
         read(tmp_path, content)
+
+
+@pytest.mark.parametrize(
+    ("text", "paths"),
+    [
+        ("id,source,prompt,start_s\n7,N/A,One?,1\n8,b.mp4,Two?,3\n", ["N/A", "b.mp4"]),
+        (",source,kind\n0,N/A,video\n1,b.mp4,video\n", ["N/A", "b.mp4"]),
+        ("名,视频\n甲,cam1.dav\n乙,b.mp4\n", ["cam1.dav", "b.mp4"]),
+        ("编号,视频\n1,cam1.dav\n2,b.mp4\n", ["cam1.dav", "b.mp4"]),
+        ("a.dav\nb.dav\nc.mp4\n", ["a.dav", "b.dav", "c.mp4"]),
+        ("a.dav\nb.dav\n", ["a.dav", "b.dav"]),
+        ("a, b.mp4\nc.mp4\n", ["a, b.mp4", "c.mp4"]),
+        ("a, b.dav\nc.mp4\n", ["a, b.dav", "c.mp4"]),
+        ("is, here.mp4\nc, d.mp4\n", ["is, here.mp4", "c, d.mp4"]),
+    ],
+)
+def test_no_row_is_taken_for_a_header_or_a_title(tmp_path, caplog, text, paths):
+    (tmp_path / "is, here.mp4").touch()
+    assert [row.path for row in read(tmp_path, text)] == paths
+    assert "passed over" not in caplog.text
+
+
+def test_titles_are_passed_over_by_number(tmp_path, caplog):
+    [row] = read(tmp_path, "Video, May, by Ann\n\nDraft\nDatei;prompt\na.mp4;Wer, wo?\n")
+    assert (row.path, row.prompt) == ("a.mp4", "Wer, wo?")
+    assert "the header is line 4. Lines passed over as titles: 1, 3" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("second_line", "is_row"), [("b.mp4,Two", True), ("b.dav,Two", True), ("Well, two", False)]
+)
+def test_rows_between_stray_quotes_are_warned_of(tmp_path, caplog, second_line, is_row):
+    read(tmp_path, f'path,prompt\na.mp4,"One\n{second_line}"\n')
+    assert ("line 2: a quoted cell runs on" in caplog.text) == is_row
+
+
+def test_columns_that_nearly_have_a_meaning_are_warned_of(tmp_path, caplog):
+    caplog.set_level("INFO", "tandem")
+    read(tmp_path, "file,Start Time,end,end_s,question,started_by\na.mp4,1,2,2,Why?,Ann\n")
+    used, start, question = caplog.messages
+    assert used.endswith("column file")
+    assert ("'Start Time'" in start, "start_s" in start) == (True, True)
+    assert ("'question'" in question, "--prompt-column" in question) == (True, True)
+
+
+@pytest.mark.parametrize(("name", "prompt"), [("prompt", "A"), ("Question", "B"), ("", None)])
+def test_the_prompts_column_can_be_another_or_none(tmp_path, name, prompt):
+    (path := tmp_path / "in.csv").write_text("path,prompt,question\na.mp4,A,B\n")
+    assert [row.prompt for row in read_rows(path, None, name)[1]] == [prompt]
+
+
+def test_a_folder_without_media_is_refused(tmp_path):
+    (tmp_path / "notes.txt").touch()
+    with pytest.raises(BatchError, match="no images or videos"):
+        list(read_rows(tmp_path, None)[1])
+
+
+def test_what_cannot_be_read_in_a_folder_is_left_out(tmp_path, caplog, monkeypatch):
+    def scandir(folder, real=os.scandir):  # Permissions would not stop root.
+        if folder == tmp_path / "lost+found":
+            raise PermissionError(13, "Permission denied")
+        return real(folder)
+
+    (tmp_path / "lost+found").mkdir()
+    (tmp_path / "loop").symlink_to("loop")
+    (tmp_path / "z.png").touch()
+    monkeypatch.setattr(os, "scandir", scandir)
+    assert [row.path for row in read_rows(tmp_path, None)[1]] == ["z.png"]
+    assert "lost+found: Permission denied" in caplog.text
+    assert "loop: Too many levels" in caplog.text
 
 
 def test_column_chooses_among_several_and_must_exist(tmp_path):
@@ -99,6 +172,7 @@ def test_column_chooses_among_several_and_must_exist(tmp_path):
         ("a.mp4;1,234", "Line 2: start_s is '1,234', which could be 1234 or 1.234"),
         ("a.mp4;soon", "Line 2: start_s is 'soon'"),
         ("a.mp4;-1", "Line 2: start_s is '-1'"),
+        pytest.param(f"a.mp4;{'9' * 400}:00", "Line 2: start_s is too large", id="huge"),
         (";1", "Line 2: path is empty"),
     ],
 )

@@ -33,17 +33,37 @@ def test_a_row_that_asks_something_else_is_a_new_row(caption, output, caplog):
     assert "no longer in the input, and stay: 1" in caplog.text
 
 
-def test_a_folder_may_gain_files_and_move_but_not_be_swapped(caption, folder, output):
+def test_a_folder_may_gain_files_but_not_be_swapped(caption, folder, output):
     (shots := folder / "monday").mkdir()
     shutil.copy(folder / "5.png", shots)
     caption(source=shots)
     shutil.copy(folder / "1.png", shots)
-    shots = shots.rename(folder / "archive")
     caption(source=shots)
     assert [line["path"] for line in lines(output)] == ["5.png", "1.png"]
 
-    with pytest.raises(BatchError, match=r"--media-root was .*archive and is now .*tuesday"):
-        caption(source=shutil.copytree(shots, folder / "tuesday"))
+    other = shutil.copytree(shots, folder / "tuesday")
+    with pytest.raises(BatchError, match=r"--media-root was .*monday and is now .*tuesday"):
+        caption(source=other)
+    shots.rename(folder / "archive")
+    with pytest.raises(BatchError, match=r"edit media_root in .*out\.job\.json"):
+        caption(source=other)
+    settings = folder / "out.job.json"
+    settings.write_text(settings.read_text().replace("/monday", "/tuesday"))
+    assert caption(source=other).resumed == 2
+
+
+def test_a_job_may_move_as_a_whole(caption, folder):
+    caption(pictures(1))
+    moved = folder.rename(folder.with_name("moved"))
+    assert caption(source=moved / "in.jsonl", to=moved / "out.jsonl").resumed == 1
+
+
+@pytest.mark.parametrize(("window", "advice"), [(None, "--skip-done"), (9, "begin again")])
+def test_results_without_their_settings_get_advice_that_works(caption, folder, window, advice):
+    caption([{"path": "clip.mp4"}], window=window)
+    (folder / "out.job.json").unlink()
+    with pytest.raises(BatchError, match=advice):
+        caption(window=window)
 
 
 def test_only_missing_windows_are_done_again(caption, doorman, output):
@@ -93,6 +113,7 @@ def test_failures_stay_until_they_are_retried(caption, folder, output, errors):
         ({"prompt": "Why?"}, '--prompt was "Describe it." and is now "Why?"'),
         ({"temperature": 0.5}, "--temperature was 0 and is now 0.5"),
         ({"num_frames": None}, "--num-frames was 2 and is now not set"),
+        ({"prompt_column": ""}, '--prompt-column was not set and is now ""'),
         ({"window": 5}, "--window was not set and is now 5"),
         ({"shard": (1, 2)}, '--shard was not set and is now "1/2"'),
     ],
@@ -168,6 +189,16 @@ def test_skip_done_takes_over_another_tools_job(caption, folder, output):
         caption()
 
 
+@pytest.mark.parametrize("name", ["caption", "Caption", "response"])
+def test_skip_done_knows_blanks_and_says_when_it_sees_no_captions(caption, folder, caplog, name):
+    blanks = [None, float("nan"), " "]
+    rows = [row | {name: blank} for row, blank in zip(pictures(3), blanks, strict=True)]
+    rows.append({"path": "3.png", name: "Done", "error": float("nan")})
+    report = caption(pictures(4), skip_done=write_rows(folder / "old.jsonl", rows))
+    expected = (4, True) if name == "response" else (1, False)
+    assert (report.skipped, "has no column 'caption'" in caplog.text) == expected
+
+
 def test_shards_divide_a_job_whatever_its_order(caption, folder):
     def share(index, rows):
         return ids(caption(rows, to=folder / "{shard}.jsonl", shard=(index, 3)).output)
@@ -195,6 +226,18 @@ def test_a_job_in_version_1_of_the_format_resumes(
     assert {tuple(line) for line in added} <= {
         tuple(line) for line in lines(FORMAT_1 / "out.jsonl")
     }
+
+
+def test_row_keys_and_shards_are_those_of_version_1(caption, folder, output, errors):
+    """Resuming would not show every change, since it takes a new key for an edited row."""
+
+    def stamps(*files):
+        return {(line["id"], *line["tandem"].values()) for file in files for line in lines(file)}
+
+    shutil.copy(FORMAT_1 / "in.jsonl", folder)
+    caption(window=2, overlap=0.5, shard=(1, 2))
+    assert stamps(output, errors) > stamps(FORMAT_1 / "out.jsonl", FORMAT_1 / "out.errors.jsonl")
+    assert set(ids(output)) == {1, 2, 4, 5, 6}
 
 
 def test_a_later_version_of_the_format_is_refused(caption, output):

@@ -5,12 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tandem.batch import BatchError, runner
+from tandem.batch import BatchError, BatchStopped, runner
 from tandem.batch.breaker import FILES_IN_A_ROW
 from tandem.batch.rows import Row
 from tandem.batch.throttle import Throttle
 from tandem.launcher import free_ports
-from tandem_core.errors import Overloaded, TandemError, Unavailable
+from tandem_core.errors import CrashedReplica, Overloaded, TandemError, Unavailable
 from tests.batch.doorman import hang
 from tests.batch.jobs import ids, lines, pictures
 from tests.support.cluster import eventually
@@ -38,7 +38,7 @@ def test_a_restart_is_waited_out(caption, server, tiers, tiny, output, errors, c
 
 def test_an_outage_that_does_not_end_stops_the_job_and_fails_no_row(caption, doorman, errors):
     doorman.before = lambda *_: doorman.__exit__()
-    with pytest.raises(BatchError, match=r"no work for 0.1 s \(--outage-timeout\)"):
+    with pytest.raises(BatchStopped, match=r"no work for 0.1 s \(--outage-timeout\)"):
         caption(pictures(9), via=doorman.address, outage_timeout=0.1)
     assert ids(errors) == []
 
@@ -122,13 +122,36 @@ def test_a_row_that_brings_its_neighbours_down_fails_alone(caption, doorman, out
     assert (ids(output), ids(errors)) == ([0, 2], [1])
 
 
+def test_a_row_that_crashed_a_replica_is_not_sent_again(caption, doorman, errors):
+    def crash(*_):
+        raise CrashedReplica("It brought a replica down.")
+
+    doorman.before = crash
+    caption(pictures(1), via=doorman.address)
+    assert (doorman.asked, lines(errors)[0]["error"]["code"]) == (["0.png"], "crashed_replica")
+
+
+@pytest.mark.parametrize("name", ["same", "same.json", "same.errors.jsonl", "loop.jsonl"])
+def test_an_output_that_cannot_be_the_jobs_own_is_refused(caption, folder, name):
+    (folder / "loop.jsonl").symlink_to("loop.jsonl")
+    with pytest.raises(BatchError, match=name) as refusal:
+        caption(pictures(1), to=folder / name)
+    assert refusal.type is BatchError
+
+
+@pytest.mark.parametrize("temperature", [0, 0.5])
+def test_sampling_flags_are_warned_of_when_greedy(caption, caplog, temperature):
+    caption(pictures(1), top_k=5, seed=0, temperature=temperature)
+    assert ("no effect: --top-k, --seed" in caplog.text) == (temperature == 0)
+
+
 def test_a_model_that_is_replaced_during_a_job_stops_it(caption, doorman, output, errors):
     def replace(response):
         if response.HasField("started") and len(doorman.asked) > 2:
             response.started.fingerprint = "newer"
 
     doorman.alter = replace
-    with pytest.raises(BatchError, match=r"model has changed from .* to newer"):
+    with pytest.raises(BatchStopped, match=r"model has changed from .* to newer"):
         caption(pictures(5), via=doorman.address, concurrency=1)
     assert (ids(output), ids(errors)) == ([0, 1], [])
 
@@ -144,6 +167,8 @@ def test_a_model_that_is_replaced_during_a_job_stops_it(caption, doorman, output
             {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "x"}}}},
             "chema",
         ),
+        ({"timeout": None}, "timeout must be a number"),
+        ({"prompt_column": "ask"}, "no column 'ask'"),
         ({"n": 2}, "one caption for each row"),
         ({"prompt": None}, "line 1: there is no prompt"),
         ({"window": 2, "overlap": 2}, "more than --overlap"),
@@ -152,14 +177,15 @@ def test_a_model_that_is_replaced_during_a_job_stops_it(caption, doorman, output
     ],
 )
 def test_a_setting_that_is_wrong_for_every_row_fails_none(caption, folder, settings, named):
-    with pytest.raises(BatchError, match=named):
+    with pytest.raises(BatchError, match=named) as refusal:
         caption(pictures(30), **settings)
+    assert refusal.type is BatchError
     assert not list(folder.glob("out*"))
 
 
 def test_media_that_never_fits_stops_a_new_job_but_not_one_that_has_worked(caption, errors):
     rows = [row | {"prompt": "Too long. " * 2000} for row in pictures(30)]
-    with pytest.raises(BatchError, match=r"files in a row have failed.*context holds"):
+    with pytest.raises(BatchStopped, match=r"files in a row have failed.*context holds"):
         caption(rows, concurrency=1)
     assert len(lines(errors)) == FILES_IN_A_ROW
     assert caption([{"path": "0.png"}, *rows], concurrency=1, retry_failed=True).failed == 30
@@ -171,7 +197,7 @@ def test_a_server_that_fails_everything_stops_the_job(caption, doorman, errors):
 
     caption(pictures(1))
     doorman.before = fail
-    with pytest.raises(BatchError, match=r"files in a row have failed.*A fault"):
+    with pytest.raises(BatchStopped, match=r"files in a row have failed.*A fault"):
         caption(pictures(80), via=doorman.address, concurrency=1)
     assert len(lines(errors)) == len(doorman.asked) == FILES_IN_A_ROW
 
@@ -183,6 +209,6 @@ def test_a_disk_that_vanishes_stops_the_job_and_fails_no_row(caption, doorman, f
                 picture.unlink()
 
     doorman.alter = unmount
-    with pytest.raises(BatchError, match=r"0\.png has vanished"):
+    with pytest.raises(BatchStopped, match=r"0\.png has vanished"):
         caption(pictures(9), via=doorman.address, concurrency=1)
     assert ids(errors) == []

@@ -1,7 +1,7 @@
 """Jobs that caption a folder or a manifest, and resume exactly."""
 
 from tandem.batch.api import run_batch
-from tandem.batch.errors import BatchError
+from tandem.batch.errors import BatchError, BatchStopped
 from tandem.batch.report import BatchReport
 
-__all__ = ["BatchError", "BatchReport", "run_batch"]
+__all__ = ["BatchError", "BatchReport", "BatchStopped", "run_batch"]

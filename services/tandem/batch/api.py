@@ -26,6 +26,7 @@ def run_batch(
     prompt: str | None = None,
     system: str | None = None,
     column: str | None = None,
+    prompt_column: str | None = None,
     media_root: str | os.PathLike[str] | None = None,
     caption_column: str | None = None,
     window: float | None = None,
@@ -43,7 +44,8 @@ def run_batch(
 
     The arguments are the flags of `tandem batch`, and `options` are those of `Client.ask`: greedy
     and at most 512 tokens unless they say otherwise. A row that fails is counted in the report.
-    BatchError means that the job was refused, or stopped before its end.
+    BatchError means that the job was refused, and its subclass BatchStopped that it stopped
+    before its end.
     """
     job = Job(
         source=Path(source).absolute(),
@@ -51,6 +53,7 @@ def run_batch(
         prompt=prompt,
         system=system,
         column=column,
+        prompt_column=prompt_column,
         media_root=None if media_root is None else Path(media_root).absolute(),
         caption_column=caption_column,
         window=window,

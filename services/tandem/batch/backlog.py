@@ -39,7 +39,7 @@ class Backlog:
     def fill(self, column: str, rows: Iterable[Row], pasts: dict[str, Past]) -> None:
         """Takes from `pasts` those that it finds a row for."""
         job = self._job
-        old = job.skip_done and Takeover(job.skip_done, column, job.caption_name, self._root)
+        old = job.skip_done and Takeover(job.skip_done, column, job)
         own_prompts = 0
         with writing(Path("a temporary file")):
             for key, row in self._keyed(rows):

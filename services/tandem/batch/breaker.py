@@ -3,7 +3,7 @@
 from os.path import isfile
 from pathlib import Path
 
-from tandem.batch.errors import BatchError
+from tandem.batch.errors import BatchStopped
 from tandem.batch.rows import Row
 from tandem_core.errors import (
     ContextLengthExceeded,
@@ -37,10 +37,10 @@ class Breaker:
     def failed(self, row: Row, error: TandemError) -> None:
         """Raises if the failure is surely not the row's."""
         if isinstance(error, ModelNotFound):
-            raise BatchError(str(error)) from error
+            raise BatchStopped(str(error)) from error
         if isinstance(error, InvalidMedia):
             if self._known_file and not isfile(self._known_file):  # noqa: PTH113
-                raise BatchError(
+                raise BatchStopped(
                     f"{self._known_file} has vanished during the job. Is its disk still mounted? "
                     "Run the job again to resume."
                 ) from error
@@ -50,7 +50,7 @@ class Breaker:
 
     def check(self) -> None:
         if self.is_tripped:
-            raise BatchError(
+            raise BatchStopped(
                 f"{len(self._failed_paths)} files in a row have failed, so the job has stopped. "
                 "Mend the cause and run it with --retry-failed, or run it as it is to go on past "
                 f"them. The last error: {self._last_error}"

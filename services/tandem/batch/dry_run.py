@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from tandem.batch.calls import Task, find_windows
-from tandem.batch.errors import BatchError
+from tandem.batch.errors import BatchStopped
 from tandem.batch.job import Job
 from tandem.batch.outage import PASSING, first_contact
 from tandem.batch.plan import planned
@@ -68,7 +68,7 @@ def _cost_or_error(
     try:
         return _cost(client, job, *entry)
     except PASSING as error:
-        raise BatchError(str(error)) from error
+        raise BatchStopped(str(error)) from error
     except TandemError as error:
         return error
 

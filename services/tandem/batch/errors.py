@@ -8,6 +8,10 @@ class BatchError(Exception):
         super().__init__(printable(message))
 
 
+class BatchStopped(BatchError):
+    """Nothing is wrong with the job itself. Run it again once its server or disk is well."""
+
+
 def printable(text: str) -> str:
     """A file's name can hold a terminal's escape codes, or bytes that are not UTF-8."""
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)

@@ -13,9 +13,10 @@ log = logging.getLogger(__name__)
 
 def media_in(folder: Path) -> Iterator[str]:
     """Relative to the folder, and in the order of their names."""
-    others, example = 0, ""
+    others, example, has_media = 0, "", False
     for name in _files(folder, "", frozenset()):
         if is_media_name(name):
+            has_media = True
             yield name
         else:
             others, example = others + 1, example or name
@@ -25,6 +26,8 @@ def media_in(folder: Path) -> Iterator[str]:
             others,
             printable(example),
         )
+    if not has_media:
+        raise BatchError(f"{folder} has no images or videos. Is its disk mounted?")
 
 
 def _files(folder: Path, prefix: str, ancestors: frozenset[Path]) -> Iterator[str]:
@@ -32,11 +35,27 @@ def _files(folder: Path, prefix: str, ancestors: frozenset[Path]) -> Iterator[st
         return
     try:
         with os.scandir(folder) as entries:
-            listing = sorted((e.name, e.is_dir()) for e in entries if not e.name.startswith("."))
+            listing = sorted((e.name, _is_folder(e)) for e in entries if not e.name.startswith("."))
     except OSError as error:
-        raise BatchError(f"Cannot list {folder}: {error.strerror}.") from error
+        if not prefix:
+            raise BatchError(f"Cannot list {folder}: {error.strerror}.") from error
+        _leave_out(str(folder), error)
+        return
     for name, is_folder in listing:
         if is_folder:
             yield from _files(folder / name, f"{prefix}{name}/", ancestors | {real})
         else:
             yield prefix + name
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError as error:  # Such as a link to itself.
+        if not is_media_name(entry.name):  # Or else it fails as a row.
+            _leave_out(entry.path, error)
+        return False
+
+
+def _leave_out(path: str, error: OSError) -> None:
+    log.warning("Left out, as it cannot be read: %s: %s", printable(path), error.strerror)

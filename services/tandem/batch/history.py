@@ -28,6 +28,10 @@ class Past:
     def is_complete(self) -> bool:
         return not ~self.done & ((1 << self.windows) - 1)
 
+    @property
+    def is_windowed(self) -> bool:
+        return self.done > 0
+
     def has(self, window: int) -> bool:
         return bool(self.done >> window & 1)
 

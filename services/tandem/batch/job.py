@@ -2,6 +2,8 @@
 
 import math
 from dataclasses import dataclass
+from numbers import Real
+from os.path import realpath, relpath
 from pathlib import Path
 
 from tandem.batch.errors import BatchError
@@ -25,6 +27,7 @@ class Job:
     prompt: str | None
     system: str | None
     column: str | None
+    prompt_column: str | None
     media_root: Path | None
     caption_column: str | None
     window: float | None
@@ -65,6 +68,23 @@ class Job:
         return Path() if is_pipe else self.source.parent
 
     @property
+    def relative_root(self) -> str:
+        return relpath(realpath(self.root), realpath(self.results_file.parent))
+
+    @property
+    def prompt_name(self) -> str:
+        """Empty if rows have no prompts of their own."""
+        return "prompt" if self.prompt_column is None else self.prompt_column
+
+    @property
+    def idle_flags(self) -> list[str]:
+        """Those that were given, and that greedy decoding has no use for."""
+        if self.options.get("temperature") != 0:
+            return []
+        given = (name for name in ("top_p", "top_k", "seed") if self.options.get(name) is not None)
+        return [f"--{name.replace('_', '-')}" for name in given]
+
+    @property
     def caption_name(self) -> str:
         return self.caption_column or "caption"
 
@@ -82,6 +102,13 @@ class Job:
         return Path(str(self.results_file).removesuffix(".jsonl") + ending)
 
     def _fault(self) -> str | None:
+        # Any other name could share its errors or settings with another job.
+        if self.output.suffix != ".jsonl" or self.output.name.endswith(".errors.jsonl"):
+            return f"--output is {self.output}, and must end in .jsonl but not in .errors.jsonl."
+        for name in ("window", "overlap", "concurrency", "timeout", "outage_timeout"):
+            value = getattr(self, name)
+            if not (isinstance(value, Real) or (name == "window" and value is None)):
+                return f"{name} must be a number, not {value!r}."
         if self.window is None and self.overlap:
             return "--overlap needs --window."
         if self.window is not None and not 0 <= self.overlap <= self.window - 0.001 < math.inf:
@@ -97,7 +124,7 @@ class Job:
             return f"--caption-column cannot be {self.caption_column!r}, which has another use."
         if (self.options.get("n") or 1) != 1 or self.options.keys() & {"logprobs", "top_logprobs"}:
             return "A job keeps one caption for each row, so it takes neither n nor logprobs."
-        if self.source.resolve() in (self.results_file.resolve(), self.errors_file.resolve()):
+        if realpath(self.source) in (realpath(self.results_file), realpath(self.errors_file)):
             return f"{self.source} is a file that this job writes. Choose another --output."
         if self.media_root is not None and not self.media_root.is_dir():
             return f"--media-root is {self.media_root}, which is not a folder."

@@ -1,12 +1,15 @@
 """A file of lines that only grows, and that a kill or a full disk leaves whole."""
 
+import errno
 import fcntl
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from tandem.batch.errors import BatchError
+from tandem.batch.errors import BatchError, BatchStopped
+
+_BAD_PATH = (errno.ELOOP, errno.ENAMETOOLONG, errno.ENOTDIR, errno.EEXIST, errno.EACCES)
 
 
 @contextmanager
@@ -14,7 +17,8 @@ def writing(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise BatchError(
+        kind = BatchError if error.errno in _BAD_PATH else BatchStopped
+        raise kind(
             f"Cannot write {path}: {error.strerror}. Put that right and run the same command again."
         ) from error
 
@@ -72,7 +76,7 @@ class Journal:
             os.fsync(self._file.fileno())
             # An editor saves by replacing the file, and lines would then go to one with no name.
             if not os.path.samestat(os.fstat(self._file.fileno()), self._path.stat()):
-                raise BatchError(f"{self._path} was replaced during the run. Run it again.")
+                raise BatchStopped(f"{self._path} was replaced during the run. Run it again.")
         self._is_synced = True
 
     def close(self) -> None:

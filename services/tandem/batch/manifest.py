@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import logging
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice, zip_longest
@@ -10,15 +11,17 @@ from pathlib import Path
 from typing import Any
 
 from tandem.batch import exact_json
-from tandem.batch.columns import is_media_name, is_path_column, plain
-from tandem.batch.errors import BatchError
+from tandem.batch.columns import is_media_name
+from tandem.batch.errors import BatchError, printable
+from tandem.batch.header import find_header
 
 Record = tuple[int, dict[str, Any]]  # With the number of its line.
 
 _HEAD_LINES = 100
-# A tab comes first so that, in a list of one column, a comma is part of a file's name.
-_DELIMITERS = "\t,;|"
+_LINES_NAMED = 10
 _UNDECODED = re.compile("[\udc80-\udcff]")
+
+log = logging.getLogger(__name__)
 
 
 def read_manifest(path: Path, column: str | None, may_be_torn: bool) -> Iterator[Record]:
@@ -75,17 +78,22 @@ def _json_records(lines: Iterable[str], path: Path) -> Iterator[Record]:
 def _csv_records(
     head: list[str], rest: Iterable[str], path: Path, column: str | None
 ) -> Iterator[Record]:
-    delimiter, header_lines, header = _layout(head, path, column)
+    found = find_header(head, path, column)
+    delimiter, header_lines, header = found.delimiter, found.number, found.cells
     names = [name.strip() for name in header]
     if twice := [name for name in names if name and names.count(name) > 1]:
         raise BatchError(f"{path}, line {header_lines}: two columns are called {twice[0]!r}.")
     body = chain(head[header_lines:], rest)
     reader = csv.reader(body, delimiter=delimiter, skipinitialspace=True, strict=True)
     number = header_lines + 1
+    swallowing: list[int] = []
     try:
         for cells in reader:
             if any(map(str.strip, cells[len(names) :])):
                 raise csv.Error(f"it has {len(cells)} cells, and the header has {len(names)}")
+            is_multiline = header_lines + reader.line_num > number
+            if is_multiline and any(_holds_a_row(cell, delimiter, len(names)) for cell in cells):
+                swallowing.append(number)
             if any(map(str.strip, cells)) and cells != header:
                 yield number, _named(names, cells)
             number = header_lines + reader.line_num + 1
@@ -94,6 +102,14 @@ def _csv_records(
             f"{path}, line {number}: {error}. A cell with a quote or {delimiter!r} in it must be "
             'in quotes, such as "a ""b"", c".'
         ) from None
+    if swallowing:
+        log.warning(
+            "%s, line %s: a quoted cell runs on over what looks like other rows, and those get no "
+            "caption. Is there a stray quote? Such cells in all: %d",
+            printable(str(path)),
+            ", ".join(map(str, swallowing[:_LINES_NAMED])),
+            len(swallowing),
+        )
 
 
 def _named(names: Sequence[str], cells: Sequence[str]) -> dict[str, str]:
@@ -101,33 +117,12 @@ def _named(names: Sequence[str], cells: Sequence[str]) -> dict[str, str]:
     return {name or f"column_{place}": value for place, (name, value) in pairs if name or value}
 
 
-def _layout(head: list[str], path: Path, column: str | None) -> tuple[str, int, list[str]]:
-    """The delimiter, the number of lines down to the header's last, and the header.
-
-    The header is above the first file. Of the lines there, it is the one that names a column of
-    paths, or else the widest, or else the last: titles and notes come before it.
-    """
-    candidates = []
-    for delimiter in _DELIMITERS:
-        reader = csv.reader(head, delimiter=delimiter, skipinitialspace=True)
-        try:
-            records = [(reader.line_num, cells) for cells in reader if any(map(str.strip, cells))]
-        except csv.Error:
-            continue
-        candidates += [(delimiter, lines, cells) for lines, cells in records]
-    files = [lines for _, lines, cells in candidates if any(map(is_media_name, cells))]
-    first_file = min(files, default=len(head) + 1)
-    above = [each for each in candidates if each[1] < first_file]
-    if not above:
-        if files and all(len(cells) == 1 for _, lines, cells in candidates if lines == first_file):
-            return "\t", 0, [column or "path"]  # A bare list, as `find` prints it.
-        raise BatchError(f"{path} has no header. Add a first line that names its columns.")
-
-    def rank(candidate: tuple[str, int, list[str]]) -> tuple[bool, int, int, int]:
-        _, lines, cells = candidate
-        names_paths = any(
-            plain(name) == plain(column) if column else is_path_column(name) for name in cells
-        )
-        return names_paths, sum(map(bool, cells)), len(cells), lines if files else -lines
-
-    return max(above, key=rank)
+def _holds_a_row(cell: str, delimiter: str, width: int) -> bool:
+    if len(lines := cell.splitlines()) < 2:
+        return False
+    return any(
+        any(map(is_media_name, line.split(delimiter)))
+        # In prose, a space follows the mark.
+        or (line.count(delimiter) == width - 1 > 0 and f"{delimiter} " not in line)
+        for line in lines
+    )

@@ -4,7 +4,7 @@ import logging
 import random
 import time
 
-from tandem.batch.errors import BatchError, printable
+from tandem.batch.errors import BatchError, BatchStopped, printable
 from tandem.batch.job import Job
 from tandem.client.inputs import Options
 from tandem.client.results import ModelInfo
@@ -35,8 +35,10 @@ def first_contact(client: Client, job: Job) -> ModelInfo:
             model = client.describe(timeout=rpc.DESCRIBE_TIMEOUT_S)
             break
         except TandemError as error:
-            if not isinstance(error, PASSING) or time.monotonic() >= give_up_at:
+            if not isinstance(error, PASSING):
                 raise BatchError(str(error)) from error
+            if time.monotonic() >= give_up_at:
+                raise BatchStopped(str(error)) from error
             time.sleep(_LOOK_EVERY_S)
     _try_options(client, job, model)
     return model
@@ -105,7 +107,7 @@ class Outage:
         if self._since is None:
             self._since = time.monotonic()
         if time.monotonic() - self._since >= self._patience_s:
-            raise BatchError(
+            raise BatchStopped(
                 f"The server has taken no work for {self._patience_s:g} s (--outage-timeout), so "
                 f"the job has stopped. Run it again to resume. {error}"
             ) from error

@@ -1,5 +1,6 @@
 """Where a job stands, from its input and from what earlier runs left. It writes nothing."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -12,6 +13,8 @@ from tandem.batch.job import Job
 from tandem.batch.rows import read_rows
 from tandem.batch.settings import Recorded, refuse_changes, settings_of
 from tandem.client.results import ModelInfo
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,21 +29,27 @@ class Plan:
     def recorded_with(self, model: ModelInfo) -> Recorded:
         if self.binding:
             refuse_changes(self.binding.model_changes(model), self.job)
-        return Recorded(self.settings, str(self.job.root.resolve()), model.name, model.fingerprint)
+        root, relative_root = str(self.job.root.resolve()), self.job.relative_root
+        return Recorded(self.settings, root, relative_root, model.name, model.fingerprint)
 
 
 @contextmanager
 def planned(job: Job, *, is_new: bool) -> Iterator[Plan]:
     """`is_new` says that there was no results file, so that errors beside it are left over."""
-    column, rows = read_rows(job.source, job.column)
+    if job.idle_flags:
+        log.warning("Without a --temperature above 0, no effect: %s", ", ".join(job.idle_flags))
+    column, rows = read_rows(job.source, job.column, job.prompt_name)
     settings, recorded = settings_of(job, column), Recorded.read(job.settings_file)
-    changes = recorded.changes(settings, job.root) if recorded else []
+    changes = recorded.changes(settings, job) if recorded else []
     pasts: dict[str, Past] = {}
     results_size = read_lines(job.results_file, pasts)
     if recorded is None and not is_new and job.results_file.stat().st_size:
+        # --skip-done matches whole rows, so it would find none among windows.
+        is_windowed = any(past.is_windowed for past in pasts.values())
+        way_on = "begin again" if is_windowed else "give the results to --skip-done"
         raise BatchError(
             f"{job.results_file} exists, but not {job.settings_file}, which would say how it was "
-            "made. Choose another --output, and give this file to --skip-done."
+            f"made. Put that back, or choose another --output and {way_on}."
         )
     binding = recorded if pasts else None
     if binding:

@@ -2,24 +2,34 @@
 
 import hashlib
 import json
+import logging
+import math
 import re
 import unicodedata
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 from os.path import isfile, lexists
 from pathlib import Path
 from typing import Any
 
-from tandem.batch.columns import path_column, spellings
-from tandem.batch.errors import BatchError
-from tandem.batch.exact_json import Number
+from tandem.batch.columns import (
+    is_blank,
+    near_misses,
+    path_column,
+    plain,
+    require_column,
+    spellings,
+)
+from tandem.batch.errors import BatchError, printable
 from tandem.batch.folder import media_in
 from tandem.batch.manifest import read_manifest
 from tandem_core.errors import InvalidMedia, InvalidRequest
 
 _ROWS_TO_TELL_THE_COLUMN = 100
 _canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":"), check_circular=False).encode
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(slots=True)
@@ -61,25 +71,42 @@ def digest(text: str) -> str:
 
 
 def read_rows(
-    source: Path, column: str | None, *, may_be_torn: bool = False
+    source: Path, column: str | None, prompt_name: str = "prompt", *, is_old_output: bool = False
 ) -> tuple[str, Iterator[Row]]:
     """The column that names the files, and the rows, which are read as they are taken."""
     if source.is_dir():
         name = column or "path"
         return name, (Row({name: path}, 0, path) for path in media_in(source))
-    records = read_manifest(source, column, may_be_torn)
+    records = read_manifest(source, column, may_be_torn=is_old_output)
     if not (first := list(islice(records, _ROWS_TO_TELL_THE_COLUMN))):
         raise BatchError(f"{source} has no rows.")
     name = path_column([columns for _, columns in first], column, str(source))
-    return name, (_row(line, columns, name) for line, columns in chain(first, records))
+    if not is_old_output:
+        log.info("The files are in the column %s", printable(name))
+        names = list(dict.fromkeys(key for _, columns in first for key in columns))
+        _check_columns(names, prompt_name, str(source))
+    return name, (_row(line, columns, name, prompt_name) for line, columns in chain(first, records))
 
 
-def _row(line: int, columns: dict[str, Any], path_name: str) -> Row:
+def _check_columns(names: Sequence[str], prompt_name: str, file: str) -> None:
+    is_prompt_chosen = plain(prompt_name) != "prompt"
+    if is_prompt_chosen and prompt_name:
+        require_column(names, prompt_name, file)
+    for name, meant in near_misses(names):
+        if meant != "prompt":
+            log.warning("The column %r is not used. For seconds to use, call it %s", name, meant)
+        elif not is_prompt_chosen:
+            log.warning(
+                "The column %r is not used. To ask it, call it prompt or give --prompt-column", name
+            )
+
+
+def _row(line: int, columns: dict[str, Any], path_name: str, prompt_name: str) -> Row:
     row = Row(columns, line)
-    path, prompt, start, end = spellings(tuple(columns), path_name, "prompt", "start_s", "end_s")
+    path, prompt, start, end = spellings(tuple(columns), path_name, prompt_name, "start_s", "end_s")
     try:
         row.path = _text(columns, path) or ""
-        row.prompt = prompt and _text(columns, prompt)
+        row.prompt = _text(columns, prompt) if prompt_name else None
         if start or end:
             row.start_s, row.end_s = _seconds(columns, start), _seconds(columns, end)
         if not row.path:
@@ -91,11 +118,9 @@ def _row(line: int, columns: dict[str, Any], path_name: str) -> Row:
 
 def _text(columns: Mapping[str, Any], name: str | None) -> str | None:
     value = None if name is None else columns[name]
-    if value is None or (isinstance(value, Number) and value == "NaN"):  # A blank, from pandas.
-        return None
-    if not isinstance(value, str):
+    if not isinstance(value, str | None):
         raise ValueError(f"{name} must be one value, not {_canonical(value)}")
-    return str(value) if value.strip() else None
+    return None if is_blank(value) else str(value)
 
 
 def _seconds(columns: Mapping[str, Any], name: str | None) -> float | None:
@@ -113,4 +138,7 @@ def _seconds(columns: Mapping[str, Any], name: str | None) -> float | None:
     is_number = re.fullmatch(r"\+?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,2})?", seconds)
     if not is_number or len(larger) > 2 or not all(map(str.isdecimal, larger)):
         raise ValueError(f"{name} is {text!r}. Give seconds from 0, such as 90.5 or 1:30.5")
-    return float(seconds) + sum(int(n) * 60**place for place, n in enumerate(larger[::-1], 1))
+    total = float(seconds) + sum(float(n) * 60.0**place for place, n in enumerate(larger[::-1], 1))
+    if math.isinf(total):
+        raise ValueError(f"{name} is too large")
+    return total

@@ -10,7 +10,7 @@ from queue import Empty, SimpleQueue
 
 from tandem.batch.breaker import Breaker
 from tandem.batch.calls import Call, Ended, Task
-from tandem.batch.errors import BatchError
+from tandem.batch.errors import BatchStopped
 from tandem.batch.outage import PASSING, Outage
 from tandem.batch.output import Output
 from tandem.batch.plan import Plan
@@ -115,7 +115,7 @@ class Runner:
 
     def _caption(self, call: Call, answer: Answer) -> None:
         if answer.fingerprint != self._model.fingerprint:
-            raise BatchError(
+            raise BatchStopped(
                 f"The server's model has changed from {self._model.fingerprint} to "
                 f"{answer.fingerprint}, so the job has stopped. Bring the first one back, and run "
                 "it again."

@@ -21,6 +21,7 @@ _WITHOUT_BEARING = ("model", "cache_salt")
 class Recorded:
     settings: dict[str, Any]
     media_root: str
+    relative_media_root: str  # From the results' folder.
     model: str
     fingerprint: str
 
@@ -54,17 +55,24 @@ class Recorded:
             finally:
                 os.close(folder)
 
-    def changes(self, settings: dict[str, Any], media_root: Path) -> list[str]:
+    def changes(self, settings: dict[str, Any], job: Job) -> list[str]:
         changes = [
             f"--{name.replace('_', '-')} was {_shown(old)} and is now {_shown(new)}"
             for name in self.settings | settings
             if (old := self.settings.get(name)) != (new := settings.get(name))
         ]
-        # A folder that is gone has been moved. One that is still there has other files.
-        old_root = Path(self.media_root)
-        if old_root.is_dir() and not old_root.samefile(media_root):
-            changes.append(f"--media-root was {old_root} and is now {media_root.resolve()}")
+        if not self._has_root_of(job):
+            changes.append(
+                f"--media-root was {self.media_root} and is now {job.root.resolve()} (if the "
+                f"files are the same, edit media_root in {job.settings_file})"
+            )
         return changes
+
+    def _has_root_of(self, job: Job) -> bool:
+        try:
+            return job.root.samefile(str(self.media_root))
+        except (OSError, ValueError):  # It is gone, but may have moved along with the results.
+            return self.relative_media_root == job.relative_root
 
     def model_changes(self, model: ModelInfo) -> list[str]:
         old, new = f"{self.model} ({self.fingerprint})", f"{model.name} ({model.fingerprint})"
@@ -74,10 +82,12 @@ class Recorded:
 
 def settings_of(job: Job, column: str) -> dict[str, Any]:
     """All that bears on the captions, or on which rows get one."""
+    prompt_name = plain(job.prompt_name)
     settings = {
         "prompt": job.prompt,
         "system": job.system,
         "column": plain(column),
+        "prompt_column": None if prompt_name == "prompt" else prompt_name,
         "caption_column": job.caption_name,
         "window": job.window,
         "overlap": job.overlap or None,

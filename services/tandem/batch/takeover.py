@@ -1,35 +1,46 @@
 """The rows that another tool has captioned already."""
 
+import logging
 import os
 from collections import defaultdict
 from pathlib import Path
 
-from tandem.batch.columns import cell
-from tandem.batch.errors import BatchError
+from tandem.batch.columns import cell, is_blank, spellings
+from tandem.batch.errors import BatchError, printable
+from tandem.batch.job import Job
 from tandem.batch.rows import Row, read_rows
 
 _Clip = tuple[str, float | None, float | None]
 
+log = logging.getLogger(__name__)
+
 
 class Takeover:
-    def __init__(self, path: Path, column: str, caption_name: str, media_root: Path) -> None:
-        self._root = str(media_root.absolute())
+    def __init__(self, path: Path, column: str, job: Job) -> None:
+        self._root = str(job.root.absolute())
         self._prompts: defaultdict[_Clip, list[str | None]] = defaultdict(list)
         try:
-            _, rows = read_rows(path, column, may_be_torn=True)
+            _, rows = read_rows(path, column, job.prompt_name, is_old_output=True)
         except BatchError:
-            _, rows = read_rows(path, None, may_be_torn=True)
+            _, rows = read_rows(path, None, job.prompt_name, is_old_output=True)
         has_captions = False
         for row in rows:
             # Some tools list only what they have done. Others list all, and fill in captions.
-            is_captioned = bool(cell(row.columns, caption_name) or cell(row.columns, "caption"))
-            if not has_captions and (
-                is_captioned or {caption_name, "caption"} & row.columns.keys()
-            ):
+            own, usual = spellings(tuple(row.columns), job.caption_name, "caption")
+            caption = own or usual
+            if caption and not has_captions:
                 has_captions = True
                 self._prompts.clear()
-            if (is_captioned or not has_captions) and not (row.fault or cell(row.columns, "error")):
+            is_done = not is_blank(row.columns[caption]) if caption else not has_captions
+            if is_done and not row.fault and is_blank(cell(row.columns, "error")):
                 self._prompts[self._clip(row)].append(row.prompt)
+        if not has_captions:
+            log.warning(
+                "%s has no column %r, so every row in it without an error counts as done. If its "
+                "captions have another name, give that to --caption-column",
+                printable(str(path)),
+                job.caption_name,
+            )
 
     def take(self, row: Row) -> bool:
         """Whether the row is done. One old line accounts for one row."""
