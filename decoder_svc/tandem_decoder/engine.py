@@ -33,6 +33,7 @@ class Engine:
         model.after_each_layer = self.progress.tick
         self._model = model
         self._is_idle = True
+        self._paused_for: Job | None = None
         self._jobs: dict[Sequence, Job] = {}
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._outbox: list[Callable[[], None]] = []  # To call on the event loop.
@@ -51,6 +52,10 @@ class Engine:
     def submit(self, job: Job) -> None:
         self._inbox.put(lambda: self._accept(job))
 
+    def pause_for(self, job: Job) -> None:
+        """No step runs from `others_paused` until the job is submitted or cancelled."""
+        self._inbox.put(lambda: self._pause(job))
+
     def cancel(self, job: Job) -> None:
         """Safe at any time, and more than once."""
         self._inbox.put(lambda: self._drop(job))
@@ -59,17 +64,22 @@ class Engine:
         try:
             while self._read_inbox():
                 self._flush(loop)  # So that a fetch need not wait for the step.
-                self._step()
+                if self._can_step:
+                    self._step()
                 self._flush(loop)
         except BaseException:
             # The cache's books cannot be trusted now, and a decoder that lived on would only hang.
             log.critical("The engine failed outside any request", exc_info=True)
             os._exit(1)
 
+    @property
+    def _can_step(self) -> bool:
+        return self.scheduler.has_work and not self._paused_for
+
     def _read_inbox(self) -> bool:
         """Sleeps while there is nothing to do. False means stop."""
-        while not self._inbox.empty() or not (self.scheduler.has_work or self._outbox):
-            if not self.scheduler.has_work:
+        while not self._inbox.empty() or not (self._can_step or self._outbox):
+            if not self._can_step:
                 self._is_idle = True
                 self.progress.tick()
             command = self._inbox.get()
@@ -84,7 +94,16 @@ class Engine:
             loop.call_soon_threadsafe(_deliver, self._outbox)
             self._outbox = []
 
+    def _pause(self, job: Job) -> None:
+        self._paused_for = job
+        self._outbox.append(job.others_paused.set)
+
+    def _end_pause(self, job: Job) -> None:
+        if self._paused_for is job:
+            self._paused_for = None
+
     def _accept(self, job: Job) -> None:
+        self._end_pause(job)
         if spans := self.scheduler.spans_to_fetch(job.sequence):
             handles = list(dict.fromkeys(span.handle for span in spans))
             self._outbox.append(partial(job.needs.put_nowait, handles))
@@ -93,6 +112,7 @@ class Engine:
             self.scheduler.add(job.sequence)
 
     def _drop(self, job: Job) -> None:
+        self._end_pause(job)
         if self._jobs.pop(job.sequence, None):
             self.scheduler.remove(job.sequence)
             self._outbox += [job.trial_ended.set, partial(job.needs.put_nowait, [])]

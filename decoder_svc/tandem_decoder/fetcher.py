@@ -54,10 +54,11 @@ class Fetcher:
     async def _find(self, instance_id: str) -> Member:
         """The gateway may have heard of a new encoder a moment before this decoder does."""
         pool, patience = self._encoders, Deadline.after(LOOK_UP_EVERY_S + PROBE_EVERY_S)
-        while patience.remaining_s and instance_id not in pool.gone:
-            known = [m for m in pool.members.values() if m.replica.instance_id == instance_id]
-            if known:
+        while True:
+            if known := [m for m in pool.members.values() if m.replica.instance_id == instance_id]:
                 return max(known, key=lambda member: member.is_reachable)
+            if instance_id in pool.replaced or not patience.remaining_s:
+                break
             await pool.next_news(patience.remaining_s)
         raise EmbeddingGone(
             f"The media was planned by encoder {instance_id[:64]}, which the decoder cannot find. "

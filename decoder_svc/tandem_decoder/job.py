@@ -33,6 +33,7 @@ class Job:
         self.output: asyncio.Queue[GenerateResponse | TandemError] = asyncio.Queue()
         # Each time the engine lets go: the handles to fetch before it goes on, or none at the end.
         self.needs: asyncio.Queue[list[bytes]] = asyncio.Queue()
+        self.others_paused = asyncio.Event()
         self.trial_ended = asyncio.Event()
 
         self.timings = Timings()

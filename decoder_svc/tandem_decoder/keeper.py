@@ -45,6 +45,8 @@ class Keeper:
         if job.shapes:
             await self._fetch(job, job.shapes)
         async with self._trial:
+            self._engine.pause_for(job)
+            await job.others_paused.wait()
             job.output.put_nowait(GenerateResponse(is_alone=True))
             await asyncio.sleep(contract.NOTICE_S)
             job.sequence.alone_until = len(job.sequence.token_ids) + job.request.trial_tokens

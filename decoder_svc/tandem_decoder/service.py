@@ -77,8 +77,10 @@ class DecoderService:
         async with rpc.reporting_errors(context):
             request = question.request
             sequence = Sequence(self._check(request).prompt, request.namespace, (), ())
-            cached = self._engine.scheduler.cached_tokens(sequence)
-            return pb.MatchPrefixResponse(cached_tokens=cached)
+            return pb.MatchPrefixResponse(
+                cached_tokens=self._engine.scheduler.cached_tokens(sequence),
+                open_requests=self._vitals.open_calls,
+            )
 
     async def Generate(
         self, request: pb.GenerateRequest, context: ServicerContext[Any, pb.GenerateResponse]

@@ -88,6 +88,9 @@ class Pipeline:
 
     async def _encode_unit(self, recipe: Recipe, pixels: Pixels, fetch: _Fetch) -> Embedding:
         async with self._tower_turns.take(fetch.rank):
+            if self._unfinished:
+                # A cancelled request's unit is still running, and this one is not to blame for it.
+                await asyncio.wrap_future(self._tower_thread.submit(lambda: None))
             # Another request for the same media may have got here first.
             if stored := self._store.get(recipe.key):
                 return stored

@@ -12,6 +12,7 @@ from tandem_core.v1.sampling_pb2 import Timings
 from tandem_gateway import budget, routing
 from tandem_gateway.answer import Answer
 from tandem_gateway.choices import interleaved
+from tandem_gateway.door import Door
 from tandem_gateway.generation import Generation
 from tandem_gateway.offer import ReadSource
 from tandem_gateway.preparation import Prepared, Preparer
@@ -22,10 +23,16 @@ from tandem_gateway.tiers import Tiers
 
 class Chat:
     def __init__(
-        self, checkpoint: Checkpoint, name: str, tiers: Tiers, media_defaults: pb.Completion
+        self,
+        checkpoint: Checkpoint,
+        name: str,
+        tiers: Tiers,
+        door: Door,
+        media_defaults: pb.Completion,
     ) -> None:
         self.name = name
         self._tiers = tiers
+        self._door = door
         self._preparer = Preparer(checkpoint, name, tiers, media_defaults)
         self._quarantine = Quarantine()
 
@@ -54,7 +61,7 @@ class Chat:
         """Yields Started, deltas and Finished. Closing it at any point frees all that it holds."""
         arrived_at = time.perf_counter()
         prepared = await self._preparer.prepare(completion, ask_client, deadline)
-        with prepared.lease as lease:
+        with self._door.admitting_choices(completion.n), prepared.lease as lease:
             planning_at = time.perf_counter()
             lease.offer.is_admitted = completion.HasField("resume")
             await lease.open()

@@ -1,7 +1,7 @@
 """What both fronts let in."""
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
 
 from tandem_core.admission import Admission
 from tandem_core.vitals import Vitals
@@ -21,3 +21,7 @@ class Door:
         async with self.vitals.call():
             with self.in_flight.holding(_BASE_BYTES + size, is_admitted=is_admitted):
                 yield
+
+    def admitting_choices(self, count: int) -> AbstractContextManager[None]:
+        """Each answer past the first is a request to the decoders, which cannot refuse it."""
+        return self.in_flight.holding((count - 1) * _BASE_BYTES) if count > 1 else nullcontext()

@@ -72,6 +72,7 @@ class Generation:
         question = MatchPrefixRequest(request=self._request)
         with suppress(TandemError), rpc.calling(decoder.name):
             match = await decoder.stub.MatchPrefix(question, timeout=_MATCH_TIMEOUT_S)
+            decoder.note_open_requests(match.open_requests)
             return int(match.cached_tokens)
         return 0
 

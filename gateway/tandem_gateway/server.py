@@ -32,6 +32,7 @@ from tandem_gateway.http.schema import MediaSettings
 from tandem_gateway.tiers import Tiers
 
 MB = 10**6
+_LAST_BYTES_S = 1.0
 
 log = logging.getLogger(__name__)
 
@@ -64,8 +65,8 @@ async def serving(settings: Settings) -> AsyncIterator[Vitals]:
     decoders = Pool("decoder", settings.decoder, settings.replica_timeout)
     checkpoint = Checkpoint.find(settings.model, weights=False)
     tiers = Tiers(encoders, decoders, checkpoint.metadata_digest, settings.replica_wait)
-    chat = Chat(checkpoint, settings.served_model_name or settings.model, tiers, defaults)
     door = Door(vitals := Vitals("gateway"), int(settings.max_inflight_mb * MB))
+    chat = Chat(checkpoint, settings.served_model_name or settings.model, tiers, door, defaults)
     vitals.queues = lambda: (
         f"{vitals.open_calls} requests open ({door.in_flight.used} bytes), with calls at "
         f"encoders {encoders.calls()} and decoders {decoders.calls()}"
@@ -104,7 +105,7 @@ async def _http_front(settings: Settings, chat: Chat, door: Door) -> AsyncIterat
         try:
             yield
         finally:
-            http.stop()
+            await http.stop()
             await running
 
 
@@ -120,9 +121,12 @@ class _HttpServer(uvicorn.Server):
     def capture_signals(self) -> Iterator[None]:
         yield  # The process has its own handlers, for both fronts.
 
-    def stop(self) -> None:
+    async def stop(self) -> None:
         """A client whose answer is cut off sees a broken connection, never a short answer."""
         self.should_exit = True
+        transports = [connection.transport for connection in self.server_state.connections]
+        if any(transport.get_write_buffer_size() for transport in transports):
+            await asyncio.sleep(_LAST_BYTES_S)
         for connection in list(self.server_state.connections):
             connection.transport.abort()
 

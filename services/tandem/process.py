@@ -45,7 +45,7 @@ class TierProcess:
         self._drain_timeout_s = drain_timeout
         self._is_orphaned = False
         set_up_logging(tier, log_level)
-        watchdog.dump_stacks_at_signals()
+        self._reporter = watchdog.Reporter(tier)
         if exit_with_stdin:
             threading.Thread(target=self._stop_when_stdin_closes, daemon=True).start()
 
@@ -58,7 +58,7 @@ class TierProcess:
             signals: asyncio.Queue[int] = asyncio.Queue()
             for stop in (signal.SIGINT, signal.SIGTERM):
                 asyncio.get_running_loop().add_signal_handler(stop, signals.put_nowait, stop)
-            with watchdog.watching(vitals, self._watchdog_timeout_s):
+            with watchdog.watching(vitals, self._reporter, self._watchdog_timeout_s):
                 if await signals.get() == signal.SIGTERM and not self._is_orphaned:
                     await self._drain(vitals, signals)
                 await vitals.evict()

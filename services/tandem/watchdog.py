@@ -5,7 +5,9 @@ import faulthandler
 import logging
 import os
 import signal
+import sys
 import threading
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FunctionType
@@ -20,15 +22,35 @@ _STDERR = 2
 log = logging.getLogger(__name__)
 
 
-def dump_stacks_at_signals() -> None:
-    """At SIGUSR1, and at a crash. The handlers are in C, so they need no GIL."""
-    faulthandler.enable(_STDERR)
-    faulthandler.register(signal.SIGUSR1, _STDERR)
+class Reporter:
+    """Prints the queues and every thread's stack, also at SIGUSR1. Make it before other threads."""
+
+    def __init__(self, tier: str) -> None:
+        self.queues = "not serving yet"
+        self._tier = tier
+        faulthandler.enable(_STDERR)
+        # Not faulthandler's own handler, which reads running threads' frames and can crash on them.
+        # Python's needs the main thread, which may be the one that is stuck, so it only stands by.
+        signal.signal(signal.SIGUSR1, lambda *_: self.print())
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGUSR1})
+        threading.Thread(target=self._print_at_signals, name="reporter", daemon=True).start()
+
+    def print(self) -> None:
+        names = {thread.ident: thread.name for thread in threading.enumerate()}
+        lines = [f"The {self._tier} (process {os.getpid()}) has queues: {self.queues}\n"]
+        for ident, frame in sys._current_frames().items():
+            lines += [f"Thread {names.get(ident, ident)}:\n", *traceback.format_stack(frame)]
+        # In one write, as tiers may share a log.
+        os.write(_STDERR, "".join(lines).encode(errors="replace"))
+
+    def _print_at_signals(self) -> None:
+        while signal.sigwait({signal.SIGUSR1}):
+            self.print()
 
 
 @contextmanager
-def watching(vitals: Vitals, timeout_s: float) -> Iterator[None]:
-    watchdog = _Watchdog(vitals, timeout_s, asyncio.get_running_loop())
+def watching(vitals: Vitals, reporter: Reporter, timeout_s: float) -> Iterator[None]:
+    watchdog = _Watchdog(vitals, reporter, timeout_s)
     thread = threading.Thread(target=watchdog.run, name="watchdog", daemon=True)
     thread.start()
     try:
@@ -39,14 +61,15 @@ def watching(vitals: Vitals, timeout_s: float) -> Iterator[None]:
 
 
 class _Watchdog:
-    def __init__(self, vitals: Vitals, timeout_s: float, loop: asyncio.AbstractEventLoop) -> None:
+    def __init__(self, vitals: Vitals, reporter: Reporter, timeout_s: float) -> None:
         self.stopped = threading.Event()
         self._vitals = vitals
         self._timeout_s = timeout_s
         self._look_s = min(timeout_s / _LOOKS_PER_TIMEOUT, _LONGEST_LOOK_S)
-        self._loop = loop
+        self._reporter = reporter
+        self._loop = asyncio.get_running_loop()
         self._loop_progress = Progress("event loop", lambda: True)
-        self._queues = vitals.queues()
+        reporter.queues = vitals.queues()
 
     def run(self) -> None:
         threads = [self._loop_progress, *self._vitals.threads]
@@ -54,7 +77,7 @@ class _Watchdog:
         while not self.stopped.is_set():
             self._set_timers()
             self._loop.call_soon_threadsafe(self._visit_loop)
-            _wait_in_a_frame_called(f"queues: {self._queues}", self.stopped, self._look_s)
+            _wait_in_a_frame_called(f"queues: {self._reporter.queues}", self.stopped, self._look_s)
             for at, thread in enumerate(threads):
                 is_stuck = thread.ticks == ticks[at] and thread.has_work()
                 ticks[at], stuck_s[at] = thread.ticks, (stuck_s[at] + self._look_s) * is_stuck
@@ -71,15 +94,14 @@ class _Watchdog:
 
     def _visit_loop(self) -> None:
         self._loop_progress.tick()
-        self._queues = self._vitals.queues()
+        self._reporter.queues = self._vitals.queues()
 
     def _give_up(self, thread: Progress) -> None:
         log.critical(
-            "The %s has had work and made no progress for %g s (--watchdog-timeout). Exiting, "
-            "with queues: %s",
-            *(thread.name, self._timeout_s, self._queues),
+            "The %s has had work and made no progress for %g s (--watchdog-timeout). Exiting",
+            *(thread.name, self._timeout_s),
         )
-        faulthandler.dump_traceback(_STDERR)
+        self._reporter.print()
         os._exit(STALLED_STATUS)
 
 

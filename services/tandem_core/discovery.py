@@ -3,6 +3,8 @@
 import asyncio
 import logging
 import socket
+import threading
+from concurrent.futures import Future
 
 from tandem_core import rpc
 from tandem_core.errors import StartupError
@@ -21,6 +23,7 @@ class Discovery:
             _host_and_port(target.strip(), flag): set() for target in targets.split(",")
         }
         self._failing: set[str] = set()
+        self._lookups: dict[tuple[str, int], Future[set[str]]] = {}
 
     async def addresses(self) -> set[str]:
         await asyncio.gather(*(self._look_up(*target) for target in self._found))
@@ -28,18 +31,32 @@ class Discovery:
 
     async def _look_up(self, host: str, port: int) -> None:
         """A failure keeps what was found before: a name server's outage is not the replicas'."""
+        if (host, port) not in self._lookups or self._lookups[host, port].done():
+            self._lookups[host, port] = _start_lookup(host, port)
         try:
             async with asyncio.timeout(_LOOKUP_TIMEOUT_S):
-                found = await asyncio.to_thread(
-                    socket.getaddrinfo, host, port, type=socket.SOCK_STREAM
-                )
+                self._found[host, port] = await asyncio.wrap_future(self._lookups[host, port])
+            self._failing.discard(host)
         except (OSError, UnicodeError) as error:
             if host not in self._failing:
                 log.warning("Cannot look up %s: %s", host, str(error) or "no answer")
             self._failing.add(host)
-            return
-        self._failing.discard(host)
-        self._found[host, port] = {rpc.address(str(entry[4][0]), port) for entry in found}
+
+
+def _start_lookup(host: str, port: int) -> Future[set[str]]:
+    """In a thread of its own: one that hangs must not use up those that requests need."""
+    found: Future[set[str]] = Future()
+    found.set_running_or_notify_cancel()
+
+    def look_up() -> None:
+        try:
+            entries = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+            found.set_result({rpc.address(str(entry[4][0]), port) for entry in entries})
+        except Exception as error:
+            found.set_exception(error)
+
+    threading.Thread(target=look_up, name="look-up", daemon=True).start()
+    return found
 
 
 def _host_and_port(target: str, flag: str) -> tuple[str, int]:

@@ -109,8 +109,8 @@ class PeerLost(Unavailable):
     """The connection to the server that was called broke, or could not be made."""
 
 
-class PeerSilent(PeerLost):
-    """It froze or was cut off. Unlike a crash, that is never a request's doing."""
+class PeerOutOfReach(PeerLost):
+    """It froze, was cut off or was never reached. Unlike a crash, that is no request's doing."""
 
 
 class CrashedReplica(TandemError):

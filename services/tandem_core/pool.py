@@ -65,13 +65,16 @@ class Member:
         return time.monotonic() - self.probed_at > _SLOW_PROBE_S
 
     def note(self, problem: str, *, is_reachable: bool = True) -> None:
-        # A frozen one's absence counts from when it is given up on, so callers get the whole wait.
-        if self.is_listed and not (self.problem and problem):
+        # Absence counts from when it is gone, as it keeps its requests while it drains or stalls.
+        if (self.is_reachable or is_reachable) and (self.is_listed or problem):
             self._last_served[self.replica.fingerprint] = time.monotonic()
         if self.state and problem != self.problem:
             level = logging.WARNING if problem else logging.INFO
             log.log(level, "%s %s", self.name, problem or "is serving")
         self.problem, self.is_reachable = problem, is_reachable
+
+    def note_open_requests(self, count: int) -> None:
+        self.others_calls = max(0, count - self.own_calls)
 
     @contextmanager
     def counted(self) -> Iterator[None]:
@@ -100,7 +103,7 @@ class Pool:
         """A replica that is silent for `silence_s` is given up on."""
         self.tier = tier
         self.members: dict[str, Member] = {}
-        self.gone: deque[str] = deque(maxlen=_REMEMBERED_INSTANCES)  # Instance ids.
+        self.replaced: deque[str] = deque(maxlen=_REMEMBERED_INSTANCES)  # Instance ids.
         self._discovery = Discovery(targets, f"--{tier}")
         self._silence_s = silence_s
         self._last_served: dict[str, float] = {}  # By fingerprint.
@@ -124,7 +127,7 @@ class Pool:
         return list({member.replica.instance_id: member for member in fit}.values())
 
     def absent_for_s(self, fingerprint: str) -> float:
-        """How long it is since a replica of this model was last known to serve."""
+        """How long it is since a replica of this model was last there."""
         if any(member.replica.fingerprint == fingerprint for member in self.serving()):
             return 0
         return time.monotonic() - self._last_served.get(fingerprint, -math.inf)
@@ -168,11 +171,10 @@ class Pool:
             await self._probe(member)
             await asyncio.sleep(PROBE_EVERY_S if member.is_reachable else _PROBE_AGAIN_S)
         del self.members[member.address]
-        self.gone.append(member.replica.instance_id)
         await member.channel.close()
 
     async def _probe(self, member: Member) -> None:
-        own_calls, member.probed_at = member.own_calls, time.monotonic()
+        member.probed_at = time.monotonic()
         try:
             with rpc.calling(member.name):
                 state = await self._describe(member)
@@ -180,10 +182,10 @@ class Pool:
             member.note(_SILENT, is_reachable=False)
         else:
             if member.state and member.replica.instance_id != state.replica.instance_id:
-                self.gone.append(member.replica.instance_id)
+                self.replaced.append(member.replica.instance_id)
             member.state = state
             member.note(_UNFIT.get(state.condition, ""))
-            member.others_calls = max(0, state.open_requests - max(own_calls, member.own_calls))
+            member.note_open_requests(state.open_requests)
         member.probed_at, member.has_been_probed = math.inf, True
         self._changed.set()
         self._changed = asyncio.Event()

@@ -19,7 +19,7 @@ from grpc_reflection.v1alpha import reflection
 
 from tandem_core import errors
 from tandem_core.checkpoint import Checkpoint
-from tandem_core.errors import DeadlineExceeded, PeerLost, PeerSilent, StartupError, TandemError
+from tandem_core.errors import DeadlineExceeded, PeerLost, PeerOutOfReach, StartupError, TandemError
 from tandem_core.v1.errors_pb2 import Error
 from tandem_core.v1.replica_pb2 import CONDITION_SERVING, Replica
 from tandem_core.vitals import Vitals
@@ -37,7 +37,10 @@ _HEALTH_EVERY_S = 0.2
 _LAST_WORDS_S = 0.5  # For calls that have been turned out to send their status.
 # grpc.aio puts this in place of a call's real status if a write meets its end (grpc/grpc#36066).
 _WRITE_FAILED = "Internal error from Core"
-_SILENCE = re.compile("timeout|timed out")  # Of a ping, or of TCP.
+# gRPC gives these the same status as a connection that was reset.
+_OUT_OF_REACH = re.compile(
+    "timeout|timed out|Connection refused|failed to connect|backends failing"
+)
 _ROUND_ROBIN = '{"loadBalancingConfig": [{"round_robin": {}}]}'
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory")
 
@@ -216,7 +219,7 @@ def calling(peer: str) -> Iterator[None]:
 
 
 def is_crash(error: TandemError) -> bool:
-    return isinstance(error, PeerLost) and not isinstance(error, PeerSilent)
+    return isinstance(error, PeerLost) and not isinstance(error, PeerOutOfReach)
 
 
 def task_is_cancelled() -> bool:
@@ -236,7 +239,7 @@ def _typed_error(failure: grpc.RpcError, peer: str) -> TandemError:
     if failure.details() == _WRITE_FAILED:
         return PeerLost(f"{peer} ended the call during a write.", retry_after_s=1)
     if failure.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
-        kind = PeerSilent if _SILENCE.search(failure.details() or "") else PeerLost
+        kind = PeerOutOfReach if _OUT_OF_REACH.search(failure.details() or "") else PeerLost
         return kind(f"{peer} is unavailable: {failure.details()}", retry_after_s=1)
     return TandemError(f"{peer} failed with {failure.code().name}: {failure.details()}")
 

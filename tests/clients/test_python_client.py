@@ -162,6 +162,7 @@ def test_a_file_that_is_spoiled_before_it_goes_up_is_named(
         (["Hi", "."], {}, tandem.InvalidMedia, "a folder"),
         (["Hi", b"text"], {}, tandem.InvalidMedia, r"messages\[0\].parts\[0\]: "),
         (["Hi", Media(b"", name="cat")], {}, tandem.InvalidMedia, "cat: .*empty"),
+        (["Hi", [scene(), scene()]], {}, tandem.InvalidRequest, "several items or one video"),
         (["Hi", 7], {}, tandem.InvalidRequest, "not int"),
         (["Hi", Media(b"x", frames=2)], {}, tandem.InvalidRequest, "Did you mean"),
         ([scene(), "Hi"], {}, tandem.InvalidRequest, "Media goes after it"),

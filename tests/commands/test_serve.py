@@ -104,7 +104,7 @@ def test_dead_tiers_are_started_again_and_sigterm_lets_an_answer_end(tiny, serve
         served.wait_until_ready()
         eventually(lambda: httpx.get(f"{served.url}/ready").json()["decoders"] == 2)
         served.process.send_signal(signal.SIGUSR1)
-        eventually(lambda: served.log.read_text().count(" in queues: ") == 4)
+        eventually(lambda: served.log.read_text().count(") has queues: ") == 4)
 
         served.tier("encoder").kill()
         body = body_of([message], {"max_tokens": 3000, "stream": True})

@@ -21,6 +21,7 @@ def _lone(tiers, tiny, tmp_path_factory):
     brief = {"drain_timeout": 0.3}
     fleet = Fleet(
         *(tiers, tiny, tmp_path_factory.mktemp("faults"), 1),
+        idle_timeout_s=3,
         gateway={"replica_wait": 1.5, "max_inflight_mb": 8, **brief},
         encoder={"max_queued_tiles": 100, **brief},
         decoder={"max_queued_requests": 6, "max_queued_tokens": 5000, **brief},

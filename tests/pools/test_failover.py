@@ -1,6 +1,7 @@
 """With a second replica, a dead or frozen one costs time but no answer."""
 
 import asyncio
+import hashlib
 import os
 import re
 import signal
@@ -10,10 +11,12 @@ from PIL import Image
 
 import tandem
 from tandem_core import rpc
+from tandem_core.v1.decoder_pb2_grpc import DecoderStub
 from tests.media.drawing import encoded
 from tests.support import faults
 from tests.support.cluster import PATIENCE_S, eventually, streamed_tokens
 from tests.support.fleet import kill
+from tests.support.inner_calls import generate_request
 from tests.support.messages import clip, image, scene, user
 
 QUESTION = "What happens?", clip(seed=110)
@@ -35,8 +38,15 @@ def test_kill_9(pair, expected, salt, meanwhile, name, stage):
     with pair.client() as client:
         asking = meanwhile(client.ask, *QUESTION, cache_salt=salt, **SAMPLED)
         pair.faults.struck()
-        kill(pair.busy(name, client))
+        if (name, stage) in (("decoder", "plan"), ("encoder", "decode")):
+            # The request is at neither of them, but may be about to need either.
+            for replica in getattr(pair, f"{name}s"):
+                kill(replica)
+        else:
+            kill(pair.busy(name, client))
         pair.faults.release()
+        if name == "decoder" and stage == "plan":
+            pair.heal()
         assert asking.result(PATIENCE_S).choices == expected
     eventually(pair.holds_nothing, 20)
 
@@ -89,6 +99,53 @@ def test_an_encoder_is_lost_halfway_through_a_large_upload(pair, client, meanwhi
             assert asking.result(PATIENCE_S).choices == client.ask("", large, **question).choices
         finally:
             kill(lost)
+
+
+def test_the_rest_of_an_upload_that_is_no_longer_needed_does_not_hold_up_the_answer(
+    pair, meanwhile
+):
+    large = encoded(Image.frombytes("RGB", (4000, 4000), os.urandom(48_000_000)), "BMP")
+    question, address = {"detail": "low", "ignore_eos": True}, pair.gateways[0].address
+
+    async def ask():
+        async with tandem.AsyncClient(address) as client:
+            return await client.ask("", large, max_tokens=300, **question)
+
+    with tandem.Client(address) as client:
+        # It leaves the file with the encoder that is second choice for it.
+        spooled = [encoder.state().spooled_source_bytes for encoder in pair.encoders]
+        client.tokenize("", large, **question)
+        grown = [
+            e.state().spooled_source_bytes > was
+            for e, was in zip(pair.encoders, spooled, strict=True)
+        ]
+        kill(pair.encoders[grown.index(True)])
+        client.tokenize("", large, **question)
+    pair.heal()
+    before = sum(pair.total("generated_tokens"))
+    pair.faults.arm("fill")
+    asking = meanwhile(asyncio.run, ask())
+    kill(pair.by_pid(pair.faults.struck()))
+    assert asking.result(PATIENCE_S).usage.completion_tokens == 300
+    assert sum(pair.total("generated_tokens")) - before == 300
+
+
+def test_nothing_else_runs_once_a_request_is_said_to_be_alone(pair, server):
+    """Or it would be blamed for a crash that another request caused."""
+    decoder = DecoderStub(pair.decoders[0].channel)
+    slowly = hashlib.sha256(faults.IS_SLOW_IN_STEPS.encode()).digest()
+    with generate_request(server, user("Hi"), max_tokens=4000) as request:
+        request.namespace = slowly
+        next(other := decoder.Generate(request))
+        request.trial_tokens, request.namespace = 100, b""
+        pair.faults.arm("prefill")
+        suspect = decoder.Generate(request)
+        assert next(suspect).is_alone
+        announced = pair.decoders[0].state().generated_tokens
+        pair.faults.struck()
+        assert pair.decoders[0].state().generated_tokens == announced
+    for call in (other, suspect):
+        call.cancel()
 
 
 def test_an_http_client_sees_one_stream_with_its_schema_kept(pair, server, salt):

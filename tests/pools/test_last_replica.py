@@ -1,12 +1,14 @@
 """With no other replica, a request waits for one, and then ends with the reason."""
 
+import json
 import signal
+import subprocess
 
 import pytest
 
 import tandem
 from tests.support import faults
-from tests.support.cluster import PATIENCE_S, eventually, streamed_tokens
+from tests.support.cluster import PATIENCE_S, eventually, over_http, streamed_tokens
 from tests.support.fleet import kill
 from tests.support.messages import image, scene, user
 
@@ -77,6 +79,19 @@ def test_a_draining_gateway_refuses_new_work_and_finishes_the_old(pair, server, 
         assert "stopping" in pair.servers[0].refusal(MESSAGE, status=503)["message"]
         pair.faults.release()
         assert streamed_tokens(chunks) == server.ask(MESSAGE, max_tokens=60).tokens
+    assert pair.gateways[0].process.wait(PATIENCE_S) == 0
+
+
+def test_a_drain_waits_for_a_large_answer_to_be_read(pair):
+    fields = {"max_tokens": 1000, "n": 5, "logprobs": True, "top_logprobs": 20}
+    with over_http(pair.servers[0], user("Hi"), **fields) as connection:
+        received = connection.recv(100)
+        pair.gateways[0].process.terminate()
+        with pytest.raises(subprocess.TimeoutExpired):
+            pair.gateways[0].process.wait(1.5)
+        while data := connection.recv(1 << 20):
+            received += data
+    assert json.loads(received.partition(b"\r\n\r\n")[2])["usage"]["completion_tokens"] == 5000
     assert pair.gateways[0].process.wait(PATIENCE_S) == 0
 
 

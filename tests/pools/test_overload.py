@@ -1,6 +1,7 @@
 """Full queues refuse at once, and no request holds up the rest."""
 
 import asyncio
+import json
 import signal
 import socket
 import time
@@ -15,7 +16,7 @@ from tandem_core.v1.gateway_pb2 import ChatRequest
 from tandem_core.v1.gateway_pb2_grpc import GatewayStub
 from tandem_encoder.turns import Turns
 from tests.support import faults
-from tests.support.cluster import PATIENCE_S, eventually, over_http, streamed_tokens
+from tests.support.cluster import PATIENCE_S, body_of, eventually, over_http, streamed_tokens
 from tests.support.inner_calls import completion, generate_request, raising
 from tests.support.messages import clip, image, scene, user, video
 
@@ -73,6 +74,29 @@ def test_bodies_are_counted_before_they_are_read_and_a_stalled_one_is_dropped(lo
         assert len(server.ask(user("Hi")).tokens) == 24
         assert stalled.recv(12) == b"HTTP/1.1 408"
         eventually(lambda: server.post(user("Hi"), user="x" * 10**6).is_success)
+
+
+def test_chunked_bodies_and_extra_answers_count_for_what_they_are(lone):
+    [server] = lone.servers
+
+    def chunked(**fields):
+        body = json.dumps(body_of([user("Hi")], fields)).encode()
+        headers = {"content-type": "application/json"}
+        return server.http.stream(
+            "POST", "/v1/chat/completions", content=iter([body]), headers=headers
+        )
+
+    lasting = {"stream": True, "max_tokens": 3000, "cache_salt": faults.IS_SLOW_IN_STEPS}
+    with ExitStack() as stack:
+        assert all(stack.enter_context(chunked(**lasting)).is_success for _ in range(5))
+        for _ in range(2):
+            before = server.decoder_state().open_requests
+            assert stack.enter_context(chunked(n=10, **lasting)).is_success
+            eventually(lambda: server.decoder_state().open_requests == before + 10)  # noqa: B023
+            eventually(lambda: not server.decoder_state().queued_tokens)
+        refused(server, user("Hi"), "--max-inflight-mb", n=10)
+        with chunked(user="x" * 2_000_000) as response:
+            assert response.status_code == 429 and b"overloaded" in response.read()
 
 
 def test_a_photo_goes_ahead_of_long_videos_that_came_first(lone):

@@ -1,11 +1,17 @@
 """Which replica gets what, and replicas that join and leave."""
 
+import asyncio
+import signal
+import threading
 from collections import Counter
 from types import SimpleNamespace
 
 import pytest
 
 from tandem.launcher import free_ports
+from tandem_core.discovery import Discovery
+from tandem_core.pool import Pool
+from tandem_decoder.fetcher import Fetcher
 from tandem_gateway import routing
 from tests.support import faults, tiny_model
 from tests.support.cluster import eventually
@@ -91,6 +97,52 @@ def test_replicas_join_and_leave_through_dns(tiers, tiny, pair):
     assert len(front.ask(user(image(scene()))).tokens) == 24
     for tier in (old, new, front.tiers[0]):
         tier.stop()
+
+
+def test_an_encoder_that_was_frozen_and_unlisted_is_found_again(pair, monkeypatch):
+    [encoder, _], listed = pair.encoders, []
+    monkeypatch.setattr("tandem_core.pool.LOOK_UP_EVERY_S", 0.05)
+
+    async def until(condition):
+        await asyncio.to_thread(eventually, condition, 20)
+
+    async def scenario():
+        async def addresses():
+            return set(listed)
+
+        pool = Pool("encoder", encoder.address, 0.3)
+        monkeypatch.setattr(pool._discovery, "addresses", addresses)
+        instance_id = encoder.state().replica.instance_id
+        async with pool.running():
+            listed.append(encoder.address)
+            await until(pool.serving)
+            encoder.process.send_signal(signal.SIGSTOP)
+            try:
+                listed.clear()
+                await until(lambda: not pool.members)
+            finally:
+                encoder.process.send_signal(signal.SIGCONT)
+            listed.append(encoder.address)
+            assert (await Fetcher(pool, "")._find(instance_id)).address == encoder.address
+
+    asyncio.run(scenario())
+
+
+def test_a_name_server_that_hangs_takes_one_thread_and_none_of_the_requests(monkeypatch):
+    answered, asked = threading.Event(), []
+    monkeypatch.setattr("tandem_core.discovery._LOOKUP_TIMEOUT_S", 0.01)
+    monkeypatch.setattr(
+        "socket.getaddrinfo",
+        lambda *_, **__: asked.append(threading.current_thread().name) or answered.wait() * [],
+    )
+
+    async def scenario():
+        discovery = Discovery("pool.test:1", "--decoder")
+        assert [await discovery.addresses() for _ in range(10)] == [set()] * 10
+
+    asyncio.run(scenario())
+    answered.set()
+    assert eventually(lambda: asked) == ["look-up"]
 
 
 def test_replicas_of_another_model_are_not_used_even_while_the_right_ones_are_away(

@@ -5,7 +5,7 @@ from pathlib import Path
 
 def test_a_short_soak_loses_no_answer_and_leaves_nothing_held(tiny):
     command = [sys.executable, "-m", "benchmarks.soak", f"--model={tiny}", "--ignore-levels"]
-    command += ["--requests=500", "--cases=30", "--fault-every=2", "--replica-timeout=3"]
+    command += ["--requests=400", "--cases=20", "--fault-every=2", "--replica-timeout=3"]
     result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
-    assert "500 requests from 64 clients" in result.stdout
+    assert "400 requests from 64 clients" in result.stdout

@@ -1,12 +1,13 @@
 """A tier with work and no progress says where it is stuck, and exits."""
 
 import signal
+import time
 
 import pytest
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
-from tests.support.cluster import PATIENCE_S, eventually
+from tests.support.cluster import PATIENCE_S, eventually, streamed_tokens
 from tests.support.messages import image, scene, user
 
 QUESTION = {"max_tokens": 40, "ignore_eos": True, "detail": "low"}
@@ -42,9 +43,9 @@ def test_a_stalled_tier_exits_with_its_stacks_and_queues_and_the_answer_comes_an
 
 
 def test_a_slow_step_a_slow_tower_and_the_wait_for_it_are_no_stall(pair, server, salt, meanwhile):
-    """Both layers of each together take longer than the watchdog's timeout."""
+    """Both layers of each together take as long as the watchdog's timeout, and a little more."""
     picture, words = user(image(scene(113), detail="low")), user("Tell a long story. " * 3)
-    pair.faults.slow_each_layer(1.8)
+    pair.faults.slow_each_layer(1.7)
     with pair.supervised() as restarted:
         seeing = meanwhile(pair.servers[0].ask, picture, cache_salt=salt, max_tokens=1)
         reply = pair.servers[0].ask(words, cache_salt=salt, max_tokens=1)
@@ -53,10 +54,34 @@ def test_a_slow_step_a_slow_tower_and_the_wait_for_it_are_no_stall(pair, server,
     assert not restarted
 
 
-def test_sigusr1_prints_the_same_and_harms_nothing(pair):
-    for tier in pair.all:
-        before = len(tier.log.read_text())
-        tier.process.send_signal(signal.SIGUSR1)
-        eventually(lambda: "in main" in tier.log.read_text()[before:])  # noqa: B023
-        assert "in queues: " in tier.log.read_text()[before:]
-    assert len(pair.servers[0].ask(user(image(scene()))).tokens) == 24
+def test_requests_outlive_the_only_decoder_however_long_it_was_stalled(tiers, tiny, pair, server):
+    """It is unhealthy for longer than the gateway would wait for one that had gone."""
+    wiring = {"encoder": pair.encoders[0].address, "prepare": pair.faults}
+    only = tiers.start("decoder", tiny, watchdog_timeout=8, **wiring)
+    spare = tiers.start("decoder", tiny, host="127.0.0.2", port=only.flags["port"], **wiring)
+    pair.faults.name("127.0.0.1")
+    only.wait_until_listening()
+    name = f"pool.test:{only.flags['port']}"
+    front = tiers.gateway(pair.servers[0], decoder=name, replica_wait=3.9, **wiring)
+    pair.faults.arm("decode", "wedge")
+    with front.stream(user("Hi"), max_tokens=60) as chunks:
+        only.process.wait(PATIENCE_S)
+        pair.faults.name("127.0.0.2")
+        assert streamed_tokens(chunks) == server.ask(user("Hi"), max_tokens=60).tokens
+    for tier in (only, spare, front.tiers[0]):
+        tier.stop()
+
+
+def test_sigusr1_prints_the_same_and_does_not_harm_a_busy_tier(pair, server, meanwhile):
+    message, fields = user(image(scene())), {"max_tokens": 600, "n": 4}
+    logged = {tier: len(tier.log.read_text()) for tier in pair.all}
+    asking = meanwhile(pair.servers[0].ask, message, **fields)
+    while not asking.done():
+        for tier in pair.all:
+            tier.process.send_signal(signal.SIGUSR1)
+        time.sleep(0.03)
+    assert asking.result().tokens == server.ask(message, max_tokens=600).tokens
+    for tier, before in logged.items():
+        report = tier.log.read_text()[before:]
+        assert tier.process.poll() is None
+        assert f"{tier.process.pid}) has queues: " in report and "Thread MainThread" in report

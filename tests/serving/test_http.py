@@ -171,7 +171,7 @@ def test_an_items_option_wins_over_the_requests_and_that_over_the_servers(
 
 def test_fields_that_ask_for_nothing_are_accepted(server):
     idle = {"user": "u", "metadata": {}, "store": False, "tools": [], "n": 1, "anything": None}
-    idle |= {"echo": False, "best_of": 1, "response_format": {"type": "text"}}
+    idle |= {"echo": False, "best_of": 1, "priority": 0, "response_format": {"type": "text"}}
     assert server.ask(user("Hi"), **idle, stop=None).tokens == server.ask(user("Hi")).tokens
 
 

@@ -23,6 +23,7 @@ class Faults:
     """Shared with the tiers through a folder. The first to reach an armed stage takes the cue."""
 
     folder: Path
+    idle_timeout_s: float = 60
 
     def arm(self, stage, action="hold"):
         """`hold` waits for `release`. `wedge` and `hog` never end, and `hog` keeps the GIL."""
@@ -65,7 +66,7 @@ class Faults:
         self._before_coroutine(Planner, "plan")
         self._before_coroutine(Spool, "fill")
         self._resolve_from_file()
-        uploads.IDLE_TIMEOUT_S = 3
+        uploads.IDLE_TIMEOUT_S = self.idle_timeout_s
 
     def _reach(self, stage):
         taken = self.folder / f"{os.getpid()}.taken"

@@ -15,9 +15,9 @@ TIMEOUTS = {"replica_timeout": 2, "watchdog_timeout": 3}
 
 
 class Fleet:
-    def __init__(self, tiers, model, folder, size, **own_flags):
+    def __init__(self, tiers, model, folder, size, idle_timeout_s=60, **own_flags):
         """`own_flags` has a dictionary of flags for any of the three tiers."""
-        self.faults = Faults(folder)
+        self.faults = Faults(folder, idle_timeout_s)
 
         def start(name, **wiring):
             flags = TIMEOUTS | wiring | own_flags.get(name, {})

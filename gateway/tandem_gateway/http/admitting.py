@@ -1,6 +1,8 @@
 """Admits requests that have a body, and bounds it while it arrives."""
 
 import asyncio
+from collections.abc import Callable
+from contextlib import ExitStack
 from http import HTTPStatus
 
 from starlette.datastructures import Headers
@@ -26,12 +28,19 @@ class Admitting:
             await self._app(scope, receive, send)
             return
         limit = None if scope["path"] == FILES_PATH else self._max_body_bytes  # Those go to disk.
-        exchange = _Exchange(receive, send, limit)
-        # A body that does not say its length is counted at the most that it could be.
-        size = min(int(Headers(scope=scope).get("content-length", limit or 0)), limit or 0)
+        length = Headers(scope=scope).get("content-length")
+        counted = ExitStack()
+
+        def count(size: int) -> None:
+            """For a body that does not say its length, as it arrives."""
+            if limit and length is None:
+                counted.enter_context(self._door.in_flight.holding(size))
+
+        exchange = _Exchange(receive, send, limit, count)
         try:
-            async with self._door.admitting(size):
-                await self._app(scope, exchange.receive, exchange.send)
+            async with self._door.admitting(min(int(length or 0), limit or 0)):
+                with counted:
+                    await self._app(scope, exchange.receive, exchange.send)
         except (Overloaded, Draining) as error:
             if not exchange.has_responded:
                 await error_response(error)(scope, receive, send)
@@ -40,12 +49,15 @@ class Admitting:
 
 
 class _Exchange:
-    def __init__(self, receive: Receive, send: Send, limit: int | None) -> None:
+    def __init__(
+        self, receive: Receive, send: Send, limit: int | None, count: Callable[[int], None]
+    ) -> None:
         self.has_responded = False
         self.is_streaming = False
         self._receive = receive
         self._send = send
         self._limit = limit
+        self._count = count
         self._received = 0
         self._has_more = True
 
@@ -66,9 +78,17 @@ class _Exchange:
                 f"The body is over the limit of {self._limit:,} bytes. Send large files to "
                 f"{FILES_PATH} or over gRPC, or raise --max-body-mb.",
             )
+        try:
+            self._count(len(message.get("body", b"")))
+        except Overloaded as error:  # FastAPI lets only its own exception out of reading a body.
+            raise HTTPException(error.http_status) from error
         return message
 
     async def send(self, message: Message) -> None:
-        await self._send(message)
+        is_last = message["type"] == "http.response.body" and not message.get("more_body")
+        await self._send({**message, "more_body": True} if is_last else message)
         self.has_responded = True
         self.is_streaming = message.get("more_body", False)
+        if is_last:
+            # This waits for the buffer to empty, so that a drain does not take the answer for sent.
+            await self._send({"type": "http.response.body"})

@@ -95,6 +95,8 @@ def _answer_errors_as_openai_does(app: FastAPI) -> None:
 
     @app.exception_handler(HTTPException)
     async def refused(request: Request, error: HTTPException) -> Response:
+        if isinstance(error.__cause__, TandemError):
+            return error_response(error.__cause__)
         message = error.detail
         if error.status_code in (HTTPStatus.NOT_FOUND, HTTPStatus.METHOD_NOT_ALLOWED):
             message = f"There is no {request.method} {request.scope['path'][:100]}. See /docs."

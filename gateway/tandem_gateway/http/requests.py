@@ -43,7 +43,9 @@ def completion_of(body: schema.ChatBody, files: _Files) -> pb.Completion:
             cache_salt=body.cache_salt,
             return_token_ids=body.return_token_ids,
             n=body.n,
-            chat_template_kwargs=json.dumps(body.chat_template_kwargs),
+            chat_template_kwargs=json.dumps(kwargs)
+            if (kwargs := body.chat_template_kwargs)
+            else "",
         )
     )
     for turn, message in enumerate(body.messages):

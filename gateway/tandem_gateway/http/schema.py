@@ -123,17 +123,21 @@ class TextPart(Fields):
     text: Text
 
 
-class ImagePart(Fields):
+class _MediaPart(Fields):
+    ignored = frozenset({"uuid"})  # vLLM's cache key. Here the bytes are the key.
+
+
+class ImagePart(_MediaPart):
     type: Literal["image_url"]
     image_url: Annotated[ImageUrl, _or_string(ImageUrl, lambda url: {"url": url})]
 
 
-class VideoPart(Fields):
+class VideoPart(_MediaPart):
     type: Literal["video_url"]
     video_url: Annotated[VideoUrl, _or_string(VideoUrl, lambda url: {"url": url})]
 
 
-class FilePart(Fields):
+class FilePart(_MediaPart):
     type: Literal["file"]
     file: FileReference
 
@@ -181,6 +185,7 @@ class MediaSettings(Fields):
 
 class StreamOptions(Fields):
     ignored = frozenset({"include_obfuscation"})
+    unsupported: ClassVar = {"continuous_usage_stats": (False,)}
 
     include_usage: bool = False
 
@@ -188,7 +193,7 @@ class StreamOptions(Fields):
 class ChatBody(MediaSettings):
     ignored = frozenset(
         {"user", "metadata", "store", "service_tier", "safety_identifier", "parallel_tool_calls"}
-        | {"prompt_cache_key", "prompt_cache_retention"}
+        | {"prompt_cache_key", "prompt_cache_retention", "request_id"}
     )
     unsupported: ClassVar = {
         "tools": ([],),
@@ -202,6 +207,10 @@ class ChatBody(MediaSettings):
         "include_stop_str_in_output": (False,),
         "add_generation_prompt": (True,),
         "continue_final_message": (False,),
+        "add_special_tokens": (False,),
+        "spaces_between_special_tokens": (True,),
+        "length_penalty": (1,),
+        "priority": (0,),
         "session_id": (-1,),
     }
 

@@ -78,6 +78,11 @@ def _conversation(prompt: Prompt, media: Sequence[Attachment]) -> list[Message]:
 
 
 def _as_media(part: Attachment) -> Media:
+    if isinstance(part, list | tuple):
+        raise InvalidRequest(
+            "A list could be several items or one video. Give items one by one (*items), or a "
+            "video's frames as Media(frames, fps=...)."
+        )
     return part if isinstance(part, Media) else Media(part)
 
 

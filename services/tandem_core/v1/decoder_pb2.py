@@ -27,7 +27,7 @@ from tandem_core.v1 import replica_pb2 as tandem_dot_v1_dot_replica__pb2
 from tandem_core.v1 import sampling_pb2 as tandem_dot_v1_dot_sampling__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17tandem/v1/decoder.proto\x12\ttandem.v1\x1a\x16tandem/v1/layout.proto\x1a\x17tandem/v1/replica.proto\x1a\x18tandem/v1/sampling.proto\"\x18\n\x16\x44\x65scribeDecoderRequest\"\xa8\x02\n\x17\x44\x65scribeDecoderResponse\x12#\n\x07replica\x18\x01 \x01(\x0b\x32\x12.tandem.v1.Replica\x12\x15\n\rmax_model_len\x18\x02 \x01(\r\x12\x14\n\x0ctotal_blocks\x18\x03 \x01(\r\x12\x13\n\x0bused_blocks\x18\x04 \x01(\r\x12\x15\n\ropen_requests\x18\x05 \x01(\r\x12 \n\x18reserved_embedding_bytes\x18\x06 \x01(\x04\x12\x13\n\x0bpreemptions\x18\x07 \x01(\x04\x12\x18\n\x10generated_tokens\x18\x08 \x01(\x04\x12\'\n\tcondition\x18\t \x01(\x0e\x32\x14.tandem.v1.Condition\x12\x15\n\rqueued_tokens\x18\n \x01(\x04\"A\n\x12MatchPrefixRequest\x12+\n\x07request\x18\x01 \x01(\x0b\x32\x1a.tandem.v1.GenerateRequest\",\n\x13MatchPrefixResponse\x12\x15\n\rcached_tokens\x18\x01 \x01(\r\"\x1d\n\x08TokenRun\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\"b\n\rPromptSegment\x12%\n\x06tokens\x18\x01 \x01(\x0b\x32\x13.tandem.v1.TokenRunH\x00\x12\x1f\n\x04span\x18\x02 \x01(\x0b\x32\x0f.tandem.v1.SpanH\x00\x42\t\n\x07segment\"\xb7\x02\n\x0fGenerateRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x11\n\tnamespace\x18\x02 \x01(\x0c\x12(\n\x06prompt\x18\x03 \x03(\x0b\x32\x18.tandem.v1.PromptSegment\x12#\n\x07\x65ncoder\x18\x04 \x01(\x0b\x32\x12.tandem.v1.Replica\x12%\n\x08sampling\x18\x05 \x01(\x0b\x32\x13.tandem.v1.Sampling\x12\x0e\n\x06\x63hoice\x18\x06 \x01(\r\x12\x18\n\x10resume_token_ids\x18\x07 \x03(\r\x12\x13\n\x0b\x66ingerprint\x18\x08 \x01(\t\x12\x13\n\x0bis_admitted\x18\t \x01(\x08\x12\x14\n\x0ctrial_tokens\x18\n \x01(\r\x12\x1d\n\x15is_suspect_in_encoder\x18\x0b \x01(\x08\",\n\x07Logprob\x12\x10\n\x08token_id\x18\x01 \x01(\r\x12\x0f\n\x07logprob\x18\x02 \x01(\x02\"n\n\x0eGeneratedToken\x12\x10\n\x08token_id\x18\x01 \x01(\r\x12\x14\n\x07logprob\x18\x02 \x01(\x02H\x00\x88\x01\x01\x12(\n\x0ctop_logprobs\x18\x03 \x03(\x0b\x32\x12.tandem.v1.LogprobB\n\n\x08_logprob\"\xbb\x01\n\x10GenerateResponse\x12)\n\x06tokens\x18\x01 \x03(\x0b\x32\x19.tandem.v1.GeneratedToken\x12.\n\rfinish_reason\x18\x02 \x01(\x0e\x32\x17.tandem.v1.FinishReason\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\x12#\n\x07timings\x18\x04 \x01(\x0b\x32\x12.tandem.v1.Timings\x12\x10\n\x08is_alone\x18\x05 \x01(\x08\x32\xf8\x01\n\x07\x44\x65\x63oder\x12X\n\x0f\x44\x65scribeDecoder\x12!.tandem.v1.DescribeDecoderRequest\x1a\".tandem.v1.DescribeDecoderResponse\x12\x45\n\x08Generate\x12\x1a.tandem.v1.GenerateRequest\x1a\x1b.tandem.v1.GenerateResponse0\x01\x12L\n\x0bMatchPrefix\x12\x1d.tandem.v1.MatchPrefixRequest\x1a\x1e.tandem.v1.MatchPrefixResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17tandem/v1/decoder.proto\x12\ttandem.v1\x1a\x16tandem/v1/layout.proto\x1a\x17tandem/v1/replica.proto\x1a\x18tandem/v1/sampling.proto\"\x18\n\x16\x44\x65scribeDecoderRequest\"\xa8\x02\n\x17\x44\x65scribeDecoderResponse\x12#\n\x07replica\x18\x01 \x01(\x0b\x32\x12.tandem.v1.Replica\x12\x15\n\rmax_model_len\x18\x02 \x01(\r\x12\x14\n\x0ctotal_blocks\x18\x03 \x01(\r\x12\x13\n\x0bused_blocks\x18\x04 \x01(\r\x12\x15\n\ropen_requests\x18\x05 \x01(\r\x12 \n\x18reserved_embedding_bytes\x18\x06 \x01(\x04\x12\x13\n\x0bpreemptions\x18\x07 \x01(\x04\x12\x18\n\x10generated_tokens\x18\x08 \x01(\x04\x12\'\n\tcondition\x18\t \x01(\x0e\x32\x14.tandem.v1.Condition\x12\x15\n\rqueued_tokens\x18\n \x01(\x04\"A\n\x12MatchPrefixRequest\x12+\n\x07request\x18\x01 \x01(\x0b\x32\x1a.tandem.v1.GenerateRequest\"C\n\x13MatchPrefixResponse\x12\x15\n\rcached_tokens\x18\x01 \x01(\r\x12\x15\n\ropen_requests\x18\x02 \x01(\r\"\x1d\n\x08TokenRun\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\"b\n\rPromptSegment\x12%\n\x06tokens\x18\x01 \x01(\x0b\x32\x13.tandem.v1.TokenRunH\x00\x12\x1f\n\x04span\x18\x02 \x01(\x0b\x32\x0f.tandem.v1.SpanH\x00\x42\t\n\x07segment\"\xb7\x02\n\x0fGenerateRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x11\n\tnamespace\x18\x02 \x01(\x0c\x12(\n\x06prompt\x18\x03 \x03(\x0b\x32\x18.tandem.v1.PromptSegment\x12#\n\x07\x65ncoder\x18\x04 \x01(\x0b\x32\x12.tandem.v1.Replica\x12%\n\x08sampling\x18\x05 \x01(\x0b\x32\x13.tandem.v1.Sampling\x12\x0e\n\x06\x63hoice\x18\x06 \x01(\r\x12\x18\n\x10resume_token_ids\x18\x07 \x03(\r\x12\x13\n\x0b\x66ingerprint\x18\x08 \x01(\t\x12\x13\n\x0bis_admitted\x18\t \x01(\x08\x12\x14\n\x0ctrial_tokens\x18\n \x01(\r\x12\x1d\n\x15is_suspect_in_encoder\x18\x0b \x01(\x08\",\n\x07Logprob\x12\x10\n\x08token_id\x18\x01 \x01(\r\x12\x0f\n\x07logprob\x18\x02 \x01(\x02\"n\n\x0eGeneratedToken\x12\x10\n\x08token_id\x18\x01 \x01(\r\x12\x14\n\x07logprob\x18\x02 \x01(\x02H\x00\x88\x01\x01\x12(\n\x0ctop_logprobs\x18\x03 \x03(\x0b\x32\x12.tandem.v1.LogprobB\n\n\x08_logprob\"\xbb\x01\n\x10GenerateResponse\x12)\n\x06tokens\x18\x01 \x03(\x0b\x32\x19.tandem.v1.GeneratedToken\x12.\n\rfinish_reason\x18\x02 \x01(\x0e\x32\x17.tandem.v1.FinishReason\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\x12#\n\x07timings\x18\x04 \x01(\x0b\x32\x12.tandem.v1.Timings\x12\x10\n\x08is_alone\x18\x05 \x01(\x08\x32\xf8\x01\n\x07\x44\x65\x63oder\x12X\n\x0f\x44\x65scribeDecoder\x12!.tandem.v1.DescribeDecoderRequest\x1a\".tandem.v1.DescribeDecoderResponse\x12\x45\n\x08Generate\x12\x1a.tandem.v1.GenerateRequest\x1a\x1b.tandem.v1.GenerateResponse0\x01\x12L\n\x0bMatchPrefix\x12\x1d.tandem.v1.MatchPrefixRequest\x1a\x1e.tandem.v1.MatchPrefixResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -41,19 +41,19 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_MATCHPREFIXREQUEST']._serialized_start=438
   _globals['_MATCHPREFIXREQUEST']._serialized_end=503
   _globals['_MATCHPREFIXRESPONSE']._serialized_start=505
-  _globals['_MATCHPREFIXRESPONSE']._serialized_end=549
-  _globals['_TOKENRUN']._serialized_start=551
-  _globals['_TOKENRUN']._serialized_end=580
-  _globals['_PROMPTSEGMENT']._serialized_start=582
-  _globals['_PROMPTSEGMENT']._serialized_end=680
-  _globals['_GENERATEREQUEST']._serialized_start=683
-  _globals['_GENERATEREQUEST']._serialized_end=994
-  _globals['_LOGPROB']._serialized_start=996
-  _globals['_LOGPROB']._serialized_end=1040
-  _globals['_GENERATEDTOKEN']._serialized_start=1042
-  _globals['_GENERATEDTOKEN']._serialized_end=1152
-  _globals['_GENERATERESPONSE']._serialized_start=1155
-  _globals['_GENERATERESPONSE']._serialized_end=1342
-  _globals['_DECODER']._serialized_start=1345
-  _globals['_DECODER']._serialized_end=1593
+  _globals['_MATCHPREFIXRESPONSE']._serialized_end=572
+  _globals['_TOKENRUN']._serialized_start=574
+  _globals['_TOKENRUN']._serialized_end=603
+  _globals['_PROMPTSEGMENT']._serialized_start=605
+  _globals['_PROMPTSEGMENT']._serialized_end=703
+  _globals['_GENERATEREQUEST']._serialized_start=706
+  _globals['_GENERATEREQUEST']._serialized_end=1017
+  _globals['_LOGPROB']._serialized_start=1019
+  _globals['_LOGPROB']._serialized_end=1063
+  _globals['_GENERATEDTOKEN']._serialized_start=1065
+  _globals['_GENERATEDTOKEN']._serialized_end=1175
+  _globals['_GENERATERESPONSE']._serialized_start=1178
+  _globals['_GENERATERESPONSE']._serialized_end=1365
+  _globals['_DECODER']._serialized_start=1368
+  _globals['_DECODER']._serialized_end=1616
 # @@protoc_insertion_point(module_scope)
