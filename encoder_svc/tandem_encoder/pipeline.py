@@ -20,7 +20,7 @@ from tandem_encoder.families.base import Tower
 from tandem_encoder.leases import Recipe
 from tandem_encoder.planning import FRAMES_PER_BATCH, Planner
 from tandem_encoder.store import Embedding, EmbeddingStore
-from tandem_encoder.turns import FairOrder, Turns
+from tandem_encoder.turns import FairOrder, Rank, Turns
 from tandem_encoder.views import Pixels
 
 _BATCHES_PER_FETCH = 2
@@ -32,7 +32,7 @@ InTower = Callable[[], AbstractAsyncContextManager[None]]
 
 @dataclass(frozen=True, slots=True)
 class _Fetch:
-    rank: float
+    rank: Rank
     spent: FetchSummary
     in_tower: InTower
 

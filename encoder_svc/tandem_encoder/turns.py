@@ -6,23 +6,26 @@ import itertools
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 
+Rank = tuple[float, int]
+
 
 class FairOrder:
     """Ranks requests by when each would end if all shared the tower equally.
 
-    A photo goes ahead of long videos, and equal videos go one after another, so that the first can
-    be generating while the next is encoded.
+    A photo goes ahead of long videos, and equal videos go in order, so that the first can be
+    generating while later ones are encoded.
     """
 
     def __init__(self) -> None:
         self.requests = 0
+        self._arrivals = itertools.count()
         self._units_each = 0.0  # What a request that had always been here would have been given.
 
     @contextmanager
-    def ranked(self, units: int) -> Iterator[float]:
+    def ranked(self, units: int) -> Iterator[Rank]:
         self.requests += 1
         try:
-            yield self._units_each + units
+            yield self._units_each + units, next(self._arrivals)
         finally:
             self.requests -= 1
 
@@ -36,10 +39,10 @@ class Turns:
     def __init__(self, count: int) -> None:
         self._free = count
         self._arrivals = itertools.count()
-        self._waiting: list[tuple[float, int, asyncio.Future[None]]] = []
+        self._waiting: list[tuple[Rank, int, asyncio.Future[None]]] = []
 
     @asynccontextmanager
-    async def take(self, rank: float) -> AsyncIterator[None]:
+    async def take(self, rank: Rank) -> AsyncIterator[None]:
         turn = asyncio.get_running_loop().create_future()
         heapq.heappush(self._waiting, (rank, next(self._arrivals), turn))
         try:

@@ -5,7 +5,7 @@ import os
 # Read when gRPC loads. Otherwise it logs every connection that closes.
 os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
 
-from tandem.batch import BatchError, BatchReport, run_batch
+from tandem.batch import BatchError, BatchReport, BatchStopped, run_batch
 from tandem.client.asynchronous import AsyncClient, AsyncStream
 from tandem.client.inputs import Media, Message
 from tandem.client.results import (
@@ -40,6 +40,7 @@ __all__ = [
     "AsyncStream",
     "BatchError",
     "BatchReport",
+    "BatchStopped",
     "Choice",
     "Client",
     "ContextLengthExceeded",

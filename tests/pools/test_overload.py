@@ -112,6 +112,20 @@ def test_a_photo_goes_ahead_of_long_videos_that_came_first(lone):
         assert encoder.state().open_leases == 3, "no video may have ended first"
 
 
+def test_equal_videos_end_in_order_and_not_all_at_the_end(lone, meanwhile):
+    [server], [encoder] = lone.servers, lone.encoders
+    fields = {"cache_salt": faults.IS_SLOW_IN_TOWER, "max_tokens": 1}
+    lone.faults.arm("fetch")
+    before, asked = encoder.state().encoded_units, []
+    for number in range(6):
+        asked.append(meanwhile(server.ask, user(video(clip(130 + number), num_frames=8)), **fields))
+        eventually(lambda: encoder.state().open_leases == len(asked))
+    lone.faults.release()
+    asked[0].result(PATIENCE_S)
+    assert encoder.state().encoded_units - before < 36
+    assert all(each.result(PATIENCE_S) for each in asked)
+
+
 def test_turns_go_by_rank_and_survive_cancelling():
     async def scenario():
         turns, order = Turns(1), []
