@@ -60,6 +60,8 @@ class Chat:
     ) -> AsyncGenerator[pb.ChatResponse, None]:
         """Yields Started, deltas and Finished. Closing it at any point frees all that it holds."""
         arrived_at = time.perf_counter()
+        if not completion.HasField("resume"):
+            self._tiers.check_room()
         prepared = await self._preparer.prepare(completion, ask_client, deadline)
         with self._door.admitting_choices(completion.n), prepared.lease as lease:
             planning_at = time.perf_counter()

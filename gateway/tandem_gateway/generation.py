@@ -83,6 +83,8 @@ class Generation:
             with decoder.counted(), decoder.calling():
                 while isinstance(response := await call.read(), GenerateResponse):
                     self._is_alone = response.is_alone
+                    if response.HasField("timings"):  # It has left the queue.
+                        decoder.note_room()
                     if response.tokens:
                         self._note_progress(response)
                         yield response

@@ -46,6 +46,13 @@ class Tiers:
             decoders=counts[self.decoders],
         )
 
+    def check_room(self) -> None:
+        """Spares all tiers the work of a refusal, which in a flood would slow the rest."""
+        decoders = self._members(self.decoders, Model(self._fingerprint, 0))
+        refusals = [refusal for each in decoders if (refusal := each.recent_refusal())]
+        if refusals and len(refusals) == len(decoders):
+            raise refusals[0]
+
     async def model(self, deadline: Deadline) -> Model:
         """For a new request, which needs only a decoder so far."""
         while not self._members(self.decoders, Model(fingerprint := self._choose_fingerprint(), 0)):

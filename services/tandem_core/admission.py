@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from tandem_core.errors import Overloaded
+from tandem_core.errors import Full, Overloaded
 
 # No request counts for more of the limit, so that the largest gets in and leaves room for others.
 _LARGEST_SHARE = 0.3
@@ -27,7 +27,7 @@ class Admission:
             # All that is here now leaves in about one stay, so the excess does in its share of one.
             least, most = _RETRY_AFTER_S
             wait_s = min(max(least, self._usual_stay_s * excess / self.used), most)
-            raise Overloaded(
+            raise (Full if self.used >= self._limit else Overloaded)(
                 f"The server is busy, with {self.used:,} {self._what} and a limit of "
                 f"{self._limit:,} ({self._flag}). Try again in {wait_s:.1f} s.",
                 retry_after_s=wait_s,

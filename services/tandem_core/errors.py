@@ -34,6 +34,7 @@ class TandemError(Exception):
             param=self.param,
             retry_after_s=self.retry_after_s,
             is_draining=isinstance(self, Draining),
+            is_full=isinstance(self, Full),
         )
 
 
@@ -93,6 +94,10 @@ class Overloaded(TandemError):
     proto_code = pb.ERROR_CODE_OVERLOADED
     grpc_status = StatusCode.RESOURCE_EXHAUSTED
     http_status = HTTPStatus.TOO_MANY_REQUESTS
+
+
+class Full(Overloaded):
+    """There is no room for a request of any size."""
 
 
 class Unavailable(TandemError):
@@ -155,5 +160,7 @@ def naming(item: str) -> Iterator[None]:
 
 
 def from_proto(error: pb.Error) -> TandemError:
-    kind = Draining if error.is_draining else _BY_CODE.get(error.code, TandemError)
+    kind = _BY_CODE.get(error.code, TandemError)
+    if error.is_draining or error.is_full:
+        kind = Draining if error.is_draining else Full
     return kind(error.message, param=error.param, retry_after_s=error.retry_after_s)

@@ -12,7 +12,7 @@ from typing import Any, Literal, Self
 from tandem_core import rpc
 from tandem_core.deadlines import Deadline
 from tandem_core.discovery import Discovery
-from tandem_core.errors import Draining, PeerLost, TandemError
+from tandem_core.errors import Draining, Full, PeerLost, TandemError
 from tandem_core.v1 import decoder_pb2, encoder_pb2
 from tandem_core.v1.decoder_pb2_grpc import DecoderStub
 from tandem_core.v1.encoder_pb2_grpc import EncoderStub
@@ -25,6 +25,7 @@ LOOK_UP_EVERY_S = 2.0
 _PROBE_AGAIN_S = 0.1
 # A replica whose probe has been out this long is passed over, well before it is given up on.
 _SLOW_PROBE_S = 1.5
+_FULL_FOR_S = 0.25
 _REMEMBERED_INSTANCES = 256
 _SILENT = "does not answer"
 _UNFIT: dict[int, str] = {CONDITION_DRAINING: "is stopping", CONDITION_STALLED: "has stalled"}
@@ -49,6 +50,8 @@ class Member:
         self._last_served = last_served
         self.own_calls = 0
         self.others_calls = 0
+        self._refusal, self._refused_at = "", -math.inf
+        self._retry_after_s = 0.0
         self.has_been_probed = False
         self.probed_at = math.inf  # While a probe is out.
 
@@ -73,6 +76,15 @@ class Member:
             log.log(level, "%s %s", self.name, problem or "is serving")
         self.problem, self.is_reachable = problem, is_reachable
 
+    def recent_refusal(self) -> Full | None:
+        """What it would say to a new request, if it was full a moment ago."""
+        if time.monotonic() - self._refused_at > _FULL_FOR_S:
+            return None
+        return Full(self._refusal, retry_after_s=self._retry_after_s)
+
+    def note_room(self) -> None:
+        self._refused_at = -math.inf
+
     def note_open_requests(self, count: int) -> None:
         self.others_calls = max(0, count - self.own_calls)
 
@@ -92,6 +104,10 @@ class Member:
                 yield
         except PeerLost:
             self.note(_SILENT, is_reachable=False)
+            raise
+        except Full as error:
+            self._refusal, self._retry_after_s = str(error), error.retry_after_s
+            self._refused_at = time.monotonic()
             raise
         except Draining:
             self.note(_UNFIT[CONDITION_DRAINING])

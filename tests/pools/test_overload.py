@@ -62,6 +62,18 @@ def test_a_full_decoder_refuses_with_a_time_and_serves_what_it_took(
     assert all(len(each.result(PATIENCE_S).tokens) == 24 for each in queued)
 
 
+def test_a_decoder_that_is_full_is_not_asked_again_until_it_has_room(lone, meanwhile):
+    [server] = lone.servers
+    lone.faults.arm("prefill")
+    queued = [meanwhile(server.ask, user("Hi")) for _ in range(6)]
+    eventually(lambda: server.decoder_state().open_requests == 6)
+    # Only a refusal that comes before the request is even checked can hide this mistake.
+    eventually(lambda: server.post(user("Hi")) and server.post(top_p=0).status_code == 429, 20)
+    lone.faults.release()
+    assert all(each.result(PATIENCE_S) for each in queued)
+    assert len(server.ask(user("Hi")).tokens) == 24
+
+
 def test_bodies_are_counted_before_they_are_read_and_a_stalled_one_is_dropped(lone):
     [server] = lone.servers
     head = b"POST /tokenize HTTP/1.1\r\nHost: tandem\r\nContent-Length: 2000000\r\n\r\n"

@@ -102,6 +102,7 @@ class Error(_message.Message):
     PARAM_FIELD_NUMBER: _builtins.int
     RETRY_AFTER_S_FIELD_NUMBER: _builtins.int
     IS_DRAINING_FIELD_NUMBER: _builtins.int
+    IS_FULL_FIELD_NUMBER: _builtins.int
     code: Global___ErrorCode.ValueType
     message: _builtins.str
     """For people: the cause, its numbers and the remedy. Programs go by `code`."""
@@ -111,6 +112,8 @@ class Error(_message.Message):
     """How long to wait before trying again. Zero where waiting is no remedy."""
     is_draining: _builtins.bool
     """With UNAVAILABLE: the server that was called is stopping, and another can take over at once."""
+    is_full: _builtins.bool
+    """With OVERLOADED: the queue would refuse the smallest request too."""
     def __init__(
         self,
         *,
@@ -119,10 +122,11 @@ class Error(_message.Message):
         param: _builtins.str = ...,
         retry_after_s: _builtins.float = ...,
         is_draining: _builtins.bool = ...,
+        is_full: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "is_draining", b"is_draining", "message", b"message", "param", b"param", "retry_after_s", b"retry_after_s"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "is_draining", b"is_draining", "is_full", b"is_full", "message", b"message", "param", b"param", "retry_after_s", b"retry_after_s"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
