@@ -102,8 +102,12 @@ async def measure(served: Served, seconds: float) -> bool:
 
         for ask, crowds in ((text, (8, 32)), (photo, (4,))):
             print(f"{ask.__name__}:")
-            peak = max([await waiting_clients(ask, crowd, seconds, served) for crowd in crowds])
-            flooded = await flood(ask, 10 * peak, 1.5 * seconds, served)
+            before, crowd = max(
+                [(await waiting_clients(ask, crowd, seconds, served), crowd) for crowd in crowds]
+            )
+            flooded = await flood(ask, 10 * before, 1.5 * seconds, served)
+            # On both sides of the flood, as a shared machine's speed drifts.
+            peak = (before + await waiting_clients(ask, crowd, seconds, served)) / 2
             print(
                 f"  {peak:.2f} a second at the peak, {flooded:.2f} flooded: {flooded / peak:.2f}x"
             )

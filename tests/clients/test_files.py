@@ -66,13 +66,18 @@ def test_an_abandoned_upload_gives_its_room_back(cramped):
             cramped.http.delete(f"/v1/files/{response.json()['id']}")
         return response.is_success
 
-    with socket.create_connection(("127.0.0.1", cramped.http.base_url.port)) as connection:
-        connection.sendall(
-            b"POST /v1/files HTTP/1.1\r\nHost: tandem\r\nContent-Length: 900000\r\n"
-            b"Content-Type: multipart/form-data; boundary=b\r\n\r\n"
-            b'--b\r\nContent-Disposition: form-data; name="file"\r\n\r\n' + bytes(500_000)
-        )
-        eventually(lambda: not has_room(), 20)
+    def is_full_during_half_an_upload():
+        with socket.create_connection(("127.0.0.1", cramped.http.base_url.port)) as connection:
+            connection.sendall(
+                b"POST /v1/files HTTP/1.1\r\nHost: tandem\r\nContent-Length: 900000\r\n"
+                b"Content-Type: multipart/form-data; boundary=b\r\n\r\n"
+                b'--b\r\nContent-Disposition: form-data; name="file"\r\n\r\n' + bytes(500_000)
+            )
+            time.sleep(0.2)
+            return not has_room()
+
+    # Tried again if the other upload got there first, and so this was the one to be refused.
+    eventually(is_full_during_half_an_upload, 20)
     eventually(has_room, 20)
 
 
