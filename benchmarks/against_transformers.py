@@ -10,25 +10,20 @@ import io
 import json
 import random
 import statistics
-import subprocess
-import sys
 import time
 from collections import defaultdict
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import httpx
-import psutil
 import torch
 from PIL import Image
 from transformers import AutoTokenizer, SmolVLMForConditionalGeneration, SmolVLMProcessor
 from transformers.models.smolvlm.image_processing_pil_smolvlm import SmolVLMImageProcessorPil
 
-from tandem.launcher import free_ports
+from benchmarks.served import Served, serving
 from tandem_core.checkpoint import DEFAULT_MODEL, Checkpoint
 
 Message = dict[str, Any]
@@ -47,9 +42,9 @@ class Reply:
 
 
 class Tandem:
-    def __init__(self, process: subprocess.Popen[bytes], port: int) -> None:
-        self.process = process
-        self.http = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=900, trust_env=False)
+    def __init__(self, served: Served) -> None:
+        self.launcher = served.launcher
+        self.http = httpx.Client(base_url=served.url, timeout=900, trust_env=False)
 
     def chat(self, messages: list[Message], tokens: int) -> Reply:
         body = {"messages": messages, "max_tokens": tokens, "ignore_eos": True, "stream": True}
@@ -71,23 +66,6 @@ class Tandem:
         with ThreadPoolExecutor(len(prompts)) as threads:
             list(threads.map(lambda prompt: self.chat([user(prompt)], TEXT_TOKENS), prompts))
         return time.perf_counter() - started
-
-
-@contextmanager
-def serving(model: Path) -> Iterator[Tandem]:
-    port, grpc_port = free_ports(2)
-    flags = [f"--port={port}", f"--grpc-port={grpc_port}", f"--kv-cache-gb={KV_CACHE_GB}"]
-    with subprocess.Popen([sys.executable, "-m", "tandem", "serve", model, *flags]) as process:
-        try:
-            tandem = Tandem(process, port)
-            while process.poll() is None:
-                with suppress(httpx.TransportError):
-                    if tandem.http.get("/ready").is_success:
-                        break
-                time.sleep(0.2)
-            yield tandem
-        finally:
-            process.terminate()
 
 
 class _ImagesOnly(SmolVLMProcessor):
@@ -211,8 +189,7 @@ def report_memory(tandem: Tandem, model: Path) -> None:
     while unfilled > 0:
         unfilled -= tandem.chat([user(" ".join(stories(30)))], 1).prompt_tokens - 32
     peaks: defaultdict[str, float] = defaultdict(float)
-    launcher = psutil.Process(tandem.process.pid)
-    for process in (launcher, *launcher.children(recursive=True)):
+    for process in (tandem.launcher, *tandem.launcher.children(recursive=True)):
         name = {"serve", "gateway", "encoder", "decoder"} & set(process.cmdline())
         status = Path(f"/proc/{process.pid}/status").read_text()
         kibibytes = int(status.partition("VmHWM:")[2].split()[0])
@@ -229,7 +206,8 @@ def main() -> None:
     model = Checkpoint.find(arguments.model).folder
     print(torch.cpu.get_capabilities().get("cpu_name"), f"with {torch.get_num_threads()} threads")
     peers = best_dtypes(model)
-    with serving(model) as tandem:
+    with serving(model, f"--kv-cache-gb={KV_CACHE_GB}") as served:
+        tandem = Tandem(served)
         tandem.texts(stories(8))
         report_speed([one_round(tandem, peers) for _ in range(arguments.rounds)], peers)
         report_memory(tandem, model)

@@ -104,6 +104,7 @@ class _Answering:
         self._arrived_at = arrived_at
         self._usage = usage
         self._timings = timings
+        self._conversation = routing.conversation_key(prepared.completion, prepared.lease.offer)
 
     def started(self, model_name: str) -> pb.Started:
         started = pb.Started(
@@ -138,8 +139,7 @@ class _Answering:
         )
         request.MergeFrom(self._request)
         lease = prepared.lease if is_first else prepared.lease.closed_copy()
-        conversation = routing.conversation_key(prepared.completion, lease.offer)
-        generation = Generation(prepared.journey, request, lease, conversation)
+        generation = Generation(prepared.journey, request, lease, self._conversation)
         async with aclosing(generation.responses()) as responses:
             async for response in responses:
                 if not self._timings.first_token_s:

@@ -1,6 +1,5 @@
 """`tandem.launch`: the tiers on this machine, for the length of a `with` block."""
 
-import difflib
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,7 +7,7 @@ from contextlib import contextmanager
 from tandem import flags, launcher
 from tandem.client.synchronous import Client
 from tandem_core.checkpoint import DEFAULT_MODEL
-from tandem_core.errors import StartupError
+from tandem_core.errors import StartupError, did_you_mean
 
 
 @contextmanager
@@ -20,8 +19,7 @@ def launch(model: "str | os.PathLike[str]" = DEFAULT_MODEL, **settings: object) 
     """
     known = {flag.key: flag for flag in flags.SERVING}
     for key in settings.keys() - known:
-        hints = [f" Did you mean {near}?" for near in difflib.get_close_matches(key, known, n=1)]
-        raise StartupError(f"{key} is not a flag of `tandem serve`.{''.join(hints)}")
+        raise StartupError(f"{key} is not a flag of `tandem serve`.{did_you_mean(key, known)}")
     port, grpc_port = launcher.free_ports(2)
     own = {"host": launcher.LOOPBACK, "port": port, "grpc_port": grpc_port, "log_level": "warning"}
     given = {key: known[key].checked(value) for key, value in settings.items() if value is not None}

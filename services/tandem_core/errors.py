@@ -1,6 +1,7 @@
 """Typed errors, and the status that each one has on gRPC and HTTP."""
 
-from collections.abc import Iterator
+import difflib
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from http import HTTPStatus
 from typing import ClassVar
@@ -157,6 +158,11 @@ def naming(item: str) -> Iterator[None]:
     except TandemError as error:
         error.args = (f"{item}: {error}",)
         raise
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """A sentence to add to a refusal, with a space before it, or nothing if no name is near."""
+    return "".join(f" Did you mean {near}?" for near in difflib.get_close_matches(name, known, n=1))
 
 
 def from_proto(error: pb.Error) -> TandemError:

@@ -5,7 +5,7 @@ import logging
 import math
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Iterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any, Literal, Self
 
@@ -206,11 +206,8 @@ class Pool:
         self._changed.set()
         self._changed = asyncio.Event()
 
-    def _describe(self, member: Member) -> Awaitable[Any]:
-        call, request = (
-            (member.stub.DescribeEncoder, encoder_pb2.DescribeEncoderRequest())
-            if self.tier == "encoder"
-            else (member.stub.DescribeDecoder, decoder_pb2.DescribeDecoderRequest())
-        )
-        described: Awaitable[Any] = call(request, timeout=self._silence_s)
-        return described
+    async def _describe(self, member: Member) -> Any:
+        stub, timeout = member.stub, self._silence_s
+        if self.tier == "encoder":
+            return await stub.DescribeEncoder(encoder_pb2.DescribeEncoderRequest(), timeout=timeout)
+        return await stub.DescribeDecoder(decoder_pb2.DescribeDecoderRequest(), timeout=timeout)

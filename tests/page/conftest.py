@@ -1,11 +1,9 @@
-import os
-import shutil
-
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.page.visitor import Visitor
 from tests.support.cluster import PATIENCE_S
+from tests.support.tools import program
 
 BROWSERS = ("chromium", "chromium-browser", "google-chrome")
 QUIET = [
@@ -20,10 +18,7 @@ QUIET = [
 # Playwright keeps an event loop running in this thread, which would break later tests' own.
 @pytest.fixture(scope="module")
 def browser():
-    path = next(filter(None, map(shutil.which, BROWSERS)), None)
-    if path is None:
-        give_up = pytest.fail if os.environ.get("TANDEM_TEST_REQUIRE_TOOLS") == "1" else pytest.skip
-        give_up(f"The chat page's tests need one of {', '.join(BROWSERS)} on PATH.")
+    path = program(*BROWSERS)
     expect.set_options(timeout=1000 * PATIENCE_S)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=path, args=QUIET)

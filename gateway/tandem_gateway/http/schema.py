@@ -1,12 +1,13 @@
 """The body of a chat completion. Its shape is checked here, and its values where gRPC's are."""
 
-import difflib
 import functools
 from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 from pydantic_core import PydanticCustomError
+
+from tandem_core.errors import did_you_mean
 
 
 def _whole_characters(text: str) -> str:
@@ -59,8 +60,8 @@ def _refusal(name: str, model: type[Fields]) -> PydanticCustomError:
         reason = "is not supported: this server makes no tool calls. For JSON, use response_format"
     elif name in model.unsupported:
         reason = "is not supported"
-    elif nearest := difflib.get_close_matches(name, _names_of(model), n=1):
-        reason = f"is not a known field. Did you mean {nearest[0]}?"
+    elif hint := did_you_mean(name, _names_of(model)):
+        reason = f"is not a known field.{hint}"
     else:
         reason = "is not a known field"
     return PydanticCustomError("refused_field", "{reason}", {"field": name, "reason": reason})

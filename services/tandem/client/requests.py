@@ -1,6 +1,5 @@
 """A call's arguments as the contract's Completion, with the uploads that it may need."""
 
-import difflib
 import json
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -10,7 +9,7 @@ from typing import Any
 from tandem.client.inputs import Attachment, Media, MediaOptions, Message, Options, Prompt
 from tandem.client.sources import Upload, upload_of
 from tandem_core import media_options, response_format
-from tandem_core.errors import ContractViolation, InvalidRequest, naming
+from tandem_core.errors import ContractViolation, InvalidRequest, did_you_mean, naming
 from tandem_core.v1 import gateway_pb2 as pb
 from tandem_core.v1.media_pb2 import MEDIA_KIND_IMAGE, MEDIA_KIND_VIDEO, Source, UploadChunk
 from tandem_core.v1.sampling_pb2 import Sampling
@@ -88,8 +87,9 @@ def _as_media(part: Attachment) -> Media:
 
 def _given(options: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
     for name in options.keys() - known:
-        hints = [f" Did you mean {near}?" for near in difflib.get_close_matches(name, known, n=1)]
-        raise InvalidRequest(f"{name} is not a known option.{''.join(hints)}", param=name)
+        raise InvalidRequest(
+            f"{name} is not a known option.{did_you_mean(name, known)}", param=name
+        )
     return {name: value for name, value in options.items() if value is not None}
 
 
