@@ -8,13 +8,16 @@ unexport FILE PROMPT
 export DEMO_FILE := $(value FILE)
 export DEMO_PROMPT := $(value PROMPT)
 
-.PHONY: demo test lint format stubs bench
+.PHONY: demo test test-slow lint format stubs bench
 
 demo: .venv/installed
 	@$(BIN)/python scripts/demo.py
 
 test: .venv/dev-installed
-	$(BIN)/pytest -q -n 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest -q -n 2 --dist loadfile -m "not slow" $(ARGS)
+
+test-slow: .venv/dev-installed
+	$(BIN)/pytest -q -n 2 --dist loadfile -m slow $(ARGS)
 
 lint: .venv/dev-installed
 	$(BIN)/python scripts/generate_stubs.py --check

@@ -24,6 +24,9 @@ class Weights:
         self.dtype: torch.dtype = getattr(torch, dtype)
         self._stored = checkpoint.tensors
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._stored
+
     def read(self, name: str, *shape: int) -> Tensor:
         stored = self._stored.get(name)
         if stored is None:

@@ -60,8 +60,6 @@ class Checkpoint:
             raise StartupError(
                 f"Models of type {model_type} are not supported. These are: {', '.join(families)}."
             )
-        if "quantization_config" in self.config:
-            raise StartupError("Quantised checkpoints are not supported.")
         try:
             return families[model_type](self)
         except KeyError as error:
@@ -77,6 +75,11 @@ class Checkpoint:
             raise StartupError(f"Cannot read the model's {name}: {error}") from error
 
     @cached_property
+    def text_config(self) -> Json:
+        """The language model's settings, which are flat or under one of two names."""
+        return self.config.get("text_config") or self.config.get("llm_config") or self.config
+
+    @cached_property
     def tensors(self) -> dict[str, StoredTensor]:
         shards = self.json("model.safetensors.index.json").get("weight_map", {}).values()
         return {
@@ -88,7 +91,7 @@ class Checkpoint:
     @cached_property
     def end_token_ids(self) -> list[int]:
         """The tokens with which the model ends its turn."""
-        fallback = self.config.get("text_config", self.config).get("eos_token_id")
+        fallback = self.text_config.get("eos_token_id")
         ends = self.json("generation_config.json").get("eos_token_id", fallback)
         return [ends] if isinstance(ends, int) else ends or []
 

@@ -30,7 +30,6 @@ def edit_config(folder, edit):
     ("edit", "words"),
     [
         (lambda config: config.update(model_type="llava"), "llava are not supported.*smolvlm"),
-        (lambda config: config.update(quantization_config={}), "Quantised"),
         (lambda config: config["text_config"].pop("hidden_size"), "hidden_size"),
     ],
 )

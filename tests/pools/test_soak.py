@@ -2,7 +2,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 
+
+@pytest.mark.slow
 def test_a_short_soak_loses_no_answer_and_leaves_nothing_held(tiny):
     command = [sys.executable, "-m", "benchmarks.soak", f"--model={tiny}", "--ignore-levels"]
     command += ["--requests=400", "--cases=20", "--fault-every=2", "--replica-timeout=3"]
