@@ -11,7 +11,7 @@ FLAGS = ["-std=gnu11", "-O3", "-g0", "-ffp-contract=off", "-fvisibility=hidden",
 VARIANTS = {"portable": []}
 if platform.machine().lower() in ("x86_64", "amd64"):
     VARIANTS["avx2"] = ["-mavx2", "-mfma"]
-    VARIANTS["avx512"] = ["-mavx512f"]
+    VARIANTS["avx512"] = ["-mavx512f", "-mavx512bw"]
     VARIANTS["avx512_bf16"] = ["-mavx512f", "-mavx512bw", "-mavx512bf16"]
 
 setup(

@@ -1,6 +1,6 @@
 """The few ops that model code is written against. Activations are [rows, width] in float32."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Protocol, Self
@@ -8,6 +8,7 @@ from typing import Protocol, Self
 import torch
 from torch import Tensor
 
+from tandem_compute.awq import Matrix
 from tandem_core.contract import BLOCK_TOKENS
 
 
@@ -21,12 +22,52 @@ class Activation(IntEnum):
 class LayerCache:
     keys: Tensor  # [blocks, kv_heads, head_dim, BLOCK_TOKENS]
     values: Tensor  # [blocks, kv_heads, BLOCK_TOKENS, head_dim]
+    # For int8 alone, [blocks, kv_heads, 2, BLOCK_TOKENS]: what to multiply a token's key by, and
+    # its value. Each is the largest magnitude among the head's dims, over 127.
+    scales: Tensor | None = None
 
     @classmethod
-    def allocate(cls, blocks: int, kv_heads: int, head_dim: int, dtype: torch.dtype) -> Self:
+    def allocate(
+        cls,
+        blocks: int,
+        kv_heads: int,
+        head_dim: int,
+        dtype: torch.dtype,
+        device: torch.device | None = None,
+    ) -> Self:
         # Left unwritten, so that a block costs no memory until it is used.
-        keys = torch.empty(blocks, kv_heads, head_dim, BLOCK_TOKENS, dtype=dtype)
-        return cls(keys, torch.empty(blocks, kv_heads, BLOCK_TOKENS, head_dim, dtype=dtype))
+        def empty(*shape: int, dtype: torch.dtype = dtype) -> Tensor:
+            return torch.empty(blocks, kv_heads, *shape, dtype=dtype, device=device)
+
+        scales = empty(2, BLOCK_TOKENS, dtype=torch.float32) if dtype == torch.int8 else None
+        return cls(empty(head_dim, BLOCK_TOKENS), empty(BLOCK_TOKENS, head_dim), scales)
+
+    @staticmethod
+    def token_bytes(kv_heads: int, head_dim: int, dtype: torch.dtype) -> int:
+        return 2 * kv_heads * (head_dim * dtype.itemsize + 4 * (dtype == torch.int8))
+
+
+@dataclass(frozen=True, slots=True)
+class HeadNorms:
+    """RMS norms over each head of the queries and of the keys, before they are rotated."""
+
+    queries: Tensor  # [head_dim]
+    keys: Tensor
+    epsilon: float
+
+
+@dataclass(frozen=True, slots=True)
+class Routing:
+    """A row's scores are the sigmoids of its router logits.
+
+    It goes to the `chosen` experts whose score + bias is highest, the first of any that tie. Their
+    results are weighted by the scores without the bias, over their sum if it `normalises`.
+    """
+
+    bias: Tensor  # [experts]
+    chosen: int
+    normalises: bool
+    scale: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,25 +116,52 @@ class Linear(Protocol):
         """activation(x W^T + bias) + residual"""
 
 
+class Experts(Protocol):
+    def __call__(self, x: Tensor, router_logits: Tensor, residual: Tensor) -> Tensor:
+        """residual + the weighted sum of down(swiglu(gate_up(x))) over each row's experts"""
+
+
+Lookup = Callable[[Tensor], Tensor]  # Token ids to their rows, in float32.
 Forward = Callable[[Tensor, Batch], Tensor]
 
 
 class Ops(Protocol):
+    """Weights are handed over from the host. All other tensors are on `device`."""
+
     name: str
+    device: torch.device
     multiplies_bf16: bool  # Whether bf16 weights make many rows faster too, and not just few.
 
     def linear(
         self,
-        weight: Tensor,
+        weight: Matrix,
         bias: Tensor | None = None,
         activation: Activation = Activation.IDENTITY,
     ) -> Linear:
         """Makes a layer from an [outputs, inputs] weight, which keeps its precision."""
 
-    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor: ...
+    def table(self, weight: Tensor) -> tuple[Lookup, Linear]:
+        """Embeddings and an output layer that share one copy of their weight."""
+
+    def experts(self, routing: Routing, weights: Iterable[tuple[Matrix, Matrix]]) -> Experts:
+        """Takes each expert's gate_up and down in turn, so that not all need be held twice."""
+
+    def rms_norm(
+        self, x: Tensor, weight: Tensor, epsilon: float, residual: Tensor | None = None
+    ) -> Tensor:
+        """norm(x) * weight + residual"""
+
+    def place(self, batch: Batch) -> Batch:
+        """Readies a batch that was built on the host for `attention`."""
 
     def attention(
-        self, queries: Tensor, keys: Tensor, values: Tensor, cache: LayerCache, batch: Batch
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        cache: LayerCache,
+        batch: Batch,
+        norms: HeadNorms | None = None,
     ) -> Tensor:
         """Rotates the queries and keys, stores the keys and values, and attends to the cache."""
 

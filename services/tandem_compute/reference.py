@@ -1,25 +1,40 @@
 """Every op in plain torch: the definition that kernels are tested against, and the fallback."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tandem_compute.ops import Activation, Batch, Forward, LayerCache, Linear
+from tandem_compute.awq import Matrix, Quantized
+from tandem_compute.ops import (
+    Activation,
+    Batch,
+    Experts,
+    Forward,
+    HeadNorms,
+    LayerCache,
+    Linear,
+    Lookup,
+    Routing,
+)
 from tandem_core.contract import BLOCK_TOKENS
 
 
 class ReferenceOps:
     name = "torch"
+    device = torch.device("cpu")
     multiplies_bf16 = False
 
     def linear(
         self,
-        weight: Tensor,
+        weight: Matrix,
         bias: Tensor | None = None,
         activation: Activation = Activation.IDENTITY,
     ) -> Linear:
         # torch has no product of mixed types, and most CPUs are slow in bf16.
-        wide_weight, wide_bias = weight.float(), None if bias is None else bias.float()
+        wide_weight = weight.dequantized() if isinstance(weight, Quantized) else weight.float()
+        wide_bias = None if bias is None else bias.float()
 
         def apply(x: Tensor, residual: Tensor | None = None) -> Tensor:
             out = functional.linear(x, wide_weight, wide_bias)
@@ -32,17 +47,56 @@ class ReferenceOps:
 
         return apply
 
-    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        return functional.rms_norm(x, weight.shape, weight, epsilon)
+    def table(self, weight: Tensor) -> tuple[Lookup, Linear]:
+        wide = weight.float()
+        return lambda token_ids: wide[token_ids], self.linear(wide)
+
+    def experts(self, routing: Routing, weights: Iterable[tuple[Matrix, Matrix]]) -> Experts:
+        layers = [
+            (self.linear(gate_up, activation=Activation.SWIGLU), self.linear(down))
+            for gate_up, down in weights
+        ]
+
+        def apply(x: Tensor, router_logits: Tensor, residual: Tensor) -> Tensor:
+            scores = router_logits.sigmoid()
+            ranking = (scores + routing.bias).argsort(dim=1, descending=True, stable=True)
+            chosen = ranking[:, : routing.chosen]
+            shares = scores.gather(1, chosen)
+            if routing.normalises:
+                shares = shares / (shares.sum(1, keepdim=True) + 1e-20)
+            out = residual.clone()
+            for expert in chosen.unique().tolist():
+                rows, ranks = (chosen == expert).nonzero(as_tuple=True)
+                gate_up, down = layers[expert]
+                out[rows] += down(gate_up(x[rows])) * (routing.scale * shares[rows, ranks, None])
+            return out
+
+        return apply
+
+    def rms_norm(
+        self, x: Tensor, weight: Tensor, epsilon: float, residual: Tensor | None = None
+    ) -> Tensor:
+        out = functional.rms_norm(x, weight.shape, weight, epsilon)
+        return out if residual is None else out + residual
+
+    def place(self, batch: Batch) -> Batch:
+        return batch
 
     def attention(
-        self, queries: Tensor, keys: Tensor, values: Tensor, cache: LayerCache, batch: Batch
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        cache: LayerCache,
+        batch: Batch,
+        norms: HeadNorms | None = None,
     ) -> Tensor:
         head_dim = cache.values.shape[-1]
         queries, keys, values = (x.unflatten(1, (-1, head_dim)) for x in (queries, keys, values))
-        block, offset = batch.slots // BLOCK_TOKENS, batch.slots % BLOCK_TOKENS
-        cache.keys[block, :, :, offset] = _rotate(keys, batch).to(cache.keys.dtype)
-        cache.values[block, :, offset] = values.to(cache.values.dtype)
+        if norms:
+            queries = self.rms_norm(queries, norms.queries, norms.epsilon)
+            keys = self.rms_norm(keys, norms.keys, norms.epsilon)
+        _store(_rotate(keys, batch), values, batch.slots, cache)
 
         starts, counts = batch.table_starts.unique_consecutive(return_counts=True)
         sequences = zip(
@@ -67,11 +121,25 @@ def _rotate(x: Tensor, batch: Batch) -> Tensor:
     return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
 
 
+def _store(keys: Tensor, values: Tensor, slots: Tensor, cache: LayerCache) -> None:
+    block, offset = slots // BLOCK_TOKENS, slots % BLOCK_TOKENS
+    if cache.scales is not None:
+        both = torch.stack([keys, values], dim=2)
+        scales = both.abs().amax(-1) / 127
+        cache.scales[block, :, :, offset] = scales
+        keys, values = (both / scales[..., None]).nan_to_num(0).round().unbind(2)
+    cache.keys[block, :, :, offset] = keys.to(cache.keys.dtype)
+    cache.values[block, :, offset] = values.to(cache.values.dtype)
+
+
 def _attend(queries: Tensor, visible: Tensor, table: Tensor, cache: LayerCache) -> Tensor:
     tokens = int(visible.max())
     blocks = table[: -(-tokens // BLOCK_TOKENS)]
     keys = cache.keys[blocks].permute(1, 0, 3, 2).flatten(1, 2)[:, :tokens]
     values = cache.values[blocks].transpose(0, 1).flatten(1, 2)[:, :tokens]
+    if cache.scales is not None:
+        scales = cache.scales[blocks].permute(2, 1, 0, 3).flatten(2)[:, :, :tokens, None]
+        keys, values = keys * scales[0], values * scales[1]
     return functional.scaled_dot_product_attention(
         queries.transpose(0, 1)[None],
         keys.float()[None],

@@ -4,13 +4,15 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from tandem_compute.awq import Quantized
 from tandem_compute.native import library
-from tandem_compute.ops import Activation, Batch, Extent, LayerCache
+from tandem_compute.ops import Activation, Batch, Extent, HeadNorms, LayerCache, Routing
 from tandem_compute.reference import ReferenceOps
 
 REFERENCE = ReferenceOps()
 CLOSE = {"rtol": 1e-5, "atol": 1e-5}
 DTYPES = [torch.float32, torch.bfloat16]
+CACHE_DTYPES = [*DTYPES, torch.int8]
 
 
 @pytest.fixture(autouse=True)
@@ -22,11 +24,27 @@ def random_weight(outputs, inputs, dtype=torch.float32):
     return (torch.randn(outputs, inputs) * inputs**-0.5).to(dtype)
 
 
+def random_quantized(outputs, inputs, group_size=32):
+    groups = outputs, inputs // group_size
+    return Quantized(
+        torch.randint(-(2**31), 2**31, (outputs, inputs // 8), dtype=torch.int32),
+        torch.randint(16, groups, dtype=torch.uint8),
+        (torch.rand(groups) * inputs**-0.5 / 4).half(),
+    )
+
+
+def in_16_bits(x, group_size):
+    """Rounded as the quantised kernel rounds its input."""
+    groups = x.unflatten(1, (-1, group_size))
+    scales = groups.abs().amax(2, keepdim=True) / 32767
+    return ((groups * (1 / scales)).round() * scales).flatten(1)
+
+
 def poisoned_cache(blocks, kv_heads, head_dim, dtype):
     """Whatever reads a place that was never written gets NaN."""
     cache = LayerCache.allocate(blocks, kv_heads, head_dim, dtype)
-    cache.keys.fill_(torch.nan)
-    cache.values.fill_(torch.nan)
+    for tensor in (cache.keys, cache.values) if cache.scales is None else (cache.scales,):
+        tensor.fill_(torch.nan)
     return cache
 
 
@@ -52,6 +70,60 @@ def test_linear_matches_the_reference(ops, dtype, activation, outputs, inputs):
             assert_close(ours(x, residual), theirs(as_multiplied, residual), **CLOSE)
 
 
+@pytest.mark.parametrize("activation", [Activation.IDENTITY, Activation.SWIGLU])
+@pytest.mark.parametrize(
+    ("outputs", "inputs", "group_size"), [(2, 32, 32), (70, 192, 64), (330, 384, 128)]
+)
+def test_a_quantised_linear_matches_the_reference(ops, activation, outputs, inputs, group_size):
+    settings = random_quantized(outputs, inputs, group_size), torch.randn(outputs), activation
+    ours, theirs = ops.linear(*settings), REFERENCE.linear(*settings)
+    for rows in (*range(1, 10), 67):
+        x = torch.randn(rows, inputs)
+        residual = torch.randn_like(theirs(x))
+        assert_close(ours(x, residual), theirs(in_16_bits(x, group_size), residual), **CLOSE)
+
+
+def test_a_quantised_linear_holds_at_the_ends_of_its_range(ops):
+    weight = random_quantized(2, 128, 128)
+    weight.words[0], weight.zeros[0], weight.words[1], weight.zeros[1] = -1, 0, 0, 15
+    x = torch.tensor([1e30, -1e30, 1e-20, 0, 1, 1])[:, None].repeat(1, 128)
+    x[4, 77], x[5, 3] = torch.nan, torch.inf
+    result = ops.linear(weight)(x)
+    assert_close(result[:4], REFERENCE.linear(weight)(x[:4]), rtol=1e-5, atol=0)
+    assert not result[4:].isfinite().any()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_table_gives_back_its_rows_and_multiplies_by_them(ops, dtype):
+    weight, x = random_weight(2101, 37, dtype), torch.randn(3, 37)
+    lookup, head = ops.table(weight)
+    token_ids = torch.tensor([2100, 0, 33, 33, 1030])
+    assert torch.equal(lookup(token_ids), weight[token_ids].float())
+    assert torch.equal(head(x), ops.linear(weight)(x))
+
+
+@pytest.mark.parametrize("normalises", [False, True])
+def test_experts_match_the_reference(ops, normalises):
+    routing = Routing(0.3 * torch.randn(7), chosen=3, normalises=normalises, scale=1.5)
+    weights = [(random_weight(100, 40), random_weight(40, 50)) for _ in range(7)]
+    ours, theirs = ops.experts(routing, weights), REFERENCE.experts(routing, weights)
+    for rows in (1, 2, 30):
+        inputs = torch.randn(rows, 40), torch.randn(rows, 7), torch.randn(rows, 40)
+        assert_close(ours(*inputs), theirs(*inputs), **CLOSE)
+
+
+@pytest.mark.parametrize("matrix", [random_weight, random_quantized])
+def test_a_row_of_experts_has_the_same_bits_in_any_batch_even_beside_nan(ops, matrix):
+    weights = [(matrix(128, 32), matrix(32, 64)) for _ in range(5)]
+    experts = ops.experts(Routing(torch.zeros(5), 2, True, 1), weights)
+    x, logits = torch.randn(20, 32), torch.randn(20, 5)
+    x[0] = logits[0] = torch.nan
+    together = experts(x, logits, x)
+    assert together[0].isnan().all()
+    for row in range(1, 20):
+        assert torch.equal(experts(x[[row]], logits[[row]], x[[row]])[0], together[row])
+
+
 @pytest.mark.parametrize("activation", [Activation.SWIGLU, Activation.GELU_TANH])
 def test_activations_hold_far_from_zero_and_keep_nan(ops, activation):
     x = torch.tensor([-1e9, -200, -88, -20, -1e-9, 0, 3, 20, 88, 200, 1e9, torch.nan])[:, None]
@@ -60,10 +132,11 @@ def test_activations_hold_far_from_zero_and_keep_nan(ops, activation):
     assert_close(ours, theirs, equal_nan=True, **CLOSE)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", [*DTYPES, "awq"])
 def test_a_row_of_a_linear_has_the_same_bits_in_any_batch(ops, dtype):
-    linear = ops.linear(random_weight(300, 100, dtype), activation=Activation.SWIGLU)
-    x = torch.randn(40, 100)
+    weight = random_quantized(300, 96) if dtype == "awq" else random_weight(300, 100, dtype)
+    linear = ops.linear(weight, activation=Activation.SWIGLU)
+    x = torch.randn(40, weight.shape[1])
     together = linear(x)
     for size in range(1, 18):
         assert torch.equal(torch.cat([linear(rows) for rows in x.split(size)]), together)
@@ -73,10 +146,12 @@ def test_a_row_of_a_linear_has_the_same_bits_in_any_batch(ops, dtype):
 def test_norm_matches_the_reference(ops, width):
     x, weight = 10 * torch.randn(70, width), torch.randn(width)
     x[3] = 0
-    assert_close(ops.rms_norm(x, weight, 1e-5), REFERENCE.rms_norm(x, weight, 1e-5), **CLOSE)
+    for residual in (None, torch.randn_like(x)):
+        inputs = x, weight, 1e-5, residual
+        assert_close(ops.rms_norm(*inputs), REFERENCE.rms_norm(*inputs), **CLOSE)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", CACHE_DTYPES)
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "head_dim", "pairs"),
     [(9, 3, 64, 32), (2, 2, 16, 8), (7, 1, 80, 16), (70, 1, 16, 0)],
@@ -100,6 +175,27 @@ def test_attention_matches_the_reference(ops, dtype, heads, kv_heads, head_dim, 
         assert_close(ops.attention(*qkv, ours, batch), expected, **CLOSE)
 
 
+def test_attention_with_head_norms_matches_the_reference(ops):
+    qkv = (5 * torch.randn(20, 8 * 32)).split([128, 64, 64], 1)
+    batch = batch_of([Extent(0, 20, [1, 0])], 8)
+    norms = HeadNorms(torch.rand(32), torch.rand(32), 1e-6)
+    ours, theirs = (
+        each.attention(*qkv, poisoned_cache(2, 2, 32, torch.float32), batch, norms)
+        for each in (ops, REFERENCE)
+    )
+    assert_close(ours, theirs, **CLOSE)
+
+
+def test_an_8_bit_cache_stays_within_two_percent_of_a_full_one(ops):
+    qkv, batch = torch.randn(3, 100, 128), batch_of([Extent(0, 100, range(7))], 32)
+    qkv[1:, 5] = 0
+    narrow, full = (
+        ops.attention(*qkv, poisoned_cache(7, 2, 64, dtype), batch)
+        for dtype in (torch.int8, torch.float32)
+    )
+    assert 0 < (narrow - full).norm() < 0.02 * full.norm()
+
+
 def test_attention_without_a_mask_matches_torchs(ops):
     qkv = 2 * torch.randn(3, 50, 64)
     batch = batch_of([Extent(0, 50, range(4))], 0, causal=False)
@@ -109,7 +205,7 @@ def test_attention_without_a_mask_matches_torchs(ops):
     assert_close(result, expected, **CLOSE)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", CACHE_DTYPES)
 def test_attention_has_the_same_bits_in_any_chunking(ops, dtype):
     qkv = torch.randn(100, 5 * 32)
 

@@ -8,9 +8,12 @@
 // Queries that share one pass over the keys and values.
 #define TASK_QUERIES (8 * TILE_ROWS)
 
+enum { FLOAT32, BF16, INT8 };
+
 typedef struct {
     void *keys, *values;
-    int32_t kv_heads, head_dim, is_bf16;
+    float *scales;  // With INT8: [block][kv head][key or value][token]
+    int32_t kv_heads, head_dim, format;
 } Cache;
 
 typedef struct {
@@ -38,16 +41,22 @@ INLINE size_t head_offset(const Cache *cache, int block, int kv_head) {
     return ((size_t)block * cache->kv_heads + kv_head) * cache->head_dim * BLOCK_TOKENS;
 }
 
-INLINE vec load_cached(bool is_bf16, const void *cached, size_t at) {
-    return is_bf16 ? load_bf16((const uint16_t *)cached + at) : load((const float *)cached + at);
+INLINE float *key_scales(const Cache *cache, int block, int kv_head) {
+    return cache->scales + ((size_t)block * cache->kv_heads + kv_head) * 2 * BLOCK_TOKENS;
+}
+
+INLINE vec load_cached(int format, const void *cached, size_t at) {
+    if (format == INT8) return load_int8((const int8_t *)cached + at);
+    if (format == BF16) return load_bf16((const uint16_t *)cached + at);
+    return load((const float *)cached + at);
 }
 
 // sums[row] += a[row][i] * (the two vectors at `left` and `right`, i strides further on)
-INLINE void accumulate(int rows, bool is_bf16, vec sums[][2], const float *a, size_t a_stride,
+INLINE void accumulate(int rows, int format, vec sums[][2], const float *a, size_t a_stride,
                        const void *cached, size_t left, size_t right, size_t stride, int depth) {
     for (int i = 0; i < depth; i++, left += stride, right += stride) {
-        vec first = load_cached(is_bf16, cached, left);
-        vec second = load_cached(is_bf16, cached, right);
+        vec first = load_cached(format, cached, left);
+        vec second = load_cached(format, cached, right);
         UNROLLED for (int row = 0; row < rows; row++) {
             vec factor = splat(a[row * a_stride + i]);
             sums[row][0] = multiply_add(factor, first, sums[row][0]);
@@ -65,25 +74,35 @@ INLINE size_t key_offset(const Group *group, unsigned token) {
 }
 
 // Blocks lie anywhere in memory, so the CPU cannot guess the next one.
-INLINE void prefetch_block(bool is_bf16, const Group *group, const void *cached, int token) {
+INLINE void prefetch_block(int format, const Group *group, const void *cached, int token) {
     if (token % BLOCK_TOKENS || token >= group->tokens) return;
-    size_t size = is_bf16 ? 2 : 4;
+    size_t size = format == INT8 ? 1 : format == BF16 ? 2 : 4;
     const char *block = (const char *)cached + block_offset(group, token) * size;
     for (size_t at = 0; at < group->cache->head_dim * BLOCK_TOKENS * size; at += 64)
         __builtin_prefetch(block + at, 0, 2);
 }
 
-INLINE void score_tile(int rows, bool is_bf16, const Group *group, int query, int token) {
+INLINE void score_tile(int rows, int format, const Group *group, int query, int token) {
     int dims = group->cache->head_dim;
     // Past the last token there may be no block. Those scores are masked, so any keys will do.
     int second_token = token + LANES < group->tokens ? token + LANES : token;
     vec sums[TILE_ROWS][2];
     UNROLLED for (int row = 0; row < rows; row++) sums[row][0] = sums[row][1] = (vec){0};
-    accumulate(rows, is_bf16, sums, group->queries + query * dims, dims, group->cache->keys,
+    accumulate(rows, format, sums, group->queries + query * dims, dims, group->cache->keys,
                key_offset(group, token), key_offset(group, second_token), BLOCK_TOKENS, dims);
     UNROLLED for (int row = 0; row < rows; row++) {
         float *scores = group->scores + (size_t)(query + row) * group->score_stride + token;
         store(scores, sums[row][0]), store(scores + LANES, sums[row][1]);
+    }
+}
+
+// An 8-bit key's scale is applied to its score, and a value's to its weight.
+static void rescale(const Group *group, float *scores, bool by_values) {
+    for (int token = 0; token < group->tokens; token += LANES) {
+        const float *scales =
+            key_scales(group->cache, group->table[token / BLOCK_TOKENS], group->kv_head);
+        vec scale = load(scales + by_values * BLOCK_TOKENS + token % BLOCK_TOKENS);
+        store(scores + token, load(scores + token) * scale);
     }
 }
 
@@ -105,7 +124,7 @@ static float soften(float *scores, int visible, int tokens) {
 }
 
 // Adds the values of tokens [token, end) to two vectors of each row's result.
-INLINE void mix_tile(int rows, bool is_bf16, const Group *group, int query, int dim, int token,
+INLINE void mix_tile(int rows, int format, const Group *group, int query, int dim, int token,
                      int end) {
     int dims = group->cache->head_dim, second = dim + LANES < dims ? LANES : 0;
     float *results = group->results + query * dims + dim;
@@ -117,7 +136,7 @@ INLINE void mix_tile(int rows, bool is_bf16, const Group *group, int query, int 
     }
     for (; token < end; token += BLOCK_TOKENS) {
         size_t at = block_offset(group, token) + dim;
-        accumulate(rows, is_bf16, sums, weights + token, group->score_stride, group->cache->values,
+        accumulate(rows, format, sums, weights + token, group->score_stride, group->cache->values,
                    at, at + second, dims, min(BLOCK_TOKENS, end - token));
     }
     UNROLLED for (int row = 0; row < rows; row++) {
@@ -126,7 +145,7 @@ INLINE void mix_tile(int rows, bool is_bf16, const Group *group, int query, int 
     }
 }
 
-INLINE void attend_rows(bool is_bf16, const AttentionJob *job, int kv_head, int first_row,
+INLINE void attend_rows(int format, const AttentionJob *job, int kv_head, int first_row,
                         int end_row) {
     const Attention *op = job->op;
     const Batch *batch = job->batch;
@@ -153,23 +172,26 @@ INLINE void attend_rows(bool is_bf16, const AttentionJob *job, int kv_head, int 
     bool is_decoding = end_row - first_row == 1;
     for (int token = 0; token < tokens; token += 2 * LANES) {
         for (int near = token; is_decoding && near < token + 2 * LANES; near += BLOCK_TOKENS) {
-            prefetch_block(is_bf16, &group, op->cache.keys, near + 2 * BLOCK_TOKENS);
-            prefetch_block(is_bf16, &group, op->cache.values, near);
+            prefetch_block(format, &group, op->cache.keys, near + 2 * BLOCK_TOKENS);
+            prefetch_block(format, &group, op->cache.values, near);
         }
         for (int query = 0; query < queries; query += TILE_ROWS) {
-#define SCORE(rows) score_tile(rows, is_bf16, &group, query, token)
+#define SCORE(rows) score_tile(rows, format, &group, query, token)
             WITH_CONSTANT_ROWS(min(TILE_ROWS, queries - query), SCORE)
         }
     }
-    for (int query = 0; query < queries; query++)
-        totals[query] = soften(group.scores + (size_t)query * group.score_stride,
-                               batch->visible[first_row + query / sharing], tokens);
+    for (int query = 0; query < queries; query++) {
+        float *scores = group.scores + (size_t)query * group.score_stride;
+        if (format == INT8) rescale(&group, scores, false);
+        totals[query] = soften(scores, batch->visible[first_row + query / sharing], tokens);
+        if (format == INT8) rescale(&group, scores, true);
+    }
     // Four blocks of values at a time stay in L1 for all the queries and dims.
     for (int token = 0; token < tokens; token += 4 * BLOCK_TOKENS) {
         int end = min(tokens, token + 4 * BLOCK_TOKENS);
         for (int query = 0; query < queries; query += TILE_ROWS)
             for (int dim = 0; dim < dims; dim += 2 * LANES) {
-#define MIX(rows) mix_tile(rows, is_bf16, &group, query, dim, token, end)
+#define MIX(rows) mix_tile(rows, format, &group, query, dim, token, end)
                 WITH_CONSTANT_ROWS(min(TILE_ROWS, queries - query), MIX)
             }
     }
@@ -189,8 +211,9 @@ static void attention_task(const void *data, int index) {
     int row = index % row_groups * job->task_rows, end = min(job->op->rows, row + job->task_rows);
     for (int next; row < end; row = next) {
         for (next = row + 1; next < end && sequence_of[next] == sequence_of[row]; next++) {}
-        if (job->op->cache.is_bf16) attend_rows(true, job, kv_head, row, next);
-        else attend_rows(false, job, kv_head, row, next);
+        if (job->op->cache.format == INT8) attend_rows(INT8, job, kv_head, row, next);
+        else if (job->op->cache.format == BF16) attend_rows(BF16, job, kv_head, row, next);
+        else attend_rows(FLOAT32, job, kv_head, row, next);
     }
 }
 

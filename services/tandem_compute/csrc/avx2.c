@@ -17,4 +17,15 @@ INLINE vec load_bf16(const uint16_t *from) {
     return (vec)((words)_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i *)from)) << 16);
 }
 
+INLINE vec load_int8(const int8_t *from) {
+    return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)from)));
+}
+
+// Spelled out, or GCC would add the products to each other first, and spill sums to hold them.
+INLINE words add_pair_products(words a, words b, words sums) {
+    words products = (words)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+    __asm__("vpaddd %1, %0, %0" : "+x"(sums) : "x"(products));
+    return sums;
+}
+
 #include "kernels.h"

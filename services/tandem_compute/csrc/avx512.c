@@ -1,4 +1,4 @@
-// The kernels for AVX-512F.
+// The kernels for AVX-512 F and BW.
 #include "avx512.h"
 
 #include "kernels.h"

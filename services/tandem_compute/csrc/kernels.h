@@ -23,7 +23,10 @@ typedef struct {
 #include "attention.h"
 #include "linear.h"
 #include "norm.h"
+#include "quantized.h"
 #include "rotary.h"
+
+#include "experts.h"
 
 typedef struct {
     void (*kernel)(const void *arguments, const Batch *batch);

@@ -23,6 +23,7 @@ typedef struct {
     float *out;
     // `padded_inputs` is a multiple of 32. With SWIGLU a panel holds LANES gates, then their ups.
     int32_t rows, inputs, padded_inputs, outputs, panels, is_bf16, activation;
+    int32_t group_size;  // Of quantised weights. Otherwise 0.
 } Linear;
 
 typedef struct {
@@ -170,12 +171,23 @@ static void widen(const uint32_t *pairs, size_t count, uint32_t *out) {
         }
 }
 
+// One task's part of the output.
+typedef struct {
+    int tile, end_tile, panel, end_panel;
+} Block;
+
+INLINE Block block_of(const LinearJob *job, int index) {
+    int tile = index / job->panel_groups * job->task_tiles;
+    int panel = index % job->panel_groups * job->task_panels;
+    return (Block){tile, min(job->tiles, tile + job->task_tiles), panel,
+                   min(job->op->panels, panel + job->task_panels)};
+}
+
 INLINE void multiply_block(bool is_bf16, const LinearJob *job, int index) {
     const Linear *op = job->op;
-    int tile = index / job->panel_groups * job->task_tiles;
-    int end_tile = min(job->tiles, tile + job->task_tiles);
-    int panel = index % job->panel_groups * job->task_panels;
-    int end_panel = min(op->panels, panel + job->task_panels);
+    Block block = block_of(job, index);
+    int tile = block.tile, end_tile = block.end_tile;
+    int panel = block.panel, end_panel = block.end_panel;
     size_t panel_words = panel_words_of(op, is_bf16);
     const uint32_t *weights = (const uint32_t *)op->weight + panel * panel_words;
 
@@ -198,20 +210,24 @@ INLINE void multiply_block(bool is_bf16, const LinearJob *job, int index) {
 static void bf16_task(const void *job, int index) { multiply_block(true, job, index); }
 static void float32_task(const void *job, int index) { multiply_block(false, job, index); }
 
-EXPORT void tandem_linear(const void *arguments, const Batch *batch) {
-    const Linear *op = arguments;
-    LinearJob job = {.op = op, .tiles = ceil_div(op->rows, TILE_ROWS)};
-    job.row_words = op->padded_inputs / (uses_bf16_dot(op->is_bf16) ? 2 : 1);
-    job.staged = scratch(FOR_JOB, (size_t)op->rows * job.row_words * 4);
+static void run_linear(const Linear *op, int row_words, Task stage, Task multiply) {
+    LinearJob job = {.op = op, .row_words = row_words, .tiles = ceil_div(op->rows, TILE_ROWS)};
+    job.staged = scratch(FOR_JOB, (size_t)op->rows * row_words * 4);
     if (!job.staged) return;
 
-    job.task_tiles = max(2, TASK_ROW_BYTES / (4 * job.row_words * TILE_ROWS));
+    job.task_tiles = max(2, TASK_ROW_BYTES / (4 * row_words * TILE_ROWS));
     int row_groups = ceil_div(job.tiles, job.task_tiles);
-    run_tasks(stage_task, &job, row_groups);
+    run_tasks(stage, &job, row_groups);
 
     // Enough tasks to even out the threads, and no more: each one starts on a cold panel.
     int wanted_groups = ceil_div(8 * (pool.helpers + 1), row_groups);
     job.task_panels = ceil_div(op->panels, wanted_groups * LONE_ROW_PANELS) * LONE_ROW_PANELS;
     job.panel_groups = ceil_div(op->panels, job.task_panels);
-    run_tasks(op->is_bf16 ? bf16_task : float32_task, &job, row_groups * job.panel_groups);
+    run_tasks(multiply, &job, row_groups * job.panel_groups);
+}
+
+EXPORT void tandem_linear(const void *arguments, const Batch *batch) {
+    const Linear *op = arguments;
+    int row_words = op->padded_inputs / (uses_bf16_dot(op->is_bf16) ? 2 : 1);
+    run_linear(op, row_words, stage_task, op->is_bf16 ? bf16_task : float32_task);
 }

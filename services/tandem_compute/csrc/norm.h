@@ -4,25 +4,30 @@
 #define NORM_TASK_ROWS 32
 
 typedef struct {
-    const float *x, *weight;
+    const float *x, *weight, *residual;
     float *out;
     int32_t rows, width;
     float epsilon;
 } Norm;
 
+INLINE void normalise(const float *x, const float *weight, int width, float epsilon, float *out) {
+    vec squares = {0};
+    for (int i = 0; i < width; i += LANES) {
+        vec value = load_some(x + i, width - i);
+        squares = multiply_add(value, value, squares);
+    }
+    float scale = 1 / sqrtf(sum_lanes(squares) / width + epsilon);
+    for (int i = 0; i < width; i++) out[i] = x[i] * scale * weight[i];
+}
+
 static void norm_task(const void *job, int index) {
     const Norm *op = job;
     int width = op->width, end = min(op->rows, (index + 1) * NORM_TASK_ROWS);
     for (int row = index * NORM_TASK_ROWS; row < end; row++) {
-        const float *x = op->x + (size_t)row * width;
-        vec squares = {0};
-        for (int i = 0; i < width; i += LANES) {
-            vec value = load_some(x + i, width - i);
-            squares = multiply_add(value, value, squares);
-        }
-        float scale = 1 / sqrtf(sum_lanes(squares) / width + op->epsilon);
-        float *out = op->out + (size_t)row * width;
-        for (int i = 0; i < width; i++) out[i] = x[i] * scale * op->weight[i];
+        size_t at = (size_t)row * width;
+        normalise(op->x + at, op->weight, width, op->epsilon, op->out + at);
+        if (op->residual)
+            for (int i = 0; i < width; i++) op->out[at + i] += op->residual[at + i];
     }
 }
 

@@ -11,4 +11,12 @@ INLINE vec load_bf16(const uint16_t *from) {
     return (vec)((words){from[0], from[1], from[2], from[3]} << 16);
 }
 
+INLINE vec load_int8(const int8_t *from) { return (vec){from[0], from[1], from[2], from[3]}; }
+
+// Each word holds two 16-bit integers.
+INLINE words add_pair_products(words a, words b, words sums) {
+    integers low = ((integers)(a << 16) >> 16) * ((integers)(b << 16) >> 16);
+    return sums + (words)(low + ((integers)a >> 16) * ((integers)b >> 16));
+}
+
 #include "kernels.h"

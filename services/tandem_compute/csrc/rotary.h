@@ -1,13 +1,14 @@
-// Rotates queries and keys, scales the queries, and writes keys and values to the cache.
+// Normalises and rotates queries and keys, scales the queries, and caches keys and values.
 #pragma once
 
 typedef struct {
     const float *queries, *keys, *values;
+    const float *query_norm, *key_norm;  // [head_dim], or NULL
     float *out;
     Cache cache;
     // Each input has `row_stride` floats from one row to the next.
     int32_t rows, heads, row_stride;
-    float scale;
+    float scale, epsilon;
 } Rotary;
 
 typedef struct {
@@ -16,8 +17,12 @@ typedef struct {
 } RotaryJob;
 
 // Dim i pairs with dim i + pairs. Dims past those are not rotated.
-INLINE void rotate(const Batch *batch, int row, const float *x, int dims, float *restrict out) {
-    int pairs = batch->rotary_pairs;
+INLINE void rotate(const RotaryJob *job, int row, const float *x, const float *norm,
+                   float *restrict out) {
+    const Batch *batch = job->batch;
+    int dims = job->op->cache.head_dim, pairs = batch->rotary_pairs;
+    float normalised[dims];
+    if (norm) normalise(x, norm, dims, job->op->epsilon, normalised), x = normalised;
     const float *cos = batch->cos + (size_t)row * pairs, *sin = batch->sin + (size_t)row * pairs;
     for (int i = 0; i < pairs; i++) {
         out[i] = x[i] * cos[i] - x[i + pairs] * sin[i];
@@ -26,9 +31,14 @@ INLINE void rotate(const Batch *batch, int row, const float *x, int dims, float 
     for (int i = 2 * pairs; i < dims; i++) out[i] = x[i];
 }
 
-INLINE void write_cached(const Cache *cache, void *cached, size_t at, int stride, const float *x) {
+INLINE void write_cached(const Cache *cache, void *cached, size_t at, int stride, const float *x,
+                         float *scale) {
     int dims = cache->head_dim;
-    if (cache->is_bf16)
+    if (cache->format == INT8) {
+        float step = *scale = largest_magnitude(x, dims) / 127;
+        for (int i = 0; i < dims; i++)
+            ((int8_t *)cached)[at + i * stride] = step ? nearest_integer(x[i] / step) : 0;
+    } else if (cache->format == BF16)
         for (int i = 0; i < dims; i++) ((uint16_t *)cached)[at + i * stride] = to_bf16(x[i]);
     else
         for (int i = 0; i < dims; i++) ((float *)cached)[at + i * stride] = x[i];
@@ -44,16 +54,18 @@ static void rotary_task(const void *data, int index) {
         size_t from = (size_t)row * op->row_stride;
         for (int head = 0; head < op->heads; head++) {
             float *out = op->out + ((size_t)row * op->heads + head) * dims;
-            rotate(batch, row, op->queries + from + head * dims, dims, out);
+            rotate(data, row, op->queries + from + head * dims, op->query_norm, out);
             for (int i = 0; i < dims; i++) out[i] *= op->scale;
         }
         int block = batch->slots[row] / BLOCK_TOKENS, token = batch->slots[row] % BLOCK_TOKENS;
         for (int head = 0; head < cache->kv_heads; head++) {
             size_t at = head_offset(cache, block, head);
-            rotate(batch, row, op->keys + from + head * dims, dims, key);
-            write_cached(cache, cache->keys, at + token, BLOCK_TOKENS, key);
+            float *scale = cache->scales ? key_scales(cache, block, head) + token : NULL;
+            rotate(data, row, op->keys + from + head * dims, op->key_norm, key);
+            write_cached(cache, cache->keys, at + token, BLOCK_TOKENS, key, scale);
             const float *value = op->values + from + head * dims;
-            write_cached(cache, cache->values, at + token * dims, 1, value);
+            write_cached(cache, cache->values, at + token * dims, 1, value,
+                         scale ? scale + BLOCK_TOKENS : NULL);
         }
     }
 }

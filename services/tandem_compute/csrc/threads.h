@@ -93,12 +93,12 @@ EXPORT void tandem_start_threads(int count) {
 static atomic_bool out_of_memory;
 
 // The thread that starts a job also runs its tasks, so the two cannot share memory.
-enum { FOR_JOB, FOR_TASK };
+enum { FOR_JOB, FOR_TASK, FOR_EXPERTS, USES };
 
 // This thread's working memory, valid until it next asks for that use. NULL fails the program.
 static void *scratch(int use, size_t bytes) {
-    static _Thread_local void *memory[2];
-    static _Thread_local size_t capacity[2];
+    static _Thread_local void *memory[USES];
+    static _Thread_local size_t capacity[USES];
     if (bytes > capacity[use]) {
         free(memory[use]);
         capacity[use] = (bytes + bytes / 4 + 63) / 64 * 64;

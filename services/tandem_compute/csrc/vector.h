@@ -13,6 +13,7 @@
 
 typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef uint32_t words __attribute__((vector_size(4 * LANES)));
+typedef int32_t integers __attribute__((vector_size(4 * LANES)));
 
 INLINE int min(int a, int b) { return a < b ? a : b; }
 INLINE int max(int a, int b) { return a > b ? a : b; }
@@ -56,6 +57,26 @@ INLINE uint16_t to_bf16(float value) {
     uint32_t bits;
     memcpy(&bits, &value, sizeof bits);
     return value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+// Ties go to even. Adding 1.5 * 2^23 leaves the integer in the low bits.
+INLINE int16_t nearest_integer(float value) {
+    float shifted = value + 0x1.8p23f;
+    uint32_t bits;
+    memcpy(&bits, &shifted, sizeof bits);
+    return (int16_t)bits;
+}
+
+// Compared as bits, which order magnitudes as floats do, and put NaN above all.
+INLINE float largest_magnitude(const float *values, int count) {
+    int32_t peak = 0, bits;
+    for (int i = 0; i < count; i++) {
+        memcpy(&bits, values + i, sizeof bits);
+        peak = max(peak, bits & 0x7fffffff);
+    }
+    float result;
+    memcpy(&result, &peak, sizeof result);
+    return result;
 }
 
 // Runs CALL(n), with n a constant equal to `rows`.

@@ -13,7 +13,7 @@ from tandem_compute.ops import Batch
 # Fastest first, each with the CPU flags that it needs.
 VARIANTS = {
     "avx512_bf16": ("avx512_f", "avx512_bw", "avx512_bf16"),
-    "avx512": ("avx512_f",),
+    "avx512": ("avx512_f", "avx512_bw"),
     "avx2": ("avx2", "fma3"),
     "portable": (),
 }
@@ -41,25 +41,38 @@ class BatchArguments(Structure):
 
 
 class CacheArguments(Structure):
-    _fields_ = _fields("keys values", "kv_heads head_dim is_bf16")
+    _fields_ = _fields("keys values scales", "kv_heads head_dim format")
 
 
 class LinearArguments(Structure):
     _fields_ = _fields(
-        "x bias residual weight out", "rows inputs padded_inputs outputs panels is_bf16 activation"
+        "x bias residual weight out",
+        "rows inputs padded_inputs outputs panels is_bf16 activation group_size",
+    )
+
+
+class QuantizedArguments(LinearArguments):
+    pass
+
+
+class ExpertsArguments(Structure):
+    _fields_ = (
+        *_fields("x logits bias residual layers out", "rows width experts chosen normalises"),
+        ("scale", c_float),
     )
 
 
 class NormArguments(Structure):
-    _fields_ = (*_fields("x weight out", "rows width"), ("epsilon", c_float))
+    _fields_ = (*_fields("x weight residual out", "rows width"), ("epsilon", c_float))
 
 
 class RotaryArguments(Structure):
     _fields_ = (
-        *_fields("queries keys values out", ""),
+        *_fields("queries keys values query_norm key_norm out", ""),
         ("cache", CacheArguments),
         *_fields("", "rows heads row_stride"),
         ("scale", c_float),
+        ("epsilon", c_float),
     )
 
 
@@ -69,6 +82,8 @@ class AttentionArguments(Structure):
 
 _KERNELS = {
     LinearArguments: "tandem_linear",
+    QuantizedArguments: "tandem_quantized_linear",
+    ExpertsArguments: "tandem_experts",
     NormArguments: "tandem_rms_norm",
     RotaryArguments: "tandem_rotate_and_store",
     AttentionArguments: "tandem_attend",

@@ -1,16 +1,18 @@
-"""The ops on C kernels: packing weights for them, and recording whole steps to replay."""
+"""The ops on C kernels: checking what goes to them, and recording whole steps to replay."""
 
-from collections.abc import Callable
-from ctypes import Structure
+from collections.abc import Callable, Iterable
+from ctypes import Structure, addressof
+from functools import partial
 from pathlib import Path
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
+from tandem_compute.awq import Matrix
 from tandem_compute.native.library import (
     AttentionArguments,
     CacheArguments,
+    ExpertsArguments,
     Library,
     LinearArguments,
     NormArguments,
@@ -18,10 +20,21 @@ from tandem_compute.native.library import (
     RotaryArguments,
 )
 from tandem_compute.native.memory import Arena
-from tandem_compute.ops import Activation, Batch, Forward, LayerCache, Linear
+from tandem_compute.native.panels import PackedLayer, Packer
+from tandem_compute.ops import (
+    Activation,
+    Batch,
+    Experts,
+    Forward,
+    HeadNorms,
+    LayerCache,
+    Linear,
+    Lookup,
+    Routing,
+)
 
 HEAD_DIM_MULTIPLE = 16
-_INPUT_MULTIPLE = 32
+_CACHE_FORMATS = {torch.float32: 0, torch.bfloat16: 1, torch.int8: 2}
 # With more rows than this, the time in Python is lost in the arithmetic.
 _MAX_REPLAYED_ROWS = 16
 
@@ -29,54 +42,79 @@ _MAX_REPLAYED_ROWS = 16
 class NativeOps:
     """For one thread at a time."""
 
+    device = torch.device("cpu")
+
     def __init__(self, name: str, path: Path, threads: int) -> None:
         self.name = name
         self.multiplies_bf16 = name == "avx512_bf16"
         self._library = Library(path, threads)
-        self._weights = Arena()
+        self._packer = Packer(self._library.lanes)
         self._recording: tuple[list[Structure], Arena] | None = None
 
     def linear(
         self,
-        weight: Tensor,
+        weight: Matrix,
         bias: Tensor | None = None,
         activation: Activation = Activation.IDENTITY,
     ) -> Linear:
-        outputs, inputs = weight.shape
-        outputs //= 2 if activation is Activation.SWIGLU else 1
-        is_bf16 = _is_bf16(weight)
-        panels = self._in_panels(functional.pad(weight, (0, -inputs % _INPUT_MULTIPLE)), activation)
-        count, _, padded_inputs = panels.shape
-        # A 32-bit word holds one float32 input's weight, or two neighbouring bf16 ones.
-        words = panels.view(torch.int32).transpose(1, 2)
-        packed = self._weights.take(*words.shape, dtype=torch.int32).copy_(words)
-        biases = None if bias is None else self._in_panels(bias.float()[:, None], activation)
+        return partial(self._multiply, self._packer.pack(weight, bias, activation))
 
-        def apply(x: Tensor, residual: Tensor | None = None) -> Tensor:
+    def table(self, weight: Tensor) -> tuple[Lookup, Linear]:
+        layer = self._packer.pack(weight)
+        return layer.rows, partial(self._multiply, layer)
+
+    def experts(self, routing: Routing, weights: Iterable[tuple[Matrix, Matrix]]) -> Experts:
+        pack, count = self._packer.pack, len(routing.bias)
+        layers = [
+            layer.arguments()
+            for gate_up, down in weights
+            for layer in (pack(gate_up, activation=Activation.SWIGLU), pack(down))
+        ]
+        width, hidden_width = layers[0].inputs, layers[0].outputs
+        shapes = [(layer.inputs, layer.outputs) for layer in layers]
+        if shapes != [(width, hidden_width), (hidden_width, width)] * count:
+            raise ValueError(f"The routing needs {count} experts of one shape.")
+        if not 0 < routing.chosen <= count:
+            raise ValueError(f"{routing.chosen} of {count} experts cannot be chosen.")
+        table = (LinearArguments * len(layers))(*layers)
+
+        def apply(x: Tensor, router_logits: Tensor, residual: Tensor) -> Tensor:
             rows = len(x)
-            out = self._new(rows, outputs)
-            arguments = LinearArguments(
-                _address(x, rows, inputs),
-                None if biases is None else biases.data_ptr(),
-                None if residual is None else _address(residual, rows, outputs),
-                packed.data_ptr(),
-                out.data_ptr(),
-                *(rows, inputs, padded_inputs, outputs, count, is_bf16, activation),
+            out = self._new(rows, width)
+            arguments = ExpertsArguments(
+                _address(x, rows, width),
+                _address(router_logits, rows, count),
+                _address(routing.bias, count),
+                _address(residual, rows, width),
+                *(addressof(table), out.data_ptr(), rows, width, count),
+                *(routing.chosen, routing.normalises, routing.scale),
             )
             self._call(None, arguments)
             return out
 
         return apply
 
-    def rms_norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    def rms_norm(
+        self, x: Tensor, weight: Tensor, epsilon: float, residual: Tensor | None = None
+    ) -> Tensor:
         rows, width = x.shape
         out = self._new(rows, width)
-        pointers = _address(x, rows, width), _address(weight, width), out.data_ptr()
+        added = None if residual is None else _address(residual, rows, width)
+        pointers = _address(x, rows, width), _address(weight, width), added, out.data_ptr()
         self._call(None, NormArguments(*pointers, rows, width, epsilon))
         return out
 
+    def place(self, batch: Batch) -> Batch:
+        return batch
+
     def attention(
-        self, queries: Tensor, keys: Tensor, values: Tensor, cache: LayerCache, batch: Batch
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        cache: LayerCache,
+        batch: Batch,
+        norms: HeadNorms | None = None,
     ) -> Tensor:
         _, kv_heads, head_dim, _ = cache.keys.shape
         rows, heads = len(batch.slots), queries.shape[1] // head_dim
@@ -85,13 +123,18 @@ class NativeOps:
         stride = queries.stride(0)
         rotated, out = self._new(rows, heads * head_dim), self._new(rows, heads * head_dim)
         stored = CacheArguments(
-            cache.keys.data_ptr(), cache.values.data_ptr(), kv_heads, head_dim, _is_bf16(cache.keys)
+            *(cache.keys.data_ptr(), cache.values.data_ptr()),
+            None if cache.scales is None else cache.scales.data_ptr(),
+            *(kv_heads, head_dim, _CACHE_FORMATS[cache.keys.dtype]),
         )
         rotate = RotaryArguments(
             _address(queries, rows, heads * head_dim, row_stride=stride),
             _address(keys, rows, kv_heads * head_dim, row_stride=stride),
             _address(values, rows, kv_heads * head_dim, row_stride=stride),
+            _address(norms.queries, head_dim) if norms else None,
+            _address(norms.keys, head_dim) if norms else None,
             *(rotated.data_ptr(), stored, rows, heads, stride, head_dim**-0.5),
+            norms.epsilon if norms else 0,
         )
         attend = AttentionArguments(rotated.data_ptr(), out.data_ptr(), stored, rows, heads)
         self._call(batch, rotate, attend)
@@ -109,6 +152,15 @@ class NativeOps:
             return replays[x.shape](x, batch)
 
         return run
+
+    def _multiply(self, layer: PackedLayer, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        rows, call = len(x), layer.arguments()
+        out = self._new(rows, layer.outputs)
+        call.x, call.rows, call.out = _address(x, rows, layer.inputs), rows, out.data_ptr()
+        if residual is not None:
+            call.residual = _address(residual, rows, layer.outputs)
+        self._call(None, call)
+        return out
 
     def _record(self, forward: Forward, example: Tensor, batch: Batch, arena: Arena) -> Forward:
         arena.rewind()  # Only one replay runs at a time, so all share their activations.
@@ -136,19 +188,6 @@ class NativeOps:
             self._recording[0].extend(calls)
         else:
             Program(self._library, calls).run(batch)
-
-    def _in_panels(self, weight: Tensor, activation: Activation) -> Tensor:
-        """[outputs, inputs] to [panels, 2 * lanes, inputs], with each gate beside its up."""
-        parts = weight.chunk(2) if activation is Activation.SWIGLU else (weight,)
-        size = 2 * self._library.lanes // len(parts)
-        padded = [functional.pad(part, (0, 0, 0, -len(part) % size)) for part in parts]
-        return torch.cat([part.unflatten(0, (-1, size)) for part in padded], dim=1)
-
-
-def _is_bf16(tensor: Tensor) -> bool:
-    if tensor.dtype not in (torch.bfloat16, torch.float32):
-        raise ValueError(f"The kernels store bfloat16 or float32, not {tensor.dtype}.")
-    return tensor.dtype == torch.bfloat16
 
 
 def _address(tensor: Tensor, *shape: int, row_stride: int | None = None) -> int:

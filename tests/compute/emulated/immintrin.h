@@ -8,6 +8,7 @@ typedef float __m512 __attribute__((vector_size(64)));
 typedef uint32_t __m512i __attribute__((vector_size(64)));
 typedef uint16_t __m512bh __attribute__((vector_size(64)));
 typedef uint16_t __m256i __attribute__((vector_size(32)));
+typedef int8_t __m128i __attribute__((vector_size(16)));
 
 #define EACH_LANE for (int lane = 0; lane < 16; lane++)
 #define EMULATED static __attribute__((noinline))
@@ -32,6 +33,24 @@ EMULATED __m512i _mm512_cvtepu16_epi32(__m256i narrow) {
     __m512i wide;
     EACH_LANE wide[lane] = narrow[lane];
     return wide;
+}
+
+EMULATED __m128i _mm_loadu_si128(const void *from) {
+    __m128i value;
+    memcpy(&value, from, sizeof value);
+    return value;
+}
+
+EMULATED __m512i _mm512_cvtepi8_epi32(__m128i narrow) {
+    __m512i wide;
+    EACH_LANE wide[lane] = narrow[lane];
+    return wide;
+}
+
+EMULATED __m512i _mm512_madd_epi16(__m512i a, __m512i b) {
+    EACH_LANE a[lane] = (int16_t)a[lane] * (int16_t)b[lane] +
+                        (int16_t)(a[lane] >> 16) * (int16_t)(b[lane] >> 16);
+    return a;
 }
 
 // Each lane adds the product of its odd pair, then that of its even pair.

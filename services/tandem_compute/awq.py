@@ -1,0 +1,95 @@
+"""AWQ's 4-bit weights, and matrices that may be either those or plain tensors."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from tandem_core.errors import StartupError
+
+# From a word's lowest bits up, which of its eight values each nibble holds.
+NIBBLE_ORDER = (0, 2, 4, 6, 1, 3, 5, 7)
+_NIBBLE_OF = [NIBBLE_ORDER.index(value) for value in range(8)]
+
+
+@dataclass(frozen=True, slots=True)
+class Quantized:
+    """weight = (code - zero) * scale, with one zero and one scale for each group of inputs.
+
+    Outputs come first, as in a Linear's weight, so layers are cut and joined without unpacking.
+    """
+
+    words: Tensor  # int32 [outputs, inputs / 8], eight inputs' codes each, in NIBBLE_ORDER
+    zeros: Tensor  # uint8 [outputs, groups]
+    scales: Tensor  # float16 [outputs, groups]
+
+    @classmethod
+    def from_gemm(cls, qweight: Tensor, qzeros: Tensor, scales: Tensor) -> Self:
+        """From the checkpoint's layout, where inputs come first and a word holds eight outputs."""
+        by_input = qweight.unflatten(0, (-1, 8)).transpose(0, 1)[list(NIBBLE_ORDER)]
+        by_output = _transpose_nibbles(by_input)[_NIBBLE_OF]
+        return cls(
+            by_output.permute(2, 0, 1).flatten(0, 1).contiguous(),
+            unpack(qzeros).T.contiguous(),
+            scales.T.to(torch.float16, memory_format=torch.contiguous_format, copy=True),
+        )
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.words), 8 * self.words.shape[1]
+
+    @property
+    def group_size(self) -> int:
+        return self.shape[1] // self.scales.shape[1]
+
+    @property
+    def nbytes(self) -> int:
+        return self.words.nbytes + self.zeros.nbytes + self.scales.nbytes
+
+    def __getitem__(self, outputs: slice | Tensor) -> Self:
+        return type(self)(self.words[outputs], self.zeros[outputs], self.scales[outputs])
+
+    def to(self, device: torch.device) -> Self:
+        return type(self)(self.words.to(device), self.zeros.to(device), self.scales.to(device))
+
+    def dequantized(self) -> Tensor:
+        codes = unpack(self.words).unflatten(1, (-1, self.group_size)).float()
+        return ((codes - self.zeros[..., None]) * self.scales[..., None].float()).flatten(1)
+
+
+Matrix = Tensor | Quantized  # [outputs, inputs]
+
+
+def unpack(words: Tensor) -> Tensor:
+    """[..., n] words to their [..., 8n] values."""
+    shifts = 4 * torch.tensor(_NIBBLE_OF, dtype=torch.int32, device=words.device)
+    return (words[..., None] >> shifts & 15).flatten(-2).to(torch.uint8)
+
+
+def stacked(parts: Sequence[Matrix]) -> Matrix:
+    """One matrix with the outputs of all."""
+    if len(parts) == 1:
+        return parts[0]
+    packed = [part for part in parts if isinstance(part, Quantized)]
+    if len(packed) == len(parts):
+        fields = zip(*((part.words, part.zeros, part.scales) for part in packed), strict=True)
+        return Quantized(*map(torch.cat, fields))
+    plain = [part for part in parts if isinstance(part, Tensor)]
+    if packed:
+        raise StartupError(
+            "The model has both quantised and plain weights among a layer's q, k and v "
+            "projections, or its gate and up projections. That is not supported."
+        )
+    return torch.cat(plain)
+
+
+def _transpose_nibbles(words: Tensor) -> Tensor:
+    """Nibble j of words[i] swaps with nibble i of words[j], in place, by ever smaller squares."""
+    for side, mask in ((4, 0x0000FFFF), (2, 0x00FF00FF), (1, 0x0F0F0F0F)):
+        upper, lower = words.unflatten(0, (-1, 2, side)).unbind(1)
+        difference = (upper >> 4 * side).bitwise_xor_(lower).bitwise_and_(mask)
+        lower ^= difference
+        upper ^= difference.bitwise_left_shift_(4 * side)
+    return words

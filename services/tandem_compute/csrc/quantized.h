@@ -1,0 +1,88 @@
+// A linear layer on AWQ's 4-bit weights, which are multiplied as they are packed.
+//
+// Each group of a row's inputs is scaled to 16-bit integers, which is finer than the float16 that
+// such models usually run in. A group's sum is then exact, and takes half the instructions of one
+// in floats. For each group, a panel holds [input / 8][output] words of codes, and then a float
+// scale for each output, with the zero point in its four lowest bits.
+#pragma once
+
+// After the integers of each staged group: their sum, and the float that scales them back.
+#define GROUP_TRAILER_WORDS 2
+#define PACKED_PREFETCH_BYTES 2048
+
+static void stage_groups_task(const void *data, int index) {
+    const LinearJob *job = data;
+    const Linear *op = job->op;
+    int size = op->group_size, first_row = first_row_of(job, index * job->task_tiles);
+    int end_row = first_row_of(job, min(job->tiles, (index + 1) * job->task_tiles));
+    uint32_t *staged = job->staged + (size_t)first_row * job->row_words;
+    const float *x = op->x + (size_t)first_row * op->inputs;
+    for (; x < op->x + (size_t)end_row * op->inputs; x += size) {
+        // The floor keeps the inverse finite. NaN and infinity reach the result through the scale.
+        float peak = largest_magnitude(x, size), scale = (peak < 1e-30f ? 1e-30f : peak) / 32767;
+        float inverse = 1 / scale;
+        int16_t rounded[size];
+        int32_t sum = 0;
+        for (int i = 0; i < size; i++) sum += rounded[i] = nearest_integer(x[i] * inverse);
+        memcpy(staged, rounded, sizeof rounded);
+        staged += size / 2;
+        memcpy(staged, &sum, sizeof sum), memcpy(staged + 1, &scale, sizeof scale);
+        staged += GROUP_TRAILER_WORDS;
+    }
+}
+
+INLINE size_t packed_panel_words(const Linear *op) {
+    return (size_t)(op->inputs / 8 + op->inputs / op->group_size) * PANEL;
+}
+
+INLINE void multiply_packed_tile(int rows, const LinearJob *job, int first_row, int panel) {
+    const Linear *op = job->op;
+    size_t row_words = job->row_words;
+    const uint32_t *weights = (const uint32_t *)op->weight + panel * packed_panel_words(op);
+    const uint32_t *x = job->staged + first_row * row_words, *end = x + row_words;
+    vec totals[2 * TILE_ROWS];
+    for (int i = 0; i < 2 * rows; i++) totals[i] = (vec){0};
+    for (; x < end; x += GROUP_TRAILER_WORDS, weights += PANEL) {
+        words sums[2 * TILE_ROWS];
+        UNROLLED for (int i = 0; i < 2 * rows; i++) sums[i] = (words){0};
+        for (int lines = op->group_size / 8; lines; lines--, x += 4, weights += PANEL) {
+            for (int at = 0; at < 4 * PANEL; at += 64)
+                __builtin_prefetch((const char *)weights + PACKED_PREFETCH_BYTES + at);
+            // A word's two halves hold neighbouring inputs, four pairs of them.
+            UNROLLED for (int pair = 0; pair < 4; pair++) {
+                words left = (words)load(weights) >> 4 * pair & 0x000f000f;
+                words right = (words)load(weights + LANES) >> 4 * pair & 0x000f000f;
+                UNROLLED for (int row = 0; row < rows; row++) {
+                    words inputs = x[row * row_words + pair] + (words){0};
+                    sums[2 * row] = add_pair_products(inputs, left, sums[2 * row]);
+                    sums[2 * row + 1] = add_pair_products(inputs, right, sums[2 * row + 1]);
+                }
+            }
+        }
+        UNROLLED for (int i = 0; i < 2 * rows; i++) {
+            const uint32_t *trailer = x + i / 2 * row_words;
+            words both = (words)load(weights + i % 2 * LANES);
+            integers exact = (integers)(sums[i] - (both & 15) * trailer[0]);
+            vec scale = (vec)(both & ~15u) * (vec)(trailer[1] + (words){0});
+            totals[i] = multiply_add(__builtin_convertvector(exact, vec), scale, totals[i]);
+        }
+    }
+    finish_panel(op, first_row, rows, panel, totals);
+}
+
+static void packed_task(const void *data, int index) {
+    const LinearJob *job = data;
+    Block block = block_of(job, index);
+    for (int panel = block.panel; panel < block.end_panel; panel++)
+        for (int tile = block.tile; tile < block.end_tile; tile++) {
+            int first_row = first_row_of(job, tile);
+#define MULTIPLY_PACKED(rows) multiply_packed_tile(rows, job, first_row, panel)
+            WITH_CONSTANT_ROWS(first_row_of(job, tile + 1) - first_row, MULTIPLY_PACKED)
+        }
+}
+
+EXPORT void tandem_quantized_linear(const void *arguments, const Batch *batch) {
+    const Linear *op = arguments;
+    int row_words = op->inputs / 2 + op->inputs / op->group_size * GROUP_TRAILER_WORDS;
+    run_linear(op, row_words, stage_groups_task, packed_task);
+}
