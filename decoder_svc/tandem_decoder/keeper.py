@@ -37,7 +37,8 @@ class Keeper:
 
     async def _start(self, job: Job) -> None:
         if schema := job.sampling.json_schema:
-            job.grammar = await self._grammars.compile(schema, job.request.resume_token_ids)
+            prompt, answer = job.sequence.prompt.token_ids, job.request.resume_token_ids
+            job.grammar = await self._grammars.compile(schema, prompt, answer)
         self._engine.submit(job)
 
     async def _start_alone(self, job: Job) -> None:

@@ -41,7 +41,7 @@ class Answer:
             if self._stops.found:
                 break
         if response.finish_reason and not self._stops.found:
-            delta.text += self._sendable(self._text.pending_text())
+            delta.text += self._sendable(self._text.flush())
             delta.text += self._stops.held
         self.finish_reason = FINISH_REASON_STOP if self._stops.found else response.finish_reason
         delta.finish_reason = self.finish_reason

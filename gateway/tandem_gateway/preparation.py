@@ -80,7 +80,7 @@ class Preparer:
         self._tiers = tiers
         self._media_defaults = media_defaults
         self._prompts = PromptBuilder(ChatTemplate(checkpoint), self.tokenizer)
-        self._sampling = SamplingDefaults(checkpoint, self.tokenizer.size)
+        self._sampling = SamplingDefaults(checkpoint, self.tokenizer)
 
     async def prepare(
         self, completion: pb.Completion, ask_client: ReadSource, deadline: Deadline
@@ -115,7 +115,7 @@ class Preparer:
                 param="resume",
             )
         for received in completion.resume.answers:
-            contract.check_token_ids("resume", received.token_ids, self.tokenizer.size)
+            contract.check_token_ids("resume", received.token_ids, self._sampling.vocabulary)
 
 
 def _report(layout: Layout) -> MediaReport:

@@ -1,12 +1,13 @@
 """Messages and layouts to a prompt. Media goes by position, so users' text can only be text."""
 
+import bisect
 import itertools
 import json
 from collections.abc import Iterator, Sequence
 
 from tandem_core.checkpoint import Json
 from tandem_core.errors import ContractViolation, InvalidRequest
-from tandem_core.template import ChatTemplate
+from tandem_core.template import ChatTemplate, Turn
 from tandem_core.tokenizer import MEDIA_MARK, Tokenizer
 from tandem_core.v1.decoder_pb2 import PromptSegment, TokenRun
 from tandem_core.v1.gateway_pb2 import Message
@@ -64,14 +65,13 @@ class PromptBuilder:
         contents = [_content(message, turn, upcoming) for turn, message in enumerate(messages)]
         placed = [part for content in contents for part in content if isinstance(part, Layout)]
         turns = [
-            (_ROLES[message.role], [self._template_part(part) for part in content])
+            Turn(_ROLES[message.role], [self._template_part(part) for part in content])
             for message, content in zip(messages, contents, strict=True)
         ]
-        rendered = self._template.render(turns, variables)
-        for marker in {layout.slot.marker for layout in placed} - {""}:
-            rendered = rendered.replace(marker, MEDIA_MARK)
-        first, *others = rendered.split(MEDIA_MARK)
+        markers = {layout.slot.marker for layout in placed} - {""}
+        first, *others = self._around_media(turns, variables, markers)
         if len(others) != len(placed):
+            self._refuse_misplaced_media(turns, contents, variables, markers)
             raise ContractViolation(
                 f"The chat template left {len(others)} places for {len(placed)} media items."
             )
@@ -80,6 +80,44 @@ class PromptBuilder:
             pieces += [s.span if s.HasField("span") else s.text for s in layout.segments]
             pieces.append(following)
         return list(self._tokenised(pieces))
+
+    def _around_media(
+        self, turns: list[Turn], variables: Json | None, markers: set[str]
+    ) -> list[str]:
+        rendered = self._template.render(turns, variables)
+        for marker in sorted(markers, key=len, reverse=True):
+            rendered = rendered.replace(marker, MEDIA_MARK)
+        return rendered.split(MEDIA_MARK)
+
+    def _refuse_misplaced_media(
+        self,
+        turns: list[Turn],
+        contents: list[list[str | Layout]],
+        variables: Json | None,
+        markers: set[str],
+    ) -> None:
+        """Many templates drop or quote media that is not a user's."""
+        holders = [
+            at
+            for at, content in enumerate(contents)
+            if turns[at].role != "user" and any(isinstance(part, Layout) for part in content)
+        ]
+
+        def is_lost_by(last: int) -> bool:
+            """Whether any media is lost once that of the later holders is taken out."""
+            later = {at for at in holders if at > last}
+            kept = [t._replace(parts=[]) if at in later else t for at, t in enumerate(turns)]
+            parts = (p for at, content in enumerate(contents) if at not in later for p in content)
+            items = sum(isinstance(part, Layout) for part in parts)
+            return len(self._around_media(kept, variables, markers)) - 1 != items
+
+        if holders and not is_lost_by(-1):
+            at = holders[bisect.bisect_left(holders, True, key=is_lost_by)]
+            raise InvalidRequest(
+                f"messages[{at}] has media, and this model's chat template shows none in a "
+                f"{turns[at].role} message. Move it to a user message.",
+                param=f"messages[{at}]",
+            )
 
     def _escaped(self, value: object) -> object:
         match value:

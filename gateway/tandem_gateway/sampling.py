@@ -5,6 +5,8 @@ import secrets
 from tandem_core import contract
 from tandem_core.checkpoint import Checkpoint, Json
 from tandem_core.errors import InvalidRequest
+from tandem_core.template import end_token_ids
+from tandem_core.tokenizer import Tokenizer
 from tandem_core.v1.gateway_pb2 import Completion
 from tandem_core.v1.sampling_pb2 import Sampling
 
@@ -13,10 +15,11 @@ MAX_STOP_CHARACTERS = 1000
 
 
 class SamplingDefaults:
-    def __init__(self, checkpoint: Checkpoint, vocabulary: int) -> None:
+    def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
         config = checkpoint.json("generation_config.json")
-        self._end_tokens = checkpoint.end_token_ids
-        self._vocabulary = vocabulary
+        self._end_tokens = end_token_ids(checkpoint, tokenizer)
+        # What the model can write, which may be more than the tokenizer can spell.
+        self.vocabulary: int = checkpoint.text_config.get("vocab_size") or tokenizer.size
         self._defaults = Sampling(
             temperature=0, repetition_penalty=config.get("repetition_penalty")
         )
@@ -39,5 +42,5 @@ class SamplingDefaults:
             sampling.seed = completion.resume.seed
         if not sampling.ignore_eos:
             sampling.stop_token_ids.extend(self._end_tokens)
-        contract.check_sampling(sampling, self._vocabulary)
+        contract.check_sampling(sampling, self.vocabulary)
         return sampling

@@ -1,35 +1,25 @@
 """Tokens to text as they come: whole characters only, and nothing of a stop string."""
 
+import codecs
 from collections.abc import Sequence
 
 from tandem_core.tokenizer import Tokenizer
-
-_INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 
 
 class Detokenizer:
     def __init__(self, tokenizer: Tokenizer, *, skip_special_tokens: bool) -> None:
         self._tokenizer = tokenizer
         self._skip_special_tokens = skip_special_tokens
-        # A token's text can depend on the one before, so the last ones sent are decoded again.
-        self._context: list[int] = []
-        self._pending: list[int] = []
+        self._characters = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     def add(self, token_id: int) -> str:
-        self._pending.append(token_id)
-        text = self.pending_text()
-        if not text or text.endswith(_INCOMPLETE):
+        if self._skip_special_tokens and self._tokenizer.is_special(token_id):
             return ""
-        self._context, self._pending = self._pending, []
-        return text
+        return self._characters.decode(self._tokenizer.piece(token_id))
 
-    def pending_text(self) -> str:
-        """What `add` has held back."""
-        sent = self._decode(self._context)
-        return self._decode(self._context + self._pending)[len(sent) :]
-
-    def _decode(self, token_ids: list[int]) -> str:
-        return self._tokenizer.decode(token_ids, skip_special_tokens=self._skip_special_tokens)
+    def flush(self) -> str:
+        """What `add` has held back: the start of a character that was never finished."""
+        return self._characters.decode(b"", final=True)
 
 
 class StopStrings:

@@ -1,63 +1,57 @@
-"""A checkpoint's chat template, run in a sandbox."""
+"""A checkpoint's chat template, run in a sandbox, and the tokens that end a turn in it."""
 
 from collections.abc import Iterable
-from typing import NoReturn
+from typing import NamedTuple
 
 import jinja2
-import jinja2.meta
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from tandem_core import conversations, jinja
 from tandem_core.checkpoint import Checkpoint, Json
 from tandem_core.errors import InvalidRequest, StartupError
+from tandem_core.tokenizer import Tokenizer, named_tokens
 
 _PROBE = "Is this shown?"
+_FAILURES = (jinja2.TemplateError, TypeError, ValueError, ArithmeticError, LookupError)
+
+
+class Turn(NamedTuple):
+    role: str
+    parts: list[Json]
+    reasoning: str = ""
 
 
 class ChatTemplate:
     def __init__(self, checkpoint: Checkpoint) -> None:
-        config = checkpoint.json("tokenizer_config.json")
-        file = checkpoint.folder / "chat_template.jinja"
-        source = (
-            file.read_text(encoding="utf-8")
-            if file.exists()
-            else (checkpoint.json("chat_template.json") or config).get("chat_template")
-        )
-        if not isinstance(source, str):
-            raise StartupError(f"The model in {checkpoint.folder} has no chat template.")
-        special_tokens = {
-            name: value["content"] if isinstance(value, dict) else value
-            for name, value in config.items()
-            if name.endswith("_token") and isinstance(value, str | dict)
-        }
-        # Templates are written for these whitespace rules.
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
+        constants: Json = dict(named_tokens(checkpoint))
+        if conversations.has_conversation_format(checkpoint):
+            constants = {
+                "bos_token": "",
+                "format": conversations.conversation_of(checkpoint),
+            } | constants
         try:
-            self._template = environment.from_string(
-                source, globals={**special_tokens, "raise_exception": _refuse}
-            )
+            self._template, read = jinja.compiled(template_source(checkpoint), constants)
         except jinja2.TemplateSyntaxError as error:
             raise StartupError(f"The model's chat template is broken: {error}") from error
-        read = jinja2.meta.find_undeclared_variables(environment.parse(source))
         # What a request may set. Special tokens are left out, as a user's text must stay text.
-        self.variables = sorted(read - self._template.globals.keys() - {"messages"})
+        self.variables = sorted(read - {"messages"})
         # Given the form of content that it was not written for, a template drops it or quotes it.
         self._takes_strings = self._shows(_PROBE)
         if not self._takes_strings and not self._shows([{"type": "text", "text": _PROBE}]):
             raise StartupError("The model's chat template leaves out the text of a message.")
 
-    def render(self, turns: Iterable[tuple[str, list[Json]]], variables: Json | None = None) -> str:
-        """Each turn is a role and its content parts."""
-        messages = [{"role": role, "content": self._form(parts)} for role, parts in turns]
+    def render(self, turns: Iterable[Turn], variables: Json | None = None) -> str:
+        messages = [
+            {"role": turn.role, "content": self._form(turn.parts)}
+            | ({"reasoning_content": turn.reasoning} if turn.reasoning else {})
+            for turn in turns
+        ]
         try:
             return self._render(messages, variables)
-        except (jinja2.TemplateError, TypeError, ValueError, ArithmeticError) as error:
-            if not variables:
-                raise
+        except _FAILURES as error:
+            param = "chat_template_kwargs" if variables else "messages"
             raise InvalidRequest(
-                f"The model's chat template cannot use these chat_template_kwargs: {error}",
-                param="chat_template_kwargs",
+                f"The model's chat template cannot use these {param}: {jinja.readable(error)}",
+                param=param,
             ) from error
 
     def _form(self, parts: list[Json]) -> str | list[Json]:
@@ -69,13 +63,46 @@ class ChatTemplate:
     def _shows(self, content: str | list[Json]) -> bool:
         try:
             return _PROBE in self._render([{"role": "user", "content": content}])
-        except (jinja2.TemplateError, TypeError, InvalidRequest):
+        except (*_FAILURES, InvalidRequest):
             return False
 
     def _render(self, messages: list[Json], variables: Json | None = None) -> str:
-        defaults = {"messages": messages, "add_generation_prompt": True}
+        defaults = {
+            "messages": messages,
+            "add_generation_prompt": True,
+            "tools": None,
+            "documents": None,
+        }
         return self._template.render(defaults | (variables or {}))
 
 
-def _refuse(reason: str) -> NoReturn:
-    raise InvalidRequest(f"The model's chat template refuses this: {reason}", param="messages")
+def template_source(checkpoint: Checkpoint) -> str:
+    if conversations.has_conversation_format(checkpoint):
+        return conversations.TEMPLATE
+    if (file := checkpoint.folder / "chat_template.jinja").exists():
+        return file.read_text(encoding="utf-8")
+    for name in ("chat_template.json", "processor_config.json", "tokenizer_config.json"):
+        match checkpoint.json(name).get("chat_template"):
+            case str(source) | {"default": str(source)}:
+                return source
+            case list(named):
+                for entry in named:
+                    match entry:
+                        case {"name": "default", "template": str(source)}:
+                            return source
+    raise StartupError(f"The model in {checkpoint.folder} has no default chat template.")
+
+
+def end_token_ids(checkpoint: Checkpoint, tokenizer: Tokenizer) -> list[int]:
+    """The tokens with which the model ends its turn. Its configs do not always list them all."""
+    ends = list(checkpoint.end_token_ids)
+    if conversations.has_conversation_format(checkpoint):
+        if conversations.END_OF_TURN not in tokenizer.markers:
+            raise StartupError(
+                f"The model's tokenizer lacks {conversations.END_OF_TURN}, which ends a turn in "
+                "its conversation template. Check that its tokenizer_config.json is there."
+            )
+        ends.append(tokenizer.markers[conversations.END_OF_TURN])
+    if not ends and (eos := named_tokens(checkpoint).get("eos_token", "")) in tokenizer.markers:
+        ends.append(tokenizer.markers[eos])
+    return list(dict.fromkeys(ends))

@@ -4,9 +4,9 @@ import pytest
 
 from tandem_core.checkpoint import Checkpoint
 from tandem_core.errors import StartupError
-from tandem_core.template import ChatTemplate
+from tandem_core.template import ChatTemplate, Turn
 
-TURNS = [("user", [{"type": "text", "text": text} for text in "AB"]), ("assistant", [])]
+TURNS = [Turn("user", [{"type": "text", "text": text} for text in "AB"]), Turn("assistant", [])]
 
 
 def template(folder, content):
