@@ -107,7 +107,7 @@ class Pipeline:
             return embedding
 
     def _run_tower(self, recipe: Recipe, pixels: Pixels) -> Embedding:
-        rows = self._tower(pixels).to(self._dtype)
+        rows = self._tower([pixels])[0].to(self._dtype)
         shape = embeddings.shape_of(rows)
         with naming(recipe.item.offered.name):
             contract.check_shape(shape, recipe.shape, by="the layout")

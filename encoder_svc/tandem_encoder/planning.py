@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tandem_core import media_options
-from tandem_core.errors import ContextLengthExceeded, InvalidRequest, naming
+from tandem_core.errors import naming
 from tandem_core.v1 import layout_pb2, media_pb2
 from tandem_core.v1.encoder_pb2 import OfferedItem
 from tandem_encoder.families.base import Arrangement, Family
+from tandem_encoder.fitting import Budget, Claim
 from tandem_encoder.media import reader
 from tandem_encoder.media.types import (
     WHITE,
@@ -26,7 +27,6 @@ from tandem_encoder.views import Pixels, View, render
 
 FRAMES_PER_BATCH = 8  # For one call to a worker, which bounds its memory and its time.
 
-_HOPELESS_CONTEXTS = 4
 _KINDS: dict[int, Kind] = {media_pb2.MEDIA_KIND_IMAGE: "image", media_pb2.MEDIA_KIND_VIDEO: "video"}
 _SAMPLINGS: dict[int, Sampling] = {
     media_pb2.FRAME_SAMPLING_KEYFRAMES: "keyframes",
@@ -63,20 +63,18 @@ class Planner:
         self._limits = limits
 
     async def plan(
-        self,
-        items: Sequence[tuple[OfferedItem, Path]],
-        max_media_tokens: int | None,
-        max_model_len: int | None = None,
+        self, items: Sequence[tuple[OfferedItem, Path]], budget: Budget
     ) -> list[PlannedItem]:
-        surveyed, ladders = [], []
+        surveyed, claims = [], []
         for item, path in items:
             with naming(item.name):
                 file = MediaFile(path, tuple(item.frame_sizes))
                 survey = await self._survey(item, file)
-                ladders.append(list(self._family.arrangements(survey, _options_of(item, survey))))
+                options = _options_of(item, survey)
+                claims.append(Claim.of(item.name, self._family, survey, options))
                 surveyed.append((item, file, survey))
-            _refuse_hopeless(ladders, max_model_len)
-        chosen = _fit(ladders, max_media_tokens)
+            budget.refuse_hopeless(claims)
+        chosen = budget.fit(claims)
         return [PlannedItem(*found, best) for found, best in zip(surveyed, chosen, strict=True)]
 
     async def pixels_of(self, item: PlannedItem, views: Sequence[View]) -> list[Pixels]:
@@ -135,28 +133,3 @@ def _digest(*parts: object) -> bytes:
 
 def _options_of(item: OfferedItem, survey: Survey) -> media_pb2.MediaOptions:
     return item.video_options if survey.kind == "video" else item.image_options
-
-
-def _refuse_hopeless(ladders: list[list[Arrangement]], context: int | None) -> None:
-    """A nearer miss is left to the gateway, which can give the text's numbers too."""
-    least = sum(ladder[-1].rows for ladder in ladders)
-    if context and least > _HOPELESS_CONTEXTS * context:
-        raise ContextLengthExceeded(
-            f"The media has at least {least} tokens, but the context holds {context} "
-            "(--max-model-len). Send fewer items, or fewer frames (num_frames).",
-            param="messages",
-        )
-
-
-def _fit(ladders: list[list[Arrangement]], limit: int | None) -> list[Arrangement]:
-    """Steps the dearest item down its ladder, again and again, until all of them fit."""
-    while limit is not None and (total := sum(ladder[0].rows for ladder in ladders)) > limit:
-        reducible = [ladder for ladder in ladders if len(ladder) > 1]
-        if not reducible:
-            raise InvalidRequest(
-                f"At its lowest resolution the media has {total} tokens, over max_media_tokens of "
-                f"{limit}. Raise that, or send fewer items or frames.",
-                param="max_media_tokens",
-            )
-        del max(reducible, key=lambda ladder: ladder[0].rows)[0]
-    return [ladder[0] for ladder in ladders]

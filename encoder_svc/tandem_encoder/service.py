@@ -16,6 +16,7 @@ from tandem_core.v1.media_pb2 import UploadRequest
 from tandem_core.v1.replica_pb2 import Replica
 from tandem_core.vitals import Vitals
 from tandem_encoder.fetch_stream import FetchStream
+from tandem_encoder.fitting import Budget
 from tandem_encoder.leases import Leases, Recipe
 from tandem_encoder.pipeline import Pipeline
 from tandem_encoder.planning import PlannedItem, Planner
@@ -160,7 +161,9 @@ class EncoderService:
                 await self._spool.fill(file, uploads.read_chunks(context, item.source))
         limit = offer.max_media_tokens if offer.HasField("max_media_tokens") else None
         items = [(item, file.path) for item, file in zip(offer.items, files, strict=True)]
-        return await self._planner.plan(items, limit, offer.max_model_len or None)
+        context_tokens = offer.max_model_len or None
+        budget = Budget(limit, context_tokens, offer.text_tokens, offer.answer_tokens)
+        return await self._planner.plan(items, budget)
 
     @contextmanager
     def _leased(self, request_id: str, keys: Sequence[Key]) -> Iterator[list[Recipe]]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import uuid
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tandem_core import contract, rpc
@@ -43,11 +44,8 @@ class Prepared:
         return [_report(layout) for layout in self.lease.plan.layouts]
 
     async def prompt(self) -> list[PromptSegment]:
-        messages, layouts = self.completion.messages, self.lease.plan.layouts
-        async with rpc.deadline(_ASSEMBLY_TIMEOUT_S, "The prompt was still being tokenised"):
-            return await asyncio.to_thread(
-                self.prompts.build, messages, layouts, self.template_variables
-            )
+        layouts = self.lease.plan.layouts
+        return await _built(self.prompts, self.completion, layouts, self.template_variables)
 
     async def assemble(self) -> tuple[GenerateRequest, pb.Usage]:
         """The decoder's request, if its prompt and its answer fit."""
@@ -98,6 +96,11 @@ class Preparer:
             )
         media.offer.max_model_len = model.max_model_len
         budget.refuse_hopeless_text(completion, self.tokenizer.longest_token, model.max_model_len)
+        if any(item.kind != MEDIA_KIND_IMAGE for item in media.offer.items):
+            blanks = [Layout()] * len(media.offer.items)
+            text = await _built(self._prompts, completion, blanks, variables)
+            media.offer.text_tokens = contract.length_of(text)
+            media.offer.answer_tokens = sampling.max_tokens or sampling.min_tokens
         journey = Journey(self._tiers, model, deadline)
         lease = Lease(journey, media)
         return Prepared(completion, sampling, variables, self._prompts, journey, lease)
@@ -116,6 +119,13 @@ class Preparer:
             )
         for received in completion.resume.answers:
             contract.check_token_ids("resume", received.token_ids, self._sampling.vocabulary)
+
+
+async def _built(
+    prompts: PromptBuilder, completion: pb.Completion, layouts: Sequence[Layout], variables: Json
+) -> list[PromptSegment]:
+    async with rpc.deadline(_ASSEMBLY_TIMEOUT_S, "The prompt was still being tokenised"):
+        return await asyncio.to_thread(prompts.build, completion.messages, layouts, variables)
 
 
 def _report(layout: Layout) -> MediaReport:

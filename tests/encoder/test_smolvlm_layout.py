@@ -23,7 +23,7 @@ def arrange(tiny, tmp_path):
     def first_arrangement(picture, **options):
         upload = Upload(tmp_path / "upload", encoded(picture, "PNG"))
         survey = upload.survey()
-        return upload.file, survey, next(family.arrangements(survey, from_names(options)))
+        return upload.file, survey, family.ladder(survey, from_names(options))[0].arrange()
 
     return first_arrangement
 

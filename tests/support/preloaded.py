@@ -10,5 +10,8 @@ for module in (
     "tandem_decoder.server",
     "tandem_encoder.server",
     "tandem_encoder.families.smolvlm.tower",
+    "tandem_encoder.families.qwen.tower",
+    "tandem_encoder.families.internvl.tower",
+    "tandem_encoder.families.glm.tower",
 ):
     importlib.import_module(module)

@@ -1,6 +1,6 @@
 """What the encoder needs of a model family."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
@@ -15,7 +15,8 @@ if TYPE_CHECKING:
     from tandem_compute.ops import Ops
     from tandem_compute.weights import Weights
 
-Tower = Callable[[Pixels], "Tensor"]  # One unit's pixels to [rows, planes, width].
+# The pixels of units of one size to [units, rows, planes, width].
+Tower = Callable[[Sequence[Pixels]], "Tensor"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,13 +47,21 @@ class Arrangement:
         return sum(unit.rows for unit in self.units)
 
 
+@dataclass(frozen=True, slots=True)
+class Rung:
+    """One resolution and its cost. A long video has many, and only the chosen one is arranged."""
+
+    rows: int
+    arrange: Callable[[], Arrangement]
+
+
 class Family(Protocol):
     planes: int
     width: int
 
     def placeholder_token_id(self, survey: Survey) -> int: ...
 
-    def arrangements(self, survey: Survey, options: MediaOptions) -> Iterator[Arrangement]:
-        """The one that the options ask for, then ever cheaper ones that they allow."""
+    def ladder(self, survey: Survey, options: MediaOptions) -> list[Rung]:
+        """The resolution that the options ask for, then ever cheaper ones that they allow."""
 
     def load_tower(self, weights: "Weights", ops: "Ops") -> Tower: ...

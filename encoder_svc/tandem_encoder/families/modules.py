@@ -1,87 +1,106 @@
 """Fills transformers' vision modules with weights, and puts their heavy parts on our kernels."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from transformers import AttentionInterface, PreTrainedConfig
 
-from tandem_compute.native.ops import HEAD_DIM_MULTIPLE, NativeOps
-from tandem_compute.ops import Activation, Batch, Extent, LayerCache, Linear, Ops
+from tandem_compute.native.ops import NativeOps
+from tandem_compute.ops import Activation, Ops
 from tandem_compute.weights import Weights
-from tandem_core.contract import BLOCK_TOKENS
+from tandem_encoder.families.attention import Attention
+from tandem_encoder.families.processor import Normalisation
+from tandem_encoder.views import Pixels
+
+# A tower is bound by arithmetic, and float32 weights spare it a little. Only a small one gets them.
+_MOST_WIDENED_PARAMETERS = 150_000_000
 
 log = logging.getLogger(__name__)
 
+Read = Callable[..., Tensor]  # As Weights.read.
+
 
 class ModuleLoader:
-    def __init__(self, weights: Weights, ops: Ops) -> None:
-        self._weights, self._ops = weights, ops
+    def __init__(self, weights: Weights, ops: Ops, tower: nn.Module, read: Read | None = None):
+        """`tower` is on the meta device. `read` is for tensors stored under other names."""
+        self._read, self._ops = read or weights.read, ops
         # Matrix units outrun any vector kernel, and torch reaches them through oneDNN.
         has_matrix_units = torch.cpu.get_capabilities().get("amx_bf16", False)
         stays_in_bf16 = has_matrix_units and weights.dtype == torch.bfloat16
         if stays_in_bf16:
             log.info("The tower runs on torch instead, for this CPU's matrix units")
         self.activation_dtype = torch.bfloat16 if stays_in_bf16 else torch.float32
-        self.uses_kernels = isinstance(ops, NativeOps) and not stays_in_bf16
+        self._uses_kernels = isinstance(ops, NativeOps) and not stays_in_bf16
+        is_big = sum(each.numel() for each in tower.parameters()) > _MOST_WIDENED_PARAMETERS
+        is_narrow = weights.dtype == torch.bfloat16 and (is_big or ops.multiplies_bf16)
+        self._linear_dtype = weights.dtype if is_narrow else self.activation_dtype
+        self.attention = Attention(ops if self._uses_kernels else None)
 
-    def use_fast_attention(self, config: PreTrainedConfig) -> None:
+    def use_our_attention(self, config: PreTrainedConfig) -> None:
         """For a tower in which every patch of a unit attends to every other."""
-        head_dim = config.hidden_size // config.num_attention_heads
-        if self.uses_kernels and head_dim % HEAD_DIM_MULTIPLE == 0:
-            AttentionInterface.register("tandem", _Attention(self._ops))
-            config._attn_implementation = "tandem"
+        AttentionInterface.register("tandem", self.attention.for_transformers)
+        config._attn_implementation = "tandem"
 
-    def load(
-        self, module: nn.Module, prefix: str, fused: Mapping[str, Activation] | None = None
-    ) -> None:
-        """Fills a module that was built on the meta device."""
-        stored = {
-            name: self._weights.read(prefix + name, *empty.shape).to(self.activation_dtype)
-            for name, empty in module.state_dict().items()
-        }
-        module.load_state_dict(stored, assign=True)
+    def fusing(self, config: Any, module: nn.Module, linear: str, activation: str) -> set[str]:
+        """Takes an activation out of `module` if the linear layer before it can apply it."""
+        if not self._uses_kernels or config.hidden_act != "gelu_pytorch_tanh":
+            return set()
+        module.set_submodule(activation, nn.Identity())
+        return {linear}
+
+    def load(self, module: nn.Module, prefix: str, with_gelu: Collection[str] = ()) -> None:
+        """Fills a module a tensor at a time, so that loading takes little more than the result."""
         for name, child in list(module.named_modules()):
-            if self.uses_kernels and isinstance(child, nn.Linear):
-                # A tower is bound by arithmetic, so narrow weights pay only with bf16 products.
-                dtype = self._weights.dtype if self._ops.multiplies_bf16 else torch.float32
-                linear = self._ops.linear(
-                    stored[f"{name}.weight"].to(dtype),
-                    stored.get(f"{name}.bias"),
-                    (fused or {}).get(name, Activation.IDENTITY),
-                )
-                module.set_submodule(name, _Linear(linear))
+            path = f"{prefix}{name}." if name else prefix
+            if isinstance(child, nn.Linear):
+                activation = Activation.GELU_TANH if name in with_gelu else Activation.IDENTITY
+                module.set_submodule(name, self.linear(child, path, activation))
+                continue
+            for leaf, empty in list(child.named_parameters(recurse=False)):
+                value = self.tensor(path + leaf, empty)
+                child.register_parameter(leaf, nn.Parameter(value, requires_grad=False))
+        module.eval()
+
+    def tensor(self, name: str, empty: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        return self._read(name, *empty.shape).to(dtype or self.activation_dtype)
+
+    def linear(
+        self, empty: Any, prefix: str, activation: Activation = Activation.IDENTITY
+    ) -> nn.Module:
+        """Also from a convolution whose stride is its size, for patches that come flattened."""
+        weight = self.tensor(f"{prefix}weight", empty.weight, self._linear_dtype).flatten(1)
+        bias = None if empty.bias is None else self.tensor(f"{prefix}bias", empty.bias)
+        if not self._uses_kernels:
+            return _Function(lambda x: functional.linear(x, weight.to(x.dtype), bias))
+        kernel = self._ops.linear(weight, bias, activation)
+        return _Function(lambda x: kernel(x.flatten(0, -2).contiguous()).view(*x.shape[:-1], -1))
+
+    def normaliser(self, normalisation: Normalisation) -> Callable[[Sequence[Pixels]], Tensor]:
+        """From units' pixels to [units, frames, height, width, RGB]."""
+        mean, std = torch.tensor(normalisation.mean), torch.tensor(normalisation.std)
+        dtype = self.activation_dtype
+
+        def normalise(units: Sequence[Pixels]) -> Tensor:
+            levels = torch.from_numpy(np.stack(units))
+            return (levels * normalisation.scale).sub_(mean).div_(std).to(dtype)
+
+        return normalise
 
 
-class _Linear(nn.Module):
-    def __init__(self, linear: Linear) -> None:
+class _Function(nn.Module):
+    def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
-        self._linear = linear
+        self._function = function
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._linear(x.flatten(0, -2).contiguous()).view(*x.shape[:-1], -1)
+        return self._function(x)
 
 
-class _Attention:
-    """The decoder's paged attention, over a cache that holds one unit and masks nothing."""
-
-    def __init__(self, ops: Ops) -> None:
-        self._ops = ops
-        self._prepared: tuple[torch.Size, LayerCache, Batch] | None = None
-
-    def __call__(
-        self, module: nn.Module, queries: Tensor, keys: Tensor, values: Tensor, *_: Any, **__: Any
-    ) -> tuple[Tensor, None]:
-        _one, heads, patches, head_dim = keys.shape
-        if self._prepared is None or self._prepared[0] != keys.shape:
-            blocks, unrotated = -(-patches // BLOCK_TOKENS), torch.empty(patches, 0)
-            self._prepared = (
-                keys.shape,
-                LayerCache.allocate(blocks, heads, head_dim, torch.float32),
-                Batch.of([Extent(0, patches, range(blocks))], unrotated, unrotated, causal=False),
-            )
-        _shape, cache, batch = self._prepared
-        q, k, v = (x.transpose(1, 2).reshape(patches, -1) for x in (queries, keys, values))
-        return self._ops.attention(q, k, v, cache, batch).view(1, patches, heads, head_dim), None
+def prefix_of(weights: Weights, prefixes: Sequence[str], tensor: str) -> str:
+    """The spelling that this checkpoint uses. If it has neither, errors name the first."""
+    return next((prefix for prefix in prefixes if prefix + tensor in weights), prefixes[0])

@@ -7,6 +7,7 @@ from PIL import Image
 
 from tandem_core.checkpoint import Json
 from tandem_core.v1.encoder_pb2 import OfferedItem
+from tandem_encoder.fitting import Budget
 from tandem_encoder.inspection.sheet import ContactSheet, Picture
 from tandem_encoder.planning import FRAMES_PER_BATCH, PlannedItem, Planner
 from tandem_encoder.views import View
@@ -17,13 +18,13 @@ class Inspector:
         self,
         planner: Planner,
         options: OfferedItem,
-        max_media_tokens: int | None,
+        budget: Budget,
         frames_folder: Path | None,
         sheet: ContactSheet | None,
     ) -> None:
         self._planner = planner
         self._options = options
-        self._max_media_tokens = max_media_tokens
+        self._budget = budget
         self._frames_folder = frames_folder
         self.sheet = sheet
         self._names_used: Counter[str] = Counter()
@@ -31,7 +32,7 @@ class Inspector:
     async def inspect(self, path: Path, name: str) -> Json:
         offered = OfferedItem(name=name)
         offered.MergeFrom(self._options)
-        [item] = await self._planner.plan([(offered, path)], self._max_media_tokens)
+        [item] = await self._planner.plan([(offered, path)], self._budget)
         survey, arrangement = item.survey, item.arrangement
         report = {
             "kind": survey.kind,

@@ -22,6 +22,12 @@ if TYPE_CHECKING:
 
 _OUTPUTS = (
     flags.MODEL,
+    Flag(
+        "max-model-len",
+        flags.COUNT,
+        None,
+        "The server's context, which a video with no option must fit. By default, the model's.",
+    ),
     Flag("json", bool, False, "Print a line of JSON for each file."),
     Flag(
         "save-frames",
@@ -72,17 +78,19 @@ async def _inspect(files: Sequence[Path], settings: dict[str, Any]) -> bool:
 
 def _inspector(workers: "Workers", settings: dict[str, Any]) -> "Inspector":
     from tandem_encoder.families.registry import family_of
+    from tandem_encoder.fitting import Budget
     from tandem_encoder.inspection.inspector import Inspector
     from tandem_encoder.inspection.sheet import ContactSheet
     from tandem_encoder.media.types import MediaLimits
     from tandem_encoder.planning import Planner
 
-    family = family_of(Checkpoint.find(settings["model"], weights=False))
+    checkpoint = Checkpoint.find(settings["model"], weights=False)
+    context = settings["max_model_len"] or checkpoint.text_config.get("max_position_embeddings")
     limits = MediaLimits(settings["max_media_pixels"], settings["max_media_frames"])
     return Inspector(
-        Planner(family, workers, limits),
+        Planner(family_of(checkpoint), workers, limits),
         OfferedItem(**options_by_kind(settings)),
-        settings["max_media_tokens"],
+        Budget(settings["max_media_tokens"], context, refuses=False),
         settings["save_frames"],
         ContactSheet(settings["sheet"]) if settings["sheet"] else None,
     )

@@ -118,6 +118,8 @@ class Offer(_message.Message):
     MAX_MEDIA_TOKENS_FIELD_NUMBER: _builtins.int
     MAX_MODEL_LEN_FIELD_NUMBER: _builtins.int
     IS_ADMITTED_FIELD_NUMBER: _builtins.int
+    TEXT_TOKENS_FIELD_NUMBER: _builtins.int
+    ANSWER_TOKENS_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     namespace: _builtins.bytes
     """Scopes every digest, handle and block hash. Nothing is shared between namespaces."""
@@ -127,6 +129,11 @@ class Offer(_message.Message):
     """The decoder's context, so that media far beyond it is refused before it is all laid out."""
     is_admitted: _builtins.bool
     """A full queue does not refuse it: it was admitted before, or it will need no tower."""
+    text_tokens: _builtins.int
+    """What else the context must hold, for a video with no option, which is made small enough to fit:
+    the prompt without its media, and the answer. Each is 0 if it is not known.
+    """
+    answer_tokens: _builtins.int
     @_builtins.property
     def items(self) -> _containers.RepeatedCompositeFieldContainer[Global___OfferedItem]: ...
     def __init__(
@@ -138,10 +145,12 @@ class Offer(_message.Message):
         max_media_tokens: _builtins.int | None = ...,
         max_model_len: _builtins.int | None = ...,
         is_admitted: _builtins.bool = ...,
+        text_tokens: _builtins.int = ...,
+        answer_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_max_media_tokens", b"_max_media_tokens", "_max_model_len", b"_max_model_len", "max_media_tokens", b"max_media_tokens", "max_model_len", b"max_model_len"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_media_tokens", b"_max_media_tokens", "_max_model_len", b"_max_model_len", "is_admitted", b"is_admitted", "items", b"items", "max_media_tokens", b"max_media_tokens", "max_model_len", b"max_model_len", "namespace", b"namespace", "request_id", b"request_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_media_tokens", b"_max_media_tokens", "_max_model_len", b"_max_model_len", "answer_tokens", b"answer_tokens", "is_admitted", b"is_admitted", "items", b"items", "max_media_tokens", b"max_media_tokens", "max_model_len", b"max_model_len", "namespace", b"namespace", "request_id", b"request_id", "text_tokens", b"text_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_media_tokens: _TypeAlias = _typing.Literal["max_media_tokens"]  # noqa: Y015
     _WhichOneofArgType__max_media_tokens: _TypeAlias = _typing.Literal["_max_media_tokens", b"_max_media_tokens"]  # noqa: Y015

@@ -1,18 +1,18 @@
 """How SmolVLM2 cuts images into tiles and spells images and videos in a prompt."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from typing import TYPE_CHECKING
 
 from num2words import num2words
 from PIL import Image
 
 from tandem_core.checkpoint import Checkpoint
-from tandem_core.errors import InvalidRequest
 from tandem_core.v1.layout_pb2 import TemplateSlot
 from tandem_core.v1.media_pb2 import DETAIL_LOW, MediaOptions
-from tandem_encoder.families.base import Arrangement, Tower, Unit
+from tandem_encoder.families.base import Arrangement, Rung, Tower, Unit
+from tandem_encoder.families.processor import HALVES, Normalisation, image_settings, unmet_bounds
 from tandem_encoder.media.types import Frame, Size, Survey
 from tandem_encoder.views import View
 
@@ -36,15 +36,18 @@ class _Grid:
     def tiles(self) -> int:
         return self.columns * self.rows
 
+    @property
+    def units(self) -> int:
+        return self.tiles + (self.tiles > 1)  # With the overview.
+
 
 class SmolVLM:
     planes = 1
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         config = self._config = checkpoint.config
-        processor = self._processor = checkpoint.json("processor_config.json").get(
-            "image_processor"
-        ) or checkpoint.json("preprocessor_config.json", required=True)
+        processor = image_settings(checkpoint, required=True)
+        self._normalisation = Normalisation.of(processor, HALVES)
         self.width: int = config["text_config"]["hidden_size"]
         self._placeholder: int = config["image_token_id"]
         self._tile: int = processor["max_image_size"]["longest_edge"]
@@ -60,22 +63,23 @@ class SmolVLM:
     def load_tower(self, weights: "Weights", ops: "Ops") -> Tower:
         from tandem_encoder.families.smolvlm.tower import SmolVLMTower
 
-        return SmolVLMTower(self._config, self._processor, weights, ops)
+        return SmolVLMTower(self._config, self._normalisation, weights, ops)
 
-    def arrangements(self, survey: Survey, options: MediaOptions) -> Iterator[Arrangement]:
+    def ladder(self, survey: Survey, options: MediaOptions) -> list[Rung]:
         whole = _Grid((_long_side_to(self._edge, survey), (self._tile, self._tile)), 1, 1)
         if survey.kind == "video":
             self._allowed([whole], options)
-            yield self._video(survey, whole)
-            return
+            return [Rung(len(survey.frames) * self._rows, partial(self._video, survey, whole))]
         edges = range(2 * self._tile, _MOST_TILES_A_SIDE * self._tile + 1, self._tile)
         usual = self._grid(survey, self._edge) if self._splits else whole
         by_tiles = {grid.tiles: grid for grid in (whole, *(self._grid(survey, e) for e in edges))}
         grids = [grid for _, grid in sorted((by_tiles | {usual.tiles: usual}).items())]
         allowed = self._allowed(grids[:1] if options.detail == DETAIL_LOW else grids, options)
         # Finer than the checkpoint's own setting only if a minimum leaves nothing else.
-        for grid in reversed([g for g in allowed if g.tiles <= usual.tiles] or allowed[:1]):
-            yield self._image(survey.frames[0], grid)
+        return [
+            Rung(grid.units * self._rows, partial(self._image, survey.frames[0], grid))
+            for grid in reversed([g for g in allowed if g.tiles <= usual.tiles] or allowed[:1])
+        ]
 
     def _grid(self, survey: Survey, edge: int) -> _Grid:
         scaled = _long_side_to(edge, survey)
@@ -95,15 +99,10 @@ class SmolVLM:
             and options.min_pixels <= grid.tiles * area <= (options.max_pixels or grid.tiles * area)
         ]
         if not allowed:
-            bounds = [
-                f"{field.name}={value}"
-                for field, value in options.ListFields()
-                if field.name.endswith(("_pixels", "_patch"))
-            ]
-            raise InvalidRequest(
-                f"No size meets {', '.join(bounds)}. This model sees it as "
+            raise unmet_bounds(
+                options,
                 f"{' or '.join(str(grid.tiles) for grid in grids)} tile(s) of "
-                f"{self._tile}x{self._tile} ({area} pixels each)."
+                f"{self._tile}x{self._tile} ({area} pixels each)",
             )
         return allowed
 

@@ -1,0 +1,51 @@
+"""How the GLM-V models spell images and videos."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from tandem_core.checkpoint import Checkpoint
+from tandem_core.v1.media_pb2 import MediaOptions
+from tandem_encoder.families.base import Tower, Unit
+from tandem_encoder.families.paired.layout import Grid, Pair, PairedFamily, Published
+from tandem_encoder.families.paired.snapping import Bounds
+from tandem_encoder.families.processor import CLIP
+from tandem_encoder.media.types import Survey
+
+if TYPE_CHECKING:
+    from tandem_compute.ops import Ops
+    from tandem_compute.weights import Weights
+
+_IMAGE_START, _IMAGE_END = "<|begin_of_image|>", "<|end_of_image|>"
+_VIDEO_START, _VIDEO_END = "<|begin_of_video|>", "<|end_of_video|>"
+
+
+class GLM(PairedFamily):
+    published = Published(
+        patch_size=14,
+        normalisation=CLIP,
+        image_bounds=Bounds(12544, 9633792, is_for_clip=True),  # An image counts as two frames.
+        video_bounds=Bounds(12544, 47040000, is_for_clip=True),
+        around_image=(_IMAGE_START, _IMAGE_END),
+        image_marker=f"{_IMAGE_START}<|image|>{_IMAGE_END}",
+        video_marker=f"{_VIDEO_START}<|video|>{_VIDEO_END}",
+    )
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
+        self._placeholder = self._token_id("image_token_id")
+
+    def placeholder_token_id(self, survey: Survey) -> int:
+        return self._placeholder  # A video's frames are images too.
+
+    def load_tower(self, weights: "Weights", ops: "Ops") -> Tower:
+        from tandem_encoder.families.glm.tower import GLMTower
+
+        return GLMTower(self._vision, self.width, self._normalisation, weights, ops)
+
+    def _video(
+        self, pairs: list[Pair], grid: Grid, survey: Survey, options: MediaOptions
+    ) -> Iterator[str | Unit]:
+        yield _VIDEO_START
+        for pair in pairs:
+            yield from (_IMAGE_START, grid.unit(pair), f"{_IMAGE_END}{int(pair[0].time_s)}")
+        yield _VIDEO_END

@@ -1,0 +1,31 @@
+"""The tower of GLM-4.1V, which GLM-4.5V has too."""
+
+from typing import Any
+
+from torch import Tensor
+from transformers.models.glm4v.configuration_glm4v import Glm4vVisionConfig
+from transformers.models.glm4v.modeling_glm4v import Glm4vVisionModel
+
+from tandem_core.checkpoint import Json
+from tandem_encoder.families.modules import ModuleLoader
+from tandem_encoder.families.paired.tower import PairedTower, Patches
+
+
+class GLMTower(PairedTower):
+    def _build(self, config: Json, width: int) -> Any:
+        return Glm4vVisionModel(Glm4vVisionConfig.from_dict(config | {"out_hidden_size": width}))
+
+    def _load_more(self, loader: ModuleLoader, prefix: str) -> None:
+        for name in ("post_conv_layernorm", "embeddings", "post_layernorm"):
+            loader.load(self._vision.get_submodule(name), f"{prefix}{name}.")
+        self._downsample = loader.linear(self._vision.downsample, f"{prefix}downsample.")
+
+    def _encode(self, x: Tensor, patches: Patches) -> list[Tensor]:
+        vision = self._vision
+        table = vision.embeddings.position_embedding.weight
+        x = vision.post_conv_layernorm(x) + patches.sample(table, "bicubic", align_corners=False)
+        reach = self._reach(x, patches, patches.order)
+        for index in range(self._config.depth):
+            x = self._block(index, x, reach)
+        cells = vision.post_layernorm(x).view(-1, patches.merge**2, x.shape[-1])
+        return [vision.merger(self._downsample(cells.transpose(1, 2).flatten(1)))]

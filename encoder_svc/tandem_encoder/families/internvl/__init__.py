@@ -1,0 +1,1 @@
+"""InternVL, original and -hf: square tiles and frames, 1-D positions, one plane."""

@@ -1,0 +1,115 @@
+"""InternVL's settings, which its two formats name differently and give other defaults."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from tandem_core.checkpoint import Checkpoint, Json
+from tandem_core.errors import StartupError
+from tandem_encoder.families.processor import image_settings
+
+IMAGE_TOKEN, _VIDEO_TOKEN = "<IMG_CONTEXT>", "<video>"
+
+# In the original format: InternViT-6B's.
+_ORIGINAL_VISION = {
+    "hidden_size": 3200,
+    "intermediate_size": 12800,
+    "num_hidden_layers": 48,
+    "num_attention_heads": 25,
+    "image_size": 224,
+    "patch_size": 14,
+    "hidden_act": "gelu",
+    "norm_type": "rms_norm",
+    "layer_norm_eps": 1e-6,
+}
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Settings:
+    is_original: bool
+    vision: Json  # As transformers names them.
+    width: int
+    tile: int
+    least_tiles: int
+    most_tiles: int
+    has_thumbnail: bool
+    layer: int  # Of the tower's states, where 0 is its input and -1 its output.
+    merge: int  # Patches along a side of the square that becomes one row.
+    is_transposed: bool  # Whether rows go column by column.
+    projector_activation: str
+    placeholder: int
+    markers: dict[str, str]  # What the chat template writes for a kind of media.
+
+    @property
+    def rows(self) -> int:
+        return (self.tile // _side(self.vision.get("patch_size", 14)) // self.merge) ** 2
+
+    @classmethod
+    def of_original(cls, checkpoint: Checkpoint) -> Self:
+        config, given = checkpoint.config, checkpoint.config["vision_config"]
+        vision = {name: given.get(name, usual) for name, usual in _ORIGINAL_VISION.items()}
+        vision["attention_bias"] = given.get("qkv_bias", False)
+        vision["use_qk_norm"] = given.get("qk_normalization", True)
+        is_tiled = config.get("dynamic_image_size", False)
+        if (placeholder := _added_token_id(checkpoint, IMAGE_TOKEN)) is None:
+            raise StartupError(
+                f"The model's tokenizer has no {IMAGE_TOKEN}: it is in none of added_tokens.json, "
+                "tokenizer_config.json and tokenizer.json."
+            )
+        return cls(
+            is_original=True,
+            vision=vision,
+            width=checkpoint.text_config["hidden_size"],
+            tile=config.get("force_image_size") or _side(vision["image_size"]),
+            least_tiles=config.get("min_dynamic_patch", 1) if is_tiled else 1,
+            most_tiles=config.get("max_dynamic_patch", 6) if is_tiled else 1,
+            has_thumbnail=config.get("use_thumbnail", False),
+            layer=config.get("select_layer", -1),
+            merge=round(1 / config.get("downsample_ratio", 0.5)),
+            is_transposed=config.get("ps_version", "v1") == "v1",
+            projector_activation="gelu",
+            placeholder=placeholder,
+            markers={},
+        )
+
+    @classmethod
+    def of_converted(cls, checkpoint: Checkpoint) -> Self:
+        config, processor = checkpoint.config, image_settings(checkpoint)
+        layer = config.get("vision_feature_layer", -1)
+        strategy = config.get("vision_feature_select_strategy", "default")
+        if not isinstance(layer, int) or strategy != "default":
+            raise StartupError(
+                f"The model has vision_feature_layer {layer} and vision_feature_select_strategy "
+                f'"{strategy}". Only one layer and "default" are supported.'
+            )
+        markers = {"image": IMAGE_TOKEN}
+        if _added_token_id(checkpoint, _VIDEO_TOKEN) is not None:  # Or else users could spell it.
+            markers["video"] = _VIDEO_TOKEN
+        return cls(
+            is_original=False,
+            vision=config["vision_config"],
+            width=checkpoint.text_config["hidden_size"],
+            tile=_side(config["vision_config"].get("image_size", 448)),
+            least_tiles=processor.get("min_patches", 1),
+            most_tiles=processor.get("max_patches", 12),
+            has_thumbnail=True,
+            layer=layer,
+            merge=round(1 / config.get("downsample_ratio", 0.5)),
+            is_transposed=False,
+            projector_activation=config.get("projector_hidden_act", "gelu"),
+            placeholder=config.get("image_token_id") or config.get("image_token_index", 151667),
+            markers=markers,
+        )
+
+
+def _side(size: int | list[int]) -> int:
+    return size if isinstance(size, int) else size[0]
+
+
+def _added_token_id(checkpoint: Checkpoint, token: str) -> int | None:
+    if token in (by_text := checkpoint.json("added_tokens.json")):
+        return int(by_text[token])
+    by_id = checkpoint.json("tokenizer_config.json").get("added_tokens_decoder", {})
+    if found := [int(number) for number, added in by_id.items() if added["content"] == token]:
+        return found[0]
+    listed = checkpoint.json("tokenizer.json").get("added_tokens", [])
+    return next((int(added["id"]) for added in listed if added["content"] == token), None)

@@ -1,0 +1,118 @@
+"""InternViT and its projector, on transformers' modules whichever format they are stored in."""
+
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.models.internvl.configuration_internvl import InternVLVisionConfig
+from transformers.models.internvl.modeling_internvl import (
+    InternVLMultiModalProjector,
+    InternVLVisionModel,
+)
+
+from tandem_compute.ops import Ops
+from tandem_compute.weights import Weights, with_progress
+from tandem_core.errors import StartupError
+from tandem_encoder.families.internvl.settings import Settings
+from tandem_encoder.families.modules import ModuleLoader, prefix_of
+from tandem_encoder.families.processor import Normalisation
+from tandem_encoder.views import Pixels
+
+_ORIGINAL_NAMES = {
+    "vision_tower.": "vision_model.",
+    ".cls_token": ".class_embedding",
+    ".position_embeddings": ".position_embedding",
+    ".patch_embeddings.projection.": ".patch_embedding.",
+    ".layer.": ".layers.",
+    ".attention.": ".attn.",
+    ".projection_layer.": ".proj.",
+    ".q_proj.": ".qkv.",
+    ".k_proj.": ".qkv.",
+    ".v_proj.": ".qkv.",
+    ".lambda_": ".ls",
+    ".layernorm_before.": ".norm1.",
+    ".layernorm_after.": ".norm2.",
+    "multi_modal_projector.layer_norm.": "mlp1.0.",
+    "multi_modal_projector.linear_1.": "mlp1.1.",
+    "multi_modal_projector.linear_2.": "mlp1.3.",
+}
+
+
+class InternVLTower:
+    def __init__(
+        self, settings: Settings, normalisation: Normalisation, weights: Weights, ops: Ops
+    ) -> None:
+        config = InternVLVisionConfig.from_dict(dict(settings.vision))
+        joint: Any = SimpleNamespace(
+            vision_config=config,
+            text_config=SimpleNamespace(hidden_size=settings.width),
+            downsample_ratio=1 / settings.merge,
+            projector_hidden_act=settings.projector_activation,
+        )
+        with torch.device("meta"):
+            vision, projector = InternVLVisionModel(config), InternVLMultiModalProjector(joint)
+        layers = list(vision.encoder.layer)
+        if not -len(layers) - 1 <= settings.layer <= len(layers):
+            raise StartupError(
+                f"The model's config selects layer {settings.layer} of a tower of {len(layers)}."
+            )
+        self._layers = layers[: settings.layer % (len(layers) + 1)]
+        self._final_norm = vision.layernorm if settings.layer == -1 else nn.Identity()
+
+        read = _OriginalWeights(weights).read if settings.is_original else None
+        loader = ModuleLoader(weights, ops, nn.ModuleList([vision, projector]), read)
+        loader.use_our_attention(vision.config)
+        root = prefix_of(weights, ("", "model."), "vision_tower.embeddings.cls_token")
+        prefix = f"{root}vision_tower."
+        loader.load(vision.embeddings, f"{prefix}embeddings.")
+        for index in with_progress(range(len(self._layers)), "tower layers"):
+            loader.load(layers[index], f"{prefix}encoder.layer.{index}.")
+        loader.load(self._final_norm, f"{prefix}layernorm.")
+        loader.load(projector, f"{root}multi_modal_projector.")
+        # What lies past the selected layer is still on the meta device.
+        unused = [f"encoder.layer.{index}" for index in range(len(self._layers), len(layers))]
+        for module in unused + ["layernorm"] * (settings.layer != -1):
+            for name in vision.get_submodule(module).state_dict(prefix=f"{prefix}{module}."):
+                weights.ignore(_original_name(name) if settings.is_original else name)
+
+        self._embeddings, self._projector, self._settings = vision.embeddings, projector, settings
+        self._normalise = loader.normaliser(normalisation)
+
+    @torch.inference_mode()
+    def __call__(self, units: Sequence[Pixels]) -> Tensor:
+        x = self._embeddings(self._normalise(units)[:, 0].permute(0, 3, 1, 2))
+        for layer in self._layers:
+            x = layer(x)
+        patches, merge = self._final_norm(x)[:, 1:], self._settings.merge
+        side = round(self._settings.rows**0.5)
+        squares = patches.unflatten(1, (side, merge, side, merge)).transpose(2, 3).flatten(3)
+        if self._settings.is_transposed:
+            squares = squares.transpose(1, 2)
+        rows: Tensor = self._projector(squares.flatten(1, 2))
+        return rows[:, :, None]
+
+
+class _OriginalWeights:
+    """Reads by transformers' names. Queries, keys and values are thirds of one stored tensor."""
+
+    def __init__(self, weights: Weights) -> None:
+        self._weights = weights
+        self._thirds: dict[str, dict[str, Tensor]] = {}
+
+    def read(self, name: str, *shape: int) -> Tensor:
+        stored = _original_name(name)
+        if ".qkv." not in stored:
+            return self._weights.read(stored, *shape)
+        if stored not in self._thirds:
+            fused = self._weights.read(stored, 3 * shape[0], *shape[1:])
+            thirds = zip(("q_proj", "k_proj", "v_proj"), fused.chunk(3), strict=True)
+            self._thirds[stored] = dict(thirds)
+        return self._thirds[stored].pop(name.split(".")[-2])
+
+
+def _original_name(name: str) -> str:
+    for converted, original in _ORIGINAL_NAMES.items():
+        name = name.replace(converted, original)
+    return name

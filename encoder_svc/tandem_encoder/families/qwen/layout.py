@@ -1,0 +1,112 @@
+"""How the Qwen-VL models spell images and videos, and where in time they place frames."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from tandem_core.checkpoint import Checkpoint
+from tandem_core.errors import InvalidRequest
+from tandem_core.v1.media_pb2 import FRAME_SAMPLING_KEYFRAMES, FRAME_SAMPLING_MOTION, MediaOptions
+from tandem_encoder.families.base import Tower, Unit
+from tandem_encoder.families.paired.layout import Grid, Pair, PairedFamily, Published
+from tandem_encoder.families.paired.snapping import Bounds
+from tandem_encoder.families.processor import CLIP, HALVES
+from tandem_encoder.media.types import Survey
+
+if TYPE_CHECKING:
+    from tandem_compute.ops import Ops
+    from tandem_compute.weights import Weights
+
+_START, _END = "<|vision_start|>", "<|vision_end|>"
+_LAST_TIME = 1 << 24  # Rotations are worked out in float32, which counts no further.
+
+
+class Qwen2VL(PairedFamily):
+    published = Published(
+        patch_size=14,
+        normalisation=CLIP,
+        image_bounds=Bounds(3136, 12845056),
+        video_bounds=Bounds(3136, 12845056),
+        around_image=(_START, _END),
+        image_marker=f"{_START}<|image_pad|>{_END}",
+        video_marker=f"{_START}<|video_pad|>{_END}",
+    )
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
+        self._placeholders = {kind: self._token_id(f"{kind}_token_id") for kind in self._bounds}
+
+    def placeholder_token_id(self, survey: Survey) -> int:
+        return self._placeholders[survey.kind]
+
+    def load_tower(self, weights: "Weights", ops: "Ops") -> Tower:
+        from tandem_encoder.families.qwen.tower import Qwen2Tower
+
+        return Qwen2Tower(self._vision, self.width, self._normalisation, weights, ops)
+
+    def _video(
+        self, pairs: list[Pair], grid: Grid, survey: Survey, options: MediaOptions
+    ) -> Iterator[str | Unit]:
+        yield _START
+        for pair, time in zip(pairs, self._times(pairs, survey, options), strict=True):
+            yield grid.unit(pair, time, is_last=pair is pairs[-1])
+        yield _END
+
+    def _times(self, pairs: list[Pair], survey: Survey, options: MediaOptions) -> list[int]:
+        return list(range(len(pairs)))
+
+
+class Qwen25VL(Qwen2VL):
+    def load_tower(self, weights: "Weights", ops: "Ops") -> Tower:
+        from tandem_encoder.families.qwen.tower import Qwen25Tower
+
+        return Qwen25Tower(self._vision, self.width, self._normalisation, weights, ops)
+
+    def _times(self, pairs: list[Pair], survey: Survey, options: MediaOptions) -> list[int]:
+        per_second = self._vision.get("tokens_per_second", 4)
+        if options.sampling in (FRAME_SAMPLING_KEYFRAMES, FRAME_SAMPLING_MOTION):
+            # These have no one rate, so each pair is placed at its own time.
+            since_s = np.array([pair[0].time_s for pair in pairs]) - pairs[0][0].time_s
+            times = since_s.round(6) * per_second
+        else:
+            # The rate is frames over the time that they stand for, in transformers' float32.
+            window_s = min(options.end_s or math.inf, survey.duration_s or 0) - options.start_s
+            pair_s = np.float32(self._depth * window_s / len(survey.frames))
+            times = np.arange(len(pairs), dtype=np.float32) * (pair_s * np.float32(per_second))
+        if times[-1] > _LAST_TIME:
+            raise InvalidRequest(
+                f"The frames span {times[-1] / per_second:,.0f} s, and this model places them in "
+                f"at most {_LAST_TIME / per_second:,.0f} s. Take less of it (start_s, end_s), or "
+                "give sampled frames a higher fps."
+            )
+        return [int(time) for time in times]
+
+
+class Qwen3VL(Qwen2VL):
+    published = replace(
+        Qwen2VL.published,
+        patch_size=16,
+        normalisation=HALVES,
+        image_bounds=Bounds(65536, 16777216),
+        video_bounds=Bounds(4096, 25165824, is_for_clip=True),
+    )
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
+        self.planes = 1 + len(self._vision.get("deepstack_visual_indexes", (8, 16, 24)))
+
+    def load_tower(self, weights: "Weights", ops: "Ops") -> Tower:
+        from tandem_encoder.families.qwen.tower import Qwen3Tower
+
+        return Qwen3Tower(self._vision, self.width, self._normalisation, weights, ops)
+
+    def _video(
+        self, pairs: list[Pair], grid: Grid, survey: Survey, options: MediaOptions
+    ) -> Iterator[str | Unit]:
+        for pair in pairs:
+            yield f"<{(pair[0].time_s + pair[-1].time_s) / 2:.1f} seconds>{_START}"
+            yield grid.unit(pair)
+            yield _END

@@ -1,0 +1,19 @@
+import functools
+import json
+
+import pytest
+
+from tandem_core.checkpoint import Checkpoint
+from tests.support import tiny as tiny_checkpoints
+
+
+@pytest.fixture(scope="session")
+def written(tmp_path_factory):
+    """Writes each tiny checkpoint once."""
+
+    @functools.cache
+    def write(name, settings):
+        folder = tmp_path_factory.mktemp(name)
+        return Checkpoint(tiny_checkpoints.write(name, folder, **json.loads(settings)))
+
+    return lambda name, **settings: write(name, json.dumps(settings))

@@ -1,0 +1,54 @@
+"""Our towers, and what transformers makes of the same pixels."""
+
+import numpy as np
+import torch
+
+from tandem_compute import cpu
+from tandem_compute.weights import Weights
+from tandem_encoder.families.processor import image_settings
+from tandem_encoder.families.registry import family_of
+
+# One of each tower. The other tiny checkpoints differ from these in the decoder alone.
+TOWERS = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "glm4v", "internvl_hf", "internvl_qwen2", "yi")
+
+
+def load(checkpoint, kernels="auto", dtype="float32"):
+    return family_of(checkpoint).load_tower(Weights(checkpoint, dtype), cpu.choose_ops(kernels, 1))
+
+
+def noise(checkpoint, seed=0, frames=2, cells=(5, 7)):
+    """One unit's pixels."""
+    vision = checkpoint.config["vision_config"]
+    if checkpoint.config["model_type"].startswith(("qwen", "glm")):
+        shape = frames, *(2 * vision["patch_size"] * count for count in cells)
+    else:
+        side = checkpoint.config.get("force_image_size") or np.max(vision["image_size"])
+        shape = 1, side, side
+    return np.random.default_rng(seed).integers(256, size=(*shape, 3), dtype=np.uint8)
+
+
+@torch.inference_mode()
+def reference(twin, checkpoint, pixels, **options):
+    """[rows, planes, width]"""
+    settings = image_settings(checkpoint)
+    levels = (pixels / 255 - settings["image_mean"]) / settings["image_std"]
+    frames = torch.tensor(levels, dtype=torch.float32).permute(0, 3, 1, 2)
+    if not hasattr(twin.model, "visual"):
+        return twin.model.get_image_features(frames, **options).pooler_output.transpose(0, 1)
+    side = settings["patch_size"]
+    height, width = frames.shape[2] // side, frames.shape[3] // side
+    pair = frames[[0, -1]].transpose(0, 1)
+    patches = [
+        pair[..., row * side : (row + 1) * side, column * side : (column + 1) * side].flatten()
+        for top in range(0, height, 2)
+        for left in range(0, width, 2)
+        for row in (top, top + 1)
+        for column in (left, left + 1)
+    ]
+    output = twin.model.visual(torch.stack(patches), torch.tensor([[1, height, width]]))
+    return torch.stack([output.pooler_output, *getattr(output, "deepstack_features", [])], dim=1)
+
+
+def error(rows, wanted):
+    assert rows.shape == wanted.shape
+    return float((rows.float() - wanted).norm() / wanted.norm())
