@@ -1,10 +1,12 @@
 """From recipes to embeddings: workers decode the next frames while the tower runs."""
 
 import asyncio
+import itertools
+import threading
 import time
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 
@@ -13,12 +15,12 @@ from torch.nn.modules.module import register_module_forward_hook
 
 from tandem_compute import embeddings
 from tandem_core import contract
-from tandem_core.errors import naming
+from tandem_core.errors import ContractViolation, naming
 from tandem_core.v1.encoder_pb2 import FetchSummary
 from tandem_core.vitals import Progress
-from tandem_encoder.families.base import Tower
 from tandem_encoder.leases import Recipe
 from tandem_encoder.planning import FRAMES_PER_BATCH, Planner
+from tandem_encoder.runner import Runner
 from tandem_encoder.store import Embedding, EmbeddingStore
 from tandem_encoder.turns import FairOrder, Rank, Turns
 from tandem_encoder.views import Pixels
@@ -28,6 +30,7 @@ _BATCHES_PER_FETCH = 2
 _BATCHES_IN_ALL = 8
 
 InTower = Callable[[], AbstractAsyncContextManager[None]]
+_Unit = tuple[Recipe, Pixels]
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,22 +41,17 @@ class _Fetch:
 
 
 class Pipeline:
-    def __init__(
-        self, planner: Planner, tower: Tower, dtype: torch.dtype, store: EmbeddingStore
-    ) -> None:
+    def __init__(self, planner: Planner, runner: Runner, store: EmbeddingStore) -> None:
         self.encoded_units = 0
         self.order = FairOrder()
         self.progress = Progress("tower", lambda: bool(self._unfinished))
-        # Every module that ends is progress, so that a slow tower is not taken for a stalled one.
-        register_module_forward_hook(lambda *_: self.progress.tick())
         self._planner = planner
-        self._tower = tower
-        self._dtype = dtype
+        self._runner = runner
         self._store = store
         self._batch_slots = Turns(_BATCHES_IN_ALL)
-        self._tower_turns = Turns(1)  # Taken for one unit at a time.
+        self._tower_turns = Turns(1)  # Taken for one call at a time.
         self._tower_thread = ThreadPoolExecutor(1, "tower")
-        self._unfinished: set[Future[Embedding]] = set()
+        self._unfinished: set[Future[list[Embedding]]] = set()
 
     async def encode(
         self, recipes: Sequence[Recipe], spent: FetchSummary, in_tower: InTower
@@ -81,38 +79,70 @@ class Pipeline:
             views = [recipe.view for recipe in batch]
             rendered = await self._planner.pixels_of(batch[0].item, views)
             fetch.spent.media_decode_s += time.perf_counter() - started_at
-            return [
-                await self._encode_unit(recipe, pixels, fetch)
-                for recipe, pixels in zip(batch, rendered, strict=True)
-            ]
+            done: list[Embedding] = []
+            for call in self._calls(list(zip(batch, rendered, strict=True))):
+                done += await self._encode_call(call, fetch)
+            return done
 
-    async def _encode_unit(self, recipe: Recipe, pixels: Pixels, fetch: _Fetch) -> Embedding:
+    def _calls(self, units: list[_Unit]) -> Iterator[list[_Unit]]:
+        """Runs of equal shapes, as long as the tower takes at once."""
+        for (_, height, width, _), run in itertools.groupby(units, lambda unit: unit[1].shape):
+            alike, most = list(run), self._runner.units_per_call((width, height))
+            yield from (alike[first : first + most] for first in range(0, len(alike), most))
+
+    async def _encode_call(self, units: list[_Unit], fetch: _Fetch) -> list[Embedding]:
         async with self._tower_turns.take(fetch.rank):
             if self._unfinished:
-                # A cancelled request's unit is still running, and this one is not to blame for it.
+                # A cancelled request's call is still running, and this one is not to blame for it.
                 await asyncio.wrap_future(self._tower_thread.submit(lambda: None))
             # Another request for the same media may have got here first.
-            if stored := self._store.get(recipe.key):
-                return stored
-            async with fetch.in_tower():
-                started_at = time.perf_counter()
-                running = self._tower_thread.submit(self._run_tower, recipe, pixels)
-                self._unfinished.add(running)
-                running.add_done_callback(self._unfinished.discard)
-                embedding = await asyncio.wrap_future(running)
-                fetch.spent.tower_s += time.perf_counter() - started_at
-            self.encoded_units += 1
-            self.order.note_unit()
-            self._store.put(recipe.key, embedding)
-            return embedding
+            found = {r.key: stored for r, _ in units if (stored := self._store.get(r.key))}
+            if missing := [unit for unit in units if unit[0].key not in found]:
+                async with fetch.in_tower():
+                    started_at = time.perf_counter()
+                    computed = await self._in_tower_thread(missing)
+                    fetch.spent.tower_s += time.perf_counter() - started_at
+                for (recipe, _), embedding in zip(missing, computed, strict=True):
+                    self.encoded_units += 1
+                    self.order.note_unit()
+                    self._store.put(recipe.key, embedding)
+                    found[recipe.key] = embedding
+            return [found[recipe.key] for recipe, _ in units]
 
-    def _run_tower(self, recipe: Recipe, pixels: Pixels) -> Embedding:
-        rows = self._tower([pixels])[0].to(self._dtype)
-        shape = embeddings.shape_of(rows)
-        with naming(recipe.item.offered.name):
-            contract.check_shape(shape, recipe.shape, by="the layout")
-            embeddings.check_finite(rows)
-        return Embedding(shape, embeddings.to_bytes(rows))
+    async def _in_tower_thread(self, units: list[_Unit]) -> list[Embedding]:
+        abandoned = threading.Event()
+        running = self._tower_thread.submit(self._run_tower, units, abandoned)
+        self._unfinished.add(running)
+        running.add_done_callback(self._unfinished.discard)
+        try:
+            return await asyncio.wrap_future(running)
+        finally:
+            abandoned.set()
+
+    def _run_tower(self, units: list[_Unit], abandoned: threading.Event) -> list[Embedding]:
+        def after_module(*_: object) -> None:
+            # One large picture can take minutes. That is no stall, nor worth finishing for nobody.
+            self.progress.tick()
+            if abandoned.is_set():
+                raise CancelledError
+
+        with register_module_forward_hook(after_module):
+            results = self._runner([pixels for _, pixels in units])
+        return [_checked(recipe, rows) for (recipe, _), rows in zip(units, results, strict=True)]
+
+
+def _checked(recipe: Recipe, rows: torch.Tensor) -> Embedding:
+    shape = embeddings.shape_of(rows)
+    with naming(recipe.item.offered.name):
+        contract.check_shape(shape, recipe.shape, by="the layout")
+        if rows.dtype == torch.float16 and not rows.isfinite().all():
+            raise ContractViolation(
+                "The vision tower overflowed on it, since float16 holds nothing over 65,504. "
+                "Serve this model with --dtype bfloat16, or float32 on a GPU without that. "
+                "Another size of the picture (max_pixels) may pass."
+            )
+        embeddings.check_finite(rows)
+    return Embedding(shape, embeddings.to_bytes(rows))
 
 
 def _batches(recipes: Sequence[Recipe]) -> Iterator[list[Recipe]]:

@@ -20,6 +20,7 @@ from tandem_encoder.media.types import MediaLimits
 from tandem_encoder.media.workers import Workers
 from tandem_encoder.pipeline import Pipeline
 from tandem_encoder.planning import Planner
+from tandem_encoder.runner import Runner
 from tandem_encoder.service import EncoderService, OfferLimits
 from tandem_encoder.spool import Spool
 from tandem_encoder.store import EmbeddingStore
@@ -54,6 +55,7 @@ async def serving(settings: Settings) -> AsyncIterator[Vitals]:
     family = family_of(checkpoint)
     weights = Weights(checkpoint, settings.dtype)
     tower = family.load_tower(weights, cpu.choose_ops(settings.kernels, settings.threads))
+    runner = Runner(tower, weights.dtype)
     cpu.keep_freed_memory()
 
     with tempfile.TemporaryDirectory(prefix="tandem-spool-", dir=settings.spool_dir) as folder:
@@ -61,7 +63,7 @@ async def serving(settings: Settings) -> AsyncIterator[Vitals]:
             limits = MediaLimits(settings.max_media_pixels, settings.max_media_frames)
             planner = Planner(family, workers, limits)
             store = EmbeddingStore(int(settings.embedding_cache_gb * GB))
-            vitals, pipeline = Vitals("encoder"), Pipeline(planner, tower, weights.dtype, store)
+            vitals, pipeline = Vitals("encoder"), Pipeline(planner, runner, store)
             service = EncoderService(
                 rpc.new_replica(checkpoint, settings.dtype),
                 vitals,

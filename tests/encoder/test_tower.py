@@ -14,7 +14,7 @@ def test_the_path_for_cpus_with_matrix_units_agrees_to_bf16s_precision(tiny, mon
     def rows(has_matrix_units):
         monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"amx_bf16": has_matrix_units})
         tower = family_of(checkpoint).load_tower(Weights(checkpoint, "bfloat16"), ReferenceOps())
-        return tower([pixels])
+        return tower(torch.tensor(pixels)[None])
 
     wide, narrow = rows(False), rows(True)
     assert (wide.dtype, narrow.dtype) == (torch.float32, torch.bfloat16)

@@ -4,16 +4,20 @@ import numpy as np
 import torch
 
 from tandem_compute import cpu
+from tandem_compute.reference import ReferenceOps
 from tandem_compute.weights import Weights
 from tandem_encoder.families.processor import image_settings
 from tandem_encoder.families.registry import family_of
+from tandem_encoder.runner import Runner
 
 # One of each tower. The other tiny checkpoints differ from these in the decoder alone.
 TOWERS = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "glm4v", "internvl_hf", "internvl_qwen2", "yi")
 
 
 def load(checkpoint, kernels="auto", dtype="float32"):
-    return family_of(checkpoint).load_tower(Weights(checkpoint, dtype), cpu.choose_ops(kernels, 1))
+    weights = Weights(checkpoint, dtype)
+    ops = ReferenceOps() if kernels == "torch" else cpu.choose_ops(kernels, 1)
+    return Runner(family_of(checkpoint).load_tower(weights, ops), torch.float32)
 
 
 def noise(checkpoint, seed=0, frames=2, cells=(5, 7)):

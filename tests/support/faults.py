@@ -99,7 +99,8 @@ class Faults:
             if not sequence.answer_length or is_late:
                 self._reach("decode" if is_late else "prefill")
 
-    def _tower(self, pipeline, recipe, pixels):
+    def _tower(self, pipeline, units, abandoned):
+        recipe, _ = units[0]
         if recipe.key[0] == _namespace(KILLS_ENCODERS):
             os.kill(os.getpid(), signal.SIGKILL)
         if recipe.key[0] == _namespace(IS_SLOW_IN_TOWER):

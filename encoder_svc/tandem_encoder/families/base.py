@@ -7,16 +7,17 @@ from typing import TYPE_CHECKING, Protocol
 from tandem_core.v1.layout_pb2 import TemplateSlot
 from tandem_core.v1.media_pb2 import MediaOptions
 from tandem_encoder.media.types import Size, Survey
-from tandem_encoder.views import Pixels, View
+from tandem_encoder.views import View
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    from torch import Tensor, device
 
     from tandem_compute.ops import Ops
     from tandem_compute.weights import Weights
 
-# The pixels of units of one size to [units, rows, planes, width].
-Tower = Callable[[Sequence[Pixels]], "Tensor"]
+# From [units, frames, height, width, RGB] in 8 bits to [units, rows, planes, width].
+Tower = Callable[["Tensor"], "Tensor"]
+Devices = Sequence["device"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,4 +65,5 @@ class Family(Protocol):
     def ladder(self, survey: Survey, options: MediaOptions) -> list[Rung]:
         """The resolution that the options ask for, then ever cheaper ones that they allow."""
 
-    def load_tower(self, weights: "Weights", ops: "Ops") -> Tower: ...
+    def load_tower(self, weights: "Weights", ops: "Ops", devices: Devices = ()) -> Tower:
+        """Its layers are spread over `devices`, and its input is on the first: by default, ops'."""

@@ -1,10 +1,9 @@
 """Fills transformers' vision modules with weights, and puts their heavy parts on our kernels."""
 
 import logging
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -12,10 +11,10 @@ from transformers import AttentionInterface, PreTrainedConfig
 
 from tandem_compute.native.ops import NativeOps
 from tandem_compute.ops import Activation, Ops
-from tandem_compute.weights import Weights
+from tandem_compute.weights import Weights, with_progress
 from tandem_encoder.families.attention import Attention
+from tandem_encoder.families.base import Devices
 from tandem_encoder.families.processor import Normalisation
-from tandem_encoder.views import Pixels
 
 # A tower is bound by arithmetic, and float32 weights spare it a little. Only a small one gets them.
 _MOST_WIDENED_PARAMETERS = 150_000_000
@@ -26,20 +25,34 @@ Read = Callable[..., Tensor]  # As Weights.read.
 
 
 class ModuleLoader:
-    def __init__(self, weights: Weights, ops: Ops, tower: nn.Module, read: Read | None = None):
+    """Modules are loaded in the order that they run, each onto the device that has been reached."""
+
+    def __init__(
+        self,
+        weights: Weights,
+        ops: Ops,
+        devices: Devices,
+        tower: nn.Module,
+        read: Read | None = None,
+    ) -> None:
         """`tower` is on the meta device. `read` is for tensors stored under other names."""
         self._read, self._ops = read or weights.read, ops
-        # Matrix units outrun any vector kernel, and torch reaches them through oneDNN.
-        has_matrix_units = torch.cpu.get_capabilities().get("amx_bf16", False)
-        stays_in_bf16 = has_matrix_units and weights.dtype == torch.bfloat16
-        if stays_in_bf16:
-            log.info("The tower runs on torch instead, for this CPU's matrix units")
-        self.activation_dtype = torch.bfloat16 if stays_in_bf16 else torch.float32
-        self._uses_kernels = isinstance(ops, NativeOps) and not stays_in_bf16
+        self._devices = devices or [ops.device]
+        self._device = self._devices[0]
+        self.layer_devices: list[torch.device] = []
+        self._dtype = _activation_dtype(weights.dtype, ops, self._device)
+        self._uses_kernels = isinstance(ops, NativeOps) and self._dtype == torch.float32
         is_big = sum(each.numel() for each in tower.parameters()) > _MOST_WIDENED_PARAMETERS
         is_narrow = weights.dtype == torch.bfloat16 and (is_big or ops.multiplies_bf16)
-        self._linear_dtype = weights.dtype if is_narrow else self.activation_dtype
+        self._linear_dtype = weights.dtype if is_narrow else self._dtype
         self.attention = Attention(ops if self._uses_kernels else None)
+
+    def through_layers(self, count: int) -> Iterator[int]:
+        """Gives each device an equal run of layers."""
+        for index in with_progress(range(count), "tower layers"):
+            self._device = self._devices[index * len(self._devices) // count]
+            self.layer_devices.append(self._device)
+            yield index
 
     def use_our_attention(self, config: PreTrainedConfig) -> None:
         """For a tower in which every patch of a unit attends to every other."""
@@ -62,34 +75,39 @@ class ModuleLoader:
                 module.set_submodule(name, self.linear(child, path, activation))
                 continue
             for leaf, empty in list(child.named_parameters(recurse=False)):
-                value = self.tensor(path + leaf, empty)
+                value = self._tensor(path + leaf, empty)
                 child.register_parameter(leaf, nn.Parameter(value, requires_grad=False))
         module.eval()
 
-    def tensor(self, name: str, empty: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        return self._read(name, *empty.shape).to(dtype or self.activation_dtype)
+    def _tensor(self, name: str, empty: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        return self._read(name, *empty.shape).to(self._device, dtype or self._dtype)
 
     def linear(
         self, empty: Any, prefix: str, activation: Activation = Activation.IDENTITY
     ) -> nn.Module:
         """Also from a convolution whose stride is its size, for patches that come flattened."""
-        weight = self.tensor(f"{prefix}weight", empty.weight, self._linear_dtype).flatten(1)
-        bias = None if empty.bias is None else self.tensor(f"{prefix}bias", empty.bias)
+        weight = self._tensor(f"{prefix}weight", empty.weight, self._linear_dtype).flatten(1)
+        bias = None if empty.bias is None else self._tensor(f"{prefix}bias", empty.bias)
         if not self._uses_kernels:
             return _Function(lambda x: functional.linear(x, weight.to(x.dtype), bias))
         kernel = self._ops.linear(weight, bias, activation)
         return _Function(lambda x: kernel(x.flatten(0, -2).contiguous()).view(*x.shape[:-1], -1))
 
-    def normaliser(self, normalisation: Normalisation) -> Callable[[Sequence[Pixels]], Tensor]:
-        """From units' pixels to [units, frames, height, width, RGB]."""
-        mean, std = torch.tensor(normalisation.mean), torch.tensor(normalisation.std)
-        dtype = self.activation_dtype
+    def normaliser(self, normalisation: Normalisation) -> Callable[[Tensor], Tensor]:
+        """Works on the first device, so that pixels travel there in 8 bits."""
+        mean, std = torch.tensor([normalisation.mean, normalisation.std]).to(self._devices[0])
+        scale, dtype = normalisation.scale, self._dtype
+        return lambda levels: (levels * scale).sub_(mean).div_(std).to(dtype)
 
-        def normalise(units: Sequence[Pixels]) -> Tensor:
-            levels = torch.from_numpy(np.stack(units))
-            return (levels * normalisation.scale).sub_(mean).div_(std).to(dtype)
 
-        return normalise
+def _activation_dtype(stored: torch.dtype, ops: Ops, device: torch.device) -> torch.dtype:
+    if device.type != "cpu" or (stored == torch.float16 and not isinstance(ops, NativeOps)):
+        return stored
+    # Matrix units outrun any vector kernel, and torch reaches them through oneDNN.
+    if stored == torch.bfloat16 and torch.cpu.get_capabilities().get("amx_bf16", False):
+        log.info("The tower runs on torch instead, for this CPU's matrix units")
+        return stored
+    return torch.float32
 
 
 class _Function(nn.Module):

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from tandem_core.checkpoint import Checkpoint
 from tandem_core.v1.media_pb2 import MediaOptions
-from tandem_encoder.families.base import Tower, Unit
+from tandem_encoder.families.base import Devices, Tower, Unit
 from tandem_encoder.families.paired.layout import Grid, Pair, PairedFamily, Published
 from tandem_encoder.families.paired.snapping import Bounds
 from tandem_encoder.families.processor import CLIP
@@ -37,10 +37,10 @@ class GLM(PairedFamily):
     def placeholder_token_id(self, survey: Survey) -> int:
         return self._placeholder  # A video's frames are images too.
 
-    def load_tower(self, weights: "Weights", ops: "Ops") -> Tower:
+    def load_tower(self, weights: "Weights", ops: "Ops", devices: Devices = ()) -> Tower:
         from tandem_encoder.families.glm.tower import GLMTower
 
-        return GLMTower(self._vision, self.width, self._normalisation, weights, ops)
+        return GLMTower(self._vision, self.width, self._normalisation, weights, ops, devices)
 
     def _video(
         self, pairs: list[Pair], grid: Grid, survey: Survey, options: MediaOptions

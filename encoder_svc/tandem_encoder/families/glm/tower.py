@@ -15,10 +15,15 @@ class GLMTower(PairedTower):
     def _build(self, config: Json, width: int) -> Any:
         return Glm4vVisionModel(Glm4vVisionConfig.from_dict(config | {"out_hidden_size": width}))
 
-    def _load_more(self, loader: ModuleLoader, prefix: str) -> None:
-        for name in ("post_conv_layernorm", "embeddings", "post_layernorm"):
-            loader.load(self._vision.get_submodule(name), f"{prefix}{name}.")
+    def _load_start(self, loader: ModuleLoader, prefix: str) -> None:
+        super()._load_start(loader, prefix)
+        loader.load(self._vision.post_conv_layernorm, f"{prefix}post_conv_layernorm.")
+        loader.load(self._vision.embeddings, f"{prefix}embeddings.")
+
+    def _load_end(self, loader: ModuleLoader, prefix: str) -> None:
+        loader.load(self._vision.post_layernorm, f"{prefix}post_layernorm.")
         self._downsample = loader.linear(self._vision.downsample, f"{prefix}downsample.")
+        super()._load_end(loader, prefix)
 
     def _encode(self, x: Tensor, patches: Patches) -> list[Tensor]:
         vision = self._vision

@@ -10,7 +10,7 @@ from tandem_core.checkpoint import Checkpoint
 from tandem_core.errors import InvalidRequest
 from tandem_core.v1.layout_pb2 import TemplateSlot
 from tandem_core.v1.media_pb2 import DETAIL_LOW, MediaOptions
-from tandem_encoder.families.base import Arrangement, Rung, Tower, Unit
+from tandem_encoder.families.base import Arrangement, Devices, Rung, Tower, Unit
 from tandem_encoder.families.internvl.settings import Settings
 from tandem_encoder.families.processor import IMAGENET, Normalisation, image_settings, unmet_bounds
 from tandem_encoder.media.types import Frame, Size, Survey
@@ -44,10 +44,10 @@ class InternVL:
     def placeholder_token_id(self, survey: Survey) -> int:
         return self._settings.placeholder
 
-    def load_tower(self, weights: "Weights", ops: "Ops") -> Tower:
+    def load_tower(self, weights: "Weights", ops: "Ops", devices: Devices = ()) -> Tower:
         from tandem_encoder.families.internvl.tower import InternVLTower
 
-        return InternVLTower(self._settings, self._normalisation, weights, ops)
+        return InternVLTower(self._settings, self._normalisation, weights, ops, devices)
 
     def ladder(self, survey: Survey, options: MediaOptions) -> list[Rung]:
         settings = self._settings

@@ -1,6 +1,5 @@
 """InternViT and its projector, on transformers' modules whichever format they are stored in."""
 
-from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -13,12 +12,12 @@ from transformers.models.internvl.modeling_internvl import (
 )
 
 from tandem_compute.ops import Ops
-from tandem_compute.weights import Weights, with_progress
+from tandem_compute.weights import Weights
 from tandem_core.errors import StartupError
+from tandem_encoder.families.base import Devices
 from tandem_encoder.families.internvl.settings import Settings
 from tandem_encoder.families.modules import ModuleLoader, prefix_of
 from tandem_encoder.families.processor import Normalisation
-from tandem_encoder.views import Pixels
 
 _ORIGINAL_NAMES = {
     "vision_tower.": "vision_model.",
@@ -42,7 +41,12 @@ _ORIGINAL_NAMES = {
 
 class InternVLTower:
     def __init__(
-        self, settings: Settings, normalisation: Normalisation, weights: Weights, ops: Ops
+        self,
+        settings: Settings,
+        normalisation: Normalisation,
+        weights: Weights,
+        ops: Ops,
+        devices: Devices,
     ) -> None:
         config = InternVLVisionConfig.from_dict(dict(settings.vision))
         joint: Any = SimpleNamespace(
@@ -62,36 +66,35 @@ class InternVLTower:
         self._final_norm = vision.layernorm if settings.layer == -1 else nn.Identity()
 
         read = _OriginalWeights(weights).read if settings.is_original else None
-        loader = ModuleLoader(weights, ops, nn.ModuleList([vision, projector]), read)
+        loader = ModuleLoader(weights, ops, devices, nn.ModuleList([vision, projector]), read)
         loader.use_our_attention(vision.config)
         root = prefix_of(weights, ("", "model."), "vision_tower.embeddings.cls_token")
         prefix = f"{root}vision_tower."
         loader.load(vision.embeddings, f"{prefix}embeddings.")
-        for index in with_progress(range(len(self._layers)), "tower layers"):
+        for index in loader.through_layers(len(self._layers)):
             loader.load(layers[index], f"{prefix}encoder.layer.{index}.")
         loader.load(self._final_norm, f"{prefix}layernorm.")
         loader.load(projector, f"{root}multi_modal_projector.")
-        # What lies past the selected layer is still on the meta device.
         unused = [f"encoder.layer.{index}" for index in range(len(self._layers), len(layers))]
         for module in unused + ["layernorm"] * (settings.layer != -1):
             for name in vision.get_submodule(module).state_dict(prefix=f"{prefix}{module}."):
                 weights.ignore(_original_name(name) if settings.is_original else name)
 
         self._embeddings, self._projector, self._settings = vision.embeddings, projector, settings
-        self._normalise = loader.normaliser(normalisation)
+        self._normalise, self._devices = loader.normaliser(normalisation), loader.layer_devices
 
     @torch.inference_mode()
-    def __call__(self, units: Sequence[Pixels]) -> Tensor:
-        x = self._embeddings(self._normalise(units)[:, 0].permute(0, 3, 1, 2))
-        for layer in self._layers:
-            x = layer(x)
+    def __call__(self, pixels: Tensor) -> Tensor:
+        x = self._embeddings(self._normalise(pixels).squeeze(1).permute(0, 3, 1, 2))
+        for layer, device in zip(self._layers, self._devices, strict=True):
+            x = layer(x.to(device))
         patches, merge = self._final_norm(x)[:, 1:], self._settings.merge
         side = round(self._settings.rows**0.5)
         squares = patches.unflatten(1, (side, merge, side, merge)).transpose(2, 3).flatten(3)
         if self._settings.is_transposed:
             squares = squares.transpose(1, 2)
         rows: Tensor = self._projector(squares.flatten(1, 2))
-        return rows[:, :, None]
+        return rows.unsqueeze(2)
 
 
 class _OriginalWeights:

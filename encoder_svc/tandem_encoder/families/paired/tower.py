@@ -6,23 +6,22 @@ kernel, and so that nothing about a picture's shape has to be read back from a d
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
 from tandem_compute.ops import Ops
-from tandem_compute.weights import Weights, with_progress
+from tandem_compute.weights import Weights
 from tandem_core.checkpoint import Json
 from tandem_encoder.families.attention import Reach
+from tandem_encoder.families.base import Devices
 from tandem_encoder.families.modules import ModuleLoader, prefix_of
 from tandem_encoder.families.processor import Normalisation
-from tandem_encoder.views import Pixels
 
 # Bounds the wide activations of a block's second half, however large the picture.
 _PATCHES_PER_MLP = 4096
@@ -54,29 +53,34 @@ class Patches:
 
 class PairedTower(ABC):
     def __init__(
-        self, config: Json, width: int, normalisation: Normalisation, weights: Weights, ops: Ops
+        self,
+        config: Json,
+        width: int,
+        normalisation: Normalisation,
+        weights: Weights,
+        ops: Ops,
+        devices: Devices,
     ) -> None:
         with torch.device("meta"):
             vision = self._build({k: v for k, v in config.items() if k != "model_type"}, width)
         self._vision, self._config = vision, vision.config
-        loader = ModuleLoader(weights, ops, vision)
+        loader = ModuleLoader(weights, ops, devices, vision)
         prefix = prefix_of(weights, ("model.visual.", "visual."), "patch_embed.proj.weight")
-        self._embed = loader.linear(vision.patch_embed.proj, f"{prefix}patch_embed.proj.")
-        for index in with_progress(range(len(vision.blocks)), "tower layers"):
-            block = vision.blocks[index]
-            loader.load(block, f"{prefix}blocks.{index}.", self._fused(loader, block))
-        loader.load(vision.merger, f"{prefix}merger.")
-        self._load_more(loader, prefix)
-        self._attention = loader.attention
+        self._load_start(loader, prefix)
+        for index in loader.through_layers(len(vision.blocks)):
+            self._load_block(loader, prefix, index)
+        self._load_end(loader, prefix)
+        self._attention, self._devices = loader.attention, loader.layer_devices
         self._normalise = loader.normaliser(normalisation)
 
     @torch.inference_mode()
-    def __call__(self, units: Sequence[Pixels]) -> Tensor:
-        _, height, width, _ = units[0].shape
+    def __call__(self, pixels: Tensor) -> Tensor:
+        units, _, height, width, _ = pixels.shape
         side, merge = self._config.patch_size, self._config.spatial_merge_size
         patches = Patches(height // side, width // side, merge)
-        planes = self._encode(self._embed(self._cut(self._normalise(units), patches)), patches)
-        return torch.unflatten(torch.stack(planes, dim=1), 0, (len(units), -1))
+        planes = self._encode(self._embed(self._cut(self._normalise(pixels), patches)), patches)
+        rows = torch.stack([plane.to(planes[0].device) for plane in planes], dim=1)
+        return rows.view(units, -1, *rows.shape[1:])
 
     @abstractmethod
     def _build(self, config: Json, width: int) -> Any: ...
@@ -85,11 +89,14 @@ class PairedTower(ABC):
     def _encode(self, x: Tensor, patches: Patches) -> list[Tensor]:
         """From [units, patches, inner width] to planes of [units * cells, width]."""
 
-    def _fused(self, loader: ModuleLoader, block: nn.Module) -> Collection[str]:
-        return ()
+    def _load_start(self, loader: ModuleLoader, prefix: str) -> None:
+        self._embed = loader.linear(self._vision.patch_embed.proj, f"{prefix}patch_embed.proj.")
 
-    def _load_more(self, loader: ModuleLoader, prefix: str) -> None:  # noqa: B027
-        """For what a tower has beside its patch embedding, its blocks and its merger."""
+    def _load_block(self, loader: ModuleLoader, prefix: str, index: int) -> None:
+        loader.load(self._vision.blocks[index], f"{prefix}blocks.{index}.")
+
+    def _load_end(self, loader: ModuleLoader, prefix: str) -> None:
+        loader.load(self._vision.merger, f"{prefix}merger.")
 
     def _cut(self, pixels: Tensor, patches: Patches) -> Tensor:
         """A patch is (channel, time, y, x), and an image fills every place in time."""
@@ -108,7 +115,8 @@ class PairedTower(ABC):
         return Reach(((1, len(order)),), angles.cos(), angles.sin())
 
     def _block(self, index: int, x: Tensor, reach: Reach) -> Tensor:
-        block = self._vision.blocks[index]
+        block, device = self._vision.blocks[index], self._devices[index]
+        x, reach = x.to(device), reach.to(device)
         qkv = block.attn.qkv(block.norm1(x)).unflatten(2, (3, self._config.num_heads, -1))
         queries, keys, values = qkv.unbind(2)
         x = x.add(block.attn.proj(self._attention(queries, keys, values, reach).flatten(2)))

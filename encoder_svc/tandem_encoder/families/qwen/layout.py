@@ -10,7 +10,7 @@ import numpy as np
 from tandem_core.checkpoint import Checkpoint
 from tandem_core.errors import InvalidRequest
 from tandem_core.v1.media_pb2 import FRAME_SAMPLING_KEYFRAMES, FRAME_SAMPLING_MOTION, MediaOptions
-from tandem_encoder.families.base import Tower, Unit
+from tandem_encoder.families.base import Devices, Tower, Unit
 from tandem_encoder.families.paired.layout import Grid, Pair, PairedFamily, Published
 from tandem_encoder.families.paired.snapping import Bounds
 from tandem_encoder.families.processor import CLIP, HALVES
@@ -42,10 +42,10 @@ class Qwen2VL(PairedFamily):
     def placeholder_token_id(self, survey: Survey) -> int:
         return self._placeholders[survey.kind]
 
-    def load_tower(self, weights: "Weights", ops: "Ops") -> Tower:
+    def load_tower(self, weights: "Weights", ops: "Ops", devices: Devices = ()) -> Tower:
         from tandem_encoder.families.qwen.tower import Qwen2Tower
 
-        return Qwen2Tower(self._vision, self.width, self._normalisation, weights, ops)
+        return Qwen2Tower(self._vision, self.width, self._normalisation, weights, ops, devices)
 
     def _video(
         self, pairs: list[Pair], grid: Grid, survey: Survey, options: MediaOptions
@@ -60,10 +60,10 @@ class Qwen2VL(PairedFamily):
 
 
 class Qwen25VL(Qwen2VL):
-    def load_tower(self, weights: "Weights", ops: "Ops") -> Tower:
+    def load_tower(self, weights: "Weights", ops: "Ops", devices: Devices = ()) -> Tower:
         from tandem_encoder.families.qwen.tower import Qwen25Tower
 
-        return Qwen25Tower(self._vision, self.width, self._normalisation, weights, ops)
+        return Qwen25Tower(self._vision, self.width, self._normalisation, weights, ops, devices)
 
     def _times(self, pairs: list[Pair], survey: Survey, options: MediaOptions) -> list[int]:
         per_second = self._vision.get("tokens_per_second", 4)
@@ -98,10 +98,10 @@ class Qwen3VL(Qwen2VL):
         super().__init__(checkpoint)
         self.planes = 1 + len(self._vision.get("deepstack_visual_indexes", (8, 16, 24)))
 
-    def load_tower(self, weights: "Weights", ops: "Ops") -> Tower:
+    def load_tower(self, weights: "Weights", ops: "Ops", devices: Devices = ()) -> Tower:
         from tandem_encoder.families.qwen.tower import Qwen3Tower
 
-        return Qwen3Tower(self._vision, self.width, self._normalisation, weights, ops)
+        return Qwen3Tower(self._vision, self.width, self._normalisation, weights, ops, devices)
 
     def _video(
         self, pairs: list[Pair], grid: Grid, survey: Survey, options: MediaOptions

@@ -1,12 +1,11 @@
 """The Qwen-VL towers: plain in 2, with windows in 2.5, and with further planes in 3."""
 
-from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers.models.qwen2_5_vl import modeling_qwen2_5_vl as qwen25
 from transformers.models.qwen2_5_vl.configuration_qwen2_5_vl import Qwen2_5_VLVisionConfig
 from transformers.models.qwen2_vl import modeling_qwen2_vl as qwen2
@@ -62,13 +61,17 @@ class Qwen3Tower(PairedTower):
         settings = Qwen3VLVisionConfig.from_dict(config | {"out_hidden_size": width})
         return qwen3.Qwen3VLVisionModel(settings)
 
-    def _fused(self, loader: ModuleLoader, block: nn.Module) -> Collection[str]:
-        return loader.fusing(self._config, block, "mlp.linear_fc1", "mlp.act_fn")
-
-    def _load_more(self, loader: ModuleLoader, prefix: str) -> None:
+    def _load_start(self, loader: ModuleLoader, prefix: str) -> None:
+        super()._load_start(loader, prefix)
         loader.load(self._vision.pos_embed, f"{prefix}pos_embed.")
-        for index, merger in enumerate(self._vision.deepstack_merger_list):
-            loader.load(merger, f"{prefix}deepstack_merger_list.{index}.")
+
+    def _load_block(self, loader: ModuleLoader, prefix: str, index: int) -> None:
+        block, tapped = self._vision.blocks[index], self._config.deepstack_visual_indexes
+        fused = loader.fusing(self._config, block, "mlp.linear_fc1", "mlp.act_fn")
+        loader.load(block, f"{prefix}blocks.{index}.", fused)
+        if index in tapped:
+            name = f"deepstack_merger_list.{tapped.index(index)}"
+            loader.load(self._vision.get_submodule(name), f"{prefix}{name}.")
 
     def _encode(self, x: Tensor, patches: Patches) -> list[Tensor]:
         vision = self._vision

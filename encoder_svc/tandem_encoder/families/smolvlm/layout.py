@@ -11,7 +11,7 @@ from PIL import Image
 from tandem_core.checkpoint import Checkpoint
 from tandem_core.v1.layout_pb2 import TemplateSlot
 from tandem_core.v1.media_pb2 import DETAIL_LOW, MediaOptions
-from tandem_encoder.families.base import Arrangement, Rung, Tower, Unit
+from tandem_encoder.families.base import Arrangement, Devices, Rung, Tower, Unit
 from tandem_encoder.families.processor import HALVES, Normalisation, image_settings, unmet_bounds
 from tandem_encoder.media.types import Frame, Size, Survey
 from tandem_encoder.views import View
@@ -60,10 +60,10 @@ class SmolVLM:
     def placeholder_token_id(self, survey: Survey) -> int:
         return self._placeholder
 
-    def load_tower(self, weights: "Weights", ops: "Ops") -> Tower:
+    def load_tower(self, weights: "Weights", ops: "Ops", devices: Devices = ()) -> Tower:
         from tandem_encoder.families.smolvlm.tower import SmolVLMTower
 
-        return SmolVLMTower(self._config, self._normalisation, weights, ops)
+        return SmolVLMTower(self._config, self._normalisation, weights, ops, devices)
 
     def ladder(self, survey: Survey, options: MediaOptions) -> list[Rung]:
         whole = _Grid((_long_side_to(self._edge, survey), (self._tile, self._tile)), 1, 1)

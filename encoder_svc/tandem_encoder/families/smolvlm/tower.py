@@ -1,6 +1,5 @@
 """SmolVLM2's vision tower and connector."""
 
-from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -10,16 +9,21 @@ from transformers.models.smolvlm.configuration_smolvlm import SmolVLMVisionConfi
 from transformers.models.smolvlm.modeling_smolvlm import SmolVLMConnector, SmolVLMVisionTransformer
 
 from tandem_compute.ops import Ops
-from tandem_compute.weights import Weights, with_progress
+from tandem_compute.weights import Weights
 from tandem_core.checkpoint import Json
+from tandem_encoder.families.base import Devices
 from tandem_encoder.families.modules import ModuleLoader
 from tandem_encoder.families.processor import Normalisation
-from tandem_encoder.views import Pixels
 
 
 class SmolVLMTower:
     def __init__(
-        self, config: Json, normalisation: Normalisation, weights: Weights, ops: Ops
+        self,
+        config: Json,
+        normalisation: Normalisation,
+        weights: Weights,
+        ops: Ops,
+        devices: Devices,
     ) -> None:
         # Only what the connector reads: the rest holds token ids that transformers warns about.
         joint: Any = SimpleNamespace(
@@ -31,27 +35,27 @@ class SmolVLMTower:
             vision = SmolVLMVisionTransformer(joint.vision_config)
             connector = SmolVLMConnector(joint)
 
-        loader = ModuleLoader(weights, ops, nn.ModuleList([vision, connector]))
+        loader = ModuleLoader(weights, ops, devices, nn.ModuleList([vision, connector]))
         loader.use_our_attention(vision.config)
-        for index in with_progress(range(len(vision.encoder.layers)), "tower layers"):
+        loader.load(vision.embeddings, "model.vision_model.embeddings.")
+        for index in loader.through_layers(len(vision.encoder.layers)):
             layer = vision.encoder.layers[index]
             fused = loader.fusing(vision.config, layer, "mlp.fc1", "mlp.activation_fn")
             loader.load(layer, f"model.vision_model.encoder.layers.{index}.", fused)
-        loader.load(vision.embeddings, "model.vision_model.embeddings.")
         loader.load(vision.post_layernorm, "model.vision_model.post_layernorm.")
         loader.load(connector, "model.connector.")
 
         self._vision: Any = vision
-        self._connector = connector
+        self._connector, self._devices = connector, loader.layer_devices
         self._normalise = loader.normaliser(normalisation)
 
     @torch.inference_mode()
-    def __call__(self, units: Sequence[Pixels]) -> Tensor:
-        tiles = self._normalise(units)[:, 0].permute(0, 3, 1, 2)
+    def __call__(self, pixels: Tensor) -> Tensor:
+        tiles = self._normalise(pixels).squeeze(1).permute(0, 3, 1, 2)
         vision, side = self._vision, tiles.shape[-1] // self._vision.embeddings.patch_size
         unpadded = torch.ones(len(tiles), side, side, dtype=torch.bool, device=tiles.device)
         x = vision.embeddings(tiles, unpadded)
-        for layer in vision.encoder.layers:
-            x = layer(x, None)
+        for layer, device in zip(vision.encoder.layers, self._devices, strict=True):
+            x = layer(x.to(device), None)
         rows: Tensor = self._connector(vision.post_layernorm(x))
-        return rows[:, :, None]
+        return rows.unsqueeze(2)
