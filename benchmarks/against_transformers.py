@@ -20,10 +20,10 @@ from typing import Any
 import httpx
 import torch
 from PIL import Image
-from transformers import AutoTokenizer, SmolVLMForConditionalGeneration, SmolVLMProcessor
-from transformers.models.smolvlm.image_processing_pil_smolvlm import SmolVLMImageProcessorPil
 
 from benchmarks.served import Served, serving
+from tandem.verify import models
+from tandem.verify.processors import Processor
 from tandem_core.checkpoint import DEFAULT_MODEL, Checkpoint
 
 Message = dict[str, Any]
@@ -68,24 +68,10 @@ class Tandem:
         return time.perf_counter() - started
 
 
-class _ImagesOnly(SmolVLMProcessor):
-    """Its video processor would need torchvision."""
-
-    def check_argument_for_proper_class(self, *_: object) -> None:
-        pass
-
-
 class Transformers:
     def __init__(self, model: Path, dtype: torch.dtype) -> None:
-        self.model = SmolVLMForConditionalGeneration.from_pretrained(model, dtype=dtype).eval()
-        settings, _ = SmolVLMProcessor.get_processor_dict(model)
-        self.processor = _ImagesOnly(
-            SmolVLMImageProcessorPil.from_pretrained(model),
-            AutoTokenizer.from_pretrained(model, padding_side="left"),
-            argparse.Namespace(num_frames=None, fps=None),
-            image_seq_len=settings["image_seq_len"],
-            chat_template=settings["chat_template"],
-        )
+        self.model = models.load(Checkpoint(model), dtype)
+        self.processor = Processor(Checkpoint(model)).transformers
 
     def generate(self, messages: list[Message], tokens: int, **media: Any) -> Reply:
         started = time.perf_counter()

@@ -22,8 +22,10 @@ from transformers.video_utils import VideoMetadata
 
 from benchmarks.frame_sampling import RATE, SECONDS, draw_clip
 from tandem import BatchReport, launch, run_batch
+from tandem.verify import models
+from tandem.verify.media import Clip
+from tandem.verify.processors import Processor, Turn
 from tandem_core.checkpoint import DEFAULT_MODEL, Checkpoint
-from tests.support.reference import Reference
 
 PROMPT = "Describe what happens in this video."
 GRAIN = 12
@@ -32,7 +34,8 @@ TARGET = 1.3
 
 class PlainLoop:
     def __init__(self, model: Path, dtype: torch.dtype) -> None:
-        self.reference = Reference(model, dtype)
+        self.model = models.load(Checkpoint(model), dtype)
+        self.processor = Processor(Checkpoint(model))
         self.extracting_s = 0.0
 
     def caption(self, clip: Path, timestamps_s: Sequence[float], tokens: int) -> int:
@@ -42,23 +45,13 @@ class PlainLoop:
         frames = [seek_to(clip, number) for number in numbers]
         self.extracting_s += time.perf_counter() - started
 
-        processor, model = self.reference.processor, self.reference.model
-        turn = {"role": "user", "content": [{"type": "video"}, {"type": "text", "text": PROMPT}]}
         metadata = VideoMetadata(SECONDS * RATE, RATE, duration=SECONDS, frames_indices=numbers)
-        text = processor.apply_chat_template([turn], add_generation_prompt=True).replace(
-            "<video>", processor.replace_video_token({"video_metadata": [metadata]}, 0)
+        inputs = self.processor([Turn("user", [Clip(frames, metadata), PROMPT])])
+        inputs["pixel_values"] = inputs["pixel_values"].to(self.model.dtype)
+        self.model.generate(
+            **inputs, max_new_tokens=tokens, do_sample=False, eos_token_id=None, use_cache=True
         )
-        pixels = processor.image_processor([frames], do_image_splitting=False, return_tensors="pt")
-        prompt = processor.tokenizer([text], return_tensors="pt")
-        model.generate(
-            **prompt,
-            **pixels.to(model.dtype),
-            max_new_tokens=tokens,
-            do_sample=False,
-            eos_token_id=None,
-            use_cache=True,
-        )
-        return int(prompt["input_ids"].shape[1])
+        return int(inputs["input_ids"].shape[1])
 
 
 def seek_to(clip: Path, number: int) -> Image.Image:
@@ -123,7 +116,7 @@ def main() -> int:
     ratio = loop_s / report.elapsed_s
     print(f"\nThe job:  {60 * args.clips / report.elapsed_s:5.2f} clips a minute")
     print(
-        f"The loop: {60 * args.clips / loop_s:5.2f} clips a minute, in {loop.reference.model.dtype}"
+        f"The loop: {60 * args.clips / loop_s:5.2f} clips a minute, in {loop.model.dtype}"
         f", {loop.extracting_s / loop_s:.0%} of it extracting frames"
     )
     stages = ("media_decode_s", "tower_s", "prefill_s", "decode_s")

@@ -5,21 +5,29 @@ from contextlib import ExitStack
 
 import pytest
 
+from tandem.verify.comparison import FLOAT32_BOUND
 from tests.support.cluster import eventually
 from tests.support.messages import user
 
+SCORED = {"logprobs": True, "top_logprobs": 5}
 
-def check_parity(server, reference, *messages):
-    """Prompt ids, 32 greedy tokens and their logprobs equal transformers'."""
-    reply = server.ask(*messages, max_tokens=32, logprobs=True)
-    times = [time for item in reply["media"] for time in item["timestamps_s"]]
-    inputs = reference.inputs(messages, times)
-    assert reply["prompt_token_ids"] == inputs["input_ids"][0].tolist()
-    tokens, logits = reference.generate(inputs, 32)
-    assert reply.tokens == tokens
-    logprobs = [token["logprob"] for token in reply.choice["logprobs"]["content"]]
-    assert logprobs == pytest.approx(logits.log_softmax(-1).amax(-1).tolist(), abs=1e-3)
+
+def check_parity(server, reference, *messages, max_tokens=32, **fields):
+    reply = server.ask(*messages, max_tokens=max_tokens, **SCORED, **fields)
+    check_reply(reply, reference, *messages)
     return reply
+
+
+def check_reply(reply, reference, *messages):
+    """Prompt ids, greedy tokens and each step's top logprobs equal those of transformers."""
+    inputs = reference.inputs_for(messages, reply)
+    assert reply["prompt_token_ids"] == inputs["input_ids"][0].tolist()
+    tokens, logprobs = reference.generate(inputs, len(reply.tokens))
+    assert reply.tokens == tokens
+    steps = reply.choice["logprobs"]["content"]
+    served = [top["logprob"] for step in steps for top in step["top_logprobs"]]
+    expected = logprobs.topk(SCORED["top_logprobs"]).values.flatten().tolist()
+    assert served == pytest.approx(expected, abs=FLOAT32_BOUND)
 
 
 def check_invariance(roomy, cramped, message, **sampling):

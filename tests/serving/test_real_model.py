@@ -76,7 +76,7 @@ class TestDefaultPrecision:
             user("Give me a recipe for soup, step by step."),
             user(image(scene(5), detail="low"), "Describe this image in great detail."),
         ):
-            inputs = reference.inputs([message])
+            inputs = reference.inputs_for([message])
             truth, _ = reference.generate(inputs, 80)
             total += len(truth)
             theirs += sum(map(int.__eq__, rounded.teacher_forced(inputs, truth), truth))

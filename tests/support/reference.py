@@ -1,67 +1,44 @@
-"""transformers' own processor and model, given the same messages as a server."""
+"""The reference that `tandem verify` uses, taking messages in the HTTP API's form."""
 
 import base64
 import io
 
-import av
 import torch
-from PIL import Image
-from transformers import AutoTokenizer, SmolVLMForConditionalGeneration, SmolVLMProcessor
-from transformers.models.smolvlm.image_processing_pil_smolvlm import SmolVLMImageProcessorPil
-from transformers.video_utils import VideoMetadata
+
+from tandem.verify import media, reference
+from tandem.verify.processors import Turn
+from tandem_core.checkpoint import Checkpoint
 
 
-class _Processor(SmolVLMProcessor):
-    """Without its video processor, which needs torchvision.
-
-    That resizes a frame as the image processor does an image that it does not split.
-    """
-
-    def check_argument_for_proper_class(self, *_):
-        pass
-
-
-class Reference:
+class Reference(reference.Reference):
     def __init__(self, model, dtype=torch.float32):
-        self.model = SmolVLMForConditionalGeneration.from_pretrained(model, dtype=dtype).eval()
-        settings, _ = SmolVLMProcessor.get_processor_dict(model)
-        self.processor = _Processor(
-            SmolVLMImageProcessorPil.from_pretrained(model),
-            AutoTokenizer.from_pretrained(model),
-            _NoVideoProcessor(),
-            image_seq_len=settings["image_seq_len"],
-            chat_template=settings["chat_template"],
-        )
+        super().__init__(Checkpoint(model), dtype)
 
-    def inputs(self, messages, timestamps_s=()):
-        """A video is cut to the frames at `timestamps_s`. Images must all have one detail."""
-        conversation, images, videos, splits = [], [], [], True
-        for message in messages:
-            content = message["content"]
-            parts = [{"type": "text", "text": content}] if isinstance(content, str) else content
-            for part in parts:
-                if "image_url" in part:
-                    images.append(Image.open(_file_of(part["image_url"])))
-                    splits = part["image_url"].get("detail") != "low"
-                elif "video_url" in part:
-                    videos.append(_frames_at(_file_of(part["video_url"]), timestamps_s))
-            bare = [{**part, "type": part["type"].removesuffix("_url")} for part in parts]
-            conversation.append({"role": message["role"], "content": bare})
-        text = self.processor.apply_chat_template(conversation, add_generation_prompt=True)
-        if not videos:
-            options = {"images": [images], "do_image_splitting": splits} if images else {}
-            return self.processor(text=[text], return_tensors="pt", **options)
+    def inputs_for(self, messages, reply=None):
+        """`reply` gives each video's timestamps. Images must all have one detail."""
+        reports = iter(reply["media"] if reply else ())
+        options = {}
 
-        [(frames, metadata)] = videos
-        spelled = self.processor.replace_video_token({"video_metadata": [metadata]}, 0)
-        pixels = self.processor.image_processor(
-            [frames], do_image_splitting=False, return_tensors="pt"
-        )
-        tokens = self.processor.tokenizer([text.replace("<video>", spelled)], return_tensors="pt")
-        return {**tokens, **pixels}
+        def read(part):
+            if part["type"] == "text":
+                return part["text"]
+            item, report = part[part["type"]], next(reports, None)
+            file = io.BytesIO(base64.b64decode(item["url"].partition(",")[2]))
+            if part["type"] == "video_url":
+                return media.read_clip(file, report["timestamps_s"])
+            if item.get("detail") == "low":
+                options["do_image_splitting"] = False
+            return media.read_image(file)
+
+        def parts_of(content):
+            return [content] if isinstance(content, str) else list(map(read, content))
+
+        turns = [Turn(message["role"], parts_of(message["content"])) for message in messages]
+        return self.inputs(turns, reply["prompt_token_ids"] if reply else (), **options)
 
     def generate(self, inputs, count):
-        """Greedy tokens past any end of turn, and each step's logits."""
+        """Greedy tokens past any end of turn, and each step's logprobs."""
+        self.forget()
         result = self.model.generate(
             **inputs,
             max_new_tokens=count,
@@ -71,30 +48,8 @@ class Reference:
             output_logits=True,
             return_dict_in_generate=True,
         )
-        return result.sequences[0, -count:].tolist(), torch.cat(result.logits)
+        return result.sequences[0, -count:].tolist(), torch.cat(result.logits).log_softmax(-1)
 
-    @torch.inference_mode()
     def teacher_forced(self, inputs, answer):
         """The likeliest token in each place of `answer`, given the true ones before it."""
-        input_ids = torch.cat([inputs["input_ids"], torch.tensor([answer[:-1]])], dim=1)
-        pixels = {name: value for name, value in inputs.items() if name.startswith("pixel")}
-        logits = self.model(input_ids=input_ids, logits_to_keep=len(answer), **pixels).logits
-        return logits[0].argmax(-1).tolist()
-
-
-class _NoVideoProcessor:
-    num_frames = fps = None
-    model_input_names = ()
-
-
-def _file_of(part):
-    return io.BytesIO(base64.b64decode(part["url"].partition(",")[2]))
-
-
-def _frames_at(file, timestamps_s):
-    with av.open(file) as container:
-        rate = float(container.streams.video[0].average_rate)
-        frames = [frame.to_image() for frame in container.decode(video=0)]
-    indices = [round(time * rate) for time in timestamps_s]
-    metadata = VideoMetadata(len(frames), rate, duration=len(frames) / rate, frames_indices=indices)
-    return [frames[index] for index in indices], metadata
+        return self.logprobs(inputs, answer).argmax(-1).tolist()

@@ -11,6 +11,7 @@ from tandem.cli.batch import batch
 from tandem.cli.inspect import inspect
 from tandem.cli.serve import serve
 from tandem.cli.tiers import decoder, encoder, gateway
+from tandem.cli.verify import verify
 from tandem_core.errors import StartupError, TandemError
 
 
@@ -27,7 +28,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[serve, ask, batch, inspect, gateway, encoder, decoder],
+    commands=[serve, ask, batch, inspect, verify, gateway, encoder, decoder],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="tandem-vlm")

@@ -1,7 +1,7 @@
 """What commands that call a gateway share: a running one, or tiers started for the occasion."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,11 +14,10 @@ from tandem.flags import Flag
 from tandem_core.errors import ModelNotFound
 
 _OWN_TIERS = (*flags.COMPUTE, *flags.MEDIA_LIMITS)
-CONNECTING = (
-    Flag("server", str, None, "A running gateway's HOST:GRPC_PORT. Without it, tiers are started."),
-    flags.MODEL,
-    *_OWN_TIERS,
+SERVER = Flag(
+    "server", str, None, "A running gateway's HOST:GRPC_PORT. Without it, tiers are started."
 )
+CONNECTING = (SERVER, flags.MODEL, *_OWN_TIERS)
 
 log = logging.getLogger(__name__)
 
@@ -26,18 +25,27 @@ log = logging.getLogger(__name__)
 @contextmanager
 def client_for(settings: Mapping[str, Any]) -> Iterator[Client]:
     """`settings` holds the values of the CONNECTING flags, and maybe others."""
+    model = settings["model"]
+    with connected(model, settings, _OWN_TIERS) as client:
+        is_named = settings["server"] and _was_typed("model")
+        if is_named and (served := client.describe().name) != model:
+            raise ModelNotFound.instead_of(model, served)
+        yield client
+
+
+@contextmanager
+def connected(model: str, settings: Mapping[str, Any], serving: Sequence[Flag]) -> Iterator[Client]:
+    """To --server, or else to tiers that are started for `model` with the `serving` flags."""
     if not settings["server"]:
-        log.info("Loading %s", settings["model"])
+        log.info("Loading %s", model)
         process.interrupt_on_termination()
-        with launch(settings["model"], **{f.key: settings[f.key] for f in _OWN_TIERS}) as client:
+        with launch(model, **{flag.key: settings[flag.key] for flag in serving}) as client:
             yield client
         return
-    for flag in _OWN_TIERS:
+    for flag in serving:
         if _was_typed(flag.key):
             raise click.UsageError(f"--{flag.name} is the server's to set, so not with --server.")
     with Client(as_text(settings["server"])) as client:
-        if _was_typed("model") and (served := client.describe().name) != settings["model"]:
-            raise ModelNotFound.instead_of(settings["model"], served)
         yield client
 
 

@@ -1,0 +1,108 @@
+"""One served answer beside the reference's numbers, and the table of all."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
+from pathlib import Path
+
+import av
+from torch import Tensor
+
+from tandem.client.results import Logprob, MediaReport
+from tandem.verify import media
+from tandem.verify.cases import Served
+from tandem.verify.processors import Part, Turn
+from tandem.verify.reference import Reference
+from tandem_core.errors import StartupError
+
+# In float32 only the order of sums differs.
+FLOAT32_BOUND = 1e-3
+# Logits reach 16 to 32, where neighbouring bfloat16 values are 0.125 apart. This is four steps.
+ROUNDED_BOUND = 0.5
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    served: Served
+    first_difference: str | None
+    # Neither is known if the prompts differ.
+    same_tokens: int | None = None
+    largest_gap: float | None = None
+
+
+def compare(served: Served, reference: Reference, bound: float) -> Outcome:
+    inputs = reference.inputs(_turns(served), served.prompt_ids)
+    expected_ids = inputs["input_ids"][0].tolist()
+    for place, (ours, theirs) in enumerate(zip_longest(served.prompt_ids, expected_ids)):
+        if ours != theirs:
+            return Outcome(
+                served,
+                f"prompt token {place} is {ours} of {len(served.prompt_ids)} served, and {theirs} "
+                f"of {len(expected_ids)} in transformers",
+            )
+    tokens = [step.token_id for step in served.answer]
+    steps = list(zip(served.answer, reference.logprobs(inputs, tokens), strict=True))
+    differences = (
+        f"at answer token {place}, {difference}"
+        for place, (step, expected) in enumerate(steps)
+        for difference in _differences(step, expected, bound)
+    )
+    return Outcome(
+        served,
+        next(differences, None),
+        same_tokens=sum(step.token_id == int(expected.argmax()) for step, expected in steps),
+        largest_gap=max(_gap(top, expected) for step, expected in steps for top in step.top),
+    )
+
+
+def table(outcomes: Sequence[Outcome]) -> str:
+    rows = [("case", "prompt", "same token", "largest gap", "result")]
+    for outcome in outcomes:
+        served, is_scored = outcome.served, outcome.largest_gap is not None
+        rows.append(
+            (
+                served.name,
+                str(len(served.prompt_ids)),
+                f"{outcome.same_tokens}/{len(served.answer)}" if is_scored else "-",
+                f"{outcome.largest_gap:.1e}" if is_scored else "-",
+                f"DIFFERS: {outcome.first_difference}" if outcome.first_difference else "ok",
+            )
+        )
+    width = max(len(row[0]) for row in rows)
+    return "\n".join("{:{width}}  {:>6}  {:>10}  {:>11}  {}".format(*r, width=width) for r in rows)
+
+
+def _differences(step: Logprob, expected: Tensor, bound: float) -> Iterator[str]:
+    """Each test is written to fail on a NaN."""
+    for top in (step, *step.top):
+        if not _gap(top, expected) <= bound:
+            yield (
+                f"id {top.token_id} has logprob {top.logprob:.4f} served, and "
+                f"{expected[top.token_id]:.4f} in transformers"
+            )
+    # Two tokens may swap places if each is off by the bound.
+    if not (lead := expected.max() - expected[step.token_id]) <= 2 * bound:
+        yield f"id {step.token_id} was served, and {expected.argmax()} leads it by {lead:.4f}"
+
+
+def _gap(scored: Logprob, expected: Tensor) -> float:
+    return abs(scored.logprob - float(expected[scored.token_id]))
+
+
+def _turns(served: Served) -> list[Turn]:
+    reports = iter(served.media)
+    return [
+        Turn(m.role, [_read(p, next(reports)) if isinstance(p, Path) else str(p) for p in m.parts])
+        for m in served.messages
+    ]
+
+
+def _read(file: Path, report: MediaReport) -> Part:
+    try:
+        if report.kind == "image":
+            return media.read_image(file)
+        return media.read_clip(file, report.timestamps_s)
+    except (OSError, ValueError, av.FFmpegError) as error:
+        raise StartupError(
+            f"The reference cannot read {file}: {error}. Try a PNG, a JPEG or an MP4."
+        ) from error

@@ -1,0 +1,42 @@
+"""Two pictures and a clip, for those who bring no files."""
+
+import random
+from pathlib import Path
+
+import av
+import numpy as np
+from PIL import Image, ImageDraw
+
+_RATE = 10
+_FRAMES = 60
+
+
+def draw_images(folder: Path) -> list[Path]:
+    """One wide and one tall, in sizes that every family has to resize."""
+    files = [folder / "wide.png", folder / "tall.png"]
+    for seed, (file, size) in enumerate(zip(files, [(650, 310), (190, 410)], strict=True)):
+        _shapes(seed, size).save(file)
+    return files
+
+
+def draw_clip(folder: Path) -> Path:
+    file = folder / "clip.mp4"
+    with av.open(file, "w") as container:
+        stream = container.add_stream("mpeg4", _RATE)
+        stream.width, stream.height, stream.pix_fmt = 320, 180, "yuv420p"
+        for number in range(_FRAMES):
+            picture = _shapes(2, (stream.width, stream.height), shift=number / _FRAMES)
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(np.asarray(picture), "rgb24")))
+        container.mux(stream.encode())
+    return file
+
+
+def _shapes(seed: int, size: tuple[int, int], shift: float = 0) -> Image.Image:
+    rng, (width, height) = random.Random(seed), size
+    picture = Image.frombytes("RGB", (3, 3), bytes(rng.randrange(150, 256) for _ in range(27)))
+    picture = picture.resize(size, Image.Resampling.BICUBIC)
+    draw, reach = ImageDraw.Draw(picture), min(size) / 5
+    for shape, colour in ((draw.ellipse, "red"), (draw.rectangle, "blue"), (draw.ellipse, "green")):
+        x, y = (rng.random() + shift) % 1 * width, rng.uniform(reach, height - reach)
+        shape((x - reach, y - reach, x + reach, y + reach), colour)
+    return picture

@@ -1,0 +1,73 @@
+"""Stand-ins for transformers' video processors, which need torchvision.
+
+Each passes frames through the family's own image processor, and arranges the result as the video
+processor would.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from PIL import Image
+from transformers.models.glm4v.image_processing_pil_glm4v import smart_resize
+
+Frames = Sequence[Image.Image]
+
+
+class FrameProcessor:
+    """SmolVLM, where a frame is an image that is not split."""
+
+    num_frames = fps = None  # Frames come already sampled.
+    model_input_names = ()
+
+    def __init__(self, images: Any) -> None:
+        self._images = images
+
+    def __call__(self, videos: Sequence[Frames], video_metadata: Any, **_: Any) -> dict[str, Any]:
+        return {**self._pixels(videos), "video_metadata": video_metadata}
+
+    def _pixels(self, videos: Sequence[Frames]) -> dict[str, Any]:
+        return dict(self._images(videos, do_image_splitting=False, return_tensors="pt"))
+
+
+class FramePairs(FrameProcessor):
+    """Qwen2-VL and Qwen2.5-VL, whose pixel budget is for each frame."""
+
+    def __init__(self, images: Any) -> None:
+        super().__init__(images)
+        self.merge_size = images.merge_size
+        self.temporal_patch_size = images.temporal_patch_size
+
+    def _pixels(self, videos: Sequence[Frames]) -> dict[str, Any]:
+        patches, grids = zip(*map(self._patches, videos), strict=True)
+        return {"pixel_values_videos": torch.cat(patches), "video_grid_thw": torch.tensor(grids)}
+
+    def _patches(self, frames: Frames) -> tuple[torch.Tensor, list[int]]:
+        depth = self.temporal_patch_size
+        stills = self._as_stills([*frames, *[frames[-1]] * (-len(frames) % depth)])
+        _, height, width = stills["image_grid_thw"][0].tolist()
+        area = self._images.patch_size**2
+        # A still fills every time slot of its patches. A video has another frame in each.
+        slots = stills["pixel_values"].view(-1, depth, height * width, 3, depth, area)
+        patches = torch.stack([slots[:, slot, :, :, slot] for slot in range(depth)], dim=3)
+        return patches.flatten(2).flatten(0, 1), [len(patches), height, width]
+
+    def _as_stills(self, frames: Frames) -> Any:
+        return self._images(frames, return_tensors="pt")
+
+
+class BudgetedFramePairs(FramePairs):
+    """Qwen3-VL and GLM, whose pixel budget is for the whole clip."""
+
+    def _as_stills(self, frames: Frames) -> Any:
+        height, width = smart_resize(
+            num_frames=len(frames),
+            height=frames[0].height,
+            width=frames[0].width,
+            temporal_factor=self.temporal_patch_size,
+            factor=self._images.patch_size * self.merge_size,
+            min_pixels=self._images.size["shortest_edge"],
+            max_pixels=self._images.size["longest_edge"],
+        )
+        resized = [frame.resize((width, height), self._images.resample) for frame in frames]
+        return self._images(resized, do_resize=False, return_tensors="pt")
