@@ -2,7 +2,7 @@ import openai
 import pytest
 
 import tandem
-from tests.support import tiny_model
+from tests.support import thinking_model, tiny_model
 from tests.support.cluster import Tiers, eventually
 from tests.support.meddler import Meddler
 
@@ -85,3 +85,10 @@ def cramped(_cramped):
     """The tiny model with a cache of barely one short context, and 7 tokens a step."""
     yield _cramped
     eventually(_cramped.holds_nothing, 20)
+
+
+@pytest.fixture(scope="session")
+def thinker(tiers, tiny, tmp_path_factory):
+    """A server whose model thinks, and then answers, always in the same words."""
+    model = thinking_model.write(tiny, tmp_path_factory.mktemp("thinker"))
+    return tiers.server(model, tiers.start("encoder", model))

@@ -61,6 +61,8 @@ class _Tokens:
         self._tokenizer = tokenizer = Tokenizer(checkpoint)
         self.reasoning = Reasoning.of(checkpoint, tokenizer)
         self.ends = end_token_ids(checkpoint, tokenizer)
+        if not self.ends:
+            raise _unusable("the model's configs name no token that ends its turn")
         self.bos_token_id, self.eos_token_id = None, self.ends[0]
         self.tokens = [tokenizer.piece(at) for at in range(vocabulary)]
         self.blanks = [at for at, piece in enumerate(self.tokens) if piece.isspace()]
@@ -70,7 +72,10 @@ class _Tokens:
         )
 
     def __call__(self, text: str) -> list[int]:
-        """How the model would spell text that a schema leaves it no choice about."""
+        """How the model would spell text that a schema leaves it no choice about.
+
+        llguidance tries bytes first, and gives strings once that has raised.
+        """
         token_ids = self._tokenizer.encode(self._tokenizer.escape(text))
         if self._tokenizer.decode(token_ids, skip_special_tokens=False) == text:
             return token_ids

@@ -12,6 +12,7 @@ _LISTED_ITEMS = 16
 def refuse_hopeless_text(completion: Completion, longest_token: int, limit: int) -> None:
     """Spares the tokenizer megabytes that cannot fit however well they compress."""
     characters = sum(len(part.text) for turn in completion.messages for part in turn.parts)
+    characters += sum(len(turn.reasoning_content) for turn in completion.messages)
     characters += len(completion.chat_template_kwargs)
     if characters > limit * longest_token:
         raise ContextLengthExceeded(

@@ -6,6 +6,7 @@ from contextlib import aclosing
 
 from tandem_core.checkpoint import Checkpoint
 from tandem_core.deadlines import NEVER, Deadline
+from tandem_core.reasoning import Phase
 from tandem_core.v1 import gateway_pb2 as pb
 from tandem_core.v1.decoder_pb2 import GenerateRequest
 from tandem_core.v1.sampling_pb2 import Timings
@@ -70,10 +71,7 @@ class Chat:
             timings = Timings(plan_s=time.perf_counter() - planning_at if lease.plan.layouts else 0)
             request, usage = await prepared.assemble()
             budget.check_resumption(completion.resume, request.sampling)
-            answers = [
-                Answer(self._preparer.tokenizer, completion, choice)
-                for choice in range(completion.n or 1)
-            ]
+            answers = self._answers_to(completion, request)
             answering = _Answering(prepared, request, answers, arrived_at, usage, timings)
             with self._quarantine.guarding(request):
                 async with aclosing(answering.deltas()) as deltas:
@@ -84,6 +82,14 @@ class Chat:
                     async for delta in deltas:
                         yield pb.ChatResponse(delta=delta)
         yield pb.ChatResponse(finished=answering.finished())
+
+    def _answers_to(self, completion: pb.Completion, request: GenerateRequest) -> list[Answer]:
+        tokenizer, reasoning = self._preparer.tokenizer, self._preparer.reasoning
+        phase = Phase.ANSWERING
+        if reasoning:
+            phase = reasoning.phase_after_prompt(list(token_ids_of(request.prompt)))
+        choices = range(completion.n or 1)
+        return [Answer(tokenizer, completion, choice, reasoning, phase) for choice in choices]
 
 
 class _Answering:
@@ -125,6 +131,7 @@ class _Answering:
 
     def finished(self) -> pb.Finished:
         self._usage.completion_tokens = sum(len(answer.token_ids) for answer in self._answers)
+        self._usage.reasoning_tokens = sum(answer.reasoning_tokens for answer in self._answers)
         self._timings.total_s = time.perf_counter() - self._arrived_at
         self._timings.decode_s = self._timings.total_s - self._timings.first_token_s
         reason = self._answers[0].finish_reason

@@ -9,6 +9,7 @@ from tandem_core import contract, rpc
 from tandem_core.checkpoint import Checkpoint, Json
 from tandem_core.deadlines import Deadline
 from tandem_core.errors import InvalidRequest, ModelNotFound, Unavailable
+from tandem_core.reasoning import Reasoning
 from tandem_core.template import ChatTemplate
 from tandem_core.tokenizer import Tokenizer
 from tandem_core.v1 import gateway_pb2 as pb
@@ -74,6 +75,7 @@ class Preparer:
         self, checkpoint: Checkpoint, name: str, tiers: Tiers, media_defaults: pb.Completion
     ) -> None:
         self.tokenizer = Tokenizer(checkpoint)
+        self.reasoning = Reasoning.of(checkpoint, self.tokenizer)
         self._name = name
         self._tiers = tiers
         self._media_defaults = media_defaults

@@ -27,6 +27,11 @@ def check_messages(messages: Sequence[Message]) -> None:
                 f"messages[{turn}] has the role {message.role!r}. Use one of {', '.join(_ROLES)}.",
                 param=f"messages[{turn}].role",
             )
+        if message.reasoning_content and message.role != "assistant":
+            raise InvalidRequest(
+                f"messages[{turn}] has reasoning_content, which only an assistant's message takes.",
+                param=f"messages[{turn}].reasoning_content",
+            )
 
 
 def token_ids_of(prompt: Sequence[PromptSegment]) -> Iterator[int]:
@@ -65,7 +70,11 @@ class PromptBuilder:
         contents = [_content(message, turn, upcoming) for turn, message in enumerate(messages)]
         placed = [part for content in contents for part in content if isinstance(part, Layout)]
         turns = [
-            Turn(_ROLES[message.role], [self._template_part(part) for part in content])
+            Turn(
+                _ROLES[message.role],
+                [self._template_part(part) for part in content],
+                self._tokenizer.escape(message.reasoning_content),
+            )
             for message, content in zip(messages, contents, strict=True)
         ]
         markers = {layout.slot.marker for layout in placed} - {""}

@@ -126,6 +126,9 @@ LOG_LEVEL = Flag(
 MAX_MEDIA_TOKENS = Flag(
     "max-media-tokens", COUNT, None, "Lower the resolution until a request's media fits in this."
 )
+CHAT_TEMPLATE_KWARGS = Flag(
+    "chat-template-kwargs", _JsonObject(), None, "Template variables, such as enable_thinking."
+)
 SPOOL_DIR = Flag(
     "spool-dir",
     click.Path(exists=True, file_okay=False, writable=True),

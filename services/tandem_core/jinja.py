@@ -32,7 +32,7 @@ def compiled(source: str, constants: Json) -> tuple[jinja2.Template, set[str]]:
     environment.filters["tojson"] = _to_json
     environment.globals |= {"raise_exception": _refuse, "strftime_now": _now, **constants}
     tree = environment.parse(source)
-    _escape_what_is_searched_for(tree)
+    _escape_what_is_searched_for(tree, constants)
     return environment.from_string(tree), jinja2.meta.find_undeclared_variables(tree)
 
 
@@ -42,10 +42,12 @@ def readable(message: object) -> str:
     return str(message).translate(brackets).encode(errors="replace").decode()[:500]
 
 
-def _escape_what_is_searched_for(tree: nodes.Template) -> None:
+def _escape_what_is_searched_for(tree: nodes.Template, constants: Json) -> None:
     """A template that looks for '</think>' in a message must look for it as it is there."""
     sought: list[nodes.Node] = []
     for test in tree.find_all(nodes.Compare):
+        if any(name.name in constants for name in test.find_all(nodes.Name)):
+            continue  # Such as eos_token == '</s>', where nothing is escaped.
         if test.ops[0].op in ("in", "notin"):
             sought.append(test.expr)
         elif test.ops[0].op in ("eq", "ne"):

@@ -11,7 +11,6 @@ from tandem_core.checkpoint import Checkpoint
 from tandem_core.template import template_source
 from tandem_core.tokenizer import Tokenizer
 
-
 _FRAMES = ("<think>", "</think>", "<answer>", "</answer>")
 _HIGHLIGHTS = ("<|begin_of_box|>", "<|end_of_box|>")
 

@@ -11,7 +11,14 @@ from tandem_core.errors import InvalidRequest, StartupError
 from tandem_core.tokenizer import Tokenizer, named_tokens
 
 _PROBE = "Is this shown?"
-_FAILURES = (jinja2.TemplateError, TypeError, ValueError, ArithmeticError, LookupError)
+_FAILURES = (
+    jinja2.TemplateError,
+    TypeError,
+    ValueError,
+    ArithmeticError,
+    LookupError,
+    RecursionError,
+)
 
 
 class Turn(NamedTuple):

@@ -92,12 +92,21 @@ class _Tokenizers:
         if isinstance(words, pre_tokenizers.Metaspace) and words.prepend_scheme == "first":
             words.prepend_scheme = "never"  # What comes first in a prompt is a marker.
         self._inner.pre_tokenizer = words
+        self._respellings: dict[int, list[int]] = {}
 
     def reserve(self, token_ids: Collection[int]) -> None:
-        pass  # No merge leads to an added token.
+        # Merges seldom lead to one. If they do, it is spelled out character by character.
+        model = self._inner.model
+        for at in token_ids:
+            spelling = self._inner.id_to_token(at)
+            if spelling and spelling != getattr(model, "unk_token", None):
+                self._respellings[at] = [token.id for c in spelling for token in model.tokenize(c)]
 
     def encode(self, texts: list[str]) -> list[list[int]]:
-        return [each.ids for each in self._inner.encode_batch_fast(texts, add_special_tokens=False)]
+        return [
+            [part for at in encoding.ids for part in self._respellings.get(at, (at,))]
+            for encoding in self._inner.encode_batch_fast(texts, add_special_tokens=False)
+        ]
 
     def piece(self, token_id: int) -> bytes:
         spelling: str = self._inner.id_to_token(token_id) or ""
@@ -113,7 +122,8 @@ class _SentencePiece:
     def __init__(self, path: Path, config: Json) -> None:
         from sentencepiece import SentencePieceProcessor, sentencepiece_model_pb2
 
-        self._model = sentencepiece_model_pb2.ModelProto.FromString(path.read_bytes())
+        self._model = sentencepiece_model_pb2.ModelProto()  # type: ignore[attr-defined]
+        self._model.ParseFromString(path.read_bytes())
         if config.get("legacy") is False:  # No space is put after a marker.
             self._model.normalizer_spec.add_dummy_prefix = False
         self._inner = SentencePieceProcessor(model_proto=self._model.SerializeToString())

@@ -12,7 +12,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from tandem_core.checkpoint import Checkpoint
 from tandem_core.errors import InvalidRequest
-from tandem_core.reasoning import Reasoning
+from tandem_core.reasoning import Phase, Reasoning
 from tandem_core.template import ChatTemplate, end_token_ids
 from tandem_core.tokenizer import Tokenizer
 from tandem_core.v1.gateway_pb2 import Message
@@ -65,6 +65,7 @@ def load(tmp_path_factory):
             edits = {"config": config, "tokenizer_config": {"added_tokens_decoder": added}}
             checkpoint = combined(folder, "Yi-34B-tokenizer", **edits)
         elif name == "InternVL-Chat-V1-5-AWQ":
+            # Its own config is not at hand, so the log's system text stands in for that one's.
             system = prompts()["system_prompts"]["InternVL-Chat-V1-5 (as lmdeploy sends it)"]
             checkpoint = combined(folder, "InternVL2-2B", config={"system_message": system})
         elif name == "InternVL3":
@@ -159,17 +160,31 @@ def test_text_that_spells_a_marker_stays_text(load, name):
 
 
 @pytest.mark.parametrize(
-    ("name", "ends", "thinks"),
+    ("name", "ends"),
     [
-        ("InternVL2-2B", {2, 92542}, False),
-        ("InternVL2-40B-AWQ", {2, 7}, False),
-        ("Qwen3-VL-4B-Instruct", {151643, 151645}, False),
-        pytest.param("InternVL2-1B", {151644, 151645}, False, marks=pytest.mark.slow),
+        ("InternVL2-2B", {2, 92542}),
+        ("InternVL2-40B-AWQ", {2, 7}),
+        ("Qwen3-VL-4B-Instruct", {151643, 151645}),
+        pytest.param("InternVL2-1B", {151644, 151645}, marks=pytest.mark.slow),
     ],
 )
-def test_a_model_that_does_not_think_ends_its_turn_with_these(load, name, ends, thinks):
+def test_a_model_that_does_not_think_ends_its_turn_with_these(load, name, ends):
     assert set(end_token_ids(*load(name))) == ends
-    assert (Reasoning.of(*load(name)) is not None) == thinks
+    assert Reasoning.of(*load(name)) is None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "variables", "phase"),
+    [
+        ("GLM-4.1V", {}, Phase.UNDECIDED),
+        ("GLM-4.5V", {}, Phase.UNDECIDED),
+        ("GLM-4.5V", {"enable_thinking": False}, Phase.THOUGHT),
+    ],
+)
+def test_glm_may_think_unless_its_prompt_says_that_it_has(load, name, variables, phase):
+    prompt = build(load(name), CONVERSATION[:4], **variables)
+    assert Reasoning.of(*load(name)).phase_after_prompt(prompt) is phase
 
 
 @pytest.mark.slow

@@ -2,11 +2,13 @@
 
 import re
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.media.drawing import encoded, film
 from tests.page.visitor import CHAT, ENDLESS, FILES, TOKENIZE, delta, leading_number
 from tests.support.messages import assistant, clip, scene, user
+from tests.support.thinking_model import ANSWER, THOUGHT
 
 PICTURE = encoded(scene(), "PNG")
 MARKUP = "<img src=x onerror=alert(1)><i>hi"
@@ -257,3 +259,22 @@ def test_the_key_is_asked_for_until_it_is_right_and_then_sent_everywhere(visitor
     posts = {f"POST {path}" for path in (FILES, TOKENIZE, CHAT)}
     assert accepted == posts | {"GET /v1/models", f"DELETE {FILES}/{file_id}"}
     assert page.evaluate("localStorage.length + document.cookie.length") == 0
+
+
+@pytest.mark.slow
+def test_reasoning_is_folded_away_and_left_out_of_the_history(visitor, thinker):
+    visitor.open(thinker)
+    visitor.added_fields = {}
+    turn = visitor.ask("Why?")
+    assert answer_of(turn) == ANSWER
+    expect(turn.locator(".usage")).to_contain_text("10 reasoning tokens")
+    expect(turn.get_by_text(THOUGHT)).to_be_hidden()
+    turn.get_by_text("Reasoning", exact=True).click()
+    expect(turn.get_by_text(THOUGHT)).to_be_visible()
+
+    visitor.added_fields = {"max_tokens": 5}
+    turn = visitor.ask("And?")
+    assert visitor.chats[-1] == [user("Why?"), assistant(ANSWER), user("And?")]
+    expect(turn.locator(".note")).to_contain_text("There is no answer")
+    expect(turn.locator(".reasoning p")).to_be_visible()
+    visitor.assert_no_error_anywhere()

@@ -77,11 +77,13 @@ async def _until_disconnected(receive: Receive) -> None:
 async def _whole(reply: Reply, events: AsyncIterator[pb.ChatResponse]) -> Json:
     answers = [pb.Delta(choice=choice) for choice in range(reply.choices)]
     texts: list[list[str]] = [[] for _ in answers]
+    thoughts: list[list[str]] = [[] for _ in answers]
     while (event := await anext(events)).HasField("delta"):
         answers[event.delta.choice].MergeFrom(event.delta)
         texts[event.delta.choice].append(event.delta.text)
-    for answer, pieces in zip(answers, texts, strict=True):
-        answer.text = "".join(pieces)
+        thoughts[event.delta.choice].append(event.delta.reasoning_content)
+    for answer, text, thought in zip(answers, texts, thoughts, strict=True):
+        answer.text, answer.reasoning_content = "".join(text), "".join(thought)
     return reply.whole(answers, event.finished)
 
 

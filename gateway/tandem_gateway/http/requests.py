@@ -49,7 +49,8 @@ def completion_of(body: schema.ChatBody, files: _Files) -> pb.Completion:
         )
     )
     for turn, message in enumerate(body.messages):
-        parts = completion.messages.add(role=message.role).parts
+        reasoning = message.reasoning_content
+        parts = completion.messages.add(role=message.role, reasoning_content=reasoning).parts
         for place, part in enumerate(message.content):
             if isinstance(part, schema.TextPart):
                 parts.add(text=part.text)

@@ -38,7 +38,7 @@ class Reply:
         choices = [
             self._choice(
                 answer,
-                message={"role": "assistant", "content": answer.text},
+                message={"role": "assistant", "content": answer.text} | _reasoning(answer),
                 finish_reason=reports.FINISH_REASONS[answer.finish_reason],
             )
             for answer in answers
@@ -54,7 +54,9 @@ class Reply:
         return [first | self._prompt_facts(), *others]
 
     def chunks(self, delta: pb.Delta) -> list[Json]:
-        chunks = [self._chunk(delta, delta={"content": delta.text})]
+        # Some clients take any `content`, even an empty one, for the end of the reasoning.
+        content = {"content": delta.text} if delta.text or not delta.reasoning_content else {}
+        chunks = [self._chunk(delta, delta=_reasoning(delta) | content)]
         if reason := reports.FINISH_REASONS.get(delta.finish_reason):
             ending = self._chunk(pb.Delta(choice=delta.choice), delta={}, finish_reason=reason)
             self._endings.append(ending)
@@ -91,6 +93,10 @@ class Reply:
         return choice
 
 
+def _reasoning(delta: pb.Delta) -> Json:
+    return {"reasoning_content": delta.reasoning_content} if delta.reasoning_content else {}
+
+
 def _scored(token: pb.ScoredToken) -> Json:
     text = token.piece.decode(errors="replace")
     return {"token": text, "logprob": token.logprob, "bytes": list(token.piece)}
@@ -106,4 +112,5 @@ def _usage(usage: pb.Usage) -> Json:
             "image_tokens": usage.image_tokens,
             "video_tokens": usage.video_tokens,
         },
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
     }

@@ -156,6 +156,7 @@ class Message(Fields):
     content: Annotated[
         list[Part], _or_string(list[Part], lambda text: [{"type": "text", "text": text}])
     ] = []
+    reasoning_content: Text = ""
 
 
 class ImageIo(Fields):

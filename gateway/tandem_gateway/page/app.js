@@ -60,10 +60,14 @@ async function ask(question) {
   showModel();
 }
 
-function noteOnFinished({ finishReason, answer }) {
+function noteOnFinished({ finishReason, answer, hasThought }) {
+  const onlyThought = hasThought && !answer.trim();
   if (finishReason === "length") {
-    return "The answer was cut short, because the context is full. Reset to start again.";
+    return onlyThought
+      ? "There is no answer: the context filled up while the model thought. Reset to start again."
+      : "The answer was cut short, because the context is full. Reset to start again.";
   }
+  if (onlyThought) return "The model thought, but gave no answer.";
   return answer.trim() ? "" : "The model gave an empty answer.";
 }
 

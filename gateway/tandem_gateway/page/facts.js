@@ -30,11 +30,15 @@ export function timingFacts(timings) {
   return row("Took", "timings", element("ul", {}, ...stages));
 }
 
-export function usageFacts({ prompt_tokens, completion_tokens, prompt_tokens_details }) {
+export function usageFacts(usage) {
+  const { prompt_tokens, completion_tokens, prompt_tokens_details } = usage;
   const cached = prompt_tokens_details.cached_tokens;
   const reuse = cached ? ` (${number(cached)} cached)` : "";
   const prompt = counted(prompt_tokens, "prompt token") + reuse;
-  return row("Used", "usage", `${prompt} · ${counted(completion_tokens, "answer token")}`);
+  const thought = usage.completion_tokens_details.reasoning_tokens;
+  const thinking = thought ? [counted(thought, "reasoning token")] : [];
+  const answer = counted(completion_tokens - thought, "answer token");
+  return row("Used", "usage", [prompt, ...thinking, answer].join(" · "));
 }
 
 function sampledTimes(times, preview) {

@@ -9,6 +9,14 @@ export class Turn {
   finishReason = null;
   #question;
   #answer = new Text();
+  #reasoning = new Text();
+  #foldLabel = element("summary", {}, "Thinking…");
+  #fold = element(
+    "details",
+    { className: "reasoning" },
+    this.#foldLabel,
+    element("p", { dir: "auto" }, this.#reasoning),
+  );
   #waiting = element("p", { className: "waiting" });
   #facts = element("dl", { className: "facts" });
   #clock;
@@ -36,10 +44,16 @@ export class Turn {
     return this.#answer.data;
   }
 
+  get hasThought() {
+    return this.#reasoning.length > 0;
+  }
+
   take({ choices, media, timings, usage }) {
     const [choice] = choices;
     this.#answer.appendData(choice?.delta.content ?? "");
-    if (this.answer) this.#stopWaiting();
+    this.#think(choice?.delta.reasoning_content);
+    if (this.answer || this.hasThought) this.#stopWaiting();
+    if (this.answer) this.#endThinking();
     this.finishReason ??= choice?.finish_reason;
     if (media) {
       this.#facts.append(...ownReports(this.#question, media).map((pair) => mediaFacts(...pair)));
@@ -51,6 +65,7 @@ export class Turn {
   /** `note` says why the answer is not whole, if it is not. */
   end(note) {
     this.#stopWaiting();
+    this.#endThinking();
     this.root.setAttribute("aria-busy", "false");
     if (note) this.#facts.before(element("p", { className: "note" }, note));
   }
@@ -58,6 +73,22 @@ export class Turn {
   remove() {
     this.#stopWaiting();
     this.root.remove();
+  }
+
+  #think(text) {
+    if (!text) return;
+    if (!this.hasThought) {
+      // Open while there is nothing else to read.
+      this.#fold.open = !this.answer;
+      this.#answer.parentNode.before(this.#fold);
+    }
+    this.#reasoning.appendData(text);
+  }
+
+  #endThinking() {
+    if (this.#foldLabel.textContent === "Reasoning") return;
+    this.#foldLabel.textContent = "Reasoning";
+    if (this.answer) this.#fold.open = false;
   }
 
   #showWait(seconds) {

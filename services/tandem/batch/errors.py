@@ -1,4 +1,6 @@
-"""Why a job was refused or stopped."""
+"""Why a job was refused or stopped, or a row that the server answered has failed."""
+
+from tandem_core.errors import InvalidRequest
 
 
 class BatchError(Exception):
@@ -10,6 +12,14 @@ class BatchError(Exception):
 
 class BatchStopped(BatchError):
     """Nothing is wrong with the job itself. Run it again once its server or disk is well."""
+
+
+class NoCaption(InvalidRequest):
+    """The model only thought."""
+
+    @property
+    def code(self) -> str:
+        return "no_caption"
 
 
 def printable(text: str) -> str:

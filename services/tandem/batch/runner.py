@@ -10,7 +10,7 @@ from queue import Empty, SimpleQueue
 
 from tandem.batch.breaker import Breaker
 from tandem.batch.calls import Call, Ended, Task
-from tandem.batch.errors import BatchStopped
+from tandem.batch.errors import BatchStopped, NoCaption
 from tandem.batch.outage import PASSING, Outage
 from tandem.batch.output import Output
 from tandem.batch.plan import Plan
@@ -19,6 +19,7 @@ from tandem.batch.throttle import Throttle
 from tandem.batch.windows import Window
 from tandem.client.results import Answer, ModelInfo
 from tandem.client.synchronous import Client
+from tandem.client.thinking import why_only_thinking
 from tandem_core.errors import DeadlineExceeded, Overloaded, TandemError
 
 _TICK_S = 0.1
@@ -120,11 +121,14 @@ class Runner:
                 f"{answer.fingerprint}, so the job has stopped. Bring the first one back, and run "
                 "it again."
             )
+        self._throttle.answered(time.monotonic() - call.started_at)
+        self._outage.served()
+        if reason := why_only_thinking(answer):
+            self._fail(call.task, NoCaption(f"{call.task.row.path}: {reason}"))
+            return
         self._output.add_caption(call.task, answer)
         self._tally.add_answer(answer)
         self._progress.advance(call.task.share)
-        self._throttle.answered(time.monotonic() - call.started_at)
-        self._outage.served()
         self._breaker.succeeded(call.file)
 
     def _divide(self, task: Task, windows: list[Window]) -> None:

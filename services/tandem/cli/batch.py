@@ -78,13 +78,14 @@ _JOB = (
     Flag("dry-run", bool, False, "List missing files and count tokens, writing nothing."),
 )
 _OPTIONS = (
-    Flag("max-tokens", flags.COUNT, defaults.MAX_TOKENS, "The longest caption."),
+    Flag("max-tokens", flags.COUNT, defaults.MAX_TOKENS, "The longest caption, with reasoning."),
     Flag("temperature", float, 0, "0 is greedy."),
     Flag("top-p", float, None, "Sample from the likeliest tokens that add up to this."),
     Flag("top-k", int, None, "Sample from this many of the likeliest tokens."),
     Flag("repetition-penalty", float, None, "Above 1 discourages repeats."),
     Flag("seed", flags.SEED, None, "Makes sampling repeatable."),
     Flag("response-format", _ResponseFormat(), None, "OpenAI's field, for captions in JSON."),
+    flags.CHAT_TEMPLATE_KWARGS,
     *flags.MEDIA_OPTIONS,
 )
 

@@ -77,13 +77,18 @@ class Message:
     """One turn of a conversation. Here a string is text, so give a file as a Path or as Media."""
 
     def __init__(
-        self, role: Literal["system", "user", "assistant"], *parts: "Content | Media"
+        self,
+        role: Literal["system", "user", "assistant"],
+        *parts: "Content | Media",
+        reasoning_content: str = "",
     ) -> None:
         self.role = role
         self.parts = parts
+        self.reasoning_content = reasoning_content
 
     def __repr__(self) -> str:
-        return f"Message({', '.join(map(repr, (self.role, *self.parts)))})"
+        reasoning = f", reasoning_content={self.reasoning_content!r}" * bool(self.reasoning_content)
+        return f"Message({', '.join(map(repr, (self.role, *self.parts)))}{reasoning})"
 
 
 Prompt: TypeAlias = str | Sequence[Message]

@@ -78,6 +78,7 @@ def _media(items: Iterable[MediaReport]) -> tuple[results.MediaReport, ...]:
 def _delta(delta: pb.Delta) -> results.Delta:
     return results.Delta(
         text=delta.text,
+        reasoning_content=delta.reasoning_content,
         choice=delta.choice,
         token_ids=tuple(delta.token_ids),
         logprobs=tuple(_logprob(token.chosen, token.top) for token in delta.logprobs),
@@ -99,6 +100,7 @@ def _choice(deltas: Sequence[results.Delta]) -> results.Choice:
         raise ContractViolation("The server ended an answer without a finish reason.")
     return results.Choice(
         text="".join(delta.text for delta in deltas),
+        reasoning_content="".join(delta.reasoning_content for delta in deltas),
         token_ids=tuple(token for delta in deltas for token in delta.token_ids),
         logprobs=tuple(token for delta in deltas for token in delta.logprobs),
         finish_reason=deltas[-1].finish_reason,

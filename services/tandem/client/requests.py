@@ -28,7 +28,9 @@ class Request:
                 self.completion.MergeFrom(_completion_with(name, value))
         for turn, message in enumerate(_conversation(prompt, media)):
             with _converting(f"messages[{turn}]"):
-                parts = self.completion.messages.add(role=message.role).parts
+                parts = self.completion.messages.add(
+                    role=message.role, reasoning_content=message.reasoning_content
+                ).parts
                 for place, part in enumerate(message.parts):
                     if isinstance(part, str):
                         parts.add(text=part)
@@ -73,7 +75,8 @@ def _conversation(prompt: Prompt, media: Sequence[Attachment]) -> list[Message]:
             param="prompt",
         )
     *earlier, last = turns
-    return [*earlier, Message(last.role, *map(_as_media, media), *last.parts)]
+    parts = (*map(_as_media, media), *last.parts)
+    return [*earlier, Message(last.role, *parts, reasoning_content=last.reasoning_content)]
 
 
 def _as_media(part: Attachment) -> Media:

@@ -47,6 +47,7 @@ class Delta:
     """The next piece of one of the answers."""
 
     text: str
+    reasoning_content: str = ""  # A thinking model's, which comes before its text.
     choice: int
     token_ids: tuple[int, ...]
     logprobs: tuple[Logprob, ...]
@@ -56,6 +57,7 @@ class Delta:
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Choice:
     text: str
+    reasoning_content: str = ""
     token_ids: tuple[int, ...]
     logprobs: tuple[Logprob, ...]
     finish_reason: FinishReason
@@ -69,6 +71,7 @@ class Usage:
     cached_tokens: int
     image_tokens: int
     video_tokens: int
+    reasoning_tokens: int = 0  # A part of completion_tokens.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -83,6 +86,11 @@ class Answer:
     @property
     def text(self) -> str:
         return self.choices[0].text
+
+    @property
+    def reasoning_content(self) -> str:
+        """What a thinking model wrote before `text`, which is empty if it got no further."""
+        return self.choices[0].reasoning_content
 
     @property
     def finish_reason(self) -> FinishReason:

@@ -106,7 +106,8 @@ class Sampling(_message.Message):
     """If set, report each token's log probability and this many of the likeliest tokens."""
     json_schema: _builtins.str
     """If not empty, a JSON Schema that the answer must match. It is text, since the order of an
-    object's properties is the order in which they are written.
+    object's properties is the order in which they are written. A thinking model's reasoning
+    comes first, and is free.
     """
     @_builtins.property
     def logit_bias(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]: ...

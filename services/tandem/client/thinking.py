@@ -1,0 +1,18 @@
+"""What the commands say of a model that thought and never answered."""
+
+from tandem.client.results import Answer
+
+
+def why_only_thinking(answer: Answer) -> str | None:
+    """None if there is an answer, or there was no thinking."""
+    if answer.text.strip() or not answer.usage.reasoning_tokens:
+        return None
+    if answer.finish_reason == "length":
+        cause = f"The model was stopped at {answer.usage.completion_tokens} tokens, all spent on"
+        remedy = "Raise --max-tokens (thinking can take thousands)"
+    else:
+        cause, remedy = "The model ended its turn after", "Reword the prompt"
+    return (
+        f"{cause} thinking, so there is no answer. {remedy}, or if its template allows, give "
+        """--chat-template-kwargs '{"enable_thinking": false}'."""
+    )
