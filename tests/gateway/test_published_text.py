@@ -147,6 +147,7 @@ def test_a_sentencepiece_model_gives_its_own_ids_and_streams_them_back(load, nam
         assert "".join(map(stream.add, token_ids)) == text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["Qwen3-VL-4B-Instruct", "InternVL2-2B", "InternVL2-40B-AWQ", "GLM-4.1V"]
 )
@@ -164,7 +165,7 @@ def test_text_that_spells_a_marker_stays_text(load, name):
     [
         ("InternVL2-2B", {2, 92542}),
         ("InternVL2-40B-AWQ", {2, 7}),
-        ("Qwen3-VL-4B-Instruct", {151643, 151645}),
+        pytest.param("Qwen3-VL-4B-Instruct", {151643, 151645}, marks=pytest.mark.slow),
         pytest.param("InternVL2-1B", {151644, 151645}, marks=pytest.mark.slow),
     ],
 )
@@ -309,6 +310,7 @@ def test_a_template_renders_as_in_transformers(load, name, variables):
         assert with_markers == harmless
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "marker"),
     [

@@ -199,6 +199,7 @@ def test_ask_keeps_reasoning_off_standard_output(thinker):
     assert (direct.stdout, "hinking" in direct.stderr) == (f"{ANSWER}\n", False)
 
 
+@pytest.mark.slow
 def test_batch_stores_the_answer_alone_and_fails_a_row_without_one(thinker, client, tmp_path):
     (folder := tmp_path / "in").mkdir()
     scene().save(folder / "a.png")
