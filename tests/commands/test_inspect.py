@@ -5,9 +5,12 @@ import subprocess
 import pytest
 from PIL import Image
 
+from tandem_core.checkpoint import DEFAULT_MODEL
 from tests.media.drawing import distance, encoded, film, number_on
-from tests.support.cluster import PATIENCE_S, TANDEM
+from tests.support import tiny as tiny_checkpoints
+from tests.support.cluster import PATIENCE_S, TANDEM, Tiers
 from tests.support.messages import image, scene, user, video
+from tests.support.published import published
 
 
 @pytest.fixture
@@ -101,3 +104,55 @@ def test_it_starts_without_torch(inspect, monkeypatch):
     monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
     imported = {line.rpartition("|")[2].strip() for line in inspect("clip.mp4").stderr.splitlines()}
     assert "av" in imported and not {"torch", "transformers"} & imported
+
+
+@pytest.fixture(scope="module")
+def wide_files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wide")
+    scene(size=(896, 504)).save(folder / "photo.png")
+    frames = [Image.new("RGB", (896, 504))] * 50
+    (folder / "clip.mp4").write_bytes(film(frames, rate=5, options={"preset": "ultrafast"}))
+    return folder / "photo.png", folder / "clip.mp4"
+
+
+def tokens_for(model, *arguments):
+    command = [*TANDEM, "inspect", f"--model={model}", "--json", *arguments]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE_S)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return [report["tokens"] for report in reports(result)]
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("name", "rows"),
+    [
+        ("Qwen2.5-VL-7B-Instruct", [576, 14400]),
+        ("GLM-4.1V-9B-Thinking", [576, 14400]),
+        slow("derived/GLM-4.5V", [576, 14400]),
+        slow("Qwen2-VL-2B-Instruct-AWQ", [576, 14400]),
+        slow("Qwen3-VL-4B-Instruct", [448, 11200]),
+        slow("InternVL2-1B", [768, 12800]),
+        slow("InternVL2-2B", [768, 12800]),
+    ],
+)
+def test_published_models_cost_what_their_processors_make_of_896x504(wide_files, name, rows):
+    assert tokens_for(published(name), *wide_files, "--num-frames=50") == rows
+
+
+@pytest.mark.slow
+@pytest.mark.real_model
+def test_smolvlm2_costs_what_its_processor_makes_of_896x504(wide_files):
+    assert tokens_for(DEFAULT_MODEL, *wide_files, "--num-frames=50") == [832, 3200]
+
+
+@pytest.mark.slow
+def test_it_fits_a_video_with_no_option_to_the_context_as_the_server_does(wide_files, tmp_path):
+    model, (_, clip) = tiny_checkpoints.write("qwen2_vl", tmp_path / "model"), wide_files
+    with Tiers(tmp_path) as tiers:
+        server = tiers.server(model, tiers.start("encoder", model), max_model_len=450)
+        [served] = server.ask(user(video(clip.read_bytes())), max_tokens=1)["media"]
+    assert tokens_for(model, clip, "--max-model-len=450") == [served["tokens"]]
+    assert tokens_for(model, clip)[0] > served["tokens"]

@@ -8,11 +8,13 @@ from tests.support import tiny as tiny_checkpoints
 
 
 @pytest.fixture(scope="session")
-def written(tmp_path_factory):
+def written(tmp_path_factory, tiny):
     """Writes each tiny checkpoint once."""
 
     @functools.cache
     def write(name, settings):
+        if name == "smolvlm":
+            return Checkpoint(tiny)
         folder = tmp_path_factory.mktemp(name)
         return Checkpoint(tiny_checkpoints.write(name, folder, **json.loads(settings)))
 

@@ -1,0 +1,60 @@
+"""The towers on real GPUs, against float32 on the CPU."""
+
+import pytest
+import torch
+
+from tandem_compute.reference import ReferenceOps
+from tandem_compute.weights import Weights
+from tandem_core.checkpoint import Checkpoint
+from tandem_encoder.families.registry import family_of
+from tandem_encoder.runner import GPURunner
+from tests.encoder.towers import TOWERS, error, load, noise
+from tests.support import tiny as tiny_checkpoints
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+# float32 adds up in another order. The others are given a few roundings, as on the CPU.
+TOLERANCES = {"float32": 1e-4, "float16": 4 * 2**-10, "bfloat16": 4 * 2**-7}
+
+
+@pytest.fixture(scope="module", params=["smolvlm", *TOWERS])
+def checkpoint(request, tiny, tmp_path_factory):
+    if request.param == "smolvlm":
+        return Checkpoint(tiny)
+    return Checkpoint(tiny_checkpoints.write(request.param, tmp_path_factory.mktemp("model")))
+
+
+def on_gpus(checkpoint, dtype, count=1):
+    if torch.cuda.device_count() < count:
+        pytest.skip(f"needs {count} GPUs")
+    if dtype == "bfloat16" and torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("this GPU has no bfloat16")
+    weights, devices = Weights(checkpoint, dtype), [torch.device("cuda", n) for n in range(count)]
+    tower = family_of(checkpoint).load_tower(weights, ReferenceOps(), devices)
+    return GPURunner(tower, weights.dtype, devices, deterministic=False)
+
+
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("dtype", TOLERANCES)
+def test_a_batch_on_gpus_gives_the_cpus_rows(checkpoint, dtype, count):
+    units = [noise(checkpoint, seed) for seed in range(3)]
+    rows = on_gpus(checkpoint, dtype, count)(units)
+    assert rows.is_pinned() and rows.dtype == getattr(torch, dtype)
+    assert error(rows, load(checkpoint, "torch")(units)) < TOLERANCES[dtype]
+
+
+def test_one_unit_gives_the_same_bits_whatever_came_between(checkpoint):
+    runner = on_gpus(checkpoint, "float16")
+    first = runner([noise(checkpoint)])
+    runner([noise(checkpoint, seed, cells=(3, 9)) for seed in (1, 2)])
+    assert torch.equal(runner([noise(checkpoint)]), first)
+
+
+@pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl"])
+def test_a_large_picture_never_has_all_its_scores_in_memory(name, tmp_path):
+    checkpoint = Checkpoint(tiny_checkpoints.write(name, tmp_path, vision={"hidden_size": 144}))
+    runner, patches = on_gpus(checkpoint, "float16"), 4 * 100 * 100
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    assert runner([noise(checkpoint, cells=(100, 100))]).isfinite().all()
+    assert torch.cuda.max_memory_allocated() - before < patches**2  # Half of one head's.
