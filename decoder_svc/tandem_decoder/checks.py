@@ -11,14 +11,18 @@ from tandem_core.errors import (
 )
 from tandem_core.v1.decoder_pb2 import GenerateRequest
 from tandem_core.v1.layout_pb2 import EmbeddingShape
-from tandem_decoder.model.families import Architecture
+from tandem_decoder.model.architecture import Architecture
 from tandem_decoder.prompt import Prompt
+
+# Past this, float32 cannot tell positions apart. A long video's may well pass the context's length.
+_LAST_POSITION = 2**24
 
 
 @dataclass(frozen=True, slots=True)
 class CheckedRequest:
     prompt: Prompt
     shapes: dict[bytes, EmbeddingShape]  # By handle.
+    namespace: bytes  # Of its blocks in the KV cache.
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,12 +59,13 @@ class RequestCheck:
         contract.check_token_ids("prompt", prompt.token_ids, vocabulary)
         contract.check_token_ids("resume_token_ids", request.resume_token_ids, vocabulary)
         last = max(prompt.next_position + sampling.max_tokens - 1, *map(max, prompt.positions))
-        if last >= self.arch.context:
+        if last > _LAST_POSITION:
             raise ContractViolation(
-                f"The request reaches position {last}, but the model's end at "
-                f"{self.arch.context - 1}."
+                f"The request reaches position {last}, but the last is {_LAST_POSITION}."
             )
-        return CheckedRequest(prompt, shapes)
+        # Past the model's own context, a prompt's length bears on the rotation of all its keys.
+        stretch = f" at {length}".encode() if length > self.arch.context else b""
+        return CheckedRequest(prompt, shapes, request.namespace + stretch)
 
     def _check_spans(self, request: GenerateRequest) -> dict[bytes, EmbeddingShape]:
         spans = [segment.span for segment in request.prompt if segment.HasField("span")]

@@ -10,14 +10,17 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
+from torch import Tensor
+
+from tandem_compute import devices
 from tandem_core.rpc import as_tandem_error
-from tandem_core.v1.decoder_pb2 import GenerateResponse
+from tandem_core.v1.decoder_pb2 import GeneratedToken, GenerateResponse
 from tandem_core.v1.sampling_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
 from tandem_core.vitals import Progress
+from tandem_decoder import device_sampler, sampler
 from tandem_decoder.job import Job
 from tandem_decoder.model.transformer import Transformer
 from tandem_decoder.runner import run_step
-from tandem_decoder.sampler import Scores, sample
 from tandem_decoder.scheduler import Chunk, Scheduler
 from tandem_decoder.sequence import Sequence
 
@@ -32,6 +35,9 @@ class Engine:
         self.progress = Progress("engine", lambda: not (self._is_idle and self._inbox.empty()))
         model.after_each_layer = self.progress.tick
         self._model = model
+        self._sample_all = (
+            sampler if model.ops.device.type == "cpu" else device_sampler
+        ).sample_all
         self._is_idle = True
         self._paused_for: Job | None = None
         self._jobs: dict[Sequence, Job] = {}
@@ -62,6 +68,7 @@ class Engine:
 
     def _run(self, loop: asyncio.AbstractEventLoop) -> None:
         try:
+            devices.use_in_this_thread(self._model.ops.device)
             while self._read_inbox():
                 self._flush(loop)  # So that a fetch need not wait for the step.
                 if self._can_step:
@@ -135,9 +142,12 @@ class Engine:
 
     def _compute(self, chunks: list[Chunk]) -> bool:
         """False if several failed together, and none has been blamed."""
+        jobs = [self._jobs[chunk.sequence] for chunk in chunks if chunk.reaches_the_end]
         try:
             logits = run_step(self._model, chunks, lambda sequence: self._jobs[sequence].rows)
+            outcomes = {} if logits is None else self._sample(jobs, logits)
         except Exception as error:
+            devices.check_usable(self._model.ops.device)
             if len(chunks) > 1:
                 log.warning("A step of %d requests failed, so each runs alone", len(chunks))
                 return False
@@ -147,12 +157,24 @@ class Engine:
             self.progress.tick()
         for chunk in chunks:
             self.scheduler.commit(chunk)
-        for sequence, scores in logits.items():
+        for job, outcome in outcomes.items():
             try:
-                self._extend(self._jobs[sequence], scores)
+                if isinstance(outcome, Exception):
+                    raise outcome
+                self._extend(job, outcome)
             except Exception as error:
-                self._fail(self._jobs[sequence], error)
+                self._fail(job, error)
         return True
+
+    def _sample(self, jobs: list[Job], logits: Tensor) -> dict[Job, GeneratedToken | Exception]:
+        draws, failures = [], {}
+        for job in jobs:
+            try:
+                allowed = job.grammar.allowed() if job.grammar else None
+            except Exception as error:
+                allowed, failures[job] = None, error
+            draws.append(sampler.Draw(job.sampling, job.request.choice, job.sequence, allowed))
+        return {**dict(zip(jobs, self._sample_all(logits, draws), strict=True)), **failures}
 
     def _note_first_steps(self, chunks: list[Chunk]) -> None:
         for chunk in chunks:
@@ -161,10 +183,8 @@ class Engine:
                 job.first_step_at = time.perf_counter()
                 job.cached_tokens = min(chunk.start, len(chunk.sequence.prompt))
 
-    def _extend(self, job: Job, logits: Scores) -> None:
+    def _extend(self, job: Job, token: GeneratedToken) -> None:
         sequence, was_alone = job.sequence, job.sequence.is_alone
-        allowed = job.grammar.allowed() if job.grammar else None
-        token = sample(logits, job.sampling, job.request.choice, sequence, allowed)
         sequence.token_ids.append(token.token_id)
         self.generated_tokens += 1
         response = GenerateResponse(tokens=[token], is_alone=sequence.is_alone)

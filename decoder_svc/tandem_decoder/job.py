@@ -27,7 +27,7 @@ class Job:
         # Kept to the end, so that recomputing after preemption needs no second fetch.
         self.rows: dict[bytes, Tensor] = {}
         self.sequence = Sequence(
-            checked.prompt, request.namespace, self.rows, request.resume_token_ids
+            checked.prompt, checked.namespace, self.rows, request.resume_token_ids
         )
         # For the caller.
         self.output: asyncio.Queue[GenerateResponse | TandemError] = asyncio.Queue()

@@ -1,7 +1,13 @@
 """Choosing a token from one row of logits. It keeps no state, so any replica can take over."""
 
+import math
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from tandem_core.errors import TandemError
 from tandem_core.v1.decoder_pb2 import GeneratedToken
@@ -9,28 +15,67 @@ from tandem_core.v1.sampling_pb2 import Sampling
 from tandem_decoder.sequence import Sequence
 
 Scores = NDArray[np.floating]
+Outcome = GeneratedToken | TandemError
 
 # Below this, dividing by the temperature could overflow, and the choice is greedy anyway.
 _GREEDY_BELOW = 1e-5
 
 
-def sample(
-    logits: Scores,
-    sampling: Sampling,
-    choice: int,
-    sequence: Sequence,
-    allowed: NDArray[np.bool_] | None = None,
-) -> GeneratedToken:
-    if not np.isfinite(logits).all():
-        raise TandemError("The model's logits for this request are NaN or infinite.")
-    scores = _adjusted(logits, sampling, sequence)
-    if allowed is not None:
-        scores[~allowed] = -np.inf
-    if sampling.temperature < _GREEDY_BELOW:
+@dataclass(frozen=True, slots=True)
+class Draw:
+    """All that bears on one choice, but the logits."""
+
+    sampling: Sampling
+    choice: int
+    sequence: Sequence
+    allowed: NDArray[np.bool_] | None = None
+
+    @property
+    def is_greedy(self) -> bool:
+        return self.sampling.temperature < _GREEDY_BELOW
+
+    def uniform(self) -> float:
+        key = [self.sampling.seed % 2**64, self.choice, self.sequence.answer_length]
+        return np.random.default_rng(key).random()
+
+    def repeated(self) -> NDArray[np.int64]:
+        """The tokens that repetition_penalty applies to."""
+        applies = self.sampling.repetition_penalty not in (0, 1)
+        return np.unique(np.array(self.sequence.token_ids if applies else [], np.int64))
+
+    def offsets(self) -> dict[int, float]:
+        """What to add to some tokens' scores."""
+        sampling, sequence = self.sampling, self.sequence
+        offsets = dict(sampling.logit_bias)
+        if sampling.presence_penalty or sampling.frequency_penalty:
+            for token_id, times in Counter(sequence.token_ids[len(sequence.prompt) :]).items():
+                penalty = sampling.presence_penalty + sampling.frequency_penalty * times
+                offsets[token_id] = offsets.get(token_id, 0) - penalty
+        if sequence.answer_length < sampling.min_tokens:
+            offsets |= dict.fromkeys(sampling.stop_token_ids, -math.inf)
+        return offsets
+
+
+def not_finite() -> TandemError:
+    return TandemError(
+        "The model's logits for this request are NaN or infinite. If it runs in float16, it has "
+        "overflowed: use --dtype bfloat16 or float32."
+    )
+
+
+def sample_all(logits: Tensor, draws: Iterable[Draw]) -> list[Outcome]:
+    return [
+        sample(row, draw) if np.isfinite(row).all() else not_finite()
+        for row, draw in zip(logits.numpy(), draws, strict=True)
+    ]
+
+
+def sample(logits: Scores, draw: Draw) -> GeneratedToken:
+    sampling, scores = draw.sampling, _adjusted(logits, draw)
+    if draw.is_greedy:
         token = GeneratedToken(token_id=int(scores.argmax()))
     else:
-        draws = np.random.default_rng([sampling.seed % 2**64, choice, sequence.answer_length])
-        token = GeneratedToken(token_id=_draw(_weights(scores, sampling), draws.random()))
+        token = GeneratedToken(token_id=_pick(_weights(scores, sampling), draw.uniform()))
 
     if sampling.HasField("top_logprobs"):
         shifted = logits.astype(np.float64) - logits.max()
@@ -41,18 +86,15 @@ def sample(
     return token
 
 
-def _adjusted(logits: Scores, sampling: Sampling, sequence: Sequence) -> Scores:
+def _adjusted(logits: Scores, draw: Draw) -> Scores:
     scores = logits.copy()
-    if sampling.HasField("repetition_penalty") and (penalty := sampling.repetition_penalty) != 1:
-        seen = np.unique(sequence.token_ids)
+    if len(seen := draw.repeated()):
+        penalty = draw.sampling.repetition_penalty
         scores[seen] *= np.where(scores[seen] < 0, penalty, 1 / penalty)
-    if (sampling.presence_penalty or sampling.frequency_penalty) and sequence.answer_length:
-        said, times = np.unique(sequence.token_ids[len(sequence.prompt) :], return_counts=True)
-        scores[said] -= sampling.presence_penalty + sampling.frequency_penalty * times
-    for token_id, bias in sampling.logit_bias.items():
-        scores[token_id] += bias
-    if sequence.answer_length < sampling.min_tokens:
-        scores[list(sampling.stop_token_ids)] = -np.inf
+    if offsets := draw.offsets():
+        scores[list(offsets)] += list(offsets.values())
+    if draw.allowed is not None:
+        scores[~draw.allowed] = -np.inf
     return scores
 
 
@@ -60,11 +102,11 @@ def _weights(scores: Scores, sampling: Sampling) -> Scores:
     """Unnormalised probabilities, after top_k, top_p and min_p in that order."""
     weights: Scores = np.exp((scores.astype(np.float64) - scores.max()) / sampling.temperature)
     if sampling.top_k > 0:
-        weights = _only(weights, _best(weights, sampling.top_k))
+        weights = _only(weights, _best(scores, sampling.top_k))
     if sampling.HasField("top_p") and sampling.top_p < 1:
         running = np.cumsum(np.sort(weights)[::-1])
         count = int(np.searchsorted(running, sampling.top_p * running[-1])) + 1
-        weights = _only(weights, _best(weights, count))
+        weights = _only(weights, _best(scores, count))
     weights[weights < sampling.min_p] = 0  # The likeliest token's weight is 1.
     return weights
 
@@ -84,6 +126,6 @@ def _best(values: Scores, count: int) -> NDArray[np.intp]:
     return candidates[np.argsort(-values[candidates], kind="stable")[:count]]
 
 
-def _draw(weights: Scores, uniform: float) -> int:
+def _pick(weights: Scores, uniform: float) -> int:
     running = np.cumsum(weights)
     return int(np.searchsorted(running, uniform * running[-1], side="right"))

@@ -75,8 +75,8 @@ class DecoderService:
         self, question: pb.MatchPrefixRequest, context: ServicerContext[Any, Any]
     ) -> pb.MatchPrefixResponse:
         async with rpc.reporting_errors(context):
-            request = question.request
-            sequence = Sequence(self._check(request).prompt, request.namespace, (), ())
+            checked = self._check(question.request)
+            sequence = Sequence(checked.prompt, checked.namespace, (), ())
             return pb.MatchPrefixResponse(
                 cached_tokens=self._engine.scheduler.cached_tokens(sequence),
                 open_requests=self._vitals.open_calls,

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tandem_compute import cpu
+from tandem_compute.devices import Hardware
+from tandem_compute.rehearsal import rehearse
 from tandem_compute.weights import Weights
 from tandem_core import rpc
 from tandem_core.admission import Admission
@@ -33,9 +35,11 @@ class Settings:
     model: str
     host: str
     port: int
+    device: str
     dtype: str
     kernels: str
     threads: int | None
+    deterministic: bool
     embedding_cache_gb: float
     spool_gb: float
     spool_dir: str | None
@@ -53,8 +57,12 @@ class Settings:
 async def serving(settings: Settings) -> AsyncIterator[Vitals]:
     checkpoint = Checkpoint.find(settings.model)
     family = family_of(checkpoint)
-    weights = Weights(checkpoint, settings.dtype)
-    tower = family.load_tower(weights, cpu.choose_ops(settings.kernels, settings.threads))
+    hardware = Hardware.choose(settings.device, settings.dtype)
+    weights = Weights(checkpoint, hardware.dtype)
+    rehearse("encoder", weights, family.load_tower)
+    tower = family.load_tower(
+        weights, cpu.choose_ops(settings.kernels, settings.threads, hardware.dtype)
+    )
     runner = Runner(tower, weights.dtype)
     cpu.keep_freed_memory()
 
@@ -65,9 +73,9 @@ async def serving(settings: Settings) -> AsyncIterator[Vitals]:
             store = EmbeddingStore(int(settings.embedding_cache_gb * GB))
             vitals, pipeline = Vitals("encoder"), Pipeline(planner, runner, store)
             service = EncoderService(
-                rpc.new_replica(checkpoint, settings.dtype),
+                rpc.new_replica(checkpoint, weights.fingerprint()),
                 vitals,
-                DTYPES[settings.dtype],
+                DTYPES[hardware.dtype],
                 OfferLimits(settings.max_media_items, int(settings.max_media_gb * GB)),
                 Admission(settings.max_queued_tiles, "tiles queued", "--max-queued-tiles"),
                 Spool(Path(folder), int(settings.spool_gb * GB)),

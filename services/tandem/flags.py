@@ -1,6 +1,7 @@
 """Every flag, declared once and grouped by who reads it."""
 
 import json
+import re
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ class Flag:
     type: Any
     default: object
     help: str
+    short_name: str | None = None
 
     @property
     def key(self) -> str:
@@ -38,12 +40,13 @@ def taking(*groups: Iterable[Flag]) -> Callable[[Command], Command]:
     def decorate(command: Command) -> Command:
         for flag in reversed({flag.name: flag for group in groups for flag in group}.values()):
             command = click.option(
-                f"--{flag.name}",
+                flag.key,
+                *(f"--{name}" for name in (flag.name, flag.short_name) if name),
                 type=flag.type,
                 is_flag=flag.type is bool,
                 default=flag.default,
                 show_default=True,
-                envvar=f"TANDEM_{flag.key.upper()}",
+                envvar=[f"TANDEM_{name.upper()}" for name in (flag.key, flag.short_name) if name],
                 help=flag.help,
             )(command)
         return command
@@ -54,9 +57,9 @@ def taking(*groups: Iterable[Flag]) -> Callable[[Command], Command]:
 def as_arguments(flags: Iterable[Flag], values: Mapping[str, object]) -> list[str]:
     """For passing flags on to a tier's own command."""
     return [
-        f"--{flag.name}={_spelled(value)}"
+        f"--{flag.name}" if value is True else f"--{flag.name}={_spelled(value)}"
         for flag in flags
-        if (value := values.get(flag.key)) is not None
+        if (value := values.get(flag.key)) is not None and value is not False
     ]
 
 
@@ -83,6 +86,20 @@ class _Colour(click.ParamType[Any]):
         if len(channels) != 3 or not all(c.strip().isdecimal() and int(c) < 256 for c in channels):
             self.fail("not three numbers from 0 to 255, such as 0,0,0", param, ctx)
         return tuple(map(int, channels))
+
+
+class _Devices(click.ParamType[Any]):
+    name = "devices"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if value in ("auto", "cpu", "cuda"):
+            return value
+        numbers = [name.strip().removeprefix("cuda:") for name in value.split(",")]
+        if not all(re.fullmatch("[0-9]|[1-9][0-9]", number) for number in numbers):
+            self.fail("not auto, cpu, cuda, or GPUs such as cuda:0,cuda:1", param, ctx)
+        if len(set(numbers)) < len(numbers):
+            self.fail("it names a GPU twice", param, ctx)
+        return ",".join(f"cuda:{number}" for number in numbers)
 
 
 class _Amount(click.ParamType[Any]):
@@ -145,14 +162,21 @@ PROCESS = (
     Flag("drain-timeout", SECONDS, 25, "Seconds that open requests get to end after SIGTERM."),
 )
 COMPUTE = (
-    Flag("dtype", click.Choice(["auto", "bfloat16", "float32"]), "auto", "Auto is bfloat16."),
+    Flag("device", _Devices(), "auto", "cpu, cuda, or GPUs such as cuda:0,cuda:1. Auto: any GPU."),
+    Flag(
+        "dtype",
+        click.Choice(["auto", "bfloat16", "float16", "float32"]),
+        "auto",
+        "Auto is bfloat16, or float16 on GPUs without that.",
+    ),
     Flag(
         "kernels",
-        click.Choice(["auto", "avx512_bf16", "avx512", "avx2", "portable", "torch"]),
+        click.Choice(["auto", "avx512_bf16", "avx512", "avx2", "portable", "torch", "triton"]),
         "auto",
-        "Auto takes the fastest that this CPU runs.",
+        "Auto takes the fastest that the device runs.",
     ),
     Flag("threads", COUNT, None, "Threads in each tier that computes. By default, one a core."),
+    Flag("deterministic", bool, False, "On GPUs too, give results that the batch cannot change."),
 )
 GATEWAY = (
     HOST,
@@ -194,8 +218,21 @@ DECODER = (
     Flag(
         "max-model-len", COUNT, None, "Tokens in a prompt and its answer. By default, the model's."
     ),
-    Flag("kv-cache-gb", AMOUNT, 2, "Memory for the KV cache, taken as it fills."),
-    Flag("max-num-batched-tokens", COUNT, 256, "Tokens in one step. Longer prompts go in chunks."),
+    Flag(
+        "kv-cache-gb",
+        AMOUNT,
+        None,
+        "Memory for the KV cache. By default, what a GPU has left; on a CPU 2, or one context.",
+    ),
+    Flag("kv-cache-dtype", click.Choice(["auto", "int8"]), "auto", "Auto is --dtype."),
+    Flag("tensor-parallel-size", _Whole(1, 64), None, "Split each decoder this many ways.", "tp"),
+    Flag("gpu-memory-utilization", _Amount(most=1), 0.9, "The share of each GPU to use."),
+    Flag(
+        "max-num-batched-tokens",
+        COUNT,
+        None,
+        "Tokens in one step. Longer prompts go in chunks. By default 256, or 2048 on a GPU.",
+    ),
     Flag("max-num-seqs", COUNT, 64, "Requests in one step."),
     Flag("max-queued-requests", COUNT, 256, "Requests waiting, past which others get 429."),
     Flag("max-queued-tokens", COUNT, 131072, "The same for the prompt tokens of those requests."),
@@ -205,6 +242,12 @@ DECODER = (
 _REPLICAS = (
     Flag("encoders", COUNT, 1, "How many encoders to run."),
     Flag("decoders", COUNT, 1, "How many decoders to run."),
+    Flag(
+        "encoder-devices", _Devices(), None, "The devices for all encoders, in place of --device."
+    ),
+    Flag(
+        "decoder-devices", _Devices(), None, "The devices for all decoders, in place of --device."
+    ),
 )
 SERVING = (*GATEWAY, *_REPLICAS, *DECODER, *ENCODER, *PROCESS)
 MEDIA_OPTIONS = (

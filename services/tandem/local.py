@@ -17,12 +17,16 @@ def launch(model: "str | os.PathLike[str]" = DEFAULT_MODEL, **settings: object) 
     `settings` are the flags of `tandem serve`, such as `max_model_len=4096`. Ports are chosen
     freely unless `port` or `grpc_port` is given. The tiers log to standard error.
     """
-    known = {flag.key: flag for flag in flags.SERVING}
+    known = {key: flag for flag in flags.SERVING for key in (flag.key, flag.short_name) if key}
     for key in settings.keys() - known:
         raise StartupError(f"{key} is not a flag of `tandem serve`.{did_you_mean(key, known)}")
     port, grpc_port = launcher.free_ports(2)
     own = {"host": launcher.LOOPBACK, "port": port, "grpc_port": grpc_port, "log_level": "warning"}
-    given = {key: known[key].checked(value) for key, value in settings.items() if value is not None}
+    given = {
+        known[key].key: known[key].checked(value)
+        for key, value in settings.items()
+        if value is not None
+    }
     with (
         launcher.launch(os.fspath(model), own | given) as tiers,
         Client(tiers.grpc_address) as client,

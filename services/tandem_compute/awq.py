@@ -56,7 +56,7 @@ class Quantized:
 
     def dequantized(self) -> Tensor:
         codes = unpack(self.words).unflatten(1, (-1, self.group_size)).float()
-        return ((codes - self.zeros[..., None]) * self.scales[..., None].float()).flatten(1)
+        return codes.sub_(self.zeros[..., None]).mul_(self.scales[..., None]).flatten(1)
 
 
 Matrix = Tensor | Quantized  # [outputs, inputs]
@@ -75,14 +75,24 @@ def stacked(parts: Sequence[Matrix]) -> Matrix:
     packed = [part for part in parts if isinstance(part, Quantized)]
     if len(packed) == len(parts):
         fields = zip(*((part.words, part.zeros, part.scales) for part in packed), strict=True)
-        return Quantized(*map(torch.cat, fields))
+        return Quantized(*map(joined, fields))
     plain = [part for part in parts if isinstance(part, Tensor)]
     if packed:
         raise StartupError(
             "The model has both quantised and plain weights among a layer's q, k and v "
             "projections, or its gate and up projections. That is not supported."
         )
-    return torch.cat(plain)
+    return joined(plain)
+
+
+def joined(tensors: Sequence[Tensor]) -> Tensor:
+    """torch.cat, whose version for the meta device takes a second to import."""
+    first = tensors[0]
+    if first.is_meta:
+        return torch.empty(
+            sum(map(len, tensors)), *first.shape[1:], dtype=first.dtype, device="meta"
+        )
+    return torch.cat(list(tensors))
 
 
 def _transpose_nibbles(words: Tensor) -> Tensor:

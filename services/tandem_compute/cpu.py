@@ -17,12 +17,16 @@ _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 log = logging.getLogger(__name__)
 
 
-def choose_ops(kernels: str, threads: int | None) -> Ops:
+def choose_ops(kernels: str, threads: int | None, dtype: str = "bfloat16") -> Ops:
     """`kernels` is "auto", "torch" or a build's name. `threads` defaults to the usable cores."""
     threads = threads or torch.get_num_threads()
     torch.set_num_threads(threads)
     builds = usable_builds()
     name = next(iter(builds), "torch") if kernels == "auto" else kernels
+    if dtype == "float16" and name != "torch":
+        if kernels != "auto":
+            raise StartupError(f"--kernels {name} has no float16. Use --dtype bfloat16.")
+        name = "torch"
     if name in builds:
         log.info("Using the %s kernels on %d threads", name, threads)
         return NativeOps(name, builds[name], threads)

@@ -5,7 +5,6 @@ import json
 import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -20,22 +19,27 @@ _IDENTIFYING_FILES = (
     "config.json",
     "preprocessor_config.json",
     "processor_config.json",
+    "video_preprocessor_config.json",
     "tokenizer.json",
 )
-_SAMPLE_BYTES = 1024
+# Without a tokenizer.json, these stand in for it.
+_TOKENIZER_FILES = ("tokenizer.model", "vocab.json", "merges.txt", "tokenizer_config.json")
+_METADATA_PATTERNS = ("*.json", "*.jinja", "merges.txt", "tokenizer.model")
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+# The first of each is what a config that does not say is taken to mean.
+_AWQ: dict[str, tuple[object, ...]] = {
+    "quant_method": ("awq",),
+    "bits": (4,),
+    "version": ("gemm",),
+    "format": ("gemm",),
+    "zero_point": (True,),
+    "group_size": (128, 64, 32),
+}
 
 log = logging.getLogger(__name__)
 
 Json = dict[str, Any]
 Entry = TypeVar("Entry")
-
-
-@dataclass(frozen=True, slots=True)
-class StoredTensor:
-    file: Path
-    shape: tuple[int, ...]
-    start: int
-    end: int
 
 
 class Checkpoint:
@@ -60,6 +64,7 @@ class Checkpoint:
             raise StartupError(
                 f"Models of type {model_type} are not supported. These are: {', '.join(families)}."
             )
+        self.awq_group_size()
         try:
             return families[model_type](self)
         except KeyError as error:
@@ -79,14 +84,31 @@ class Checkpoint:
         """The language model's settings, which are flat or under one of two names."""
         return self.config.get("text_config") or self.config.get("llm_config") or self.config
 
-    @cached_property
-    def tensors(self) -> dict[str, StoredTensor]:
-        shards = self.json("model.safetensors.index.json").get("weight_map", {}).values()
-        return {
-            name: tensor
-            for file in sorted(set(shards)) or ["model.safetensors"]
-            for name, tensor in _read_header(self.folder / file).items()
-        }
+    def weight_files(self) -> list[Path]:
+        for single in _WEIGHT_FILES:
+            if shards := self.json(f"{single}.index.json").get("weight_map"):
+                return [self.folder / name for name in sorted(set(shards.values()))]
+            if (self.folder / single).exists():
+                return [self.folder / single]
+        raise StartupError(
+            f"The model in {self.folder} has no weights: neither {' nor '.join(_WEIGHT_FILES)}, "
+            "nor an index of shards."
+        )
+
+    def awq_group_size(self) -> int:
+        """Refuses any other quantisation than AWQ's usual one."""
+        given = self.config.get("quantization_config") or self.text_config.get(
+            "quantization_config"
+        )
+        settings: Json = {name: supported[0] for name, supported in _AWQ.items()} | (given or {})
+        for name, supported in _AWQ.items():
+            if str(settings[name]).lower() not in [str(value).lower() for value in supported]:
+                raise StartupError(
+                    f"The model is quantised with {name} {settings[name]}, and only "
+                    f"{' or '.join(map(str, supported))} is supported. Take a 4-bit AWQ "
+                    "checkpoint, or one that is not quantised."
+                )
+        return int(settings["group_size"])
 
     @cached_property
     def end_token_ids(self) -> list[int]:
@@ -98,56 +120,32 @@ class Checkpoint:
     @cached_property
     def metadata_digest(self) -> str:
         digest = hashlib.sha256()
-        for name in _IDENTIFYING_FILES:
+        has_whole_tokenizer = (self.folder / "tokenizer.json").exists()
+        for name in _IDENTIFYING_FILES + (() if has_whole_tokenizer else _TOKENIZER_FILES):
             if (path := self.folder / name).exists():
                 digest.update(hashlib.sha256(path.read_bytes()).digest())
         return digest.hexdigest()[:32]
-
-    def fingerprint(self, dtype: str) -> str:
-        """Fine-tunes share their configs, so a little of every tensor goes in too."""
-        digest = hashlib.sha256(f"{self.metadata_digest} {dtype} {PREPROCESSING_VERSION}".encode())
-        for name, tensor in sorted(self.tensors.items()):
-            size = min(_SAMPLE_BYTES, tensor.end - tensor.start)
-            with tensor.file.open("rb", buffering=0) as file:
-                file.seek((tensor.start + tensor.end - size) // 2)
-                digest.update(name.encode() + file.read(size))
-        return digest.hexdigest()[:32]
-
-
-def _read_header(path: Path) -> dict[str, StoredTensor]:
-    """The safetensors library does not say where in the file a tensor lies."""
-    try:
-        size = path.stat().st_size
-        with path.open("rb") as file:
-            data_start = 8 + int.from_bytes(file.read(8), "little")
-            header = json.loads(file.read(min(data_start, size) - 8))
-    except (OSError, ValueError) as error:
-        raise StartupError(f"Cannot read the model's weights in {path.name}: {error}") from error
-    tensors = {
-        name: StoredTensor(path, tuple(at["shape"]), *(data_start + n for n in at["data_offsets"]))
-        for name, at in header.items()
-        if name != "__metadata__"
-    }
-    if (needed := max((tensor.end for tensor in tensors.values()), default=0)) > size:
-        raise StartupError(f"{path} is cut short: it has {size:,} of {needed:,} bytes.")
-    return tensors
 
 
 def _download(model: str, weights: bool) -> Path:
     from huggingface_hub import snapshot_download
 
-    patterns = ["*.json", "*.jinja", *["*.safetensors"] * weights]
+    wanted = [*_METADATA_PATTERNS, *["*.safetensors"] * weights]
     try:
         # What is on disk is used as it is: a start needs no network, and no model changes unasked.
-        cached = Path(snapshot_download(model, allow_patterns=patterns, local_files_only=True))
-        if _is_complete(cached, weights):
+        cached = Path(snapshot_download(model, allow_patterns=wanted, local_files_only=True))
+        if _has_metadata(cached) and (not weights or _has_weights(cached)):
             return cached
     except (OSError, ValueError):
         pass
     log.info("Downloading %s", model)
     try:
         with _progress_bars() as bars:
-            return Path(snapshot_download(model, allow_patterns=patterns, tqdm_class=bars))
+            folder = Path(snapshot_download(model, allow_patterns=wanted, tqdm_class=bars))
+            if weights and not _has_weights(folder):  # Only now, as some models have both formats.
+                wanted.append("pytorch_model*.bin")
+                folder = Path(snapshot_download(model, allow_patterns=wanted, tqdm_class=bars))
+        return folder
     except Exception as error:  # The hub's client lets its HTTP library's errors through.
         raise StartupError(
             f"{model} is not a folder, and downloading it from the Hugging Face hub failed: {error}"
@@ -169,13 +167,21 @@ def _progress_bars() -> Iterator[Any]:
         yield Bar
 
 
-def _is_complete(folder: Path, weights: bool) -> bool:
+def _has_metadata(folder: Path) -> bool:
     """Another program, or a download that broke off, may have left only some of the files."""
-    needed = ("tokenizer.json", "tokenizer_config.json", "generation_config.json", "*processor_*")
+
+    def has(*patterns: str) -> bool:
+        return all(any(folder.glob(pattern)) for pattern in patterns)
+
+    has_tokenizer = (
+        has("tokenizer.json") or has("tokenizer.model") or has("vocab.json", "merges.txt")
+    )
+    configs = "config.json", "tokenizer_config.json", "generation_config.json", "*processor_*"
+    return has_tokenizer and has(*configs)
+
+
+def _has_weights(folder: Path) -> bool:
     try:
-        has_weights = not weights or bool(Checkpoint(folder).tensors)
-        return has_weights and all(
-            any(folder.glob(pattern)) for pattern in ("config.json", *needed)
-        )
+        return all(file.exists() for file in Checkpoint(folder).weight_files())
     except StartupError:
         return False

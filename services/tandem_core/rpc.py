@@ -104,10 +104,10 @@ def channel(target: str, silence_s: float | None = None) -> grpc.aio.Channel:
     return grpc.aio.insecure_channel(target, options=channel_options(silence_s))
 
 
-def new_replica(checkpoint: Checkpoint, dtype: str) -> Replica:
+def new_replica(checkpoint: Checkpoint, fingerprint: str) -> Replica:
     return Replica(
         instance_id=uuid.uuid4().hex,
-        fingerprint=checkpoint.fingerprint(dtype),
+        fingerprint=fingerprint,
         metadata_digest=checkpoint.metadata_digest,
     )
 

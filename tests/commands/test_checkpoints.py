@@ -1,15 +1,19 @@
-"""A model folder that cannot be served is refused with the cause."""
+"""A model folder is read in each of its forms, or refused with the cause before it is loaded."""
 
 import json
+import os
 import shutil
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from tandem_compute.ranks import Ranks
+from tandem_compute.rehearsal import rehearse
 from tandem_compute.weights import Weights
 from tandem_core.checkpoint import Checkpoint
 from tandem_core.errors import StartupError
+from tandem_decoder.loading import needs_of
 from tandem_decoder.model.families import architecture_of
 from tandem_encoder.families.registry import family_of
 
@@ -25,49 +29,146 @@ def edit_config(folder, edit):
     (folder / "config.json").write_text(json.dumps(config))
 
 
-@pytest.mark.parametrize("tier_entry", [family_of, architecture_of])
+def edit_tensors(folder, edit):
+    tensors = {name: t.clone() for name, t in load_file(folder / "model.safetensors").items()}
+    edit(tensors)
+    save_file(tensors, folder / "model.safetensors")
+
+
+def weights_in(folder, dtype="float32"):
+    return Weights(Checkpoint(folder), dtype)
+
+
+def start_encoder(folder):
+    weights = weights_in(folder)
+    return rehearse("encoder", weights, family_of(weights.checkpoint).load_tower)
+
+
+def start_decoder(folder):
+    weights = weights_in(folder)
+    return needs_of(architecture_of(weights), weights, Ranks(), None, "auto")
+
+
+def quantised(**settings):
+    return lambda config: config.update(quantization_config={"quant_method": "awq"} | settings)
+
+
+@pytest.mark.parametrize("start", [start_encoder, start_decoder])
 @pytest.mark.parametrize(
     ("edit", "words"),
     [
         (lambda config: config.update(model_type="llava"), "llava are not supported.*smolvlm"),
+        (quantised(quant_method="gptq"), "quant_method gptq, and only awq"),
+        (quantised(bits=8), "bits 8, and only 4"),
+        (quantised(version="gemv"), "version gemv, and only gemm"),
+        (quantised(group_size=-1), "group_size -1, and only 128 or 64 or 32"),
+        (lambda config: quantised(zero_point=False)(config["text_config"]), "zero_point False"),
         (lambda config: config["text_config"].pop("hidden_size"), "hidden_size"),
     ],
 )
-def test_a_config_that_cannot_be_served(copy, tier_entry, edit, words):
+def test_a_config_that_cannot_be_served(copy, start, edit, words):
     edit_config(copy, edit)
     with pytest.raises(StartupError, match=words):
-        tier_entry(Checkpoint(copy))
+        start(copy)
 
 
-def test_a_missing_folder_a_missing_config_and_a_cut_download(copy, tmp_path):
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"rope_parameters": {"rope_type": "yarn", "rope_theta": 1}}, "scaling is yarn"),
+        ({"use_sliding_window": True}, "use_sliding_window is True"),
+        ({"hidden_act": "relu"}, "hidden_act is relu"),
+        ({"num_key_value_heads": 3}, "4 heads cannot share 3"),
+        ({"num_hidden_layers": 3}, r"layers.2.self_attn.q_proj.weight is missing.*5 more"),
+        ({"num_hidden_layers": 1}, "layers.1.input_layernorm.weight has no place"),
+        ({"intermediate_size": 99}, r"is \[100, 64\], but its config implies \[99, 64\]"),
+    ],
+)
+def test_a_language_model_that_cannot_be_served(copy, settings, words):
+    edit_config(copy, lambda config: config["text_config"].update(settings))
+    with pytest.raises(StartupError, match=words):
+        start_decoder(copy)
+
+
+@pytest.mark.parametrize(
+    ("name", "owner", "other"),
+    [
+        ("model.text_model.norm.weight", start_decoder, start_encoder),
+        ("model.vision_model.post_layernorm.weight", start_encoder, start_decoder),
+    ],
+)
+def test_a_tier_answers_for_its_own_tensors_alone(copy, name, owner, other):
+    edit_tensors(copy, lambda tensors: tensors.update({f"{name}_2": tensors.pop(name)}))
+    other(copy)
+    with pytest.raises(StartupError, match=f"{name} is missing; {name}_2 has no place"):
+        owner(copy)
+
+
+def test_a_head_is_tied_only_if_it_is_absent_or_equal(copy):
+    apart, table = start_decoder(copy).weight_bytes, "model.text_model.embed_tokens.weight"
+    edit_config(copy, lambda config: config.update(tie_word_embeddings=True))
+    assert start_decoder(copy).weight_bytes == apart
+
+    edit_tensors(copy, lambda tensors: tensors.update({"lm_head.weight": tensors[table].clone()}))
+    tied = start_decoder(copy).weight_bytes
+    assert tied == apart - load_file(copy / "model.safetensors")[table].nbytes
+    edit_tensors(copy, lambda tensors: tensors.pop("lm_head.weight"))
+    assert start_decoder(copy).weight_bytes == tied
+
+    edit_config(copy, lambda config: config.update(tie_word_embeddings=False))
+    with pytest.raises(StartupError, match=r"lm_head\.weight is missing"):
+        start_decoder(copy)
+
+
+def test_a_missing_folder_a_missing_config_a_cut_download_and_no_weights(copy, tmp_path):
     with pytest.raises(StartupError, match="is not a folder"):
         Checkpoint.find(str(tmp_path / "nothing"))
     with pytest.raises(StartupError, match=r"config\.json"):
         Checkpoint.find(str(tmp_path))
     weights = copy / "model.safetensors"
-    weights.write_bytes(weights.read_bytes()[:-10])
-    with pytest.raises(StartupError, match="cut short"):
-        Checkpoint(copy).fingerprint("float32")
+    for content, words in ((weights.read_bytes()[:-10], "cut short"), (b"version 1\n", "Git LFS")):
+        weights.write_bytes(content)
+        with pytest.raises(StartupError, match=words):
+            weights_in(copy)
+    weights.unlink()
+    with pytest.raises(StartupError, match="has no weights"):
+        weights_in(copy)
 
 
-def test_a_tensor_that_is_missing_or_misshapen(tiny):
-    weights = Weights(Checkpoint(tiny), "float32")
-    with pytest.raises(StartupError, match="no tensor named head"):
-        weights.read("head", 1)
-    with pytest.raises(StartupError, match=r"is \[64\], but its config implies \[65\]"):
-        weights.read("model.text_model.norm.weight", 65)
-
-
-def test_the_fingerprint_tells_precisions_apart_but_not_shardings(tiny, copy):
-    tensors = load_file(copy / "model.safetensors")
-    shard_of = {name: f"{rank % 2}.safetensors" for rank, name in enumerate(tensors)}
+@pytest.mark.parametrize(
+    ("single", "save"), [("model.safetensors", save_file), ("pytorch_model.bin", torch.save)]
+)
+def test_the_fingerprint_tells_precisions_apart_but_not_files(tiny, copy, single, save):
+    tensors = load_file(tiny / "model.safetensors")
+    shard_of = {name: f"{rank % 2}-{single}" for rank, name in enumerate(tensors)}
     for shard in set(shard_of.values()):
-        save_file({n: t for n, t in tensors.items() if shard_of[n] == shard}, copy / shard)
-    (copy / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shard_of}))
+        save({n: t for n, t in tensors.items() if shard_of[n] == shard}, copy / shard)
+    (copy / f"{single}.index.json").write_text(json.dumps({"weight_map": shard_of}))
     (copy / "model.safetensors").unlink()
 
-    whole, sharded = Checkpoint(tiny), Checkpoint(copy)
-    assert sharded.fingerprint("float32") == whole.fingerprint("float32")
-    assert sharded.fingerprint("bfloat16") != whole.fingerprint("float32")
-    head = tensors["lm_head.weight"]
-    assert torch.equal(Weights(sharded, "float32").read("lm_head.weight", *head.shape), head)
+    sharded = weights_in(copy)
+    assert sharded.fingerprint() == weights_in(tiny).fingerprint()
+    assert sharded.fingerprint() != weights_in(copy, "bfloat16").fingerprint()
+    for name, tensor in tensors.items():
+        assert torch.equal(sharded.read(name, *tensor.shape), tensor)
+
+
+def test_views_in_a_bin_file_are_read_as_they_were_saved(copy):
+    (copy / "model.safetensors").unlink()
+    whole = torch.randn(6, 10).half()
+    views = {"whole": whole, "rows": whole[2:5], "columns": whole[:, 3:7], "turned": whole.T}
+    torch.save(views, copy / "pytorch_model.bin")
+    for name, view in views.items():
+        assert torch.equal(weights_in(copy).read(name, *view.shape), view.float())
+
+
+def test_code_in_a_bin_file_is_not_run(copy):
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, (str(copy / "ran"),)
+
+    (copy / "model.safetensors").unlink()
+    torch.save({"weight": Trap()}, copy / "pytorch_model.bin")
+    with pytest.raises(StartupError, match="more than tensors"):
+        weights_in(copy)
+    assert not (copy / "ran").exists()

@@ -1,22 +1,32 @@
+import random
 from collections import Counter
 
 import numpy as np
 import pytest
+import torch
 
 from tandem_core.errors import TandemError
 from tandem_core.v1.decoder_pb2 import PromptSegment
 from tandem_core.v1.sampling_pb2 import Sampling
+from tandem_decoder import device_sampler, sampler
 from tandem_decoder.prompt import Prompt
-from tandem_decoder.sampler import sample
 from tandem_decoder.sequence import Sequence
 
 PROBABILITIES = [0.15, 0.5, 0.05, 0.3]
 LOGITS = np.log(PROBABILITIES, dtype=np.float32) + 2
 
 
-def choose(prompt=(2,), answer=(), logits=LOGITS, choice=0, **sampling):
+both_samplers = pytest.mark.parametrize("module", [sampler, device_sampler], ids=["host", "device"])
+
+
+def draw_of(prompt=(2,), answer=(), choice=0, allowed=None, **sampling):
     sequence = Sequence(Prompt.of([PromptSegment(tokens={"token_ids": prompt})]), b"", (), answer)
-    return sample(logits, Sampling(**sampling), choice, sequence)
+    return sampler.Draw(Sampling(**sampling), choice, sequence, allowed)
+
+
+def choose(module, logits=LOGITS, **settings):
+    [outcome] = module.sample_all(torch.tensor(logits)[None], [draw_of(**settings)])
+    return outcome
 
 
 @pytest.mark.parametrize(
@@ -33,10 +43,13 @@ def choose(prompt=(2,), answer=(), logits=LOGITS, choice=0, **sampling):
         ({"temperature": 1e-300}, [0, 1, 0, 0]),
     ],
 )
-def test_draws_follow_the_distribution_asked_for(sampling, weights):
+@both_samplers
+def test_draws_follow_the_distribution_asked_for(module, sampling, weights):
     draws = 2000
     settings = {"temperature": 1} | sampling
-    counts = Counter(choose(seed=seed, **settings).token_id for seed in range(draws))
+    seeded = [draw_of(seed=seed, **settings) for seed in range(draws)]
+    tokens = module.sample_all(torch.tensor(LOGITS).repeat(draws, 1), seeded)
+    counts = Counter(token.token_id for token in tokens)
     expected = np.divide(weights, sum(weights))
     assert set(counts) == set(np.flatnonzero(expected))
     four_deviations = 4 * 0.5 / draws**0.5
@@ -46,7 +59,15 @@ def test_draws_follow_the_distribution_asked_for(sampling, weights):
 def test_a_draw_depends_on_seed_choice_and_position_alone():
     def draw(seed=-1, choice=0, position=0, prompt=(2,)):
         flat = np.zeros(50_000, np.float32)
-        return choose(prompt, [0] * position, flat, choice, seed=seed, temperature=1).token_id
+        return choose(
+            sampler,
+            flat,
+            prompt=prompt,
+            answer=[0] * position,
+            choice=choice,
+            seed=seed,
+            temperature=1,
+        ).token_id
 
     assert draw() == draw(prompt=(1, 2, 3))
     assert len({draw(), draw(seed=1), draw(choice=1), draw(position=1)}) == 4
@@ -67,17 +88,60 @@ def test_a_draw_depends_on_seed_choice_and_position_alone():
         ({"stop_token_ids": [1], "min_tokens": 1, "answer": [0]}, 1),
     ],
 )
-def test_penalties_and_biases_move_the_greedy_choice(settings, token):
-    assert choose(**settings).token_id == token
+@both_samplers
+def test_penalties_and_biases_move_the_greedy_choice(module, settings, token):
+    assert choose(module, **settings).token_id == token
 
 
-def test_logprobs_are_the_models_own_whatever_was_chosen():
-    token = choose(logit_bias={2: 9}, top_logprobs=2)
+@both_samplers
+def test_logprobs_are_the_models_own_whatever_was_chosen(module):
+    token = choose(module, logit_bias={2: 9}, top_logprobs=2)
     assert np.exp(token.logprob) == pytest.approx(0.05)
     assert [likely.token_id for likely in token.top_logprobs] == [1, 3]
     assert np.exp([likely.logprob for likely in token.top_logprobs]) == pytest.approx([0.5, 0.3])
 
 
-def test_logits_that_are_not_finite_are_an_error_and_not_a_token():
-    with pytest.raises(TandemError, match="NaN"):
-        choose(logits=np.array([0, np.nan], np.float32))
+@both_samplers
+def test_logits_that_are_not_finite_are_an_error_for_their_own_request(module):
+    logits = torch.tensor([[0, torch.nan], [0, 1], [torch.inf, 0]])
+    draws = [draw_of(temperature=0.01, top_p=0.5, top_logprobs=1)] * 3
+    first, second, third = module.sample_all(logits, draws)
+    assert "NaN" in str(first) and isinstance(third, TandemError)
+    assert second.token_id == 1
+
+
+def test_the_device_chooses_as_the_host_does_in_a_mixed_batch_and_alone():
+    rng, vocabulary = random.Random(0), 3001
+    options = {
+        "temperature": [0, 0.3, 1, 1e308],
+        "top_k": [None, -1, 1, 40],
+        "top_p": [None, 0.2, 0.95, 1],
+        "min_p": [None, 0.1, 1],
+        "repetition_penalty": [None, 1.5],
+        "frequency_penalty": [None, 0.7],
+        "logit_bias": [None, {5: 8, 7: -100}],
+        "top_logprobs": [None, 0, 3, 20],
+        "allowed": [None, np.arange(vocabulary) % 3 == 1],
+        "min_tokens": [0, 99],
+    }
+    draws = [
+        draw_of(
+            prompt=rng.choices(range(vocabulary), k=300),
+            answer=rng.choices(range(9), k=rng.randrange(20)),
+            seed=seed,
+            stop_token_ids=range(0, vocabulary, 2),
+            **{name: rng.choice(values) for name, values in options.items()},
+        )
+        for seed in range(150)
+    ]
+    logits = 3 * torch.randn(len(draws), vocabulary, generator=torch.manual_seed(0))
+    together = device_sampler.sample_all(logits, draws)
+    for ours, theirs in zip(together, sampler.sample_all(logits, draws), strict=True):
+        assert ours.token_id == theirs.token_id
+        assert ours.HasField("logprob") == theirs.HasField("logprob")
+        assert ours.logprob == pytest.approx(theirs.logprob, abs=1e-5)
+        assert {top.token_id: top.logprob for top in ours.top_logprobs} == pytest.approx(
+            {top.token_id: top.logprob for top in theirs.top_logprobs}, abs=1e-5
+        )
+    for row, draw in enumerate(draws):
+        assert device_sampler.sample_all(logits[[row]], [draw]) == [together[row]]

@@ -129,7 +129,7 @@ def test_an_encoder_with_other_weights_under_the_same_config_is_told_apart(
         (lambda r: setattr(r.encoder, "instance_id", "127.0.0.1:1"), EmbeddingGone, "cannot find"),
         (lambda r: setattr(r, "namespace", b"other"), EmbeddingGone, "neither stored nor leased"),
         (lambda r: setattr(r.prompt[1].span.shape, "rows", 2**31), ContextLengthExceeded, "4096"),
-        (lambda r: setattr(r.prompt[1].span, "advance", 2**31), ContractViolation, "4095"),
+        (lambda r: setattr(r.prompt[1].span, "advance", 2**31), ContractViolation, "16777216"),
     ],
 )
 def test_the_decoder_checks_what_a_gateway_sends(server, edit, kind, words):

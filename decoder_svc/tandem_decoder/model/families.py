@@ -1,64 +1,181 @@
-"""Each family's entry: its config and tensor names, in the terms of the shared layers."""
+"""Each family's entry: its config and tensor names, onto the shared layers."""
 
-from dataclasses import dataclass
+from dataclasses import replace
+from functools import partial
 
-from tandem_core.checkpoint import Checkpoint
+from tandem_compute.weights import Weights
+from tandem_core.checkpoint import Checkpoint, Json
 from tandem_core.errors import StartupError
+from tandem_decoder.model.architecture import Architecture, Mixture, Names, Rope
+
+# Where a checkpoint keeps the language model goes by its family, and by what saved it.
+_PREFIXES = ("model.language_model.", "language_model.model.", "model.text_model.", "model.")
+_QWEN3_NORMS = ("self_attn.q_norm", "self_attn.k_norm")
 
 
-@dataclass(frozen=True, slots=True)
-class Architecture:
-    layers: int
-    width: int
-    mlp_width: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    vocabulary: int
-    context: int
-    norm_epsilon: float
-    rope_theta: float
-    # For each rotated pair of dims, the axis of a position that turns it: time, height or width.
-    rope_axes: tuple[int, ...]
-    # Planes in an embedding row.
-    planes: int
-    # What the names of the embedding, the layers and the last norm begin with.
-    prefix: str
-    head_name: str
+def _llama(checkpoint: Checkpoint, names: Names) -> Architecture:
+    _require("attention_bias", bool(checkpoint.text_config.get("attention_bias")), False)
+    return _shared(checkpoint, names, has_qkv_bias=False)
 
 
-def _smolvlm(checkpoint: Checkpoint) -> Architecture:
-    text = checkpoint.config["text_config"]
-    rope = text.get("rope_parameters") or text.get("rope_scaling") or {}
-    _require("rotary scaling", rope.get("rope_type", rope.get("type", "default")), "default")
-    _require("activation", text.get("hidden_act", "silu"), "silu")
-    _require("bias setting", bool(text.get("attention_bias") or text.get("mlp_bias")), False)
+def _qwen2(checkpoint: Checkpoint, names: Names) -> Architecture:
+    return _shared(checkpoint, names, has_qkv_bias=True)
+
+
+def _qwen2_vl(checkpoint: Checkpoint, names: Names) -> Architecture:
+    return _with_axes(_qwen2(checkpoint, names), _in_blocks(_sections(checkpoint, 16, 24, 24)))
+
+
+def _qwen3(checkpoint: Checkpoint, names: Names) -> Architecture:
+    return _llama(checkpoint, replace(names, head_norms=_QWEN3_NORMS))
+
+
+def _qwen3_vl(checkpoint: Checkpoint, names: Names) -> Architecture:
+    sections = _sections(checkpoint, 24, 20, 20)
+    axes = [pair % 3 if pair < 3 * sections[pair % 3] else 0 for pair in range(sum(sections))]
+    deep_stack = checkpoint.config["vision_config"]["deepstack_visual_indexes"]
+    return replace(_with_axes(_qwen3(checkpoint, names), axes), planes=1 + len(deep_stack))
+
+
+def _internlm2(checkpoint: Checkpoint, names: Names) -> Architecture:
+    _require("bias", checkpoint.text_config["bias"], False)
+    own = Names(
+        prefix=names.prefix,
+        head=names.head.replace("lm_head", "output"),
+        embeddings="tok_embeddings",
+        attention_norm="attention_norm",
+        qkv=("attention.wqkv",),
+        attention_out="attention.wo",
+        mlp_norm="ffn_norm",
+        mlp="feed_forward",
+        gate_up=("w1", "w3"),
+        down="w2",
+    )
+    return _shared(checkpoint, own, has_qkv_bias=False)
+
+
+def _internvl(checkpoint: Checkpoint, names: Names) -> Architecture:
+    decoders = {"qwen2": _qwen2, "qwen3": _qwen3, "llama": _llama, "internlm2": _internlm2}
+    kind = checkpoint.text_config["model_type"]
+    if kind not in decoders:
+        raise StartupError(
+            f"InternVL with a language model of type {kind} is not supported. "
+            f"These are: {', '.join(decoders)}."
+        )
+    return decoders[kind](checkpoint, names)
+
+
+def _glm4v(checkpoint: Checkpoint, names: Names) -> Architecture:
+    own = replace(
+        names,
+        gate_up=("gate_up_proj",),
+        after_attention_norm="post_self_attn_layernorm",
+        after_mlp_norm="post_mlp_layernorm",
+    )
+    arch = _shared(checkpoint, own, has_qkv_bias=True)
+    arch = _with_axes(arch, _in_blocks(_sections(checkpoint, 8, 12, 12)))
+    return replace(arch, rope=replace(arch.rope, pairs_neighbours=True))
+
+
+def _glm4v_moe(checkpoint: Checkpoint, names: Names) -> Architecture:
+    text = checkpoint.text_config
+    _require("n_group", text.get("n_group", 1), 1)
+    mixture = Mixture(
+        dense_layers=text["first_k_dense_replace"],
+        experts=text["n_routed_experts"],
+        chosen=text["num_experts_per_tok"],
+        expert_width=text["moe_intermediate_size"],
+        shared_width=text["moe_intermediate_size"] * text["n_shared_experts"],
+        normalises=text["norm_topk_prob"],
+        scale=text["routed_scaling_factor"],
+    )
+    arch = _shared(checkpoint, names, has_qkv_bias=text["attention_bias"])
+    return replace(_with_axes(arch, _in_blocks(_sections(checkpoint, 8, 12, 12))), mixture=mixture)
+
+
+_FAMILIES = {
+    "smolvlm": _llama,
+    "qwen2_vl": _qwen2_vl,
+    "qwen2_5_vl": _qwen2_vl,
+    "qwen3_vl": _qwen3_vl,
+    "internvl": _internvl,
+    "internvl_chat": _internvl,
+    "glm4v": _glm4v,
+    "glm4v_moe": _glm4v_moe,
+}
+
+
+def architecture_of(weights: Weights) -> Architecture:
+    found = (p for p in _PREFIXES for name in weights.stored if name.startswith(f"{p}layers."))
+    prefix = next(found, _PREFIXES[0])
+    head = "language_model.lm_head" if prefix.startswith("language_model.") else "lm_head"
+    names = Names(prefix, head)
+    return weights.checkpoint.as_family(
+        {model_type: partial(entry, names=names) for model_type, entry in _FAMILIES.items()}
+    )
+
+
+def _shared(checkpoint: Checkpoint, names: Names, *, has_qkv_bias: bool) -> Architecture:
+    """What all families spell alike."""
+    text, rope = checkpoint.text_config, _rope_settings(checkpoint)
+    _require("hidden_act", text.get("hidden_act", "silu"), "silu")
+    for setting in ("mlp_bias", "use_sliding_window"):
+        _require(setting, bool(text.get(setting)), False)
+    scaling = rope.get("rope_type") or rope.get("type") or "default"
+    _require("rotary scaling", scaling, "default", "mrope", "dynamic")
     heads = text.get("num_attention_heads", 32)
+    if heads % (kv_heads := text.get("num_key_value_heads") or heads):
+        raise StartupError(f"The model's {heads} heads cannot share {kv_heads} KV heads evenly.")
     head_dim = text.get("head_dim") or text["hidden_size"] // heads
-    prefix = "model.text_model."
-    tied = checkpoint.config.get("tie_word_embeddings", False)
+    ties = [level.get("tie_word_embeddings") for level in (checkpoint.config, text)]
     return Architecture(
         layers=text["num_hidden_layers"],
         width=text["hidden_size"],
         mlp_width=text["intermediate_size"],
         heads=heads,
-        kv_heads=text.get("num_key_value_heads") or heads,
+        kv_heads=kv_heads,
         head_dim=head_dim,
         vocabulary=text["vocab_size"],
         context=text["max_position_embeddings"],
         norm_epsilon=text["rms_norm_eps"],
-        rope_theta=rope.get("rope_theta") or text["rope_theta"],
-        rope_axes=(0,) * (head_dim // 2),
-        planes=1,
-        prefix=prefix,
-        head_name=f"{prefix}embed_tokens.weight" if tied else "lm_head.weight",
+        rope=Rope(
+            theta=rope["rope_theta"],
+            axes=(0,) * int(head_dim * (rope.get("partial_rotary_factor") or 1) // 2),
+            stretch=rope["factor"] if scaling == "dynamic" else 1,
+        ),
+        names=names,
+        has_qkv_bias=has_qkv_bias,
+        may_tie=True in ties or False not in ties,
     )
 
 
-def _require(setting: str, value: object, supported: object) -> None:
-    if value != supported:
-        raise StartupError(f"The model's {setting} is {value}, and only {supported} is supported.")
+def _rope_settings(checkpoint: Checkpoint) -> Json:
+    """Older configs have some of them beside the other settings."""
+    text = checkpoint.text_config
+    return text | (text.get("rope_scaling") or {}) | (text.get("rope_parameters") or {})
 
 
-def architecture_of(checkpoint: Checkpoint) -> Architecture:
-    return checkpoint.as_family({"smolvlm": _smolvlm})
+def _sections(checkpoint: Checkpoint, *usual: int) -> list[int]:
+    """How many pairs of dims each axis turns."""
+    return list(_rope_settings(checkpoint).get("mrope_section", usual))
+
+
+def _in_blocks(sections: list[int]) -> list[int]:
+    return [axis for axis, pairs in enumerate(sections) for _ in range(pairs)]
+
+
+def _with_axes(arch: Architecture, axes: list[int]) -> Architecture:
+    if len(axes) != len(arch.rope.axes):
+        raise StartupError(
+            f"The model's mrope_section adds up to {len(axes)}, but its heads have "
+            f"{len(arch.rope.axes)} pairs of dims to rotate."
+        )
+    # The reference stretches by the largest position, which media would set apart from the length.
+    _require("rotary scaling factor", arch.rope.stretch, 1)
+    return replace(arch, rope=replace(arch.rope, axes=tuple(axes)))
+
+
+def _require(setting: str, value: object, *supported: object) -> None:
+    if value not in supported:
+        choices = " or ".join(map(str, supported))
+        raise StartupError(f"The model's {setting} is {value}, and only {choices} is supported.")

@@ -1,86 +1,79 @@
 """A decoder-only transformer, written once against the ops."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from tandem_compute.ops import Activation, Batch, LayerCache, Ops
+from tandem_compute.ops import Batch, LayerCache, Linear, Lookup, Ops
+from tandem_compute.ranks import Ranks
 from tandem_compute.weights import Weights, with_progress
-from tandem_decoder.model.families import Architecture
+from tandem_decoder.model.architecture import Architecture
+from tandem_decoder.model.layers import Layer, Source
+from tandem_decoder.model.rotary import Rotary
+from tandem_decoder.model.shard import shards_of
 
-
-class Layer:
-    def __init__(self, arch: Architecture, ops: Ops, weights: Weights, index: int) -> None:
-        def read(name: str, *shape: int) -> Tensor:
-            return weights.read(f"{arch.prefix}layers.{index}.{name}.weight", *shape)
-
-        self._ops, self._epsilon = ops, arch.norm_epsilon
-        self._qkv_widths = [n * arch.head_dim for n in (arch.heads, arch.kv_heads, arch.kv_heads)]
-        qkv = [
-            read(f"self_attn.{letter}_proj", width, arch.width)
-            for letter, width in zip("qkv", self._qkv_widths, strict=True)
-        ]
-        gate_up = [read(f"mlp.{name}_proj", arch.mlp_width, arch.width) for name in ("gate", "up")]
-        self._attention_norm = read("input_layernorm", arch.width).float()
-        self._qkv = ops.linear(torch.cat(qkv))
-        self._attention_out = ops.linear(read("self_attn.o_proj", arch.width, self._qkv_widths[0]))
-        self._mlp_norm = read("post_attention_layernorm", arch.width).float()
-        self._gate_up = ops.linear(torch.cat(gate_up), activation=Activation.SWIGLU)
-        self._down = ops.linear(read("mlp.down_proj", arch.width, arch.mlp_width))
-
-    def __call__(self, x: Tensor, cache: LayerCache, batch: Batch) -> Tensor:
-        qkv = self._qkv(self._ops.rms_norm(x, self._attention_norm, self._epsilon))
-        queries, keys, values = qkv.split_with_sizes(self._qkv_widths, dim=1)
-        x = self._attention_out(
-            self._ops.attention(queries, keys, values, cache, batch), residual=x
-        )
-        gated = self._gate_up(self._ops.rms_norm(x, self._mlp_norm, self._epsilon))
-        return self._down(gated, residual=x)
-
-
-class Rotary:
-    """Angles are looked up, as torch's cosine can give other bits in another place in a tensor."""
-
-    def __init__(self, arch: Architecture) -> None:
-        pairs = len(arch.rope_axes)
-        frequencies = 1 / arch.rope_theta ** (torch.arange(pairs) / pairs)
-        angles = torch.outer(torch.arange(arch.context).float(), frequencies)
-        self._cos, self._sin = angles.cos(), angles.sin()
-        self._axes = torch.tensor(arch.rope_axes)
-
-    def __call__(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """[rows, axes] to cosines and sines of [rows, pairs]."""
-        per_pair = positions.index_select(1, self._axes)
-        return self._cos.gather(0, per_pair), self._sin.gather(0, per_pair)
+NO_TOKEN = -1  # For a row that media fills.
 
 
 class Transformer:
-    def __init__(self, arch: Architecture, ops: Ops, weights: Weights, blocks: int) -> None:
-        self._ops, self._epsilon = ops, arch.norm_epsilon
-        table_shape = arch.vocabulary, arch.width
-        self._head = ops.linear(weights.read(arch.head_name, *table_shape))
-        self._embeddings = weights.read(f"{arch.prefix}embed_tokens.weight", *table_shape)
-        self._norm = weights.read(f"{arch.prefix}norm.weight", arch.width).float()
-        self._layers = [
-            (
-                Layer(arch, ops, weights, index),
-                LayerCache.allocate(blocks, arch.kv_heads, arch.head_dim, weights.dtype),
-            )
-            for index in with_progress(range(arch.layers), "layers")
-        ]
-        self.after_each_layer: Callable[[], None] = lambda: None
+    """It can run once it has a cache."""
+
+    def __init__(self, arch: Architecture, weights: Weights, ops: Ops, ranks: Ranks) -> None:
+        shards = shards_of(arch, ranks.size, weights.group_size)
+        source = Source(arch, shards[ranks.rank], ranks, ops, weights, arch.names.prefix)
+        self.arch, self.ops, self.ranks, self.shard = arch, ops, ranks, source.shard
         self.rotary = Rotary(arch)
-        self.forward = ops.compile(self._forward)
+        self.after_each_layer: Callable[[], None] = lambda: None
+        self._vocabularies = [len(shard.vocabulary) for shard in shards]
+        self._lookup, self._head = _ends(source)
+        self._norm = source.norm("norm", arch.width)
+        self._layers = [Layer(source, n) for n in with_progress(range(arch.layers), "layers")]
+
+    def allocate_cache(self, blocks: int, dtype: torch.dtype) -> None:
+        """In place of any that it had."""
+        shape = blocks, len(self.shard.kv_heads), self.arch.head_dim
+        self._caches = [LayerCache.allocate(*shape, dtype, self.ops.device) for _ in self._layers]
+        # A CUDA graph records the sums over ranks too, but the CPU's replay only its kernels.
+        can_compile = self.ranks.size == 1 or self.ops.device.type == "cuda"
+        self._compiled = self.ops.compile(self._forward) if can_compile else self._forward
 
     def embed(self, token_ids: Tensor) -> Tensor:
-        return self._embeddings.index_select(0, token_ids).float()
+        """Zeros for a token that is not in this rank's part of the vocabulary."""
+        own = self.shard.vocabulary
+        nearest = token_ids.clamp(own.start, own.stop - 1)
+        return self._lookup(nearest - own.start) * (nearest == token_ids)[:, None]
+
+    def forward(self, x: Tensor, batch: Batch, deeper_planes: Sequence[Tensor] = ()) -> Tensor:
+        placed = self.ops.place(batch)
+        return (
+            self._forward(x, placed, deeper_planes) if deeper_planes else self._compiled(x, placed)
+        )
 
     def logits(self, x: Tensor) -> Tensor:
-        return self._head(self._ops.rms_norm(x, self._norm, self._epsilon))
+        own = self._head(self.ops.rms_norm(x, self._norm, self.arch.norm_epsilon))
+        return self.ranks.joined(own, self._vocabularies)
 
-    def _forward(self, x: Tensor, batch: Batch) -> Tensor:
-        for layer, cache in self._layers:
+    def _forward(self, x: Tensor, batch: Batch, deeper_planes: Sequence[Tensor] = ()) -> Tensor:
+        for index, (layer, cache) in enumerate(zip(self._layers, self._caches, strict=True)):
             x = layer(x, cache, batch)
+            if index < len(deeper_planes):
+                x = x + deeper_planes[index]
             self.after_each_layer()
         return x
+
+
+def _ends(source: Source) -> tuple[Lookup, Linear]:
+    """The embeddings and the head, which share their memory if they are equal."""
+    arch, weights, own = source.arch, source.weights, source.shard.vocabulary
+    embeddings, head = f"{source.prefix}{arch.names.embeddings}.weight", f"{arch.names.head}.weight"
+    shape = arch.vocabulary, arch.width
+    stored = [weights.stored[name] for name in (embeddings, head) if name in weights]
+    if arch.may_tie and (len(stored) < 2 or stored[0].equals(stored[1])):
+        # Of two tied tensors, a checkpoint may have kept either.
+        kept = head if head in weights else embeddings
+        weights.ignore(embeddings if kept == head else head)
+        return source.ops.table(weights.read(kept, *shape, rows=own))
+    projection = source.ops.linear(weights.matrix(arch.names.head, *shape, own))
+    table = weights.read(embeddings, *shape, rows=own).to(source.ops.device)
+    return lambda token_ids: table.index_select(0, token_ids).float(), projection

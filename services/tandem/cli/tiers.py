@@ -33,7 +33,7 @@ def gateway(**settings: Any) -> None:
 def encoder(**settings: Any) -> None:
     """Run the encoder tier: media and the vision tower."""
     process = _process("encoder", settings)
-    _prepare_to_compute(settings)
+    _prepare_to_compute()
     from tandem_encoder.server import Settings, serving
 
     process.run(serving(Settings(**settings)))
@@ -46,10 +46,15 @@ def encoder(**settings: Any) -> None:
 def decoder(**settings: Any) -> None:
     """Run the decoder tier: the KV cache and generation."""
     process = _process("decoder", settings)
-    _prepare_to_compute(settings)
-    from tandem_decoder.server import Settings, serving
+    _prepare_to_compute()
+    from tandem_decoder import group
+    from tandem_decoder.server import serving
+    from tandem_decoder.settings import Settings
 
-    process.run(serving(Settings(**settings)))
+    chosen = Settings(**settings)
+    if (place := group.Place.of(chosen)).ranks.rank > 0:
+        group.follow(chosen, place)
+    process.run(serving(chosen, place))
 
 
 def _process(tier: str, settings: dict[str, Any]) -> TierProcess:
@@ -57,8 +62,6 @@ def _process(tier: str, settings: dict[str, Any]) -> TierProcess:
     return TierProcess(tier, **{flag.key: settings.pop(flag.key) for flag in _PROCESS})
 
 
-def _prepare_to_compute(settings: dict[str, Any]) -> None:
-    if settings["dtype"] == "auto":
-        settings["dtype"] = "bfloat16"
+def _prepare_to_compute() -> None:
     # Read when torch loads. Its idle threads would spin on the cores that the kernels need.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")

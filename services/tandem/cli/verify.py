@@ -69,8 +69,10 @@ def _device(wanted: str) -> str:
 
 
 def _precision(checkpoint: Checkpoint, fingerprint: str) -> str:
+    from tandem_compute.weights import Weights
+
     for dtype in _PRECISIONS:
-        if checkpoint.fingerprint(dtype) == fingerprint:
+        if Weights(checkpoint, dtype).fingerprint() == fingerprint:
             return dtype
     raise ModelMismatch(
         f"The server does not serve the model in {checkpoint.folder}: their fingerprints differ. "

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from tandem.verify import original_internvl
 from tandem_compute.awq import Matrix, Quantized
+from tandem_compute.tensor_files import stored_tensors
 from tandem_core.checkpoint import Checkpoint, Json
 from tandem_core.errors import StartupError
 
@@ -54,7 +55,7 @@ def load(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device = _CPU
 
 
 def is_quantized(checkpoint: Checkpoint) -> bool:
-    return any(name.endswith(".qweight") for name in checkpoint.tensors)
+    return any(name.endswith(".qweight") for name in stored_tensors(checkpoint))
 
 
 def _config_of(checkpoint: Checkpoint) -> Any:
@@ -70,7 +71,7 @@ def _config_of(checkpoint: Checkpoint) -> Any:
 
 def _read(checkpoint: Checkpoint) -> dict[str, Matrix]:
     stored: dict[str, Tensor] = {}
-    for file in sorted({tensor.file for tensor in checkpoint.tensors.values()}):
+    for file in checkpoint.weight_files():
         if file.suffix == ".safetensors":
             stored |= load_file(file)
         else:
