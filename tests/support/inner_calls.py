@@ -37,7 +37,8 @@ def lease(server, items, request_id="test", namespace=b""):
     for item in items:
         is_video = item.kind == media_pb2.MEDIA_KIND_VIDEO
         options = {"video_options" if is_video else "image_options": item.options}
-        offer.items.add(name=item.name, source=source_of(item.data), kind=item.kind, **options)
+        content = {"source": source_of(item.data), "frame_sizes": item.frame_sizes}
+        offer.items.add(name=item.name, kind=item.kind, **content, **options)
     data_of = {source_of(item.data).digest: item.data for item in items}
     outgoing, uploaded = queue.SimpleQueue(), []
     outgoing.put(encoder_pb2.EncodeRequest(offer=offer))

@@ -21,8 +21,8 @@ def scene(seed=0, size=(320, 240)):
     return picture
 
 
-def clip(seed=0, frames=20, rate=10):
-    return film([scene((seed << 16) + frame, (96, 64)) for frame in range(frames)], rate=rate)
+def clip(seed=0, frames=20, rate=10, size=(96, 64)):
+    return film([scene((seed << 16) + frame, size) for frame in range(frames)], rate=rate)
 
 
 def data_url(data, label="application/octet-stream"):
@@ -36,6 +36,11 @@ def image(picture, **options):
 
 def video(data, **options):
     return {"type": "video_url", "video_url": {"url": data_url(data), **options}}
+
+
+def sampled(jpegs, **options):
+    url = "data:video/jpeg;base64," + ",".join(base64.b64encode(each).decode() for each in jpegs)
+    return {"type": "video_url", "video_url": {"url": url, **options}}
 
 
 def user(*parts):

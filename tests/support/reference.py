@@ -4,6 +4,7 @@ import base64
 import io
 
 import torch
+from transformers.video_utils import VideoMetadata
 
 from tandem.verify import media, reference
 from tandem.verify.processors import Turn
@@ -23,7 +24,10 @@ class Reference(reference.Reference):
             if part["type"] == "text":
                 return part["text"]
             item, report = part[part["type"]], next(reports, None)
-            file = io.BytesIO(base64.b64decode(item["url"].partition(",")[2]))
+            label, *encoded = item["url"].split(",")
+            file, *_ = files = [io.BytesIO(base64.b64decode(each)) for each in encoded]
+            if label.startswith("data:video/jpeg"):
+                return _sampled_clip(files, item["fps"])
             if part["type"] == "video_url":
                 return media.read_clip(file, report["timestamps_s"])
             if item.get("detail") == "low":
@@ -35,6 +39,13 @@ class Reference(reference.Reference):
 
         turns = [Turn(message["role"], parts_of(message["content"])) for message in messages]
         return self.inputs(turns, reply["prompt_token_ids"] if reply else (), **options)
+
+    def positions(self, inputs):
+        """Time, height and width for each token."""
+        if not any(name.endswith("grid_thw") for name in inputs):
+            return [(at,) * 3 for at in range(inputs["input_ids"].shape[1])]
+        positions, _ = self.model.model.get_rope_index(**inputs)
+        return list(map(tuple, positions[:, 0].T.tolist()))
 
     def generate(self, inputs, count):
         """Greedy tokens past any end of turn, and each step's logprobs."""
@@ -53,3 +64,9 @@ class Reference(reference.Reference):
     def teacher_forced(self, inputs, answer):
         """The likeliest token in each place of `answer`, given the true ones before it."""
         return self.logprobs(inputs, answer).argmax(-1).tolist()
+
+
+def _sampled_clip(files, fps):
+    count = len(files)
+    metadata = VideoMetadata(count, fps, duration=count / fps, frames_indices=list(range(count)))
+    return media.Clip(list(map(media.read_image, files)), metadata)

@@ -12,8 +12,6 @@ from tandem.verify.processors import Inputs, Turn
 from tandem_core.checkpoint import Checkpoint
 from tandem_core.errors import StartupError
 
-_CACHE_NAMES = ("cache", "past_key_values")  # It depends on the version of transformers.
-
 
 class Reference:
     def __init__(
@@ -53,7 +51,8 @@ class Reference:
         # Apart from the prompt, or a placeholder in the answer would be taken for media.
         fed = torch.tensor([answer[:-1]], device=self._device)
         is_stretched = inputs["input_ids"].shape[1] + len(answer) > self._unstretched_length
-        cache = {name: output[name] for name in _CACHE_NAMES if name in output}
+        name = "cache" if "cache" in output else "past_key_values"  # In older versions.
+        cache = {name: output[name]}
         step = 1 if is_stretched else len(answer)
         for start in range(0, len(answer) - 1, step):
             output = self.model(input_ids=fed[:, start : start + step], **cache)
