@@ -49,7 +49,7 @@ def test_a_large_picture_is_encoded_in_pieces_to_the_same_rows(written, monkeypa
     checkpoint = written("qwen2_5_vl")
     whole = rows_of(checkpoint, noise(checkpoint), kernels)
     monkeypatch.setattr(attention, "_SCORES_PER_CALL", 1)
-    monkeypatch.setattr(paired, "_PATCHES_PER_MLP", 33)
+    monkeypatch.setitem(paired._PATCHES_PER_MLP, "cpu", 33)
     assert error(rows_of(checkpoint, noise(checkpoint), kernels), whole) < FLOAT32
 
 

@@ -24,7 +24,7 @@ from tandem_encoder.families.modules import ModuleLoader, prefix_of
 from tandem_encoder.families.processor import Normalisation
 
 # Bounds the wide activations of a block's second half, however large the picture.
-_PATCHES_PER_MLP = 4096
+_PATCHES_PER_MLP = {"cpu": 512, "gpu": 16384}
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,6 +120,6 @@ class PairedTower(ABC):
         qkv = block.attn.qkv(block.norm1(x)).unflatten(2, (3, self._config.num_heads, -1))
         queries, keys, values = qkv.unbind(2)
         x = x.add(block.attn.proj(self._attention(queries, keys, values, reach).flatten(2)))
-        for part in x.split(_PATCHES_PER_MLP, dim=1):
+        for part in x.split(_PATCHES_PER_MLP["cpu" if x.is_cpu else "gpu"], dim=1):
             part.add_(block.mlp(block.norm2(part)))
         return x
