@@ -10,6 +10,8 @@ from tandem_encoder.spool import SpooledFile
 from tandem_encoder.store import Key
 from tandem_encoder.views import View
 
+_ROWS_PER_TILE = 256
+
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Recipe:
@@ -18,6 +20,11 @@ class Recipe:
     shape: EmbeddingShape
     item: PlannedItem
     source: SpooledFile
+
+    @property
+    def tiles(self) -> int:
+        """Its weight in queues, where a whole picture must count for more than a small tile."""
+        return -(-self.shape.rows // _ROWS_PER_TILE)
 
 
 class Leases:

@@ -60,7 +60,7 @@ class Pipeline:
         batches = deque(_batches(recipes))
         started: deque[asyncio.Task[list[Embedding]]] = deque()
         try:
-            with self.order.ranked(len(recipes)) as rank:
+            with self.order.ranked(sum(recipe.tiles for recipe in recipes)) as rank:
                 fetch = _Fetch(rank, spent, in_tower)
                 while batches or started:
                     while batches and len(started) < _BATCHES_PER_FETCH:
@@ -104,7 +104,7 @@ class Pipeline:
                     fetch.spent.tower_s += time.perf_counter() - started_at
                 for (recipe, _), embedding in zip(missing, computed, strict=True):
                     self.encoded_units += 1
-                    self.order.note_unit()
+                    self.order.note_done(recipe.tiles)
                     self._store.put(recipe.key, embedding)
                     found[recipe.key] = embedding
             return [found[recipe.key] for recipe, _ in units]

@@ -137,7 +137,7 @@ class EncoderService:
             scope = offer.namespace + self._replica.fingerprint.encode()
             layouts = [self._planner.layout_of(item, scope, self._dtype) for item in items]
             recipes = _recipes(offer.namespace, items, layouts, files)
-            cost = sum(self._store.get(key) is None for key in recipes)
+            cost = sum(each.tiles for key, each in recipes.items() if not self._store.get(key))
             with (
                 self._queue.holding(cost, is_admitted=offer.is_admitted or not cost),
                 self._leases.hold(offer.request_id, recipes),

@@ -19,18 +19,18 @@ class FairOrder:
     def __init__(self) -> None:
         self.requests = 0
         self._arrivals = itertools.count()
-        self._units_each = 0.0  # What a request that had always been here would have been given.
+        self._tiles_each = 0.0  # What a request that had always been here would have been given.
 
     @contextmanager
-    def ranked(self, units: int) -> Iterator[Rank]:
+    def ranked(self, tiles: int) -> Iterator[Rank]:
         self.requests += 1
         try:
-            yield self._units_each + units, next(self._arrivals)
+            yield self._tiles_each + tiles, next(self._arrivals)
         finally:
             self.requests -= 1
 
-    def note_unit(self) -> None:
-        self._units_each += 1 / max(self.requests, 1)
+    def note_done(self, tiles: int) -> None:
+        self._tiles_each += tiles / max(self.requests, 1)
 
 
 class Turns:

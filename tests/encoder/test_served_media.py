@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from tandem_core.tokenizer import Tokenizer
 from tests.media.drawing import encoded, film
 from tests.support.cluster import Tiers
+from tests.support.inner_calls import completion, lease
 from tests.support.messages import clip, data_url, image, scene, user, video
 
 pytestmark = pytest.mark.slow
@@ -153,3 +154,10 @@ def test_a_picture_that_overflows_a_float16_tower_fails_alone(serve, written, tm
     assert re.search(r"content\[1\].*float16.*--dtype bfloat16", message)
     assert server.ask(user(grey), cache_salt="again").tokens == before.tokens
     assert serve(folder, dtype="bfloat16").ask(user(white)).tokens
+
+
+def test_a_whole_picture_counts_in_the_queue_by_its_size(serve, written):
+    server = serve(written("qwen2_5_vl").folder)
+    [part] = completion(user(image(scene(size=(840, 840)), max_pixels=10**6))).messages[0].parts
+    with lease(server, [part.media]):
+        assert server.encoder_state().queued_units == 4  # 900 tokens.
