@@ -46,6 +46,12 @@ class Scheduler:
     def has_work(self) -> bool:
         return bool(self.running or self.waiting or self._on_trial)
 
+    @property
+    def queued_tokens(self) -> int:
+        """Prompt tokens that are left to compute. Any thread may ask, so the lists are copied."""
+        prefills = sum(left for each in list(self.running) if (left := each.pending) > 1)
+        return prefills + sum(each.uncached for each in list(self.waiting))
+
     def cached_tokens(self, sequence: Sequence) -> int:
         return len(self._cached_prefix(sequence)) * BLOCK_TOKENS
 

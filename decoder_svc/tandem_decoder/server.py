@@ -10,7 +10,7 @@ from tandem_core.contract import GB
 from tandem_core.pool import Pool
 from tandem_core.v1.decoder_pb2_grpc import add_DecoderServicer_to_server
 from tandem_core.vitals import Vitals
-from tandem_decoder import group
+from tandem_decoder import group, metrics
 from tandem_decoder.blocks import BlockPool
 from tandem_decoder.budget import EmbeddingBudget
 from tandem_decoder.checks import RequestCheck
@@ -35,6 +35,7 @@ async def serving(settings: Settings, place: group.Place) -> AsyncIterator[Vital
         engine, vitals = Engine(model, scheduler), Vitals("decoder")
         service = _service(settings, loader, encoders, engine, vitals)
         vitals.threads, vitals.queues = [engine.progress], service.queues
+        metrics.watch(vitals, engine)
         address, silence_s = rpc.address(settings.host, settings.port), settings.replica_timeout
         register = add_DecoderServicer_to_server
         with engine.running():

@@ -43,6 +43,7 @@ class _Fetch:
 class Pipeline:
     def __init__(self, planner: Planner, runner: Runner, store: EmbeddingStore) -> None:
         self.encoded_units = 0
+        self.queued_units = 0
         self.order = FairOrder()
         self.progress = Progress("tower", lambda: bool(self._unfinished))
         self._planner = planner
@@ -59,6 +60,8 @@ class Pipeline:
         """Yields in order, and adds the time that it takes to `spent`."""
         batches = deque(_batches(recipes))
         started: deque[asyncio.Task[list[Embedding]]] = deque()
+        left = len(recipes)
+        self.queued_units += left
         try:
             with self.order.ranked(sum(recipe.tiles for recipe in recipes)) as rank:
                 fetch = _Fetch(rank, spent, in_tower)
@@ -67,8 +70,10 @@ class Pipeline:
                         encoding = self._encode_batch(batches.popleft(), fetch)
                         started.append(asyncio.create_task(encoding))
                     for embedding in await started.popleft():
+                        left, self.queued_units = left - 1, self.queued_units - 1
                         yield embedding
         finally:
+            self.queued_units -= left
             for task in started:
                 task.cancel()
             await asyncio.gather(*started, return_exceptions=True)

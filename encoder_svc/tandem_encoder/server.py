@@ -17,6 +17,7 @@ from tandem_core.checkpoint import Checkpoint
 from tandem_core.contract import DTYPES, GB
 from tandem_core.v1.encoder_pb2_grpc import add_EncoderServicer_to_server
 from tandem_core.vitals import Vitals
+from tandem_encoder import metrics
 from tandem_encoder.families.registry import family_of
 from tandem_encoder.media.types import MediaLimits
 from tandem_encoder.media.workers import Workers
@@ -84,6 +85,7 @@ async def serving(settings: Settings) -> AsyncIterator[Vitals]:
                 pipeline,
             )
             vitals.threads, vitals.queues = [pipeline.progress], service.queues
+            metrics.watch(vitals, pipeline)
             address, silence_s = rpc.address(settings.host, settings.port), settings.replica_timeout
             register = add_EncoderServicer_to_server
             async with rpc.serving("Encoder", register, service, address, vitals, silence_s):

@@ -21,6 +21,7 @@ from tandem_core.v1.gateway_pb2 import Completion
 from tandem_core.v1.gateway_pb2_grpc import add_GatewayServicer_to_server
 from tandem_core.v1.media_pb2 import MEDIA_KIND_IMAGE, MEDIA_KIND_VIDEO
 from tandem_core.vitals import Vitals
+from tandem_gateway import metrics
 from tandem_gateway.chat import Chat
 from tandem_gateway.door import Door
 from tandem_gateway.files import Files
@@ -71,6 +72,7 @@ async def serving(settings: Settings) -> AsyncIterator[Vitals]:
         f"{vitals.open_calls} requests open ({door.in_flight.used} bytes), with calls at "
         f"encoders {encoders.calls()} and decoders {decoders.calls()}"
     )
+    metrics.watch(door)
     async with encoders.running(), decoders.running():
         await asyncio.gather(encoders.first_look(), decoders.first_look())
         async with _http_front(settings, chat, door), _grpc_front(settings, chat, door):

@@ -11,6 +11,7 @@ from contextlib import AbstractAsyncContextManager
 import uvloop
 
 from tandem import watchdog
+from tandem.status import StatusServer
 from tandem_core.vitals import Vitals
 
 log = logging.getLogger(__name__)
@@ -49,15 +50,21 @@ class TierProcess:
         if exit_with_stdin:
             threading.Thread(target=self._stop_when_stdin_closes, daemon=True).start()
 
-    def run(self, service: AbstractAsyncContextManager[Vitals]) -> None:
-        uvloop.run(self._serve(service))
+    def run(
+        self, service: AbstractAsyncContextManager[Vitals], status: StatusServer | None = None
+    ) -> None:
+        uvloop.run(self._serve(service, status))
 
-    async def _serve(self, service: AbstractAsyncContextManager[Vitals]) -> None:
+    async def _serve(
+        self, service: AbstractAsyncContextManager[Vitals], status: StatusServer | None
+    ) -> None:
         async with service as vitals:
             # Only now: while a model loads, a signal should end the process at once.
             signals: asyncio.Queue[int] = asyncio.Queue()
             for stop in (signal.SIGINT, signal.SIGTERM):
                 asyncio.get_running_loop().add_signal_handler(stop, signals.put_nowait, stop)
+            if status:
+                status.vitals = vitals
             with watchdog.watching(vitals, self._reporter, self._watchdog_timeout_s):
                 if await signals.get() == signal.SIGTERM and not self._is_orphaned:
                     await self._drain(vitals, signals)

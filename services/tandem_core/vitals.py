@@ -28,6 +28,7 @@ class Vitals:
     def __init__(self, tier: str) -> None:
         self.threads: list[Progress] = []
         self.queues: Callable[[], str] = str
+        self.metrics: Callable[[], bytes] = bytes  # In Prometheus's text format.
         self.is_draining = False
         self.is_stalled = False
         self._tier = tier

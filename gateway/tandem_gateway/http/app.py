@@ -1,5 +1,6 @@
 """The HTTP routes."""
 
+import asyncio
 import time
 from http import HTTPStatus
 from importlib.metadata import version
@@ -8,7 +9,9 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.responses import PlainTextResponse
 
+from tandem_core import metrics
 from tandem_core.checkpoint import Json
 from tandem_core.errors import InvalidRequest, ModelNotFound, TandemError
 from tandem_gateway.chat import Chat
@@ -58,6 +61,12 @@ def create_app(chat: Chat, files: Files, door: Door, max_body_bytes: int) -> Fas
     async def health() -> Json:
         """200 while the gateway is alive."""
         return {"status": "alive"}
+
+    @app.get("/metrics", response_class=PlainTextResponse)
+    async def export_metrics() -> Response:
+        """Metrics in Prometheus's text format."""
+        text = await asyncio.to_thread(door.vitals.metrics)
+        return Response(text, media_type=metrics.CONTENT_TYPE)
 
     @app.get("/ready", response_model=Json)
     async def ready() -> Json | Response:

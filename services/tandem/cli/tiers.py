@@ -8,10 +8,14 @@ import click
 from tandem import flags
 from tandem.flags import Flag
 from tandem.process import TierProcess
+from tandem.status import StatusServer
 
 _PROCESS = (
     *flags.PROCESS,
     Flag("exit-with-stdin", bool, False, "Stop when standard input closes."),
+)
+_METRICS_PORT = Flag(
+    "metrics-port", flags.PORT, None, "An HTTP port for /metrics, /health and /ready."
 )
 
 
@@ -29,23 +33,25 @@ def gateway(**settings: Any) -> None:
 @click.command()
 @flags.model_argument
 @flags.taking((flags.HOST, Flag("port", flags.PORT, 50052, "The gRPC port.")))
-@flags.taking(flags.ENCODER, _PROCESS)
-def encoder(**settings: Any) -> None:
+@flags.taking(flags.ENCODER, (_METRICS_PORT,), _PROCESS)
+def encoder(metrics_port: int | None, **settings: Any) -> None:
     """Run the encoder tier: media and the vision tower."""
     process = _process("encoder", settings)
+    status = _status_server(settings["host"], metrics_port)
     _prepare_to_compute()
     from tandem_encoder.server import Settings, serving
 
-    process.run(serving(Settings(**settings)))
+    process.run(serving(Settings(**settings)), status)
 
 
 @click.command()
 @flags.model_argument
 @flags.taking((flags.HOST, Flag("port", flags.PORT, 50053, "The gRPC port.")))
-@flags.taking((flags.ENCODER_ADDRESS,), flags.DECODER, _PROCESS)
-def decoder(**settings: Any) -> None:
+@flags.taking((flags.ENCODER_ADDRESS,), flags.DECODER, (_METRICS_PORT,), _PROCESS)
+def decoder(metrics_port: int | None, **settings: Any) -> None:
     """Run the decoder tier: the KV cache and generation."""
     process = _process("decoder", settings)
+    status = _status_server(settings["host"], metrics_port)
     _prepare_to_compute()
     from tandem_decoder import group
     from tandem_decoder.server import serving
@@ -54,12 +60,18 @@ def decoder(**settings: Any) -> None:
     chosen = Settings(**settings)
     if (place := group.Place.of(chosen)).ranks.rank > 0:
         group.follow(chosen, place)
-    process.run(serving(chosen, place))
+    process.run(serving(chosen, place), status)
 
 
 def _process(tier: str, settings: dict[str, Any]) -> TierProcess:
     """Takes its own flags out of `settings`."""
     return TierProcess(tier, **{flag.key: settings.pop(flag.key) for flag in _PROCESS})
+
+
+def _status_server(host: str, port: int | None) -> StatusServer | None:
+    # torchrun gives all ranks the same flags, and only the first serves.
+    is_follower = "TORCHELASTIC_RUN_ID" in os.environ and os.environ["RANK"] != "0"
+    return StatusServer(host, port) if port and not is_follower else None
 
 
 def _prepare_to_compute() -> None:

@@ -1,0 +1,59 @@
+"""A tier's Prometheus metrics."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import prometheus_client as prometheus
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640)
+SHORT_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.08, 0.16, 0.32, 0.64, 1.25, 2.5, 5, 10)
+
+# A number, or one for each value of a label. Read at each scrape, from any thread.
+Reading = Callable[[], float | Mapping[str, float]]
+
+prometheus.disable_created_metrics()
+
+
+class Metrics:
+    """Names get the prefix `tandem_<tier>_`. No label takes its values from a request."""
+
+    def __init__(self, tier: str) -> None:
+        self._prefix = f"tandem_{tier}_"
+        self._readings: dict[str, tuple[type[Metric], str, Reading, str]] = {}
+        self.registry = prometheus.CollectorRegistry()
+        self.registry.register(self)
+        prometheus.ProcessCollector(registry=self.registry)
+
+    def counter(self, name: str, about: str, **label: Sequence[str]) -> prometheus.Counter:
+        """Each series is there from the start, or `increase` would miss its first event."""
+        counter = prometheus.Counter(self._prefix + name, about, label, registry=self.registry)
+        for values in label.values():
+            for value in values:
+                counter.labels(value)
+        return counter
+
+    def histogram(
+        self, name: str, about: str, buckets: Sequence[float], *labels: str
+    ) -> prometheus.Histogram:
+        return prometheus.Histogram(
+            self._prefix + name, about, labels, buckets=buckets, registry=self.registry
+        )
+
+    def gauge(self, name: str, about: str, read: Reading, label: str = "") -> None:
+        self._readings[name] = GaugeMetricFamily, about, read, label
+
+    def total(self, name: str, about: str, read: Reading, label: str = "") -> None:
+        """A counter that the tier keeps anyway."""
+        self._readings[name] = CounterMetricFamily, about, read, label
+
+    def text(self) -> bytes:
+        return prometheus.generate_latest(self.registry)
+
+    def collect(self) -> Iterator[Metric]:
+        for name, (kind, about, read, label) in list(self._readings.items()):
+            family = kind(self._prefix + name, about, labels=[label] if label else [])
+            values = read()
+            for key, value in values.items() if isinstance(values, Mapping) else [("", values)]:
+                family.add_metric([key] if label else [], value)
+            yield family
