@@ -155,6 +155,7 @@ SPOOL_DIR = Flag(
 REPLICA_TIMEOUT = Flag(
     "replica-timeout", SECONDS, 15, "Seconds of silence after which another tier counts as dead."
 )
+GPU_SHARE = Flag("gpu-memory-utilization", _Amount(most=1), 0.9, "The share of each GPU to use.")
 
 PROCESS = (
     LOG_LEVEL,
@@ -213,8 +214,7 @@ ENCODER = (
     Flag("max-media-gb", AMOUNT, 8, "The largest file."),
     *MEDIA_LIMITS,
 )
-DECODER = (
-    *COMPUTE,
+FITTING = (
     Flag(
         "max-model-len", COUNT, None, "Tokens in a prompt and its answer. By default, the model's."
     ),
@@ -226,7 +226,11 @@ DECODER = (
     ),
     Flag("kv-cache-dtype", click.Choice(["auto", "int8"]), "auto", "Auto is --dtype."),
     Flag("tensor-parallel-size", _Whole(1, 64), None, "Split each decoder this many ways.", "tp"),
-    Flag("gpu-memory-utilization", _Amount(most=1), 0.9, "The share of each GPU to use."),
+    GPU_SHARE,
+)
+DECODER = (
+    *COMPUTE,
+    *FITTING,
     Flag(
         "max-num-batched-tokens",
         COUNT,

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tandem import flags
+from tandem import flags, placement
 from tandem.client.synchronous import Client
 from tandem.supervisor import Child, Supervisor
 from tandem_core import rpc
@@ -45,9 +45,9 @@ def launch(model: str, settings: Mapping[str, Any]) -> Iterator[Tiers]:
     host, grpc_port = settings["host"], settings["grpc_port"]
     # Held for now, or another server there could pass for ours, or an inner tier take the port.
     with rpc.listen(host, settings["port"], "--port"), rpc.listen(host, grpc_port, "--grpc-port"):
-        folder = Checkpoint.find(model).folder  # Downloaded here, once, where its progress shows.
+        checkpoint = Checkpoint.find(model)  # Downloaded here, once, where its progress shows.
         front = _WILDCARDS.get(host, host), grpc_port
-        children = _children(model, folder, front, settings)
+        children = _children(model, checkpoint, front, settings)
     with tempfile.TemporaryDirectory(prefix="tandem-", dir=settings.get("spool_dir")) as scratch:
         supervisor = Supervisor(children, Path(scratch))
         with supervisor.running():
@@ -57,13 +57,13 @@ def launch(model: str, settings: Mapping[str, Any]) -> Iterator[Tiers]:
 
 
 def _children(
-    model: str, folder: Path, front: tuple[str, int], settings: Mapping[str, Any]
+    model: str, checkpoint: Checkpoint, front: tuple[str, int], settings: Mapping[str, Any]
 ) -> list[Child]:
     """The gateway comes first."""
 
-    def arguments(tier: str, *wiring: str) -> list[str]:
-        own = flags.as_arguments((*_FLAGS[tier], *flags.PROCESS), settings)
-        return [tier, str(folder), *wiring, *own]
+    def arguments(tier: str, *wiring: str, **placed: Any) -> list[str]:
+        own = flags.as_arguments((*_FLAGS[tier], *flags.PROCESS), {**settings, **placed})
+        return [tier, str(checkpoint.folder), *wiring, *own]
 
     encoders = settings.get("encoders", 1)
     free = free_ports(encoders + settings.get("decoders", 1))
@@ -74,12 +74,13 @@ def _children(
     }
     gateway = arguments("gateway", f"--served-model-name={model}", *pools.values())
     children = [Child("gateway", gateway, front)]
+    placements = placement.place(placement.Machine.look(checkpoint, settings), settings)
     for tier in ports:
-        for port in ports[tier]:
+        for port, placed in zip(ports[tier], placements[tier], strict=True):
             wiring = [f"--host={LOOPBACK}", f"--port={port}"]
             wiring += [pools["encoder"]] * (tier == "decoder")
             name = tier if len(ports[tier]) == 1 else f"{tier} on port {port}"
-            children.append(Child(name, arguments(tier, *wiring), (LOOPBACK, port)))
+            children.append(Child(name, arguments(tier, *wiring, **placed), (LOOPBACK, port)))
     return children
 
 

@@ -24,10 +24,13 @@ def check_reply(reply, reference, *messages):
     assert reply["prompt_token_ids"] == inputs["input_ids"][0].tolist()
     tokens, logprobs = reference.generate(inputs, len(reply.tokens))
     assert reply.tokens == tokens
-    steps = reply.choice["logprobs"]["content"]
-    served = [top["logprob"] for step in steps for top in step["top_logprobs"]]
     expected = logprobs.topk(SCORED["top_logprobs"]).values.flatten().tolist()
-    assert served == pytest.approx(expected, abs=FLOAT32_BOUND)
+    assert top_logprobs(reply) == pytest.approx(expected, abs=FLOAT32_BOUND)
+
+
+def top_logprobs(reply):
+    steps = reply.choice["logprobs"]["content"]
+    return [top["logprob"] for step in steps for top in step["top_logprobs"]]
 
 
 def check_invariance(roomy, cramped, message, **sampling):

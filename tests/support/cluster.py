@@ -41,7 +41,10 @@ class Tier:
         own_port = "grpc_port" if name == "gateway" else "port"
         self.flags = {own_port: free_ports(1)[0]} | flags
         self.address, self.log = f"{flags.get('host', '127.0.0.1')}:{self.flags[own_port]}", log
-        arguments = [f"--{key.replace('_', '-')}={value}" for key, value in self.flags.items()]
+        arguments = [
+            f"--{key.replace('_', '-')}" + f"={value}" * (value is not True)
+            for key, value in self.flags.items()
+        ]
         self.name, self._prepare = name, prepare
         self._arguments = [name, str(model), *arguments, "--exit-with-stdin"]
         self.channel = connect(self.address)
@@ -214,6 +217,15 @@ class Tiers:
         gateway = self.start("gateway", model, **wiring, **gateway_flags or {})
         server = Server(model, gateway, encoder, decoder)
         server.wait_until_ready()
+        return server
+
+    def before(self, model, encoder, decoders, **flags):
+        """A gateway for several decoders, once it uses them all."""
+        wiring = {"encoder": encoder.address, "decoder": ",".join(d.address for d in decoders)}
+        gateway = self.start("gateway", model, port=free_ports(1)[0], **wiring, **flags)
+        server = Server(model, gateway, encoder, decoders[0])
+        server.wait_until_ready()
+        eventually(lambda: server.http.get("/ready").json().get("decoders") == len(decoders))
         return server
 
     def __enter__(self):

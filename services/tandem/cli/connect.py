@@ -13,7 +13,7 @@ from tandem.cli.media import as_text
 from tandem.flags import Flag
 from tandem_core.errors import ModelNotFound
 
-_OWN_TIERS = (*flags.COMPUTE, *flags.MEDIA_LIMITS)
+_OWN_TIERS = (*flags.COMPUTE, *flags.FITTING, *flags.MEDIA_LIMITS)
 SERVER = Flag(
     "server", str, None, "A running gateway's HOST:GRPC_PORT. Without it, tiers are started."
 )
