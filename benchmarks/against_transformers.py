@@ -43,7 +43,7 @@ class Reply:
 
 class Tandem:
     def __init__(self, served: Served) -> None:
-        self.launcher = served.launcher
+        self.served = served
         self.http = httpx.Client(base_url=served.url, timeout=900, trust_env=False)
 
     def chat(self, messages: list[Message], tokens: int) -> Reply:
@@ -174,12 +174,7 @@ def report_memory(tandem: Tandem, model: Path) -> None:
     unfilled = KV_CACHE_GB * 1e9 / token_bytes
     while unfilled > 0:
         unfilled -= tandem.chat([user(" ".join(stories(30)))], 1).prompt_tokens - 32
-    peaks: defaultdict[str, float] = defaultdict(float)
-    for process in (tandem.launcher, *tandem.launcher.children(recursive=True)):
-        name = {"serve", "gateway", "encoder", "decoder"} & set(process.cmdline())
-        status = Path(f"/proc/{process.pid}/status").read_text()
-        kibibytes = int(status.partition("VmHWM:")[2].split()[0])
-        peaks[name.pop() if name else "media workers"] += kibibytes * 1024 / 1e9
+    peaks = tandem.served.peak_gigabytes()
     listed = ", ".join(f"{name} {peak:.2f}" for name, peak in peaks.items())
     print(f"Peak resident GB, KV cache full: {listed}; {sum(peaks.values()):.2f} in all")
 

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -39,6 +40,16 @@ class Served:
 
     def megabytes(self) -> float:
         return sum(each.memory_info().rss for each in self.launcher.children(True)) / 1e6
+
+    def peak_gigabytes(self) -> dict[str, float]:
+        """Of resident memory, by command. Linux only."""
+        peaks: defaultdict[str, float] = defaultdict(float)
+        for process in (self.launcher, *self.launcher.children(recursive=True)):
+            name = {"serve", "gateway", "encoder", "decoder"} & set(process.cmdline())
+            status = Path(f"/proc/{process.pid}/status").read_text()
+            kibibytes = int(status.partition("VmHWM:")[2].split()[0])
+            peaks[name.pop() if name else "media workers"] += kibibytes * 1024 / 1e9
+        return peaks
 
     def held(self) -> int:
         """Requests, leases, blocks and reservations, in all replicas together."""

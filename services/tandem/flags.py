@@ -20,7 +20,7 @@ Command = TypeVar("Command", bound=Callable[..., None])
 class Flag:
     name: str
     type: Any
-    default: object
+    default: Any
     help: str
     short_name: str | None = None
 

@@ -56,7 +56,8 @@ class Quantized:
 
     def dequantized(self) -> Tensor:
         codes = unpack(self.words).unflatten(1, (-1, self.group_size)).float()
-        return codes.sub_(self.zeros[..., None]).mul_(self.scales[..., None]).flatten(1)
+        weight: Tensor = codes.sub_(self.zeros[..., None]).mul_(self.scales[..., None])
+        return weight.flatten(1)
 
 
 Matrix = Tensor | Quantized  # [outputs, inputs]

@@ -36,7 +36,7 @@ def rounded(weight, group_size):
 
 
 def quantise(folder, out, group_size=32, *, twin=None):
-    """`twin` is a folder for the same model, dequantised. lmdeploy's form is kept for .bin files."""
+    """`twin` is a folder for the same model, dequantised. Both keep the files' format."""
     is_bin = any(folder.glob("*.bin"))
     tensors, dense = {}, {}
     for file in folder.glob("*.bin" if is_bin else "*.safetensors"):
