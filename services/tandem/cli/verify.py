@@ -18,7 +18,7 @@ from tandem.verify.cases import Served, ask_all
 from tandem_core.checkpoint import Checkpoint
 from tandem_core.errors import ModelMismatch
 
-_OWN_TIERS = (*flags.DECODER, *flags.ENCODER)
+_OWN_TIERS = [flag for flag in flags.SERVING if flag not in (*flags.GATEWAY, flags.LOG_LEVEL)]
 _ASKING = (
     Flag("max-tokens", flags.COUNT, 16, "Tokens to compare in each answer."),
     Flag("num-frames", flags.COUNT, 5, "Frames from each video."),
@@ -54,7 +54,7 @@ def verify(model: str, files: tuple[Path, ...], **settings: Any) -> None:
             precision = _precision(checkpoint, client.describe().fingerprint)
             sizes = {name: settings[name] for name in ("max_tokens", "num_frames")}
             served = ask_all(client, paths, scratch, **sizes)
-        if settings.get("kv_cache_dtype", "auto") not in ("auto", precision):
+        if settings["kv_cache_dtype"] != "auto":
             precision += f" with a KV cache in {settings['kv_cache_dtype']}"
         if not _report(served, checkpoint, precision, device):
             sys.exit(1)
