@@ -8,6 +8,7 @@ from tandem_core import rpc
 from tandem_core.admission import Admission
 from tandem_core.contract import GB
 from tandem_core.pool import Pool
+from tandem_core.tls import Certificate
 from tandem_core.v1.decoder_pb2_grpc import add_DecoderServicer_to_server
 from tandem_core.vitals import Vitals
 from tandem_decoder import group, metrics
@@ -28,7 +29,8 @@ log = logging.getLogger(__name__)
 
 @asynccontextmanager
 async def serving(settings: Settings, place: group.Place) -> AsyncIterator[Vitals]:
-    encoders = Pool("encoder", settings.encoder, settings.replica_timeout)
+    certificate = Certificate.of_tier(settings.tier_tls_dir, settings.tier_tls_name)
+    encoders = Pool("encoder", settings.encoder, settings.replica_timeout, certificate)
     loader = Loader(settings, place.ranks, place.local)
     with group.leading(settings, place, loader) as (model, blocks):
         scheduler = Scheduler(BlockPool(blocks), loader.step_tokens, settings.max_num_seqs)
@@ -41,7 +43,15 @@ async def serving(settings: Settings, place: group.Place) -> AsyncIterator[Vital
         with engine.running():
             async with (
                 encoders.running(),
-                rpc.serving("Decoder", register, service, address, vitals, silence_s),
+                rpc.serving(
+                    "Decoder",
+                    register,
+                    service,
+                    address,
+                    vitals,
+                    silence_s,
+                    certificate=certificate,
+                ),
             ):
                 log.info("Ready on %s", address)
                 yield vitals

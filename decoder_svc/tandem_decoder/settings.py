@@ -25,3 +25,5 @@ class Settings:
     max_queued_tokens: int
     embedding_budget_gb: float
     replica_timeout: float
+    tier_tls_dir: str | None
+    tier_tls_name: str

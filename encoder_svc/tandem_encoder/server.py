@@ -15,6 +15,7 @@ from tandem_core import rpc
 from tandem_core.admission import Admission
 from tandem_core.checkpoint import Checkpoint
 from tandem_core.contract import DTYPES, GB
+from tandem_core.tls import Certificate
 from tandem_core.v1.encoder_pb2_grpc import add_EncoderServicer_to_server
 from tandem_core.vitals import Vitals
 from tandem_encoder import metrics
@@ -52,10 +53,13 @@ class Settings:
     max_media_frames: int
     max_queued_tiles: int
     replica_timeout: float
+    tier_tls_dir: str | None
+    tier_tls_name: str
 
 
 @asynccontextmanager
 async def serving(settings: Settings) -> AsyncIterator[Vitals]:
+    certificate = Certificate.of_tier(settings.tier_tls_dir, settings.tier_tls_name)
     checkpoint = Checkpoint.find(settings.model)
     family = family_of(checkpoint)
     hardware = Hardware.choose(settings.device, settings.dtype)
@@ -88,6 +92,8 @@ async def serving(settings: Settings) -> AsyncIterator[Vitals]:
             metrics.watch(vitals, pipeline)
             address, silence_s = rpc.address(settings.host, settings.port), settings.replica_timeout
             register = add_EncoderServicer_to_server
-            async with rpc.serving("Encoder", register, service, address, vitals, silence_s):
+            async with rpc.serving(
+                "Encoder", register, service, address, vitals, silence_s, certificate=certificate
+            ):
                 log.info("Ready on %s", address)
                 yield vitals

@@ -12,6 +12,7 @@ from pathlib import Path
 from tandem_core.contract import CHUNK_BYTES
 from tandem_core.errors import FileNotFound, InvalidMedia, MediaTooLarge, Overloaded
 from tandem_core.v1.media_pb2 import Source
+from tandem_gateway.keys import Tenant
 
 # What even a tiny file takes of a disk. It also bounds the number of files.
 _LEAST_BYTES = 64 << 10
@@ -21,6 +22,7 @@ _RETRY_AFTER_S = 10
 @dataclass(slots=True, eq=False)
 class StoredFile:
     path: Path
+    owner: Tenant | None = None
     name: str = ""
     purpose: str = ""
     source: Source = field(default_factory=Source)
@@ -52,9 +54,9 @@ class Files:
         self._listed: dict[str, StoredFile] = {}
 
     @contextmanager
-    def adding(self) -> Iterator[StoredFile]:
+    def adding(self, owner: Tenant) -> Iterator[StoredFile]:
         """Yields a file to `fill` and describe, and lists it unless that fails."""
-        file = StoredFile(self._folder / f"file-{secrets.token_hex(16)}", holders=1)
+        file = StoredFile(self._folder / f"file-{secrets.token_hex(16)}", owner, holders=1)
         try:
             yield file
         except BaseException:
@@ -87,10 +89,11 @@ class Files:
             raise InvalidMedia("The file is empty.", param="file")
         file.source = Source(digest=digest.digest(), size_bytes=size)
 
-    def find(self, file_id: str) -> StoredFile:
+    def find(self, file_id: str, tenant: Tenant) -> StoredFile:
+        """To one tenant, another's file is as one that never was."""
         if (file := self._listed.get(file_id)) and not file.path.exists():
             self._unlist(file)
-        if file_id not in self._listed:
+        if file_id not in self._listed or self._listed[file_id].owner != tenant:
             raise FileNotFound(
                 f"There is no file {file_id[:100]!r}. It has expired, was deleted, or went to "
                 "another gateway. Upload it again.",
@@ -98,13 +101,13 @@ class Files:
             )
         return self._listed[file_id]
 
-    def delete(self, file_id: str) -> None:
-        self._unlist(self.find(file_id))
+    def delete(self, file_id: str, tenant: Tenant) -> None:
+        self._unlist(self.find(file_id, tenant))
 
     @contextmanager
-    def using(self, file_ids: Iterable[str]) -> Iterator[dict[str, StoredFile]]:
+    def using(self, file_ids: Iterable[str], tenant: Tenant) -> Iterator[dict[str, StoredFile]]:
         """They stay readable meanwhile, even if they expire or are deleted."""
-        files = {file_id: self.find(file_id) for file_id in file_ids}
+        files = {file_id: self.find(file_id, tenant) for file_id in file_ids}
         for file in files.values():
             file.holders += 1
             if file.lifetime_s is None:

@@ -3,23 +3,52 @@
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager, closing, suppress
+from functools import partial
 from typing import Any
 
-from grpc.aio import BaseError, ServicerContext
+import grpc
+from grpc.aio import BaseError, ServerInterceptor, ServicerContext
+from grpc_health.v1 import health
 
 from tandem_core import rpc, uploads
 from tandem_core.deadlines import Deadline
-from tandem_core.errors import TandemError
+from tandem_core.errors import InvalidApiKey, TandemError
 from tandem_core.v1 import gateway_pb2 as pb
 from tandem_core.v1.media_pb2 import Source, UploadRequest
 from tandem_gateway.chat import Chat
 from tandem_gateway.door import Door
+from tandem_gateway.keys import Keys, Tenant
+
+
+class KeyCheck(ServerInterceptor):
+    """Refuses all calls but health checks without a right key, before any message is read."""
+
+    def __init__(self, keys: Keys) -> None:
+        self._keys = keys
+
+    async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
+        try:
+            if not handler_call_details.method.startswith(f"/{health.SERVICE_NAME}/"):
+                _tenant_of(handler_call_details.invocation_metadata, self._keys)
+        except InvalidApiKey as error:
+            return grpc.stream_stream_rpc_method_handler(partial(_refuse, error))
+        return await continuation(handler_call_details)
+
+
+async def _refuse(error: TandemError, _: object, context: ServicerContext[Any, Any]) -> None:
+    async with rpc.reporting_errors(context):
+        raise error
+
+
+def _tenant_of(metadata: Any, keys: Keys) -> Tenant:
+    return keys.tenant_of([value for name, value in metadata or () if name == "authorization"])
 
 
 class GatewayService:
-    def __init__(self, chat: Chat, door: Door) -> None:
+    def __init__(self, chat: Chat, door: Door, keys: Keys) -> None:
         self._chat = chat
         self._door = door
+        self._keys = keys
 
     async def DescribeModel(
         self, _: object, context: ServicerContext[Any, Any]
@@ -48,6 +77,7 @@ class GatewayService:
     ) -> AsyncIterator[pb.Completion]:
         async with rpc.reporting_errors(context):
             completion: pb.Completion = await uploads.read_message(context, "completion")
+            _tenant_of(context.invocation_metadata(), self._keys).scope(completion)
             is_resumed = completion.HasField("resume")
             async with self._door.admitting(completion.ByteSize(), is_admitted=is_resumed):
                 with closing(caller):

@@ -6,7 +6,7 @@ import socket
 import tempfile
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import uvicorn
@@ -17,6 +17,7 @@ from tandem_core.checkpoint import Checkpoint, Json
 from tandem_core.contract import GB
 from tandem_core.errors import InvalidRequest, StartupError, TandemError
 from tandem_core.pool import Pool
+from tandem_core.tls import Certificate
 from tandem_core.v1.gateway_pb2 import Completion
 from tandem_core.v1.gateway_pb2_grpc import add_GatewayServicer_to_server
 from tandem_core.v1.media_pb2 import MEDIA_KIND_IMAGE, MEDIA_KIND_VIDEO
@@ -25,11 +26,12 @@ from tandem_gateway import metrics
 from tandem_gateway.chat import Chat
 from tandem_gateway.door import Door
 from tandem_gateway.files import Files
-from tandem_gateway.grpc_front import GatewayService
+from tandem_gateway.grpc_front import GatewayService, KeyCheck
 from tandem_gateway.http.app import create_app
 from tandem_gateway.http.faults import first_fault
 from tandem_gateway.http.requests import media_settings_of
 from tandem_gateway.http.schema import MediaSettings
+from tandem_gateway.keys import Keys
 from tandem_gateway.tiers import Tiers
 
 MB = 10**6
@@ -49,6 +51,15 @@ class Settings:
     decoder: str
     replica_timeout: float
     replica_wait: float
+    api_key: str | None = field(repr=False)
+    ssl_certfile: str | None
+    ssl_keyfile: str | None
+    tier_tls_dir: str | None
+    tier_tls_name: str
+    allowed_media_domains: str | None
+    allowed_local_media_path: str | None
+    max_url_mb: float
+    url_timeout: float
     max_body_mb: float
     max_inflight_mb: float
     files_gb: float
@@ -59,11 +70,24 @@ class Settings:
     max_media_tokens: int | None
 
 
+@dataclass(frozen=True, slots=True)
+class _Fronts:
+    """What both are made of."""
+
+    chat: Chat
+    door: Door
+    keys: Keys
+    certificate: Certificate | None
+
+
 @asynccontextmanager
 async def serving(settings: Settings) -> AsyncIterator[Vitals]:
     defaults = _media_defaults(settings)
-    encoders = Pool("encoder", settings.encoder, settings.replica_timeout)
-    decoders = Pool("decoder", settings.decoder, settings.replica_timeout)
+    keys = Keys(settings.api_key)
+    outer = Certificate.of_front(settings.ssl_certfile, settings.ssl_keyfile)
+    inner = Certificate.of_tier(settings.tier_tls_dir, settings.tier_tls_name)
+    encoders = Pool("encoder", settings.encoder, settings.replica_timeout, inner)
+    decoders = Pool("decoder", settings.decoder, settings.replica_timeout, inner)
     checkpoint = Checkpoint.find(settings.model, weights=False)
     tiers = Tiers(encoders, decoders, checkpoint.metadata_digest, settings.replica_wait)
     door = Door(vitals := Vitals("gateway"), int(settings.max_inflight_mb * MB))
@@ -75,33 +99,47 @@ async def serving(settings: Settings) -> AsyncIterator[Vitals]:
     metrics.watch(door)
     async with encoders.running(), decoders.running():
         await asyncio.gather(encoders.first_look(), decoders.first_look())
-        async with _http_front(settings, chat, door), _grpc_front(settings, chat, door):
+        fronts = _Fronts(chat, door, keys, outer)
+        async with _http_front(settings, fronts), _grpc_front(settings, fronts):
             ports = (rpc.address(settings.host, p) for p in (settings.port, settings.grpc_port))
             log.info("Listening on %s for HTTP and on %s for gRPC", *ports)
             yield vitals
 
 
-def _grpc_front(settings: Settings, chat: Chat, door: Door) -> AbstractAsyncContextManager[None]:
+def _grpc_front(settings: Settings, fronts: _Fronts) -> AbstractAsyncContextManager[None]:
     def can_serve() -> bool:
         with suppress(TandemError):
-            return bool(chat.describe())
+            return bool(fronts.chat.describe())
         return False
 
-    address, service = rpc.address(settings.host, settings.grpc_port), GatewayService(chat, door)
-    register, silence_s = add_GatewayServicer_to_server, rpc.FRONT_SILENCE_S
-    return rpc.serving("Gateway", register, service, address, door.vitals, silence_s, can_serve)
+    return rpc.serving(
+        "Gateway",
+        add_GatewayServicer_to_server,
+        GatewayService(fronts.chat, fronts.door, fronts.keys),
+        rpc.address(settings.host, settings.grpc_port),
+        fronts.door.vitals,
+        rpc.FRONT_SILENCE_S,
+        can_serve,
+        certificate=fronts.certificate,
+        interceptors=[KeyCheck(fronts.keys)] * fronts.keys.are_needed,
+    )
 
 
 @asynccontextmanager
-async def _http_front(settings: Settings, chat: Chat, door: Door) -> AsyncIterator[None]:
+async def _http_front(settings: Settings, fronts: _Fronts) -> AsyncIterator[None]:
     with (
         rpc.listen(settings.host, settings.port, "--port") as listener,
         tempfile.TemporaryDirectory(prefix="tandem-files-", dir=settings.spool_dir) as folder,
     ):
         _drop_clients_that_stop_reading(listener)
         files = Files(Path(folder), int(settings.files_gb * GB), settings.files_ttl)
-        app = create_app(chat, files, door, int(settings.max_body_mb * MB))
-        http = _HttpServer(uvicorn.Config(app, log_config=None, lifespan="off", ws="none"))
+        app = create_app(
+            fronts.chat, files, fronts.door, fronts.keys, int(settings.max_body_mb * MB)
+        )
+        config = uvicorn.Config(app, log_config=None, lifespan="off", ws="none")
+        config.load()
+        config.ssl = fronts.certificate.for_http() if fronts.certificate else None
+        http = _HttpServer(config)
         running = asyncio.create_task(http.serve([listener]))
         running.add_done_callback(rpc.exit_if_failed)
         try:

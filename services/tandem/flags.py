@@ -1,6 +1,7 @@
 """Every flag, declared once and grouped by who reads it."""
 
 import json
+import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Mapping
@@ -23,10 +24,22 @@ class Flag:
     default: Any
     help: str
     short_name: str | None = None
+    is_guard: bool = False  # Then an empty variable is an error, where click takes it as unset.
 
     @property
     def key(self) -> str:
         return self.name.replace("-", "_")
+
+    @property
+    def variable(self) -> str:
+        return f"TANDEM_{self.key.upper()}"
+
+    def refuse_empty(self, value: object) -> object:
+        if self.is_guard and (os.environ.get(self.variable) if value is None else value) == "":
+            raise StartupError(
+                f"--{self.name} ({self.variable}) is empty. Fill it in, or remove it to do without."
+            )
+        return value
 
     def checked(self, value: object) -> object:
         """A value given from Python, read as it would be from a command line."""
@@ -47,6 +60,7 @@ def taking(*groups: Iterable[Flag]) -> Callable[[Command], Command]:
                 default=flag.default,
                 show_default=True,
                 envvar=[f"TANDEM_{name.upper()}" for name in (flag.key, flag.short_name) if name],
+                callback=lambda _, __, value, flag=flag: flag.refuse_empty(value),
                 help=flag.help,
             )(command)
         return command
@@ -64,6 +78,8 @@ def as_arguments(flags: Iterable[Flag], values: Mapping[str, object]) -> list[st
 
 
 def _spelled(value: object) -> str:
+    if isinstance(value, list | tuple):
+        return ",".join(map(str, value))
     return json.dumps(value) if isinstance(value, dict) else str(value)
 
 
@@ -156,6 +172,40 @@ REPLICA_TIMEOUT = Flag(
     "replica-timeout", SECONDS, 15, "Seconds of silence after which another tier counts as dead."
 )
 GPU_SHARE = Flag("gpu-memory-utilization", _Amount(most=1), 0.9, "The share of each GPU to use.")
+API_KEY = Flag(
+    "api-key",
+    str,
+    None,
+    "Keys that callers need one of, with commas. Set TANDEM_API_KEY instead.",
+    is_guard=True,
+)
+FRONT_GUARDS = (
+    API_KEY,
+    Flag(
+        "ssl-certfile",
+        str,
+        None,
+        "A certificate chain (PEM), for TLS on HTTP and gRPC.",
+        is_guard=True,
+    ),
+    Flag("ssl-keyfile", str, None, "Its private key, unless that is in the same file."),
+)
+TIER_TLS = (
+    Flag(
+        "tier-tls-dir",
+        str,
+        None,
+        "ca.crt, tls.crt and tls.key, for mutual TLS between tiers.",
+        is_guard=True,
+    ),
+    Flag("tier-tls-name", str, "tandem", "The name that the tiers' certificates must have."),
+)
+MEDIA_URLS = (
+    Flag("allowed-media-domains", str, None, "HOST[:PORT] or *.SUFFIX to fetch from, with commas."),
+    Flag("allowed-local-media-path", str, None, "The folder under which file: URLs are read."),
+    Flag("max-url-mb", AMOUNT, 1024, "The most that is read from one request's URLs."),
+    Flag("url-timeout", SECONDS, 60, "Seconds to read all of one request's URLs."),
+)
 
 PROCESS = (
     LOG_LEVEL,
@@ -196,6 +246,9 @@ GATEWAY = (
     Flag("media-io-kwargs", _JsonObject(), None, "The default for that request field."),
     Flag("mm-processor-kwargs", _JsonObject(), None, "The default for that request field."),
     MAX_MEDIA_TOKENS,
+    *FRONT_GUARDS,
+    *TIER_TLS,
+    *MEDIA_URLS,
 )
 MEDIA_LIMITS = (
     Flag("max-media-pixels", COUNT, DEFAULT_PIXEL_LIMIT, "The most pixels in an image or a frame."),
@@ -213,6 +266,7 @@ ENCODER = (
     Flag("max-media-items", COUNT, 256, "The most images and videos in one request."),
     Flag("max-media-gb", AMOUNT, 8, "The largest file."),
     *MEDIA_LIMITS,
+    *TIER_TLS,
 )
 FITTING = (
     Flag(
@@ -242,6 +296,7 @@ DECODER = (
     Flag("max-queued-tokens", COUNT, 131072, "The same for the prompt tokens of those requests."),
     REPLICA_TIMEOUT,
     Flag("embedding-budget-gb", AMOUNT, 1, "Memory for the embeddings of open requests."),
+    *TIER_TLS,
 )
 _REPLICAS = (
     Flag("encoders", COUNT, 1, "How many encoders to run."),

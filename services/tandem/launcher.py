@@ -1,19 +1,21 @@
 """Wires up the tiers on this machine, each a child process with its own command."""
 
+import os
 import socket
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from tandem import flags, placement
 from tandem.client.synchronous import Client
 from tandem.supervisor import Child, Supervisor
-from tandem_core import rpc
+from tandem_core import api_keys, rpc
 from tandem_core.checkpoint import Checkpoint
 from tandem_core.errors import DeadlineExceeded, Unavailable
+from tandem_core.tls import Certificate
 
 LOOPBACK = "127.0.0.1"
 _WILDCARDS = {"0.0.0.0": LOOPBACK, "::": "::1"}
@@ -25,6 +27,19 @@ class Tiers:
     grpc_address: str
     gateway: Child
     supervisor: Supervisor
+    api_key: str | None = field(repr=False)
+    certificate: Certificate | None
+
+    def client(self, timeout: float | None = None) -> Client:
+        """It trusts the gateway's own certificate, which need not be for this address."""
+        pin = self.certificate
+        return Client(
+            self.grpc_address,
+            timeout=timeout,
+            api_key=self.api_key,
+            ssl_ca_certs=pin.chain_file if pin else None,
+            ssl_server_name=pin.trust().server_name if pin else None,
+        )
 
     def drain(self) -> None:
         """The gateway alone, since the answers that it waits for need the other tiers."""
@@ -42,27 +57,43 @@ def free_ports(count: int) -> list[int]:
 @contextmanager
 def launch(model: str, settings: Mapping[str, Any]) -> Iterator[Tiers]:
     """Yields once all tiers can serve. `settings` has values for the flags of `tandem serve`."""
+    api_key, certfile, keyfile = (_as_children_see(flag, settings) for flag in flags.FRONT_GUARDS)
+    if api_key:
+        api_keys.keys_in(api_key)
+    certificate = Certificate.of_front(certfile, keyfile)
     host, grpc_port = settings["host"], settings["grpc_port"]
     # Held for now, or another server there could pass for ours, or an inner tier take the port.
     with rpc.listen(host, settings["port"], "--port"), rpc.listen(host, grpc_port, "--grpc-port"):
         checkpoint = Checkpoint.find(model)  # Downloaded here, once, where its progress shows.
         front = _WILDCARDS.get(host, host), grpc_port
-        children = _children(model, checkpoint, front, settings)
+        children = _children(model, checkpoint, front, settings, api_key)
     with tempfile.TemporaryDirectory(prefix="tandem-", dir=settings.get("spool_dir")) as scratch:
         supervisor = Supervisor(children, Path(scratch))
         with supervisor.running():
-            tiers = Tiers(rpc.address(*front), children[0], supervisor)
+            address = "grpcs://" * bool(certificate) + rpc.address(*front)
+            tiers = Tiers(address, children[0], supervisor, api_key, certificate)
             _wait_until_ready(tiers)
             yield tiers
 
 
+def _as_children_see(flag: flags.Flag, settings: Mapping[str, Any]) -> str | None:
+    """They inherit this process's variables."""
+    flag.refuse_empty(given := settings.get(flag.key))
+    return given or os.environ.get(flag.variable) or None
+
+
 def _children(
-    model: str, checkpoint: Checkpoint, front: tuple[str, int], settings: Mapping[str, Any]
+    model: str,
+    checkpoint: Checkpoint,
+    front: tuple[str, int],
+    settings: Mapping[str, Any],
+    api_key: str | None,
 ) -> list[Child]:
     """The gateway comes first."""
 
     def arguments(tier: str, *wiring: str, **placed: Any) -> list[str]:
-        own = flags.as_arguments((*_FLAGS[tier], *flags.PROCESS), {**settings, **placed})
+        values = {**settings, **placed, flags.API_KEY.key: None}
+        own = flags.as_arguments((*_FLAGS[tier], *flags.PROCESS), values)
         return [tier, str(checkpoint.folder), *wiring, *own]
 
     encoders = settings.get("encoders", 1)
@@ -73,7 +104,7 @@ def _children(
         for tier in ports
     }
     gateway = arguments("gateway", f"--served-model-name={model}", *pools.values())
-    children = [Child("gateway", gateway, front)]
+    children = [Child("gateway", gateway, front, api_key)]
     placements = placement.place(placement.Machine.look(checkpoint, settings), settings)
     for tier in ports:
         for port, placed in zip(ports[tier], placements[tier], strict=True):
@@ -85,7 +116,7 @@ def _children(
 
 
 def _wait_until_ready(tiers: Tiers) -> None:
-    with Client(tiers.grpc_address, timeout=5) as client:
+    with tiers.client(timeout=5) as client:
         while True:
             tiers.supervisor.check()
             if tiers.supervisor.all_have_listened:

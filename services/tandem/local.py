@@ -29,6 +29,6 @@ def launch(model: "str | os.PathLike[str]" = DEFAULT_MODEL, **settings: object) 
     }
     with (
         launcher.launch(os.fspath(model), own | given) as tiers,
-        Client(tiers.grpc_address) as client,
+        tiers.client() as client,
     ):
         yield client

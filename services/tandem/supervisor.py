@@ -1,6 +1,7 @@
 """Keeps tiers running as child processes, and starts again those that die."""
 
 import logging
+import os
 import shutil
 import socket
 import subprocess
@@ -8,10 +9,11 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from tandem_core import api_keys
 from tandem_core.errors import StartupError
 
 _POLL_S = 0.1
@@ -25,12 +27,19 @@ log = logging.getLogger(__name__)
 class Child:
     """One replica: a command, and whichever process is running it now."""
 
-    def __init__(self, name: str, arguments: Sequence[str], listens_at: tuple[str, int]) -> None:
+    def __init__(
+        self,
+        name: str,
+        arguments: Sequence[str],
+        listens_at: tuple[str, int],
+        api_key: str | None = None,
+    ) -> None:
         self.name = name
         self.has_ever_listened = False
         self.failed_starts = 0
         self._arguments = arguments
         self._listens_at = listens_at
+        self._api_key = api_key
         self.is_starting = True
 
     def start(self, scratch: Path) -> None:
@@ -51,6 +60,7 @@ class Child:
                 *spool,
                 "--exit-with-stdin",
             ],
+            env=self._environment(),
             stdin=subprocess.PIPE,
             stdout=2,  # Not sys.stderr, which in a notebook is no file.
             start_new_session=True,  # Ctrl-C reaches the launcher alone, which stops the rest.
@@ -73,6 +83,11 @@ class Child:
         self.process.kill()
         self.process.wait()
         shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _environment(self) -> Mapping[str, str]:
+        """Keys go to the child that needs them, and not among its arguments, which `ps` shows."""
+        others = {name: value for name, value in os.environ.items() if name != api_keys.VARIABLE}
+        return others if self._api_key is None else others | {api_keys.VARIABLE: self._api_key}
 
     def _listens(self) -> bool:
         with suppress(OSError), socket.create_connection(self._listens_at, timeout=1):

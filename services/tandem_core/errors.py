@@ -60,6 +60,12 @@ class MediaTooLarge(_CallersFault):
     proto_code = pb.ERROR_CODE_MEDIA_TOO_LARGE
 
 
+class InvalidApiKey(TandemError):
+    proto_code = pb.ERROR_CODE_INVALID_API_KEY
+    grpc_status = StatusCode.UNAUTHENTICATED
+    http_status = HTTPStatus.UNAUTHORIZED
+
+
 class ModelNotFound(TandemError):
     proto_code = pb.ERROR_CODE_MODEL_NOT_FOUND
     grpc_status = StatusCode.NOT_FOUND
@@ -117,6 +123,14 @@ class PeerLost(Unavailable):
 
 class PeerOutOfReach(PeerLost):
     """It froze, was cut off or was never reached. Unlike a crash, that is no request's doing."""
+
+
+class HandshakeFailed(PeerOutOfReach):
+    """It is there, but the two sides do not agree on TLS."""
+
+    def __init__(self, peer: str, problem: str) -> None:
+        super().__init__(f"{peer} {problem}.", retry_after_s=1)
+        self.problem = problem
 
 
 class CrashedReplica(TandemError):

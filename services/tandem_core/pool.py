@@ -12,7 +12,8 @@ from typing import Any, Literal, Self
 from tandem_core import rpc
 from tandem_core.deadlines import Deadline
 from tandem_core.discovery import Discovery
-from tandem_core.errors import Draining, Full, PeerLost, TandemError
+from tandem_core.errors import Draining, Full, HandshakeFailed, PeerLost, TandemError
+from tandem_core.tls import Certificate, Trust
 from tandem_core.v1 import decoder_pb2, encoder_pb2
 from tandem_core.v1.decoder_pb2_grpc import DecoderStub
 from tandem_core.v1.encoder_pb2_grpc import EncoderStub
@@ -37,12 +38,17 @@ class Member:
     """Whatever answers at one address."""
 
     def __init__(
-        self, tier: Tier, address: str, silence_s: float, last_served: dict[str, float]
+        self,
+        tier: Tier,
+        address: str,
+        silence_s: float,
+        trust: Trust | None,
+        last_served: dict[str, float],
     ) -> None:
         self.address = address
         self.name = f"The {tier} at {address}"
-        self.channel = rpc.channel(address, silence_s)
-        self.stub: Any = (EncoderStub if tier == "encoder" else DecoderStub)(self.channel)
+        self._tier, self._silence_s = tier, silence_s
+        self._dial(trust)
         self.state: Any = None  # The latest description that it gave.
         self.is_reachable = False
         self.is_listed = True
@@ -66,6 +72,24 @@ class Member:
     @property
     def is_slow(self) -> bool:
         return time.monotonic() - self.probed_at > _SLOW_PROBE_S
+
+    async def redial(self, trust: Trust | None) -> None:
+        """A channel keeps the certificates that it was made with, so new ones need another."""
+        if trust != self._trust:
+            old = self.channel
+            self._dial(trust)
+            await old.close()
+
+    def _dial(self, trust: Trust | None) -> None:
+        self._trust = trust
+        self.channel = rpc.channel(self.address, self._silence_s, trust)
+        self.stub: Any = (EncoderStub if self._tier == "encoder" else DecoderStub)(self.channel)
+
+    def note_failure(self, error: TandemError) -> None:
+        problem = error.problem if isinstance(error, HandshakeFailed) else _SILENT
+        if not self.state and problem not in (_SILENT, self.problem):  # Waiting will not mend it.
+            log.warning("%s %s", self.name, problem)
+        self.note(problem, is_reachable=False)
 
     def note(self, problem: str, *, is_reachable: bool = True) -> None:
         # Absence counts from when it is gone, as it keeps its requests while it drains or stalls.
@@ -102,8 +126,8 @@ class Member:
         try:
             with rpc.calling(self.name):
                 yield
-        except PeerLost:
-            self.note(_SILENT, is_reachable=False)
+        except PeerLost as error:
+            self.note_failure(error)
             raise
         except Full as error:
             self._refusal, self._retry_after_s = str(error), error.retry_after_s
@@ -115,13 +139,16 @@ class Member:
 
 
 class Pool:
-    def __init__(self, tier: Tier, targets: str, silence_s: float) -> None:
+    def __init__(
+        self, tier: Tier, targets: str, silence_s: float, certificate: Certificate | None = None
+    ) -> None:
         """A replica that is silent for `silence_s` is given up on."""
         self.tier = tier
         self.members: dict[str, Member] = {}
         self.replaced: deque[str] = deque(maxlen=_REMEMBERED_INSTANCES)  # Instance ids.
         self._discovery = Discovery(targets, f"--{tier}")
         self._silence_s = silence_s
+        self._certificate = certificate
         self._last_served: dict[str, float] = {}  # By fingerprint.
         self._changed = asyncio.Event()
 
@@ -174,7 +201,9 @@ class Pool:
             while True:
                 listed = await self._discovery.addresses()
                 for address in sorted(listed - self.members.keys()):
-                    joining = Member(self.tier, address, self._silence_s, self._last_served)
+                    joining = Member(
+                        self.tier, address, self._silence_s, self._trust(), self._last_served
+                    )
                     self.members[address] = joining
                     probes.create_task(self._keep_probing(joining))
                 for address, member in self.members.items():
@@ -194,8 +223,10 @@ class Pool:
         try:
             with rpc.calling(member.name):
                 state = await self._describe(member)
-        except TandemError:
-            member.note(_SILENT, is_reachable=False)
+        except TandemError as error:
+            member.note_failure(error)
+            if not member.own_calls:  # Closing their channel would pass for their cancellation.
+                await member.redial(self._trust())
         else:
             if member.state and member.replica.instance_id != state.replica.instance_id:
                 self.replaced.append(member.replica.instance_id)
@@ -205,6 +236,9 @@ class Pool:
         member.probed_at, member.has_been_probed = math.inf, True
         self._changed.set()
         self._changed = asyncio.Event()
+
+    def _trust(self) -> Trust | None:
+        return self._certificate.trust() if self._certificate else None
 
     async def _describe(self, member: Member) -> Any:
         stub, timeout = member.stub, self._silence_s

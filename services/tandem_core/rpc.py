@@ -7,9 +7,9 @@ import os
 import re
 import socket
 import uuid
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
-from typing import Any
+from typing import Any, cast
 
 import grpc
 from google.protobuf.any_pb2 import Any as AnyMessage
@@ -19,7 +19,16 @@ from grpc_reflection.v1alpha import reflection
 
 from tandem_core import errors
 from tandem_core.checkpoint import Checkpoint
-from tandem_core.errors import DeadlineExceeded, PeerLost, PeerOutOfReach, StartupError, TandemError
+from tandem_core.errors import (
+    DeadlineExceeded,
+    HandshakeFailed,
+    InvalidApiKey,
+    PeerLost,
+    PeerOutOfReach,
+    StartupError,
+    TandemError,
+)
+from tandem_core.tls import Certificate, Trust
 from tandem_core.v1.errors_pb2 import Error
 from tandem_core.v1.replica_pb2 import CONDITION_SERVING, Replica
 from tandem_core.vitals import Vitals
@@ -40,6 +49,14 @@ _WRITE_FAILED = "Internal error from Core"
 # gRPC gives these the same status as a connection that was reset.
 _OUT_OF_REACH = re.compile(
     "timeout|timed out|Connection refused|failed to connect|backends failing"
+)
+_NO_HANDSHAKE = re.compile(
+    "(?:handshake failed|verification check failed)(?:.*OPENSSL_internal:|.*UNAUTHENTICATED:)?(.*)",
+    re.IGNORECASE,
+)
+# All that a caller learns when it is the server that refuses the handshake.
+_SHUT_OUT = re.compile(
+    "(?:failed to connect|backends failing).*(?:Socket closed|reset by peer|Broken pipe)"
 )
 _ROUND_ROBIN = '{"loadBalancingConfig": [{"round_robin": {}}]}'
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory")
@@ -100,8 +117,22 @@ def listen(host: str, port: int, flag: str) -> socket.socket:
         ) from error
 
 
-def channel(target: str, silence_s: float | None = None) -> grpc.aio.Channel:
-    return grpc.aio.insecure_channel(target, options=channel_options(silence_s))
+def channel(
+    target: str, silence_s: float | None = None, trust: Trust | None = None
+) -> grpc.aio.Channel:
+    return cast(grpc.aio.Channel, _channel(grpc.aio, target, channel_options(silence_s), trust))
+
+
+def blocking_channel(target: str, trust: Trust | None = None) -> grpc.Channel:
+    return cast(grpc.Channel, _channel(grpc, target, channel_options(), trust))
+
+
+def _channel(api: Any, target: str, options: Options, trust: Trust | None) -> object:
+    if trust is None:
+        return api.insecure_channel(target, options)
+    if trust.server_name:
+        options.append(("grpc.ssl_target_name_override", trust.server_name))
+    return api.secure_channel(target, trust.credentials(), options)
 
 
 def new_replica(checkpoint: Checkpoint, fingerprint: str) -> Replica:
@@ -121,6 +152,9 @@ async def serving(
     vitals: Vitals,
     silence_s: float,
     can_serve: Callable[[], bool] = lambda: True,
+    *,
+    certificate: Certificate | None = None,
+    interceptors: Sequence[grpc.aio.ServerInterceptor] = (),
 ) -> AsyncIterator[None]:
     """Serves `tandem.v1.<name>` with health checks and reflection.
 
@@ -128,14 +162,17 @@ async def serving(
     then unwinds them at once, wherever they are.
     """
     logging.getLogger("grpc._cython.cygrpc").addFilter(_is_not_about_a_caller_leaving)
-    server = grpc.aio.server(options=_server_options(silence_s))
+    server = grpc.aio.server(options=_server_options(silence_s), interceptors=interceptors)
     register(servicer, server)
     checks = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     names = [f"tandem.v1.{name}", health.SERVICE_NAME, reflection.SERVICE_NAME]
     reflection.enable_server_reflection(names, server)
     try:
-        server.add_insecure_port(target)
+        if certificate:
+            server.add_secure_port(target, certificate.for_grpc())
+        else:
+            server.add_insecure_port(target)
     except RuntimeError as error:
         raise StartupError(f"Cannot listen for gRPC on {target}. Is the port in use?") from error
     reporting = asyncio.create_task(_report_health(checks, names[0], vitals, can_serve))
@@ -236,12 +273,33 @@ def _typed_error(failure: grpc.RpcError, peer: str) -> TandemError:
                 return errors.from_proto(details)
     if failure.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
         return DeadlineExceeded(f"{peer} did not answer in time.")
+    if failure.code() == grpc.StatusCode.UNAUTHENTICATED:  # From a proxy in front of it.
+        return InvalidApiKey(f"{peer} refused the API key: {failure.details()}")
+    if problem := _handshake_problem(failure.details() or ""):
+        return HandshakeFailed(peer, problem)
     if failure.details() == _WRITE_FAILED:
         return PeerLost(f"{peer} ended the call during a write.", retry_after_s=1)
     if failure.code() in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
         kind = PeerOutOfReach if _OUT_OF_REACH.search(failure.details() or "") else PeerLost
         return kind(f"{peer} is unavailable: {failure.details()}", retry_after_s=1)
     return TandemError(f"{peer} failed with {failure.code().name}: {failure.details()}")
+
+
+def _handshake_problem(details: str) -> str | None:
+    if found := _NO_HANDSHAKE.search(details):
+        reason = found[1].removesuffix(": OK").strip(" .:")
+        if "WRONG_VERSION_NUMBER" in reason:
+            return "failed the TLS handshake, since it does not use TLS"
+        return (
+            f"failed the TLS handshake ({reason}). Check its certificate's authority, name and "
+            "dates"
+        )
+    if _SHUT_OUT.search(details):
+        return (
+            "does not answer, but closes each connection at once. A server does that if it needs "
+            "TLS (grpcs://, or --tier-tls-dir between tiers), or refuses the caller's certificate"
+        )
+    return None
 
 
 @asynccontextmanager

@@ -21,11 +21,13 @@ from tandem_gateway.http.admitting import Admitting
 from tandem_gateway.http.completions import CompletionResponse, TokenizeResponse
 from tandem_gateway.http.faults import ErrorBody, error_response, first_fault
 from tandem_gateway.http.file_routes import file_routes
+from tandem_gateway.http.key_check import KeyCheck
 from tandem_gateway.http.page_routes import page_routes
 from tandem_gateway.http.schema import ChatBody
+from tandem_gateway.keys import Keys
 
 
-def create_app(chat: Chat, files: Files, door: Door, max_body_bytes: int) -> FastAPI:
+def create_app(chat: Chat, files: Files, door: Door, keys: Keys, max_body_bytes: int) -> FastAPI:
     app = FastAPI(
         title="Tandem",
         version=version("tandem-vlm"),
@@ -33,6 +35,7 @@ def create_app(chat: Chat, files: Files, door: Door, max_body_bytes: int) -> Fas
         responses={status: {"model": ErrorBody} for status in ("4XX", "5XX")},
     )
     app.add_middleware(Admitting, door=door, max_body_bytes=max_body_bytes)
+    app.add_middleware(KeyCheck, keys=keys)  # The last to be added is the first to run.
     model = {"id": chat.name, "object": "model", "created": int(time.time()), "owned_by": "tandem"}
 
     @app.post("/v1/chat/completions")

@@ -15,6 +15,7 @@ from tandem_gateway.chat import Chat
 from tandem_gateway.files import Files
 from tandem_gateway.http.events import HEADERS, events_of, last_events
 from tandem_gateway.http.faults import error_response
+from tandem_gateway.http.key_check import tenant_of
 from tandem_gateway.http.requests import completion_of, file_ids_in
 from tandem_gateway.http.responses import Reply, token_count
 from tandem_gateway.http.schema import ChatBody
@@ -36,9 +37,11 @@ class _CancelledByHangingUp(Response, ABC):
             watching.add_done_callback(lambda _: answering.cancel())
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        tenant = tenant_of(scope)
         try:
-            with self._files.using(file_ids_in(self._request)) as files:
+            with self._files.using(file_ids_in(self._request), tenant) as files:
                 completion = await asyncio.to_thread(completion_of, self._request, files)
+                tenant.scope(completion)
                 by_digest = {file.source.digest: file for file in files.values()}
                 result = await self._work(completion, lambda s: by_digest[s.digest].chunks(), send)
         except Exception as error:

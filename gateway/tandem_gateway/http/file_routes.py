@@ -6,6 +6,7 @@ from pydantic import ValidationError
 from tandem_core.checkpoint import Json
 from tandem_gateway.files import Files, StoredFile
 from tandem_gateway.http.faults import first_fault
+from tandem_gateway.http.key_check import tenant_of
 from tandem_gateway.http.multipart import UploadForm
 from tandem_gateway.http.schema import UploadFields
 
@@ -19,7 +20,7 @@ def file_routes(files: Files) -> APIRouter:
     async def upload_file(request: Request) -> Json:
         """Stores an image or a video, which messages can then name by its id."""
         form = UploadForm(request)
-        with files.adding() as file:
+        with files.adding(tenant_of(request.scope)) as file:
             await files.fill(file, form.file_chunks())
             try:
                 fields = UploadFields.model_validate(form.fields)
@@ -30,14 +31,14 @@ def file_routes(files: Files) -> APIRouter:
         return _described(file)
 
     @routes.get("/{file_id}")
-    async def describe_file(file_id: str) -> Json:
+    async def describe_file(file_id: str, request: Request) -> Json:
         """A stored file's name, size and time of expiry."""
-        return _described(files.find(file_id))
+        return _described(files.find(file_id, tenant_of(request.scope)))
 
     @routes.delete("/{file_id}")
-    async def delete_file(file_id: str) -> Json:
+    async def delete_file(file_id: str, request: Request) -> Json:
         """Frees a file's room. Requests that are already using it go on."""
-        files.delete(file_id)
+        files.delete(file_id, tenant_of(request.scope))
         return {"id": file_id, "object": "file", "deleted": True}
 
     return routes

@@ -13,6 +13,7 @@ from tandem_core import rpc
 from tandem_core.errors import (
     DeadlineExceeded,
     EmbeddingGone,
+    InvalidApiKey,
     ModelMismatch,
     Overloaded,
     TandemError,
@@ -62,6 +63,11 @@ def _try_options(client: Client, job: Job, model: ModelInfo) -> None:
         )
 
 
+def key_refused(error: InvalidApiKey) -> BatchError:
+    """It is no row's fault, and no wait will mend it."""
+    return BatchError(f"{error} The job has stopped. With a right key, run it again to resume.")
+
+
 class Outage:
     def __init__(self, client: Client, patience_s: float) -> None:
         self._retry_at = 0.0
@@ -94,6 +100,8 @@ class Outage:
         if self._is_in_doubt:
             try:
                 self._client.describe(timeout=rpc.DESCRIBE_TIMEOUT_S)
+            except InvalidApiKey as error:
+                raise key_refused(error) from error
             except TandemError as error:
                 self._retry_at = time.monotonic() + _LOOK_EVERY_S
                 self._endure(error)

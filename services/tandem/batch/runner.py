@@ -11,7 +11,7 @@ from queue import Empty, SimpleQueue
 from tandem.batch.breaker import Breaker
 from tandem.batch.calls import Call, Ended, Task
 from tandem.batch.errors import BatchStopped, NoCaption
-from tandem.batch.outage import PASSING, Outage
+from tandem.batch.outage import PASSING, Outage, key_refused
 from tandem.batch.output import Output
 from tandem.batch.plan import Plan
 from tandem.batch.progress import Progress
@@ -20,7 +20,7 @@ from tandem.batch.windows import Window
 from tandem.client.results import Answer, ModelInfo
 from tandem.client.synchronous import Client
 from tandem.client.thinking import why_only_thinking
-from tandem_core.errors import DeadlineExceeded, Overloaded, TandemError
+from tandem_core.errors import DeadlineExceeded, InvalidApiKey, Overloaded, TandemError
 
 _TICK_S = 0.1
 # The attempt after these is made with nothing else under way, so its failure is the row's own.
@@ -103,6 +103,8 @@ class Runner:
                 self._caption(call, outcome)
             case list():
                 self._divide(call.task, outcome)
+            case InvalidApiKey():
+                raise key_refused(outcome) from outcome
             case Overloaded():
                 self._throttle.back_off(call.crowd)
                 self._outage.refused(outcome, is_idle=not self._calls)

@@ -14,10 +14,18 @@ from tandem.flags import Flag
 from tandem_core.errors import ModelNotFound
 
 _OWN_TIERS = (*flags.COMPUTE, *flags.FITTING, *flags.MEDIA_LIMITS)
-SERVER = Flag(
-    "server", str, None, "A running gateway's HOST:GRPC_PORT. Without it, tiers are started."
+_TLS = (
+    Flag("ssl-ca-certs", str, None, "The authority of the server's certificate, if not public."),
+    Flag("ssl-server-name", str, None, "The name in that certificate, if not the server's host."),
 )
-CONNECTING = (SERVER, flags.MODEL, *_OWN_TIERS)
+SERVER = (
+    Flag(
+        "server", str, None, "A gateway's [grpcs://]HOST:GRPC_PORT. Without it, tiers are started."
+    ),
+    Flag("api-key", str, None, "The gateway's key. Set TANDEM_API_KEY instead, which `ps` hides."),
+    *_TLS,
+)
+CONNECTING = (*SERVER, flags.MODEL, *_OWN_TIERS)
 
 log = logging.getLogger(__name__)
 
@@ -37,15 +45,20 @@ def client_for(settings: Mapping[str, Any]) -> Iterator[Client]:
 def connected(model: str, settings: Mapping[str, Any], serving: Sequence[Flag]) -> Iterator[Client]:
     """To --server, or else to tiers that are started for `model` with the `serving` flags."""
     if not settings["server"]:
+        for flag in _TLS:
+            if _was_typed(flag.key):
+                raise click.UsageError(f"--{flag.name} needs --server.")
         log.info("Loading %s", model)
         process.interrupt_on_termination()
-        with launch(model, **{flag.key: settings[flag.key] for flag in serving}) as client:
+        own = {flag.key: settings[flag.key] for flag in (*serving, flags.API_KEY)}
+        with launch(model, **own) as client:
             yield client
         return
     for flag in serving:
         if _was_typed(flag.key):
             raise click.UsageError(f"--{flag.name} is the server's to set, so not with --server.")
-    with Client(as_text(settings["server"])) as client:
+    access = {flag.key: settings[flag.key] for flag in (flags.API_KEY, *_TLS)}
+    with Client(as_text(settings["server"]), **access) as client:
         yield client
 
 

@@ -26,7 +26,8 @@ def serve(model: str, **settings: Any) -> None:
         terminated = threading.Event()
         signal.signal(signal.SIGTERM, lambda *_: terminated.set())
         signal.signal(signal.SIGUSR1, lambda number, _: tiers.supervisor.pass_on(number))
-        url = f"http://{rpc.address(settings['host'], settings['port'])}"
+        scheme = "https" if tiers.certificate else "http"
+        url = f"{scheme}://{rpc.address(settings['host'], settings['port'])}"
         log.info("Ready: %s to chat, %s/v1, and gRPC on %s", url, url, tiers.grpc_address)
         while not terminated.is_set():
             tiers.supervisor.check()

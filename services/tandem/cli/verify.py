@@ -37,7 +37,7 @@ log = logging.getLogger(__name__)
 @click.command()
 @flags.model_argument
 @click.argument("files", nargs=-1, type=click.Path(exists=True, dir_okay=False, path_type=Path))
-@flags.taking(_ASKING, (SERVER,), _OWN_TIERS)
+@flags.taking(_ASKING, SERVER, _OWN_TIERS)
 def verify(model: str, files: tuple[Path, ...], **settings: Any) -> None:
     """Check that MODEL, as served, answers as it does in transformers.
 

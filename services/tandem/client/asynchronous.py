@@ -1,6 +1,7 @@
 """The asyncio client."""
 
 import asyncio
+import os
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing
 from functools import partial
@@ -22,8 +23,16 @@ from tandem_core.v1.gateway_pb2_grpc import GatewayStub
 class AsyncClient:
     """`Client` for asyncio. Files are read and hashed off the event loop."""
 
-    def __init__(self, address: str = DEFAULT_ADDRESS, *, timeout: float | None = None) -> None:
-        self._target = Target(address, timeout)
+    def __init__(
+        self,
+        address: str = DEFAULT_ADDRESS,
+        *,
+        timeout: float | None = None,
+        api_key: str | None = None,
+        ssl_ca_certs: str | os.PathLike[str] | None = None,
+        ssl_server_name: str | None = None,
+    ) -> None:
+        self._target = Target(address, timeout, api_key, ssl_ca_certs, ssl_server_name)
         # A channel belongs to one event loop, and a client may be made before any, or outlive one.
         self._channels: dict[tuple[asyncio.AbstractEventLoop, str], grpc.aio.Channel] = {}
 
@@ -74,7 +83,7 @@ class AsyncClient:
             try:
                 with rpc.calling(route.peer):
                     call = self._stub(route.address).DescribeModel
-                    return replies.model_info(await call(request, timeout=route.deadline.timeout))
+                    return replies.model_info(await call(request, **route.call_options))
             except TandemError as error:
                 route.move_on(error)
 
@@ -95,7 +104,7 @@ class AsyncClient:
         if key not in self._channels:
             for stale in [other for other in list(self._channels) if other[0].is_closed()]:
                 self._channels.pop(stale, None)
-            self._channels[key] = rpc.channel(address)
+            self._channels[key] = rpc.channel(address, trust=self._target.trust)
         return GatewayStub(self._channels[key])
 
 
@@ -167,7 +176,7 @@ class _Call:
 
     async def _attempt(self, request: Request) -> AsyncGenerator[Any, None]:
         method = getattr(self._stub(self._route.address), self._method)
-        self._call = call = method(timeout=self._route.deadline.timeout)
+        self._call = call = method(**self._route.call_options)
         try:
             with rpc.calling(self._route.peer):
                 await uploads.write_quietly(call, self._envelope(completion=request.completion))

@@ -1,12 +1,11 @@
 """The blocking client."""
 
+import os
 import queue
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Self, Unpack
-
-import grpc
 
 from tandem.client import replies
 from tandem.client.inputs import Attachment, Options, Prompt
@@ -25,13 +24,23 @@ class Client:
 
     `address` may list several gateways with commas. If a call loses one, it goes on at the next.
     `timeout` is the seconds that a whole call may take, unless the call gives its own.
+    `api_key` is by default TANDEM_API_KEY. An address that starts with grpcs:// is called over TLS,
+    and must have a certificate for its host or `ssl_server_name`, signed by a public authority or
+    by one in the file `ssl_ca_certs`.
     """
 
-    def __init__(self, address: str = DEFAULT_ADDRESS, *, timeout: float | None = None) -> None:
-        self._target = Target(address, timeout)
+    def __init__(
+        self,
+        address: str = DEFAULT_ADDRESS,
+        *,
+        timeout: float | None = None,
+        api_key: str | None = None,
+        ssl_ca_certs: str | os.PathLike[str] | None = None,
+        ssl_server_name: str | None = None,
+    ) -> None:
+        self._target = Target(address, timeout, api_key, ssl_ca_certs, ssl_server_name)
         self._channels = {
-            each: grpc.insecure_channel(each, rpc.channel_options())
-            for each in self._target.addresses
+            each: rpc.blocking_channel(each, self._target.trust) for each in self._target.addresses
         }
         self._stubs = {each: GatewayStub(channel) for each, channel in self._channels.items()}
 
@@ -82,7 +91,7 @@ class Client:
             try:
                 with _calling(route):
                     describe = self._stubs[route.address].DescribeModel
-                    return replies.model_info(describe(request, timeout=route.deadline.timeout))
+                    return replies.model_info(describe(request, **route.call_options))
             except TandemError as error:
                 route.move_on(error)
 
@@ -179,7 +188,7 @@ class _Call:
         self._sender = _Sender(getattr(pb, f"{self._method}Request"), self._request)
         method = getattr(self._stubs[self._route.address], self._method)
         with _calling(self._route):
-            self._call = method(iter(self._sender), timeout=self._route.deadline.timeout)
+            self._call = method(iter(self._sender), **self._route.call_options)
         # However the call ends, gRPC's sending thread must end too.
         if not self._call.add_callback(self._sender.stop):
             self._sender.stop()

@@ -1,27 +1,55 @@
 """Which gateway a call goes to, and where it goes next if that one is lost."""
 
+import os
 import random
+from pathlib import Path
+from typing import Any
 
+from tandem_core import api_keys, tls
 from tandem_core.deadlines import Deadline
-from tandem_core.errors import Draining, InvalidRequest, PeerLost, TandemError
+from tandem_core.errors import Draining, InvalidRequest, PeerLost, StartupError, TandemError
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
+_TLS, _PLAIN = "grpcs://", "grpc://"
 
 
 class Target:
-    def __init__(self, address: str, timeout: float | None) -> None:
+    def __init__(
+        self,
+        address: str,
+        timeout: float | None,
+        api_key: str | None,
+        ssl_ca_certs: str | os.PathLike[str] | None,
+        ssl_server_name: str | None,
+    ) -> None:
         self.address = address
         self.addresses = [each.strip() for each in address.split(",")]
         self.is_closed = False
-        # Kept until it fails, so that a frozen gateway costs one wait and not one in every few.
-        self.current = random.SystemRandom().choice(self.addresses)
         self._timeout = timeout
         for each in self.addresses:
-            if not each or each.lower().startswith(("http://", "https://")):
+            if not _without_scheme(each) or each.lower().startswith(("http://", "https://")):
                 raise InvalidRequest(
-                    f"{each!r} is not a gateway's gRPC address, such as {DEFAULT_ADDRESS}.",
+                    f"{each!r} is not a gateway's gRPC address, such as {DEFAULT_ADDRESS} or "
+                    f"{_TLS}HOST:PORT.",
                     param="address",
                 )
+        asks_for_tls = ssl_ca_certs or ssl_server_name or any(map(_has_tls, self.addresses))
+        for each in self.addresses:
+            if asks_for_tls and not _has_tls(each):
+                raise InvalidRequest(
+                    f"TLS is asked for, but {each} would be called without it. Write "
+                    f"{_TLS}{_without_scheme(each)}.",
+                    param="address",
+                )
+        try:
+            self.metadata = _authorization(api_key)
+            authorities = tls.authorities_in(Path(ssl_ca_certs)) if ssl_ca_certs else None
+        except StartupError as error:
+            raise InvalidRequest(str(error)) from None
+        self.trust = tls.Trust(authorities, ssl_server_name) if asks_for_tls else None
+        self.addresses = list(map(_without_scheme, self.addresses))
+        # Kept until it fails, so that a frozen gateway costs one wait and not one in every few.
+        self.current = random.SystemRandom().choice(self.addresses)
 
     def route(self, timeout: float | None) -> "Route":
         return Route(self, Deadline.after(self._timeout if timeout is None else timeout))
@@ -43,6 +71,10 @@ class Route:
     def peer(self) -> str:
         return f"The gateway at {self.address}"
 
+    @property
+    def call_options(self) -> dict[str, Any]:
+        return {"timeout": self.deadline.timeout, "metadata": self._target.metadata}
+
     def note_progress(self) -> None:
         self._tries = 0
 
@@ -53,3 +85,17 @@ class Route:
         if not is_worth_it or self._tries > len(self._target.addresses):
             raise error from None
         self.address = self._target.current = self._target.after(self.address)
+
+
+def _has_tls(address: str) -> bool:
+    return address.lower().startswith(_TLS)
+
+
+def _without_scheme(address: str) -> str:
+    return address.partition("://")[2] if address.lower().startswith((_TLS, _PLAIN)) else address
+
+
+def _authorization(api_key: str | None) -> tuple[tuple[str, str], ...]:
+    """Of several keys, as in the gateway's own variable, it takes the first."""
+    listed = os.environ.get(api_keys.VARIABLE) if api_key is None else api_key
+    return (("authorization", f"Bearer {api_keys.keys_in(listed)[0]}"),) if listed else ()

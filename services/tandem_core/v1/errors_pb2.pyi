@@ -54,6 +54,8 @@ class _ErrorCodeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ErrorCode.V
     """A file_id is unknown to this gateway, or has expired."""
     ERROR_CODE_CRASHED_REPLICA: _ErrorCode.ValueType  # 14
     """The request was running when a replica died, and then running alone when another did."""
+    ERROR_CODE_INVALID_API_KEY: _ErrorCode.ValueType  # 15
+    """The call's `authorization: Bearer KEY` is missing, or is not one of the gateway's keys."""
 
 class ErrorCode(_ErrorCode, metaclass=_ErrorCodeEnumTypeWrapper):
     """Why a request failed. Treat a value that you do not know as its gRPC status says."""
@@ -89,6 +91,8 @@ ERROR_CODE_FILE_NOT_FOUND: ErrorCode.ValueType  # 13
 """A file_id is unknown to this gateway, or has expired."""
 ERROR_CODE_CRASHED_REPLICA: ErrorCode.ValueType  # 14
 """The request was running when a replica died, and then running alone when another did."""
+ERROR_CODE_INVALID_API_KEY: ErrorCode.ValueType  # 15
+"""The call's `authorization: Bearer KEY` is missing, or is not one of the gateway's keys."""
 Global___ErrorCode: _TypeAlias = ErrorCode  # noqa: Y015
 
 @_typing.final

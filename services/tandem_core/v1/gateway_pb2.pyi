@@ -119,7 +119,7 @@ class Completion(_message.Message):
     max_media_tokens: _builtins.int
     """Lower the resolution until all media together has at most this many embedding rows."""
     cache_salt: _builtins.str
-    """Requests with different salts share no cached source, embedding or prefix."""
+    """Requests with different salts or API keys share no cached source, embedding or prefix."""
     return_token_ids: _builtins.bool
     """Fill in Started.prompt_token_ids."""
     n: _builtins.int
@@ -296,12 +296,15 @@ class Media(_message.Message):
 
     DATA_FIELD_NUMBER: _builtins.int
     SOURCE_FIELD_NUMBER: _builtins.int
+    URL_FIELD_NUMBER: _builtins.int
     KIND_FIELD_NUMBER: _builtins.int
     OPTIONS_FIELD_NUMBER: _builtins.int
     NAME_FIELD_NUMBER: _builtins.int
     FRAME_SIZES_FIELD_NUMBER: _builtins.int
     data: _builtins.bytes
     """The file itself, if the whole message stays under 64 MiB."""
+    url: _builtins.str
+    """An http:, https: or file: URL for the gateway to read, where its operator allows that."""
     kind: _media_pb2.MediaKind.ValueType
     name: _builtins.str
     """What errors call the item, such as its file name. By default, its place in the messages."""
@@ -320,16 +323,17 @@ class Media(_message.Message):
         *,
         data: _builtins.bytes = ...,
         source: _media_pb2.Source | None = ...,
+        url: _builtins.str = ...,
         kind: _media_pb2.MediaKind.ValueType = ...,
         options: _media_pb2.MediaOptions | None = ...,
         name: _builtins.str = ...,
         frame_sizes: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "data", b"data", "options", b"options", "source", b"source"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "data", b"data", "options", b"options", "source", b"source", "url", b"url"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "data", b"data", "frame_sizes", b"frame_sizes", "kind", b"kind", "name", b"name", "options", b"options", "source", b"source"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "data", b"data", "frame_sizes", b"frame_sizes", "kind", b"kind", "name", b"name", "options", b"options", "source", b"source", "url", b"url"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_content: _TypeAlias = _typing.Literal["data", "source"]  # noqa: Y015
+    _WhichOneofReturnType_content: _TypeAlias = _typing.Literal["data", "source", "url"]  # noqa: Y015
     _WhichOneofArgType_content: _TypeAlias = _typing.Literal["content", b"content"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_content) -> _WhichOneofReturnType_content | None: ...
 

@@ -26,7 +26,8 @@ if _version_not_supported:
 
 
 class GatewayStub:
-    """Missing associated documentation comment in .proto file."""
+    """A gateway that has API keys needs the metadata `authorization: Bearer KEY` on every call.
+    """
 
     def __init__(self, channel):
         """Constructor.
@@ -52,7 +53,8 @@ class GatewayStub:
 
 
 class GatewayServicer:
-    """Missing associated documentation comment in .proto file."""
+    """A gateway that has API keys needs the metadata `authorization: Bearer KEY` on every call.
+    """
 
     def DescribeModel(self, request, context):
         """Fails with UNAVAILABLE or MODEL_MISMATCH unless every tier can serve.
@@ -105,7 +107,8 @@ def add_GatewayServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Gateway:
-    """Missing associated documentation comment in .proto file."""
+    """A gateway that has API keys needs the metadata `authorization: Bearer KEY` on every call.
+    """
 
     @staticmethod
     def DescribeModel(request,

@@ -27,6 +27,8 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class GatewayStub:
+    """A gateway that has API keys needs the metadata `authorization: Bearer KEY` on every call."""
+
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
@@ -45,6 +47,8 @@ class GatewayStub:
 
 @_typing.type_check_only
 class GatewayAsyncStub(GatewayStub):
+    """A gateway that has API keys needs the metadata `authorization: Bearer KEY` on every call."""
+
     def __init__(self, channel: _aio.Channel) -> None: ...
     DescribeModel: _aio.UnaryUnaryMultiCallable[_gateway_pb2.DescribeModelRequest, _gateway_pb2.DescribeModelResponse]  # type: ignore[assignment]
     """Fails with UNAVAILABLE or MODEL_MISMATCH unless every tier can serve."""
@@ -59,6 +63,8 @@ class GatewayAsyncStub(GatewayStub):
     """
 
 class GatewayServicer(metaclass=_abc_1.ABCMeta):
+    """A gateway that has API keys needs the metadata `authorization: Bearer KEY` on every call."""
+
     @_abc_1.abstractmethod
     def DescribeModel(
         self,
