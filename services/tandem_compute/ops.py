@@ -89,7 +89,7 @@ class Batch:
     tables: Tensor
     cos: Tensor  # [rows, rotated pairs]
     sin: Tensor
-    sequences: int
+    row_counts: tuple[int, ...]  # Of each sequence.
 
     @classmethod
     def of(
@@ -108,7 +108,12 @@ class Batch:
             tables += extent.blocks
         per_row = torch.tensor([slots, visible, table_starts], dtype=torch.int32)
         blocks = torch.tensor(tables, dtype=torch.int32)
-        return cls(per_row[0], per_row[1], per_row[2], blocks, cos, sin, len(extents))
+        row_counts = tuple(extent.end - extent.start for extent in extents)
+        return cls(per_row[0], per_row[1], per_row[2], blocks, cos, sin, row_counts)
+
+    @property
+    def sequences(self) -> int:
+        return len(self.row_counts)
 
 
 class Linear(Protocol):

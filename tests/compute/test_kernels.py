@@ -4,10 +4,10 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from tandem_compute.awq import Quantized
 from tandem_compute.native import library
-from tandem_compute.ops import Activation, Batch, Extent, HeadNorms, LayerCache, Routing
+from tandem_compute.ops import Activation, Extent, HeadNorms, Routing
 from tandem_compute.reference import ReferenceOps
+from tests.support.operands import batch_of, poisoned_cache, random_quantized, random_weight
 
 REFERENCE = ReferenceOps()
 CLOSE = {"rtol": 1e-5, "atol": 1e-5}
@@ -20,38 +20,11 @@ def _seeded():
     torch.manual_seed(0)
 
 
-def random_weight(outputs, inputs, dtype=torch.float32):
-    return (torch.randn(outputs, inputs) * inputs**-0.5).to(dtype)
-
-
-def random_quantized(outputs, inputs, group_size=32):
-    groups = outputs, inputs // group_size
-    return Quantized(
-        torch.randint(-(2**31), 2**31, (outputs, inputs // 8), dtype=torch.int32),
-        torch.randint(16, groups, dtype=torch.uint8),
-        (torch.rand(groups) * inputs**-0.5 / 4).half(),
-    )
-
-
 def in_16_bits(x, group_size):
     """Rounded as the quantised kernel rounds its input."""
     groups = x.unflatten(1, (-1, group_size))
     scales = groups.abs().amax(2, keepdim=True) / 32767
     return ((groups * (1 / scales)).round() * scales).flatten(1)
-
-
-def poisoned_cache(blocks, kv_heads, head_dim, dtype):
-    """Whatever reads a place that was never written gets NaN."""
-    cache = LayerCache.allocate(blocks, kv_heads, head_dim, dtype)
-    for tensor in (cache.keys, cache.values) if cache.scales is None else (cache.scales,):
-        tensor.fill_(torch.nan)
-    return cache
-
-
-def batch_of(extents, pairs, **options):
-    positions = torch.cat([torch.arange(extent.start, extent.end) for extent in extents])
-    angles = torch.outer(torch.arange(256.0), 0.7 ** torch.arange(pairs))
-    return Batch.of(extents, angles.cos()[positions], angles.sin()[positions], **options)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -1,0 +1,1 @@
+"""The ops on Triton kernels. Nothing imports this package unless it is to compute with them."""

@@ -1,0 +1,147 @@
+"""Launches attention: decode rows split along their context, and prefill rows in large tiles."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tandem_compute.gpu import attention_kernels as kernels
+from tandem_compute.gpu.batches import SPAN_ROWS, PlacedBatch
+from tandem_compute.gpu.card import Card, ceil_div, checked, power_of_two
+from tandem_compute.ops import HeadNorms, LayerCache
+
+MAX_HEAD_DIM = 128
+_MAX_SPLITS = 32
+_PROGRAMS_PER_PROCESSOR = 4
+
+
+class Tile(NamedTuple):
+    queries: int
+    tokens: int
+    warps: int
+    stages: int
+
+
+@dataclass(frozen=True, slots=True)
+class Attention:
+    card: Card
+    dtype: torch.dtype
+    deterministic: bool
+
+    def __call__(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        cache: LayerCache,
+        batch: PlacedBatch,
+        norms: HeadNorms | None,
+    ) -> Tensor:
+        rotated = self._rotate_and_store(queries, keys, values, cache, batch, norms)
+        out = self.card.empty(*queries.shape)
+        if len(batch.prefills):
+            span_rows = min(max(batch.row_counts), SPAN_ROWS)
+            self._attend(rotated, cache, batch, batch.prefills, span_rows, out)
+        if len(batch.decodes):
+            self._attend(rotated, cache, batch, batch.decodes, 1, out)
+        return out
+
+    def _rotate_and_store(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        cache: LayerCache,
+        batch: PlacedBatch,
+        norms: HeadNorms | None,
+    ) -> Tensor:
+        _, kv_heads, _, dim = cache.values.shape
+        (rows, pairs), group = batch.cos.shape, queries.shape[1] // (kv_heads * dim)
+        if not 2 * pairs <= dim <= MAX_HEAD_DIM:
+            raise ValueError(
+                f"A head has {dim} dims and {pairs} rotated pairs. The GPU kernels take up to "
+                f"{MAX_HEAD_DIM} dims, and half as many pairs."
+            )
+        strides = [
+            _row_stride(x, rows, heads * dim)
+            for x, heads in ((queries, kv_heads * group), (keys, kv_heads), (values, kv_heads))
+        ]
+        rotated = self.card.empty(rows, kv_heads, group, dim, dtype=self.dtype)
+        self.card.launch(
+            kernels.rotate_and_store,
+            (rows, kv_heads),
+            *(queries, keys, values, *strides),
+            checked(norms.queries, dim) if norms else None,
+            checked(norms.keys, dim) if norms else None,
+            float(norms.epsilon) if norms else 0.0,
+            *(batch.cos, batch.sin, batch.slots, rotated, cache.keys, cache.values, cache.scales),
+            KV_HEADS=kv_heads,
+            GROUP=group,
+            PADDED_GROUP=power_of_two(group),
+            DIM=dim,
+            PADDED_DIM=power_of_two(dim),
+            PAIRS=pairs,
+        )
+        return rotated
+
+    def _attend(
+        self,
+        rotated: Tensor,
+        cache: LayerCache,
+        batch: PlacedBatch,
+        spans: Tensor,
+        span_rows: int,
+        out: Tensor,
+    ) -> None:
+        _, kv_heads, group, dim = rotated.shape
+        count, heads, tile = len(spans) // 2, kv_heads * group, self._tile(decodes=span_rows == 1)
+        tiles_per_span = ceil_div(span_rows * group, tile.queries)
+        splits, parts, log_sums = 1, out, None
+        if span_rows == 1 and not self.deterministic:
+            # A graph fixes the grid, so the kernel fits each split's length to its context.
+            wanted = _PROGRAMS_PER_PROCESSOR * self.card.processors // (count * kv_heads)
+            splits = min(max(wanted, 1), _MAX_SPLITS)
+        if splits > 1:
+            parts = self.card.empty(count, heads, splits, dim)
+            log_sums = self.card.empty(count, heads, splits)
+        dims = {"DIM": dim, "PADDED_DIM": max(power_of_two(dim), 16)}
+        self.card.launch(
+            kernels.attend,
+            (count * tiles_per_span, kv_heads, splits),
+            *(rotated, cache.keys, cache.values, cache.scales),
+            *(spans, batch.visible, batch.table_starts, batch.tables),
+            *(parts, log_sums, tiles_per_span),
+            KV_HEADS=kv_heads,
+            GROUP=group,
+            **dims,
+            TILE_QUERIES=tile.queries,
+            TILE_TOKENS=tile.tokens,
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+        )
+        if splits > 1:
+            self.card.launch(
+                kernels.merge_splits,
+                (count, heads),
+                *(parts, log_sums, spans, out, splits),
+                **dims,
+                MAX_SPLITS=_MAX_SPLITS,
+            )
+
+    def _tile(self, *, decodes: bool) -> Tile:
+        """When deterministic, one tile and so one machine code serves decode and prefill."""
+        if not self.card.has_tensor_cores(self.dtype):
+            return Tile(16 if decodes or self.deterministic else 32, 32, warps=8, stages=1)
+        if self.deterministic:
+            return Tile(64, 64, warps=4, stages=3)
+        return Tile(16, 64, warps=4, stages=3) if decodes else Tile(128, 64, warps=8, stages=3)
+
+
+def _row_stride(x: Tensor, rows: int, width: int) -> int:
+    if x.shape != (rows, width) or x.dtype != torch.float32 or x.stride(1) != 1:
+        raise ValueError(
+            f"Attention needs float32 rows of {[rows, width]}, and got {x.dtype} of "
+            f"{list(x.shape)} with strides {x.stride()}."
+        )
+    return x.stride(0)

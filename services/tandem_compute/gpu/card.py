@@ -1,0 +1,83 @@
+"""The device that kernels are launched on, and what of it decides their tiles."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+import triton
+import triton.language as tl
+
+from tandem_core.errors import StartupError
+
+INTERPRETED: bool = triton.knobs.runtime.interpret
+TRITON_TYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
+
+_TURING, _AMPERE = 75, 80
+
+
+@dataclass(frozen=True, slots=True)
+class Card:
+    device: torch.device
+    capability: int  # 80 for sm_80.
+    processors: int
+
+    @classmethod
+    def of(cls, device: torch.device) -> Self:
+        if device.type != "cuda":
+            if not INTERPRETED:
+                raise StartupError(
+                    "The Triton kernels need a GPU. To run them slowly on a CPU, set "
+                    "TRITON_INTERPRET=1."
+                )
+            return cls(device, _AMPERE, processors=4)
+        index = torch.cuda.current_device() if device.index is None else device.index
+        found = torch.cuda.get_device_properties(index)
+        capability = 10 * found.major + found.minor
+        return cls(torch.device("cuda", index), capability, found.multi_processor_count)
+
+    def require(self, dtype: torch.dtype) -> None:
+        if self.capability < _TURING:
+            raise StartupError(
+                f"{self.device} is sm_{self.capability}, and the kernels need sm_{_TURING} (a T4) "
+                "or later. Use --device cpu."
+            )
+        if dtype == torch.bfloat16 and self.capability < _AMPERE:
+            raise StartupError(
+                f"{self.device} is sm_{self.capability}, which has no bfloat16. "
+                "Use --dtype float16."
+            )
+
+    def has_tensor_cores(self, dtype: torch.dtype) -> bool:
+        """For Triton, which leaves a T4's unused. cuBLAS does use those."""
+        return self.capability >= _AMPERE and dtype != torch.float32
+
+    def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
+        # Triton launches on the calling thread's device, wherever the tensors are.
+        if self.device.type == "cuda" and torch.cuda.current_device() != self.device.index:
+            torch.cuda.set_device(self.device)
+        kernel[grid](*arguments, **constants)
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def round_up(count: int, multiple: int) -> int:
+    return ceil_div(count, multiple) * multiple
+
+
+def power_of_two(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()
+
+
+def checked(tensor: torch.Tensor, *shape: int) -> torch.Tensor:
+    """A kernel trusts what it is told, and one stray read ends the process's use of the GPU."""
+    if tensor.shape != shape or tensor.dtype != torch.float32 or not tensor.is_contiguous():
+        raise ValueError(
+            f"A kernel needs dense float32 rows of {list(shape)}, and got {tensor.dtype} of "
+            f"{list(tensor.shape)} with strides {tensor.stride()}."
+        )
+    return tensor

@@ -1,0 +1,83 @@
+"""The ops on Triton kernels. None of them waits for the device or reads a value from it."""
+
+from collections.abc import Iterable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from tandem_compute.awq import Matrix
+from tandem_compute.gpu.attention import Attention
+from tandem_compute.gpu.batches import PlacedBatch
+from tandem_compute.gpu.card import INTERPRETED, Card
+from tandem_compute.gpu.experts import StackedExperts
+from tandem_compute.gpu.graphs import CudaCapture, Replayed
+from tandem_compute.gpu.norm import rms_norm
+from tandem_compute.gpu.packing import PackedLayer
+from tandem_compute.gpu.products import Products
+from tandem_compute.ops import (
+    Activation,
+    Batch,
+    Experts,
+    Forward,
+    HeadNorms,
+    LayerCache,
+    Linear,
+    Lookup,
+    Routing,
+)
+
+
+class TritonOps:
+    """For one thread at a time. With `deterministic`, a row has the same bits in any batch."""
+
+    name = "triton"
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, *, deterministic: bool) -> None:
+        self._card, self._dtype = Card.of(device), dtype
+        self._card.require(dtype)
+        self.device = self._card.device
+        self.multiplies_bf16 = self._card.has_tensor_cores(torch.bfloat16)
+        self._products = Products(self._card, deterministic)
+        self._attention = Attention(self._card, dtype, deterministic)
+
+    def linear(
+        self,
+        weight: Matrix,
+        bias: Tensor | None = None,
+        activation: Activation = Activation.IDENTITY,
+    ) -> Linear:
+        layer = PackedLayer.of(weight, bias, activation, self.device, self._dtype)
+        return partial(self._products.linear, layer)
+
+    def table(self, weight: Tensor) -> tuple[Lookup, Linear]:
+        layer = PackedLayer.of(weight, None, Activation.IDENTITY, self.device, self._dtype)
+        rows = layer.weight.narrow(1, 0, layer.inputs)
+        return lambda ids: rows.index_select(0, ids).float(), partial(self._products.linear, layer)
+
+    def experts(self, routing: Routing, weights: Iterable[tuple[Matrix, Matrix]]) -> Experts:
+        return StackedExperts(self._products, self._dtype, routing, weights)
+
+    def rms_norm(
+        self, x: Tensor, weight: Tensor, epsilon: float, residual: Tensor | None = None
+    ) -> Tensor:
+        return rms_norm(self._card, x, weight, epsilon, residual)
+
+    def place(self, batch: Batch) -> PlacedBatch:
+        return batch if isinstance(batch, PlacedBatch) else PlacedBatch.on(self.device, batch)
+
+    def attention(
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        cache: LayerCache,
+        batch: Batch,
+        norms: HeadNorms | None = None,
+    ) -> Tensor:
+        return self._attention(queries, keys, values, cache, self.place(batch), norms)
+
+    def compile(self, forward: Forward) -> Forward:
+        if INTERPRETED:
+            return forward
+        return Replayed(forward, CudaCapture(self.device), self.device)

@@ -1,0 +1,112 @@
+"""Weights as the kernels read them.
+
+Both sides of a matrix are padded with zeros, so that every row is aligned whatever the widths.
+SwiGLU's gate and up rows alternate, so that a tile holds both halves of its outputs.
+
+4-bit weights go in chunks of 128 inputs, which are 16 words. Nibble j of word w is input 16j + w:
+one shift and mask then gives a *plane* of 16 adjacent inputs, with nothing to shuffle.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tandem_compute.awq import Matrix, Quantized, unpack
+from tandem_compute.gpu.card import round_up
+from tandem_compute.ops import Activation
+from tandem_core.errors import StartupError
+
+CHUNK_INPUTS = 128
+PLANE_INPUTS = 16
+_ALIGNMENT = 16
+_GROUP_SIZES = (32, 64, 128)
+
+
+@dataclass(frozen=True, slots=True)
+class PackedLayer:
+    """In a stack of experts, `weight` and `groups` have one more dim in front."""
+
+    weight: Tensor  # [columns, padded inputs], or int32 words of [columns, padded inputs / 8]
+    # int32 [columns, groups]: a scale's float32 bits, and its zero in the lowest four of them,
+    # which a float16 leaves empty.
+    groups: Tensor | None
+    group_size: int  # 0 for plain weights.
+    bias: Tensor | None
+    activation: Activation
+    inputs: int
+    outputs: int  # After the activation.
+    dtype: torch.dtype  # What a product of tiles rounds its operands to.
+
+    @classmethod
+    def of(
+        cls,
+        matrix: Matrix,
+        bias: Tensor | None,
+        activation: Activation,
+        device: torch.device,
+        dtype: torch.dtype,
+    ) -> Self:
+        outputs, inputs = matrix.shape
+        gated = activation is Activation.SWIGLU
+
+        def arranged(rows: Tensor, width: int) -> Tensor:
+            if gated:
+                rows = torch.stack(rows.chunk(2), dim=1).flatten(0, 1)
+            padding = (0, width - rows.shape[1], 0, -outputs % _ALIGNMENT)
+            return (functional.pad(rows, padding) if any(padding) else rows).contiguous()
+
+        matrix = matrix.to(device)
+        if isinstance(matrix, Quantized):
+            group_size, padded = matrix.group_size, round_up(inputs, CHUNK_INPUTS)
+            if group_size not in _GROUP_SIZES:
+                raise StartupError(
+                    f"The model's AWQ groups have {group_size} inputs. The GPU kernels take "
+                    f"{', '.join(map(str, _GROUP_SIZES))}."
+                )
+            weight = _in_planes(arranged(matrix.words, padded // 8))
+            both = matrix.scales.float().view(torch.int32) | matrix.zeros
+            groups = arranged(both, padded // group_size)
+        else:
+            weight, groups, group_size = arranged(matrix, round_up(inputs, _ALIGNMENT)), None, 0
+            dtype = torch.promote_types(dtype, matrix.dtype)
+        if bias is not None:
+            bias = arranged(bias.to(device).float()[:, None], 1).flatten()
+        outputs //= 1 + gated
+        return cls(weight, groups, group_size, bias, activation, inputs, outputs, dtype)
+
+    @property
+    def columns(self) -> int:
+        """Of a product before its activation, padding included."""
+        return self.weight.shape[-2]
+
+    @property
+    def padded_inputs(self) -> int:
+        return self.weight.shape[-1] * (8 if self.group_size else 1)
+
+    def empty_stack(self, count: int) -> Self:
+        weight = self.weight.new_empty(count, *self.weight.shape)
+        groups = None if self.groups is None else self.groups.new_empty(count, *self.groups.shape)
+        return replace(self, weight=weight, groups=groups)
+
+    def put(self, index: int, layer: Self) -> None:
+        """Copies an expert into this stack."""
+        if layer._form != self._form:
+            raise ValueError("The routing needs experts of one shape and one precision.")
+        self.weight[index].copy_(layer.weight)
+        if self.groups is not None and layer.groups is not None:
+            self.groups[index].copy_(layer.groups)
+
+    @property
+    def _form(self) -> tuple[int, int, int, torch.dtype]:
+        return self.inputs, self.outputs, self.group_size, self.weight.dtype
+
+
+def _in_planes(words: Tensor) -> Tensor:
+    planes = words.unflatten(1, (-1, 8, PLANE_INPUTS // 8)).unbind(2)
+    packed = unpack(planes[0]).int()
+    for nibble in range(1, 8):
+        packed |= unpack(planes[nibble]).int() << 4 * nibble
+    return packed.flatten(1)

@@ -1,0 +1,284 @@
+"""Kernels for x W^T, with plain or 4-bit weights, of one layer or of a stack of experts.
+
+INPUTS and COLUMNS are the weight's padded sides, and GROUP is 0 for plain weights. With experts, a
+"row" is one of a token's choices, and FAN adjacent rows read the same row of x.
+"""
+
+import triton
+import triton.language as tl
+
+from tandem_compute.gpu.arithmetic import dot, narrowed, sigmoid
+from tandem_compute.gpu.packing import CHUNK_INPUTS, PLANE_INPUTS
+from tandem_compute.ops import Activation
+
+_CHUNK = tl.constexpr(CHUNK_INPUTS)
+_PLANE = tl.constexpr(PLANE_INPUTS)
+_SWIGLU = tl.constexpr(int(Activation.SWIGLU))
+_GELU_TANH = tl.constexpr(int(Activation.GELU_TANH))
+
+
+@triton.jit(do_not_specialize=["rows"])
+def multiply_vectors(
+    x: tl.tensor,
+    weight: tl.tensor,
+    groups: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    out: tl.tensor,
+    expert_of: tl.tensor,
+    rows: tl.tensor,
+    INPUTS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    GROUP: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    FAN: tl.constexpr,
+    TILE_COLUMNS: tl.constexpr,
+    TILE_INPUTS: tl.constexpr,
+) -> None:
+    """One row by a few columns, all in float32: as fast as the weights can be read."""
+    row = tl.program_id(0) % rows
+    first_column = tl.program_id(0) // rows * TILE_COLUMNS
+    x += (row // FAN).to(tl.int64) * INPUTS
+    first_line = first_column.to(tl.int64)
+    if expert_of is not None:
+        first_line += tl.load(expert_of + row).to(tl.int64) * COLUMNS
+
+    if GROUP:
+        weight += first_line * (INPUTS // 8)
+        groups += first_line * (INPUTS // GROUP)
+        sums = _quantised_sums(x, weight, groups, INPUTS, GROUP, TILE_COLUMNS, TILE_INPUTS)
+    else:
+        sums = _plain_sums(x, weight + first_line * INPUTS, INPUTS, TILE_COLUMNS, TILE_INPUTS)
+    only = row + tl.arange(0, 1)
+    _finish(
+        sums[None, :], only, only < rows, first_column, bias, residual, out, OUTPUTS, ACTIVATION
+    )
+
+
+@triton.jit
+def _plain_sums(
+    x: tl.tensor,
+    weight: tl.tensor,
+    INPUTS: tl.constexpr,
+    TILE_COLUMNS: tl.constexpr,
+    TILE_INPUTS: tl.constexpr,
+) -> tl.tensor:
+    lines = weight + tl.arange(0, TILE_COLUMNS)[:, None] * INPUTS
+    totals = tl.zeros((TILE_COLUMNS, TILE_INPUTS), tl.float32)
+    for start in range(0, INPUTS, TILE_INPUTS):
+        inputs = start + tl.arange(0, TILE_INPUTS)[None, :]
+        weights = tl.load(lines + inputs, inputs < INPUTS, other=0.0, cache_modifier=".cg")
+        totals += weights.to(tl.float32) * tl.load(x + inputs, inputs < INPUTS, other=0.0)
+    return tl.sum(totals, 1)
+
+
+@triton.jit
+def _quantised_sums(
+    x: tl.tensor,
+    weight: tl.tensor,
+    groups: tl.tensor,
+    INPUTS: tl.constexpr,
+    GROUP: tl.constexpr,
+    TILE_COLUMNS: tl.constexpr,
+    TILE_INPUTS: tl.constexpr,
+) -> tl.tensor:
+    CHUNKS: tl.constexpr = TILE_INPUTS // _CHUNK
+    PLANES: tl.constexpr = GROUP // _PLANE
+    # In this order of dims a thread holds the same inputs of every column, and reads x once.
+    columns = tl.arange(0, TILE_COLUMNS)[None, :, None]
+    lanes = tl.arange(0, _PLANE)[None, None, :]
+    totals = tl.zeros((CHUNKS, TILE_COLUMNS, _PLANE), tl.float32)
+    for start in range(0, INPUTS // _CHUNK, CHUNKS):
+        chunks = start + tl.arange(0, CHUNKS)[:, None, None]
+        inside = chunks < INPUTS // _CHUNK
+        at = columns * (INPUTS // 8) + chunks * _PLANE + lanes
+        words = tl.load(weight + at, inside, other=0, cache_modifier=".cg")
+        for part in tl.static_range(_CHUNK // GROUP):
+            at_group = columns * (INPUTS // GROUP) + chunks * (_CHUNK // GROUP) + part
+            scale, zero = _scale_and_zero(tl.load(groups + at_group, inside, other=0))
+            sums = tl.zeros_like(totals)
+            for plane in tl.static_range(part * PLANES, (part + 1) * PLANES):
+                inputs = tl.load(x + chunks * _CHUNK + plane * _PLANE + lanes, inside, other=0.0)
+                sums += _centred(words, zero, plane) * inputs
+            totals += sums * scale
+    return tl.sum(tl.sum(totals, 2), 0)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def multiply_tiles(
+    x: tl.tensor,
+    weight: tl.tensor,
+    groups: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    out: tl.tensor,
+    order: tl.tensor,
+    counts: tl.tensor,
+    rows: tl.tensor,
+    INPUTS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    GROUP: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    FAN: tl.constexpr,
+    PADDED_EXPERTS: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_COLUMNS: tl.constexpr,
+    TILE_INPUTS: tl.constexpr,
+) -> None:
+    """A tile of rows by columns, in x's type. The grid's third axis splits the inputs.
+
+    With experts, `order` lists the rows by expert, and `counts` says how many each one has.
+    """
+    # Programs that start together should read the same weights, which then come from L2.
+    if order is None:
+        first_column = tl.program_id(1) * TILE_COLUMNS
+        tile_rows = tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS)
+        live = tile_rows < rows
+        expert = 0
+    else:
+        first_column = tl.program_id(0) * TILE_COLUMNS
+        expert, first, end = _find_tile(counts, tl.program_id(1), PADDED_EXPERTS, TILE_ROWS)
+        if first >= end:
+            return
+        places = first + tl.arange(0, TILE_ROWS)
+        live = places < end
+        tile_rows = tl.load(order + places, live, other=0)
+
+    columns = tl.minimum(first_column + tl.arange(0, TILE_COLUMNS), COLUMNS - 1)
+    lines = (expert * COLUMNS + columns).to(tl.int64)[:, None]
+    x += (tile_rows // FAN).to(tl.int64)[None, :] * INPUTS
+    STEPS: tl.constexpr = (INPUTS + TILE_INPUTS - 1) // TILE_INPUTS
+    split, splits = tl.program_id(2), tl.num_programs(2)
+
+    # The weights are the left operand, which Hopper can multiply straight from registers.
+    totals = tl.zeros((TILE_COLUMNS, TILE_ROWS), tl.float32)
+    for step in range(STEPS * split // splits, STEPS * (split + 1) // splits):
+        if GROUP:
+            lanes = tl.arange(0, _PLANE)
+            words = tl.load(weight + lines * (INPUTS // 8) + step * _PLANE + lanes[None, :])
+            for part in tl.static_range(_CHUNK // GROUP):
+                at_group = lines * (INPUTS // GROUP) + step * (_CHUNK // GROUP) + part
+                scale, zero = _scale_and_zero(tl.load(groups + at_group))
+                for plane in tl.static_range(part * GROUP // _PLANE, (part + 1) * GROUP // _PLANE):
+                    at = step * _CHUNK + plane * _PLANE + lanes[:, None]
+                    inputs = tl.load(x + at, live[None, :], other=0.0)
+                    weights = narrowed(_centred(words, zero, plane) * scale, inputs.dtype)
+                    totals = dot(weights, inputs, totals)
+        else:
+            at = step * TILE_INPUTS + tl.arange(0, TILE_INPUTS)
+            inside = (at < INPUTS) | (INPUTS % TILE_INPUTS == 0)
+            weights = tl.load(weight + lines * INPUTS + at[None, :], inside[None, :], other=0.0)
+            inputs = tl.load(x + at[:, None], inside[:, None] & live[None, :], other=0.0)
+            totals = dot(weights.to(inputs.dtype), inputs, totals)
+    tile_rows += split * rows
+    _finish(
+        tl.trans(totals), tile_rows, live, first_column, bias, residual, out, OUTPUTS, ACTIVATION
+    )
+
+
+@triton.jit
+def _find_tile(
+    counts: tl.tensor, tile: tl.tensor, PADDED_EXPERTS: tl.constexpr, TILE_ROWS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A tile's expert, and where in the order the tile starts and that expert's rows end."""
+    experts = tl.arange(0, PADDED_EXPERTS)
+    rows = tl.load(counts + experts)
+    tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
+    before = tl.cumsum(tiles, 0) <= tile
+    expert = tl.sum(before.to(tl.int32))
+    first = tl.sum(tl.where(before, rows - tiles * TILE_ROWS, 0)) + tile * TILE_ROWS
+    return expert, first, tl.sum(tl.where(experts <= expert, rows, 0))
+
+
+@triton.jit(do_not_specialize=["splits"])
+def finish_sums(
+    sums: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    out: tl.tensor,
+    splits: tl.tensor,
+    COLUMNS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    TILE_COLUMNS: tl.constexpr,
+) -> None:
+    """Turns sums of [splits, rows, COLUMNS] into a layer's result."""
+    row, rows = tl.program_id(0) + tl.arange(0, 1), tl.num_programs(0)
+    first_column = tl.program_id(1) * TILE_COLUMNS
+    columns = first_column + tl.arange(0, TILE_COLUMNS)[None, :]
+    totals = tl.zeros((1, TILE_COLUMNS), tl.float32)
+    for split in range(splits):
+        at = (split * rows + row).to(tl.int64)[:, None] * COLUMNS + columns
+        totals += tl.load(sums + at, columns < COLUMNS, other=0.0)
+    _finish(totals, row, row < rows, first_column, bias, residual, out, OUTPUTS, ACTIVATION)
+
+
+@triton.jit
+def dequantise(
+    weight: tl.tensor,
+    groups: tl.tensor,
+    out: tl.tensor,
+    chunk_count: tl.tensor,
+    GROUP: tl.constexpr,
+    CHUNKS: tl.constexpr,
+) -> None:
+    chunks = tl.program_id(0).to(tl.int64) * CHUNKS + tl.arange(0, CHUNKS)[:, None]
+    inside = chunks < chunk_count
+    lanes = tl.arange(0, _PLANE)[None, :]
+    words = tl.load(weight + chunks * _PLANE + lanes, inside)
+    for plane in tl.static_range(8):
+        at_group = chunks * (_CHUNK // GROUP) + plane * _PLANE // GROUP
+        scale, zero = _scale_and_zero(tl.load(groups + at_group, inside))
+        weights = narrowed(_centred(words, zero, plane) * scale, out.dtype.element_ty)
+        tl.store(out + chunks * _CHUNK + plane * _PLANE + lanes, weights, inside)
+
+
+@triton.jit
+def _scale_and_zero(group: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return (group & -16).to(tl.float32, bitcast=True), (group & 15).to(tl.float32)
+
+
+@triton.jit
+def _centred(words: tl.tensor, zero: tl.tensor, PLANE: tl.constexpr) -> tl.tensor:
+    """code - zero, exactly, without the slow conversion of an integer to a float.
+
+    The nibble stays where it is, under an exponent that makes its lowest bit worth 1.
+    """
+    SHIFT: tl.constexpr = 4 * (PLANE % 4)
+    half = words >> 16 * (PLANE // 4)
+    biased = (half & (15 << SHIFT) | (150 - SHIFT) << 23).to(tl.float32, bitcast=True)
+    return biased - (zero + (1 << 23 - SHIFT))
+
+
+@triton.jit
+def _finish(
+    sums: tl.tensor,
+    rows: tl.tensor,
+    live: tl.tensor,
+    first_column: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    out: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+) -> None:
+    """Stores activation(sums + bias) + residual."""
+    ROWS: tl.constexpr = sums.shape[0]
+    WIDTH: tl.constexpr = sums.shape[1]
+    columns = first_column + tl.arange(0, WIDTH)[None, :]
+    if bias is not None:
+        biased = columns < (2 * OUTPUTS if ACTIVATION == _SWIGLU else OUTPUTS)
+        sums += tl.load(bias + columns, biased, other=0.0)
+    if ACTIVATION == _SWIGLU:
+        gate, up = tl.split(tl.reshape(sums, (ROWS, WIDTH // 2, 2)))
+        sums = gate * sigmoid(gate) * up
+        columns = first_column // 2 + tl.arange(0, WIDTH // 2)[None, :]
+    elif ACTIVATION == _GELU_TANH:
+        sums *= sigmoid(1.5957691216057308 * (sums + 0.044715 * sums * sums * sums))
+    at = rows.to(tl.int64)[:, None] * OUTPUTS + columns
+    inside = live[:, None] & (columns < OUTPUTS)
+    if residual is not None:
+        sums += tl.load(residual + at, inside, other=0.0)
+    tl.store(out + at, sums, inside)

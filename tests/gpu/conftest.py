@@ -1,0 +1,44 @@
+"""These tests run on a GPU. tests/triton runs the same ones on a CPU, under Triton's interpreter.
+
+They need nothing of tests/conftest.py, so that `--confcutdir tests/gpu` spares them its imports.
+"""
+
+import os
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+
+collect_ignore = []
+if INTERPRETED or not (find_spec("av") and find_spec("PIL")):
+    collect_ignore.append("test_towers.py")
+if not (INTERPRETED or torch.cuda.is_available()):
+    collect_ignore += ["test_kernels.py", "test_graphs.py", "test_decoder.py"]
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    from tests.support import tiny_model
+
+    return tiny_model.write(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def device():
+    return torch.device("cpu") if INTERPRETED else torch.device("cuda", 0)
+
+
+@pytest.fixture
+def make_ops(device):
+    from tandem_compute.gpu.card import Card
+    from tandem_compute.gpu.ops import TritonOps
+
+    def make(dtype, *, deterministic=False):
+        if dtype == torch.bfloat16 and not Card.of(device).has_tensor_cores(dtype):
+            pytest.skip("this GPU has no bfloat16")
+        return TritonOps(device, dtype, deterministic=deterministic)
+
+    torch.manual_seed(0)
+    return make
