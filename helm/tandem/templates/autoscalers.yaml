@@ -1,0 +1,42 @@
+{{- $backlogs := dict
+  "gateway" "tandem_gateway_open_requests"
+  "encoder" "tandem_encoder_queued_tiles"
+  "decoder" "tandem_decoder_queued_tokens"
+}}
+{{- range $tier, $metric := $backlogs }}
+{{- $part := list $ $tier }}
+{{- with (get $.Values $tier).autoscaling }}
+{{- if .enabled }}
+{{- if gt (int .minReplicas) (int .maxReplicas) }}
+  {{- fail (printf "%s.autoscaling.minReplicas is over its maxReplicas." $tier) }}
+{{- end }}
+---
+apiVersion: autoscaling/v2
+kind: HorizontalPodAutoscaler
+metadata:
+  name: {{ include "tandem.name" $part }}
+  {{- include "tandem.metadata" $part | nindent 2 }}
+spec:
+  scaleTargetRef:
+    apiVersion: apps/v1
+    kind: Deployment
+    name: {{ include "tandem.name" $part }}
+  minReplicas: {{ int .minReplicas }}
+  maxReplicas: {{ int .maxReplicas }}
+  metrics:
+    - type: Pods
+      pods:
+        metric: {name: {{ $metric }}}
+        target: {type: AverageValue, averageValue: {{ int .target | quote }}}
+  behavior:
+    # A queue stays long while new pods load the model.
+    scaleUp:
+      stabilizationWindowSeconds: 30
+      policies: [{type: Percent, value: 100, periodSeconds: 120}]
+    # An empty queue does not say how many pods are spare, and each takes its caches with it.
+    scaleDown:
+      stabilizationWindowSeconds: {{ int .scaleDownSeconds }}
+      policies: [{type: Pods, value: 1, periodSeconds: {{ int .scaleDownSeconds }}}]
+{{- end }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,53 @@
+{{- define "tandem.jobSpec" -}}
+{{- $part := list . "batch" }}
+{{- $batch := .Values.batch }}
+{{- $secrets := .Values.secrets }}
+{{- if not (or $batch.dataClaim $batch.volumeMounts) }}
+  {{- fail "The Job needs a volume for its input and output: set batch.dataClaim." }}
+{{- end }}
+{{- if and $secrets.apiKeys (not $secrets.batchApiKey) }}
+  {{- fail "The gateways ask for a key, so the Job needs secrets.batchApiKey." }}
+{{- end }}
+{{- $input := required "The Job needs batch.input, such as /data/videos.jsonl." $batch.input }}
+{{- $output := required "The Job needs batch.output, such as /data/captions.jsonl." $batch.output }}
+{{- if hasPrefix "/tmp/" (clean $output) }}
+  {{- fail "batch.output would be lost with its pod. Put it under /data." }}
+{{- end }}
+{{- $server := include "tandem.address" (list . "gateway") }}
+{{- $flags := dict "server" $server "output" $output "shard" $batch.shards }}
+{{- if $secrets.gatewayTls }}
+  {{- $_ := set $flags "server" (printf "grpcs://%s" $server) }}
+  {{- $_ := set $flags "ssl-ca-certs" "/etc/tandem/gateway-ca/ca.crt" }}
+{{- end -}}
+completionMode: Indexed
+completions: {{ int $batch.shards }}
+parallelism: {{ int $batch.shards }}
+backoffLimitPerIndex: {{ int $batch.retries }}
+podFailurePolicy:
+  rules:
+    # An evicted shard resumes, at no cost to its retries.
+    - action: Ignore
+      onPodConditions: [{type: DisruptionTarget, status: "True"}]
+    # It has finished with failed rows, or was refused. Another run would say the same.
+    - action: FailIndex
+      onExitCodes: {containerName: batch, operator: In, values: [1, 2]}
+template:
+  metadata:
+    {{- include "tandem.podMetadata" $part | nindent 4 }}
+  spec:
+    restartPolicy: Never
+    {{- include "tandem.podSpec" $part | nindent 4 }}
+        {{- include "tandem.command" (list . "batch" $flags $input) | nindent 8 }}
+{{- end }}
+
+{{- if .Values.batch.enabled }}
+{{- $spec := include "tandem.jobSpec" . }}
+apiVersion: batch/v1
+kind: Job
+metadata:
+  # A Job cannot be changed, so an upgrade that changes it makes another, which resumes.
+  name: {{ trunc 44 .Release.Name | trimSuffix "-" }}-batch-{{ fromYaml $spec | toJson | sha256sum | trunc 6 }}
+  {{- include "tandem.metadata" (list . "batch") | nindent 2 }}
+spec:
+  {{- $spec | nindent 2 }}
+{{- end }}

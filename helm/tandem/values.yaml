@@ -1,0 +1,134 @@
+# Build this from the Dockerfile, and push it to a registry of yours.
+image:
+  repository: tandem
+  tag: ""  # By default, the chart's appVersion.
+  pullPolicy: IfNotPresent
+  pullSecrets: []  # Names.
+
+# A hub name, or a folder such as /models/my-model.
+model: HuggingFaceTB/SmolVLM2-256M-Video-Instruct
+# For encoders and decoders alike, which must agree. GPUs older than Ampere need float16.
+dtype: bfloat16
+# A PersistentVolumeClaim that all tiers mount at /models. Without one, each pod downloads the model.
+modelClaim: ""
+
+# The names of Secrets that you have made. Each one turns its feature on.
+secrets:
+  hubToken: ""     # token
+  apiKeys: ""      # api-key: the keys that gateways accept, with commas
+  batchApiKey: ""  # api-key: the one that the Job sends
+  gatewayTls: ""   # tls.crt and tls.key; ca.crt too, for the Job or the ServiceMonitor
+  tierTls: ""      # tls.crt, tls.key and ca.crt, for the name "tandem"
+
+startupSeconds: 3600  # For a tier to download and load the model.
+drainSeconds: 25      # For open requests to end when a pod stops.
+
+# For every pod. A variable's value is text, or else a valueFrom such as {secretKeyRef: ...}.
+env: {}
+serviceAccountName: ""
+podSecurityContext:
+  runAsUser: 10001
+  runAsGroup: 10001
+  fsGroup: 10001
+  fsGroupChangePolicy: OnRootMismatch
+
+# gateway, encoder, decoder and batch each also take env, and these in Kubernetes' own form:
+# nodeSelector, tolerations, affinity, topologySpreadConstraints, priorityClassName,
+# runtimeClassName, podLabels, podAnnotations, volumes and volumeMounts. Tiers take strategy too.
+# `resources` has no limits here, as those depend on the model. A CPU limit sets --threads.
+
+gateway:
+  replicas: 1
+  flags: {}  # Any flag of `tandem gateway`, such as {served-model-name: captioner}.
+  resources:
+    requests: {cpu: 500m, memory: 1Gi}
+  scratchGb: 20  # The most in /tmp, which holds uploads.
+  maxUnavailable: 1  # Pods that the draining of nodes may take at once.
+  autoscaling:
+    enabled: false
+    minReplicas: 1
+    maxReplicas: 4
+    target: 128  # Open requests in each pod.
+    scaleDownSeconds: 600
+  service:
+    type: ClusterIP
+    annotations: {}
+
+encoder:
+  replicas: 1
+  gpus: 0  # In each pod. With none, it computes on the CPU.
+  gpuResource: nvidia.com/gpu
+  flags: {}
+  resources:
+    requests: {cpu: 2, memory: 3Gi}
+  scratchGb: 40
+  maxUnavailable: 1
+  autoscaling:
+    enabled: false
+    minReplicas: 1
+    maxReplicas: 4
+    target: 64  # Tiles and frames queued in each pod.
+    scaleDownSeconds: 600
+
+decoder:
+  replicas: 1
+  gpus: 0  # In each pod, and so also the tensor-parallel size.
+  gpuResource: nvidia.com/gpu
+  flags: {}
+  resources:
+    requests: {cpu: 2, memory: 4Gi}
+  scratchGb: 20
+  maxUnavailable: 1
+  autoscaling:
+    enabled: false
+    minReplicas: 1
+    maxReplicas: 4
+    target: 8192  # Prompt tokens queued in each pod.
+    scaleDownSeconds: 600
+
+# An Indexed Job of `tandem batch`, which calls the gateways.
+batch:
+  enabled: false
+  dataClaim: ""  # A PersistentVolumeClaim, mounted at /data.
+  input: ""      # A folder or a manifest, such as /data/videos.jsonl.
+  output: ""     # For /data/F.jsonl, shard 3 of 8 writes /data/F.3-of-8.jsonl.
+  shards: 1
+  retries: 20  # For each shard. Those made while the model loads count too.
+  flags: {}
+  resources:
+    requests: {cpu: 250m, memory: 512Mi}
+  scratchGb: 20
+
+# For the HTTP API and the chat page.
+ingress:
+  enabled: false
+  className: ""
+  host: ""
+  tlsSecret: ""
+  annotations: {}
+
+networkPolicy:
+  enabled: true
+  # Who may call the gateways, as the `from` of an ingress rule. With none, anyone.
+  clients: []
+  # Who may read the tiers' metrics. With none, nobody but the gateways' clients.
+  scrapers:
+    - namespaceSelector:
+        matchLabels: {kubernetes.io/metadata.name: monitoring}
+  # Where the tiers may connect, beyond DNS and each other.
+  egress:
+    # The hub, and the hosts in --allowed-media-domains.
+    - to:
+        - ipBlock:
+            cidr: 0.0.0.0/0
+            except: [10.0.0.0/8, 100.64.0.0/10, 169.254.0.0/16, 172.16.0.0/12, 192.168.0.0/16]
+      ports: [{port: 443}]
+    # An OTLP collector in the cluster.
+    - to: [{namespaceSelector: {}}]
+      ports: [{port: 4317}, {port: 4318}]
+
+monitoring:
+  serviceMonitor: false
+  prometheusRule: false
+  dashboard: false  # A ConfigMap for Grafana's sidecar.
+  labels: {}  # Those by which your Prometheus selects such objects.
