@@ -31,9 +31,11 @@ class Engine:
     def __init__(self, model: Transformer, scheduler: Scheduler) -> None:
         self.scheduler = scheduler
         self.generated_tokens = 0
+        self.busy_s = 0.0
         # A job that waits for rows is not here, so waiting on an encoder is no stall.
         self.progress = Progress("engine", lambda: not (self._is_idle and self._inbox.empty()))
         model.after_each_layer = self.progress.tick
+        scheduler.on_preemption = lambda sequence: self._jobs[sequence].stages.enter("preempted")
         self._model = model
         self._sample_all = (
             sampler if model.ops.device.type == "cpu" else device_sampler
@@ -72,7 +74,9 @@ class Engine:
             while self._read_inbox():
                 self._flush(loop)  # So that a fetch need not wait for the step.
                 if self._can_step:
+                    began_at = time.perf_counter()
                     self._step()
+                    self.busy_s += time.perf_counter() - began_at
                 self._flush(loop)
         except BaseException:
             # The cache's books cannot be trusted now, and a decoder that lived on would only hang.
@@ -179,6 +183,10 @@ class Engine:
     def _note_first_steps(self, chunks: list[Chunk]) -> None:
         for chunk in chunks:
             job = self._jobs[chunk.sequence]
+            if job.stages.now not in ("prefill", "decode"):
+                left = chunk.sequence.pending
+                tokens = {"tandem.cached_tokens": chunk.start, "tandem.computed_tokens": left}
+                job.stages.enter("prefill", tokens)
             if job.first_step_at is None:
                 job.first_step_at = time.perf_counter()
                 job.cached_tokens = min(chunk.start, len(chunk.sequence.prompt))
@@ -194,8 +202,11 @@ class Engine:
             response.finish_reason = FINISH_REASON_LENGTH
         elif job.grammar:
             job.grammar.advance([token.token_id])
+        if not response.finish_reason:
+            job.stages.enter("decode")
         self._outbox.append(partial(job.output.put_nowait, response))
         if response.finish_reason:
+            job.stages.end()
             self._drop(job)
         elif was_alone and not sequence.is_alone:
             self._outbox.append(job.trial_ended.set)

@@ -16,6 +16,7 @@ from tandem_core.errors import (
     Unavailable,
 )
 from tandem_core.pool import LOOK_UP_EVERY_S, PROBE_EVERY_S, Member, Pool
+from tandem_core.tracing import Span
 from tandem_core.v1 import encoder_pb2 as pb
 from tandem_core.v1.decoder_pb2 import GenerateRequest
 from tandem_core.v1.layout_pb2 import EmbeddingShape
@@ -29,7 +30,11 @@ class Fetcher:
         self._fingerprint = fingerprint
 
     async def fetch(
-        self, request: GenerateRequest, shapes: Mapping[bytes, EmbeddingShape], deadline: Deadline
+        self,
+        request: GenerateRequest,
+        shapes: Mapping[bytes, EmbeddingShape],
+        deadline: Deadline,
+        span: Span,
     ) -> tuple[dict[bytes, Tensor], pb.FetchSummary]:
         """Losing the encoder is EmbeddingGone, which has the gateway plan the media elsewhere."""
         encoder = await self._find(request.encoder.instance_id)
@@ -39,7 +44,7 @@ class Fetcher:
             handles=shapes,
             is_suspect=request.is_suspect_in_encoder,
         )
-        call = encoder.stub.Fetch(asking, timeout=deadline.timeout)
+        call = encoder.stub.Fetch(asking, timeout=deadline.timeout, metadata=span.headers)
         reader = _Reader(call, encoder.name, self._fingerprint)
         try:
             with encoder.counted(), encoder.calling():

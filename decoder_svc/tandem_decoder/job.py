@@ -8,15 +8,17 @@ from torch import Tensor
 from tandem_core.deadlines import Deadline
 from tandem_core.errors import TandemError
 from tandem_core.v1.decoder_pb2 import GenerateRequest, GenerateResponse
+from tandem_core.v1.replica_pb2 import PeakMemory
 from tandem_core.v1.sampling_pb2 import Timings
 from tandem_decoder.checks import CheckedRequest
 from tandem_decoder.grammar import Grammar
 from tandem_decoder.sequence import Sequence
+from tandem_decoder.stages import Stages
 
 
 class Job:
     def __init__(
-        self, request: GenerateRequest, checked: CheckedRequest, deadline: Deadline
+        self, request: GenerateRequest, checked: CheckedRequest, deadline: Deadline, stages: Stages
     ) -> None:
         self.request = request
         self.shapes = checked.shapes
@@ -36,6 +38,8 @@ class Job:
         self.others_paused = asyncio.Event()
         self.trial_ended = asyncio.Event()
 
+        self.stages = stages
+        self.encoder_peak = PeakMemory()
         self.timings = Timings()
         self.arrived_at = time.perf_counter()
         self.first_step_at: float | None = None

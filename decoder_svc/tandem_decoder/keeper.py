@@ -57,7 +57,12 @@ class Keeper:
     async def _fetch(self, job: Job, handles: Iterable[bytes]) -> None:
         started_at = time.perf_counter()
         shapes = {handle: job.shapes[handle] for handle in handles}
-        rows, summary = await self._fetcher.fetch(job.request, shapes, job.deadline)
+        job.stages.enter("fetch", {"tandem.embeddings": len(shapes)})
+        rows, summary = await self._fetcher.fetch(
+            job.request, shapes, job.deadline, job.stages.span
+        )
+        job.stages.enter("queue")
+        job.encoder_peak = summary.peak
         if job.first_step_at is None:
             job.timings.fetch_s += time.perf_counter() - started_at
             job.timings.media_decode_s += summary.media_decode_s

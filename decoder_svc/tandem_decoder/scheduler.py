@@ -1,6 +1,7 @@
 """Which tokens each step computes: continuous batching, chunked prefill and preemption."""
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from tandem_core.contract import BLOCK_TOKENS
@@ -38,6 +39,7 @@ class Scheduler:
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # Oldest first.
         self.preemptions = 0
+        self.on_preemption: Callable[[Sequence], None] = lambda _: None
         self._on_trial: Sequence | None = None  # It is in neither list, and may hold blocks.
         self._token_budget = token_budget
         self._max_running = min(max_running, token_budget)
@@ -111,6 +113,7 @@ class Scheduler:
         self._release(sequence)
         self.waiting.appendleft(sequence)
         self.preemptions += 1
+        self.on_preemption(sequence)
 
     def _admit_waiting(self) -> list[Sequence]:
         lacking_rows: list[Sequence] = []

@@ -37,7 +37,6 @@ async def serving(settings: Settings, place: group.Place) -> AsyncIterator[Vital
         engine, vitals = Engine(model, scheduler), Vitals("decoder")
         service = _service(settings, loader, encoders, engine, vitals)
         vitals.threads, vitals.queues = [engine.progress], service.queues
-        metrics.watch(vitals, engine)
         address, silence_s = rpc.address(settings.host, settings.port), settings.replica_timeout
         register = add_DecoderServicer_to_server
         with engine.running():
@@ -68,6 +67,7 @@ def _service(
         Grammars(weights.checkpoint, arch.vocabulary),
         engine,
     )
+    metrics.watch(vitals, engine, keeper.budget)
     queue = Queue(
         Admission(settings.max_queued_requests, "requests queued", "--max-queued-requests"),
         Admission(settings.max_queued_tokens, "prompt tokens queued", "--max-queued-tokens"),

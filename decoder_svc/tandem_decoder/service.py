@@ -8,18 +8,23 @@ from typing import Any
 
 from grpc.aio import ServicerContext
 
+from tandem_compute import usage
 from tandem_core import contract, rpc
 from tandem_core.admission import Admission
 from tandem_core.deadlines import Deadline
 from tandem_core.errors import TandemError
+from tandem_core.metrics import counting
+from tandem_core.tracing import Span
 from tandem_core.v1 import decoder_pb2 as pb
 from tandem_core.v1.replica_pb2 import Replica
 from tandem_core.vitals import Vitals
+from tandem_decoder import metrics
 from tandem_decoder.checks import RequestCheck
 from tandem_decoder.engine import Engine
 from tandem_decoder.job import Job
 from tandem_decoder.keeper import Keeper
 from tandem_decoder.sequence import Sequence
+from tandem_decoder.stages import Stages
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,14 +90,26 @@ class DecoderService:
     async def Generate(
         self, request: pb.GenerateRequest, context: ServicerContext[Any, pb.GenerateResponse]
     ) -> None:
-        async with rpc.reporting_errors(context), self._vitals.call():
+        caller = Span.of_caller(context.invocation_metadata())
+        async with rpc.reporting_errors(context):
+            with counting(metrics.ERRORS), Stages(caller) as stages:
+                await self._generate(request, context, stages)
+
+    async def _generate(
+        self,
+        request: pb.GenerateRequest,
+        context: ServicerContext[Any, pb.GenerateResponse],
+        stages: Stages,
+    ) -> None:
+        async with self._vitals.call():
             with ExitStack() as queued:
                 for admission, cost in (
                     (self._queue.requests, 1),
                     (self._queue.tokens, contract.length_of(request.prompt)),
                 ):
                     queued.enter_context(admission.holding(cost, is_admitted=request.is_admitted))
-                job = Job(request, self._check(request), Deadline.after(context.time_remaining()))
+                deadline = Deadline.after(context.time_remaining())
+                job = Job(request, self._check(request), deadline, stages)
                 # Apart from the writing, so that a caller who stops reading holds nothing but text.
                 keeping = asyncio.create_task(self._keeper.keep(job))
                 try:
@@ -113,6 +130,10 @@ async def _stream(
             job.timings.prefill_s = time.perf_counter() - job.first_step_at
             response.timings.CopyFrom(job.timings)
             response.cached_tokens, is_first = job.cached_tokens, False
+            metrics.count_prompt(len(job.sequence.prompt), job.cached_tokens)
+        if response.HasField("timings") or response.finish_reason:
+            response.encoder_peak.CopyFrom(job.encoder_peak)
+            response.decoder_peak.CopyFrom(usage.peak_memory())
         if response.tokens or response.is_alone:
             await context.write(response)
         if failure:

@@ -5,9 +5,14 @@ import itertools
 import threading
 import time
 from collections import deque
-from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
-from contextlib import AbstractAsyncContextManager
+from contextlib import (
+    AbstractAsyncContextManager,
+    AsyncExitStack,
+    asynccontextmanager,
+    contextmanager,
+)
 from dataclasses import dataclass
 
 import torch
@@ -16,11 +21,11 @@ from torch.nn.modules.module import register_module_forward_hook
 from tandem_compute import embeddings
 from tandem_core import contract
 from tandem_core.errors import ContractViolation, naming
-from tandem_core.v1.encoder_pb2 import FetchSummary
 from tandem_core.vitals import Progress
 from tandem_encoder.leases import Recipe
 from tandem_encoder.planning import FRAMES_PER_BATCH, Planner
 from tandem_encoder.runner import Runner
+from tandem_encoder.stages import Stage, Stages
 from tandem_encoder.store import Embedding, EmbeddingStore
 from tandem_encoder.turns import FairOrder, Rank, Turns
 from tandem_encoder.views import Pixels
@@ -36,14 +41,22 @@ _Unit = tuple[Recipe, Pixels]
 @dataclass(frozen=True, slots=True)
 class _Fetch:
     rank: Rank
-    spent: FetchSummary
+    stages: Stages
     in_tower: InTower
+
+    @asynccontextmanager
+    async def turn_at(self, turns: Turns) -> AsyncIterator[None]:
+        async with AsyncExitStack() as held:
+            with self.stages.during("queue"):
+                await held.enter_async_context(turns.take(self.rank))
+            yield
 
 
 class Pipeline:
     def __init__(self, planner: Planner, runner: Runner, store: EmbeddingStore) -> None:
         self.encoded_units = 0
-        self.queued_units = 0
+        self.queued_tiles = 0
+        self.busy_s = {"media_decode": 0.0, "tower": 0.0}
         self.order = FairOrder()
         self.progress = Progress("tower", lambda: bool(self._unfinished))
         self._planner = planner
@@ -55,39 +68,47 @@ class Pipeline:
         self._unfinished: set[Future[list[Embedding]]] = set()
 
     async def encode(
-        self, recipes: Sequence[Recipe], spent: FetchSummary, in_tower: InTower
+        self, recipes: Sequence[Recipe], stages: Stages, in_tower: InTower
     ) -> AsyncGenerator[Embedding, None]:
-        """Yields in order, and adds the time that it takes to `spent`."""
+        """Yields in order, and notes in `stages` where the time goes."""
         batches = deque(_batches(recipes))
         started: deque[asyncio.Task[list[Embedding]]] = deque()
-        left = len(recipes)
-        self.queued_units += left
+        left = deque(recipe.tiles for recipe in recipes)
+        self.queued_tiles += sum(left)
         try:
-            with self.order.ranked(sum(recipe.tiles for recipe in recipes)) as rank:
-                fetch = _Fetch(rank, spent, in_tower)
+            with self.order.ranked(sum(left)) as rank:
+                fetch = _Fetch(rank, stages, in_tower)
                 while batches or started:
                     while batches and len(started) < _BATCHES_PER_FETCH:
                         encoding = self._encode_batch(batches.popleft(), fetch)
                         started.append(asyncio.create_task(encoding))
                     for embedding in await started.popleft():
-                        left, self.queued_units = left - 1, self.queued_units - 1
+                        self.queued_tiles -= left.popleft()
                         yield embedding
         finally:
-            self.queued_units -= left
+            self.queued_tiles -= sum(left)
             for task in started:
                 task.cancel()
             await asyncio.gather(*started, return_exceptions=True)
 
     async def _encode_batch(self, batch: list[Recipe], fetch: _Fetch) -> list[Embedding]:
-        async with self._batch_slots.take(fetch.rank):
-            started_at = time.perf_counter()
+        async with fetch.turn_at(self._batch_slots):
             views = [recipe.view for recipe in batch]
-            rendered = await self._planner.pixels_of(batch[0].item, views)
-            fetch.spent.media_decode_s += time.perf_counter() - started_at
+            with self._busy("media_decode", fetch):
+                rendered = await self._planner.pixels_of(batch[0].item, views)
             done: list[Embedding] = []
             for call in self._calls(list(zip(batch, rendered, strict=True))):
                 done += await self._encode_call(call, fetch)
             return done
+
+    @contextmanager
+    def _busy(self, stage: Stage, fetch: _Fetch) -> Iterator[None]:
+        started_at = time.perf_counter()
+        try:
+            with fetch.stages.during(stage):
+                yield
+        finally:
+            self.busy_s[stage] += time.perf_counter() - started_at
 
     def _calls(self, units: list[_Unit]) -> Iterator[list[_Unit]]:
         """Runs of equal shapes, as long as the tower takes at once."""
@@ -96,7 +117,7 @@ class Pipeline:
             yield from (alike[first : first + most] for first in range(0, len(alike), most))
 
     async def _encode_call(self, units: list[_Unit], fetch: _Fetch) -> list[Embedding]:
-        async with self._tower_turns.take(fetch.rank):
+        async with fetch.turn_at(self._tower_turns):
             if self._unfinished:
                 # A cancelled request's call is still running, and this one is not to blame for it.
                 await asyncio.wrap_future(self._tower_thread.submit(lambda: None))
@@ -104,9 +125,8 @@ class Pipeline:
             found = {r.key: stored for r, _ in units if (stored := self._store.get(r.key))}
             if missing := [unit for unit in units if unit[0].key not in found]:
                 async with fetch.in_tower():
-                    started_at = time.perf_counter()
-                    computed = await self._in_tower_thread(missing)
-                    fetch.spent.tower_s += time.perf_counter() - started_at
+                    with self._busy("tower", fetch):
+                        computed = await self._in_tower_thread(missing)
                 for (recipe, _), embedding in zip(missing, computed, strict=True):
                     self.encoded_units += 1
                     self.order.note_done(recipe.tiles)

@@ -76,6 +76,7 @@ async def serving(settings: Settings) -> AsyncIterator[Vitals]:
             limits = MediaLimits(settings.max_media_pixels, settings.max_media_frames)
             planner = Planner(family, workers, limits)
             store = EmbeddingStore(int(settings.embedding_cache_gb * GB))
+            spool = Spool(Path(folder), int(settings.spool_gb * GB))
             vitals, pipeline = Vitals("encoder"), Pipeline(planner, runner, store)
             service = EncoderService(
                 rpc.new_replica(checkpoint, weights.fingerprint()),
@@ -83,13 +84,13 @@ async def serving(settings: Settings) -> AsyncIterator[Vitals]:
                 DTYPES[hardware.dtype],
                 OfferLimits(settings.max_media_items, int(settings.max_media_gb * GB)),
                 Admission(settings.max_queued_tiles, "tiles queued", "--max-queued-tiles"),
-                Spool(Path(folder), int(settings.spool_gb * GB)),
+                spool,
                 planner,
                 store,
                 pipeline,
             )
             vitals.threads, vitals.queues = [pipeline.progress], service.queues
-            metrics.watch(vitals, pipeline)
+            metrics.watch(vitals, pipeline, store, spool)
             address, silence_s = rpc.address(settings.host, settings.port), settings.replica_timeout
             register = add_EncoderServicer_to_server
             async with rpc.serving(

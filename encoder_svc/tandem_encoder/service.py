@@ -7,20 +7,25 @@ from typing import Any
 
 from grpc.aio import ServicerContext
 
+from tandem_compute import usage
 from tandem_core import contract, rpc, uploads
 from tandem_core.admission import Admission
 from tandem_core.errors import EmbeddingGone, InvalidRequest, MediaTooLarge, naming
+from tandem_core.metrics import counting
+from tandem_core.tracing import Span
 from tandem_core.v1 import encoder_pb2 as pb
 from tandem_core.v1.layout_pb2 import DType, Layout
 from tandem_core.v1.media_pb2 import UploadRequest
 from tandem_core.v1.replica_pb2 import Replica
 from tandem_core.vitals import Vitals
+from tandem_encoder import metrics
 from tandem_encoder.fetch_stream import FetchStream
 from tandem_encoder.fitting import Budget
 from tandem_encoder.leases import Leases, Recipe
 from tandem_encoder.pipeline import Pipeline
 from tandem_encoder.planning import PlannedItem, Planner
 from tandem_encoder.spool import Spool, SpooledFile
+from tandem_encoder.stages import Stages
 from tandem_encoder.store import EmbeddingStore, Key
 
 
@@ -101,27 +106,46 @@ class EncoderService:
             async with rpc.reporting_errors(context):
                 # Read even if it will be refused: a refusal that meets a write can be lost.
                 offer = await uploads.read_message(context, "offer")
-                async with self._vitals.call():
-                    await self._lease(offer, context)
+                with counting(metrics.ERRORS):
+                    async with self._vitals.call():
+                        await self._lease(offer, context)
         finally:
             self._open_requests -= 1
 
     async def Fetch(
         self, request: pb.FetchRequest, context: ServicerContext[Any, pb.FetchResponse]
     ) -> None:
-        stream = FetchStream(context, self._replica.fingerprint, request.is_suspect)
-        async with rpc.reporting_errors(context), self._vitals.call(is_new_work=False):
-            keys = [(request.namespace, handle) for handle in request.handles]
-            stored = {key: found for key in keys if (found := self._store.get(key))}
-            summary = pb.FetchSummary()
-            missing = [key for key in keys if key not in stored]
-            with closing(stream), self._leased(request.request_id, missing) as recipes:
-                encoding = self._pipeline.encode(recipes, summary, stream.in_tower)
-                async with aclosing(encoding) as computed:
-                    for key in keys:
-                        embedding = stored.get(key) or await stream.next_with_heartbeats(computed)
-                        await stream.send(key[1], embedding)
-                await stream.write(pb.FetchResponse(summary=summary))
+        caller = Span.of_caller(context.invocation_metadata())
+        async with rpc.reporting_errors(context):
+            with counting(metrics.ERRORS), caller.child("encode") as span:
+                stream = FetchStream(context, self._replica.fingerprint, request.is_suspect)
+                async with self._vitals.call(is_new_work=False):
+                    with closing(stream):
+                        summary = await self._send_rows(request, stream, span)
+                        span.end()  # The decoder hangs up at the summary.
+                        await stream.write(pb.FetchResponse(summary=summary))
+
+    async def _send_rows(
+        self, request: pb.FetchRequest, stream: FetchStream, span: Span
+    ) -> pb.FetchSummary:
+        keys = [(request.namespace, handle) for handle in request.handles]
+        stored = {key: found for key in keys if (found := self._store.get(key))}
+        missing, stages = [key for key in keys if key not in stored], Stages()
+        span.set({"tandem.embeddings": len(keys), "tandem.cached_embeddings": len(stored)})
+        with self._leased(request.request_id, missing) as recipes, stages.drawn_under(span):
+            metrics.EMBEDDINGS.labels("cache").inc(len(stored))
+            metrics.EMBEDDINGS.labels("tower").inc(len(missing))
+            async with aclosing(
+                self._pipeline.encode(recipes, stages, stream.in_tower)
+            ) as computed:
+                for key in keys:
+                    embedding = stored.get(key) or await stream.next_with_heartbeats(computed)
+                    await stream.send(key[1], embedding)
+        return pb.FetchSummary(
+            media_decode_s=stages.seconds("media_decode"),
+            tower_s=stages.seconds("tower"),
+            peak=usage.peak_memory(),
+        )
 
     async def _lease(
         self, offer: pb.Offer, context: ServicerContext[Any, pb.EncodeResponse]
@@ -152,6 +176,25 @@ class EncoderService:
         files: Sequence[SpooledFile],
         context: ServicerContext[Any, pb.EncodeResponse],
     ) -> list[PlannedItem]:
+        caller = Span.of_caller(context.invocation_metadata())
+        if not all(file.is_complete for file in files):
+            with caller.child("upload") as span:
+                span.set({"tandem.bytes": await self._receive(offer, files, context)})
+        limit = offer.max_media_tokens if offer.HasField("max_media_tokens") else None
+        items = [(item, file.path) for item, file in zip(offer.items, files, strict=True)]
+        context_tokens = offer.max_model_len or None
+        budget = Budget(limit, context_tokens, offer.text_tokens, offer.answer_tokens)
+        with caller.child("layout", {"tandem.media_items": len(items)}):
+            return await self._planner.plan(items, budget)
+
+    async def _receive(
+        self,
+        offer: pb.Offer,
+        files: Sequence[SpooledFile],
+        context: ServicerContext[Any, pb.EncodeResponse],
+    ) -> int:
+        """Asks for the files that are not here yet, and returns their size."""
+        size = 0
         for item, file in zip(offer.items, files, strict=True):
             if file.is_complete:
                 continue
@@ -159,11 +202,8 @@ class EncoderService:
                 await context.write(pb.EncodeResponse(upload=UploadRequest(source=item.source)))
             with naming(item.name):
                 await self._spool.fill(file, uploads.read_chunks(context, item.source))
-        limit = offer.max_media_tokens if offer.HasField("max_media_tokens") else None
-        items = [(item, file.path) for item, file in zip(offer.items, files, strict=True)]
-        context_tokens = offer.max_model_len or None
-        budget = Budget(limit, context_tokens, offer.text_tokens, offer.answer_tokens)
-        return await self._planner.plan(items, budget)
+            size += item.source.size_bytes
+        return size
 
     @contextmanager
     def _leased(self, request_id: str, keys: Sequence[Key]) -> Iterator[list[Recipe]]:

@@ -9,8 +9,7 @@ from tandem_core.deadlines import NEVER, Deadline
 from tandem_core.reasoning import Phase
 from tandem_core.v1 import gateway_pb2 as pb
 from tandem_core.v1.decoder_pb2 import GenerateRequest
-from tandem_core.v1.sampling_pb2 import Timings
-from tandem_gateway import budget, routing
+from tandem_gateway import budget, records, routing
 from tandem_gateway.answer import Answer
 from tandem_gateway.choices import interleaved
 from tandem_gateway.door import Door
@@ -46,12 +45,18 @@ class Chat:
     async def tokenize(
         self, completion: pb.Completion, ask_client: ReadSource, deadline: Deadline = NEVER
     ) -> pb.Tokenized:
-        prepared = await self._preparer.prepare(completion, ask_client, deadline)
+        record = self._received(completion)
+        with record.span.child("prepare"):
+            prepared = await self._preparer.prepare(completion, ask_client, deadline, record)
         with prepared.lease as lease:
             lease.offer.is_admitted = True  # It adds nothing to the tower's queue.
             await lease.open()
+        with record.span.child("assemble"):
+            token_ids = list(token_ids_of(await prepared.prompt()))
+        record.usage.prompt_tokens = len(token_ids)
+        record.note_success()
         return pb.Tokenized(
-            token_ids=token_ids_of(await prepared.prompt()),
+            token_ids=token_ids,
             max_model_len=prepared.journey.model.max_model_len,
             media=prepared.reports,
         )
@@ -60,19 +65,22 @@ class Chat:
         self, completion: pb.Completion, ask_client: ReadSource, deadline: Deadline = NEVER
     ) -> AsyncGenerator[pb.ChatResponse, None]:
         """Yields Started, deltas and Finished. Closing it at any point frees all that it holds."""
-        arrived_at = time.perf_counter()
+        record = self._received(completion)
         if not completion.HasField("resume"):
             self._tiers.check_room()
-        prepared = await self._preparer.prepare(completion, ask_client, deadline)
+        with record.span.child("prepare"):
+            prepared = await self._preparer.prepare(completion, ask_client, deadline, record)
         with self._door.admitting_choices(completion.n), prepared.lease as lease:
             planning_at = time.perf_counter()
             lease.offer.is_admitted = completion.HasField("resume")
             await lease.open()
-            timings = Timings(plan_s=time.perf_counter() - planning_at if lease.plan.layouts else 0)
-            request, usage = await prepared.assemble()
+            record.timings.plan_s = time.perf_counter() - planning_at if lease.plan.layouts else 0
+            with record.span.child("assemble"):
+                request, record.usage = await prepared.assemble()
+            record.note_sampling(request.sampling, completion.n or 1)
             budget.check_resumption(completion.resume, request.sampling)
             answers = self._answers_to(completion, request)
-            answering = _Answering(prepared, request, answers, arrived_at, usage, timings)
+            answering = _Answering(prepared, request, answers)
             with self._quarantine.guarding(request):
                 async with aclosing(answering.deltas()) as deltas:
                     first = await anext(deltas, None)
@@ -82,6 +90,11 @@ class Chat:
                     async for delta in deltas:
                         yield pb.ChatResponse(delta=delta)
         yield pb.ChatResponse(finished=answering.finished())
+
+    def _received(self, completion: pb.Completion) -> records.Record:
+        record = records.current.get()
+        record.note_received(self.name, completion)
+        return record
 
     def _answers_to(self, completion: pb.Completion, request: GenerateRequest) -> list[Answer]:
         tokenizer, reasoning = self._preparer.tokenizer, self._preparer.reasoning
@@ -95,21 +108,13 @@ class Chat:
 class _Answering:
     """A request's n answers while they are generated."""
 
-    def __init__(
-        self,
-        prepared: Prepared,
-        request: GenerateRequest,
-        answers: list[Answer],
-        arrived_at: float,
-        usage: pb.Usage,
-        timings: Timings,
-    ) -> None:
+    def __init__(self, prepared: Prepared, request: GenerateRequest, answers: list[Answer]) -> None:
         self._prepared = prepared
         self._request = request
         self._answers = answers
-        self._arrived_at = arrived_at
-        self._usage = usage
-        self._timings = timings
+        self._record = prepared.journey.record
+        self._usage, self._timings = self._record.usage, self._record.timings
+        self._usage.completion_tokens = sum(len(answer.token_ids) for answer in answers)
         self._conversation = routing.conversation_key(prepared.completion, prepared.lease.offer)
 
     def started(self, model_name: str) -> pb.Started:
@@ -130,10 +135,8 @@ class _Answering:
         return interleaved([self._deltas_of(each, each is unfinished[0]) for each in unfinished])
 
     def finished(self) -> pb.Finished:
-        self._usage.completion_tokens = sum(len(answer.token_ids) for answer in self._answers)
         self._usage.reasoning_tokens = sum(answer.reasoning_tokens for answer in self._answers)
-        self._timings.total_s = time.perf_counter() - self._arrived_at
-        self._timings.decode_s = self._timings.total_s - self._timings.first_token_s
+        self._record.note_success(answer.finish_reason for answer in self._answers)
         reason = self._answers[0].finish_reason
         return pb.Finished(finish_reason=reason, usage=self._usage, timings=self._timings)
 
@@ -147,12 +150,13 @@ class _Answering:
         request.MergeFrom(self._request)
         lease = prepared.lease if is_first else prepared.lease.closed_copy()
         generation = Generation(prepared.journey, request, lease, self._conversation)
+        last_at = 0.0
         async with aclosing(generation.responses()) as responses:
             async for response in responses:
                 if not self._timings.first_token_s:
-                    self._timings.MergeFrom(response.timings)
-                    self._timings.first_token_s = time.perf_counter() - self._arrived_at
-                    self._usage.cached_tokens = response.cached_tokens
-                yield answer.extend(response)
+                    self._record.note_first_token(response)
+                delta = answer.extend(response)
+                last_at = self._record.note_delta(delta, last_at)
+                yield delta
                 if answer.finish_reason:
                     return

@@ -78,21 +78,33 @@ class Generation:
 
     async def _responses_of(self, decoder: Member) -> AsyncGenerator[GenerateResponse, None]:
         self._is_alone = False
-        call = decoder.stub.Generate(self._request, timeout=self._journey.deadline.timeout)
-        try:
-            with decoder.counted(), decoder.calling():
-                while isinstance(response := await call.read(), GenerateResponse):
-                    self._is_alone = response.is_alone
-                    if response.HasField("timings"):  # It has left the queue.
-                        decoder.note_room()
-                    if response.tokens:
-                        self._note_progress(response)
-                        yield response
-                    if response.finish_reason:
-                        return
-            raise ContractViolation("The decoder ended its stream without a finish reason.")
-        finally:
-            call.cancel()
+        with self._journey.record.span.call("generate", decoder.address) as span:
+            span.set({"tandem.choice": self._request.choice})
+            span.set({"tandem.resumed_tokens": len(self._request.resume_token_ids)})
+            timeout = self._journey.deadline.timeout
+            call = decoder.stub.Generate(self._request, timeout=timeout, metadata=span.headers)
+            try:
+                with decoder.counted(), decoder.calling():
+                    while isinstance(response := await call.read(), GenerateResponse):
+                        self._note(decoder, response)
+                        if response.finish_reason:
+                            span.end()  # Its reader closes this, which would look like giving up.
+                        if response.tokens:
+                            yield response
+                        if response.finish_reason:
+                            return
+                raise ContractViolation("The decoder ended its stream without a finish reason.")
+            finally:
+                call.cancel()
+
+    def _note(self, decoder: Member, response: GenerateResponse) -> None:
+        self._is_alone = response.is_alone
+        if response.HasField("timings"):  # It has left the queue.
+            decoder.note_room()
+        if response.HasField("decoder_peak"):
+            self._journey.record.note_peaks(response)
+        if response.tokens:
+            self._note_progress(response)
 
     def _note_progress(self, response: GenerateResponse) -> None:
         self._lease.close()
@@ -120,9 +132,11 @@ class Generation:
                 raise error
             self._has_crashed_an_encoder = request.is_suspect_in_encoder = True
             error = EmbeddingGone("The encoder died while its tower ran this request.")
-        log.info("Request %s goes on after: %s", request.request_id, error)
+        # What an encoder said can name the caller's file.
+        told = "Its embeddings are gone." if isinstance(error, EmbeddingGone) else error
+        log.info("Request %s goes on after: %s", request.request_id, told)
         request.is_admitted = True
-        await self._leg.note_setback(error)
+        await self._leg.note_failover(error)
         if isinstance(error, EmbeddingGone):
             request.is_suspect_in_encoder |= self._fruitless_plans > 0
             # The same encoder has the upload, but after a second time the decoder cannot reach it.

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing, asynccontextmanager, closing, suppress
+from contextlib import aclosing, asynccontextmanager, closing, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -18,6 +18,12 @@ from tandem_core.v1.media_pb2 import Source, UploadRequest
 from tandem_gateway.chat import Chat
 from tandem_gateway.door import Door
 from tandem_gateway.keys import Keys, Tenant
+from tandem_gateway.records import Operation, recording
+
+_OPERATIONS: dict[str, Operation] = {
+    "/tandem.v1.Gateway/Chat": "chat",
+    "/tandem.v1.Gateway/Tokenize": "tokenize",
+}
 
 
 class KeyCheck(ServerInterceptor):
@@ -31,13 +37,18 @@ class KeyCheck(ServerInterceptor):
             if not handler_call_details.method.startswith(f"/{health.SERVICE_NAME}/"):
                 _tenant_of(handler_call_details.invocation_metadata, self._keys)
         except InvalidApiKey as error:
-            return grpc.stream_stream_rpc_method_handler(partial(_refuse, error))
+            operation = _OPERATIONS.get(handler_call_details.method)
+            return grpc.stream_stream_rpc_method_handler(partial(_refuse, error, operation))
         return await continuation(handler_call_details)
 
 
-async def _refuse(error: TandemError, _: object, context: ServicerContext[Any, Any]) -> None:
+async def _refuse(
+    error: TandemError, operation: Operation | None, _: object, context: ServicerContext[Any, Any]
+) -> None:
     async with rpc.reporting_errors(context):
-        raise error
+        headers = context.invocation_metadata()
+        with recording(operation, "grpc", headers) if operation else nullcontext():
+            raise error
 
 
 def _tenant_of(metadata: Any, keys: Keys) -> Tenant:
@@ -59,7 +70,7 @@ class GatewayService:
 
     async def Chat(self, _: object, context: ServicerContext[Any, pb.ChatResponse]) -> None:
         caller = _Caller(context, pb.ChatResponse)
-        async with self._admitted(context, caller) as completion:
+        async with self._admitted("chat", context, caller) as completion:
             answering = self._chat.complete(completion, caller.upload, caller.deadline)
             async with aclosing(answering) as responses:
                 async for response in responses:
@@ -67,21 +78,22 @@ class GatewayService:
 
     async def Tokenize(self, _: object, context: ServicerContext[Any, pb.TokenizeResponse]) -> None:
         caller = _Caller(context, pb.TokenizeResponse)
-        async with self._admitted(context, caller) as completion:
+        async with self._admitted("tokenize", context, caller) as completion:
             tokenized = await self._chat.tokenize(completion, caller.upload, caller.deadline)
             await caller.write(pb.TokenizeResponse(tokenized=tokenized))
 
     @asynccontextmanager
     async def _admitted(
-        self, context: ServicerContext[Any, Any], caller: "_Caller"
+        self, operation: Operation, context: ServicerContext[Any, Any], caller: "_Caller"
     ) -> AsyncIterator[pb.Completion]:
         async with rpc.reporting_errors(context):
-            completion: pb.Completion = await uploads.read_message(context, "completion")
-            _tenant_of(context.invocation_metadata(), self._keys).scope(completion)
-            is_resumed = completion.HasField("resume")
-            async with self._door.admitting(completion.ByteSize(), is_admitted=is_resumed):
-                with closing(caller):
-                    yield completion
+            with recording(operation, "grpc", context.invocation_metadata()):
+                completion: pb.Completion = await uploads.read_message(context, "completion")
+                _tenant_of(context.invocation_metadata(), self._keys).scope(completion)
+                is_resumed = completion.HasField("resume")
+                async with self._door.admitting(completion.ByteSize(), is_admitted=is_resumed):
+                    with closing(caller):
+                        yield completion
 
 
 class _Caller:

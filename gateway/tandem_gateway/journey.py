@@ -2,11 +2,13 @@
 
 import asyncio
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 from tandem_core.deadlines import Deadline
-from tandem_core.errors import Overloaded, TandemError, Unavailable
+from tandem_core.errors import EmbeddingGone, Overloaded, TandemError, Unavailable
 from tandem_core.pool import Member, Pool
+from tandem_gateway.records import Record
 from tandem_gateway.tiers import Model, Tiers
 
 _MOST_SETBACKS_IN_A_ROW = 8
@@ -18,6 +20,7 @@ class Journey:
     tiers: Tiers
     model: Model
     deadline: Deadline
+    record: Record
 
 
 class Leg:
@@ -31,7 +34,13 @@ class Leg:
 
     async def candidates(self) -> Sequence[Member]:
         journey = self._journey
-        members = await journey.tiers.members(self._pool, journey.model, journey.deadline)
+        waiting = (
+            nullcontext()
+            if journey.tiers.has(self._pool, journey.model)
+            else journey.record.span.child(f"wait for {self._pool.tier}")
+        )
+        with waiting:
+            members = await journey.tiers.members(self._pool, journey.model, journey.deadline)
         return [member for member in members if member not in self._avoided] or members
 
     def avoid(self, member: Member) -> None:
@@ -48,10 +57,17 @@ class Leg:
         if self._avoided.issuperset(await self.candidates()):
             if not is_admitted:
                 raise error
-            await self.note_setback(error)
+            await self._note_setback(error)
             await asyncio.sleep(error.retry_after_s)
+        self._journey.record.note_retry(self._pool.tier, error)
 
-    async def note_setback(self, error: TandemError) -> None:
+    async def note_failover(self, error: TandemError) -> None:
+        """Raises after too many in a row."""
+        await self._note_setback(error)
+        tier = "encoder" if isinstance(error, EmbeddingGone) else self._pool.tier
+        self._journey.record.note_failover(tier, error)
+
+    async def _note_setback(self, error: TandemError) -> None:
         self._setbacks += 1
         if self._setbacks < _MOST_SETBACKS_IN_A_ROW:
             await asyncio.sleep(_PAUSE_S * (self._setbacks - 1))

@@ -49,7 +49,7 @@ class Lease:
             except Unavailable as error:
                 self.close()
                 leg.avoid(encoder)
-                await leg.note_setback(error)
+                await leg.note_failover(error)
         _check_plan(plan, self.offer)
         if self.plan.layouts and self.plan.layouts != plan.layouts:
             raise ContractViolation("Planned a second time, the media has another layout.")
@@ -66,9 +66,10 @@ class Lease:
 
     async def _plan_at(self, encoder: Member) -> Plan:
         self._held.enter_context(encoder.counted())
-        call = encoder.stub.Encode(timeout=self._journey.deadline.timeout)
-        self._held.callback(call.cancel)
-        with encoder.calling():
+        journey = self._journey
+        with journey.record.span.call("plan", encoder.address) as span, encoder.calling():
+            call = encoder.stub.Encode(timeout=journey.deadline.timeout, metadata=span.headers)
+            self._held.callback(call.cancel)
             await uploads.write_quietly(call, EncodeRequest(offer=self.offer))
             while isinstance(reply := await call.read(), EncodeResponse):
                 if not reply.HasField("upload"):

@@ -1,7 +1,6 @@
 """From a Completion to what the tiers are asked: check, plan, assemble."""
 
 import asyncio
-import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -23,6 +22,7 @@ from tandem_gateway.journey import Journey
 from tandem_gateway.lease import Lease
 from tandem_gateway.offer import ReadSource, offer_media
 from tandem_gateway.prompt import PromptBuilder, check_messages
+from tandem_gateway.records import Record
 from tandem_gateway.sampling import SamplingDefaults
 from tandem_gateway.tiers import Tiers
 
@@ -83,13 +83,13 @@ class Preparer:
         self._sampling = SamplingDefaults(checkpoint, self.tokenizer)
 
     async def prepare(
-        self, completion: pb.Completion, ask_client: ReadSource, deadline: Deadline
+        self, completion: pb.Completion, ask_client: ReadSource, deadline: Deadline, record: Record
     ) -> Prepared:
         """Checks all that can be checked before any media is read."""
         self._check(completion)
         sampling = self._sampling.complete(completion)
         variables = self._prompts.variables_of(completion.chat_template_kwargs)
-        media = await offer_media(completion, self._media_defaults, uuid.uuid4().hex, ask_client)
+        media = await offer_media(completion, self._media_defaults, record.id, ask_client)
         model = await self._tiers.model(deadline)
         if completion.HasField("resume") and completion.resume.fingerprint != model.fingerprint:
             raise Unavailable(
@@ -103,7 +103,7 @@ class Preparer:
             text = await _built(self._prompts, completion, blanks, variables)
             media.offer.text_tokens = contract.length_of(text)
             media.offer.answer_tokens = sampling.max_tokens or sampling.min_tokens
-        journey = Journey(self._tiers, model, deadline)
+        journey = Journey(self._tiers, model, deadline, record)
         lease = Lease(journey, media)
         return Prepared(completion, sampling, variables, self._prompts, journey, lease)
 

@@ -22,16 +22,18 @@ from tandem_core.v1.gateway_pb2 import Completion
 from tandem_core.v1.gateway_pb2_grpc import add_GatewayServicer_to_server
 from tandem_core.v1.media_pb2 import MEDIA_KIND_IMAGE, MEDIA_KIND_VIDEO
 from tandem_core.vitals import Vitals
-from tandem_gateway import metrics
+from tandem_gateway import metrics, request_log
 from tandem_gateway.chat import Chat
 from tandem_gateway.door import Door
 from tandem_gateway.files import Files
 from tandem_gateway.grpc_front import GatewayService, KeyCheck
 from tandem_gateway.http.app import create_app
 from tandem_gateway.http.faults import first_fault
+from tandem_gateway.http.recording import Recording
 from tandem_gateway.http.requests import media_settings_of
 from tandem_gateway.http.schema import MediaSettings
 from tandem_gateway.keys import Keys
+from tandem_gateway.scraping import Scraper
 from tandem_gateway.tiers import Tiers
 
 MB = 10**6
@@ -49,6 +51,7 @@ class Settings:
     grpc_port: int
     encoder: str
     decoder: str
+    tier_metrics: str | None
     replica_timeout: float
     replica_wait: float
     api_key: str | None = field(repr=False)
@@ -96,8 +99,8 @@ async def serving(settings: Settings) -> AsyncIterator[Vitals]:
         f"{vitals.open_calls} requests open ({door.in_flight.used} bytes), with calls at "
         f"encoders {encoders.calls()} and decoders {decoders.calls()}"
     )
-    metrics.watch(door)
-    async with encoders.running(), decoders.running():
+    metrics.watch(door, tiers)
+    async with request_log.writing(), encoders.running(), decoders.running():
         await asyncio.gather(encoders.first_look(), decoders.first_look())
         fronts = _Fronts(chat, door, keys, outer)
         async with _http_front(settings, fronts), _grpc_front(settings, fronts):
@@ -134,9 +137,14 @@ async def _http_front(settings: Settings, fronts: _Fronts) -> AsyncIterator[None
         _drop_clients_that_stop_reading(listener)
         files = Files(Path(folder), int(settings.files_gb * GB), settings.files_ttl)
         app = create_app(
-            fronts.chat, files, fronts.door, fronts.keys, int(settings.max_body_mb * MB)
+            fronts.chat,
+            files,
+            fronts.door,
+            Scraper(settings.tier_metrics),
+            fronts.keys,
+            int(settings.max_body_mb * MB),
         )
-        config = uvicorn.Config(app, log_config=None, lifespan="off", ws="none")
+        config = uvicorn.Config(Recording(app), log_config=None, lifespan="off", ws="none")
         config.load()
         config.ssl = fronts.certificate.for_http() if fronts.certificate else None
         http = _HttpServer(config)

@@ -46,6 +46,10 @@ class Tiers:
             decoders=counts[self.decoders],
         )
 
+    def counts(self) -> dict[str, int]:
+        model = Model(self._choose_fingerprint(), 0)
+        return {p.tier: len(self._members(p, model)) for p in (self.encoders, self.decoders)}
+
     def check_room(self) -> None:
         """Spares all tiers the work of a refusal, which in a flood would slow the rest."""
         decoders = self._members(self.decoders, Model(self._fingerprint, 0))
@@ -58,6 +62,9 @@ class Tiers:
         while not self._members(self.decoders, Model(fingerprint := self._choose_fingerprint(), 0)):
             await self._wait(self.decoders, fingerprint, deadline)
         return self._model_of(fingerprint)
+
+    def has(self, pool: Pool, model: Model) -> bool:
+        return bool(self._members(pool, model))
 
     async def members(self, pool: Pool, model: Model, deadline: Deadline) -> list[Member]:
         """At least one. If the last has only just gone, this waits for its successor."""

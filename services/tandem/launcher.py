@@ -97,18 +97,25 @@ def _children(
         return [tier, str(checkpoint.folder), *wiring, *own]
 
     encoders = settings.get("encoders", 1)
-    free = free_ports(encoders + settings.get("decoders", 1))
-    ports = {"encoder": free[:encoders], "decoder": free[encoders:]}
+    replicas = encoders + settings.get("decoders", 1)
+    free = free_ports(2 * replicas)
+    ports = {"encoder": free[:encoders], "decoder": free[encoders:replicas]}
+    metrics_ports = dict(zip(free[:replicas], free[replicas:], strict=True))
+    shown = "--tier-metrics=" + ",".join(rpc.address(LOOPBACK, port) for port in free[replicas:])
     pools = {
         tier: f"--{tier}=" + ",".join(rpc.address(LOOPBACK, port) for port in ports[tier])
         for tier in ports
     }
-    gateway = arguments("gateway", f"--served-model-name={model}", *pools.values())
+    gateway = arguments("gateway", f"--served-model-name={model}", shown, *pools.values())
     children = [Child("gateway", gateway, front, api_key)]
     placements = placement.place(placement.Machine.look(checkpoint, settings), settings)
     for tier in ports:
         for port, placed in zip(ports[tier], placements[tier], strict=True):
-            wiring = [f"--host={LOOPBACK}", f"--port={port}"]
+            wiring = [
+                f"--host={LOOPBACK}",
+                f"--port={port}",
+                f"--metrics-port={metrics_ports[port]}",
+            ]
             wiring += [pools["encoder"]] * (tier == "decoder")
             name = tier if len(ports[tier]) == 1 else f"{tier} on port {port}"
             children.append(Child(name, arguments(tier, *wiring, **placed), (LOOPBACK, port)))

@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 import threading
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext
 
 import uvloop
 
@@ -30,6 +30,22 @@ def interrupt_on_termination() -> None:
             signal.signal(stop, signal.default_int_handler)
 
 
+def _tracing(tier: str) -> AbstractContextManager[None]:
+    """Without an endpoint, OpenTelemetry's SDK is not even imported."""
+    from tandem_core import tracing
+
+    tracing.keep_headers_out_of_logs()
+    if (
+        not any(os.environ.get(f"OTEL_EXPORTER_OTLP_{kind}ENDPOINT") for kind in ("", "TRACES_"))
+        or os.environ.get("OTEL_TRACES_EXPORTER", "").lower() == "none"
+        or os.environ.get("OTEL_SDK_DISABLED", "").lower() == "true"
+    ):
+        return nullcontext()
+    from tandem_core.trace_export import exporting
+
+    return exporting(tier)
+
+
 class TierProcess:
     """SIGTERM drains. SIGINT, a second SIGTERM or a closed standard input stops at once."""
 
@@ -42,6 +58,7 @@ class TierProcess:
         watchdog_timeout: float,
         drain_timeout: float,
     ) -> None:
+        self._tier = tier
         self._watchdog_timeout_s = watchdog_timeout
         self._drain_timeout_s = drain_timeout
         self._is_orphaned = False
@@ -53,7 +70,8 @@ class TierProcess:
     def run(
         self, service: AbstractAsyncContextManager[Vitals], status: StatusServer | None = None
     ) -> None:
-        uvloop.run(self._serve(service, status))
+        with _tracing(self._tier):
+            uvloop.run(self._serve(service, status))
 
     async def _serve(
         self, service: AbstractAsyncContextManager[Vitals], status: StatusServer | None

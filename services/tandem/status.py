@@ -7,9 +7,9 @@ from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
 
-from tandem_core import metrics, rpc
+from tandem_core import rpc
 from tandem_core.v1.replica_pb2 import CONDITION_SERVING, Condition
-from tandem_core.vitals import Vitals
+from tandem_core.vitals import METRICS_CONTENT_TYPE, Vitals
 
 _PLAIN = "text/plain; charset=utf-8"
 
@@ -31,7 +31,7 @@ class StatusServer(ThreadingTCPServer):
     def answer(self, path: str) -> tuple[HTTPStatus, str, bytes]:
         match path, self.vitals:
             case "/metrics", vitals:
-                return HTTPStatus.OK, metrics.CONTENT_TYPE, vitals.metrics() if vitals else b""
+                return HTTPStatus.OK, METRICS_CONTENT_TYPE, vitals.metrics() if vitals else b""
             case "/health", _:
                 return HTTPStatus.OK, _PLAIN, b"alive\n"
             case "/ready", None:

@@ -1,18 +1,34 @@
 """A tier's Prometheus metrics."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+from tandem_core import tracing
+from tandem_core.v1.errors_pb2 import ErrorCode
+
+ERROR_CODES = tuple(name.removeprefix("ERROR_CODE_").lower() for name in ErrorCode.keys()[1:])
 SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640)
 SHORT_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.08, 0.16, 0.32, 0.64, 1.25, 2.5, 5, 10)
 
-# A number, or one for each value of a label. Read at each scrape, from any thread.
+# A number, or one for each value of a label. Read at each scrape, maybe from another thread.
 Reading = Callable[[], float | Mapping[str, float]]
+_Family = type[GaugeMetricFamily] | type[CounterMetricFamily]
 
-prometheus.disable_created_metrics()
+prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
+
+
+@contextmanager
+def counting(errors: prometheus.Counter) -> Iterator[None]:
+    """Counts what goes wrong inside by its code. A caller that leaves is no error."""
+    try:
+        yield
+    except Exception as error:
+        if (code := tracing.code_of(error)) != tracing.CANCELLED:
+            errors.labels(code).inc()
+        raise
 
 
 class Metrics:
@@ -20,7 +36,7 @@ class Metrics:
 
     def __init__(self, tier: str) -> None:
         self._prefix = f"tandem_{tier}_"
-        self._readings: dict[str, tuple[type[Metric], str, Reading, str]] = {}
+        self._readings: dict[str, tuple[_Family, str, Reading, str]] = {}
         self.registry = prometheus.CollectorRegistry()
         self.registry.register(self)
         prometheus.ProcessCollector(registry=self.registry)

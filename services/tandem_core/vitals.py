@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from tandem_core.errors import Draining
 from tandem_core.v1 import replica_pb2 as pb
 
+METRICS_CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 # For a call that is turned out to tell its caller so.
 _PARTING_S = 1.0
 

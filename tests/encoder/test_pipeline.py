@@ -9,7 +9,7 @@ from torch import nn
 
 from tandem_core import contract
 from tandem_core.media_options import from_names
-from tandem_core.v1.encoder_pb2 import FetchSummary, OfferedItem
+from tandem_core.v1.encoder_pb2 import OfferedItem
 from tandem_encoder.families.registry import family_of
 from tandem_encoder.fitting import Budget
 from tandem_encoder.leases import Recipe
@@ -17,6 +17,7 @@ from tandem_encoder.media.types import MediaLimits
 from tandem_encoder.media.workers import Workers
 from tandem_encoder.pipeline import Pipeline
 from tandem_encoder.planning import Planner
+from tandem_encoder.stages import Stages
 from tandem_encoder.store import EmbeddingStore
 from tests.encoder.towers import error, load
 from tests.media.drawing import encoded
@@ -43,7 +44,7 @@ async def planned(checkpoint, folder, *files):
 
 
 async def encode(pipeline, recipes):
-    data = [each.data async for each in pipeline.encode(recipes, FetchSummary(), nullcontext)]
+    data = [each.data async for each in pipeline.encode(recipes, Stages(), nullcontext)]
     return torch.frombuffer(bytearray(b"".join(data)), dtype=torch.float32)
 
 

@@ -1,6 +1,5 @@
 """The HTTP routes."""
 
-import asyncio
 import time
 from http import HTTPStatus
 from importlib.metadata import version
@@ -11,9 +10,9 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import PlainTextResponse
 
-from tandem_core import metrics
 from tandem_core.checkpoint import Json
 from tandem_core.errors import InvalidRequest, ModelNotFound, TandemError
+from tandem_core.vitals import METRICS_CONTENT_TYPE
 from tandem_gateway.chat import Chat
 from tandem_gateway.door import Door
 from tandem_gateway.files import Files
@@ -25,9 +24,12 @@ from tandem_gateway.http.key_check import KeyCheck
 from tandem_gateway.http.page_routes import page_routes
 from tandem_gateway.http.schema import ChatBody
 from tandem_gateway.keys import Keys
+from tandem_gateway.scraping import Scraper
 
 
-def create_app(chat: Chat, files: Files, door: Door, keys: Keys, max_body_bytes: int) -> FastAPI:
+def create_app(
+    chat: Chat, files: Files, door: Door, scraper: Scraper, keys: Keys, max_body_bytes: int
+) -> FastAPI:
     app = FastAPI(
         title="Tandem",
         version=version("tandem-vlm"),
@@ -68,8 +70,7 @@ def create_app(chat: Chat, files: Files, door: Door, keys: Keys, max_body_bytes:
     @app.get("/metrics", response_class=PlainTextResponse)
     async def export_metrics() -> Response:
         """Metrics in Prometheus's text format."""
-        text = await asyncio.to_thread(door.vitals.metrics)
-        return Response(text, media_type=metrics.CONTENT_TYPE)
+        return Response(await scraper.text(), media_type=METRICS_CONTENT_TYPE)
 
     @app.get("/ready", response_model=Json)
     async def ready() -> Json | Response:

@@ -9,6 +9,7 @@ from starlette.responses import JSONResponse
 
 from tandem_core.checkpoint import Json
 from tandem_core.errors import InvalidRequest, TandemError
+from tandem_gateway import records
 
 _PART_TYPES = ("text", "image_url", "video_url", "file")
 
@@ -25,6 +26,7 @@ class ErrorBody(BaseModel):
 
 
 def error_body(error: TandemError) -> Json:
+    records.note_error(error)  # Every error that is sent passes through here.
     details = ErrorDetails(
         message=_encodable(str(error)),
         type="invalid_request_error" if error.http_status < 500 else "server_error",

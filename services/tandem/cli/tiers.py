@@ -22,6 +22,9 @@ _METRICS_PORT = Flag(
 @click.command()
 @flags.model_argument
 @flags.taking(flags.GATEWAY, (flags.ENCODER_ADDRESS, flags.DECODER_ADDRESS), _PROCESS)
+@flags.taking(
+    (Flag("tier-metrics", str, None, "Metrics ports' HOST:PORT, to show at /metrics too."),)
+)
 def gateway(**settings: Any) -> None:
     """Run the gateway tier: HTTP and gRPC for clients."""
     process = _process("gateway", settings)

@@ -2,6 +2,7 @@
 
 import os
 import random
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -66,6 +67,7 @@ class Route:
         self.deadline = deadline
         self._target = target
         self._tries = 0
+        self._metadata = target.metadata + _trace_headers()
 
     @property
     def peer(self) -> str:
@@ -73,7 +75,7 @@ class Route:
 
     @property
     def call_options(self) -> dict[str, Any]:
-        return {"timeout": self.deadline.timeout, "metadata": self._target.metadata}
+        return {"timeout": self.deadline.timeout, "metadata": self._metadata}
 
     def note_progress(self) -> None:
         self._tries = 0
@@ -85,6 +87,15 @@ class Route:
         if not is_worth_it or self._tries > len(self._target.addresses):
             raise error from None
         self.address = self._target.current = self._target.after(self.address)
+
+
+def _trace_headers() -> tuple[tuple[str, str], ...]:
+    """Those of the caller's current span. A program without OpenTelemetry does not load it."""
+    if "opentelemetry.trace" not in sys.modules:
+        return ()
+    from tandem_core.tracing import Span
+
+    return Span.current().headers
 
 
 def _has_tls(address: str) -> bool:

@@ -312,6 +312,8 @@ class GenerateResponse(_message.Message):
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     TIMINGS_FIELD_NUMBER: _builtins.int
     IS_ALONE_FIELD_NUMBER: _builtins.int
+    ENCODER_PEAK_FIELD_NUMBER: _builtins.int
+    DECODER_PEAK_FIELD_NUMBER: _builtins.int
     finish_reason: _sampling_pb2.FinishReason.ValueType
     """Set in the last message only."""
     cached_tokens: _builtins.int
@@ -324,6 +326,12 @@ class GenerateResponse(_message.Message):
     def tokens(self) -> _containers.RepeatedCompositeFieldContainer[Global___GeneratedToken]: ...
     @_builtins.property
     def timings(self) -> _sampling_pb2.Timings: ...
+    @_builtins.property
+    def encoder_peak(self) -> _replica_pb2.PeakMemory:
+        """Set with the first token and with the last. The encoder's is set only after a fetch."""
+
+    @_builtins.property
+    def decoder_peak(self) -> _replica_pb2.PeakMemory: ...
     def __init__(
         self,
         *,
@@ -332,10 +340,12 @@ class GenerateResponse(_message.Message):
         cached_tokens: _builtins.int = ...,
         timings: _sampling_pb2.Timings | None = ...,
         is_alone: _builtins.bool = ...,
+        encoder_peak: _replica_pb2.PeakMemory | None = ...,
+        decoder_peak: _replica_pb2.PeakMemory | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["timings", b"timings"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["decoder_peak", b"decoder_peak", "encoder_peak", b"encoder_peak", "timings", b"timings"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "finish_reason", b"finish_reason", "is_alone", b"is_alone", "timings", b"timings", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "decoder_peak", b"decoder_peak", "encoder_peak", b"encoder_peak", "finish_reason", b"finish_reason", "is_alone", b"is_alone", "timings", b"timings", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

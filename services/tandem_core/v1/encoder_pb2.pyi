@@ -388,17 +388,21 @@ class FetchSummary(_message.Message):
 
     MEDIA_DECODE_S_FIELD_NUMBER: _builtins.int
     TOWER_S_FIELD_NUMBER: _builtins.int
+    PEAK_FIELD_NUMBER: _builtins.int
     media_decode_s: _builtins.float
     tower_s: _builtins.float
+    @_builtins.property
+    def peak(self) -> _replica_pb2.PeakMemory: ...
     def __init__(
         self,
         *,
         media_decode_s: _builtins.float = ...,
         tower_s: _builtins.float = ...,
+        peak: _replica_pb2.PeakMemory | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["peak", b"peak"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["media_decode_s", b"media_decode_s", "tower_s", b"tower_s"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["media_decode_s", b"media_decode_s", "peak", b"peak", "tower_s", b"tower_s"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -24,15 +24,17 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17tandem/v1/replica.proto\x12\ttandem.v1\"L\n\x07Replica\x12\x13\n\x0binstance_id\x18\x01 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\x12\x17\n\x0fmetadata_digest\x18\x03 \x01(\t*l\n\tCondition\x12\x19\n\x15\x43ONDITION_UNSPECIFIED\x10\x00\x12\x15\n\x11\x43ONDITION_SERVING\x10\x01\x12\x16\n\x12\x43ONDITION_DRAINING\x10\x02\x12\x15\n\x11\x43ONDITION_STALLED\x10\x03\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17tandem/v1/replica.proto\x12\ttandem.v1\"L\n\x07Replica\x12\x13\n\x0binstance_id\x18\x01 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\x12\x17\n\x0fmetadata_digest\x18\x03 \x01(\t\"7\n\nPeakMemory\x12\x16\n\x0eresident_bytes\x18\x01 \x01(\x04\x12\x11\n\tgpu_bytes\x18\x02 \x01(\x04*l\n\tCondition\x12\x19\n\x15\x43ONDITION_UNSPECIFIED\x10\x00\x12\x15\n\x11\x43ONDITION_SERVING\x10\x01\x12\x16\n\x12\x43ONDITION_DRAINING\x10\x02\x12\x15\n\x11\x43ONDITION_STALLED\x10\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tandem_core.v1.replica_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_CONDITION']._serialized_start=116
-  _globals['_CONDITION']._serialized_end=224
+  _globals['_CONDITION']._serialized_start=173
+  _globals['_CONDITION']._serialized_end=281
   _globals['_REPLICA']._serialized_start=38
   _globals['_REPLICA']._serialized_end=114
+  _globals['_PEAKMEMORY']._serialized_start=116
+  _globals['_PEAKMEMORY']._serialized_end=171
 # @@protoc_insertion_point(module_scope)

@@ -70,3 +70,28 @@ class Replica(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Replica: _TypeAlias = Replica  # noqa: Y015
+
+@_typing.final
+class PeakMemory(_message.Message):
+    """The most that a replica's process has held since it started, for all requests together."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RESIDENT_BYTES_FIELD_NUMBER: _builtins.int
+    GPU_BYTES_FIELD_NUMBER: _builtins.int
+    resident_bytes: _builtins.int
+    gpu_bytes: _builtins.int
+    """Reserved by torch, on all of the process's GPUs."""
+    def __init__(
+        self,
+        *,
+        resident_bytes: _builtins.int = ...,
+        gpu_bytes: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["gpu_bytes", b"gpu_bytes", "resident_bytes", b"resident_bytes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PeakMemory: _TypeAlias = PeakMemory  # noqa: Y015

@@ -1,0 +1,25 @@
+"""How much memory a tier that computes holds, on the host and on its GPUs."""
+
+from collections.abc import Callable
+
+import torch
+
+from tandem_core import memory
+from tandem_core.v1.replica_pb2 import PeakMemory
+
+
+def peak_memory() -> PeakMemory:
+    gpu_bytes = _on_all_gpus(torch.cuda.max_memory_reserved)
+    return PeakMemory(resident_bytes=memory.peak_resident_bytes(), gpu_bytes=gpu_bytes)
+
+
+def readings() -> dict[str, float]:
+    return memory.readings() | {
+        "gpu": _on_all_gpus(torch.cuda.memory_reserved),
+        "peak_gpu": _on_all_gpus(torch.cuda.max_memory_reserved),
+    }
+
+
+def _on_all_gpus(read: Callable[[int], int]) -> int:
+    """From torch's own books, so it waits for no device and starts none."""
+    return sum(map(read, range(torch.cuda.device_count()))) if torch.cuda.is_initialized() else 0
