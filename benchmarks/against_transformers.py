@@ -11,7 +11,6 @@ import json
 import random
 import statistics
 import time
-from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path

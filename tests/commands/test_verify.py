@@ -91,7 +91,23 @@ def test_16_bits_get_the_wider_bound(server):
     result = verify(server)
     assert results(result.stdout) == dict.fromkeys(DRAWN, "ok")
     assert "Served in bfloat16" in result.stdout
-    assert "Serve in float32 for a tight one" in result.stdout
+    assert "For a tight one: --dtype float32" in result.stdout
+
+
+@pytest.mark.slow
+def test_rounded_experts_pass_until_the_embeddings_are_wrong(tmp_path):
+    def blanked(replies):
+        for reply in replies:
+            if reply.HasField("data"):
+                reply.data = bytes(len(reply.data))
+            yield reply
+
+    model = families.write("glm4v_moe", tmp_path / "model")
+    with Tiers(tmp_path) as tiers, Meddler(encoder := tiers.start("encoder", model)) as meddler:
+        server = tiers.server(model, encoder, through=meddler.address)
+        assert results(verify(server).stdout) == dict.fromkeys(DRAWN, "ok")
+        meddler.on_fetch = blanked
+        assert "4 of 5 cases differ." in verify(server).stdout
 
 
 def test_a_server_of_another_model_is_refused(server, tmp_path):
@@ -110,9 +126,17 @@ def test_a_file_that_is_not_media_is_named(server, tmp_path):
 @pytest.mark.slow
 def test_it_starts_its_own_tiers_and_says_what_it_could_not_check(tmp_path):
     model = awq.quantise(families.write("internlm2", tmp_path / "plain"), tmp_path / "packed")
-    command = [*TANDEM, "verify", model, "--dtype=float32", "--max-model-len=1024"]
+    command = [
+        *TANDEM,
+        "verify",
+        model,
+        "--dtype=float32",
+        "--kernels=torch",
+        "--max-model-len=1024",
+    ]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     assert results(result.stdout) == dict.fromkeys(DRAWN, "ok")
+    assert "within 0.001." in result.stdout
     assert "Not checked: the prompt's format" in result.stdout
     assert "Not checked: how AWQ weights are unpacked" in result.stdout
 

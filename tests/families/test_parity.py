@@ -3,9 +3,10 @@
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
+import numpy as np
 import pytest
 
-from tandem.verify.comparison import FLOAT32_BOUND
+from tandem.verify.bounds import FLOAT32_BOUND
 from tests.families.serving import CHUNK, CONTEXT
 from tests.media.drawing import encoded
 from tests.serving.checks import SCORED, check_reply
@@ -100,9 +101,14 @@ def test_a_wrong_position_or_swapped_images_would_be_noticed(family):
             span.positions.extend(row for row in range(span.shape.rows) for _ in range(3))
         span.advance += 1
 
+    def swap_rows_for_columns(span):
+        span.positions[:] = np.reshape(span.positions, (-1, 3))[:, [0, 2, 1]].flatten()
+
     assert gap(*chat) < FLOAT32_BOUND
     assert gap(*chat, edit=push_the_question_on_by_one) > FAR_MORE
     assert gap(BRIEF, user(other, one, "Which?")) > FAR_MORE
+    if family.name.startswith(("qwen", "glm")):
+        assert gap(*chat, edit=swap_rows_for_columns) > FAR_MORE
 
 
 @pytest.mark.parametrize("name", ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "internvl_hf", "internlm2"])

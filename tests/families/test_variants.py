@@ -1,14 +1,36 @@
 """Checkpoints that differ from each family's usual one."""
 
+import json
+
 import pytest
 import torch
 
+from tandem.verify.processors import Processor
+from tandem_core.checkpoint import Checkpoint
 from tests.families.serving import served
 from tests.support import tiny
 from tests.support.messages import clip, image, scene, user, video
 
 BRIEF = {"role": "system", "content": "Be brief."}
 HF_FORMAT = [name for name in tiny.FAMILIES if name not in tiny.ORIGINAL_INTERNVL]
+
+
+def resaved(name, folder, **options):
+    """As a fine-tune is saved: one file for all processors, and the tokenizer in one other."""
+    checkpoint = Checkpoint(tiny.write_twin(name, folder, **options))
+    processor = Processor(checkpoint).transformers
+    images = json.loads(processor.image_processor.to_json_string())
+    nested = checkpoint.json("processor_config.json") | {
+        "image_processor": images,
+        "video_processor": checkpoint.json("video_preprocessor_config.json") or images,
+    }
+    for pattern in ("*processor_config.json", "vocab.*", "merges.*", "*token*", "chat_template.*"):
+        for file in folder.glob(pattern):
+            file.unlink()
+    (folder / "processor_config.json").write_text(json.dumps(nested))
+    (folder / "chat_template.jinja").write_text(processor.chat_template)
+    processor.tokenizer.save_pretrained(folder)
+    return folder
 
 
 def test_dynamic_ntk_past_the_trained_length(tmp_path):
@@ -27,9 +49,12 @@ def test_dynamic_ntk_past_the_trained_length(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", HF_FORMAT)
-def test_a_checkpoint_as_transformers_5_saves_it(name, tmp_path):
-    with served(name, tmp_path, write=tiny.write_twin) as family:
+@pytest.mark.parametrize(
+    ("name", "keeps_names"),
+    [*((name, True) for name in HF_FORMAT), ("qwen2_vl", False), ("internvl_hf", False)],
+)
+def test_a_checkpoint_as_transformers_5_saves_it(name, keeps_names, tmp_path):
+    with served(name, tmp_path, write=resaved, save_original_format=keeps_names) as family:
         family.check(user(image(scene(1)), "What is this?"))
         family.check(user(video(clip(frames=73), num_frames=3), "What happens?"))
 

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from tandem.verify.comparison import FLOAT32_BOUND
+from tandem.verify.bounds import FLOAT32_BOUND
 from tests.support.cluster import eventually
 from tests.support.messages import user
 

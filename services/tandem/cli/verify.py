@@ -14,6 +14,7 @@ from tandem import flags, process
 from tandem.cli.connect import SERVER, connected
 from tandem.cli.media import rereadable
 from tandem.flags import Flag
+from tandem.verify.bounds import Bound, bound_for
 from tandem.verify.cases import Served, ask_all
 from tandem_core.checkpoint import Checkpoint
 from tandem_core.errors import ModelMismatch
@@ -56,7 +57,8 @@ def verify(model: str, files: tuple[Path, ...], **settings: Any) -> None:
             served = ask_all(client, paths, scratch, **sizes)
         if settings["kv_cache_dtype"] != "auto":
             precision += f" with a KV cache in {settings['kv_cache_dtype']}"
-        if not _report(served, checkpoint, precision, device):
+        bound = _bound(checkpoint, precision, settings["kernels"])
+        if not _report(served, checkpoint, precision, bound, device):
             sys.exit(1)
 
 
@@ -80,7 +82,19 @@ def _precision(checkpoint: Checkpoint, fingerprint: str) -> str:
     )
 
 
-def _report(served: Sequence[Served], checkpoint: Checkpoint, precision: str, device: str) -> bool:
+def _bound(checkpoint: Checkpoint, precision: str, kernels: str) -> Bound:
+    from tandem.verify.models import is_quantized
+
+    return bound_for(
+        is_float32=precision == "float32",
+        rounds_awq_inputs=kernels != "torch" and is_quantized(checkpoint),
+        has_experts="n_routed_experts" in checkpoint.text_config,
+    )
+
+
+def _report(
+    served: Sequence[Served], checkpoint: Checkpoint, precision: str, bound: Bound, device: str
+) -> bool:
     import torch
     import transformers
 
@@ -92,8 +106,6 @@ def _report(served: Sequence[Served], checkpoint: Checkpoint, precision: str, de
     torch.backends.cudnn.allow_tf32 = False  # Or a GPU's convolutions keep only 11 bits.
     log.info("Loading the reference")
     reference = Reference(checkpoint, device=device)
-    is_exact = precision == "float32"
-    bound = comparison.FLOAT32_BOUND if is_exact else comparison.ROUNDED_BOUND
     outcomes = []
     for each in served:
         log.info("Asking transformers: %s", each.name)
@@ -101,12 +113,12 @@ def _report(served: Sequence[Served], checkpoint: Checkpoint, precision: str, de
 
     click.echo(
         f"Served in {precision}, beside transformers {transformers.__version__} in float32 on "
-        f"{device}. Logprobs may differ by {bound:g}.\n\n{comparison.table(outcomes)}\n"
+        f"{device}.\n{bound}\n\n{comparison.table(outcomes)}\n"
     )
     for subject in reference.unchecked:
         click.echo(f"Not checked: {subject}.")
-    if not is_exact:
-        click.echo("A small fault can hide within that bound. Serve in float32 for a tight one.")
+    if bound.to_tighten:
+        click.echo(f"A small fault can hide in that bound. For a tight one: {bound.to_tighten}.")
     failures = sum(outcome.first_difference is not None for outcome in outcomes)
     total = len(outcomes)
     click.echo(f"{failures} of {total} cases differ." if failures else f"All {total} cases match.")

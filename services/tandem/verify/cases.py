@@ -1,6 +1,7 @@
 """The conversations to compare, and what a server answers to each."""
 
 import logging
+import secrets
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,10 +32,11 @@ def ask_all(
     kinds = {file: client.tokenize("?", file, num_frames=1).media[0].kind for file in files}
     images = [file for file in files if kinds[file] == "image"]
     videos = [file for file in files if kinds[file] == "video"] or [samples.draw_clip(scratch)]
+    salt = secrets.token_hex(8)  # So that a running server computes it all afresh.
     served = []
     for name, messages in _conversations(images, samples.draw_images(scratch), videos):
         log.info("Asking the server: %s", name)
-        prompt = client.tokenize(messages, num_frames=num_frames)
+        prompt = client.tokenize(messages, num_frames=num_frames, cache_salt=salt)
         answer = client.ask(
             messages,
             num_frames=num_frames,
@@ -42,6 +44,7 @@ def ask_all(
             ignore_eos=True,
             temperature=0,
             top_logprobs=TOP_TOKENS,
+            cache_salt=salt,
         )
         scored = answer.choices[0].logprobs
         served.append(Served(name, messages, prompt.token_ids, answer.media, scored))

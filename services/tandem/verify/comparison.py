@@ -1,6 +1,6 @@
 """One served answer beside the reference's numbers, and the table of all."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 from pathlib import Path
@@ -10,15 +10,11 @@ from torch import Tensor
 
 from tandem.client.results import Logprob, MediaReport
 from tandem.verify import media
+from tandem.verify.bounds import Bound
 from tandem.verify.cases import Served
 from tandem.verify.processors import Part, Turn
 from tandem.verify.reference import Reference
 from tandem_core.errors import StartupError
-
-# In float32 only the order of sums differs.
-FLOAT32_BOUND = 1e-3
-# Logits reach 16 to 32, where neighbouring bfloat16 values are 0.125 apart. This is four steps.
-ROUNDED_BOUND = 0.5
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,7 +26,7 @@ class Outcome:
     largest_gap: float | None = None
 
 
-def compare(served: Served, reference: Reference, bound: float) -> Outcome:
+def compare(served: Served, reference: Reference, bound: Bound) -> Outcome:
     inputs = reference.inputs(_turns(served), served.prompt_ids)
     expected_ids = inputs["input_ids"][0].tolist()
     for place, (ours, theirs) in enumerate(zip_longest(served.prompt_ids, expected_ids)):
@@ -42,14 +38,14 @@ def compare(served: Served, reference: Reference, bound: float) -> Outcome:
             )
     tokens = [step.token_id for step in served.answer]
     steps = list(zip(served.answer, reference.logprobs(inputs, tokens), strict=True))
-    differences = (
+    differences = [
         f"at answer token {place}, {difference}"
         for place, (step, expected) in enumerate(steps)
-        for difference in _differences(step, expected, bound)
-    )
+        if (difference := _difference(step, expected, bound.logprob))
+    ]
     return Outcome(
         served,
-        next(differences, None),
+        differences[0] if len(differences) > bound.share_exempt * len(steps) else None,
         same_tokens=sum(step.token_id == int(expected.argmax()) for step, expected in steps),
         largest_gap=max(_gap(top, expected) for step, expected in steps for top in step.top),
     )
@@ -72,17 +68,18 @@ def table(outcomes: Sequence[Outcome]) -> str:
     return "\n".join("{:{width}}  {:>6}  {:>10}  {:>11}  {}".format(*r, width=width) for r in rows)
 
 
-def _differences(step: Logprob, expected: Tensor, bound: float) -> Iterator[str]:
+def _difference(step: Logprob, expected: Tensor, bound: float) -> str | None:
     """Each test is written to fail on a NaN."""
     for top in (step, *step.top):
         if not _gap(top, expected) <= bound:
-            yield (
+            return (
                 f"id {top.token_id} has logprob {top.logprob:.4f} served, and "
                 f"{expected[top.token_id]:.4f} in transformers"
             )
     # Two tokens may swap places if each is off by the bound.
     if not (lead := expected.max() - expected[step.token_id]) <= 2 * bound:
-        yield f"id {step.token_id} was served, and {expected.argmax()} leads it by {lead:.4f}"
+        return f"id {step.token_id} was served, and {expected.argmax()} leads it by {lead:.4f}"
+    return None
 
 
 def _gap(scored: Logprob, expected: Tensor) -> float:

@@ -40,7 +40,7 @@ def load(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device = _CPU
     stored = {tensor.dtype for tensor in plain.values() if tensor.dim() > 1}
     held = stored.pop() if len(stored) == 1 and dtype == torch.float32 else dtype
     blanks = {name: torch.zeros((), dtype=held).expand(each.shape) for name, each in packed.items()}
-    model_class = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
+    model_class: Any = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
     model, report = model_class.from_pretrained(
         None, config=config, state_dict=plain | blanks, dtype=held, output_loading_info=True
     )

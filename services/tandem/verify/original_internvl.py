@@ -17,7 +17,7 @@ from tandem_core.errors import StartupError
 MODEL_TYPE = "internvl_chat"
 
 _PLACEHOLDER = "<IMG_CONTEXT>"
-_IMAGENET = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
+_IMAGENET: Json = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
 _NAMES = {
     r"^vision_model\.embeddings\.class_embedding": "vision_tower.embeddings.cls_token",
     r"\.position_embedding$": ".position_embeddings",
