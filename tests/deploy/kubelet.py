@@ -61,8 +61,7 @@ class Pod:
 
         env = {"PATH": str(Path(sys.executable).parent), **injected}
         env["PYTHONPATH"] = os.environ.get("PYTHONPATH", "")
-        if spec.get("enableServiceLinks", True):
-            env["TANDEM_PORT"] = "tcp://10.0.0.1:8000"  # From some Service named tandem.
+        assert spec["enableServiceLinks"] is False, "any Service's name could set a TANDEM_ flag"
         for variable in self.container["env"]:
             env[variable["name"]] = self._value(variable, env)
         words = (*self.container["command"], *self.container["args"])
