@@ -24,7 +24,6 @@ _IDENTIFYING_FILES = (
 )
 # Without a tokenizer.json, these stand in for it.
 _TOKENIZER_FILES = ("tokenizer.model", "vocab.json", "merges.txt", "tokenizer_config.json")
-_METADATA_PATTERNS = ("*.json", "*.jinja", "merges.txt", "tokenizer.model")
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 # The first of each is what a config that does not say is taken to mean.
 _AWQ: dict[str, tuple[object, ...]] = {
@@ -130,7 +129,7 @@ class Checkpoint:
 def _download(model: str, weights: bool) -> Path:
     from huggingface_hub import snapshot_download
 
-    wanted = [*_METADATA_PATTERNS, *["*.safetensors"] * weights]
+    wanted = ["*.json", "*.jinja", *["*.safetensors"] * weights]
     try:
         # What is on disk is used as it is: a start needs no network, and no model changes unasked.
         cached = Path(snapshot_download(model, allow_patterns=wanted, local_files_only=True))
@@ -139,6 +138,7 @@ def _download(model: str, weights: bool) -> Path:
     except (OSError, ValueError):
         pass
     log.info("Downloading %s", model)
+    wanted += _TOKENIZER_FILES  # Not asked of the cache, as a tokenizer.json makes them needless.
     try:
         with _progress_bars() as bars:
             folder = Path(snapshot_download(model, allow_patterns=wanted, tqdm_class=bars))
