@@ -94,7 +94,10 @@ def connected(
     control = distributed.new_group(timeout=_FOREVER)
     is_gpu = device.type == "cuda"
     data = distributed.new_group(backend="nccl") if is_gpu else control
-    heart = threading.Thread(target=_beat, args=(fate, silence_s), name="heartbeat", daemon=True)
+    distributed.barrier()
+    pulse = distributed.new_group(timeout=timedelta(seconds=silence_s))
+    beating = pulse, fate, silence_s
+    heart = threading.Thread(target=_beat, args=beating, name="heartbeat", daemon=True)
     heart.start()
     # CPUs always give results that do not depend on the batch.
     ordered = deterministic or not is_gpu
@@ -105,11 +108,11 @@ def connected(
         distributed.destroy_process_group()
 
 
-def _beat(fate: Fate, silence_s: float) -> None:
+def _beat(pulse: Any, fate: Fate, silence_s: float) -> None:
     while not fate.is_stopping.is_set():
         began_at = time.monotonic()
         try:
-            distributed.monitored_barrier(timeout=timedelta(seconds=silence_s))
+            distributed.all_reduce(torch.zeros(1), group=pulse)
         except RuntimeError as error:
             log.debug("The heartbeat failed: %s", error)
             is_silent = time.monotonic() - began_at >= silence_s
