@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from tandem_compute.devices import check_usable
 from tandem_encoder.families.base import Devices, Tower
 from tandem_encoder.media.types import Size
 from tandem_encoder.views import Pixels
@@ -64,7 +65,7 @@ class GPURunner(Runner):
         except RuntimeError:
             try:
                 for device in self._devices:
-                    torch.cuda.synchronize(device)
+                    check_usable(device)
             except RuntimeError:
                 log.critical("The GPU cannot be used any more, so the encoder exits", exc_info=True)
                 os._exit(1)

@@ -7,9 +7,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from tandem_compute import cpu
 from tandem_compute.devices import Hardware
-from tandem_compute.rehearsal import rehearse
 from tandem_compute.weights import Weights
 from tandem_core import rpc
 from tandem_core.admission import Admission
@@ -18,13 +16,12 @@ from tandem_core.contract import DTYPES, GB
 from tandem_core.tls import Certificate
 from tandem_core.v1.encoder_pb2_grpc import add_EncoderServicer_to_server
 from tandem_core.vitals import Vitals
-from tandem_encoder import metrics
+from tandem_encoder import loading, metrics
 from tandem_encoder.families.registry import family_of
 from tandem_encoder.media.types import MediaLimits
 from tandem_encoder.media.workers import Workers
 from tandem_encoder.pipeline import Pipeline
 from tandem_encoder.planning import Planner
-from tandem_encoder.runner import Runner
 from tandem_encoder.service import EncoderService, OfferLimits
 from tandem_encoder.spool import Spool
 from tandem_encoder.store import EmbeddingStore
@@ -64,12 +61,14 @@ async def serving(settings: Settings) -> AsyncIterator[Vitals]:
     family = family_of(checkpoint)
     hardware = Hardware.choose(settings.device, settings.dtype)
     weights = Weights(checkpoint, hardware.dtype)
-    rehearse("encoder", weights, family.load_tower)
-    tower = family.load_tower(
-        weights, cpu.choose_ops(settings.kernels, settings.threads, hardware.dtype)
+    runner = loading.load_tower(
+        family,
+        weights,
+        hardware,
+        loading.choose_ops(hardware, settings.kernels, settings.threads),
+        cache_bytes=int(settings.embedding_cache_gb * GB),
+        deterministic=settings.deterministic,
     )
-    runner = Runner(tower, weights.dtype)
-    cpu.keep_freed_memory()
 
     with tempfile.TemporaryDirectory(prefix="tandem-spool-", dir=settings.spool_dir) as folder:
         async with Workers(settings.media_workers, settings.media_timeout) as workers:

@@ -8,11 +8,13 @@ import pytest
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
+from tandem_core.checkpoint import Checkpoint
 from tandem_core.tokenizer import Tokenizer
 from tests.media.drawing import encoded, film
 from tests.support.cluster import Tiers
 from tests.support.inner_calls import completion, lease
 from tests.support.messages import clip, data_url, image, scene, user, video
+from tests.support.published import published
 
 pytestmark = pytest.mark.slow
 
@@ -31,17 +33,18 @@ def serve(tmp_path_factory):
 
 @pytest.fixture
 def ask(serve, written):
-    """Gives the reply and its prompt, with each run of placeholders as its length."""
-
     def ask(name, *parts, **fields):
         checkpoint = written(name)
         reply = serve(checkpoint.folder).ask(user(*parts), max_tokens=2, **fields)
-        tokenizer = Tokenizer(checkpoint)
-        prompt = tokenizer.decode(reply["prompt_token_ids"], skip_special_tokens=False)
-        runs = r"(<\|(image|image_pad|video_pad)\|>)+"
-        return reply, re.sub(runs, lambda run: f"[{run[0].count('<')}]", prompt)
+        return reply, prompt_of(reply, checkpoint)
 
     return ask
+
+
+def prompt_of(reply, checkpoint):
+    """With each run of placeholders as its length."""
+    prompt = Tokenizer(checkpoint).decode(reply["prompt_token_ids"], skip_special_tokens=False)
+    return re.sub(r"(<\|(image|\w+_pad)\|>)+", lambda run: f"[{run[0].count('<')}]", prompt)
 
 
 def runs_in(prompt):
@@ -111,10 +114,12 @@ def test_the_same_frames_at_another_rate_share_their_rows_but_not_their_position
     assert slower.bits == server.ask(at(0.5), logprobs=True, cache_salt="cold").bits
 
 
-def test_a_template_can_write_its_own_text_around_media(ask):
-    parts = image(scene(size=(56, 56))), video(clip(frames=2)), image(scene(1, (56, 56)))
-    _, prompt = ask("qwen2_5_vl", *parts, chat_template_kwargs={"add_vision_id": True})
-    bare = prompt.replace("<|vision_start|>", "").replace("<|vision_end|>", "")
+def test_a_template_can_write_its_own_text_around_media(serve, written, tmp_path):
+    folder = shutil.copytree(written("qwen2_5_vl").folder, tmp_path / "model")
+    shutil.copy(published("Qwen2.5-VL-7B-Instruct/chat_template.json"), folder)
+    message = user(image(scene(size=(56, 56))), video(clip(frames=2)), image(scene(1, (56, 56))))
+    reply = serve(folder).ask(message, chat_template_kwargs={"add_vision_id": True})
+    bare = re.sub(r"<\|vision_\w+\|>", "", prompt_of(reply, Checkpoint(folder)))
     assert "Picture 1: [4]Video 1: [6]Picture 2: [4]" in bare
 
 
@@ -132,9 +137,9 @@ def test_a_video_with_no_option_makes_room_for_the_text_and_the_answer(serve, wr
         return server.ask(user(*parts), **fields)["media"][0]["tokens"]
 
     roomy = rows(video(long), max_tokens=1)
-    assert 400 < roomy <= 525
-    assert rows(video(long), max_tokens=200) < roomy
-    assert rows(video(long), "x y z " * 40, max_tokens=1) < roomy
+    assert roomy == 16 * 6 * 4  # At 7x5, it would leave less than an eighth.
+    assert rows(video(long), max_tokens=250) < roomy
+    assert rows(video(long), "x y z " * 50, max_tokens=1) < roomy
     refusal = server.refusal(user(video(long, num_frames=32)))
     assert refusal["code"] == "context_length_exceeded" and "768" in refusal["message"]
 

@@ -40,11 +40,12 @@ class ModuleLoader:
         self._devices = devices or [ops.device]
         self._device = self._devices[0]
         self.layer_devices: list[torch.device] = []
-        self._dtype = _activation_dtype(weights.dtype, ops, self._device)
+        self._dtype = _activation_dtype(weights.dtype, self._device)
         self._uses_kernels = isinstance(ops, NativeOps) and self._dtype == torch.float32
-        is_big = sum(each.numel() for each in tower.parameters()) > _MOST_WIDENED_PARAMETERS
-        is_narrow = weights.dtype == torch.bfloat16 and (is_big or ops.multiplies_bf16)
-        self._linear_dtype = weights.dtype if is_narrow else self._dtype
+        parameters = sum(each.numel() for each in tower.parameters())
+        self._linear_dtype = weight_dtype(parameters, weights.dtype, ops, self._device)
+        if self._device.type == "cpu" and self._dtype == torch.bfloat16:
+            log.info("The tower runs on torch instead, for this CPU's matrix units")
         self.attention = Attention(ops if self._uses_kernels else None)
 
     def through_layers(self, count: int) -> Iterator[int]:
@@ -100,14 +101,20 @@ class ModuleLoader:
         return lambda levels: (levels * scale).sub_(mean).div_(std).to(dtype)
 
 
-def _activation_dtype(stored: torch.dtype, ops: Ops, device: torch.device) -> torch.dtype:
-    if device.type != "cpu" or (stored == torch.float16 and not isinstance(ops, NativeOps)):
+def weight_dtype(
+    parameters: int, stored: torch.dtype, ops: Ops, device: torch.device
+) -> torch.dtype:
+    """How the linear layers, which are nearly all of a tower, are kept in memory."""
+    if stored == torch.bfloat16 and (parameters > _MOST_WIDENED_PARAMETERS or ops.multiplies_bf16):
         return stored
+    return _activation_dtype(stored, device)
+
+
+def _activation_dtype(stored: torch.dtype, device: torch.device) -> torch.dtype:
     # Matrix units outrun any vector kernel, and torch reaches them through oneDNN.
-    if stored == torch.bfloat16 and torch.cpu.get_capabilities().get("amx_bf16", False):
-        log.info("The tower runs on torch instead, for this CPU's matrix units")
-        return stored
-    return torch.float32
+    has_matrix_units = torch.cpu.get_capabilities().get("amx_bf16", False)
+    is_widened = device.type == "cpu" and stored == torch.bfloat16 and not has_matrix_units
+    return torch.float32 if is_widened else stored
 
 
 class _Function(nn.Module):
