@@ -1,4 +1,4 @@
-"""Files that clients upload once and then name by id. They live on this gateway's disk."""
+"""Files on this gateway's disk: those that clients upload and name by id, and downloads."""
 
 import asyncio
 import hashlib
@@ -54,14 +54,21 @@ class Files:
         self._listed: dict[str, StoredFile] = {}
 
     @contextmanager
-    def adding(self, owner: Tenant) -> Iterator[StoredFile]:
-        """Yields a file to `fill` and describe, and lists it unless that fails."""
-        file = StoredFile(self._folder / f"file-{secrets.token_hex(16)}", owner, holders=1)
+    def lending(self) -> Iterator[StoredFile]:
+        """Yields a file to `fill` that nobody else can find, and then frees it."""
+        file = StoredFile(self._folder / f"file-{secrets.token_hex(16)}", holders=1)
         try:
             yield file
-        except BaseException:
+        finally:
             self._release(file)
-            raise
+
+    @contextmanager
+    def adding(self, owner: Tenant) -> Iterator[StoredFile]:
+        """Yields a file to `fill` and describe, and lists it unless that fails."""
+        with self.lending() as file:
+            yield file
+            file.owner = owner
+            file.holders += 1
         self._listed[file.id] = file
         self._expire_in(file, file.lifetime_s or self._ttl_s)
 

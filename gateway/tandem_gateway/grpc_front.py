@@ -17,7 +17,9 @@ from tandem_core.v1 import gateway_pb2 as pb
 from tandem_core.v1.media_pb2 import Source, UploadRequest
 from tandem_gateway.chat import Chat
 from tandem_gateway.door import Door
+from tandem_gateway.intake import Intake
 from tandem_gateway.keys import Keys, Tenant
+from tandem_gateway.offer import ReadSource
 from tandem_gateway.records import Operation, recording
 
 _OPERATIONS: dict[str, Operation] = {
@@ -56,10 +58,10 @@ def _tenant_of(metadata: Any, keys: Keys) -> Tenant:
 
 
 class GatewayService:
-    def __init__(self, chat: Chat, door: Door, keys: Keys) -> None:
+    def __init__(self, chat: Chat, door: Door, intake: Intake) -> None:
         self._chat = chat
         self._door = door
-        self._keys = keys
+        self._intake = intake
 
     async def DescribeModel(
         self, _: object, context: ServicerContext[Any, Any]
@@ -70,30 +72,33 @@ class GatewayService:
 
     async def Chat(self, _: object, context: ServicerContext[Any, pb.ChatResponse]) -> None:
         caller = _Caller(context, pb.ChatResponse)
-        async with self._admitted("chat", context, caller) as completion:
-            answering = self._chat.complete(completion, caller.upload, caller.deadline)
+        async with self._admitted("chat", context, caller) as (completion, read):
+            answering = self._chat.complete(completion, read, caller.deadline)
             async with aclosing(answering) as responses:
                 async for response in responses:
                     await caller.write(response)
 
     async def Tokenize(self, _: object, context: ServicerContext[Any, pb.TokenizeResponse]) -> None:
         caller = _Caller(context, pb.TokenizeResponse)
-        async with self._admitted("tokenize", context, caller) as completion:
-            tokenized = await self._chat.tokenize(completion, caller.upload, caller.deadline)
+        async with self._admitted("tokenize", context, caller) as (completion, read):
+            tokenized = await self._chat.tokenize(completion, read, caller.deadline)
             await caller.write(pb.TokenizeResponse(tokenized=tokenized))
 
     @asynccontextmanager
     async def _admitted(
         self, operation: Operation, context: ServicerContext[Any, Any], caller: "_Caller"
-    ) -> AsyncIterator[pb.Completion]:
+    ) -> AsyncIterator[tuple[pb.Completion, ReadSource]]:
         async with rpc.reporting_errors(context):
             with recording(operation, "grpc", context.invocation_metadata()):
                 completion: pb.Completion = await uploads.read_message(context, "completion")
-                _tenant_of(context.invocation_metadata(), self._keys).scope(completion)
+                tenant = _tenant_of(context.invocation_metadata(), self._intake.keys)
                 is_resumed = completion.HasField("resume")
-                async with self._door.admitting(completion.ByteSize(), is_admitted=is_resumed):
+                async with (
+                    self._door.admitting(completion.ByteSize(), is_admitted=is_resumed),
+                    self._intake.taking(completion, tenant, caller.upload) as read,
+                ):
                     with closing(caller):
-                        yield completion
+                        yield completion, read
 
 
 class _Caller:

@@ -2,7 +2,7 @@
 
 import asyncio
 import hashlib
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Iterator
 from dataclasses import dataclass
 
 from tandem_core import media_options, uploads
@@ -38,19 +38,15 @@ async def offer_media(
             offer.max_media_tokens = layer.max_media_tokens
 
     inline: dict[bytes, bytes] = {}
-    for turn, message in enumerate(completion.messages):
-        for place, part in enumerate(message.parts):
-            if not part.HasField("media"):
-                continue
-            name = part.media.name or f"messages[{turn}].parts[{place}]"
-            with naming(name):
-                item = _item(part.media, name, completion, defaults)
-            if part.media.HasField("data"):
-                data = part.media.data
-                item.source.digest = (await asyncio.to_thread(hashlib.sha256, data)).digest()
-                item.source.size_bytes = len(data)
-                inline[item.source.digest] = data
-            offer.items.append(item)
+    for name, media in media_in(completion):
+        with naming(name):
+            item = _item(media, name, completion, defaults)
+        if media.HasField("data"):
+            data = media.data
+            item.source.digest = (await asyncio.to_thread(hashlib.sha256, data)).digest()
+            item.source.size_bytes = len(data)
+            inline[item.source.digest] = data
+        offer.items.append(item)
 
     async def read_inline(source: Source) -> AsyncGenerator[bytes, None]:
         for chunk in uploads.in_chunks(inline[source.digest]):
@@ -61,6 +57,14 @@ async def offer_media(
         return read_inline(source) if is_inline else ask_client(source)
 
     return OfferedMedia(offer, read_source)
+
+
+def media_in(completion: Completion) -> Iterator[tuple[str, Media]]:
+    """Each with what errors call it."""
+    for turn, message in enumerate(completion.messages):
+        for place, part in enumerate(message.parts):
+            if part.HasField("media"):
+                yield part.media.name or f"messages[{turn}].parts[{place}]", part.media
 
 
 def _item(media: Media, name: str, completion: Completion, defaults: Completion) -> OfferedItem:

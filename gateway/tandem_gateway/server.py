@@ -32,9 +32,13 @@ from tandem_gateway.http.faults import first_fault
 from tandem_gateway.http.recording import Recording
 from tandem_gateway.http.requests import media_settings_of
 from tandem_gateway.http.schema import MediaSettings
+from tandem_gateway.intake import Intake
 from tandem_gateway.keys import Keys
 from tandem_gateway.scraping import Scraper
 from tandem_gateway.tiers import Tiers
+from tandem_gateway.urls.folder import Folder
+from tandem_gateway.urls.reader import Limits, UrlReader
+from tandem_gateway.urls.web import Web
 
 MB = 10**6
 _LAST_BYTES_S = 1.0
@@ -79,14 +83,14 @@ class _Fronts:
 
     chat: Chat
     door: Door
-    keys: Keys
+    intake: Intake
     certificate: Certificate | None
 
 
 @asynccontextmanager
 async def serving(settings: Settings) -> AsyncIterator[Vitals]:
     defaults = _media_defaults(settings)
-    keys = Keys(settings.api_key)
+    keys, urls = Keys(settings.api_key), _url_reader(settings)
     outer = Certificate.of_front(settings.ssl_certfile, settings.ssl_keyfile)
     inner = Certificate.of_tier(settings.tier_tls_dir, settings.tier_tls_name)
     encoders = Pool("encoder", settings.encoder, settings.replica_timeout, inner)
@@ -100,13 +104,30 @@ async def serving(settings: Settings) -> AsyncIterator[Vitals]:
         f"encoders {encoders.calls()} and decoders {decoders.calls()}"
     )
     metrics.watch(door, tiers)
-    async with request_log.writing(), encoders.running(), decoders.running():
+    async with (
+        request_log.writing(),
+        _files(settings) as files,
+        encoders.running(),
+        decoders.running(),
+    ):
         await asyncio.gather(encoders.first_look(), decoders.first_look())
-        fronts = _Fronts(chat, door, keys, outer)
+        fronts = _Fronts(chat, door, Intake(keys, files, urls), outer)
         async with _http_front(settings, fronts), _grpc_front(settings, fronts):
             ports = (rpc.address(settings.host, p) for p in (settings.port, settings.grpc_port))
             log.info("Listening on %s for HTTP and on %s for gRPC", *ports)
             yield vitals
+
+
+def _url_reader(settings: Settings) -> UrlReader:
+    domains, path = settings.allowed_media_domains, settings.allowed_local_media_path
+    limits = Limits(int(settings.max_url_mb * MB), settings.url_timeout)
+    return UrlReader(Web(domains) if domains else None, Folder(path) if path else None, limits)
+
+
+@asynccontextmanager
+async def _files(settings: Settings) -> AsyncIterator[Files]:
+    with tempfile.TemporaryDirectory(prefix="tandem-files-", dir=settings.spool_dir) as folder:
+        yield Files(Path(folder), int(settings.files_gb * GB), settings.files_ttl)
 
 
 def _grpc_front(settings: Settings, fronts: _Fronts) -> AbstractAsyncContextManager[None]:
@@ -118,32 +139,22 @@ def _grpc_front(settings: Settings, fronts: _Fronts) -> AbstractAsyncContextMana
     return rpc.serving(
         "Gateway",
         add_GatewayServicer_to_server,
-        GatewayService(fronts.chat, fronts.door, fronts.keys),
+        GatewayService(fronts.chat, fronts.door, fronts.intake),
         rpc.address(settings.host, settings.grpc_port),
         fronts.door.vitals,
         rpc.FRONT_SILENCE_S,
         can_serve,
         certificate=fronts.certificate,
-        interceptors=[KeyCheck(fronts.keys)] * fronts.keys.are_needed,
+        interceptors=[KeyCheck(fronts.intake.keys)] * fronts.intake.keys.are_needed,
     )
 
 
 @asynccontextmanager
 async def _http_front(settings: Settings, fronts: _Fronts) -> AsyncIterator[None]:
-    with (
-        rpc.listen(settings.host, settings.port, "--port") as listener,
-        tempfile.TemporaryDirectory(prefix="tandem-files-", dir=settings.spool_dir) as folder,
-    ):
+    with rpc.listen(settings.host, settings.port, "--port") as listener:
         _drop_clients_that_stop_reading(listener)
-        files = Files(Path(folder), int(settings.files_gb * GB), settings.files_ttl)
-        app = create_app(
-            fronts.chat,
-            files,
-            fronts.door,
-            Scraper(settings.tier_metrics),
-            fronts.keys,
-            int(settings.max_body_mb * MB),
-        )
+        scraper, max_body_bytes = Scraper(settings.tier_metrics), int(settings.max_body_mb * MB)
+        app = create_app(fronts.chat, fronts.door, scraper, fronts.intake, max_body_bytes)
         config = uvicorn.Config(Recording(app), log_config=None, lifespan="off", ws="none")
         config.load()
         config.ssl = fronts.certificate.for_http() if fronts.certificate else None

@@ -240,7 +240,7 @@ GATEWAY = (
         "replica-wait", SECONDS, 30, "Seconds that requests wait for a tier with no replica left."
     ),
     REPLICA_TIMEOUT,
-    Flag("files-gb", AMOUNT, 8, "Disk for uploads to /v1/files."),
+    Flag("files-gb", AMOUNT, 8, "Disk for uploads to /v1/files, and for downloads."),
     Flag("files-ttl", AMOUNT, 3600, "Seconds that such a file is kept after its last use."),
     SPOOL_DIR,
     Flag("media-io-kwargs", _JsonObject(), None, "The default for that request field."),

@@ -14,5 +14,7 @@ def keys_in(listed: str) -> list[str]:
         if not key:
             raise StartupError(f"{which} is empty. Fill it in, or remove it from --api-key.")
         if not re.fullmatch("[!-~]+", key):
-            raise StartupError(f"{which} cannot go in a header. Use ASCII, with no spaces.")
+            raise StartupError(
+                f"{which} cannot go in a header. Use ASCII with no spaces, and commas between keys."
+            )
     return keys

@@ -78,7 +78,7 @@ class Member:
         if trust != self._trust:
             old = self.channel
             self._dial(trust)
-            await old.close()
+            await old.close(grace=self._silence_s)
 
     def _dial(self, trust: Trust | None) -> None:
         self._trust = trust

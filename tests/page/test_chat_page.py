@@ -226,18 +226,16 @@ def test_broken_answers_say_so_and_markup_stays_text(visitor, server):
     expect(visitor.ask("More.").locator(".note")).to_contain_text("The connection was lost.")
 
 
-def test_the_key_is_asked_for_until_it_is_right_and_then_sent_everywhere(visitor, server):
+def test_the_key_is_asked_for_until_it_is_right_and_then_sent_everywhere(visitor, tiers, server):
     page, accepted = visitor.page, set()
+    server = tiers.gateway(server, api_key="sesame")
+    server.http.headers["authorization"] = "Bearer sesame"
 
-    def demand_key(route):
-        request = route.request
-        if request.headers.get("authorization") == "Bearer sesame":
-            accepted.add(request.method + " " + request.url.removeprefix(server.url))
-            route.fallback()
-        else:
-            route.fulfill(status=401, json={"error": {"message": "No.", "code": "invalid_api_key"}})
+    def note(response):
+        if response.ok and re.search("/v1/|/tokenize", response.url):
+            accepted.add(response.request.method + " " + response.url.removeprefix(server.url))
 
-    page.route(re.compile("/v1/|/tokenize"), demand_key)
+    page.on("response", note)
     visitor.open(server)
     dialog, field = page.get_by_role("dialog"), page.get_by_role("textbox", name="API key")
     visitor.button("Cancel").click()
@@ -256,6 +254,7 @@ def test_the_key_is_asked_for_until_it_is_right_and_then_sent_everywhere(visitor
     visitor.button("Reset").click()
     [file_id] = visitor.uploaded_ids()
     visitor.eventually(lambda: not visitor.is_stored(file_id))
+    visitor.eventually(lambda: len(accepted) == 5)
     posts = {f"POST {path}" for path in (FILES, TOKENIZE, CHAT)}
     assert accepted == posts | {"GET /v1/models", f"DELETE {FILES}/{file_id}"}
     assert page.evaluate("localStorage.length + document.cookie.length") == 0

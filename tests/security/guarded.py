@@ -1,8 +1,11 @@
 """Certificates, and tiers that use them."""
 
+import json
 import os
+import socket
 import ssl
 import subprocess
+from contextlib import contextmanager
 
 import httpx
 import trustme
@@ -14,6 +17,7 @@ from tandem_core.tls import Certificate
 from tests.support.cluster import PATIENCE_S, TANDEM, Server, eventually
 
 ALICE, BOB = "alice-7c1f0e", "bob-93d2ab"
+SIGNATURE = "signature=5e3c7e7"
 
 
 def bearer(key):
@@ -72,8 +76,29 @@ class Guarded(Server):
         self.wait_until_ready()
         eventually(lambda: self.post({"role": "user", "content": "Hi"}).is_success)
 
+    def spooled(self):
+        return list(self.tiers[0].flags["spool_dir"].glob("*/file-*"))
+
     def context(self):
         return ssl.create_default_context(cafile=self.front / "ca.crt")
+
+    @contextmanager
+    def connection(self):
+        with (
+            socket.create_connection(("127.0.0.1", self.http.base_url.port), PATIENCE_S) as plain,
+            self.context().wrap_socket(plain, server_hostname="127.0.0.1") as connection,
+        ):
+            yield connection
+
+    @contextmanager
+    def calling(self, message):
+        """Sends a request, reads nothing, and hangs up at the end."""
+        body = json.dumps({"messages": [message]})
+        head = f"POST /v1/chat/completions HTTP/1.1\r\nAuthorization: Bearer {ALICE}\r\n"
+        head += f"Content-Type: application/json\r\nContent-Length: {len(body)}\r\n\r\n"
+        with self.connection() as connection:
+            connection.sendall((head + body).encode())
+            yield
 
     def over_https(self, key=None):
         headers = bearer(key) if key else {}

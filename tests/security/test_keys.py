@@ -1,6 +1,5 @@
 import asyncio
 import hashlib
-import socket
 import threading
 
 import grpc
@@ -9,12 +8,15 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import tandem
+from tandem.cli.tiers import gateway
+from tandem_core.errors import StartupError
 from tandem_core.v1 import gateway_pb2 as pb
 from tandem_core.v1.media_pb2 import Source
 from tandem_gateway.keys import Keys
+from tests.batch.doorman import Doorman
 from tests.media.drawing import encoded
-from tests.security.guarded import ALICE, BOB, bearer, run
-from tests.support.cluster import PATIENCE_S, Reply, body_of
+from tests.security.guarded import ALICE, BOB, bearer
+from tests.support.cluster import Reply, body_of
 from tests.support.messages import image, scene, user
 
 CHAT = "/v1/chat/completions"
@@ -65,8 +67,7 @@ def test_every_rpc_refuses_without_a_right_key_before_any_message(guarded, metho
 
 
 def test_http_refuses_before_any_of_the_body_is_sent(guarded):
-    plain = socket.create_connection(("127.0.0.1", guarded.http.base_url.port), PATIENCE_S)
-    with guarded.context().wrap_socket(plain, server_hostname="127.0.0.1") as connection:
+    with guarded.connection() as connection:
         head = f"POST {CHAT} HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer \xff\r\n"
         connection.sendall(f"{head}Content-Length: 1000000\r\n\r\n".encode("latin-1"))
         assert connection.recv(12) == b"HTTP/1.1 401"
@@ -172,20 +173,42 @@ def test_no_salt_leads_into_the_namespace_of_another_key():
     assert scoped(None, "ignored", "x") == "x"
 
 
-@pytest.mark.parametrize("command", ["gateway", "serve"])
-@pytest.mark.parametrize(
-    ("arguments", "variables", "complaint"),
-    [
-        (["--api-key="], {}, "is empty"),
-        ([], {"TANDEM_API_KEY": ""}, "is empty"),
-        ([], {"TANDEM_API_KEY": " \n"}, "The API key is empty"),
-        ([], {"TANDEM_API_KEY": "hunter2,"}, "API key 2 of 2 is empty"),
-        ([], {"TANDEM_API_KEY": "hunter2 é"}, "Use ASCII"),
-        ([], {"TANDEM_SSL_CERTFILE": ""}, "is empty"),
-        ([], {"TANDEM_TIER_TLS_DIR": ""}, "is empty"),
-    ],
-)
-@pytest.mark.slow
-def test_an_empty_guard_stops_the_start(command, arguments, variables, complaint):
-    ended = run(command, "/no/model", *arguments, **variables)
-    assert ended.returncode == 1 and complaint in ended.stderr and "hunter2" not in ended.stderr
+@pytest.mark.parametrize("listed", ["", " \n", "hunter2,", "hunter2,,x", "hunter2 x", "hunter2é"])
+def test_a_key_that_is_empty_or_cannot_be_sent_is_refused_without_being_quoted(listed):
+    with pytest.raises(StartupError, match=r"is empty|Use ASCII") as raised:
+        Keys(listed)
+    assert "hunter2" not in str(raised.value)
+
+
+@pytest.mark.parametrize("flag", ["API_KEY", "SSL_CERTFILE", "TIER_TLS_DIR"])
+def test_an_empty_variable_does_not_turn_a_guard_off(monkeypatch, flag):
+    monkeypatch.setenv(f"TANDEM_{flag}", "")
+    with pytest.raises(StartupError, match=f"TANDEM_{flag}. is empty"):
+        gateway.make_context("gateway", [])
+
+
+@pytest.mark.parametrize("after_an_outage", [False, True])
+def test_a_key_refused_in_mid_job_stops_it_and_fails_no_row(server, tmp_path, after_an_outage):
+    (pictures := tmp_path / "pictures").mkdir()
+    for number in range(4):
+        scene(number, (48, 32)).save(pictures / f"{number}.png")
+
+    def refuse(*_, **__):
+        raise tandem.InvalidApiKey("Withdrawn.")
+
+    def before(name, context):
+        if name == "2.png" and after_an_outage:
+            client.describe = refuse
+            raise tandem.Unavailable("Restarting.")
+        if name == "2.png":
+            refuse()
+
+    job = {"prompt": "What?", "max_tokens": 2, "concurrency": 1, "progress": False}
+    with Doorman(server.gateway) as doorman, tandem.Client(doorman.address) as client:
+        doorman.before = before
+        with pytest.raises(tandem.BatchError, match=r"Withdrawn\. The job has stopped"):
+            tandem.run_batch(client, pictures, tmp_path / "out.jsonl", **job)
+        assert doorman.asked == ["0.png", "1.png", "2.png"]
+    with tandem.Client(server.tiers[0].address) as client:
+        assert not tandem.run_batch(client, pictures, tmp_path / "out.jsonl", **job).failed
+    assert len((tmp_path / "out.jsonl").read_text().splitlines()) == 4

@@ -15,7 +15,6 @@ from tandem_core.errors import InvalidRequest, ModelNotFound, TandemError
 from tandem_core.vitals import METRICS_CONTENT_TYPE
 from tandem_gateway.chat import Chat
 from tandem_gateway.door import Door
-from tandem_gateway.files import Files
 from tandem_gateway.http.admitting import Admitting
 from tandem_gateway.http.completions import CompletionResponse, TokenizeResponse
 from tandem_gateway.http.faults import ErrorBody, error_response, first_fault
@@ -23,12 +22,12 @@ from tandem_gateway.http.file_routes import file_routes
 from tandem_gateway.http.key_check import KeyCheck
 from tandem_gateway.http.page_routes import page_routes
 from tandem_gateway.http.schema import ChatBody
-from tandem_gateway.keys import Keys
+from tandem_gateway.intake import Intake
 from tandem_gateway.scraping import Scraper
 
 
 def create_app(
-    chat: Chat, files: Files, door: Door, scraper: Scraper, keys: Keys, max_body_bytes: int
+    chat: Chat, door: Door, scraper: Scraper, intake: Intake, max_body_bytes: int
 ) -> FastAPI:
     app = FastAPI(
         title="Tandem",
@@ -37,18 +36,18 @@ def create_app(
         responses={status: {"model": ErrorBody} for status in ("4XX", "5XX")},
     )
     app.add_middleware(Admitting, door=door, max_body_bytes=max_body_bytes)
-    app.add_middleware(KeyCheck, keys=keys)  # The last to be added is the first to run.
+    app.add_middleware(KeyCheck, keys=intake.keys)  # The last to be added is the first to run.
     model = {"id": chat.name, "object": "model", "created": int(time.time()), "owned_by": "tandem"}
 
     @app.post("/v1/chat/completions")
     async def chat_completions(body: ChatBody) -> Response:
         """Answers a conversation, which may hold images and videos."""
-        return CompletionResponse(chat, files, body)
+        return CompletionResponse(chat, intake, body)
 
     @app.post("/tokenize")
     async def tokenize(body: ChatBody) -> Response:
         """Counts a conversation's tokens, in all and for each media item, without answering."""
-        return TokenizeResponse(chat, files, body)
+        return TokenizeResponse(chat, intake, body)
 
     @app.get("/v1/models")
     async def list_models() -> Json:
@@ -87,7 +86,7 @@ def create_app(
             "decoders": described.decoders,
         }
 
-    app.include_router(file_routes(files))
+    app.include_router(file_routes(intake.files))
     app.include_router(page_routes())
     _answer_errors_as_openai_does(app)
     return app

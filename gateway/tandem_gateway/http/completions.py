@@ -12,21 +12,21 @@ from tandem_core.checkpoint import Json
 from tandem_core.rpc import as_tandem_error
 from tandem_core.v1 import gateway_pb2 as pb
 from tandem_gateway.chat import Chat
-from tandem_gateway.files import Files
 from tandem_gateway.http.events import HEADERS, events_of, last_events
 from tandem_gateway.http.faults import error_response
 from tandem_gateway.http.key_check import tenant_of
 from tandem_gateway.http.requests import completion_of, file_ids_in
 from tandem_gateway.http.responses import Reply, token_count
 from tandem_gateway.http.schema import ChatBody
+from tandem_gateway.intake import Intake
 from tandem_gateway.offer import ReadSource
 
 
 class _CancelledByHangingUp(Response, ABC):
-    def __init__(self, chat: Chat, files: Files, body: ChatBody) -> None:
+    def __init__(self, chat: Chat, intake: Intake, body: ChatBody) -> None:
         super().__init__()
         self._chat = chat
-        self._files = files
+        self._intake = intake
         self._request = body
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -39,11 +39,14 @@ class _CancelledByHangingUp(Response, ABC):
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         tenant = tenant_of(scope)
         try:
-            with self._files.using(file_ids_in(self._request), tenant) as files:
+            with self._intake.files.using(file_ids_in(self._request), tenant) as files:
                 completion = await asyncio.to_thread(completion_of, self._request, files)
-                tenant.scope(completion)
                 by_digest = {file.source.digest: file for file in files.values()}
-                result = await self._work(completion, lambda s: by_digest[s.digest].chunks(), send)
+                taking = self._intake.taking(
+                    completion, tenant, lambda s: by_digest[s.digest].chunks()
+                )
+                async with taking as read:
+                    result = await self._work(completion, read, send)
         except Exception as error:
             await error_response(as_tandem_error(error))(scope, receive, send)
             return

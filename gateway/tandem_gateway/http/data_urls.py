@@ -16,14 +16,15 @@ def as_url(file_data: str) -> str:
     return file_data if ":" in file_data[:8] else f"data:;base64,{file_data}"
 
 
+def is_one(url: str) -> bool:
+    return url[:5].lower() == "data:"
+
+
 def decode(url: str) -> list[bytes]:
     """One file, or a video's frames where commas part several."""
     start = url.find(",") + 1
-    if url[:5].lower() != "data:" or not start:
-        raise InvalidRequest(
-            "This server does not fetch URLs or read paths. Send the file's bytes as "
-            "data:<type>;base64,<bytes>, or upload it to /v1/files."
-        )
+    if not start:
+        raise InvalidRequest("The data: URL has no comma. Write data:<type>;base64,<bytes>.")
     if not url.isascii():
         raise InvalidRequest("The data: URL has characters that are not ASCII.")
     if not url[:start].lower().endswith(";base64,"):

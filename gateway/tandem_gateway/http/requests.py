@@ -117,6 +117,9 @@ def _fill(media: pb.Media, part: schema.MediaPart, place: str, files: _Files) ->
         return
     else:
         media.name, url = given.filename or place, data_urls.as_url(given.file_data or "")
+    if not data_urls.is_one(url):
+        media.url = url.encode(errors="replace").decode()
+        return
     with naming(media.name):
         contents = data_urls.decode(url)
     media.data = b"".join(contents)

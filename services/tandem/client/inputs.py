@@ -58,7 +58,8 @@ class Media:
     """An image or a video with options of its own. The server tells which it is from its bytes.
 
     `content` is a path, a file's bytes or a PIL image. A list of those is a video whose frames you
-    have sampled, at `fps`. `name` is what errors call it.
+    have sampled, at `fps`. `name` is what errors call it. A string that is an http:, https: or
+    file: URL is left to the gateway to read.
     """
 
     def __init__(

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -13,6 +14,8 @@ from tandem_core.errors import ContractViolation, InvalidRequest, did_you_mean, 
 from tandem_core.v1 import gateway_pb2 as pb
 from tandem_core.v1.media_pb2 import MEDIA_KIND_IMAGE, MEDIA_KIND_VIDEO, Source, UploadChunk
 from tandem_core.v1.sampling_pb2 import Sampling
+
+_URL = re.compile("https?://|file:/", re.IGNORECASE)
 
 
 class Request:
@@ -54,12 +57,16 @@ class Request:
 
     def _media(self, part: Attachment, place: str) -> pb.Media:
         media = _as_media(part)
-        is_path = isinstance(media.content, str | os.PathLike)
+        is_url = isinstance(media.content, str) and bool(_URL.match(media.content))
+        is_path = isinstance(media.content, str | os.PathLike) and not is_url
         name = media.name or (os.fsdecode(media.content) if is_path else place)  # type: ignore[arg-type]
         name = name.encode(errors="replace").decode()  # A file's name need not be UTF-8.
-        upload = upload_of(media.content, name)
-        self._uploads[upload.source.digest] = upload
-        item = pb.Media(source=upload.source, name=name, frame_sizes=upload.frame_sizes)
+        if is_url:
+            item = pb.Media(url=str(media.content), name=name)
+        else:
+            upload = upload_of(media.content, name)
+            self._uploads[upload.source.digest] = upload
+            item = pb.Media(source=upload.source, name=name, frame_sizes=upload.frame_sizes)
         with naming(name):
             for option, value in _given(media.options, MediaOptions.__annotations__).items():
                 with _converting(option):
