@@ -38,6 +38,7 @@ refused_keys = pytest.mark.parametrize(
 def test_every_http_route_but_the_open_ones_refuses_without_a_right_key(guarded, headers):
     with guarded.over_https() as http:
         described = http.get("/openapi.json").json()["paths"]
+        assert described[CHAT]["post"]["security"]
         routes = {(method, path) for path in described for method in described[path]}
         routes -= {("get", path) for path in ("/health", "/ready", "/metrics")}
         assert {("post", CHAT), ("delete", "/v1/files/{file_id}")} < routes

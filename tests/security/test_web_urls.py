@@ -180,15 +180,19 @@ def test_https_is_verified_time_is_capped_and_no_proxy_is_used(tiers, server, un
             prepare=partial(_set, variables),
             allowed_media_domains=f"{good.address}, {bad.address},{plain.address}",
             url_timeout=4,
+            files_gb=0.001,
         )
         for origin in (good, plain):
             assert fetching.ask(user(at(origin.serving(PNG)))).tokens
         assert "CERTIFICATE_VERIFY" in fetching.refusal(user(at(bad.serving(PNG))))["message"]
+        over_the_disk = user(*(at(plain.serving(bytes(600_000))) for _ in range(2)))
+        assert "--files-gb" in fetching.refusal(over_the_disk, status=429)["message"]
+        before = plain.hang_ups
         slow = user(
             at(plain.serving(_trickle)), at(good.serving(then_stall=True, content_length=1))
         )
         assert "--url-timeout" in fetching.refusal(slow, status=504)["message"]
-        eventually(lambda: plain.hang_ups)
+        eventually(lambda: plain.hang_ups > before)
     assert "failed" in fetching.refusal(user(at(plain.url)))["message"]
     assert "reads no file: URLs" in fetching.refusal(user(at(tmp_path.as_uri())))["message"]
     assert unlisted.requests == []

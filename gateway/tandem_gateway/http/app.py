@@ -4,8 +4,9 @@ import time
 from http import HTTPStatus
 from importlib.metadata import version
 
-from fastapi import FastAPI, Request, Response
+from fastapi import Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from fastapi.security import HTTPBearer
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import PlainTextResponse
@@ -33,6 +34,8 @@ def create_app(
         title="Tandem",
         version=version("tandem-vlm"),
         redoc_url=None,
+        # Only so that /docs offers a field for the key.
+        dependencies=[Depends(HTTPBearer(auto_error=False))] * intake.keys.are_needed,
         responses={status: {"model": ErrorBody} for status in ("4XX", "5XX")},
     )
     app.add_middleware(Admitting, door=door, max_body_bytes=max_body_bytes)

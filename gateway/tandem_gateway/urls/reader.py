@@ -14,6 +14,7 @@ from tandem_core import rpc
 from tandem_core.errors import InvalidMedia, InvalidRequest, MediaTooLarge, naming
 from tandem_core.v1.gateway_pb2 import Completion, Media
 from tandem_core.v1.media_pb2 import Source
+from tandem_gateway import records
 from tandem_gateway.files import Files
 from tandem_gateway.offer import ReadSource, media_in
 from tandem_gateway.urls.folder import Folder
@@ -56,7 +57,10 @@ class UrlReader:
             yield others
             return
         with ExitStack() as held:
-            contents = await self._read_all(items, _Reading(self._limits.size_bytes, files, held))
+            reading = _Reading(self._limits.size_bytes, files, held)
+            record = records.current.get(None)
+            with record.span.child("download") if record else nullcontext():
+                contents = await self._read_all(items, reading)
             by_digest = {content.source.digest: content for content in contents.values()}
             for _, media in items:
                 media.source.CopyFrom(contents[media.url].source)
