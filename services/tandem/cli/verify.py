@@ -31,6 +31,7 @@ _ASKING = (
     ),
 )
 _PRECISIONS = ("float32", "bfloat16", "float16")
+_FOLLOWED_VERSION = (5, 27)
 
 log = logging.getLogger(__name__)
 
@@ -120,6 +121,11 @@ def _report(
     if bound.to_tighten:
         click.echo(f"A small fault can hide in that bound. For a tight one: {bound.to_tighten}.")
     failures = sum(outcome.first_difference is not None for outcome in outcomes)
+    if failures and tuple(map(int, transformers.__version__.split(".")[:2])) < _FOLLOWED_VERSION:
+        click.echo(
+            "Tandem follows transformers {}.{}, and older versions lay out Qwen's videos "
+            "differently. Upgrade it, and run this again.".format(*_FOLLOWED_VERSION)
+        )
     total = len(outcomes)
     click.echo(f"{failures} of {total} cases differ." if failures else f"All {total} cases match.")
     return not failures
