@@ -286,6 +286,12 @@ def _typed_error(failure: grpc.RpcError, peer: str) -> TandemError:
 
 
 def _handshake_problem(details: str) -> str | None:
+    if _SHUT_OUT.search(details):
+        return (
+            "does not answer, but closes each connection at once. A server does that if only one "
+            "side uses TLS (grpcs://, or --tier-tls-dir between tiers), or if it refuses the "
+            "caller's certificate"
+        )
     if found := _NO_HANDSHAKE.search(details):
         reason = found[1].removesuffix(": OK").strip(" .:")
         if "WRONG_VERSION_NUMBER" in reason:
@@ -293,11 +299,6 @@ def _handshake_problem(details: str) -> str | None:
         return (
             f"failed the TLS handshake ({reason}). Check its certificate's authority, name and "
             "dates"
-        )
-    if _SHUT_OUT.search(details):
-        return (
-            "does not answer, but closes each connection at once. A server does that if it needs "
-            "TLS (grpcs://, or --tier-tls-dir between tiers), or refuses the caller's certificate"
         )
     return None
 

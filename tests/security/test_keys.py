@@ -188,6 +188,7 @@ def test_an_empty_variable_does_not_turn_a_guard_off(monkeypatch, flag):
         gateway.make_context("gateway", [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("after_an_outage", [False, True])
 def test_a_key_refused_in_mid_job_stops_it_and_fails_no_row(server, tmp_path, after_an_outage):
     (pictures := tmp_path / "pictures").mkdir()

@@ -29,7 +29,7 @@ def test_the_front_serves_nothing_without_tls(guarded):
     with pytest.raises(httpx.TransportError):
         httpx.get(f"{guarded.url.replace('https', 'http')}/health", trust_env=False)
     plain = tandem.Client(guarded.tiers[0].address, api_key=ALICE)
-    with plain, pytest.raises(HandshakeFailed, match=r"needs TLS \(grpcs://"):
+    with plain, pytest.raises(HandshakeFailed, match=r"only one side uses TLS \(grpcs://"):
         plain.describe()
 
 
@@ -174,4 +174,12 @@ def test_certificates_and_their_authority_are_replaced_under_running_tiers(tiers
         server.tiers[0].process.terminate()
         assert server.tiers[0].process.wait(30) == 0
     encoder.stop()
-    decoder.stop()
+
+    # A real crash is still told from a refused handshake.
+    with rpc.blocking_channel(decoder.address, trust_of(folder)) as channel:
+        watching = channel.unary_stream(HEALTH.replace("Check", "Watch"))(b"")
+        next(watching)
+        decoder.process.kill()
+        with pytest.raises(tandem.Unavailable) as raised, rpc.calling("It"):
+            list(watching)
+    assert rpc.is_crash(raised.value)
