@@ -1,11 +1,9 @@
 """Loads the encoder and serves it."""
 
 import logging
-import tempfile
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from pathlib import Path
 
 from tandem_compute.devices import Hardware
 from tandem_compute.weights import Weights
@@ -13,6 +11,7 @@ from tandem_core import rpc
 from tandem_core.admission import Admission
 from tandem_core.checkpoint import Checkpoint
 from tandem_core.contract import DTYPES, GB
+from tandem_core.scratch import scratch_folder
 from tandem_core.tls import Certificate
 from tandem_core.v1.encoder_pb2_grpc import add_EncoderServicer_to_server
 from tandem_core.vitals import Vitals
@@ -70,12 +69,12 @@ async def serving(settings: Settings) -> AsyncIterator[Vitals]:
         deterministic=settings.deterministic,
     )
 
-    with tempfile.TemporaryDirectory(prefix="tandem-spool-", dir=settings.spool_dir) as folder:
+    with scratch_folder(settings.spool_dir) as folder:
         async with Workers(settings.media_workers, settings.media_timeout) as workers:
             limits = MediaLimits(settings.max_media_pixels, settings.max_media_frames)
             planner = Planner(family, workers, limits)
             store = EmbeddingStore(int(settings.embedding_cache_gb * GB))
-            spool = Spool(Path(folder), int(settings.spool_gb * GB))
+            spool = Spool(folder, int(settings.spool_gb * GB))
             vitals, pipeline = Vitals("encoder"), Pipeline(planner, runner, store)
             service = EncoderService(
                 rpc.new_replica(checkpoint, weights.fingerprint()),

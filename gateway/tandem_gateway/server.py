@@ -3,11 +3,9 @@
 import asyncio
 import logging
 import socket
-import tempfile
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import uvicorn
 from pydantic import ValidationError
@@ -17,6 +15,7 @@ from tandem_core.checkpoint import Checkpoint, Json
 from tandem_core.contract import GB
 from tandem_core.errors import InvalidRequest, StartupError, TandemError
 from tandem_core.pool import Pool
+from tandem_core.scratch import scratch_folder
 from tandem_core.tls import Certificate
 from tandem_core.v1.gateway_pb2 import Completion
 from tandem_core.v1.gateway_pb2_grpc import add_GatewayServicer_to_server
@@ -126,8 +125,8 @@ def _url_reader(settings: Settings) -> UrlReader:
 
 @asynccontextmanager
 async def _files(settings: Settings) -> AsyncIterator[Files]:
-    with tempfile.TemporaryDirectory(prefix="tandem-files-", dir=settings.spool_dir) as folder:
-        yield Files(Path(folder), int(settings.files_gb * GB), settings.files_ttl)
+    with scratch_folder(settings.spool_dir) as folder:
+        yield Files(folder, int(settings.files_gb * GB), settings.files_ttl)
 
 
 def _grpc_front(settings: Settings, fronts: _Fronts) -> AbstractAsyncContextManager[None]:

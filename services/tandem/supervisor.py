@@ -159,12 +159,14 @@ class Supervisor:
 
     def _stop_all(self) -> None:
         try:
-            for child in self._started:
-                child.ask_to_stop()
-            give_up_at = time.monotonic() + _STOP_GRACE_S
-            with suppress(subprocess.TimeoutExpired):
-                for child in self._started:
-                    child.process.wait(max(0, give_up_at - time.monotonic()))
+            # The gateway first, or it would report the others lost.
+            for children in (self._started[:1], self._started[1:]):
+                for child in children:
+                    child.ask_to_stop()
+                give_up_at = time.monotonic() + _STOP_GRACE_S
+                with suppress(subprocess.TimeoutExpired):
+                    for child in children:
+                        child.process.wait(max(0, give_up_at - time.monotonic()))
         finally:
             for child in self._started:
                 child.reap()

@@ -111,7 +111,7 @@ def test_dead_tiers_are_started_again_and_sigterm_lets_an_answer_end(tiny, serve
         url = f"{served.url}/v1/chat/completions"
         with httpx.stream("POST", url, json=body, timeout=PATIENCE_S) as response:
             descendants = served.descendants()
-            assert len(list((tmp_path / "tmp").glob("*/*/tandem-spool-*"))) == 1
+            assert len(list((tmp_path / "tmp").glob("*/*/tandem-on-*"))) == 2
             served.process.terminate()
             assert streamed_tokens(chunks_of(response)) == expected
         assert served.process.wait(PATIENCE_S) == 0
