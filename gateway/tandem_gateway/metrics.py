@@ -6,6 +6,7 @@ from tandem_gateway.door import Door
 from tandem_gateway.tiers import Tiers
 
 TOKEN_KINDS = ("prompt", "cached", "image", "video", "completion")
+STAGES = ("plan", "fetch", "media_decode", "tower", "queue", "prefill", "decode")
 _TIERS = ("encoder", "decoder")
 
 ALL = Metrics("gateway")
@@ -21,7 +22,9 @@ BETWEEN_TOKENS_SECONDS = ALL.histogram(
     "between_tokens_seconds", "Time between an answer's tokens.", SHORT_SECONDS
 )
 REQUEST_SECONDS = ALL.histogram("request_seconds", "Time to a whole answer.", SECONDS)
-STAGE_SECONDS = ALL.histogram("stage_seconds", "An answer's time in each stage.", SECONDS, "stage")
+STAGE_SECONDS = ALL.histogram(
+    "stage_seconds", "An answer's time in each stage.", SECONDS, stage=("receive", *STAGES)
+)
 
 
 def watch(door: Door, tiers: Tiers) -> None:

@@ -22,7 +22,6 @@ from tandem_gateway.transcript import Transcript
 Operation = Literal["chat", "tokenize"]
 
 _SAMPLING = ("max_tokens", "temperature", "top_p", "top_k", "seed")
-_STAGES = ("plan", "fetch", "media_decode", "tower", "queue", "prefill", "decode")
 
 current: ContextVar["Record"] = ContextVar("record")
 
@@ -94,8 +93,8 @@ class Record:
         """Returns the time, which is `last_at` for the same answer's next."""
         now, count = time.perf_counter(), len(delta.token_ids)
         self.usage.completion_tokens += count
-        for _ in range(count if last_at else 0):
-            metrics.BETWEEN_TOKENS_SECONDS.observe((now - last_at) / count)
+        for _ in range(count if last_at else count - 1):
+            metrics.BETWEEN_TOKENS_SECONDS.observe((now - (last_at or now)) / count)
         if self._transcript:
             self._transcript.add(delta)
         return now
@@ -154,7 +153,7 @@ class Record:
         if outcome == "ok":
             metrics.REQUEST_SECONDS.observe(self._receive_s + self.timings.total_s)
             metrics.STAGE_SECONDS.labels("receive").observe(self._receive_s)
-            for stage in _STAGES:
+            for stage in metrics.STAGES:
                 metrics.STAGE_SECONDS.labels(stage).observe(getattr(self.timings, f"{stage}_s"))
 
     def _end_span(self) -> None:

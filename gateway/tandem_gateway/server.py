@@ -83,12 +83,14 @@ class _Fronts:
     chat: Chat
     door: Door
     intake: Intake
+    scraper: Scraper
     certificate: Certificate | None
 
 
 @asynccontextmanager
 async def serving(settings: Settings) -> AsyncIterator[Vitals]:
     defaults = _media_defaults(settings)
+    scraper = Scraper(settings.tier_metrics)
     keys, urls = Keys(settings.api_key), _url_reader(settings)
     outer = Certificate.of_front(settings.ssl_certfile, settings.ssl_keyfile)
     inner = Certificate.of_tier(settings.tier_tls_dir, settings.tier_tls_name)
@@ -110,7 +112,7 @@ async def serving(settings: Settings) -> AsyncIterator[Vitals]:
         decoders.running(),
     ):
         await asyncio.gather(encoders.first_look(), decoders.first_look())
-        fronts = _Fronts(chat, door, Intake(keys, files, urls), outer)
+        fronts = _Fronts(chat, door, Intake(keys, files, urls), scraper, outer)
         async with _http_front(settings, fronts), _grpc_front(settings, fronts):
             ports = (rpc.address(settings.host, p) for p in (settings.port, settings.grpc_port))
             log.info("Listening on %s for HTTP and on %s for gRPC", *ports)
@@ -152,7 +154,7 @@ def _grpc_front(settings: Settings, fronts: _Fronts) -> AbstractAsyncContextMana
 async def _http_front(settings: Settings, fronts: _Fronts) -> AsyncIterator[None]:
     with rpc.listen(settings.host, settings.port, "--port") as listener:
         _drop_clients_that_stop_reading(listener)
-        scraper, max_body_bytes = Scraper(settings.tier_metrics), int(settings.max_body_mb * MB)
+        scraper, max_body_bytes = fronts.scraper, int(settings.max_body_mb * MB)
         app = create_app(fronts.chat, fronts.door, scraper, fronts.intake, max_body_bytes)
         config = uvicorn.Config(Recording(app), log_config=None, lifespan="off", ws="none")
         config.load()

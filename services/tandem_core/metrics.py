@@ -1,5 +1,6 @@
 """A tier's Prometheus metrics."""
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
@@ -42,19 +43,18 @@ class Metrics:
         prometheus.ProcessCollector(registry=self.registry)
 
     def counter(self, name: str, about: str, **label: Sequence[str]) -> prometheus.Counter:
-        """Each series is there from the start, or `increase` would miss its first event."""
         counter = prometheus.Counter(self._prefix + name, about, label, registry=self.registry)
-        for values in label.values():
-            for value in values:
-                counter.labels(value)
+        _start_series(counter, label)
         return counter
 
     def histogram(
-        self, name: str, about: str, buckets: Sequence[float], *labels: str
+        self, name: str, about: str, buckets: Sequence[float], **label: Sequence[str]
     ) -> prometheus.Histogram:
-        return prometheus.Histogram(
-            self._prefix + name, about, labels, buckets=buckets, registry=self.registry
+        histogram = prometheus.Histogram(
+            self._prefix + name, about, label, buckets=buckets, registry=self.registry
         )
+        _start_series(histogram, label)
+        return histogram
 
     def gauge(self, name: str, about: str, read: Reading, label: str = "") -> None:
         self._readings[name] = GaugeMetricFamily, about, read, label
@@ -73,3 +73,11 @@ class Metrics:
             for key, value in values.items() if isinstance(values, Mapping) else [("", values)]:
                 family.add_metric([key] if label else [], value)
             yield family
+
+
+def _start_series(
+    metric: prometheus.Counter | prometheus.Histogram, label: Mapping[str, Sequence[str]]
+) -> None:
+    """At zero, or `increase` would miss each one's first event."""
+    for values in itertools.product(*label.values()) if label else ():
+        metric.labels(*values)

@@ -10,18 +10,22 @@ import tandem
 from tandem.launcher import free_ports
 from tests.support.cluster import Server, eventually
 from tests.support.faults import Faults
+from tests.support.forking import WithEnvironment
 
 TIMEOUTS = {"replica_timeout": 2, "watchdog_timeout": 3}
 
 
 class Fleet:
-    def __init__(self, tiers, model, folder, size, idle_timeout_s=60, **own_flags):
+    def __init__(
+        self, tiers, model, folder, size, idle_timeout_s=60, environment=None, **own_flags
+    ):
         """`own_flags` has a dictionary of flags for any of the three tiers."""
         self.faults = Faults(folder, idle_timeout_s)
+        prepare = WithEnvironment(environment or {}, self.faults)
 
         def start(name, **wiring):
             flags = TIMEOUTS | wiring | own_flags.get(name, {})
-            return tiers.start(name, model, prepare=self.faults, **flags)
+            return tiers.start(name, model, prepare=prepare, **flags)
 
         self.encoders = [start("encoder", media_workers=1) for _ in range(size)]
         wiring = {"encoder": addresses_of(self.encoders)}

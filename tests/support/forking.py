@@ -8,11 +8,25 @@ import os
 import subprocess
 import sys
 import threading
+from dataclasses import dataclass
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
     ["pytest", "tests.support.preloaded", "tests.support.faults", __name__]
 )
+
+
+@dataclass
+class WithEnvironment:
+    """A tier's `prepare`."""
+
+    variables: dict
+    then: object = None
+
+    def __call__(self):
+        os.environ.update(self.variables)
+        if self.then:
+            self.then()
 
 
 class Forked:

@@ -25,7 +25,7 @@ def names_queried(text):
     return set(re.findall(r"\b(?:tandem_(?:gateway|encoder|decoder)|process)_[a-z_]+", text))
 
 
-def value_of(tier, name, **labels):
+def value_of(tier, /, name, **labels):
     """Summed over the series that have these labels, of which there must be one."""
     found = [
         sample.value

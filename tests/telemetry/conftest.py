@@ -1,0 +1,54 @@
+import secrets
+
+import pytest
+
+from tandem.launcher import free_ports
+from tests.support.cluster import eventually
+from tests.support.collector import Collector
+from tests.support.fleet import Fleet
+from tests.telemetry.callers import Caller
+
+
+@pytest.fixture(scope="package")
+def collector():
+    with Collector("http/protobuf") as running:
+        yield running
+
+
+@pytest.fixture(scope="package")
+def _traced(tiers, tiny, collector, tmp_path_factory):
+    ports, patient = free_ports(2), {"watchdog_timeout": 60, "replica_timeout": 15}
+    small = {"max_model_len": 400, "kv_cache_gb": 0.00011, "max_queued_requests": 4}
+    fleet = Fleet(
+        *(tiers, tiny, tmp_path_factory.mktemp("faults"), 1),
+        environment=collector.environment,
+        gateway=patient,
+        encoder={"metrics_port": ports[0], **patient},
+        decoder={"metrics_port": ports[1], **small, **patient},
+    )
+    yield fleet
+    fleet.stop()
+
+
+@pytest.fixture
+def fleet(_traced):
+    """One of each tier, exporting spans and metrics, with a KV cache of one short context."""
+    yield _traced
+    _traced.heal()
+    eventually(_traced.holds_nothing, 20)
+
+
+@pytest.fixture
+def traced(fleet):
+    return fleet.servers[0]
+
+
+@pytest.fixture
+def caller():
+    return Caller()
+
+
+@pytest.fixture
+def salt():
+    """A cache_salt under which nothing is cached, so that every stage runs."""
+    return secrets.token_hex(8)
