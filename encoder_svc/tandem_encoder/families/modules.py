@@ -97,8 +97,8 @@ class ModuleLoader:
     def normaliser(self, normalisation: Normalisation) -> Callable[[Tensor], Tensor]:
         """Works on the first device, so that pixels travel there in 8 bits."""
         mean, std = torch.tensor([normalisation.mean, normalisation.std]).to(self._devices[0])
-        scale, dtype = normalisation.scale, self._dtype
-        return lambda levels: (levels * scale).sub_(mean).div_(std).to(dtype)
+        white, dtype = 1 / normalisation.scale, self._dtype
+        return lambda levels: (levels / white).sub_(mean).div_(std).to(dtype)
 
 
 def weight_dtype(
