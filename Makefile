@@ -8,7 +8,7 @@ unexport FILE PROMPT
 export DEMO_FILE := $(value FILE)
 export DEMO_PROMPT := $(value PROMPT)
 
-.PHONY: demo test test-slow lint format stubs bench
+.PHONY: demo test test-slow test-gpu lint format stubs bench bench-gpu
 
 demo: .venv/installed
 	@$(BIN)/python scripts/demo.py
@@ -18,6 +18,9 @@ test: .venv/dev-installed
 
 test-slow: .venv/dev-installed
 	$(BIN)/pytest -q -n 2 --dist loadfile -m slow $(ARGS)
+
+test-gpu: .venv/dev-installed
+	$(BIN)/pytest -q --confcutdir tests/gpu tests/gpu --require-gpu $(ARGS)
 
 lint: .venv/dev-installed
 	$(BIN)/python scripts/generate_stubs.py --check
@@ -37,6 +40,9 @@ bench: .venv/dev-installed
 	@failed=0; for name in $(BENCHMARKS); do \
 		echo "== $$name"; $(BIN)/python -m benchmarks.$$name || failed=1; \
 	done; exit $$failed
+
+bench-gpu: .venv/installed
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Tandem needs Python 3.11 or later. Try: make PYTHON=python3.12")'

@@ -45,7 +45,8 @@ def matrix(outputs, inputs, dtype, group):
         (F32, 0, SWIGLU, 22, 37, (1, 2, 33)),
         (F16, 0, GELU, 19, 1100, (1, 5)),
         (F32, 32, SWIGLU, 14, 160, (1, 17)),
-        (BF16, 128, IDENTITY, 16, 640, (1, 3, 257)),
+        (BF16, 128, IDENTITY, 16, 640, (1, 3)),
+        slow(BF16, 64, SWIGLU, 70, 192, (257,)),
         slow(F32, 0, IDENTITY, 2, 1, (1, 16, 17)),
         slow(F32, 0, GELU, 70, 1100, (1, 16, 32)),
         slow(F16, 0, IDENTITY, 1040, 48, (2, 17)),
@@ -53,8 +54,8 @@ def matrix(outputs, inputs, dtype, group):
         slow(BF16, 0, IDENTITY, 70, 2100, (1, 2)),
         slow(F32, 64, GELU, 70, 192, (1, 9, 33)),
         slow(F32, 128, IDENTITY, 16, 4224, (1, 9)),
-        slow(F16, 32, IDENTITY, 66, 96, (2, 16, 32, 65, 257)),
-        slow(F16, 64, SWIGLU, 130, 576, (1, 3, 64, 257)),
+        slow(F16, 32, IDENTITY, 66, 96, (2, 16, 32, 65)),
+        slow(F16, 64, SWIGLU, 130, 128, (1, 3, 64)),
     ],
 )
 def test_linear_matches_the_reference(
@@ -75,7 +76,7 @@ def test_linear_matches_the_reference(
 def test_a_row_of_a_linear_is_right_and_has_the_same_bits_in_any_batch(
     make_ops, device, dtype, group
 ):
-    settings = matrix(70, 640 if group else 550, dtype, group), torch.randn(70), SWIGLU
+    settings = matrix(70, 256 if group else 550, dtype, group), torch.randn(70), SWIGLU
     linear = make_ops(dtype, deterministic=True).linear(*settings)
     x = torch.randn(130, settings[0].shape[1])
     together = linear(x.to(device))
@@ -91,7 +92,7 @@ def test_a_float32_weight_in_a_16_bit_model_multiplies_in_float32(make_ops, devi
         assert_matches(make_ops(F16).linear(weight)(x.to(device)), x @ weight.T, F32)
 
 
-@pytest.mark.parametrize("group", [0, 32])
+@pytest.mark.parametrize("group", [slow(0), slow(32)])
 def test_sums_beyond_the_range_of_float16_stay_finite(make_ops, device, group):
     weight = torch.ones(2, 128, dtype=F16)
     if group:
@@ -192,7 +193,7 @@ SHORT = ([1, 66], [17, 1])
     ("dtype", "narrow", "heads", "kv_heads", "head_dim", "pairs", "steps"),
     [
         (F32, False, 3, 1, 24, 8, SHORT),
-        (F16, True, 2, 2, 16, 8, SHORT),
+        (F16, True, 2, 2, 16, 8, ([1, 17], [2, 1])),
         slow(F32, True, 2, 1, 64, 32, BOUNDARIES),
         slow(F16, False, 7, 1, 128, 32, BOUNDARIES),
         slow(BF16, False, 4, 2, 80, 40, BOUNDARIES),

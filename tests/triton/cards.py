@@ -55,5 +55,17 @@ def compiling_for(model):
         mock.patch.object(driver, "_active", _Driver(model.capability)),
         mock.patch.object(Card, "of", return_value=card),
         mock.patch.object(Card, "launch", launch),
+        without_pinning_or_graphs(),
     ):
         yield compiled
+
+
+@contextmanager
+def without_pinning_or_graphs():
+    zeros = torch.zeros
+    with (
+        mock.patch.object(torch.Tensor, "pin_memory", lambda tensor: tensor),
+        mock.patch("torch.zeros", lambda *shape, pin_memory=False, **how: zeros(*shape, **how)),
+        mock.patch("tandem_compute.gpu.ops.CudaCapture", lambda device: lambda step: step),
+    ):
+        yield

@@ -95,7 +95,8 @@ class Attention:
         out: Tensor,
     ) -> None:
         _, kv_heads, group, dim = rotated.shape
-        count, heads, tile = len(spans) // 2, kv_heads * group, self._tile(decodes=span_rows == 1)
+        count, heads = len(spans) // 2, kv_heads * group
+        tile = self._tile(cache, decodes=span_rows == 1)
         tiles_per_span = ceil_div(span_rows * group, tile.queries)
         splits, parts, log_sums = 1, out, None
         if span_rows == 1 and not self.deterministic:
@@ -129,13 +130,16 @@ class Attention:
                 MAX_SPLITS=_MAX_SPLITS,
             )
 
-    def _tile(self, *, decodes: bool) -> Tile:
+    def _tile(self, cache: LayerCache, *, decodes: bool) -> Tile:
         """When deterministic, one tile and so one machine code serves decode and prefill."""
         if not self.card.has_tensor_cores(self.dtype):
             return Tile(16 if decodes or self.deterministic else 32, 32, warps=8, stages=1)
+        if decodes and not self.deterministic:
+            return Tile(16, 64, warps=4, stages=3)
+        tokens = 64 if cache.scales is None else 32  # Widening 8 bits takes registers.
         if self.deterministic:
-            return Tile(64, 64, warps=4, stages=3)
-        return Tile(16, 64, warps=4, stages=3) if decodes else Tile(128, 64, warps=8, stages=3)
+            return Tile(64, tokens, warps=4, stages=3)
+        return Tile(128, tokens, warps=8, stages=3)
 
 
 def _row_stride(x: Tensor, rows: int, width: int) -> int:

@@ -156,19 +156,22 @@ def attend(
     peaks = tl.full((TILE_QUERIES,), _LOWEST, tl.float32)
     sums = tl.zeros((TILE_QUERIES,), tl.float32)
     totals = tl.zeros((TILE_QUERIES, PADDED_DIM), tl.float32)
+    offsets = tl.arange(0, TILE_TOKENS)
+    in_block = (kv_head * _BLOCK + offsets % _BLOCK)[:, None] * DIM + dims
     for start in range(begin, end, TILE_TOKENS):
-        tokens = start + tl.arange(0, TILE_TOKENS)
+        tokens = start + offsets
         written = tokens < end  # Beyond it, the cache may hold NaN.
-        blocks = tl.load(tables + tokens // _BLOCK, written, other=0)
-        pages = blocks.to(tl.int64) * KV_HEADS + kv_head
-        at = (pages * _BLOCK + tokens % _BLOCK)[:, None] * DIM + dims
+        blocks = tl.load(tables + start // _BLOCK + offsets // _BLOCK, written, other=0).to(
+            tl.int64
+        )
+        at = blocks[:, None] * (KV_HEADS * _BLOCK * DIM) + in_block
         key = tl.load(keys + at, written[:, None] & in_head, other=0.0)
         value = tl.load(values + at, written[:, None] & in_head, other=0.0)
 
         scores = tl.zeros((TILE_QUERIES, TILE_TOKENS), tl.float32)
         scores = dot(query, tl.trans(narrowed(key, query.dtype)), scores) * (_LOG2_E * DIM**-0.5)
         if scales is not None:
-            at_scale = pages * (2 * _BLOCK) + tokens % _BLOCK
+            at_scale = (blocks * KV_HEADS + kv_head) * (2 * _BLOCK) + offsets % _BLOCK
             scores *= tl.load(scales + at_scale, written, other=0.0)[None, :]
             value = value * tl.load(scales + at_scale + _BLOCK, written, other=0.0)[:, None]
         scores = tl.where(tokens[None, :] < limits[:, None], scores, float("-inf"))

@@ -29,7 +29,7 @@ class Card:
                     "The Triton kernels need a GPU. To run them slowly on a CPU, set "
                     "TRITON_INTERPRET=1."
                 )
-            return cls(device, _AMPERE, processors=4)
+            return cls(device, _AMPERE, processors=2)
         index = torch.cuda.current_device() if device.index is None else device.index
         found = torch.cuda.get_device_properties(index)
         capability = 10 * found.major + found.minor

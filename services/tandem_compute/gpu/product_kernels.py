@@ -15,6 +15,7 @@ _CHUNK = tl.constexpr(CHUNK_INPUTS)
 _PLANE = tl.constexpr(PLANE_INPUTS)
 _SWIGLU = tl.constexpr(int(Activation.SWIGLU))
 _GELU_TANH = tl.constexpr(int(Activation.GELU_TANH))
+_PAST_L1 = tl.constexpr(".cg")  # Weights are read once, and would push x out.
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -67,9 +68,10 @@ def _plain_sums(
     lines = weight + tl.arange(0, TILE_COLUMNS)[:, None] * INPUTS
     totals = tl.zeros((TILE_COLUMNS, TILE_INPUTS), tl.float32)
     for start in range(0, INPUTS, TILE_INPUTS):
-        inputs = start + tl.arange(0, TILE_INPUTS)[None, :]
-        weights = tl.load(lines + inputs, inputs < INPUTS, other=0.0, cache_modifier=".cg")
-        totals += weights.to(tl.float32) * tl.load(x + inputs, inputs < INPUTS, other=0.0)
+        # A thread takes four weights at a time, as it does of x, so none need pass to another.
+        at = tl.max_contiguous(start + tl.arange(0, TILE_INPUTS), 4)[None, :]
+        weights = tl.load(lines + at, at < INPUTS, other=0.0, cache_modifier=_PAST_L1)
+        totals += weights.to(tl.float32) * tl.load(x + at, at < INPUTS, other=0.0)
     return tl.sum(totals, 1)
 
 
@@ -83,26 +85,29 @@ def _quantised_sums(
     TILE_COLUMNS: tl.constexpr,
     TILE_INPUTS: tl.constexpr,
 ) -> tl.tensor:
-    CHUNKS: tl.constexpr = TILE_INPUTS // _CHUNK
+    """A thread holds the same four words of every column, which share their groups."""
+    WORDS: tl.constexpr = INPUTS // 8
+    FOURS: tl.constexpr = TILE_INPUTS // 32
     PLANES: tl.constexpr = GROUP // _PLANE
-    # In this order of dims a thread holds the same inputs of every column, and reads x once.
-    columns = tl.arange(0, TILE_COLUMNS)[None, :, None]
-    lanes = tl.arange(0, _PLANE)[None, None, :]
-    totals = tl.zeros((CHUNKS, TILE_COLUMNS, _PLANE), tl.float32)
-    for start in range(0, INPUTS // _CHUNK, CHUNKS):
-        chunks = start + tl.arange(0, CHUNKS)[:, None, None]
-        inside = chunks < INPUTS // _CHUNK
-        at = columns * (INPUTS // 8) + chunks * _PLANE + lanes
-        words = tl.load(weight + at, inside, other=0, cache_modifier=".cg")
+    columns = tl.arange(0, TILE_COLUMNS)[:, None]
+    totals = tl.zeros((TILE_COLUMNS, FOURS), tl.float32)
+    for start in range(0, WORDS, 4 * FOURS):
+        at = start + tl.arange(0, 4 * FOURS)[None, :]
+        words = tl.load(weight + columns * WORDS + at, at < WORDS, other=0, cache_modifier=_PAST_L1)
+        tl.debug_barrier()  # Or ptxas puts some loads off to save registers, and memory idles.
+        words = tl.reshape(words, (TILE_COLUMNS, FOURS, 4))
+        first_plane = x + at // _PLANE * _CHUNK + at % _PLANE
+        chunks = (start + 4 * tl.arange(0, FOURS)[None, :]) // _PLANE
         for part in tl.static_range(_CHUNK // GROUP):
             at_group = columns * (INPUTS // GROUP) + chunks * (_CHUNK // GROUP) + part
-            scale, zero = _scale_and_zero(tl.load(groups + at_group, inside, other=0))
-            sums = tl.zeros_like(totals)
+            group = tl.load(groups + at_group, chunks < INPUTS // _CHUNK, other=0)
+            scale, zero = _scale_and_zero(group)
+            sums = tl.zeros((TILE_COLUMNS, FOURS, 4), tl.float32)
             for plane in tl.static_range(part * PLANES, (part + 1) * PLANES):
-                inputs = tl.load(x + chunks * _CHUNK + plane * _PLANE + lanes, inside, other=0.0)
-                sums += _centred(words, zero, plane) * inputs
-            totals += sums * scale
-    return tl.sum(tl.sum(totals, 2), 0)
+                inputs = tl.load(first_plane + plane * _PLANE, at < WORDS, other=0.0)
+                sums += _centred(words, zero[:, :, None], plane) * tl.reshape(inputs, (1, FOURS, 4))
+            totals += tl.sum(sums, 2) * scale
+    return tl.sum(totals, 1)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -246,10 +251,13 @@ def _centred(words: tl.tensor, zero: tl.tensor, PLANE: tl.constexpr) -> tl.tenso
 
     The nibble stays where it is, under an exponent that makes its lowest bit worth 1.
     """
-    SHIFT: tl.constexpr = 4 * (PLANE % 4)
-    half = words >> 16 * (PLANE // 4)
-    biased = (half & (15 << SHIFT) | (150 - SHIFT) << 23).to(tl.float32, bitcast=True)
-    return biased - (zero + (1 << 23 - SHIFT))
+    DROPPED: tl.constexpr = 0 if PLANE < 5 else 12  # A mantissa has room for five nibbles.
+    SHIFT: tl.constexpr = 4 * PLANE - DROPPED
+    biased_zero = zero + 2 ** (23 - SHIFT)
+    # Taken from a register, so that masking and merging are one instruction.
+    exponent = biased_zero.to(tl.int32, bitcast=True) & -(1 << 23)
+    biased_code = ((words >> DROPPED) & (15 << SHIFT)) | exponent
+    return biased_code.to(tl.float32, bitcast=True) - biased_zero
 
 
 @triton.jit

@@ -52,7 +52,7 @@ class Products:
             return self.by_vectors(layer, x, residual)
         # Unpacking costs four more bytes of traffic a weight, which only many rows repay.
         unpacks = rows > (256 if tensor_cores else 32)
-        # Whether cuBLAS rounds float32 to tf32 is a setting that anything in the process can change.
+        # cuBLAS may round float32 to tf32, by a setting that anything in the process can change.
         if layer.dtype != torch.float32 and (unpacks or not layer.group_size):
             return self._by_cublas(layer, x, residual)
         return self.by_tiles(layer, x, residual)

@@ -1,0 +1,80 @@
+"""A decoder driven step by step, with no server round it."""
+
+import torch
+
+from tandem_compute import distributed
+from tandem_compute.devices import use_in_this_thread
+from tandem_compute.gpu.ops import TritonOps
+from tandem_compute.ranks import Ranks
+from tandem_compute.weights import Weights
+from tandem_core.checkpoint import Checkpoint
+from tandem_core.v1.decoder_pb2 import PromptSegment, TokenRun
+from tandem_decoder.model.families import architecture_of
+from tandem_decoder.model.transformer import Transformer
+from tandem_decoder.prompt import Prompt
+from tandem_decoder.runner import follow, run_step
+from tandem_decoder.scheduler import Chunk
+from tandem_decoder.sequence import Sequence
+
+MEDIA_ROWS = 3
+BLOCKS = 6
+ALONE = Ranks()
+
+
+def load(folder, ops, dtype="float32", ranks=ALONE):
+    weights = Weights(Checkpoint(folder), dtype)
+    model = Transformer(architecture_of(weights), weights, ops, ranks)
+    model.allocate_cache(BLOCKS, weights.dtype)
+    return model
+
+
+def sequences():
+    """One has media, and its answer crosses into a second block."""
+    media = PromptSegment()
+    media.span.handle, media.span.shape.rows, media.span.advance = b"media", MEDIA_ROWS, MEDIA_ROWS
+    runs = [PromptSegment(tokens=TokenRun(token_ids=range(n, 2 * n))) for n in (5, 7, 2, 1)]
+    made = []
+    for n, segments in enumerate(([runs[0], media, runs[1]], runs[2:3], runs[3:])):
+        made.append(Sequence(Prompt.of(segments), b"", (), ()))
+        made[-1].blocks = [BLOCKS - 1 - n, n]
+    return made
+
+
+def step(model, running, most_rows=100):
+    """The logits of those of `running` that reach their end."""
+    shape = MEDIA_ROWS, model.arch.planes, model.arch.width
+    media = {b"media": torch.linspace(0, 999, torch.Size(shape).numel()).sin().view(shape)}
+    chunks = [Chunk(s, s.computed, s.computed + min(s.pending, most_rows)) for s in running]
+    logits = run_step(model, chunks, lambda _: media)
+    for chunk in chunks:
+        chunk.sequence.computed = chunk.end
+    return logits
+
+
+def decode(model, answers=None):
+    """Greedy tokens and their logits, after a step of prefill and one of prefill beside decode.
+
+    With `answers`, those tokens are fed back in the place of its own.
+    """
+    running, rows = sequences(), []
+    for batch in (running, running, running, running[:1]):
+        logits = step(model, batch, most_rows=9).cpu()
+        for sequence, row in zip([s for s in batch if not s.pending], logits, strict=True):
+            sequence.token_ids.append(answers[len(rows)] if answers else int(row.argmax()))
+            rows.append(row)
+    return torch.stack(rows).argmax(1).tolist(), torch.stack(rows)
+
+
+def decode_as_rank(rank, folder, device_type, work):
+    device = torch.device("cuda", rank) if device_type == "cuda" else torch.device("cpu")
+    use_in_this_thread(device)
+    fate, place = distributed.Fate(), (work / "meeting").as_uri()
+    with distributed.connected(
+        Ranks(rank, 2), place, device, fate, silence_s=120, deterministic=False
+    ) as ranks:
+        model = load(folder, TritonOps(device, torch.float32, deterministic=False), ranks=ranks)
+        if rank:
+            follow(model)
+        else:
+            torch.save(decode(model), work / "result.pt")
+            ranks.share()

@@ -1,0 +1,70 @@
+"""Tiny models through the Triton ops, and CUDA graphs if there is a GPU, against torch's ops."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from tandem_compute.reference import ReferenceOps
+from tests.gpu.decoding import decode, decode_as_rank, load, sequences, step
+from tests.support import tiny as tiny_checkpoints
+from tests.support.awq import quantise
+
+pytestmark = pytest.mark.slow
+
+# Smaller than usual, for the interpreter's sake.
+FAMILIES = {
+    "dense": ("qwen3_vl", {"num_hidden_layers": 3, "num_attention_heads": 4}),
+    "experts": ("glm4v_moe", {"num_hidden_layers": 2, "moe_intermediate_size": 24}),
+    "awq": ("qwen2_5_vl", {"num_hidden_layers": 1}),
+}
+
+
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    written = {
+        kind: tiny_checkpoints.write(
+            family, tmp_path_factory.mktemp(kind), intermediate_size=32, **settings
+        )
+        for kind, (family, settings) in FAMILIES.items()
+    }
+    return written | {"awq": quantise(written["awq"], tmp_path_factory.mktemp("packed"))}
+
+
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_a_model_decodes_to_the_same_tokens(make_ops, folders, kind):
+    expected_tokens, expected_logits = decode(load(folders[kind], ReferenceOps()))
+    tokens, logits = decode(load(folders[kind], make_ops(torch.float32)))
+    assert len(set(expected_tokens)) > 3
+    assert tokens == expected_tokens
+    assert_close(logits, expected_logits, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(("kind", "dtype"), [("experts", "bfloat16"), ("awq", "float16")])
+def test_a_model_in_16_bits_stays_within_a_few_roundings(make_ops, folders, kind, dtype):
+    tokens, expected = decode(load(folders[kind], ReferenceOps(), dtype))
+    _, logits = decode(load(folders[kind], make_ops(getattr(torch, dtype)), dtype), tokens)
+    assert (logits - expected).norm() < 4 * torch.finfo(getattr(torch, dtype)).eps * expected.norm()
+
+
+def test_deterministic_logits_are_the_same_decoded_alone_and_recomputed_in_a_batch(
+    make_ops, folders
+):
+    model = load(folders["experts"], make_ops(torch.float16, deterministic=True), "float16")
+    alone, batch = sequences()[0], sequences()
+    step(model, [alone])
+    for sequence in (alone, batch[0]):
+        sequence.token_ids.append(40)
+    decoded = step(model, [alone]).clone()
+    assert torch.equal(step(model, batch[::-1])[-1:], decoded)
+
+
+def test_two_ranks_decode_to_the_same_tokens(device, folders, tmp_path):
+    if device.type == "cuda" and torch.cuda.device_count() < 2:
+        pytest.skip("needs 2 GPUs")
+    torch.multiprocessing.spawn(
+        decode_as_rank, (folders["experts"], device.type, tmp_path), nprocs=2
+    )
+    tokens, logits = torch.load(tmp_path / "result.pt")
+    expected_tokens, expected_logits = decode(load(folders["experts"], ReferenceOps()))
+    assert tokens == expected_tokens
+    assert_close(logits, expected_logits, rtol=1e-4, atol=1e-4)
