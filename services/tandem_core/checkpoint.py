@@ -19,9 +19,9 @@ _IDENTIFYING_FILES = (
     "config.json",
     "preprocessor_config.json",
     "processor_config.json",
-    "video_preprocessor_config.json",
     "tokenizer.json",
 )
+_VIDEO_SETTINGS = "video_preprocessor_config.json"
 # Without a tokenizer.json, these stand in for it.
 _TOKENIZER_FILES = ("tokenizer.model", "vocab.json", "merges.txt", "tokenizer_config.json")
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
@@ -84,11 +84,15 @@ class Checkpoint:
         return self.config.get("text_config") or self.config.get("llm_config") or self.config
 
     def weight_files(self) -> list[Path]:
+        """An index may be left over from the model that this one was converted from."""
+        forms = []
         for single in _WEIGHT_FILES:
             if shards := self.json(f"{single}.index.json").get("weight_map"):
-                return [self.folder / name for name in sorted(set(shards.values()))]
+                forms.append([self.folder / name for name in sorted(set(shards.values()))])
             if (self.folder / single).exists():
-                return [self.folder / single]
+                forms.append([self.folder / single])
+        if forms:
+            return next((files for files in forms if any(map(Path.exists, files))), forms[0])
         raise StartupError(
             f"The model in {self.folder} has no weights: neither {' nor '.join(_WEIGHT_FILES)}, "
             "nor an index of shards."
@@ -118,9 +122,13 @@ class Checkpoint:
 
     @cached_property
     def metadata_digest(self) -> str:
-        digest = hashlib.sha256()
-        has_whole_tokenizer = (self.folder / "tokenizer.json").exists()
-        for name in _IDENTIFYING_FILES + (() if has_whole_tokenizer else _TOKENIZER_FILES):
+        """Batch jobs have stored it, so it must stay what it is for a model that is served."""
+        digest, names = hashlib.sha256(), list(_IDENTIFYING_FILES)
+        if self.config.get("model_type") != "smolvlm":  # Which never reads them.
+            names.append(_VIDEO_SETTINGS)
+        if not (self.folder / "tokenizer.json").exists():
+            names += _TOKENIZER_FILES
+        for name in names:
             if (path := self.folder / name).exists():
                 digest.update(hashlib.sha256(path.read_bytes()).digest())
         return digest.hexdigest()[:32]

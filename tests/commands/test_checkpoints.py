@@ -153,6 +153,39 @@ def test_the_fingerprint_tells_precisions_apart_but_not_files(tiny, copy, single
         assert torch.equal(sharded.read(name, *tensor.shape), tensor)
 
 
+@pytest.mark.parametrize(
+    ("single", "save"), [("model.safetensors", save_file), ("pytorch_model.bin", torch.save)]
+)
+def test_an_index_counts_only_if_some_of_its_shards_are_there(tiny, copy, single, save):
+    (copy / "model.safetensors").unlink()
+    index = {"weight_map": {"a": "1.safetensors", "b": "2.safetensors"}}
+    (copy / "model.safetensors.index.json").write_text(json.dumps(index))
+    with pytest.raises(StartupError, match=r"weights in 1\.safetensors"):
+        weights_in(copy)
+    save(load_file(tiny / "model.safetensors"), copy / single)
+    assert weights_in(copy).fingerprint() == weights_in(tiny).fingerprint()
+    save_file({"a": torch.zeros(1)}, copy / "1.safetensors")
+    with pytest.raises(StartupError, match=r"weights in 2\.safetensors"):
+        weights_in(copy)
+
+
+def test_the_fingerprints_that_batch_jobs_have_stored_still_hold(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "smolvlm"}')
+    for name in ("preprocessor_config", "processor_config", "tokenizer", "tokenizer_config"):
+        (tmp_path / f"{name}.json").write_text(json.dumps({"name": name}))
+    for name in ("video_preprocessor_config.json", "vocab.json", "merges.txt"):
+        (tmp_path / name).write_text("{}")
+    save_file({"b": torch.arange(1000.0), "a": torch.ones(3)}, tmp_path / "model.safetensors")
+    assert weights_in(tmp_path, "bfloat16").fingerprint() == "27af59d31b05b2a7cf0bd5db11883a24"
+
+
+def test_video_settings_tell_apart_the_models_that_read_them(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "qwen3_vl"}')
+    without = Checkpoint(tmp_path).metadata_digest
+    (tmp_path / "video_preprocessor_config.json").write_text('{"max_pixels": 4096}')
+    assert Checkpoint(tmp_path).metadata_digest != without
+
+
 def test_views_in_a_bin_file_are_read_as_they_were_saved(copy):
     (copy / "model.safetensors").unlink()
     whole = torch.randn(6, 10).half()
