@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tandem_core.errors import StartupError
-from tandem_decoder.model.architecture import Architecture, Names, Rope
+from tandem_decoder.model.architecture import Architecture, Mixture, Names, Rope
 from tandem_decoder.model.shard import shards_of
 from tests.support.shapes import internvl_awq, rehearsed_decoder
 
@@ -51,6 +51,13 @@ def test_seventy_groups_go_four_ways_unevenly_and_two_kv_heads_are_replicated():
     shards = shards_of(QWEN2_VL_2B, 4, 128)
     assert [len(shard.mlp) // 128 for shard in shards] == [17, 18, 17, 18]
     assert [list(shard.kv_heads) for shard in shards] == [[0], [0], [1], [1]]
+
+
+def test_a_width_that_awq_must_leave_plain_does_not_keep_the_experts_from_splitting():
+    experts = Mixture(1, 128, 8, expert_width=1408, shared_width=1408, normalises=True, scale=1)
+    shards = shards_of(replace(QWEN2_VL_2B, mlp_width=10_944, mixture=experts), 2, 128)
+    assert [shard.mlp for shard in shards] == [range(5440), range(5440, 10_944)]
+    assert [shard.expert for shard in shards] == [range(640), range(640, 1408)]
 
 
 def test_heads_that_would_part_a_group_are_refused():

@@ -50,7 +50,9 @@ def _shards(arch: Architecture, ranks: int, group_size: int) -> list[Shard]:
     def width(count: int) -> list[range]:
         if not count:
             return [range(0)] * ranks
-        return _split(range(count), ranks, group_size, f"MLP width of {count}{grouping}")
+        # A width that is not whole groups, such as GLM-4.5V's first, is one that AWQ left plain.
+        step = math.gcd(count, group_size)
+        return _split(range(count), ranks, step, f"MLP width of {count}{grouping}")
 
     sharing, mixture = arch.heads // arch.kv_heads, arch.mixture
     heads = _heads(arch, ranks, math.lcm(group_size, arch.head_dim) // arch.head_dim, grouping)
