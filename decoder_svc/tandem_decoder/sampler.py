@@ -32,7 +32,8 @@ class Draw:
 
     @property
     def is_greedy(self) -> bool:
-        return self.sampling.temperature < _GREEDY_BELOW
+        # Some checkpoints ask for greedy choices as top_k 1, which needs no sorting either.
+        return self.sampling.temperature < _GREEDY_BELOW or self.sampling.top_k == 1
 
     def uniform(self) -> float:
         key = [self.sampling.seed % 2**64, self.choice, self.sequence.answer_length]
