@@ -147,6 +147,7 @@ def _grpc_front(settings: Settings, fronts: _Fronts) -> AbstractAsyncContextMana
         can_serve,
         certificate=fronts.certificate,
         interceptors=[KeyCheck(fronts.intake.keys)] * fronts.intake.keys.are_needed,
+        is_balanced=True,
     )
 
 

@@ -155,11 +155,13 @@ async def serving(
     *,
     certificate: Certificate | None = None,
     interceptors: Sequence[grpc.aio.ServerInterceptor] = (),
+    is_balanced: bool = False,
 ) -> AsyncIterator[None]:
     """Serves `tandem.v1.<name>` with health checks and reflection.
 
     Streaming methods are coroutines that write to their context, not generators: cancellation
-    then unwinds them at once, wherever they are.
+    then unwinds them at once, wherever they are. `is_balanced` is for a server whose callers may
+    reach another by connecting to the same address again.
     """
     logging.getLogger("grpc._cython.cygrpc").addFilter(_is_not_about_a_caller_leaving)
     server = grpc.aio.server(options=_server_options(silence_s), interceptors=interceptors)
@@ -178,11 +180,20 @@ async def serving(
     reporting = asyncio.create_task(_report_health(checks, names[0], vitals, can_serve))
     reporting.add_done_callback(exit_if_failed)
     await server.start()
+    parting = asyncio.create_task(_send_callers_away(server, vitals)) if is_balanced else None
     try:
         yield
     finally:
         reporting.cancel()
         await server.stop(grace=_LAST_WORDS_S)
+        if parting:
+            parting.cancel()
+
+
+async def _send_callers_away(server: grpc.aio.Server, vitals: Vitals) -> None:
+    """Open calls go on, and new ones take a new connection. On the old, all would be refused."""
+    await vitals.draining.wait()
+    await server.stop(grace=math.inf)
 
 
 def _is_not_about_a_caller_leaving(record: logging.LogRecord) -> bool:

@@ -30,7 +30,7 @@ class Vitals:
         self.threads: list[Progress] = []
         self.queues: Callable[[], str] = str
         self.metrics: Callable[[], bytes] = bytes  # In Prometheus's text format.
-        self.is_draining = False
+        self.draining = asyncio.Event()
         self.is_stalled = False
         self._tier = tier
         self._calls: set[asyncio.Timeout] = set()
@@ -43,12 +43,12 @@ class Vitals:
 
     @property
     def condition(self) -> pb.Condition.ValueType:
-        if self.is_draining:
+        if self.draining.is_set():
             return pb.CONDITION_DRAINING
         return pb.CONDITION_STALLED if self.is_stalled else pb.CONDITION_SERVING
 
     def check_not_draining(self) -> None:
-        if self.is_draining:
+        if self.draining.is_set():
             raise self._stopping()
 
     @asynccontextmanager
@@ -73,12 +73,12 @@ class Vitals:
 
     async def drain(self) -> None:
         """Refuses new work from now on, and returns when there is no other."""
-        self.is_draining = True
+        self.draining.set()
         await self._idle.wait()
 
     async def evict(self) -> None:
         """Ends each open call with Draining, which its caller can tell from a crash."""
-        self.is_draining = True
+        self.draining.set()
         for eviction in self._calls:
             if not eviction.expired():
                 eviction.reschedule(0)

@@ -4,10 +4,12 @@ import json
 import signal
 import subprocess
 
+import httpx
 import pytest
 
 import tandem
 from tests.support import faults
+from tests.support.balancer import Balancer
 from tests.support.cluster import PATIENCE_S, eventually, over_http, streamed_tokens
 from tests.support.fleet import kill
 from tests.support.messages import image, scene, user
@@ -82,6 +84,30 @@ def test_a_draining_gateway_refuses_new_work_and_finishes_the_old(pair, server, 
     assert pair.gateways[0].process.wait(PATIENCE_S) == 0
 
 
+def test_callers_behind_a_load_balancer_leave_a_gateway_that_drains(pair, server, salt, meanwhile):
+    (old, new), fields = pair.gateways, {"max_tokens": 60, "ignore_eos": True}
+    with (
+        Balancer(old.flags["grpc_port"]) as for_grpc,
+        Balancer(old.flags["port"]) as for_http,
+        tandem.Client(for_grpc.address, timeout=PATIENCE_S) as client,
+        httpx.Client(base_url=f"http://{for_http.address}", trust_env=False) as http,
+    ):
+        pair.faults.arm("decode")
+        asking = meanwhile(client.ask, "Hi", cache_salt=salt, **fields)
+        pair.faults.struck()
+        assert http.get("/ready").is_success
+        for_grpc.port, for_http.port = new.flags["grpc_port"], new.flags["port"]
+        old.process.terminate()
+        eventually(lambda: http.get("/ready").status_code == 503)
+        assert http.get("/ready").is_success
+        assert client.describe().max_model_len
+        assert old.process.poll() is None
+        pair.faults.release()
+        assert asking.result().text == server.ask(user("Hi"), **fields).text
+    assert old.process.wait(PATIENCE_S) == 0
+    assert '"protocol":"grpc","outcome":"ok"' in old.log.read_text().rpartition("Stopping:")[2]
+
+
 def test_a_drain_waits_for_a_large_answer_to_be_read(pair):
     fields = {"max_tokens": 1000, "n": 5, "logprobs": True, "top_logprobs": 20}
     with over_http(pair.servers[0], user("Hi"), **fields) as connection:
@@ -100,6 +126,16 @@ def test_a_drain_that_runs_out_of_time_says_so_in_the_stream(lone):
     with server.stream(user("Hi"), **fields) as chunks:
         lone.gateways[0].process.terminate()
         assert list(chunks)[-1]["error"]["message"] == "The gateway is stopping."
+    assert lone.gateways[0].process.wait(PATIENCE_S) == 0
+
+
+def test_a_drain_that_runs_out_of_time_says_so_over_grpc(lone):
+    fields = {"ignore_eos": True, "cache_salt": faults.IS_SLOW_IN_STEPS}
+    with lone.client() as client, client.stream("Hi", **fields) as stream:
+        next(deltas := iter(stream))
+        lone.gateways[0].process.terminate()
+        with pytest.raises(tandem.Unavailable, match="The gateway is stopping"):
+            list(deltas)
     assert lone.gateways[0].process.wait(PATIENCE_S) == 0
 
 

@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from starlette.responses import JSONResponse
 
 from tandem_core.checkpoint import Json
-from tandem_core.errors import InvalidRequest, TandemError
+from tandem_core.errors import Draining, InvalidRequest, TandemError
 from tandem_gateway import records
 
 _PART_TYPES = ("text", "image_url", "video_url", "file")
@@ -37,8 +37,10 @@ def error_body(error: TandemError) -> Json:
 
 
 def error_response(error: TandemError, status: int | None = None) -> JSONResponse:
-    wait = {"Retry-After": str(math.ceil(error.retry_after_s))} if error.retry_after_s else None
-    return JSONResponse(error_body(error), status or error.http_status, wait)
+    headers = {"Retry-After": str(math.ceil(error.retry_after_s))} if error.retry_after_s else {}
+    if isinstance(error, Draining):  # Or a load balancer would bring the next try here again.
+        headers["Connection"] = "close"
+    return JSONResponse(error_body(error), status or error.http_status, headers)
 
 
 def first_fault(faults: Sequence[Mapping[str, Any]]) -> InvalidRequest:

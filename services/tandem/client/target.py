@@ -67,6 +67,7 @@ class Route:
         self.deadline = deadline
         self._target = target
         self._tries = 0
+        self._notice: Draining | None = None  # It says more than the closed port that follows it.
         self._metadata = target.metadata + _trace_headers()
 
     @property
@@ -78,14 +79,18 @@ class Route:
         return {"timeout": self.deadline.timeout, "metadata": self._metadata}
 
     def note_progress(self) -> None:
-        self._tries = 0
+        self._tries, self._notice = 0, None
 
     def move_on(self, error: TandemError) -> None:
         """Raises `error` unless another gateway may do better. One name can stand for several."""
         self._tries += 1
         is_worth_it = isinstance(error, PeerLost | Draining) and not self._target.is_closed
-        if not is_worth_it or self._tries > len(self._target.addresses):
+        if not is_worth_it:
             raise error from None
+        if isinstance(error, Draining):
+            self._notice = error
+        if self._tries > len(self._target.addresses):
+            raise self._notice or error from None
         self.address = self._target.current = self._target.after(self.address)
 
 
