@@ -1,16 +1,21 @@
 """Every path here, inside the listed folder or outside it, is one that the test made."""
 
 import asyncio
+import io
 import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import tandem
-from tandem_core.errors import InvalidMedia, StartupError
+from tandem_core import uploads
+from tandem_core.errors import DeadlineExceeded, InvalidMedia, StartupError
 from tandem_core.v1 import gateway_pb2 as pb
 from tandem_gateway.urls import folder
 from tandem_gateway.urls.reader import Limits, UrlReader
 from tests.media.drawing import encoded
+from tests.support.cluster import eventually
 from tests.support.messages import image, scene, user
 
 PNG = encoded(scene(920), "PNG")
@@ -115,6 +120,33 @@ def test_a_file_that_changes_length_between_its_readings_is_refused(tmp_path, la
 
     with pytest.raises(InvalidMedia, match="changed"):
         asyncio.run(read_twice())
+
+
+def test_a_disk_that_hangs_holds_up_only_the_requests_that_read_it(tmp_path, monkeypatch):
+    (file := tmp_path / "a.png").write_bytes(b"123")
+    is_back, opened, answered = threading.Event(), [], []
+
+    class Hanging(io.FileIO):
+        def readinto(self, buffer):
+            answered.append(is_back.wait(20))
+            return 0
+
+    def open_hanging(_, path):
+        opened.append(io.BufferedReader(Hanging(path)))
+        return opened[-1]
+
+    async def read_and_go_on():
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(1))
+        with pytest.raises(DeadlineExceeded, match="disk did not answer"):
+            await _read(folder.Folder(str(tmp_path)).chunks(file.as_uri()))
+        await asyncio.to_thread(eventually, lambda: opened)
+        is_back.set()
+
+    monkeypatch.setattr(folder.Folder, "_open", open_hanging)
+    monkeypatch.setattr(uploads, "IDLE_TIMEOUT_S", 1)
+    asyncio.run(read_and_go_on())
+    eventually(lambda: opened[0].closed)
+    assert all(answered)
 
 
 def test_the_folder_may_itself_be_a_link_but_must_exist(media, disk):

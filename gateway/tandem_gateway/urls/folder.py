@@ -4,17 +4,22 @@ import asyncio
 import os
 import stat
 from collections.abc import AsyncGenerator, Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from os.path import abspath, normpath, realpath
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 from urllib.parse import unquote, urlsplit
 
+from tandem_core import rpc, uploads
 from tandem_core.contract import CHUNK_BYTES
 from tandem_core.errors import InvalidMedia, InvalidRequest, StartupError
 
 _STEP = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY | os.O_NOFOLLOW
 _LAST_STEP = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
+_THREADS = 16
+
+_Result = TypeVar("_Result")
 
 
 class Folder:
@@ -22,21 +27,30 @@ class Folder:
         self._root = Path(abspath(path))  # noqa: PTH100 (Path.absolute leaves `..` in)
         if not self._root.is_dir():
             raise StartupError(f"--allowed-local-media-path is {path}, which is not a folder.")
+        # Its own, so that a network mount which hangs cannot take those that all requests need.
+        self._threads = ThreadPoolExecutor(_THREADS, "media folder")
 
     async def chunks(
         self, url: str, check_size: Callable[[int], None] = lambda _: None
     ) -> AsyncGenerator[bytes, None]:
         """One message serves for every refusal, so that none tells what exists."""
         try:
-            with await asyncio.to_thread(self._open, _path_of(url)) as file:
-                check_size(os.fstat(file.fileno()).st_size)
-                while chunk := await asyncio.to_thread(file.read, CHUNK_BYTES):
+            file = await self._from_disk(self._open, _path_of(url))
+            try:
+                check_size((await self._from_disk(os.fstat, file.fileno())).st_size)
+                while chunk := await self._from_disk(file.read, CHUNK_BYTES):
                     yield chunk
+            finally:
+                self._threads.submit(file.close)  # It waits for a read that was given up on.
         except (OSError, ValueError):
             raise InvalidMedia(
                 "The URL names no regular file that the server can read under its "
                 "--allowed-local-media-path."
             ) from None
+
+    async def _from_disk(self, call: Callable[..., _Result], argument: object) -> _Result:
+        async with rpc.deadline(uploads.IDLE_TIMEOUT_S, "The file's disk did not answer"):
+            return await asyncio.wrap_future(self._threads.submit(call, argument))
 
     def _open(self, path: Path) -> BinaryIO:
         root = Path(realpath(self._root))
