@@ -11,6 +11,7 @@ model: HuggingFaceTB/SmolVLM2-256M-Video-Instruct
 dtype: bfloat16
 # A PersistentVolumeClaim that all tiers mount at /models. Without one, each pod downloads the model.
 modelClaim: ""
+modelClaimReadOnly: false  # For one that is ReadOnlyMany, and has the model already.
 
 # The names of Secrets that you have made. Each one turns its feature on.
 secrets:
@@ -52,6 +53,7 @@ gateway:
     scaleDownSeconds: 600
   service:
     type: ClusterIP
+    sessionAffinity: ClientIP  # A file_id is known only to the gateway that took the file.
     annotations: {}
 
 encoder:

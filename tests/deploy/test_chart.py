@@ -5,6 +5,7 @@ import json
 import pytest
 import yaml
 
+from tandem.flags import SERVING
 from tests.deploy.chart import (
     CHART,
     EVERYTHING,
@@ -143,6 +144,24 @@ def test_bad_values_are_refused_by_name(values, words):
     refused = helm("template", "vlm", CHART, values=[BATCH, values])
     assert refused.returncode != 0
     assert words in refused.stderr
+
+
+@pytest.mark.parametrize(("tier", "flag"), [("gateway", "files_gb"), ("encoder", "spool_gb")])
+def test_tmp_must_hold_what_a_tier_keeps_there_by_default(tier, flag):
+    kept_gb = next(each.default for each in SERVING if each.key == flag)
+    refused = helm("template", "vlm", CHART, values=[{tier: {"scratchGb": kept_gb}}])
+    assert f"raise {tier}.scratchGb above {kept_gb}." in refused.stderr
+
+
+def test_a_client_stays_with_the_gateway_that_has_its_files(full):
+    assert full.spec("Service", "gateway")["sessionAffinity"] == "ClientIP"
+
+
+def test_a_model_claim_can_be_attached_read_only(full):
+    shared = Release({"modelClaim": "models", "modelClaimReadOnly": True})
+    for release, is_read_only in ((full, False), (shared, True)):
+        volumes = {each["name"]: each for each in release.template("decoder")["spec"]["volumes"]}
+        assert volumes["models"]["persistentVolumeClaim"]["readOnly"] is is_read_only
 
 
 def test_an_upgrade_leaves_replicas_to_an_autoscaler():

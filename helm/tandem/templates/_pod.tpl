@@ -70,12 +70,15 @@ containers:
 {{- $part := last . }}
 {{- $own := get $.Values $part }}
 {{- $secrets := $.Values.secrets }}
-{{- range $flag, $gb := pick ($own.flags | default dict) "spool-gb" "files-gb" }}
-  {{- if and (ge (float64 $gb) (float64 $own.scratchGb)) (not (get $own.flags "spool-dir")) }}
-    {{- fail (printf "%s.flags.%s does not fit in /tmp: raise %s.scratchGb above %v." $part $flag $part $gb) }}
+{{- $flags := $own.flags | default dict }}
+{{- $defaults := dict "gateway" (dict "files-gb" 8) "encoder" (dict "spool-gb" 16) }}
+{{- range $flag, $default := get $defaults $part | default dict }}
+  {{- $gb := get $flags $flag | default $default }}
+  {{- if and (ge (float64 $gb) (float64 $own.scratchGb)) (not (get $flags "spool-dir")) }}
+    {{- fail (printf "%s.flags.%s does not fit in /tmp: lower it, or raise %s.scratchGb above %v." $part $flag $part $gb) }}
   {{- end }}
 {{- end }}
-# A container that crashes leaves its files here. At the limit, its pod is replaced.
+# At the limit, the pod is replaced.
 - name: scratch
   mountPath: /tmp
   emptyDir: {sizeLimit: {{ int $own.scratchGb }}G}
@@ -94,7 +97,7 @@ containers:
 - name: models
   mountPath: /models
   {{- with $.Values.modelClaim }}
-  persistentVolumeClaim: {claimName: {{ quote . }}}
+  persistentVolumeClaim: {claimName: {{ quote . }}, readOnly: {{ not (empty $.Values.modelClaimReadOnly) }}}
   {{- else }}
   emptyDir: {}
   {{- end }}

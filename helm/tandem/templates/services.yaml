@@ -13,6 +13,7 @@ metadata:
 spec:
   {{- if $isGateway }}
   type: {{ $.Values.gateway.service.type }}
+  sessionAffinity: {{ $.Values.gateway.service.sessionAffinity }}
   {{- else }}
   clusterIP: None
   # Tiers ask each replica how it is. A decoder must find every encoder that a gateway may have
