@@ -1,9 +1,10 @@
 # One image for every tier and for batch jobs, on CPUs and GPUs alike.
 FROM python:3.12-slim
 
-# The compiler stays in the image, as Triton builds its launchers at run time.
+# The compiler stays in the image, as Triton builds its launchers at run time. procps is for
+# sending a tier SIGUSR1, since it is not process 1.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends gcc libc6-dev tini \
+    && apt-get install --yes --no-install-recommends gcc libc6-dev procps tini \
     && rm -rf /var/lib/apt/lists/*
 
 ENV PIP_NO_CACHE_DIR=1 PIP_ROOT_USER_ACTION=ignore
