@@ -41,6 +41,12 @@ class BlockPool:
         if self._block_of.setdefault(content, block) == block:
             self._hash_of[block] = content
 
+    def withdraw(self, held: Sequence[int]) -> None:
+        """Takes back what `publish` offered."""
+        for block in held:
+            if block in self._hash_of:
+                del self._block_of[self._hash_of.pop(block)]
+
     def release(self, blocks: Sequence[int]) -> None:
         # Last block first: it is evicted first, since it is of no use without those before it.
         for block in reversed(blocks):

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tandem_compute.devices import staged
 from tandem_core.v1.decoder_pb2 import GeneratedToken
-from tandem_decoder.sampler import Draw, Outcome, not_finite
+from tandem_decoder.sampler import Draw, NotFinite, Outcome
 
 _ONE = 2.0**40  # With 2^22 tokens of this weight, the sum still fits 63 bits.
 
@@ -40,7 +40,7 @@ def sample_all(logits: Tensor, draws: Sequence[Draw]) -> list[Outcome]:
             for token_id, logprob in [*zip(ids, values, strict=True)][1:]:
                 tokens[row].top_logprobs.add(token_id=token_id, logprob=logprob)
             del tokens[row].top_logprobs[draws[row].sampling.top_logprobs :]
-    return [token if n >= 0 else not_finite() for n, token in zip(results, tokens, strict=True)]
+    return [token if n >= 0 else NotFinite() for n, token in zip(results, tokens, strict=True)]
 
 
 def _beside(tensor: Tensor, values: object, dtype: torch.dtype | None = None) -> Tensor:

@@ -162,6 +162,9 @@ class Engine:
         for chunk in chunks:
             self.scheduler.commit(chunk)
         for job, outcome in outcomes.items():
+            if isinstance(outcome, sampler.NotFinite):
+                # A masked NaN still spoils the earlier rows of its chunk, which others may share.
+                self.scheduler.pool.withdraw(job.sequence.blocks)
             try:
                 if isinstance(outcome, Exception):
                     raise outcome

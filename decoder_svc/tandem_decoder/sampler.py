@@ -57,16 +57,17 @@ class Draw:
         return offsets
 
 
-def not_finite() -> TandemError:
-    return TandemError(
-        "The model's logits for this request are NaN or infinite. If it runs in float16, it has "
-        "overflowed: use --dtype bfloat16 or float32."
-    )
+class NotFinite(TandemError):
+    def __init__(self) -> None:
+        super().__init__(
+            "The model's logits for this request are NaN or infinite. If it runs in float16, it "
+            "has overflowed: use --dtype bfloat16 or float32."
+        )
 
 
 def sample_all(logits: Tensor, draws: Iterable[Draw]) -> list[Outcome]:
     return [
-        sample(row, draw) if np.isfinite(row).all() else not_finite()
+        sample(row, draw) if np.isfinite(row).all() else NotFinite()
         for row, draw in zip(logits.numpy(), draws, strict=True)
     ]
 
