@@ -10,6 +10,7 @@ from tandem_compute.devices import Hardware
 from tandem_compute.native.ops import HEAD_DIM_MULTIPLE, NativeOps
 from tandem_compute.ops import LayerCache, Ops
 from tandem_compute.ranks import Ranks
+from tandem_compute.reference import ReferenceOps
 from tandem_compute.rehearsal import rehearse
 from tandem_compute.weights import Weights
 from tandem_core.checkpoint import Checkpoint
@@ -25,6 +26,10 @@ from tandem_decoder.settings import Settings
 
 # For CUDA's context, the graphs, and steps of other shapes than the profiled one.
 GPU_MARGIN_BYTES = 1 * GB
+# A generous guess at a step's working memory, for advice that is given before it is measured.
+_UNMEASURED_STEP_BYTES = 2 * GB
+# Free memory differs a little from one start to the next.
+_DRIFT_BYTES = GB // 10
 _CPU_SHARE = 0.85
 _CPU_STEP_TOKENS, _GPU_STEP_TOKENS = 256, 2048
 
@@ -43,19 +48,30 @@ class Loader:
         self.device = hardware.devices[local.rank if hardware.is_gpu else 0]
         self.weights = Weights(Checkpoint.find(settings.model), hardware.dtype)
         self.arch = architecture_of(self.weights)
-        self.needs = needs_of(
-            self.arch, self.weights, ranks, settings.max_model_len, settings.kv_cache_dtype
-        )
         usual_tokens = _GPU_STEP_TOKENS if hardware.is_gpu else _CPU_STEP_TOKENS
         self.step_tokens = settings.max_num_batched_tokens or usual_tokens
         self._settings, self._local = settings, local
         self._hardware = replace(hardware, devices=(self.device,))
-        self._cache_dtype = torch.int8 if self.needs.is_cache_narrow else self.weights.dtype
         self._ops = self._choose_ops()
+        self.needs = needs_of(
+            *(self.arch, self.weights, ranks, settings.max_model_len, settings.kv_cache_dtype),
+            is_widened=isinstance(self._ops, ReferenceOps),
+        )
+        self._cache_dtype = torch.int8 if self.needs.is_cache_narrow else self.weights.dtype
         self._blocks(loaded_bytes=0)
 
     def load(self, ranks: Ranks) -> tuple[Transformer, int]:
         """The model, and how many blocks its cache has."""
+        try:
+            return self._load(ranks)
+        except torch.OutOfMemoryError as error:
+            raise StartupError(
+                f"The decoder ran out of memory on {self.device} while starting. Lower "
+                "--max-num-batched-tokens, --max-num-seqs or --gpu-memory-utilization, or raise "
+                "--tensor-parallel-size."
+            ) from error
+
+    def _load(self, ranks: Ranks) -> tuple[Transformer, int]:
         model = Transformer(self.arch, self.weights, self._ops, ranks)
         sequences = min(self._settings.max_num_seqs, self.step_tokens)
         if self._hardware.is_gpu:
@@ -77,8 +93,9 @@ class Loader:
             room = int(_CPU_SHARE * capacity.machine_bytes()) // self._local.size
             return self.needs.blocks_on_cpu(room, settings.kv_cache_gb)
         left = capacity.gpu_bytes_left(self.device, settings.gpu_memory_utilization)
+        doubt = _DRIFT_BYTES if loaded_bytes else _UNMEASURED_STEP_BYTES
         return self.needs.blocks_on_gpu(
-            left + loaded_bytes - GPU_MARGIN_BYTES, settings.kv_cache_gb
+            left + loaded_bytes - GPU_MARGIN_BYTES, settings.kv_cache_gb, doubt
         )
 
     def _choose_ops(self) -> Ops:
@@ -97,9 +114,18 @@ class Loader:
 
 
 def needs_of(
-    arch: Architecture, weights: Weights, ranks: Ranks, max_model_len: int | None, cache_dtype: str
+    arch: Architecture,
+    weights: Weights,
+    ranks: Ranks,
+    max_model_len: int | None,
+    cache_dtype: str,
+    *,
+    is_widened: bool = False,
 ) -> Needs:
-    """Checks the split and every tensor's name and shape, without reading one."""
+    """Checks the split and every tensor's name and shape, without reading one.
+
+    `is_widened` is for ops that keep weights in float32, however they are stored.
+    """
     if max_model_len and max_model_len > arch.longest_context:
         raise StartupError(
             f"--max-model-len {max_model_len} is more than the model's context of "
@@ -111,4 +137,5 @@ def needs_of(
     )
     dtype = torch.int8 if cache_dtype == "int8" else weights.dtype
     token_bytes = arch.layers * LayerCache.token_bytes(len(shard.kv_heads), arch.head_dim, dtype)
-    return Needs(rehearsal.bytes, token_bytes, max_model_len or arch.context, dtype == torch.int8)
+    size = rehearsal.values * torch.float32.itemsize if is_widened else rehearsal.bytes
+    return Needs(size, token_bytes, max_model_len or arch.context, dtype == torch.int8)

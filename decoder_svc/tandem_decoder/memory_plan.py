@@ -30,13 +30,16 @@ class Needs:
         size = min(self.context_bytes, room - self.weight_bytes)
         return self._blocks(max(size, _USUAL_CPU_CACHE_BYTES), [])
 
-    def blocks_on_gpu(self, room: int, asked_gb: float | None) -> int:
-        """`room` is for weights and cache, which takes all that is left."""
+    def blocks_on_gpu(self, room: int, asked_gb: float | None, doubt: int = 0) -> int:
+        """`room` is for weights and cache, which takes all that is left.
+
+        Up to `doubt` of it may yet turn out to be taken, so no remedy counts on that.
+        """
         more = ["raise --tensor-parallel-size or --gpu-memory-utilization"]
         if (left := room - self.weight_bytes) <= 0:
             raise self._too_heavy(room, more[0].replace("raise", "Raise"))
         if asked_gb is None:
-            return self._blocks(left, more)
+            return self._blocks(left, more, min(doubt, left // 2))
         if asked_gb * GB > left:
             raise StartupError(
                 f"--kv-cache-gb is {asked_gb:g}, but the weights and a step's working memory leave "
@@ -57,11 +60,12 @@ class Needs:
         needed = f"{self.context_bytes / GB * 1.01:.3g}"
         return self._blocks(int(gigabytes * GB), [f"raise --kv-cache-gb to {needed}"])
 
-    def _blocks(self, size: int, ways_to_more: list[str]) -> int:
+    def _blocks(self, size: int, ways_to_more: list[str], doubt: int = 0) -> int:
         blocks = size // (BLOCK_TOKENS * self.token_bytes)
         if (tokens := blocks * BLOCK_TOKENS) >= self.max_model_len:
             return blocks
-        remedies = [f"lower --max-model-len to {tokens}"] * (tokens > 0) + ways_to_more
+        sure = (size - doubt) // (BLOCK_TOKENS * self.token_bytes) * BLOCK_TOKENS
+        remedies = [f"lower --max-model-len to {sure}"] * (sure > 0) + ways_to_more
         remedies += ["store it in 8 bits with --kv-cache-dtype int8"] * (not self.is_cache_narrow)
         raise StartupError(
             f"Beside {amount(self.weight_bytes)} of weights, a KV cache of {amount(size)} holds "

@@ -37,6 +37,7 @@ class Rehearsal(Weights):
     def __init__(self, weights: Weights) -> None:
         super().__init__(weights.checkpoint, weights.dtype_name, weights.stored)
         self.bytes = 0
+        self.values = 0
         self.uses: Counter[str] = Counter()
         self.faults: list[str] = []
 
@@ -53,6 +54,7 @@ class Rehearsal(Weights):
         for axis, part in enumerate((rows, columns)):
             if part is not None:
                 taken[axis] = len(part)
+        self.values += math.prod(taken)
         return self._empty(dtype or self.dtype, *taken)
 
     def ignore(self, name: str) -> None:
@@ -61,6 +63,7 @@ class Rehearsal(Weights):
     def _quantized(self, shapes: GemmShapes, rows: Indices, columns: range) -> Quantized:
         for name, shape in shapes.items():
             self._use(name, shape)
+        self.values += len(rows) * len(columns)
         groups = len(rows), len(columns) // self.group_size
         return Quantized(
             self._empty(torch.int32, len(rows), len(columns) // 8),

@@ -46,6 +46,20 @@ def test_the_remedies_for_a_context_that_does_not_fit_work(plan, asked_gb):
         assert plan(QWEN3_VL_4B, 64 * GB, larger) * BLOCK_TOKENS >= 262_144
 
 
+def test_the_context_that_is_advised_before_loading_still_fits_beside_a_step():
+    with pytest.raises(StartupError) as refusal:
+        QWEN3_VL_4B.blocks_on_gpu(20 * GB, None, doubt=2 * GB)
+    length = int(re.search(r"--max-model-len to (\d+)", str(refusal.value))[1])
+    assert replace(QWEN3_VL_4B, max_model_len=length).blocks_on_gpu(18 * GB, None) == length // 16
+
+
+def test_the_plan_counts_weights_as_torchs_ops_keep_them(tmp_path):
+    shape = {"layers": 2, "width": 1024, "mlp_width": 512, "heads": 8, "vocabulary": 100}
+    weights = internvl_awq(tmp_path, "llama", **shape)
+    needs = needs_of(architecture_of(weights), weights, Ranks(), None, "auto", is_widened=True)
+    assert needs.weight_bytes == 4 * 1024 * (2 * (4 * 1024 + 3 * 512 + 2) + 2 * 100 + 1)
+
+
 @pytest.mark.parametrize("plan", [Needs.blocks_on_cpu, Needs.blocks_on_gpu])
 def test_weights_that_do_not_fit(plan):
     with pytest.raises(StartupError, match=r"take 8\.00 GB, and there is room for 7\.00 GB"):
