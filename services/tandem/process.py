@@ -70,6 +70,9 @@ class TierProcess:
     def run(
         self, service: AbstractAsyncContextManager[Vitals], status: StatusServer | None = None
     ) -> None:
+        # asyncio's own handler waits for the next await, which is minutes off as a model loads.
+        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
         with _tracing(self._tier):
             uvloop.run(self._serve(service, status))
 

@@ -4,6 +4,7 @@ import os
 import signal
 import socket
 import subprocess
+import threading
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from tandem.launcher import free_ports
 from tests.support.cluster import (
     PATIENCE_S,
     TANDEM,
+    Tiers,
     body_of,
     chunks_of,
     eventually,
@@ -179,3 +181,22 @@ def test_ask_names_a_bad_file_and_a_server_that_is_not_there(server, tmp_path):
     nowhere = f"127.0.0.1:{free_ports(1)[0]}"
     no_server = run("ask", "Hi", "--server", nowhere)
     assert no_server.returncode == 1 and f"{nowhere} is unavailable" in no_server.stderr
+
+
+def _load_for_ever():
+    from tandem_decoder.loading import Loader
+
+    def load(*_):
+        os.write(2, b"Loading for ever")
+        threading.Event().wait()
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
+    Loader.load = load
+
+
+def test_one_ctrl_c_ends_a_tier_that_is_loading(tiny, tmp_path):
+    with Tiers(tmp_path) as tiers:
+        decoder = tiers.start("decoder", tiny, prepare=_load_for_ever)
+        eventually(lambda: "Loading for ever" in decoder.log.read_text())
+        decoder.process.send_signal(signal.SIGINT)
+        assert decoder.process.wait(PATIENCE_S) == -signal.SIGINT
