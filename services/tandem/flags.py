@@ -77,6 +77,11 @@ def as_arguments(flags: Iterable[Flag], values: Mapping[str, object]) -> list[st
     ]
 
 
+def device_for(device: str, kernels: str) -> str:
+    """To name a CPU's kernels is to ask for the CPU, unless --device says otherwise."""
+    return "cpu" if device == "auto" and kernels not in ("auto", "triton") else device
+
+
 def _spelled(value: object) -> str:
     if isinstance(value, list | tuple):
         return ",".join(map(str, value))

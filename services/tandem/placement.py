@@ -70,7 +70,8 @@ def place(machine: Machine, settings: Settings) -> Placement:
     if full := [card for card in sharers if room[card] <= 0]:
         raise StartupError(
             f"With a tower of {machine.tower_bytes / GB:.1f} GB, the encoders leave the decoder no "
-            f"room on cuda:{full[0]}. Move them with --encoder-devices, or run fewer."
+            f"room on cuda:{full[0]}. Move them with --encoder-devices, run fewer, or use "
+            "--device cpu."
         )
 
     def own(cards: list[int]) -> dict[str, Any]:
@@ -116,7 +117,8 @@ def _encoder_cards(
 
 
 def _device_flag(tier: str, settings: Settings) -> str:
-    return str(settings.get(f"{tier}_devices") or settings.get("device", "auto"))
+    device = settings.get(f"{tier}_devices") or settings.get("device", "auto")
+    return flags.device_for(device, settings.get("kernels", "auto"))
 
 
 def _is_named(tier: str, settings: Settings) -> bool:

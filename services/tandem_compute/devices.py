@@ -11,7 +11,7 @@ from tandem_compute import cpu
 from tandem_compute.ops import Ops
 from tandem_core.errors import StartupError
 
-_FIRST_WITH_BF16 = (8, 0)
+_FIRST_SUPPORTED, _FIRST_WITH_BF16 = (7, 5), (8, 0)
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ class Hardware:
     @classmethod
     def choose(cls, device: str, dtype: str, *, wanted: int = 1) -> Self:
         """Takes --device and --dtype. Where no GPU is named, it is the first `wanted` of them."""
-        if device == "cpu" or (device == "auto" and not torch.cuda.is_available()):
+        if device == "cpu" or (device == "auto" and not _has_usable_gpu()):
             return cls((torch.device("cpu"),), "bfloat16" if dtype == "auto" else dtype)
         named = [f"cuda:{n}" for n in range(wanted)] if device in ("auto", "cuda") else None
         devices = tuple(map(torch.device, named or device.split(",")))
@@ -55,6 +55,8 @@ class Hardware:
             from tandem_compute.gpu.ops import TritonOps
         except ImportError as error:
             raise StartupError(f"The GPU kernels need the triton package: {error}") from error
+        if threads:
+            torch.set_num_threads(threads)
         device = self.devices[0]
         if self.is_gpu:
             use_in_this_thread(device)
@@ -78,6 +80,14 @@ def check_usable(device: torch.device) -> None:
     """Raises after the kind of fault from which a GPU's context never recovers."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
+
+
+def _has_usable_gpu() -> bool:
+    if not torch.cuda.is_available():
+        return False
+    if is_old := torch.cuda.get_device_capability(0) < _FIRST_SUPPORTED:
+        log.warning("Using the CPU, as the %s is older than a T4", torch.cuda.get_device_name(0))
+    return not is_old
 
 
 def _check_visible(flag: str, devices: tuple[torch.device, ...]) -> None:

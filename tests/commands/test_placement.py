@@ -30,6 +30,8 @@ def placed(cards, tower_gb=1.5, **given):
         (4, {"device": "2,3"}, "3", "2"),
         (2, {"encoder_devices": "cpu"}, "cpu", "0"),
         (2, {"decoder_devices": "cpu"}, "0", "cpu"),
+        (2, {"kernels": "avx2"}, "cpu", "cpu"),
+        (2, {"kernels": "torch", "encoder_devices": "1"}, "1", "cpu"),
     ],
 )
 def test_each_replicas_devices(cards, settings, encoders, decoders):
@@ -92,3 +94,5 @@ def test_a_tier_chooses_its_device_and_precision(cards):
     assert chosen("cuda:1", "auto") == ("cuda:1", "float16")
     with pytest.raises(StartupError, match=r"T4 has no bfloat16\. Use --dtype float16"):
         chosen("cuda", "bfloat16")
+    cards[0] = (6, 1)
+    assert chosen("auto", "auto") == ("cpu", "bfloat16")

@@ -1,6 +1,7 @@
 """One decoder on several processes, over gloo."""
 
 import signal
+import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -147,6 +148,17 @@ def test_torchrun_starts_the_ranks_and_stops_them_in_order(own_tiers, tiny, enco
             torchrun.terminate()
         said = log.result(PATIENCE_S)
     assert "Memory in each of 2 ranks" in said and "all ranks stop" not in said
+
+
+@slow
+def test_a_group_that_fails_to_start_does_not_wait_for_libraries_to_wind_down(tiny):
+    # As NCCL's destructor may, this never returns.
+    stuck = "import atexit, threading; atexit.register(threading.Event().wait)"
+    command = [sys.executable, "-c", f"{stuck}; from tandem.__main__ import main; main()"]
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        command += ["decoder", tiny, "--tp=2", f"--port={taken.getsockname()[1]}"]
+        ended = subprocess.run(command, capture_output=True, text=True, timeout=2 * PATIENCE_S)
+    assert ended.returncode == 1 and "Error: Cannot listen" in ended.stderr
 
 
 @slow

@@ -1,5 +1,6 @@
 """`tandem gateway`, `tandem encoder` and `tandem decoder`: one tier, as a pod runs it."""
 
+import atexit
 import os
 from typing import Any
 
@@ -41,7 +42,7 @@ def encoder(metrics_port: int | None, **settings: Any) -> None:
     """Run the encoder tier: media and the vision tower."""
     process = _process("encoder", settings)
     status = _status_server(settings["host"], metrics_port)
-    _prepare_to_compute()
+    _prepare_to_compute(settings)
     from tandem_encoder.server import Settings, serving
 
     process.run(serving(Settings(**settings)), status)
@@ -55,7 +56,7 @@ def decoder(metrics_port: int | None, **settings: Any) -> None:
     """Run the decoder tier: the KV cache and generation."""
     process = _process("decoder", settings)
     status = _status_server(settings["host"], metrics_port)
-    _prepare_to_compute()
+    _prepare_to_compute(settings)
     from tandem_decoder import group
     from tandem_decoder.server import serving
     from tandem_decoder.settings import Settings
@@ -63,7 +64,12 @@ def decoder(metrics_port: int | None, **settings: Any) -> None:
     chosen = Settings(**settings)
     if (place := group.Place.of(chosen)).ranks.rank > 0:
         group.follow(chosen, place)
+    exit_status = 1
+    if place.ranks.size > 1:
+        # Python's own ending takes NCCL down, which can wait for ever for ranks that have gone.
+        atexit.register(lambda: os._exit(exit_status))
     process.run(serving(chosen, place), status)
+    exit_status = 0
 
 
 def _process(tier: str, settings: dict[str, Any]) -> TierProcess:
@@ -77,6 +83,7 @@ def _status_server(host: str, port: int | None) -> StatusServer | None:
     return StatusServer(host, port) if port and not is_follower else None
 
 
-def _prepare_to_compute() -> None:
+def _prepare_to_compute(settings: dict[str, Any]) -> None:
+    settings["device"] = flags.device_for(settings["device"], settings["kernels"])
     # Read when torch loads. Its idle threads would spin on the cores that the kernels need.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
