@@ -24,6 +24,12 @@ H100 = Model(90, 132, 227 << 10)
 # These get the A100's tiles, and have less room for them.
 A10_AND_L4_SHARED_BYTES = 99 << 10
 
+_OF_THE_LAYER = "INPUTS", "COLUMNS", "OUTPUTS", "FAN", "bias", "residual", "rows", "splits"
+
+
+def _kind(value):
+    return value.dtype if isinstance(value, torch.Tensor) else value
+
 
 @dataclass(frozen=True)
 class _Driver:
@@ -42,13 +48,21 @@ class _Driver:
 
 
 @contextmanager
-def compiling_for(model):
-    """Ops made within it take tensors on the meta device. It yields their launches' kernels."""
-    compiled = []
+def compiling_for(model, *, each_tiling_once=False):
+    """Ops made within it take tensors on the meta device. It yields their launches' kernels.
+
+    `each_tiling_once` skips a product that differs from an earlier one only in its layer's widths
+    and in what it adds at the end, neither of which changes its tiles.
+    """
+    compiled, tilings = [], set()
 
     def launch(card, kernel, grid, *arguments, **constants):
         assert 0 < grid[0] < 2**31 and all(0 < size < 2**16 for size in grid[1:])
-        compiled.append(kernel.warmup(*arguments, grid=grid, **constants))
+        named = dict(zip(kernel.arg_names, arguments, strict=False)) | constants
+        tiling = kernel.__name__, *(_kind(x) for n, x in named.items() if n not in _OF_THE_LAYER)
+        if not (each_tiling_once and "COLUMNS" in named and tiling in tilings):
+            compiled.append(kernel.warmup(*arguments, grid=grid, **constants))
+        tilings.add(tiling)
 
     card = Card(torch.device("meta"), model.capability, model.processors)
     with (

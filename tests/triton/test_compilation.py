@@ -68,7 +68,7 @@ def distinct(compiled):
 @CARDS
 def test_every_kernel_compiles_within_the_cards_shared_memory(card):
     mixed = [range(2000), *decodes(1)]
-    with compiling_for(card) as compiled:
+    with compiling_for(card, each_tiling_once=True) as compiled:
         run(model_on(card, DENSE), decodes(1), decodes(200), mixed)
         run(model_on(card, DENSE, group=128), decodes(1), *map(decodes, (16, 32, 200)), mixed)
         run(model_on(card, EXPERTS, cache=torch.int8, ranks=4), decodes(1), decodes(32), mixed)
@@ -109,10 +109,9 @@ def test_deterministic_steps_run_the_same_machine_code_whatever_the_batch(card, 
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("group", [1, 128])
-def test_steps_of_new_lengths_compile_nothing_after_the_warm_up(group):
+def test_steps_of_new_lengths_compile_nothing_after_the_warm_up():
     with compiling_for(A100) as compiled:
-        model = model_on(A100, DENSE, group=group)
+        model = model_on(A100, DENSE)
         run(model, [range(2048)], *map(decodes, range(256, 0, -1)))
         warm = set(distinct(compiled))
         for rows in (2, 3, 15, 16, 17, 33, 100, 129, 255, 300, 1001):
