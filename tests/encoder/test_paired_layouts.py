@@ -15,6 +15,7 @@ from transformers.models.qwen2_vl.modeling_qwen2_vl import Qwen2VLModel
 from transformers.video_utils import VideoMetadata
 
 from tandem_core.errors import InvalidMedia, InvalidRequest, MediaTooLarge
+from tandem_core.v1.media_pb2 import MediaOptions
 from tests.encoder.layouts import (
     IMAGE_ID,
     VIDEO_ID,
@@ -164,6 +165,13 @@ def test_an_odd_clip_repeats_its_last_frame_and_is_spelled_with_its_times(model,
     assert spelled(arrangement) == text.translate({ord(k): f"<|{v}|>" for k, v in markers.items()})
     assert [[f.key for f in unit.view.frames] for unit in arrangement.units] == [[0, 1], [2, 2]]
     assert family(model).placeholder_token_id(survey) == placeholder
+
+
+def test_glm_4_6v_spells_times_as_its_own_processor_does():
+    later = {"processor_class": "Glm46VProcessor"}
+    model = family_with({"model_type": "glm4v_moe"}, preprocessor_config=later)
+    arrangement = model.ladder(movie([11.94], 90, 60, duration_s=12), MediaOptions())[0].arrange()
+    assert spelled(arrangement).endswith("<|end_of_image|>11.9 seconds<|end_of_video|>")
 
 
 def positions_of(arrangement):

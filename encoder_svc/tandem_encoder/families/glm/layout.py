@@ -8,7 +8,7 @@ from tandem_core.v1.media_pb2 import MediaOptions
 from tandem_encoder.families.base import Devices, Tower, Unit
 from tandem_encoder.families.paired.layout import Grid, Pair, PairedFamily, Published
 from tandem_encoder.families.paired.snapping import Bounds
-from tandem_encoder.families.processor import CLIP
+from tandem_encoder.families.processor import CLIP, image_settings
 from tandem_encoder.media.types import Survey
 
 if TYPE_CHECKING:
@@ -33,6 +33,9 @@ class GLM(PairedFamily):
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
         self._placeholder = self._token_id("image_token_id")
+        # GLM-4.6V keeps the model type, and only its processor's name says that it spells times so.
+        settings = checkpoint.json("processor_config.json") | image_settings(checkpoint)
+        self._names_seconds = settings.get("processor_class") == "Glm46VProcessor"
 
     def placeholder_token_id(self, survey: Survey) -> int:
         return self._placeholder  # A video's frames are images too.
@@ -47,5 +50,6 @@ class GLM(PairedFamily):
     ) -> Iterator[str | Unit]:
         yield _VIDEO_START
         for pair in pairs:
-            yield from (_IMAGE_START, grid.unit(pair), f"{_IMAGE_END}{int(pair[0].time_s)}")
+            time = f"{pair[0].time_s:.1f} seconds" if self._names_seconds else int(pair[0].time_s)
+            yield from (_IMAGE_START, grid.unit(pair), f"{_IMAGE_END}{time}")
         yield _VIDEO_END
