@@ -132,7 +132,7 @@ def test_the_gateway_never_loads_torch(server):
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        (["--kv-cache-gb=0.0001"], "holds 384 tokens, less than one context of 4096"),
+        (["--kv-cache-gb=0.0001"], "holds 384 tokens. One context of 4,096 needs"),
         (["--max-model-len=5000"], "5000 is more than the model's context of 4096"),
         (['--media-io-kwargs={"video": {"frames": 2}}'], "Did you mean num_frames?"),
     ],

@@ -13,7 +13,13 @@ SOURCES = Path(tandem_compute.__file__).parent / "csrc"
 EMULATED = Path(__file__).parent / "emulated"
 
 
-@pytest.fixture(scope="session", params=VARIANTS)
+@pytest.fixture(
+    scope="session",
+    params=[
+        pytest.param(variant, marks=[] if variant in usable_builds() else [pytest.mark.slow])
+        for variant in VARIANTS
+    ],
+)
 def ops(request, tmp_path_factory):
     """Each build of the kernels. Where the CPU lacks AVX-512, its intrinsics are emulated."""
     variant = request.param

@@ -17,9 +17,15 @@ from tests.support.messages import assistant, clip, image, sampled, scene, user,
 
 BRIEF = {"role": "system", "content": "Be brief."}
 FAR_MORE = 30 * FLOAT32_BOUND
+# Between them, these have nearly every kind of layer.
+QUICK = ("qwen3_vl", "glm4v_moe", "internlm2")
 
 
-@pytest.fixture(params=tiny.FAMILIES)
+def case(name, *others):
+    return pytest.param(name, *others, marks=[] if name in QUICK else [pytest.mark.slow])
+
+
+@pytest.fixture(params=map(case, tiny.FAMILIES))
 def family(request, family_named):
     return family_named(request.param)
 
@@ -111,7 +117,9 @@ def test_a_wrong_position_or_swapped_images_would_be_noticed(family):
         assert gap(*chat, edit=swap_rows_for_columns) > FAR_MORE
 
 
-@pytest.mark.parametrize("name", ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "internvl_hf", "internlm2"])
+@pytest.mark.parametrize(
+    "name", [case(name) for name in (*tiny.FAMILIES[:3], "internvl_hf", "internlm2")]
+)
 def test_an_image_and_a_video_together(family_named, name):
     """transformers' GLM cannot take both at once."""
     both = user(video(clip(3, frames=200), num_frames=4), image(scene(12)), "Is it in there?")
@@ -121,9 +129,9 @@ def test_an_image_and_a_video_together(family_named, name):
 @pytest.mark.parametrize(
     ("name", "spelled"),
     [
-        *((name, "<|vision_start|><|image_pad|><|vision_end|>") for name in tiny.FAMILIES[:3]),
-        ("glm4v", "<|begin_of_image|><|image|><|end_of_image|>"),
-        ("internlm2", "<img><IMG_CONTEXT></img>"),
+        *(case(name, "<|vision_start|><|image_pad|><|vision_end|>") for name in tiny.FAMILIES[:3]),
+        case("glm4v", "<|begin_of_image|><|image|><|end_of_image|>"),
+        case("internlm2", "<img><IMG_CONTEXT></img>"),
     ],
 )
 def test_text_that_spells_an_image_stays_text(family_named, name, spelled):
@@ -148,6 +156,7 @@ def test_text_that_spells_an_image_stays_text(family_named, name, spelled):
         (9, 7, {"num_frames": -1}),
     ],
 )
+@pytest.mark.slow
 def test_glm_has_a_row_for_each_placeholder_at_any_length_and_rate(
     family_named, frames, rate, options
 ):
@@ -157,6 +166,7 @@ def test_glm_has_a_row_for_each_placeholder_at_any_length_and_rate(
     assert placeholders == reply["media"][0]["tokens"]
 
 
+@pytest.mark.slow
 def test_the_same_frames_at_another_rate_share_no_prefix_past_their_first_pair(family_named):
     """One file of sampled frames, so nothing but the positions tells the two requests apart."""
     family = family_named("qwen2_5_vl")

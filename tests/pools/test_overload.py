@@ -19,6 +19,7 @@ from tests.support import faults
 from tests.support.cluster import PATIENCE_S, body_of, eventually, over_http, streamed_tokens
 from tests.support.inner_calls import completion, generate_request, raising
 from tests.support.messages import clip, image, scene, user, video
+from tests.support.metrics import value_of
 
 LONG_VIDEO = clip(seed=120, frames=60)
 
@@ -81,7 +82,8 @@ def test_bodies_are_counted_before_they_are_read_and_a_stalled_one_is_dropped(lo
         for _ in range(3):
             stalled = socket.create_connection(("127.0.0.1", server.http.base_url.port))
             stack.enter_context(stalled).sendall(head)
-        eventually(lambda: server.post(user("Hi"), user="x" * 10**6).status_code == 429)
+        # Not by posting: a post that came before the third would take its room.
+        eventually(lambda: value_of(lone.gateways[0], "tandem_gateway_in_flight_bytes") >= 6e6)
         refused(server, user("Hi"), "--max-inflight-mb", user="x" * 10**6)
         assert len(server.ask(user("Hi")).tokens) == 24
         assert stalled.recv(12) == b"HTTP/1.1 408"

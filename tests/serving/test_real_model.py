@@ -45,6 +45,7 @@ class TestFloat32EqualsTransformers:
     def test_text(self, exact, reference):
         check_parity(exact, reference, user("List 3 facts on  1969:\n\n1. the Moon (月球)"))
 
+    @pytest.mark.slow
     def test_one_image(self, exact, reference):
         reply = check_parity(exact, reference, user(image(scene(1, (896, 504))), "Describe this."))
         assert reply["media"][0]["tokens"] == 832
@@ -55,6 +56,7 @@ class TestFloat32EqualsTransformers:
         tall = image(scene(3, (60, 300)), detail="low")
         check_parity(exact, reference, user("Compare ", wide, " with ", tall, "in detail."))
 
+    @pytest.mark.slow
     def test_a_video_and_a_second_turn(self, exact, reference):
         first = user(video(clip(frames=90, rate=1), num_frames=3), "What happens?")
         reply = check_parity(exact, reference, first)
@@ -65,6 +67,7 @@ class TestFloat32EqualsTransformers:
 
 
 class TestDefaultPrecision:
+    @pytest.mark.slow
     def test_it_agrees_with_float32_at_least_as_often_as_transformers_bf16(
         self, usual, reference, model
     ):

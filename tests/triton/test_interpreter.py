@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 GPU_TESTS = "pytest", "-q", "-p", "no:cacheprovider", "--confcutdir", "tests/gpu"
 # The decoder's part must run without these.
@@ -32,9 +34,9 @@ def run(module, *arguments, interpreted=True):
 @pytest.mark.parametrize(
     "selection",
     [
-        pytest.param(["tests/gpu/test_kernels.py", "tests/gpu/test_graphs.py", "-m", "not slow"]),
-        pytest.param(["tests/gpu/test_kernels.py", "-m", "slow"], marks=pytest.mark.slow),
-        pytest.param(["tests/gpu/test_decoder.py"], marks=pytest.mark.slow),
+        ["tests/gpu/test_kernels.py", "tests/gpu/test_graphs.py", "-m", "not slow"],
+        ["tests/gpu/test_kernels.py", "-m", "slow"],
+        ["tests/gpu/test_decoder.py"],
     ],
     ids=["kernels and graphs", "more kernels", "decoders"],
 )
@@ -44,7 +46,6 @@ def test_the_gpus_tests_pass_under_the_interpreter(selection, tmp_path):
     assert " skipped" not in result.stdout
 
 
-@pytest.mark.slow
 def test_the_benchmark_runs_to_its_end():
     result = run("benchmarks.gpu", "--dry-run")
     assert result.returncode == 0, result.stdout
@@ -52,7 +53,6 @@ def test_the_benchmark_runs_to_its_end():
     assert rows == ["decode", "prefill", "16 bits", "16 bits", "AWQ", "AWQ"]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "command", [(*GPU_TESTS, "tests/gpu", "--require-gpu"), ("benchmarks.gpu",)]
 )
@@ -62,7 +62,6 @@ def test_without_a_gpu_its_commands_fail_and_say_why(command):
     assert re.search(r"needs? a GPU, and torch \S+ sees none", result.stdout)
 
 
-@pytest.mark.slow
 def test_a_decoder_on_a_cpu_does_not_import_triton():
     program = (
         "import sys, tandem_decoder.server; from tandem_compute.devices import Hardware; "
