@@ -8,7 +8,7 @@ import prometheus_client as prometheus
 from prometheus_client.core import Metric
 from prometheus_client.parser import text_string_to_metric_families
 
-from tandem_core.errors import StartupError
+from tandem_core.discovery import host_and_port
 from tandem_gateway import metrics
 
 _PATIENCE_S = 2.0
@@ -16,7 +16,11 @@ _PATIENCE_S = 2.0
 
 class Scraper:
     def __init__(self, addresses: str | None) -> None:
-        self._ports = {each: _host_and_port(each) for each in (addresses or "").split(",") if each}
+        self._ports = {
+            each: host_and_port(each.strip(), "--tier-metrics")
+            for each in (addresses or "").split(",")
+            if each
+        }
 
     async def text(self) -> bytes:
         scraped = await asyncio.gather(*(_scrape(*each) for each in self._ports.values()))
@@ -37,13 +41,6 @@ class _Collected:
 
     def collect(self) -> Iterable[Metric]:
         return self._families
-
-
-def _host_and_port(address: str) -> tuple[str, int]:
-    host, _, port = address.strip().rpartition(":")
-    if not (host and port.isdecimal() and 0 < int(port) < 65536):
-        raise StartupError(f"--tier-metrics takes HOST:PORT, with commas, and not {address!r}.")
-    return host.strip("[]"), int(port)
 
 
 async def _scrape(host: str, port: int) -> list[Metric]:

@@ -175,3 +175,14 @@ class Ops(Protocol):
 
         So `forward` must compute with ops alone, and a result lasts only until the next call.
         """
+
+
+def checked(tensor: Tensor, *shape: int, row_stride: int | None = None) -> Tensor:
+    """A kernel trusts what it is told, so nothing reaches one unchecked."""
+    dense = tensor.is_contiguous() if row_stride is None else tensor.stride() == (row_stride, 1)
+    if tensor.shape != shape or tensor.dtype != torch.float32 or not dense:
+        raise ValueError(
+            f"A kernel needs dense float32 rows of {list(shape)}, and got {tensor.dtype} of "
+            f"{list(tensor.shape)} with strides {tensor.stride()}."
+        )
+    return tensor

@@ -3,7 +3,7 @@
 import hashlib
 import logging
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 import torch
@@ -32,9 +32,8 @@ class Weights:
         self.dtype_name = dtype
         self.dtype: torch.dtype = getattr(torch, dtype)
         self.stored = stored_tensors(checkpoint) if stored is None else stored
-        is_packed = any(name.endswith(".qweight") for name in self.stored)
         # Inputs that cannot be parted.
-        self.group_size = checkpoint.awq_group_size() if is_packed else 1
+        self.group_size = checkpoint.awq_group_size() if has_packed_layers(self.stored) else 1
 
     def __contains__(self, name: str) -> bool:
         return name in self.stored
@@ -114,6 +113,10 @@ class Weights:
         if not (stored.dtype == torch.int32 if is_packed else stored.dtype.is_floating_point):
             return f"{name} holds {stored.dtype}, not {'int32' if is_packed else 'floats'}"
         return None
+
+
+def has_packed_layers(names: Iterable[str]) -> bool:
+    return any(name.endswith(".qweight") for name in names)
 
 
 def _index(rows: Indices, origin: int = 0) -> slice | Tensor:

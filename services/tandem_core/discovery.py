@@ -20,7 +20,7 @@ class Discovery:
     def __init__(self, targets: str, flag: str) -> None:
         self.targets = targets
         self._found: dict[tuple[str, int], set[str]] = {
-            _host_and_port(target.strip(), flag): set() for target in targets.split(",")
+            host_and_port(target.strip(), flag): set() for target in targets.split(",")
         }
         self._failing: set[str] = set()
         self._lookups: dict[tuple[str, int], Future[set[str]]] = {}
@@ -59,7 +59,7 @@ def _start_lookup(host: str, port: int) -> Future[set[str]]:
     return found
 
 
-def _host_and_port(target: str, flag: str) -> tuple[str, int]:
+def host_and_port(target: str, flag: str) -> tuple[str, int]:
     host, _, port = target.removeprefix("dns:///").rpartition(":")
     if not host or "/" in host or not port.isdecimal() or not 0 < int(port) < 65536:
         raise StartupError(f"{flag} takes HOST:PORT, or several with commas, not {target!r}.")

@@ -72,10 +72,12 @@ def _device(wanted: str) -> str:
 
 
 def _precision(checkpoint: Checkpoint, fingerprint: str) -> str:
+    from tandem_compute.tensor_files import stored_tensors
     from tandem_compute.weights import Weights
 
+    stored = stored_tensors(checkpoint)
     for dtype in _PRECISIONS:
-        if Weights(checkpoint, dtype).fingerprint() == fingerprint:
+        if Weights(checkpoint, dtype, stored).fingerprint() == fingerprint:
             return dtype
     raise ModelMismatch(
         f"The server does not serve the model in {checkpoint.folder}: their fingerprints differ. "

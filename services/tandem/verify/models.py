@@ -17,6 +17,7 @@ from torch import Tensor
 from tandem.verify import original_internvl
 from tandem_compute.awq import Matrix, Quantized
 from tandem_compute.tensor_files import stored_tensors
+from tandem_compute.weights import has_packed_layers
 from tandem_core.checkpoint import Checkpoint, Json
 from tandem_core.errors import StartupError
 
@@ -55,7 +56,7 @@ def load(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device = _CPU
 
 
 def is_quantized(checkpoint: Checkpoint) -> bool:
-    return any(name.endswith(".qweight") for name in stored_tensors(checkpoint))
+    return has_packed_layers(stored_tensors(checkpoint))
 
 
 def _config_of(checkpoint: Checkpoint) -> Any:

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from tandem_compute.gpu import attention_kernels as kernels
 from tandem_compute.gpu.batches import SPAN_ROWS, PlacedBatch
-from tandem_compute.gpu.card import Card, ceil_div, checked, power_of_two
-from tandem_compute.ops import HeadNorms, LayerCache
+from tandem_compute.gpu.card import Card, ceil_div, power_of_two
+from tandem_compute.ops import HeadNorms, LayerCache, checked
 
 MAX_HEAD_DIM = 128
 _MAX_SPLITS = 32
@@ -64,7 +64,7 @@ class Attention:
                 f"{MAX_HEAD_DIM} dims, and half as many pairs."
             )
         strides = [
-            _row_stride(x, rows, heads * dim)
+            checked(x, rows, heads * dim, row_stride=x.stride(0)).stride(0)
             for x, heads in ((queries, kv_heads * group), (keys, kv_heads), (values, kv_heads))
         ]
         rotated = self.card.empty(rows, kv_heads, group, dim, dtype=self.dtype)
@@ -140,12 +140,3 @@ class Attention:
         if self.deterministic:
             return Tile(64, tokens, warps=4, stages=3)
         return Tile(128, tokens, warps=8, stages=3)
-
-
-def _row_stride(x: Tensor, rows: int, width: int) -> int:
-    if x.shape != (rows, width) or x.dtype != torch.float32 or x.stride(1) != 1:
-        raise ValueError(
-            f"Attention needs float32 rows of {[rows, width]}, and got {x.dtype} of "
-            f"{list(x.shape)} with strides {x.stride()}."
-        )
-    return x.stride(0)

@@ -71,13 +71,3 @@ def round_up(count: int, multiple: int) -> int:
 
 def power_of_two(at_least: int) -> int:
     return 1 << (at_least - 1).bit_length()
-
-
-def checked(tensor: torch.Tensor, *shape: int) -> torch.Tensor:
-    """A kernel trusts what it is told, and one stray read ends the process's use of the GPU."""
-    if tensor.shape != shape or tensor.dtype != torch.float32 or not tensor.is_contiguous():
-        raise ValueError(
-            f"A kernel needs dense float32 rows of {list(shape)}, and got {tensor.dtype} of "
-            f"{list(tensor.shape)} with strides {tensor.stride()}."
-        )
-    return tensor

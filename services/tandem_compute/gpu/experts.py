@@ -9,10 +9,10 @@ from torch import Tensor
 
 from tandem_compute.awq import Matrix
 from tandem_compute.gpu.arithmetic import sigmoid
-from tandem_compute.gpu.card import ceil_div, checked, power_of_two
+from tandem_compute.gpu.card import ceil_div, power_of_two
 from tandem_compute.gpu.packing import PackedLayer
 from tandem_compute.gpu.products import Grouping, Products
-from tandem_compute.ops import Activation, Routing
+from tandem_compute.ops import Activation, Routing, checked
 
 _TILE = 1024
 

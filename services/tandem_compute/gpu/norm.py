@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tandem_compute.gpu.card import Card, checked, power_of_two
+from tandem_compute.gpu.card import Card, power_of_two
+from tandem_compute.ops import checked
 
 
 def rms_norm(

@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from tandem_compute.gpu import product_kernels as kernels
-from tandem_compute.gpu.card import Card, ceil_div, checked, power_of_two
+from tandem_compute.gpu.card import Card, ceil_div, power_of_two
 from tandem_compute.gpu.packing import CHUNK_INPUTS, PackedLayer
-from tandem_compute.ops import Activation
+from tandem_compute.ops import Activation, checked
 
 _MAX_SPLITS = 8
 _MIN_INPUTS_PER_SPLIT = 256

@@ -31,6 +31,7 @@ from tandem_compute.ops import (
     Linear,
     Lookup,
     Routing,
+    checked,
 )
 
 HEAD_DIM_MULTIPLE = 16
@@ -191,11 +192,4 @@ class NativeOps:
 
 
 def _address(tensor: Tensor, *shape: int, row_stride: int | None = None) -> int:
-    """C trusts what it is told, so nothing reaches it unchecked."""
-    dense = tensor.is_contiguous() if row_stride is None else tensor.stride() == (row_stride, 1)
-    if tensor.shape != shape or tensor.dtype != torch.float32 or not dense:
-        raise ValueError(
-            f"A kernel needs dense float32 rows of {list(shape)}, and got {tensor.dtype} of "
-            f"{list(tensor.shape)} with strides {tensor.stride()}."
-        )
-    return tensor.data_ptr()
+    return checked(tensor, *shape, row_stride=row_stride).data_ptr()
