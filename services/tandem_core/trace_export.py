@@ -6,13 +6,12 @@ import socket
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from importlib.metadata import version
 
 from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
 
-from tandem_core import tracing
+from tandem_core import __version__, tracing
 from tandem_core.errors import StartupError
 
 # The usual 5 s would lose the last spans of a replica that dies, which are the ones to see.
@@ -34,7 +33,7 @@ def exporting(tier: str) -> Iterator[None]:
     # Only now, so that complaints about the settings have been shown.
     logging.getLogger("opentelemetry").addHandler(exporter.complaints)
     logging.getLogger("opentelemetry").propagate = False
-    tracing.use(provider.get_tracer("tandem", version("tandem-vlm")))
+    tracing.use(provider.get_tracer("tandem", __version__))
     try:
         yield
     finally:
@@ -67,7 +66,7 @@ def _otlp_exporter() -> SpanExporter:
 
 def _resource(tier: str) -> Resource:
     ours: dict[str, str | int] = {
-        "service.version": version("tandem-vlm"),
+        "service.version": __version__,
         "host.name": socket.gethostname(),
         "process.pid": os.getpid(),
     }

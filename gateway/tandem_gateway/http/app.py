@@ -2,7 +2,6 @@
 
 import time
 from http import HTTPStatus
-from importlib.metadata import version
 
 from fastapi import Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -11,6 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import PlainTextResponse
 
+from tandem_core import __version__
 from tandem_core.checkpoint import Json
 from tandem_core.errors import InvalidRequest, ModelNotFound, TandemError
 from tandem_core.vitals import METRICS_CONTENT_TYPE
@@ -32,7 +32,7 @@ def create_app(
 ) -> FastAPI:
     app = FastAPI(
         title="Tandem",
-        version=version("tandem-vlm"),
+        version=__version__,
         redoc_url=None,
         # Only so that /docs offers a field for the key.
         dependencies=[Depends(HTTPBearer(auto_error=False))] * intake.keys.are_needed,

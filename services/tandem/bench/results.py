@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import fields
-from importlib.metadata import version
 
 import numpy as np
 
@@ -11,6 +10,7 @@ from tandem.bench.load import Outcome
 from tandem.bench.reply import Failure
 from tandem.bench.target import Options, Target
 from tandem.bench.workload import Workload
+from tandem_core import __version__
 from tandem_core.checkpoint import Json
 
 STAGES = {
@@ -44,7 +44,7 @@ def results_of(
     }
     by_kind = {kind: [each for each in completed if each["kind"] == kind] for kind in KINDS}
     return {
-        "version": version("tandem-vlm"),
+        "version": __version__,
         "target": _settings(target, "prepare"),
         "settings": _settings(workload, "files")
         | _settings(options)

@@ -13,6 +13,7 @@ from tandem.cli.inspect import inspect
 from tandem.cli.serve import serve
 from tandem.cli.tiers import decoder, encoder, gateway
 from tandem.cli.verify import verify
+from tandem_core import __version__
 from tandem_core.errors import StartupError, TandemError
 
 
@@ -32,7 +33,7 @@ class _Commands(click.Group):
     commands=[serve, ask, batch, bench, inspect, verify, gateway, encoder, decoder],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
-@click.version_option(package_name="tandem-vlm")
+@click.version_option(__version__)
 def commands() -> None:
     """Serve vision-language models, and ask them about images and videos.
 
