@@ -38,9 +38,8 @@ class Engine:
         model.after_each_layer = self.progress.tick
         scheduler.on_preemption = lambda sequence: self._jobs[sequence].stages.enter("preempted")
         self._model = model
-        self._sample_all = (
-            sampler if model.ops.device.type == "cpu" else device_sampler
-        ).sample_all
+        # By the kernels and not the device, so that Triton's interpreter runs the GPU's sampler.
+        self._sample_all = (device_sampler if model.ops.name == "triton" else sampler).sample_all
         self._is_idle = True
         self._paused_for: Job | None = None
         self._jobs: dict[Sequence, Job] = {}

@@ -88,7 +88,11 @@ class Loader:
         blocks = ranks.least(self._blocks(loaded_bytes=self.needs.weight_bytes))
         model.allocate_cache(blocks, self._cache_dtype)
         if self._hardware.is_gpu:
-            warm_up.decoding_steps(model, min(sequences, blocks))
+            from tandem_compute.gpu.card import warn_of_compilations
+
+            log.info("Compiling kernels and capturing CUDA graphs")
+            warm_up.compile_kernels(model, self.step_tokens, min(sequences, blocks))
+            warn_of_compilations()
         cpu.keep_freed_memory()
         each = f" in each of {ranks.size} ranks" * (ranks.size > 1)
         log.info("Memory%s: %s", each, self.needs.described(blocks))

@@ -27,8 +27,26 @@ def largest_step(model: Transformer, cache_dtype: torch.dtype, tokens: int, sequ
         device_sampler.sample_all(logits, [Draw(_DEAREST_SAMPLING, 0, sequence)] * sequences)
 
 
-def decoding_steps(model: Transformer, most_sequences: int) -> None:
-    """The largest first, as the graphs that follow can use its memory. It needs as many blocks."""
+def compile_kernels(model: Transformer, most_tokens: int, most_sequences: int) -> None:
+    """Compiles every kernel and captures every graph that a step within these limits can need.
+
+    The model's cache must have a block for each sequence.
+    """
+    _prefill_steps(model, most_tokens)
+    _decoding_steps(model, most_sequences)
+
+
+def _prefill_steps(model: Transformer, most_tokens: int) -> None:
+    """A product's tile follows from its rows, and each tile's range includes a power of two."""
+    powers_of_two = {2**exponent for exponent in range(1, most_tokens.bit_length())}
+    for tokens in sorted(powers_of_two | {most_tokens}, reverse=True):
+        # The results are not used, so all tokens can share a block. The cache may have few.
+        blocks = [0] * -(-tokens // BLOCK_TOKENS)
+        execute(model, _plan([0] * tokens, [Extent(0, tokens, blocks)], sampled=1), [])
+
+
+def _decoding_steps(model: Transformer, most_sequences: int) -> None:
+    """The largest goes first, so that the graphs which follow can use its memory."""
     for count in range(most_sequences, 0, -1):
         extents = [Extent(0, 1, [block]) for block in range(count)]
         execute(model, _plan([0] * count, extents, count), [])

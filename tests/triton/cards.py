@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from unittest import mock
 
 import torch
+from triton import knobs
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
@@ -36,19 +37,20 @@ class _Driver:
     """All that Triton asks of a driver before it launches."""
 
     capability: int
+    device: object  # Triton keeps compiled kernels by device.
 
     def get_current_target(self):
         return GPUTarget("cuda", self.capability, 32)
 
     def get_current_device(self):
-        return self.capability  # Triton keeps compiled kernels by device.
+        return self.device
 
     def get_current_stream(self, device):
         return 0
 
 
 @contextmanager
-def compiling_for(model, *, each_tiling_once=False):
+def compiling_for(model, *, each_tiling_once=False, reuses_kernels=True):
     """Ops made within it take tensors on the meta device. It yields their launches' kernels.
 
     `each_tiling_once` skips a product that differs from an earlier one only in its layer's widths
@@ -65,13 +67,30 @@ def compiling_for(model, *, each_tiling_once=False):
         tilings.add(tiling)
 
     card = Card(torch.device("meta"), model.capability, model.processors)
+    device = model.capability if reuses_kernels else object()
     with (
-        mock.patch.object(driver, "_active", _Driver(model.capability)),
+        mock.patch.object(driver, "_active", _Driver(model.capability, device)),
         mock.patch.object(Card, "of", return_value=card),
         mock.patch.object(Card, "launch", launch),
         without_pinning_or_graphs(),
     ):
         yield compiled
+
+
+@contextmanager
+def noting_variants(model):
+    """As `compiling_for`, but nothing is compiled. It yields what Triton would have compiled."""
+    variants = set()
+
+    def note(*, fn, key, **_):
+        variants.add((fn.name, key))
+        return True  # Triton takes this to mean that it need not compile.
+
+    with (
+        mock.patch.object(knobs.runtime, "jit_cache_hook", note),
+        compiling_for(model, reuses_kernels=False),
+    ):
+        yield variants
 
 
 @contextmanager

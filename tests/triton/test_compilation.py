@@ -9,13 +9,22 @@ import triton
 
 from benchmarks.gpu_models import QWEN_7B, RandomWeights, extents_of, plan_of
 from tandem_compute.gpu import attention_kernels, experts, norm, product_kernels
+from tandem_compute.gpu.card import LATE_COMPILATION, warn_of_compilations
 from tandem_compute.gpu.ops import TritonOps
 from tandem_compute.ranks import Ranks
 from tandem_core.errors import StartupError
+from tandem_decoder import warm_up
 from tandem_decoder.model.architecture import Mixture, Names, Rope
 from tandem_decoder.model.transformer import Transformer
 from tandem_decoder.runner import execute
-from tests.triton.cards import A10_AND_L4_SHARED_BYTES, A100, H100, T4, compiling_for
+from tests.triton.cards import (
+    A10_AND_L4_SHARED_BYTES,
+    A100,
+    H100,
+    T4,
+    compiling_for,
+    noting_variants,
+)
 
 META = torch.device("meta")
 DENSE = replace(QWEN_7B, layers=1)
@@ -109,14 +118,46 @@ def test_deterministic_steps_run_the_same_machine_code_whatever_the_batch(card, 
 
 
 @pytest.mark.slow
-def test_steps_of_new_lengths_compile_nothing_after_the_warm_up():
-    with compiling_for(A100) as compiled:
-        model = model_on(A100, DENSE)
-        run(model, [range(2048)], *map(decodes, range(256, 0, -1)))
-        warm = set(distinct(compiled))
-        for rows in (2, 3, 15, 16, 17, 33, 100, 129, 255, 300, 1001):
-            run(model, [range(rows, 2 * rows)], [range(rows), *decodes(rows % 7, rows)])
-    assert set(distinct(compiled)) == warm
+@pytest.mark.parametrize(
+    ("card", "arch", "group", "most_tokens", "most_sequences"),
+    [
+        (H100, DENSE, 1, 2048, 256),
+        (H100, DENSE, 128, 2048, 64),
+        (H100, EXPERTS, 1, 2048, 64),
+        (A100, EXPERTS, 64, 300, 5),
+        (T4, DENSE, 128, 100, 3),
+    ],
+    ids=["dense", "AWQ", "experts", "AWQ experts in small steps", "AWQ on a T4"],
+)
+def test_no_step_compiles_anything_after_the_warm_up(
+    card, arch, group, most_tokens, most_sequences
+):
+    # Every count up to 40, and then those on both sides of each multiple of 64.
+    counts = {*range(2, 41), *range(64, most_tokens, 64), *range(65, most_tokens, 64), most_tokens}
+    with noting_variants(card) as variants:
+        model = model_on(card, arch, group=group)
+        warm_up.compile_kernels(model, most_tokens, most_sequences)
+        warm = set(variants)
+        for rows in counts:
+            answers = min(rows - 2, rows * 7 % most_sequences)
+            run(model, [range(5, 5 + rows - answers), *decodes(answers, length=rows)])
+    assert len(warm) > 10
+    assert variants == warm
+
+
+def test_a_kernel_that_the_warm_up_missed_is_logged_once(monkeypatch, caplog):
+    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", None)
+    with compiling_for(H100, reuses_kernels=False):
+        ops = TritonOps(META, torch.bfloat16, deterministic=False)
+
+        def norm_of(width):
+            ops.rms_norm(torch.empty(1, width, device=META), torch.empty(width, device=META), 1e-6)
+
+        norm_of(64)
+        warn_of_compilations()
+        for width in (64, 32, 32):
+            norm_of(width)
+    assert caplog.messages == [f"{LATE_COMPILATION}: normalise_rows"]
 
 
 @pytest.mark.parametrize(

@@ -132,7 +132,7 @@ def test_the_warm_up_and_the_sampler_wait_only_for_the_results(launches, monkeyp
     monkeypatch.setattr(FakeTensor, "tolist", read)
     with NoWaiting():
         warm_up.largest_step(model, torch.bfloat16, 300, 4)
-        warm_up.decoding_steps(model, 4)
+        warm_up.compile_kernels(model, 20, 4)
         reads.clear()
         device_sampler.sample_all(step(model, sequences()), draws)
     assert reads == [GPU] * 3  # The tokens, and the likeliest with their log probabilities.

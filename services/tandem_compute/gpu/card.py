@@ -1,5 +1,6 @@
 """The device that kernels are launched on, and what of it decides their tiles."""
 
+import logging
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -12,7 +13,11 @@ from tandem_core.errors import StartupError
 INTERPRETED: bool = triton.knobs.runtime.interpret
 TRITON_TYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 
+LATE_COMPILATION = "The warm-up missed a kernel, so this step waits for Triton to compile it"
+
 _TURING, _AMPERE = 75, 80
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +64,15 @@ class Card:
         if self.device.type == "cuda" and torch.cuda.current_device() != self.device.index:
             torch.cuda.set_device(self.device)
         kernel[grid](*arguments, **constants)
+
+
+def warn_of_compilations() -> None:
+    """From now on. A compilation takes seconds, and every open answer waits for it."""
+
+    def warn(*, fn: Any, **_: Any) -> None:
+        log.warning("%s: %s", LATE_COMPILATION, fn.name)
+
+    triton.knobs.runtime.jit_cache_hook = warn
 
 
 def ceil_div(count: int, size: int) -> int:
