@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO, TypeAlias
+from typing import Any, BinaryIO, TypeAlias
 
 import av
 from av.codec.context import ThreadType
@@ -26,6 +26,11 @@ _CONFINEMENT = {
     "format_whitelist": ",".join((*_STREAM_FORMATS, *_FILE_FORMATS, "yuv4mpegpipe", "obu")),
     "protocol_whitelist": "none",
 }
+# Before version 19, PyAV refuses a file whose tags are not UTF-8, unless it is given this option.
+# Version 19 accepts such a file, and no longer has the option.
+ACCEPT_ANY_TAGS: dict[str, Any] = (
+    {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
+)
 
 
 class Container:
@@ -47,7 +52,7 @@ class Container:
         # Elsewhere FFmpeg makes display times up, and not the same ones after a seek.
         self.stores_display_times = format_name not in ("avi", "asf", *_BARE_FORMATS)
         is_mp4 = format_name.startswith("mov")
-        self.headers_suffice = is_mp4 and self.stream.name in ("h264", "hevc")
+        self.headers_suffice = is_mp4 and self.stream.codec_context.name in ("h264", "hevc")
         # A transport stream is made of equal cells, and nothing else shows that it was cut.
         cut_cell = all(path.stat().st_size % cell for cell in (188, 192, 204))
         self.stops_mid_frame = format_name == "mpegts" and cut_cell
@@ -78,9 +83,7 @@ class Container:
     def _open(self) -> None:
         self._file.seek(0)
         try:
-            self._input = av.open(
-                self._file, "r", container_options=self._options, metadata_errors="replace"
-            )
+            self._input = av.open(self._file, "r", container_options=self._options, **ACCEPT_ANY_TAGS)
         except (av.FFmpegError, OSError) as error:
             raise formats.unreadable(self._file) from error
         self.stream = _main_video(self._input)
@@ -135,4 +138,9 @@ def _main_video(source: InputContainer) -> av.VideoStream:
     decodable = [stream for stream in videos if stream.codec_context is not None]
     if not decodable:
         raise InvalidMedia("The video's codec is not supported. Convert it to H.264.")
-    return max(decodable, key=lambda s: (Disposition.default in s.disposition, s.width * s.height))
+    return max(decodable, key=_rank)
+
+
+def _rank(stream: av.VideoStream) -> tuple[bool, int]:
+    codec = stream.codec_context
+    return Disposition.default in stream.disposition, codec.width * codec.height

@@ -38,7 +38,8 @@ def refuse_as_image(path: Path) -> InvalidMedia:
 
 def survey_video(path: Path, options: FrameOptions, limits: MediaLimits) -> Survey:
     with reporting_damage(), closing(Container(path)) as container:
-        limits.check_size((container.stream.width, container.stream.height))
+        codec = container.stream.codec_context
+        limits.check_size((codec.width, codec.height))
         index = VideoIndex(container)
         pixel_aspect = float(container.stream.sample_aspect_ratio or 1)
     # Only a decoded picture carries the rotation, and a size that can be trusted.

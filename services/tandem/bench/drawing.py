@@ -49,9 +49,10 @@ def clip(rng: Random, size: Size, seconds: float) -> bytes:
         else:
             stream = container.add_stream("mpeg4", _FRAME_RATE)
         assert isinstance(stream, av.VideoStream)
-        stream.width, stream.height, stream.pix_fmt = width, height, "yuv420p"
-        stream.codec_context.gop_size = 2 * _FRAME_RATE
-        stream.codec_context.thread_count = 1  # Or the bytes would depend on the machine.
+        codec = stream.codec_context
+        codec.width, codec.height, codec.pix_fmt = width, height, "yuv420p"
+        codec.gop_size = 2 * _FRAME_RATE
+        codec.thread_count = 1  # Or the bytes would depend on the machine.
         for number in range(frames):
             left = number * width // frames
             view = np.ascontiguousarray(scene[:, left : left + width])

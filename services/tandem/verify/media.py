@@ -10,6 +10,8 @@ import pillow_heif
 from PIL import Image, ImageOps
 from transformers.video_utils import VideoMetadata
 
+from tandem_encoder.media.container import ACCEPT_ANY_TAGS
+
 # Timestamps are at worst rounded to milliseconds.
 _SAME_TIME_S = 1e-3
 
@@ -31,7 +33,7 @@ def read_clip(file: Path | BinaryIO, timestamps_s: Sequence[float]) -> Clip:
     """The frames at those times, counted from the first frame."""
     frames: list[Image.Image] = []
     count, first_s = 0, None
-    with av.open(file, "r") as container:
+    with av.open(file, "r", **ACCEPT_ANY_TAGS) as container:
         stream = container.streams.video[0]
         rate = float(stream.average_rate or stream.guessed_rate or 1)
         for count, frame in enumerate(container.decode(stream), 1):

@@ -23,9 +23,10 @@ def draw_clip(folder: Path) -> Path:
     file = folder / "clip.mp4"
     with av.open(file, "w") as container:
         stream = container.add_stream("mpeg4", _RATE)
-        stream.width, stream.height, stream.pix_fmt = 320, 180, "yuv420p"
+        codec = stream.codec_context
+        codec.width, codec.height, codec.pix_fmt = 320, 180, "yuv420p"
         for number in range(_FRAMES):
-            picture = _shapes(2, (stream.width, stream.height), shift=number / _FRAMES)
+            picture = _shapes(2, (codec.width, codec.height), shift=number / _FRAMES)
             container.mux(stream.encode(av.VideoFrame.from_ndarray(np.asarray(picture), "rgb24")))
         container.mux(stream.encode())
     return file
