@@ -1,5 +1,6 @@
 import io
 import struct
+from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 
 import av
@@ -57,7 +58,10 @@ def played(data):
 @pytest.mark.parametrize("kind", KINDS)
 def test_seeking_gives_the_pixels_and_times_of_playing_from_the_start(upload, kind):
     container, codec, how = KINDS[kind]
-    data = film(50, container, codec, rate=25, **how)
+    # As root, SVT-AV1 gives its caller's thread real-time priority for good. Every process that
+    # the thread starts later would inherit that, and stall all others on the machine for seconds.
+    with ThreadPoolExecutor(1) as thread:
+        data = thread.submit(film, 50, container, codec, rate=25, **how).result()
     clip, expected = upload(data), played(data)
     plan = clip.survey(num_frames=-1)
 
