@@ -83,7 +83,9 @@ class Container:
     def _open(self) -> None:
         self._file.seek(0)
         try:
-            self._input = av.open(self._file, "r", container_options=self._options, **ACCEPT_ANY_TAGS)
+            self._input = av.open(
+                self._file, "r", container_options=self._options, **ACCEPT_ANY_TAGS
+            )
         except (av.FFmpegError, OSError) as error:
             raise formats.unreadable(self._file) from error
         self.stream = _main_video(self._input)
