@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+OUT ?= build/gpu-report
 BENCHMARKS ?= floors race overheads memory accuracy quantised frame_sampling batch_clips batch_scale batch_memory overload soak
 KERNELS := setup.py $(wildcard services/tandem_compute/csrc/*)
 
@@ -8,7 +9,7 @@ unexport FILE PROMPT
 export DEMO_FILE := $(value FILE)
 export DEMO_PROMPT := $(value PROMPT)
 
-.PHONY: demo test test-slow test-gpu lint format stubs bench bench-gpu
+.PHONY: demo test test-slow test-gpu lint format stubs bench bench-gpu gpu-report
 
 demo: .venv/installed
 	@$(BIN)/python scripts/demo.py
@@ -41,8 +42,11 @@ bench: .venv/dev-installed
 		echo "== $$name"; $(BIN)/python -m benchmarks.$$name || failed=1; \
 	done; exit $$failed
 
-bench-gpu: .venv/installed
-	$(BIN)/python -m benchmarks.gpu $(ARGS)
+gpu-report: .venv/dev-installed
+	$(BIN)/python -m benchmarks.gpu_report "$(OUT)" $(ARGS)
+
+bench-gpu: .venv/dev-installed
+	$(BIN)/python -m benchmarks.gpu_report "$(OUT)" --only speed,profile --require-goals $(ARGS)
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Tandem needs Python 3.11 or later. Try: make PYTHON=python3.12")'

@@ -24,13 +24,18 @@ from tandem_decoder.settings import Settings
 PROMPT_TOKENS, TIMED_STEPS = 128, 128
 
 
+def decoder_settings(model: Path, *arguments: str) -> Settings:
+    """As `tandem decoder` reads them."""
+    given = decoder.make_context("decoder", [str(model), *arguments]).params
+    given["device"] = flags.device_for(given["device"], given["kernels"])
+    return Settings(**{field.name: given[field.name] for field in fields(Settings)})
+
+
 class BareEngine:
     """With the settings that `tandem decoder` has by default."""
 
     def __init__(self, model: Path) -> None:
-        given = decoder.make_context("decoder", [str(model)]).params
-        given["device"] = flags.device_for(given["device"], given["kernels"])
-        settings = Settings(**{field.name: given[field.name] for field in fields(Settings)})
+        settings = decoder_settings(model)
         place = Place.of(settings)
         loader = Loader(settings, place.ranks, place.local)
         self._model, blocks = loader.load(place.ranks)

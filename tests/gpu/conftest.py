@@ -4,17 +4,19 @@ They need nothing of tests/conftest.py, so that `--confcutdir tests/gpu` spares 
 """
 
 import os
-from dataclasses import replace
 from importlib.util import find_spec
-from unittest import mock
 
 import pytest
 import torch
 
+from tests.support import quick_interpreter
+
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+if INTERPRETED:
+    quick_interpreter.speed_up()
 
 collect_ignore = []
-if INTERPRETED or not (find_spec("av") and find_spec("PIL")):
+if not (find_spec("av") and find_spec("PIL")):
     collect_ignore.append("test_towers.py")
 if not (INTERPRETED or torch.cuda.is_available()):
     collect_ignore += ["test_kernels.py", "test_graphs.py", "test_decoder.py"]
@@ -34,29 +36,6 @@ def pytest_configure(config):
             f"These tests need a GPU, and torch {torch.__version__} sees none. "
             "Check nvidia-smi, and that torch is a CUDA build."
         )
-
-
-@pytest.fixture(scope="session", autouse=True)
-def _quicker_interpreter():
-    """Most of its time goes on patching Triton in each helper, and on checks that it then drops."""
-    if not INTERPRETED:
-        yield
-        return
-    from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
-
-    usual = InterpretedFunction.__call__
-
-    def call(function, *arguments, **constants):
-        if function.fn.__module__.startswith("tandem_compute"):  # The launch has done it.
-            return function.rewrite()(*arguments, **constants)
-        return usual(function, *arguments, **constants)
-
-    options = replace(interpreter_builder.options, sanitize_overflow=False)
-    with (
-        mock.patch.object(InterpretedFunction, "__call__", call),
-        mock.patch.object(interpreter_builder, "options", options),
-    ):
-        yield
 
 
 @pytest.fixture(scope="session")

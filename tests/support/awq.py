@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from tests.support.tiny.weights import save
 
-_PACKED = re.compile(r"(?!.*(vis|connector|mlp\.gate\.)).*\.layers\.\d+\..*\.weight")
+PACKED = re.compile(r"(?!.*(vis|connector|mlp\.gate\.)).*\.layers\.\d+\..*\.weight")
 
 
 def packed_columns(values):
@@ -41,7 +41,7 @@ def quantise(folder, out, group_size=32, *, twin=None):
     tensors, dense = {}, {}
     for file in folder.glob("*.bin" if is_bin else "*.safetensors"):
         for name, tensor in (torch.load if is_bin else load_file)(file).items():
-            if tensor.dim() == 2 and _PACKED.fullmatch(name):
+            if tensor.dim() == 2 and PACKED.fullmatch(name):
                 stored, dense[name] = rounded(tensor, group_size)
                 tensors |= {name.removesuffix("weight") + part: t for part, t in stored.items()}
             else:

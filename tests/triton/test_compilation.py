@@ -7,7 +7,6 @@ import pytest
 import torch
 import triton
 
-from benchmarks.gpu_models import QWEN_7B, RandomWeights, extents_of, plan_of
 from tandem_compute.gpu import attention_kernels, experts, norm, product_kernels
 from tandem_compute.gpu.card import LATE_COMPILATION, warn_of_compilations
 from tandem_compute.gpu.ops import TritonOps
@@ -17,6 +16,7 @@ from tandem_decoder import warm_up
 from tandem_decoder.model.architecture import Mixture, Names, Rope
 from tandem_decoder.model.transformer import Transformer
 from tandem_decoder.runner import execute
+from tests.support.random_decoders import QWEN_7B, RandomWeights, extents_of, plan_of
 from tests.triton.cards import (
     A10_AND_L4_SHARED_BYTES,
     A100,

@@ -12,7 +12,6 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from benchmarks.gpu_models import TINY, RandomWeights
 from tandem_compute.gpu.ops import TritonOps
 from tandem_compute.ranks import Ranks
 from tandem_core.v1.sampling_pb2 import Sampling
@@ -22,6 +21,7 @@ from tandem_decoder.model.rotary import Rotary
 from tandem_decoder.model.transformer import Transformer
 from tandem_decoder.sampler import Draw
 from tests.gpu.decoding import BLOCKS, sequences, step
+from tests.support.random_decoders import TINY, RandomWeights
 from tests.triton.cards import without_pinning_or_graphs
 
 GPU, META = torch.device("cuda", 1), torch.device("meta")

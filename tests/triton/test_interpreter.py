@@ -46,18 +46,8 @@ def test_the_gpus_tests_pass_under_the_interpreter(selection, tmp_path):
     assert " skipped" not in result.stdout
 
 
-def test_the_benchmark_runs_to_its_end():
-    result = run("benchmarks.gpu", "--dry-run")
-    assert result.returncode == 0, result.stdout
-    rows = re.findall(r"^\| (decode|prefill|16 bits|AWQ) \| \d", result.stdout, re.MULTILINE)
-    assert rows == ["decode", "prefill", "16 bits", "16 bits", "AWQ", "AWQ"]
-
-
-@pytest.mark.parametrize(
-    "command", [(*GPU_TESTS, "tests/gpu", "--require-gpu"), ("benchmarks.gpu",)]
-)
-def test_without_a_gpu_its_commands_fail_and_say_why(command):
-    result = run(*command, interpreted=False)
+def test_without_a_gpu_its_tests_fail_and_say_why():
+    result = run(*GPU_TESTS, "tests/gpu", "--require-gpu", interpreted=False)
     assert result.returncode
     assert re.search(r"needs? a GPU, and torch \S+ sees none", result.stdout)
 

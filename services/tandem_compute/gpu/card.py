@@ -8,12 +8,11 @@ import torch
 import triton
 import triton.language as tl
 
+from tandem_compute.gpu import LATE_COMPILATION
 from tandem_core.errors import StartupError
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 TRITON_TYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
-
-LATE_COMPILATION = "The warm-up missed a kernel, so this step waits for Triton to compile it"
 
 _TURING, _AMPERE = 75, 80
 

@@ -25,9 +25,13 @@ FAMILIES = tuple(_RECIPES)
 ORIGINAL_INTERNVL = ("internvl_qwen2", "internlm2", "yi")
 
 
+def recipe(name, overrides, vision):
+    return _RECIPES[name](overrides, vision)
+
+
 def write(name, folder, *, seed=0, dtype=torch.float32, vision=None, **overrides):
     recipe = _RECIPES[name](overrides, vision or {})
-    _write_files(folder, {**recipe.files, "config.json": recipe.published_config})
+    write_files(folder, {**recipe.files, "config.json": recipe.published_config})
     tensors = weights.stored(weights.randomised(recipe.twin_config, seed).to(dtype))
     weights.save(recipe.as_published(tensors), folder, recipe.shards, recipe.suffix)
     return folder
@@ -43,7 +47,7 @@ def twin(name, *, seed=0, dtype=torch.float32, vision=None, **overrides):
 
 def write_twin(name, folder, *, save_original_format=False, **overrides):
     """The twin as transformers 5 saves it, beside the published tokenizer and processor files."""
-    _write_files(folder, _RECIPES[name]({}, {}).files)
+    write_files(folder, _RECIPES[name]({}, {}).files)
     ends = folder / "generation_config.json"
     published_ends = ends.read_text()
     twin(name, **overrides).save_pretrained(folder, save_original_format=save_original_format)
@@ -51,7 +55,7 @@ def write_twin(name, folder, *, save_original_format=False, **overrides):
     return folder
 
 
-def _write_files(folder, files):
+def write_files(folder, files):
     folder.mkdir(parents=True, exist_ok=True)
     for name, content in files.items():
         text = json.dumps(content, indent=1) if isinstance(content, dict) else content

@@ -44,7 +44,6 @@ class RandomWeights(Weights):
 
     def __init__(self, dtype, device, group_size=1):
         self.dtype, self.group_size, self.stored = dtype, group_size, {}
-        self.matrix_bytes = 0  # As a checkpoint stores them. A dense model's step reads them all.
         self._device = device
 
     def read(self, name, *shape, rows=None, columns=None, dtype=None):
@@ -64,7 +63,6 @@ class RandomWeights(Weights):
                 torch.randint(7, 9, groups, dtype=torch.uint8, **on),
                 torch.full(groups, inputs**-0.5 / 5, dtype=torch.float16, **on),
             )
-        self.matrix_bytes += matrix.nbytes
         return matrix
 
 
@@ -77,11 +75,14 @@ def extents_of(ranges, capacity):
     ]
 
 
-def plan_of(extents):
+def plan_of(extents, vocabulary=TINY.vocabulary):
+    """A token follows from its place in the cache, so it is the same in whichever step."""
     plan = StepPlan(extents=extents)
     for extent in extents:
         indices = range(extent.start, extent.end)
-        plan.token_ids += [index % TINY.vocabulary for index in indices]
+        plan.token_ids += [
+            (extent.blocks[index // BLOCK_TOKENS] * 7919 + index) % vocabulary for index in indices
+        ]
         plan.positions += [(index,) * POSITION_AXES for index in indices]
         plan.lengths += [index + 1 for index in indices]
         plan.last_rows.append(len(plan.token_ids) - 1)

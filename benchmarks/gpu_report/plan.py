@@ -1,0 +1,101 @@
+"""The stages, their jobs, and how much time and memory each job may take."""
+
+import os
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+# A little under nine, since stopping the last job and deleting the checkpoints take time too.
+MINUTES = 8.7
+# The checks end by this share of the time, so that a slow check cannot cost all the timings.
+SHARE_FOR_CHECKS = 0.6
+GPU_MEMORY = "Free GPU memory, GB"
+
+DENSE, DENSE_AWQ = "qwen2.5-vl-7b", "qwen2.5-vl-7b-awq"
+SMALL_AWQ, EXPERTS = "qwen2-vl-2b-awq", "glm-4.5v"
+CHECKPOINT_GIGABYTES = {DENSE: 17, DENSE_AWQ: 7, SMALL_AWQ: 3, EXPERTS: 15}
+# On a smaller GPU the 7B models get fewer layers. GLM-4.5V has too few layers for that.
+LEAST_GPU_GIGABYTES = {EXPERTS: 40}
+
+STAGES = {
+    "kernels": "Each Triton kernel against torch in float32, by its worst row's relative error.",
+    "graphs": "Decode steps from CUDA graphs against eager ones.",
+    "serve": "`tandem serve` with images, a video and sampling, under `tandem verify`.",
+    "deterministic": "The same answers alone and under load, with `--deterministic`.",
+    "failover": "A decoder is killed in the middle of an answer.",
+    "tests": "The tests in tests/gpu: tiny shapes, edge cases and every family's tower.",
+    "speed": "Times through the gateway, against the GPU's floors and transformers.",
+    "profile": "The kernels that take the most time, and how long the GPU is idle.",
+}
+
+
+@dataclass(frozen=True)
+class Job:
+    """One process."""
+
+    stage: str
+    model: str | None
+    deadline_s: float
+    # An estimate of its GPU memory. Jobs that are not timed run together while the GPU has room.
+    gigabytes: float = 0
+    program: str | None = None  # Its module in `stages`, if that is not the stage's own.
+    # The interpreter is slow, so a rehearsal uses it only where the kernels are what is checked.
+    rehearses_on_torch: bool = False
+
+    @property
+    def name(self) -> str:
+        detail = self.program or self.model
+        return f"{self.stage}:{detail}" if detail else self.stage
+
+    @property
+    def is_timed(self) -> bool:
+        return self.stage in ("speed", "profile")
+
+
+SETUP = Job("setup", None, 120)
+JOBS = (
+    Job("kernels", DENSE, 150, gigabytes=9),
+    Job("kernels", SMALL_AWQ, 180, gigabytes=5),
+    Job("kernels", EXPERTS, 180, gigabytes=26),
+    Job("kernels", DENSE_AWQ, 180, gigabytes=8),
+    Job("graphs", DENSE, 120, gigabytes=5),
+    Job("graphs", SMALL_AWQ, 150, gigabytes=3),
+    Job("graphs", EXPERTS, 150, gigabytes=10),
+    Job("serve", DENSE, 200, gigabytes=32),
+    Job("serve", SMALL_AWQ, 200, gigabytes=13, rehearses_on_torch=True),
+    Job("serve", EXPERTS, 200, gigabytes=40, rehearses_on_torch=True),
+    Job("deterministic", DENSE, 150, gigabytes=24),
+    Job("deterministic", EXPERTS, 150, gigabytes=21),
+    Job("failover", SMALL_AWQ, 150, gigabytes=11),
+    Job("tests", None, 200, gigabytes=10),
+    Job("speed", DENSE, 150, rehearses_on_torch=True),
+    Job("speed", DENSE_AWQ, 100, rehearses_on_torch=True),
+    Job("speed", DENSE, 80, program="transformers"),
+    Job("profile", DENSE, 100),
+)
+
+
+@dataclass(frozen=True)
+class Options:
+    """What every job is told."""
+
+    scratch: str
+    models: list[str]
+    is_rehearsal: bool
+    is_deterministic: bool
+
+
+def jobs_of(selection: Sequence[str] | None) -> list[Job]:
+    return [job for job in JOBS if not selection or {job.stage, job.name} & set(selection)]
+
+
+def scratch_parent(models: Sequence[str], *, is_rehearsal: bool) -> Path | None:
+    """Memory, if there is plenty, as a disk can take minutes to write these. None is the usual."""
+    in_memory = Path("/dev/shm")
+    if is_rehearsal or not in_memory.is_dir():
+        return None
+    needed = 1e9 * sum(CHECKPOINT_GIGABYTES[model] for model in models)
+    free_memory = os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    has_room = shutil.disk_usage(in_memory).free > needed and free_memory > 2.5 * needed
+    return in_memory if has_room else None

@@ -1,0 +1,164 @@
+"""Runs a model's layer on the Triton kernels, and gives each kernel's inputs to torch too."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from benchmarks.gpu_report.job import Run
+from benchmarks.gpu_report.steps import Steps
+from tandem_compute.awq import Matrix, Quantized
+from tandem_compute.gpu.ops import TritonOps
+from tandem_compute.ops import Activation, Batch, Forward, LayerCache, Routing
+from tandem_compute.reference import ReferenceOps
+from tests.support.operands import poisoned_cache
+
+_FLOAT32_TOLERANCE = 1e-5  # Only the order of the sums differs.
+# Nearer than this, the last bit of a sigmoid may choose between two experts.
+_ROUTING_TIE = 1e-5
+
+
+@torch.inference_mode()
+def main(run: Run) -> None:
+    dtype = getattr(torch, run.sizes.dtype)
+    for mode in ("default", "deterministic"):
+        with run.part(f"The {mode} kernels run"):
+            ours = TritonOps(torch.device(run.device), dtype, deterministic=mode != "default")
+            _compare(run, mode, ComparedOps(ours, dtype))
+        torch.cuda.empty_cache()
+
+
+def _compare(run: Run, mode: str, ops: "ComparedOps") -> None:
+    steps, sizes = Steps(run, ops, layers=1), run.sizes
+    try:
+        # An 8-bit cache changes attention alone, so one batch is enough for it.
+        for cache_dtype, batches in (ops.dtype, sizes.checked_batches), (torch.int8, [3]):
+            steps.compute_prompt(cache_dtype)
+            for batch in batches:
+                steps.run(steps.decodes(batch))
+            # Prompts of other lengths take other tiles. These run beside decode rows.
+            rows = sizes.step_tokens // 4
+            while rows > 3:
+                prefill = steps.of_prompt(sizes.context - rows + 3, sizes.context)
+                steps.run([prefill, *steps.decodes(3, generated=1)])
+                rows //= 4
+    finally:
+        for name, errors in ops.errors.items():
+            cells = {"Limit": f"{errors.tolerance:.1e}", f"Error, {mode}": f"{errors.worst:.1e}"}
+            run.row(run.model, name, cells)
+        faults = [f"{name}: {e}" for name, e in ops.errors.items() if not e.are_tolerable]
+        calls = sum(errors.calls for errors in ops.errors.values())
+        detail = " ".join(faults) or f"{calls} calls"
+        run.check(f"The {mode} kernels match torch", calls and not faults, detail)
+
+
+@dataclass
+class Errors:
+    """A row's error is the length of its difference from torch's row, over that row's length."""
+
+    tolerance: float
+    worst: float = 0
+    worst_rows: int = 0
+    calls: int = 0
+
+    def add(self, ours: Tensor, theirs: Tensor) -> None:
+        errors = (ours - theirs).norm(dim=1) / theirs.norm(dim=1)
+        error = float(errors.nan_to_num(nan=torch.inf).max())
+        self.calls += 1
+        if error >= self.worst:
+            self.worst, self.worst_rows = error, len(ours)
+
+    @property
+    def are_tolerable(self) -> bool:
+        return self.worst <= self.tolerance
+
+    def __str__(self) -> str:
+        return f"an error of {self.worst:.1e}, in a call with {self.worst_rows} rows."
+
+
+class ComparedOps:
+    """Gives the Triton kernels' results, and keeps each op's error against the reference."""
+
+    name = "triton"
+
+    def __init__(self, ours: TritonOps, dtype: torch.dtype) -> None:
+        self.device, self.dtype, self.place = ours.device, dtype, ours.place
+        self.errors: dict[str, Errors] = {}
+        self._ours, self._theirs = ours, ReferenceOps()
+        self._tolerance = 2 * torch.finfo(dtype).eps
+        # The two keep their keys in different layouts, so the reference has caches of its own.
+        self._caches: dict[int, tuple[LayerCache, LayerCache]] = {}
+
+    def linear(self, weight: Matrix, bias: Tensor | None = None, activation=Activation.IDENTITY):
+        weight, bias = weight.to(self.device), None if bias is None else bias.to(self.device)
+        ours = self._ours.linear(weight, bias, activation)
+        return self._compared_linear(ours, weight, bias, activation)
+
+    def table(self, weight: Tensor):
+        weight = weight.to(self.device)
+        lookup, head = self._ours.table(weight)
+        return lookup, self._compared_linear(head, weight, None, Activation.IDENTITY)
+
+    def experts(self, routing: Routing, weights: Iterable[tuple[Matrix, Matrix]]):
+        held = list(weights)
+        ours = self._ours.experts(routing, held)
+        placed = ((gate_up.to(self.device), down.to(self.device)) for gate_up, down in held)
+        theirs = self._theirs.experts(routing, placed)
+        name = f"{routing.chosen} of {len(held)} experts"
+
+        def both(x: Tensor, router_logits: Tensor, residual: Tensor) -> Tensor:
+            result = ours(x, router_logits, residual)
+            merits = (router_logits.sigmoid() + routing.bias).topk(routing.chosen + 1).values
+            clear = merits[:, -2] - merits[:, -1] > _ROUTING_TIE
+            if clear.any():
+                expected = theirs(x, router_logits, residual)
+                self._note(name, self._tolerance, result[clear], expected[clear])
+            return result
+
+        return both
+
+    def rms_norm(self, x: Tensor, *settings, **named) -> Tensor:
+        ours, theirs = (ops.rms_norm(x, *settings, **named) for ops in (self._ours, self._theirs))
+        return self._note(f"RMS norm of {x.shape[1]}", _FLOAT32_TOLERANCE, ours, theirs)
+
+    def attention(
+        self, queries: Tensor, keys: Tensor, values: Tensor, cache: LayerCache, batch: Batch, norms
+    ) -> Tensor:
+        blocks, kv_heads, _, dim = cache.values.shape
+        if id(cache) not in self._caches:
+            twin = poisoned_cache(blocks, kv_heads, dim, cache.keys.dtype, self.device)
+            for tensor in (cache.keys, cache.values) if cache.scales is None else (cache.scales,):
+                tensor.fill_(torch.nan)  # A read of a place that was never written then shows.
+            self._caches[id(cache)] = cache, twin
+        ours = self._ours.attention(queries, keys, values, cache, batch, norms)
+        with self.device:
+            twin = self._caches[id(cache)][1]
+            theirs = self._theirs.attention(queries, keys, values, twin, batch, norms)
+        name = (
+            f"Attention, {queries.shape[1] // dim} heads on {kv_heads}, {_name(cache.keys)} cache"
+        )
+        return self._note(name, self._tolerance, ours, theirs)
+
+    def compile(self, forward: Forward) -> Forward:
+        return forward
+
+    def _compared_linear(self, ours, weight: Matrix, bias: Tensor | None, activation: Activation):
+        theirs = self._theirs.linear(weight, bias, activation)
+        kind = "AWQ" if isinstance(weight, Quantized) else _name(weight)
+        tolerance = _FLOAT32_TOLERANCE if kind == "float32" else self._tolerance
+        name = f"Product of {weight.shape[1]} inputs to {weight.shape[0]}, {kind}"
+
+        def both(x: Tensor, residual: Tensor | None = None) -> Tensor:
+            return self._note(name, tolerance, ours(x, residual), theirs(x, residual))
+
+        return both
+
+    def _note(self, name: str, tolerance: float, ours: Tensor, theirs: Tensor) -> Tensor:
+        self.errors.setdefault(name, Errors(tolerance)).add(ours, theirs)
+        # A wrong result is not passed on, or every later kernel would seem to fail too.
+        return ours if self.errors[name].are_tolerable else theirs
+
+
+def _name(tensor: Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")

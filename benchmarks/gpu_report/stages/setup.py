@@ -1,0 +1,66 @@
+"""Notes the machine, chooses the sizes for its GPU, and writes the checkpoints."""
+
+import json
+import os
+import platform
+import shutil
+import time
+from dataclasses import asdict
+
+import torch
+import transformers
+import triton
+
+from benchmarks.gpu_report import checkpoints, plan, shapes, sizes
+from benchmarks.gpu_report.job import Run
+from tandem_compute.devices import Hardware
+from tandem_core import __version__
+
+
+def main(run: Run) -> None:
+    libraries = ", ".join(f"{m.__name__} {m.__version__}" for m in (torch, triton, transformers))
+    versions = f"Tandem {__version__}, Python {platform.python_version()}, {libraries}"
+    run.facts({"Versions": versions, "CPU cores": os.cpu_count()})
+    if not (run.is_rehearsal or torch.cuda.is_available()):
+        run.check(
+            f"The report needs a GPU, and torch {torch.__version__} sees none",
+            False,
+            "Check nvidia-smi, and that torch is a CUDA build. To try it on a CPU, add --rehearse.",
+        )
+        return
+    chosen = sizes.REHEARSAL if run.is_rehearsal else _sizes_for_gpu(run)
+    run.sizes_file.write_text(json.dumps(asdict(chosen)))
+    if run.options.is_deterministic:
+        run.facts({"Timed with": "--deterministic"})
+    if not _has_room(run):
+        return
+    for model in run.options.models:
+        shape = shapes.small(model) if run.is_rehearsal else shapes.real(model, chosen.layers)
+        started_at = time.perf_counter()
+        size = checkpoints.write(shape, run.folder_of(model))
+        layers, seconds = shape.text["num_hidden_layers"], time.perf_counter() - started_at
+        run.row("Checkpoint", model, {"Layers": layers, "MB": round(size / 1e6, 1)})
+        run.timed_row("Checkpoint", model, {"Written in, s": seconds})
+
+
+def _sizes_for_gpu(run: Run) -> sizes.Sizes:
+    free, total = torch.cuda.mem_get_info()
+    chosen = sizes.for_gpu(free / 1e9, Hardware.choose(run.device, "auto").dtype)
+    run.facts(
+        {
+            "GPU": f"{torch.cuda.get_device_name()} with {total / 1e9:.0f} GB, in {chosen.dtype}",
+            plan.GPU_MEMORY: round(free / 1e9, 1),
+            "Timed batches": ", ".join(map(str, chosen.timed_batches)),
+        }
+    )
+    return chosen
+
+
+def _has_room(run: Run) -> bool:
+    needed = sum(plan.CHECKPOINT_GIGABYTES[model] for model in run.options.models)
+    needed = 0.01 if run.is_rehearsal else needed
+    free = shutil.disk_usage(run.options.scratch).free / 1e9
+    if free <= needed:
+        remedy = "Name another folder with --scratch, or run fewer stages with --only."
+        run.check(f"The checkpoints need {needed} GB, and {free:.0f} GB are free", False, remedy)
+    return free > needed

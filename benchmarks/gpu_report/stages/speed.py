@@ -1,0 +1,115 @@
+"""Times through the gateway, each beside the floor that this GPU's measured rates give."""
+
+import asyncio
+import statistics
+import time
+
+import torch
+
+from benchmarks.gpu_report import floors, plan, server, speed_table, timing
+from benchmarks.gpu_report.job import Run
+from benchmarks.gpu_report.report import MISSED
+from benchmarks.gpu_report.speed_table import PREFILL, TITLE, TOWER
+from benchmarks.served import Served
+from tandem import AsyncClient, Client
+from tandem_compute.weights import Weights
+from tandem_core.checkpoint import Checkpoint
+from tandem_core.contract import BLOCK_TOKENS
+
+
+def main(run: Run) -> None:
+    rates = timing.measure_rates(run)
+    torch.cuda.empty_cache()
+    measured = {"GB/s": rates.bytes_per_s / 1e9, "TFLOP/s": rates.operations_per_s / 1e12}
+    run.timed_row("The GPU's rates", f"Before {run.model}", measured)
+    costs = floors.Costs.of(Weights(Checkpoint(run.checkpoint), run.sizes.dtype))
+
+    def record(name: str, seconds: float, work: floors.Work, goal: float, **more: float) -> None:
+        floor_s = work.floor_s(rates)
+        cells = {"Tandem, ms": 1e3 * seconds, "Floor, ms": 1e3 * floor_s}
+        cells |= {"Times the floor": seconds / floor_s, "Goal": goal}
+        cells["Result"] = "met" if seconds <= goal * floor_s else MISSED
+        run.timed_row(TITLE, name, cells | more)
+
+    is_awq = run.model == plan.DENSE_AWQ
+    batches = [1] if is_awq else run.sizes.timed_batches
+    flags = [f"--max-num-seqs={max(batches)}", f"--max-queued-tokens={2**30}"]
+    if run.options.is_deterministic:
+        flags.append("--deterministic")
+    started_at = time.perf_counter()
+    with server.served(run, *flags) as (served, client):
+        run.timed_row("Start", run.model, {"Ready in, s": time.perf_counter() - started_at})
+        prompt = server.prompt_of(client, run.sizes.context)
+        if not is_awq:
+            with run.part(PREFILL):
+                seconds, tokens = _prefill(run, client, prompt)
+                record(PREFILL, seconds, costs.prefill(tokens), floors.PREFILL_GOAL, Tokens=tokens)
+            with run.part(TOWER):
+                seconds, tokens = _tower(run, client)
+                record(TOWER, seconds, costs.tower(tokens), floors.TOWER_GOAL, Tokens=tokens)
+        for batch in batches:
+            name = speed_table.decode(batch) + (", AWQ" if is_awq else "")
+            with run.part(name):
+                seconds, own_s, context = asyncio.run(_decode(run, served, prompt, batch))
+                goal = floors.AWQ_DECODE_GOAL if is_awq else floors.DECODE_GOAL
+                more = {"Tokens": context, "In the decoder, ms": 1e3 * own_s}
+                record(name, seconds, costs.decode(batch, context), goal, **more)
+
+
+def _prefill(run: Run, client: Client, prompt: str) -> tuple[float, int]:
+    salts = (f"prefill {number}" for number in range(1 + run.sizes.repeats))
+    _, *answers = (client.ask(prompt, max_tokens=1, cache_salt=salt) for salt in salts)
+    seconds = statistics.median(answer.timings["prefill_s"] for answer in answers)
+    return seconds, answers[0].usage.prompt_tokens
+
+
+def _tower(run: Run, client: Client) -> tuple[float, int]:
+    photos = (server.draw_photo(run, seed) for seed in range(1 + run.sizes.repeats))
+    _, *answers = (client.ask("?", photo, max_tokens=1) for photo in photos)
+    seconds = statistics.median(answer.timings["tower_s"] for answer in answers)
+    return seconds, answers[0].usage.image_tokens
+
+
+async def _decode(run: Run, served: Served, prompt: str, batch: int) -> tuple[float, float, int]:
+    """A step's seconds as clients see it and as the decoder counts it, and the mean context.
+
+    The two times differ if the gateway cannot keep up with the decoder.
+    """
+    [decoder] = served.replicas("decoder")
+    server.wait_until(lambda: not server.decoder_state(decoder).open_requests)
+    received, arrival = [0] * batch, asyncio.Event()
+
+    async def read(client: AsyncClient, number: int) -> None:
+        # Each has a salt of its own, so that no two share a block of the cache.
+        options = {"ignore_eos": True, "temperature": 0, "cache_salt": f"{number} of {batch}"}
+        async with client.stream(prompt, **options) as stream:
+            async for delta in stream:
+                received[number] += len(delta.token_ids)
+                arrival.set()
+        raise RuntimeError("An answer ended before the timing did.")
+
+    async def reading_after(condition):
+        while not condition():
+            await arrival.wait()
+            arrival.clear()
+        now, tokens = time.perf_counter(), sum(received)
+        state = await asyncio.to_thread(server.decoder_state, decoder)
+        return now, tokens, time.perf_counter(), state
+
+    async with AsyncClient(served.address) as client, asyncio.TaskGroup() as group:
+        readers = [group.create_task(read(client, number)) for number in range(batch)]
+        # Past a first token, since the step that makes one computes a prompt too.
+        began_at, had, asked_at, first = await reading_after(lambda: min(received) > 1)
+        # A lone answer's steps are short, so more of them are needed for a steady time.
+        wanted = run.sizes.timed_steps * (batch if batch > 1 else run.sizes.repeats)
+        ended_at, has, answered_at, last = await reading_after(
+            lambda: sum(received) >= had + wanted
+        )
+        for reader in readers:
+            reader.cancel()
+    if last.preemptions:
+        raise RuntimeError("The KV cache was too small, and requests were preempted.")
+    generated = max(1, last.generated_tokens - first.generated_tokens)
+    context = (first.used_blocks + last.used_blocks) * BLOCK_TOKENS // (2 * batch)
+    seen_s = (ended_at - began_at) * batch / (has - had)
+    return seen_s, (answered_at - asked_at) * batch / generated, context

@@ -1,0 +1,37 @@
+"""Runs tests/gpu."""
+
+import os
+import subprocess
+import sys
+from collections import Counter
+from xml.etree import ElementTree
+
+from benchmarks.gpu_report.job import Run
+
+_MOST_WORKERS = 6  # Each has a CUDA context. Nearly all their time goes to compiling kernels.
+_MOST_LISTED = 20
+
+
+def main(run: Run) -> None:
+    results = run.files / "results.xml"
+    command = [sys.executable, "-m", "pytest", "-v", "-p", "no:cacheprovider", "tests/gpu"]
+    command += [
+        "--confcutdir=tests/gpu",
+        f"--basetemp={run.files / 'tmp'}",
+        f"--junitxml={results}",
+    ]
+    if run.is_rehearsal:
+        # All are imported and one is run. tests/triton runs the others in the interpreter.
+        command += ["-k", "test_a_table_gives_back_its_rows"]
+    else:
+        command += ["--require-gpu", f"--numprocesses={min(os.cpu_count(), _MOST_WORKERS)}"]
+    status = subprocess.run(command).returncode
+
+    counts: Counter[str] = Counter()
+    for case in ElementTree.parse(results).iter("testcase"):
+        faults = [*case.findall("failure"), *case.findall("error")]
+        counts["failed" if faults else "skipped" if case.findall("skipped") else "passed"] += 1
+        if faults and counts["failed"] <= _MOST_LISTED:
+            run.check(case.get("name"), False, faults[0].get("message", "")[:300])
+    detail = ", ".join(f"{count} {outcome}" for outcome, count in counts.items())
+    run.check("The tests pass", status == 0 and counts["passed"], detail)

@@ -1,0 +1,57 @@
+"""Timing work on a device, which runs behind the host."""
+
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+
+from benchmarks.gpu_report.floors import Rates
+from benchmarks.gpu_report.job import Run
+from tandem_compute.gpu.graphs import CudaCapture
+
+
+def wait_for(run: Run) -> None:
+    if not run.is_rehearsal:
+        torch.cuda.synchronize()
+
+
+def median_s(run: Run, work: Callable[[], object], repeats: int) -> float:
+    """The first call is not counted, as it may compile kernels."""
+    times = []
+    for _ in range(1 + repeats):
+        wait_for(run)
+        started_at = time.perf_counter()
+        work()
+        wait_for(run)
+        times.append(time.perf_counter() - started_at)
+    return statistics.median(times[1:])
+
+
+def device_s(run: Run, work: Callable[[], object]) -> float:
+    """From a graph of many calls, so that the host's launches are no part of the time."""
+    return _mean_s(run, work, as_graph=not run.is_rehearsal)
+
+
+def measure_rates(run: Run) -> Rates:
+    """On random values, since a GPU multiplies zeros faster."""
+    source, target = torch.randn(2, run.sizes.copied_bytes // 4, device=run.device)
+    side, dtype = run.sizes.product_side, getattr(torch, run.sizes.dtype)
+    left, right, product = torch.randn(3, side, side, dtype=dtype, device=run.device)
+
+    # Without graphs, so that a fault in those cannot cost the floors. Each call is long.
+    copying = 2 * source.nbytes / _mean_s(run, lambda: target.copy_(source))
+    reading = source.nbytes / _mean_s(run, source.sum)
+    multiplying = 2 * side**3 / _mean_s(run, lambda: torch.mm(left, right.T, out=product))
+    return Rates(max(copying, reading), multiplying)
+
+
+def _mean_s(run: Run, work: Callable[[], object], *, as_graph: bool = False) -> float:
+    calls = 2 * run.sizes.repeats
+
+    def many() -> None:
+        for _ in range(calls):
+            work()
+
+    timed = CudaCapture(torch.device(run.device))(many) if as_graph else many
+    return median_s(run, timed, run.sizes.repeats) / calls
