@@ -1,10 +1,82 @@
+import gc
+import os
+from pathlib import Path
+
+import hypothesis
 import openai
 import pytest
+import torch
 
 import tandem
 from tests.support import thinking_model, tiny_model
 from tests.support.cluster import Tiers, eventually
 from tests.support.meddler import Meddler
+from tests.support.patience import REAL_MODEL_PATIENCE_S
+
+# Other tests use the other cores, and threads that wait for one another there only spin.
+torch.set_num_threads(1)
+
+# By default, Hypothesis fails an example that takes over 0.2 s, or data that is slow to draw.
+hypothesis.settings.register_profile(
+    "untimed", deadline=None, suppress_health_check=[hypothesis.HealthCheck.too_slow]
+)
+hypothesis.settings.load_profile("untimed")
+
+# Workers take these first, so that none is left alone with a long file at the end.
+LONGEST_FILES = (
+    "triton/test_interpreter.py",
+    "parallel/test_tensor_parallel.py",
+    "pools/test_freezes.py",
+    "serving/test_real_model.py",
+    "families/test_parity.py",
+    "commands/test_serve.py",
+    "triton/test_compilation.py",
+    "pools/test_soak.py",
+    "pools/test_failover.py",
+    "pools/test_watchdog.py",
+    "deploy/test_pods.py",
+    "deploy/test_control_plane.py",
+    "serving/test_quantised.py",
+    "telemetry/test_set_up.py",
+    "page/test_chat_page.py",
+    "commands/test_verify.py",
+    "pools/test_last_replica.py",
+)
+
+
+def pytest_configure(config):
+    # Or xdist would hand out the files by how many tests they have.
+    config.option.loadscopereorder = False
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Imports make many objects that stay, so looking through them for garbage is wasted time."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("real_model"):
+            item.add_marker(pytest.mark.timeout(REAL_MODEL_PATIENCE_S))
+    if hasattr(config, "workerinput"):
+        rank_of = {Path(__file__).parent / name: at for at, name in enumerate(LONGEST_FILES)}
+        items.sort(key=lambda item: rank_of.get(item.path, len(rank_of)))
+
+
+@pytest.fixture(autouse=True)
+def _keeps_its_scheduling_policy():
+    """A library that made this thread real-time would starve the tests in other processes."""
+    policy = getattr(os, "sched_getscheduler", lambda _: None)
+    before = policy(0)
+    yield
+    assert policy(0) == before
 
 
 @pytest.fixture(scope="session")
@@ -12,27 +84,34 @@ def tiny(tmp_path_factory):
     return tiny_model.write(tmp_path_factory.mktemp("tiny"))
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def tiers(tmp_path_factory):
+    """These stop with their module. A tier starts quickly, and even an idle one costs CPU time."""
     with Tiers(tmp_path_factory.mktemp("logs")) as started:
         yield started
 
 
 @pytest.fixture(scope="session")
-def encoder(tiers, tiny):
-    return tiers.start("encoder", tiny)
+def _lasting_tiers(tmp_path_factory):
+    with Tiers(tmp_path_factory.mktemp("logs")) as started:
+        yield started
 
 
 @pytest.fixture(scope="session")
-def _server(tiers, tiny, encoder):
-    return tiers.server(tiny, encoder)
+def encoder(_lasting_tiers, tiny):
+    return _lasting_tiers.start("encoder", tiny, threads=2)
+
+
+@pytest.fixture(scope="session")
+def _server(_lasting_tiers, tiny, encoder):
+    return _lasting_tiers.server(tiny, encoder)
 
 
 @pytest.fixture
 def server(_server):
     """The tiny model with default settings. Whatever a test did, nothing may stay held."""
     yield _server
-    eventually(_server.holds_nothing, 20)
+    eventually(_server.holds_nothing)
 
 
 @pytest.fixture
@@ -48,7 +127,7 @@ def api(server):
         yield connected
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def _meddled(tiers, tiny, encoder):
     with Meddler(encoder) as meddler:
         yield tiers.server(tiny, encoder, through=meddler.address), meddler
@@ -60,14 +139,15 @@ def meddled(_meddled):
     server, meddler = _meddled
     yield server, meddler
     meddler.behave()
-    eventually(server.holds_nothing, 20)
+    eventually(server.holds_nothing)
 
 
-@pytest.fixture(scope="session")
-def _cramped(tiers, tiny, encoder):
+@pytest.fixture(scope="module")
+def _cramped(tiers, tiny, encoder, tmp_path_factory):
     return tiers.server(
         tiny,
         encoder,
+        threads=2,
         max_model_len=400,
         kv_cache_gb=0.00011,
         max_num_batched_tokens=7,
@@ -75,6 +155,7 @@ def _cramped(tiers, tiny, encoder):
         gateway_flags={
             "max_body_mb": 0.5,
             "files_gb": 0.001,
+            "spool_dir": tmp_path_factory.mktemp("files"),
             "media_io_kwargs": '{"video": {"num_frames": 3}}',
         },
     )
@@ -84,10 +165,10 @@ def _cramped(tiers, tiny, encoder):
 def cramped(_cramped):
     """The tiny model with a cache of barely one short context, and 7 tokens a step."""
     yield _cramped
-    eventually(_cramped.holds_nothing, 20)
+    eventually(_cramped.holds_nothing)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def thinker(tiers, tiny, tmp_path_factory):
     """A server whose model thinks, and then answers, always in the same words."""
     model = thinking_model.write(tiny, tmp_path_factory.mktemp("thinker"))

@@ -26,7 +26,7 @@ def size(file):
 
 
 def test_a_job_that_is_killed_again_and_again_ends_as_if_undisturbed(
-    caption, address, folder, output, errors
+    caption, doorman, folder, output, errors
 ):
     rows = [*pictures(25), *pictures(5), *({"id": 50 + n, "path": "clip.mp4"} for n in range(10))]
     rows += [{"id": 60 + n, "path": ("page.png", "absent.png")[n % 2]} for n in range(12)]
@@ -35,10 +35,19 @@ def test_a_job_that_is_killed_again_and_again_ends_as_if_undisturbed(
     calm = caption(rows, to=folder / "calm.jsonl", window=1)
 
     def kill_after(more_bytes):
-        job = command(folder / "in.jsonl", output=output, server=address, window=1, concurrency=4)
-        enough = size(output) + more_bytes
+        flags = {"server": doorman.address, "window": 1, "concurrency": 4}
+        job = command(folder / "in.jsonl", output=output, **flags)
+        # However late the kill comes, one run does well under half of the job.
+        enough, most_calls = size(output) + more_bytes, len(doorman.asked) + 35
+        doorman.before = lambda _, context: len(doorman.asked) > most_calls and hang(context)
         with subprocess.Popen(job, stderr=subprocess.DEVNULL) as process:
-            eventually(lambda: process.poll() is not None or size(output) >= enough)
+            eventually(
+                lambda: (
+                    process.poll() is not None
+                    or size(output) >= enough
+                    or len(doorman.asked) > most_calls
+                )
+            )
             time.sleep(chance.uniform(0, 0.02 if more_bytes else 0.6))
             process.kill()
         return process.returncode

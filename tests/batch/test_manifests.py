@@ -8,6 +8,7 @@ import pytest
 from tandem.batch import BatchError
 from tandem.batch.rows import read_rows
 from tandem_core.errors import InvalidMedia, InvalidRequest
+from tests.support.cluster import PATIENCE_S
 
 CSV = "id,video_path,prompt,start_s\n1,a.mp4,Что это?,1.5\n2,猫/b.mp4,,\n"
 JSONL = (
@@ -201,7 +202,7 @@ def test_rows_are_given_before_the_manifest_has_ended(tmp_path, header, row):
     def write():
         with pipe.open("w") as file:
             print(header + row * 500, end="", file=file, flush=True)
-            was_waiting.append(has_first_row.wait(60))
+            was_waiting.append(has_first_row.wait(PATIENCE_S))
             file.write(row)
 
     threading.Thread(target=write).start()

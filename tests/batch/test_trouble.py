@@ -1,10 +1,13 @@
 """A server that is away, full, slow or replaced, and faults that every row would meet."""
 
 import threading
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
+from tandem import Client
 from tandem.batch import BatchError, BatchStopped, runner
 from tandem.batch.breaker import FILES_IN_A_ROW
 from tandem.batch.rows import Row
@@ -12,11 +15,20 @@ from tandem.batch.throttle import Throttle
 from tandem_core.errors import CrashedReplica, Overloaded, TandemError, Unavailable
 from tests.batch.doorman import hang
 from tests.batch.jobs import ids, lines, pictures
-from tests.support.cluster import eventually
+from tests.support.cluster import PATIENCE_S, eventually
 from tests.support.ports import free_ports
 
 
-def test_a_restart_is_waited_out(caption, server, tiers, tiny, output, errors, caplog):
+def test_a_restart_is_waited_out(caption, server, tiers, tiny, output, errors, caplog, monkeypatch):
+    is_killed, real = threading.Event(), Row.file
+
+    def file(row, root):
+        """The job cannot end before the kill."""
+        if row.path == "59.png" and threading.current_thread().name == "tandem-batch":
+            is_killed.wait(PATIENCE_S)
+        return real(row, root)
+
+    monkeypatch.setattr(Row, "file", file)
     _, encoder, decoder = server.tiers
     [port] = free_ports(1)
     gateway = tiers.start(
@@ -28,6 +40,7 @@ def test_a_restart_is_waited_out(caption, server, tiers, tiny, output, errors, c
         eventually(lambda: job.done() or (output.exists() and output.stat().st_size))
         gateway.process.kill()
         gateway.process.wait()
+        is_killed.set()
         eventually(lambda: job.done() or "Waiting up to 3600 s" in caplog.text)
         gateway.start()
         job.result()
@@ -62,7 +75,7 @@ def test_concurrency_is_reached_and_not_passed(caption, doorman):
         if doorman.inside == 9:
             is_full.set()
         if int(name.removesuffix(".png")) >= 8:
-            assert is_full.wait(60)
+            assert is_full.wait(PATIENCE_S)
 
     doorman.before = wait_for_a_crowd
     assert caption(pictures(30), via=doorman.address, concurrency=9).captioned == 30
@@ -81,15 +94,23 @@ def test_a_slow_server_is_given_no_more_than_it_can_answer_in_time():
 
 
 def test_a_row_fails_its_deadline_only_when_it_has_had_the_server_to_itself(
-    caption, doorman, output, errors
+    caption, doorman, output, errors, monkeypatch
 ):
-    def slow(name, context):
-        if name == "0.png" or (name == "1.png" and doorman.asked.count(name) == 1):
-            hang(context)
+    tries, real = Counter(), Client.stream
 
-    caption(pictures(1), to=output.with_name("warm-up.jsonl"))
-    doorman.before = slow
-    caption(pictures(3), via=doorman.address, timeout=1)
+    def stream(client, messages, media, *, timeout, **options):
+        """Only the calls that are to hang keep the job's short limit."""
+        tries[name := Path(media.content).name] += 1
+        is_slow = name == "0.png" or (name == "1.png" and tries[name] == 1)
+        return real(
+            client, messages, media, timeout=timeout if is_slow else 2 * PATIENCE_S, **options
+        )
+
+    monkeypatch.setattr(Client, "stream", stream)
+    monkeypatch.setattr(runner, "_GRACE_S", PATIENCE_S)
+    doorman.before = lambda _, context: context.time_remaining() < PATIENCE_S and hang(context)
+    caption(pictures(3), via=doorman.address, timeout=0.3)
+    assert tries == {"0.png": 3, "1.png": 2, "2.png": 1}
     [failure] = lines(errors)
     assert (ids(output), failure["id"]) == ([1, 2], 0)
     assert failure["error"]["code"] == "deadline_exceeded"

@@ -98,12 +98,20 @@ def test_every_failure_is_counted_by_its_cause(bench, stranger, tmp_path):
         assert (0xC1, 0x27, 0x2D) in {colour for _, colour in plot.convert("RGB").getcolors(10**6)}
 
 
-def test_a_server_that_hangs_fails_the_run_and_its_results_are_still_written(bench, stranger):
+def test_a_server_that_hangs_fails_the_run_and_its_results_are_still_written(
+    bench, stranger, monkeypatch
+):
+    async def no_models(_):
+        return []
+
+    # The same limit is for asking the server's models, which is not meant to fail here.
+    monkeypatch.setattr("tandem.bench.http.HttpSender.models", no_models)
+
     def stall(call):
         call.stream(chunk(content="A"), is_whole=False)
         call.hang()
 
-    stranger.behaviours, stranger.models = [lambda call: call.hang(), stall], None
+    stranger.behaviours = [lambda call: call.hang(), stall]
     ran = bench(base_url=stranger.url, model="any", timeout=1, json=True, status=1)
     assert [(each["cause"], each["count"]) for each in ran.results["failures"]] == [("timeout", 2)]
     assert json.loads(ran.stdout) == ran.results and "No request succeeded" in ran.stderr

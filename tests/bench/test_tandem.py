@@ -7,6 +7,7 @@ import threading
 import pytest
 from PIL import Image
 
+import tandem
 from tests.support.cluster import PATIENCE_S, TANDEM, eventually
 from tests.support.messages import scene
 
@@ -62,7 +63,10 @@ def test_a_refusal_has_the_same_cause_over_both_fronts(bench, front):
     assert (failure["cause"], failure["count"]) == ("400 context_length_exceeded", 2)
 
 
-def test_a_request_past_its_timeout_fails_and_leaves_nothing_held(bench, meddled):
+def test_a_request_past_its_timeout_fails_and_leaves_nothing_held(bench, meddled, monkeypatch):
+    # The same limit is for asking the model's name, which is not meant to fail here.
+    describe = tandem.AsyncClient.describe
+    monkeypatch.setattr(tandem.AsyncClient, "describe", lambda client, **_: describe(client))
     server, meddler = meddled
     released = threading.Event()
     meddler.on_fetch = lambda replies: replies if released.wait(PATIENCE_S) else ()

@@ -66,19 +66,19 @@ def test_an_abandoned_upload_gives_its_room_back(cramped):
             cramped.http.delete(f"/v1/files/{response.json()['id']}")
         return response.is_success
 
-    def is_full_during_half_an_upload():
-        with socket.create_connection(("127.0.0.1", cramped.http.base_url.port)) as connection:
-            connection.sendall(
-                b"POST /v1/files HTTP/1.1\r\nHost: tandem\r\nContent-Length: 900000\r\n"
-                b"Content-Type: multipart/form-data; boundary=b\r\n\r\n"
-                b'--b\r\nContent-Disposition: form-data; name="file"\r\n\r\n' + bytes(500_000)
-            )
-            time.sleep(0.2)
-            return not has_room()
+    def is_stored():
+        files = cramped.tiers[0].flags["spool_dir"].glob("*/file-*")
+        return any(file.stat().st_size > 450_000 for file in files)
 
-    # Tried again if the other upload got there first, and so this was the one to be refused.
-    eventually(is_full_during_half_an_upload, 20)
-    eventually(has_room, 20)
+    with socket.create_connection(("127.0.0.1", cramped.http.base_url.port)) as connection:
+        connection.sendall(
+            b"POST /v1/files HTTP/1.1\r\nHost: tandem\r\nContent-Length: 900000\r\n"
+            b"Content-Type: multipart/form-data; boundary=b\r\n\r\n"
+            b'--b\r\nContent-Disposition: form-data; name="file"\r\n\r\n' + bytes(500_000)
+        )
+        eventually(is_stored)
+        assert not has_room()
+    eventually(has_room)
 
 
 def test_a_file_expires_when_it_was_told_to_or_when_left_unused(api, tiers, server, tmp_path):
@@ -90,11 +90,12 @@ def test_a_file_expires_when_it_was_told_to_or_when_left_unused(api, tiers, serv
 
     brief = tiers.gateway(server, files_ttl=0.3, spool_dir=tmp_path)
     idle = upload(brief, PNG).json()
-    eventually(lambda: not list(tmp_path.glob("*/*")), 20)
+    eventually(lambda: not list(tmp_path.glob("*/*")))
     assert "expired" in brief.refusal(user(named(idle["id"])), status=404)["message"]
     brief.tiers[0].stop()
 
-    eventually(lambda: server.http.get(f"/v1/files/{chosen.id}").status_code == 404, 20)
+    eventually(lambda: server.http.get(f"/v1/files/{chosen.id}").status_code == 404)
+    eventually(lambda: time.time() > usual.expires_at - 3600 + 1)
     server.ask(user(named(usual.id)))
     assert api.files.retrieve(usual.id).expires_at > usual.expires_at
 

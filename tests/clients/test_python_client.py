@@ -15,11 +15,18 @@ import tandem
 from tandem import Media, Message
 from tandem.client import sources
 from tests.support.cluster import eventually
+from tests.support.cues import holding
 from tests.support.messages import assistant, clip, image, scene, user, video
 from tests.support.ports import free_ports
 
 USUAL = {"max_tokens": 24, "ignore_eos": True}
-LONG = {"max_tokens": 3500, "ignore_eos": True}
+LONG = {"max_tokens": 3500, "ignore_eos": True, "cache_salt": "never ends"}
+
+
+@pytest.fixture(autouse=True)
+def _long_answers_never_end():
+    with holding(LONG["cache_salt"]):
+        yield
 
 
 class Awaited:
@@ -206,7 +213,7 @@ def test_a_stream_adds_up_to_its_answer_and_leaving_it_cancels(client, server):
     closed = client.stream("Hi", **LONG)
     for _ in closed:
         threading.Thread(target=closed.close).start()
-    eventually(lambda: server.holds_nothing() and threading.active_count() <= threads, 20)
+    eventually(lambda: server.holds_nothing() and threading.active_count() <= threads)
     assert server.decoder_state().generated_tokens - before < LONG["max_tokens"]
     with pytest.raises(RuntimeError, match="read to its end"):
         closed.answer  # noqa: B018
@@ -225,7 +232,7 @@ def test_the_same_with_asyncio(client, server):
                 await closed.close()
             with pytest.raises(TimeoutError):
                 await asyncio.wait_for(shared.ask("Hi", **LONG), 0.05)
-            await asyncio.to_thread(eventually, server.holds_nothing, 20)
+            await asyncio.to_thread(eventually, server.holds_nothing)
 
     before = server.decoder_state().generated_tokens
     asyncio.run(run())

@@ -14,6 +14,7 @@ import pytest
 
 from tests.support.cluster import (
     PATIENCE_S,
+    PLAIN_HTTP,
     TANDEM,
     Tiers,
     body_of,
@@ -22,6 +23,8 @@ from tests.support.cluster import (
     streamed_tokens,
 )
 from tests.support.messages import clip, image, scene, user, video
+from tests.support.metrics import promtool, samples_in
+from tests.support.patience import PATIENT_VARIABLES
 from tests.support.ports import free_ports
 
 
@@ -39,7 +42,7 @@ def is_gone(process):
 class Serving:
     def __init__(self, process, port, log):
         self.process, self.url, self.log = process, f"http://127.0.0.1:{port}", log
-        self.http = httpx.Client(base_url=self.url, timeout=PATIENCE_S, trust_env=False)
+        self.http = httpx.Client(base_url=self.url, timeout=PATIENCE_S, **PLAIN_HTTP)
 
     def wait_until_ready(self):
         eventually(lambda: "Ready: http" in self.log.read_text() or self.process.poll() is not None)
@@ -60,7 +63,7 @@ def serving(model, folder, *flags, **environment):
         process = subprocess.Popen(
             [*TANDEM, "serve", model, f"--port={port}", f"--grpc-port={grpc_port}", *flags],
             stderr=output,
-            env=os.environ | {"TMPDIR": str(scratch)} | environment,
+            env=os.environ | PATIENT_VARIABLES | {"TMPDIR": str(scratch)} | environment,
             start_new_session=True,
             preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
@@ -80,6 +83,8 @@ def test_ctrl_c_in_the_middle_of_an_answer_leaves_no_process_or_file_behind(tiny
         assert len(descendants) == 5, "three tiers and two media workers"
 
         body = {"messages": [user(image(scene()))], "ignore_eos": True, "stream": True}
+        # This is far more than sockets can buffer, so the answer cannot end while nobody reads it.
+        body |= {"n": 16, "logprobs": True, "top_logprobs": 20}
         with served.http.stream("POST", "/v1/chat/completions", json=body) as response:
             os.killpg(served.process.pid, signal.SIGINT)
             with suppress(httpx.TransportError):
@@ -100,34 +105,57 @@ def test_stopping_the_launcher_while_models_load_leaves_no_process_behind(tiny, 
     assert "Traceback" not in served.log.read_text()
 
 
-def test_dead_tiers_are_started_again_and_sigterm_lets_an_answer_end(tiny, server, tmp_path):
-    message = user(image(scene()))
-    expected = server.ask(message, max_tokens=3000).tokens
-    with serving(tiny, tmp_path, "--decoders=2") as served:
+@pytest.fixture(scope="module")
+def with_two_decoders(tiny, tmp_path_factory):
+    """Two tests share it, since its start is slow. The second one stops it."""
+    with serving(tiny, tmp_path_factory.mktemp("two"), "--decoders=2") as served:
         served.wait_until_ready()
         eventually(lambda: served.http.get("/ready").json()["decoders"] == 2)
-        served.process.send_signal(signal.SIGUSR1)
-        eventually(lambda: served.log.read_text().count(") has queues: ") == 4)
+        yield served
 
-        served.tier("encoder").kill()
-        body = body_of([message], {"max_tokens": 3000, "stream": True})
-        url = f"{served.url}/v1/chat/completions"
-        with httpx.stream("POST", url, json=body, timeout=PATIENCE_S) as response:
-            descendants = served.descendants()
-            assert len(list((tmp_path / "tmp").glob("*/*/tandem-on-*"))) == 2
-            served.process.terminate()
-            assert streamed_tokens(chunks_of(response)) == expected
-        assert served.process.wait(PATIENCE_S) == 0
+
+def test_the_gateways_metrics_show_every_replica(with_two_decoders):
+    def replicas(name, text):
+        return {each.labels.get("replica") for each in samples_in(text) if each.name == name}
+
+    def whole_text():
+        """The gateway leaves out a replica that is slow to answer."""
+        text = with_two_decoders.http.get("/metrics").text
+        return len(replicas("process_resident_memory_bytes", text)) == 4 and text
+
+    text = eventually(whole_text)
+    assert replicas("tandem_gateway_open_requests", text) == {None}
+    assert len(replicas("tandem_encoder_queued_tiles", text)) == 1
+    assert len(replicas("tandem_decoder_queued_tokens", text)) == 2
+    promtool("check", "metrics", text=text)
+
+
+def test_dead_tiers_are_started_again_and_sigterm_lets_an_answer_end(with_two_decoders, server):
+    served, message = with_two_decoders, user(image(scene()))
+    expected = server.ask(message, max_tokens=3000).tokens
+    served.process.send_signal(signal.SIGUSR1)
+    eventually(lambda: served.log.read_text().count(") has queues: ") == 4)
+
+    served.tier("encoder").kill()
+    body = body_of([message], {"max_tokens": 3000, "stream": True})
+    with served.http.stream("POST", "/v1/chat/completions", json=body) as response:
+        descendants = served.descendants()
+        assert len(list(served.log.with_name("tmp").glob("*/*/tandem-on-*"))) == 2
+        served.process.terminate()
+        assert streamed_tokens(chunks_of(response)) == expected
+    assert served.process.wait(PATIENCE_S) == 0
     eventually(lambda: all(map(is_gone, descendants)))
     assert "The encoder stopped with signal 9. Starting it again" in served.log.read_text()
     assert "Traceback" not in served.log.read_text()
 
 
 @pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="it reads /proc")
-def test_the_gateway_never_loads_torch(server):
+def test_the_gateway_never_loads_torch(tiers, server):
+    server = tiers.gateway(server, is_forked=False)
     server.ask(user(image(scene()), video(clip())), logprobs=True)
     loaded = [Path(f"/proc/{tier.process.pid}/maps").read_text() for tier in server.tiers]
     assert ["libtorch" in libraries for libraries in loaded] == [False, True, True]
+    server.tiers[0].stop()
 
 
 @pytest.mark.parametrize(
@@ -164,6 +192,7 @@ def test_ask_starts_the_tiers_and_prints_the_answer_alone_on_stdout(server, tiny
     assert (result.returncode, result.stdout.splitlines()) == (0, expected.splitlines())
     assert "名前.mp4: 3 frames of 64x64, 48 tokens" in result.stderr
     assert "Stopped at 9 tokens" in result.stderr
+    assert '"event"' not in result.stdout + result.stderr, "it must print no request lines"
 
 
 @pytest.mark.parametrize(

@@ -44,13 +44,12 @@ def served(name, folder, write=tiny.write, context=CONTEXT, **overrides):
     with Tiers(folder) as tiers:
         server = tiers.server(
             model,
-            tiers.start("encoder", model, dtype="float32", threads=1, media_workers=1),
+            tiers.start("encoder", model, dtype="float32", media_workers=1),
             dtype="float32",
-            threads=1,
             max_model_len=context,
             kv_cache_gb=(context + 24) * token_bytes / 1e9,
             max_num_batched_tokens=CHUNK,
         )
         is_original = Checkpoint(model).config["model_type"] == "internvl_chat"
         yield Family(name, server, (OriginalReference if is_original else Reference)(model))
-        eventually(server.holds_nothing, 20)
+        eventually(server.holds_nothing)

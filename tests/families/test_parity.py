@@ -11,7 +11,7 @@ from tests.families.serving import CHUNK, CONTEXT
 from tests.media.drawing import encoded
 from tests.serving.checks import SCORED, check_reply
 from tests.support import tiny
-from tests.support.cluster import eventually
+from tests.support.cues import holding
 from tests.support.inner_calls import generate_request
 from tests.support.messages import assistant, clip, image, sampled, scene, user, video
 
@@ -25,7 +25,7 @@ def case(name, *others):
     return pytest.param(name, *others, marks=[] if name in QUICK else [pytest.mark.slow])
 
 
-@pytest.fixture(params=map(case, tiny.FAMILIES))
+@pytest.fixture(scope="module", params=map(case, tiny.FAMILIES))
 def family(request, family_named):
     return family_named(request.param)
 
@@ -76,12 +76,12 @@ def test_after_preemption(family):
     room = CONTEXT - len(family.prompt(*chats[0]))
     before = server.decoder_state().preemptions
 
-    def crowded():
-        with ThreadPoolExecutor(len(chats)) as threads:
-            replies = list(threads.map(lambda c: server.ask(*c, max_tokens=room, **SCORED), chats))
-        return server.decoder_state().preemptions > before and replies
+    with holding(until_there_are=len(chats)) as crowd, ThreadPoolExecutor(len(chats)) as threads:
+        fields = {"max_tokens": room, "cache_salt": crowd, **SCORED}
+        replies = list(threads.map(lambda chat: server.ask(*chat, **fields), chats))
+    assert server.decoder_state().preemptions > before
 
-    for reply, chat in zip(eventually(crowded), chats, strict=True):
+    for reply, chat in zip(replies, chats, strict=True):
         # Teacher-forced, since an answer this long may well hold a near-tie.
         expected = family.reference.logprobs(family.reference.inputs_for(chat, reply), reply.tokens)
         scores = [step["logprob"] for step in reply.choice["logprobs"]["content"]]
@@ -187,14 +187,12 @@ def test_experts_give_the_same_bits_alone_and_under_load(family_named):
     def ask(salt):
         return server.ask(message, max_tokens=16, cache_salt=salt, **SCORED)
 
-    alone, salts = ask("alone"), map(str, range(10**6))
-
-    def among_others():
-        with ExitStack() as streams:
-            for number in range(4):
-                streams.enter_context(server.stream(user(f"Story {number}"), max_tokens=480))
-            reply = ask(next(salts))
-            return server.decoder_state().open_requests >= 4 and reply
-
-    assert eventually(among_others).bits == alone.bits
+    alone = ask("alone")
+    with holding() as held, ExitStack() as streams:
+        for number in range(4):
+            story = server.stream(user(f"Story {number}"), max_tokens=480, cache_salt=held)
+            streams.enter_context(story)
+        among_others = ask("among others")
+        assert server.decoder_state().open_requests >= 4, "the others must have run throughout"
+    assert among_others.bits == alone.bits
     check_reply(alone, family_named("glm4v_moe").reference, message)

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import sys
+import time
 
 from tandem_core.errors import InvalidRequest
 
@@ -12,6 +13,12 @@ def hang(pid_file):
     pid_file.with_suffix(".part").write_text(str(os.getpid()))
     pid_file.with_suffix(".part").rename(pid_file)
     ctypes.PyDLL(None).sleep(600)
+
+
+def last_as_long_as(file):
+    file.touch()
+    while file.exists():
+        time.sleep(0.01)
 
 
 def refuse():

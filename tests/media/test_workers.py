@@ -18,17 +18,11 @@ from tandem_encoder.media.types import FrameOptions, MediaLimits
 from tandem_encoder.media.workers import Workers
 from tests.media import jobs
 from tests.media.drawing import film
-
-pytestmark = pytest.mark.timeout(90)
+from tests.support.patience import PATIENCE_S, eventually
 
 
 def on_uvloop(test):
     return functools.wraps(test)(lambda **fixtures: uvloop.run(test(**fixtures)))
-
-
-def wait_until(condition):
-    while not condition():
-        time.sleep(0.01)
 
 
 def is_dead(pid):
@@ -40,14 +34,14 @@ def is_dead(pid):
 
 async def hanging(workers, pid_file):
     task = asyncio.create_task(workers.run(jobs.hang, pid_file))
-    await asyncio.to_thread(wait_until, pid_file.exists)
+    await asyncio.to_thread(eventually, pid_file.exists)
     return task, int(pid_file.read_text())
 
 
 @on_uvloop
 async def test_results_and_errors_come_back_whole_from_one_lasting_worker(upload):
     clip = upload(film(20))
-    async with Workers(1, 60) as workers:
+    async with Workers(1, PATIENCE_S) as workers:
         pid = await workers.run(os.getpid)
         plan = await workers.run(survey, clip.file, None, FrameOptions(), MediaLimits())
         assert {plan} == {clip.survey()}
@@ -65,7 +59,7 @@ async def test_results_and_errors_come_back_whole_from_one_lasting_worker(upload
 
 @on_uvloop
 async def test_a_worker_has_neither_torch_nor_its_parents_main():
-    async with Workers(1, 60) as workers:
+    async with Workers(1, PATIENCE_S) as workers:
         assert await workers.run(jobs.main_module) == "tandem_encoder.media.worker_main"
         with pytest.raises(RuntimeError, match="ModuleNotFoundError"):
             await workers.run(jobs.import_torch)
@@ -73,14 +67,15 @@ async def test_a_worker_has_neither_torch_nor_its_parents_main():
 
 @on_uvloop
 async def test_a_job_past_its_deadline_is_killed_and_those_in_line_are_unharmed():
-    async with Workers(1, 1) as workers:
+    async with Workers(1, PATIENCE_S) as workers:
         pid = await workers.run(os.getpid)
-        late, following = await asyncio.gather(
-            workers.run(time.sleep, 600), workers.run(abs, -3), return_exceptions=True
-        )
-        assert isinstance(late, MediaTooLarge)
-        assert "1 s" in str(late) and "--media-timeout" in str(late)
-        assert following == 3
+        workers._timeout_s = 1  # Only for the job that hangs. The next waits for a new process.
+        late = asyncio.create_task(workers.run(time.sleep, 600))
+        following = asyncio.create_task(workers.run(abs, -3))
+        with pytest.raises(MediaTooLarge, match=r"1 s.*--media-timeout"):
+            await late
+        workers._timeout_s = PATIENCE_S
+        assert await following == 3
         assert not psutil.pid_exists(pid)
 
 
@@ -94,12 +89,18 @@ async def test_cancelling_kills_the_job_and_frees_its_place(tmp_path):
 
 
 @on_uvloop
-async def test_cancelling_a_short_job_costs_no_new_process_and_mixes_up_no_answer(monkeypatch):
-    monkeypatch.setattr("tandem_encoder.media.workers._GRACE_S", 60)
+async def test_cancelling_a_short_job_costs_no_new_process_and_mixes_up_no_answer(
+    monkeypatch, tmp_path
+):
+    monkeypatch.setattr("tandem_encoder.media.workers._GRACE_S", PATIENCE_S)
     async with Workers(1, 600) as workers:
         pid = await workers.run(os.getpid)
-        with pytest.raises(TimeoutError):
-            await asyncio.wait_for(workers.run(time.sleep, 0.3), 0.05)
+        task = asyncio.create_task(workers.run(jobs.last_as_long_as, file := tmp_path / "file"))
+        await asyncio.to_thread(eventually, file.exists)
+        task.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await task
+        file.unlink()
         assert await workers.run(os.getpid) == pid
 
 
@@ -118,7 +119,7 @@ async def test_a_crash_fails_its_own_job_and_no_other(tmp_path):
 
 @on_uvloop
 async def test_a_worker_that_died_while_idle_is_not_blamed_on_the_next_file():
-    async with Workers(1, 60) as workers:
+    async with Workers(1, PATIENCE_S) as workers:
         pid = await workers.run(os.getpid)
         os.kill(pid, signal.SIGKILL)
         os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
@@ -144,7 +145,7 @@ def test_a_busy_worker_dies_with_a_parent_that_is_killed(tmp_path):
     command = [sys.executable, "-c", PARENT, pid_file]
     with subprocess.Popen(command, cwd=Path(__file__).parents[2]) as parent:
         try:
-            wait_until(pid_file.exists)
+            eventually(pid_file.exists)
         finally:
             parent.kill()
-    wait_until(lambda: is_dead(int(pid_file.read_text())))
+    eventually(lambda: is_dead(int(pid_file.read_text())))

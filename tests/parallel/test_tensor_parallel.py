@@ -5,7 +5,7 @@ import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import psutil
 import pytest
@@ -15,7 +15,9 @@ from tests.serving.checks import SCORED, check_invariance, top_logprobs
 from tests.support import tiny as tiny_families
 from tests.support.awq import quantise
 from tests.support.cluster import PATIENCE_S, TANDEM, Tiers, eventually, streamed_tokens
+from tests.support.cues import holding
 from tests.support.messages import clip, image, scene, user, video
+from tests.support.patience import OUTLASTS_A_STALL_S
 from tests.support.ports import free_ports
 
 slow = pytest.mark.slow
@@ -28,12 +30,12 @@ def own_tiers(tmp_path):
         yield started
 
 
-def check_splits(tiers, model, sizes, messages=MESSAGES, within=1e-4):
+def check_splits(tiers, model, sizes, messages=MESSAGES, within=1e-4, is_forked=True):
     encoder = tiers.start("encoder", model, dtype="float32")
     flags = {"dtype": "float32", "max_num_batched_tokens": 37}
     whole = tiers.server(model, encoder, **flags)
     for size in sizes:
-        split = tiers.server(model, encoder, tp=size, **flags)
+        split = tiers.server(model, encoder, tp=size, is_forked=is_forked, **flags)
         assert len(ranks_of(split.tiers[2])) == size
         for message in messages:
             expected, reply = (server.ask(message, **SCORED) for server in (whole, split))
@@ -43,7 +45,7 @@ def check_splits(tiers, model, sizes, messages=MESSAGES, within=1e-4):
         split.tiers[2].stop()
         assert split.tiers[2].process.poll() == 0
         assert "all ranks stop" not in split.tiers[2].log.read_text()
-        eventually(lambda: have_ended(ranks), 20)  # noqa: B023
+        eventually(lambda: have_ended(ranks))  # noqa: B023
 
 
 def ranks_of(decoder):
@@ -59,13 +61,16 @@ def have_ended(ranks):
     return True
 
 
+def test_a_decoder_starts_its_other_rank_and_matches_the_whole(own_tiers, tmp_path):
+    """The other tests fork their ranks, which is quicker."""
+    model = tiny_families.write("qwen3_vl", tmp_path / "model")
+    check_splits(own_tiers, model, [2], is_forked=False)
+
+
+@slow
 @pytest.mark.parametrize(
     ("family", "sizes"),
-    [
-        ("qwen3_vl", [2]),
-        *(pytest.param(f, [2, 4], marks=slow) for f in ("qwen2_vl", "glm4v", "glm4v_moe")),
-        pytest.param("internlm2", [3], marks=slow),
-    ],
+    [("qwen2_vl", [2, 4]), ("glm4v", [2, 4]), ("glm4v_moe", [2, 4]), ("internlm2", [3])],
 )
 def test_a_split_model_matches_the_whole(own_tiers, tmp_path, family, sizes):
     check_splits(own_tiers, tiny_families.write(family, tmp_path / "model"), sizes)
@@ -90,7 +95,7 @@ def test_four_ranks_give_the_same_bits_alone_and_under_load(own_tiers, tiny):
     encoder, flags = own_tiers.start("encoder", tiny), {"tp": 4, "deterministic": True}
     roomy = own_tiers.server(tiny, encoder, **flags)
     cramped = own_tiers.server(
-        tiny, encoder, max_model_len=400, kv_cache_gb=0.000055, max_num_batched_tokens=7, **flags
+        tiny, encoder, max_model_len=192, kv_cache_gb=0.000027, max_num_batched_tokens=7, **flags
     )
     message = user(image(scene(4), max_dynamic_patch=4), "What is this?")
     check_invariance(roomy, cramped, message, temperature=0.9, seed=7)
@@ -102,15 +107,18 @@ def test_four_ranks_give_the_same_bits_alone_and_under_load(own_tiers, tiny):
 def test_losing_a_rank_mid_answer_ends_its_group_and_the_answer_goes_on(
     own_tiers, tiny, encoder, rank, blow
 ):
-    flags = {"encoder": encoder.address, "replica_timeout": 3}
+    limit = {"replica_timeout": OUTLASTS_A_STALL_S} if blow == signal.SIGSTOP else {}
+    flags = {"encoder": encoder.address, **limit}
     decoders = [own_tiers.start("decoder", tiny, tp=2, **flags) for _ in range(2)]
-    server = own_tiers.before(tiny, encoder, decoders, replica_timeout=3)
-    expected = server.ask(user("Hi"), max_tokens=300).tokens
-    with server.stream(user("Hi"), max_tokens=300) as chunks:
-        tokens = streamed_tokens([next(chunks), next(chunks)])
-        [busy] = [decoder for decoder in decoders if decoder.state().open_requests]
-        ranks = ranks_of(busy)
-        ranks[rank].send_signal(blow)
+    server = own_tiers.before(tiny, encoder, decoders, **limit)
+    expected = server.ask(user("Hi"), max_tokens=60).tokens
+    with ExitStack() as stack:
+        with holding() as held:
+            chunks = stack.enter_context(server.stream(user("Hi"), max_tokens=60, cache_salt=held))
+            tokens = streamed_tokens([next(chunks), next(chunks)])
+            [busy] = [decoder for decoder in decoders if decoder.state().open_requests]
+            ranks = ranks_of(busy)
+            ranks[rank].send_signal(blow)
         tokens += streamed_tokens(chunks)
     assert tokens == expected
     if (rank, blow) == (0, signal.SIGSTOP):
@@ -121,12 +129,12 @@ def test_losing_a_rank_mid_answer_ends_its_group_and_the_answer_goes_on(
 
 @slow
 def test_an_idle_group_ends_with_a_frozen_rank_and_callers_are_told(own_tiers, tiny, encoder):
-    patience = {"gateway_flags": {"replica_wait": 1}, "replica_timeout": 2}
+    patience = {"gateway_flags": {"replica_wait": 1}, "replica_timeout": OUTLASTS_A_STALL_S}
     server = own_tiers.server(tiny, encoder, tp=2, **patience)
     ranks = ranks_of(server.tiers[2])
     ranks[1].suspend()
     eventually(lambda: have_ended(ranks))
-    assert "A rank was silent for 2 s" in server.tiers[2].log.read_text()
+    assert f"A rank was silent for {OUTLASTS_A_STALL_S} s" in server.tiers[2].log.read_text()
     assert "decoder" in server.refusal(user("Hi"), status=503)["message"]
 
 

@@ -7,25 +7,22 @@ from tests.support.cluster import eventually
 from tests.support.fleet import Fleet
 
 _salts = itertools.count()
-# The watchdog keeps its default, as a busy machine can stall any process for seconds.
-NOTICES_FREEZES = {"replica_timeout": 2}
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def _pair(tiers, tiny, tmp_path_factory):
-    fleet = Fleet(tiers, tiny, tmp_path_factory.mktemp("faults"), 2, every=NOTICES_FREEZES)
+    fleet = Fleet(tiers, tiny, tmp_path_factory.mktemp("faults"), 2)
     yield fleet
     fleet.stop()
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def _lone(tiers, tiny, tmp_path_factory):
     brief = {"drain_timeout": 0.3}
     fleet = Fleet(
         *(tiers, tiny, tmp_path_factory.mktemp("faults"), 1),
-        idle_timeout_s=3,
-        every=NOTICES_FREEZES,
-        gateway={"replica_wait": 1.5, "max_inflight_mb": 8, **brief},
+        drops_idlers_on_cue=True,
+        gateway={"replica_wait": 0.5, "max_inflight_mb": 8, **brief},
         encoder={"max_queued_tiles": 100, **brief},
         decoder={"max_queued_requests": 6, "max_queued_tokens": 5000, **brief},
     )
@@ -36,7 +33,7 @@ def _lone(tiers, tiny, tmp_path_factory):
 def _healed_afterwards(fleet):
     yield fleet
     fleet.heal()
-    eventually(fleet.holds_nothing, 20)
+    eventually(fleet.holds_nothing)
 
 
 @pytest.fixture

@@ -1,20 +1,21 @@
-"""With a second replica, a dead or frozen one costs time but no answer."""
+"""With a second replica, a dead one costs time but no answer."""
 
 import asyncio
-import hashlib
 import os
 import re
 import signal
+from contextlib import ExitStack
+from functools import partial
 
 import pytest
 from PIL import Image
 
 import tandem
-from tandem_core import rpc
 from tandem_core.v1.decoder_pb2_grpc import DecoderStub
 from tests.media.drawing import encoded
 from tests.support import faults
 from tests.support.cluster import PATIENCE_S, eventually, streamed_tokens
+from tests.support.cues import holding, namespace_of
 from tests.support.fleet import kill
 from tests.support.inner_calls import generate_request
 from tests.support.messages import clip, image, scene, user
@@ -48,47 +49,14 @@ def test_kill_9(pair, expected, salt, meanwhile, name, stage):
         if name == "decoder" and stage == "plan":
             pair.heal()
         assert asking.result(PATIENCE_S).choices == expected
-    eventually(pair.holds_nothing, 20)
+    eventually(pair.holds_nothing)
 
 
-@pytest.mark.parametrize(
-    ("name", "stage"), [("gateway", "fetch"), ("encoder", "fetch"), ("decoder", "decode")]
-)
-def test_sigstop(pair, expected, salt, meanwhile, monkeypatch, name, stage):
-    monkeypatch.setattr(rpc, "FRONT_SILENCE_S", 2)
-    pair.faults.arm(stage)
-    with pair.client() as client:
-        asking = meanwhile(client.ask, *QUESTION, cache_salt=salt, **SAMPLED)
-        pair.faults.struck()
-        (frozen := pair.busy(name, client)).process.send_signal(signal.SIGSTOP)
-        try:
-            pair.faults.release()
-            assert asking.result(PATIENCE_S).choices == expected
-            others = [tier for tier in (*pair.encoders, *pair.decoders) if tier is not frozen]
-            eventually(lambda: all(tier.holds_nothing() for tier in others), 20)
-        finally:
-            kill(frozen)
+def test_an_encoder_is_killed_halfway_through_a_large_upload(pair, client, meanwhile):
+    check_a_large_upload_survives(pair, client, meanwhile, signal.SIGKILL)
 
 
-def test_an_answer_that_is_there_at_two_freezes_is_not_blamed(pair, expected, salt, meanwhile):
-    pair.faults.arm("fetch")
-    with pair.client() as client:
-        asking = meanwhile(client.ask, *QUESTION, cache_salt=salt, **SAMPLED)
-        (first := pair.by_pid(pair.faults.struck())).process.send_signal(signal.SIGSTOP)
-        pair.faults.release()
-        pair.faults.arm("fetch")
-        (second := pair.by_pid(pair.faults.struck())).process.send_signal(signal.SIGSTOP)
-        kill(first)
-        first.start()
-        pair.faults.release()
-        try:
-            assert asking.result(PATIENCE_S).choices == expected
-        finally:
-            kill(second)
-
-
-@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
-def test_an_encoder_is_lost_halfway_through_a_large_upload(pair, client, meanwhile, fate):
+def check_a_large_upload_survives(pair, client, meanwhile, fate):
     large = encoded(Image.frombytes("RGB", (4000, 4000), os.urandom(48_000_000)), "BMP")
     question = {"detail": "low", "max_tokens": 8, "ignore_eos": True}
     pair.faults.arm("fill")
@@ -133,7 +101,7 @@ def test_the_rest_of_an_upload_that_is_no_longer_needed_does_not_hold_up_the_ans
 def test_nothing_else_runs_once_a_request_is_said_to_be_alone(pair, server):
     """Or it would be blamed for a crash that another request caused."""
     decoder = DecoderStub(pair.decoders[0].channel)
-    slowly = hashlib.sha256(faults.IS_SLOW_IN_STEPS.encode()).digest()
+    slowly = namespace_of(faults.IS_SLOW_IN_STEPS)
     with generate_request(server, user("Hi"), max_tokens=4000) as request:
         request.namespace = slowly
         next(other := decoder.Generate(request))
@@ -159,7 +127,8 @@ def test_an_http_client_sees_one_stream_with_its_schema_kept(pair, server, salt)
 
 
 def test_n_unseeded_answers_go_on_at_another_gateway_as_they_began(pair, client):
-    fields = SAMPLED | {"n": 3, "seed": None, "cache_salt": faults.IS_SLOW_IN_STEPS}
+    fields, hold = SAMPLED | {"n": 3, "seed": None}, ExitStack()
+    fields["cache_salt"] = hold.enter_context(holding())
 
     async def ask():
         async with pair.client(tandem.AsyncClient) as failing_over:
@@ -167,6 +136,7 @@ def test_n_unseeded_answers_go_on_at_another_gateway_as_they_began(pair, client)
             async for delta in stream:
                 if not lost and delta.choice:
                     kill(lost := pair.busy("gateway", failing_over))
+                    hold.close()
             assert failing_over._target.current != lost.address
             return stream.answer, stream._transcript._started.seed
 
@@ -205,21 +175,19 @@ def test_a_rolling_restart_of_everything_under_load(pair, expected, salt, meanwh
 def test_a_request_that_crashes_replicas_fails_alone_and_only_once(pair, client, meanwhile, poison):
     long = SAMPLED | {"max_tokens": 300, "num_frames": 12, "stop": None, "logprobs": None}
     undisturbed = client.ask(*QUESTION, **long).choices
-    # Slowed, so that they are still in the tier when the poison strikes it.
-    slow = faults.IS_SLOW_IN_TOWER if poison == faults.KILLS_ENCODERS else faults.IS_SLOW_IN_STEPS
-    gateway = pair.gateways[0]
+    is_for_encoders, gateway = poison == faults.KILLS_ENCODERS, pair.gateways[0]
     log_start = len(gateway.log.read_text())
     with tandem.Client(gateway.address) as failing_over, pair.supervised() as restarted:
-        neighbours = [
-            meanwhile(
-                failing_over.ask, QUESTION[0], QUESTION[1] + bytes(8 * n), cache_salt=slow, **long
-            )
-            for n in range(5)
-        ]
-        tier = pair.encoders if poison == faults.KILLS_ENCODERS else pair.decoders
-        eventually(lambda: sum(each.state().open_requests for each in tier) == 5)
-        with pytest.raises(tandem.CrashedReplica, match="running alone"):
-            failing_over.ask(*QUESTION, cache_salt=poison, **SAMPLED)
+        # The neighbours are held, so that they are still in the tier when the poison strikes it.
+        pair.faults.keep_from_tower()
+        with holding(faults.WAITS_FOR_TOWER if is_for_encoders else None) as held:
+            ask = partial(failing_over.ask, QUESTION[0], cache_salt=held, **long)
+            neighbours = [meanwhile(ask, QUESTION[1] + bytes(8 * n)) for n in range(5)]
+            tier = pair.encoders if is_for_encoders else pair.decoders
+            eventually(lambda: sum(each.state().open_requests for each in tier) == 5)
+            with pytest.raises(tandem.CrashedReplica, match="running alone"):
+                failing_over.ask(*QUESTION, cache_salt=poison, **SAMPLED)
+        pair.faults.release()
         answers = [each.result(PATIENCE_S) for each in neighbours]
 
         with pytest.raises(tandem.CrashedReplica, match="a short while ago"):

@@ -3,33 +3,30 @@
 import json
 import signal
 import subprocess
+from contextlib import ExitStack
 
 import httpx
 import pytest
 
 import tandem
-from tests.support import faults
 from tests.support.balancer import Balancer
-from tests.support.cluster import PATIENCE_S, eventually, over_http, streamed_tokens
+from tests.support.cluster import PATIENCE_S, PLAIN_HTTP, eventually, over_http, streamed_tokens
+from tests.support.cues import holding
 from tests.support.fleet import kill
 from tests.support.messages import image, scene, user
 
 MESSAGE = user(image(scene(114)))
-PATIENTLY = {"timeout": PATIENCE_S, "trust_env": False}
 
 
 @pytest.mark.parametrize(
-    ("name", "stage", "fate"),
-    [
-        ("encoder", "plan", signal.SIGKILL),
-        ("encoder", "fetch", signal.SIGSTOP),
-        ("decoder", "prefill", signal.SIGKILL),
-        ("decoder", "decode", signal.SIGSTOP),
-        ("gateway", "fetch", signal.SIGKILL),
-        ("gateway", "decode", signal.SIGKILL),
-    ],
+    ("name", "stage"),
+    [("encoder", "plan"), ("decoder", "prefill"), ("gateway", "fetch"), ("gateway", "decode")],
 )
-def test_the_error_names_the_tier_and_nothing_stays_held(lone, salt, meanwhile, name, stage, fate):
+def test_the_error_names_the_dead_tier_and_nothing_stays_held(lone, salt, meanwhile, name, stage):
+    check_the_error_names_the_tier(lone, salt, meanwhile, name, stage, signal.SIGKILL)
+
+
+def check_the_error_names_the_tier(lone, salt, meanwhile, name, stage, fate):
     lone.faults.arm(stage)
     with lone.client() as client:
         asking = meanwhile(client.ask, "Hi", scene(114), cache_salt=salt, ignore_eos=True)
@@ -41,12 +38,16 @@ def test_the_error_names_the_tier_and_nothing_stays_held(lone, salt, meanwhile, 
                 asking.result(PATIENCE_S)
         finally:
             kill(lost)
-    eventually(lone.holds_nothing, 20)
+    eventually(lone.holds_nothing)
 
 
 def test_without_a_decoder_a_stream_ends_in_an_error_and_new_requests_get_503(lone):
     [server] = lone.servers
-    with server.stream(user("Hi"), max_tokens=None) as chunks, lone.client() as client:
+    with (
+        holding() as held,
+        server.stream(user("Hi"), cache_salt=held) as chunks,
+        lone.client() as client,
+    ):
         kill(lone.decoders[0])
         with pytest.raises(tandem.Unavailable, match="No decoder can serve"):
             client.ask("Hi")
@@ -110,7 +111,9 @@ def test_callers_behind_a_load_balancer_leave_a_gateway_that_drains(pair, server
         Balancer(old.flags["grpc_port"]) as for_grpc,
         Balancer(old.flags["port"]) as for_http,
         tandem.Client(for_grpc.address, timeout=PATIENCE_S) as client,
-        httpx.Client(base_url=f"http://{for_http.address}", **PATIENTLY) as http,
+        httpx.Client(
+            base_url=f"http://{for_http.address}", timeout=PATIENCE_S, **PLAIN_HTTP
+        ) as http,
     ):
         pair.faults.arm("decode")
         asking = meanwhile(client.ask, "Hi", cache_salt=salt, **fields)
@@ -142,16 +145,18 @@ def test_a_drain_waits_for_a_large_answer_to_be_read(pair):
 
 
 def test_a_drain_that_runs_out_of_time_says_so_in_the_stream(lone):
-    [server], fields = lone.servers, {"max_tokens": None, "cache_salt": faults.IS_SLOW_IN_STEPS}
-    with server.stream(user("Hi"), **fields) as chunks:
+    with holding() as held, lone.servers[0].stream(user("Hi"), cache_salt=held) as chunks:
         lone.gateways[0].process.terminate()
         assert list(chunks)[-1]["error"]["message"] == "The gateway is stopping."
     assert lone.gateways[0].process.wait(PATIENCE_S) == 0
 
 
 def test_a_drain_that_runs_out_of_time_says_so_over_grpc(lone):
-    fields = {"ignore_eos": True, "cache_salt": faults.IS_SLOW_IN_STEPS}
-    with lone.client() as client, client.stream("Hi", **fields) as stream:
+    with (
+        holding() as held,
+        lone.client() as client,
+        client.stream("Hi", ignore_eos=True, cache_salt=held) as stream,
+    ):
         next(deltas := iter(stream))
         lone.gateways[0].process.terminate()
         with pytest.raises(tandem.Unavailable, match="The gateway is stopping"):
@@ -164,10 +169,12 @@ def test_a_decoders_drain_that_runs_out_of_time_moves_the_answer(tiers, tiny, pa
     hasty = tiers.start("decoder", tiny, drain_timeout=0.1, **wiring)
     hasty.wait_until_listening()
     front = tiers.gateway(pair.servers[0], decoder=hasty.address, **wiring)
-    fields = {"max_tokens": 300, "cache_salt": faults.IS_SLOW_IN_STEPS}
-    with front.stream(MESSAGE, **fields) as chunks:
-        hasty.process.terminate()
-        assert hasty.process.wait(PATIENCE_S) == 0
+    fields = {"max_tokens": 60}
+    with ExitStack() as stack:
+        with holding() as held:
+            chunks = stack.enter_context(front.stream(MESSAGE, cache_salt=held, **fields))
+            hasty.process.terminate()
+            assert hasty.process.wait(PATIENCE_S) == 0
         hasty.stop()
         hasty.start()
         assert streamed_tokens(chunks) == server.ask(MESSAGE, **fields).tokens

@@ -2,9 +2,7 @@
 
 import asyncio
 import json
-import signal
 import socket
-import time
 from contextlib import ExitStack
 
 import grpc
@@ -15,8 +13,10 @@ from tandem_core.v1.decoder_pb2_grpc import DecoderStub
 from tandem_core.v1.gateway_pb2 import ChatRequest
 from tandem_core.v1.gateway_pb2_grpc import GatewayStub
 from tandem_encoder.turns import Turns
+from tests.serving.test_cancelling import over_grpc
 from tests.support import faults
 from tests.support.cluster import PATIENCE_S, body_of, eventually, over_http, streamed_tokens
+from tests.support.cues import holding
 from tests.support.inner_calls import completion, generate_request, raising
 from tests.support.messages import clip, image, scene, user, video
 from tests.support.metrics import value_of
@@ -69,7 +69,7 @@ def test_a_decoder_that_is_full_is_not_asked_again_until_it_has_room(lone, meanw
     queued = [meanwhile(server.ask, user("Hi")) for _ in range(6)]
     eventually(lambda: server.decoder_state().open_requests == 6)
     # Only a refusal that comes before the request is even checked can hide this mistake.
-    eventually(lambda: server.post(user("Hi")) and server.post(top_p=0).status_code == 429, 20)
+    eventually(lambda: server.post(user("Hi")) and server.post(top_p=0).status_code == 429)
     lone.faults.release()
     assert all(each.result(PATIENCE_S) for each in queued)
     assert len(server.ask(user("Hi")).tokens) == 24
@@ -86,8 +86,11 @@ def test_bodies_are_counted_before_they_are_read_and_a_stalled_one_is_dropped(lo
         eventually(lambda: value_of(lone.gateways[0], "tandem_gateway_in_flight_bytes") >= 6e6)
         refused(server, user("Hi"), "--max-inflight-mb", user="x" * 10**6)
         assert len(server.ask(user("Hi")).tokens) == 24
+        lone.faults.start_idle_timers()
         assert stalled.recv(12) == b"HTTP/1.1 408"
-        eventually(lambda: server.post(user("Hi"), user="x" * 10**6).is_success)
+        eventually(lambda: value_of(lone.gateways[0], "tandem_gateway_in_flight_bytes") == 0)
+        lone.faults.release()
+        assert server.post(user("Hi"), user="x" * 10**6).is_success
 
 
 def test_chunked_bodies_and_extra_answers_count_for_what_they_are(lone):
@@ -100,8 +103,8 @@ def test_chunked_bodies_and_extra_answers_count_for_what_they_are(lone):
             "POST", "/v1/chat/completions", content=iter([body]), headers=headers
         )
 
-    lasting = {"stream": True, "max_tokens": 3000, "cache_salt": faults.IS_SLOW_IN_STEPS}
-    with ExitStack() as stack:
+    with holding() as held, ExitStack() as stack:
+        lasting = {"stream": True, "max_tokens": 3000, "cache_salt": held}
         assert all(stack.enter_context(chunked(**lasting)).is_success for _ in range(5))
         for _ in range(2):
             before = server.decoder_state().open_requests
@@ -113,32 +116,58 @@ def test_chunked_bodies_and_extra_answers_count_for_what_they_are(lone):
             assert response.status_code == 429 and b"overloaded" in response.read()
 
 
-def test_a_photo_goes_ahead_of_long_videos_that_came_first(lone):
-    [server], [encoder] = lone.servers, lone.encoders
-    slowly, before = {"cache_salt": faults.IS_SLOW_IN_TOWER}, encoder.state().encoded_units
-    with ExitStack() as stack:
-        for number in range(3):
-            message = user(video(LONG_VIDEO + bytes(8 * number), num_frames=-1))
-            stack.enter_context(over_http(server, message, **slowly))
-        eventually(lambda: encoder.state().open_leases == 3)
-        eventually(lambda: encoder.state().encoded_units > before)
-        server.ask(user(image(scene(121), max_dynamic_patch=2)), max_tokens=1, **slowly)
-        assert encoder.state().open_leases == 3, "no video may have ended first"
-
-
-def test_equal_videos_end_in_order_and_not_all_at_the_end(lone, meanwhile):
-    [server], [encoder] = lone.servers, lone.encoders
-    fields = {"cache_salt": faults.IS_SLOW_IN_TOWER, "max_tokens": 1}
-    messages = [user(video(clip(130 + number), num_frames=8)) for number in range(6)]
+def test_a_photo_goes_ahead_of_long_videos_that_came_first(lone, salt, meanwhile):
+    [server], [encoder], films = lone.servers, lone.encoders, [f"{salt} {n}" for n in range(3)]
     lone.faults.arm("fetch")
-    before, asked = encoder.state().encoded_units, []
-    for message in messages:
-        asked.append(meanwhile(server.ask, message, **fields))
-        eventually(lambda: encoder.state().open_leases == len(asked))
+    with ExitStack() as stack:
+        for film in films:
+            message = user(video(LONG_VIDEO, num_frames=-1))
+            stack.enter_context(over_http(server, message, cache_salt=film))
+        lone.faults.struck()
+        wait_for_fetches(encoder, 3)
+        photo = user(image(scene(121), max_dynamic_patch=2))
+        asking = meanwhile(server.ask, photo, max_tokens=1, cache_salt=salt)
+        wait_for_fetches(encoder, 4)
+        lone.faults.release()
+        asking.result(PATIENCE_S)
+    order = lone.faults.tower_order(salt, *films)
+    before_its_end = order[: end_of(salt, order)]
+    assert all(before_its_end.count(film) < 60 for film in films), "no video may have ended first"
+
+
+def test_equal_videos_end_in_order_and_not_all_at_the_end(lone, salt, meanwhile):
+    [server], [encoder], films = lone.servers, lone.encoders, [f"{salt} {n}" for n in range(6)]
+    message, asked = user(video(clip(130), num_frames=8)), []
+    lone.faults.arm("fetch")
+    for film in films:
+        asked.append(meanwhile(server.ask, message, cache_salt=film, max_tokens=1))
+        wait_for_fetches(encoder, len(asked))
+    # A media worker that is slower than the tower would decide the order by itself.
     lone.faults.release()
-    asked[0].result(PATIENCE_S)
-    assert encoder.state().encoded_units - before < 36
+    lone.faults.slow_each_layer(0.01)
     assert all(each.result(PATIENCE_S) for each in asked)
+    order = lone.faults.tower_order(*films)
+    assert len(order) == 48 and end_of(films[0], order) < 36
+
+
+def wait_for_fetches(encoder, count):
+    eventually(lambda: f" {count} fetches waiting for the tower" in encoder.dump())
+
+
+def end_of(salt, order):
+    """How many units the tower had run when it ended the last one with this salt."""
+    return len(order) - order[::-1].index(salt)
+
+
+def test_hanging_up_stops_the_tower(lone, salt):
+    [server], message = lone.servers, user(video(LONG_VIDEO, num_frames=-1))
+    lone.faults.arm("fetch")
+    with over_grpc(server, message, max_tokens=1, cache_salt=salt):
+        lone.faults.struck()
+    eventually(lone.holds_nothing)
+    lone.faults.release()
+    server.ask(user(image(scene(34), detail="low")), cache_salt=f"after {salt}")
+    assert lone.faults.tower_order(salt) == [salt], "only the call that had begun may run"
 
 
 def test_turns_go_by_rank_and_survive_cancelling():
@@ -154,7 +183,7 @@ def test_turns_go_by_rank_and_survive_cancelling():
             await asyncio.sleep(0)
             tasks[2].cancel()
         tasks[1].cancel()  # Just after it was handed the turn.
-        await asyncio.wait_for(asyncio.gather(*tasks.values(), return_exceptions=True), 20)
+        await asyncio.wait_for(asyncio.gather(*tasks.values(), return_exceptions=True), PATIENCE_S)
         assert order == [3, 5, 9]
 
     asyncio.run(scenario())
@@ -180,13 +209,14 @@ def test_callers_that_stop_reading_hold_no_blocks_or_rows_and_clients_are_droppe
         eventually(lambda: stalling.decoder_state().generated_tokens > before + 1000)
         assert stalling.ask(message).tokens == server.ask(message).tokens
 
+        lone.faults.start_idle_timers()
         eventually(lambda: stalling.decoder_state().open_requests == 1)
         eventually(lambda: not stalling.decoder_state().used_blocks)
         eventually(lambda: not stalling.decoder_state().reserved_embedding_bytes)
         assert stalling.decoder_state().open_requests == 1, "the direct call must be stuck"
         assert sum(len(response.tokens) for response in direct) == 3000
 
-        eventually(lambda: "queues: 0 requests open" in latest_dump(lone.gateways[0]))
+        eventually(lambda: "queues: 0 requests open" in lone.gateways[0].dump())
         with raising((tandem.DeadlineExceeded, tandem.Unavailable)):
             list(call)
         with pytest.raises(ConnectionResetError):
@@ -194,17 +224,13 @@ def test_callers_that_stop_reading_hold_no_blocks_or_rows_and_clients_are_droppe
                 assert data
 
 
-def latest_dump(tier):
-    before = len(tier.log.read_text())
-    tier.process.send_signal(signal.SIGUSR1)
-    time.sleep(0.2)
-    return tier.log.read_text()[before:]
-
-
 def test_running_out_of_memory_fails_that_request_and_not_its_batch(lone, server):
-    [strained], fields = lone.servers, {"max_tokens": 200, "cache_salt": faults.IS_SLOW_IN_STEPS}
-    with strained.stream(user("Hi"), **fields) as neighbour:
-        error = strained.refusal(user("Hi"), cache_salt=faults.NEEDS_TOO_MUCH_MEMORY, status=500)
+    [strained], fields = lone.servers, {"max_tokens": 200}
+    with ExitStack() as stack:
+        with holding() as held:
+            neighbour = stack.enter_context(strained.stream(user("Hi"), cache_salt=held, **fields))
+            glutton = {"cache_salt": faults.NEEDS_TOO_MUCH_MEMORY}
+            error = strained.refusal(user("Hi"), status=500, **glutton)
         assert streamed_tokens(neighbour) == server.ask(user("Hi"), **fields).tokens
     assert "ran out of memory" in error["message"]
     assert "A step of 2 requests failed" in lone.decoders[0].log.read_text()

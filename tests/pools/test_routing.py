@@ -12,8 +12,9 @@ from tandem_core.discovery import Discovery
 from tandem_core.pool import Pool
 from tandem_decoder.fetcher import Fetcher
 from tandem_gateway import routing
-from tests.support import faults, tiny_model
-from tests.support.cluster import eventually
+from tests.support import tiny_model
+from tests.support.cluster import PATIENCE_S, eventually
+from tests.support.cues import holding, uses
 from tests.support.fleet import addresses_of, kill
 from tests.support.messages import assistant, image, scene, user
 from tests.support.ports import free_ports
@@ -31,14 +32,17 @@ def test_any_gateway_sends_media_to_the_encoder_that_has_it(pair, salt):
 
 
 def test_any_gateway_sends_a_follow_up_to_its_decoder_though_the_other_is_idle(pair, salt):
-    first = user(image(scene(220)), "What is this?")
-    slowly = {"cache_salt": faults.IS_SLOW_IN_STEPS}
-    with pair.servers[0].stream(first, max_tokens=3000, **slowly):
-        follow_up = pair.servers[1].ask(first, assistant("A cat."), user("Why?"), **slowly)
+    first, before = user(image(scene(220)), "What is this?"), sum(pair.total("generated_tokens"))
+    with holding() as held, pair.servers[0].stream(first, max_tokens=3000, cache_salt=held):
+        eventually(lambda: sum(pair.total("generated_tokens")) > before)
+        follow_up = pair.servers[1].ask(
+            first, assistant("A cat."), user("Why?"), cache_salt=held, max_tokens=1
+        )
         assert follow_up.cached_tokens > 208
+        eventually(lambda: sum(pair.total("open_requests")) == 1)
 
         # And one with no prefix anywhere goes to the least loaded.
-        with pair.servers[0].stream(user(salt), max_tokens=3000, **slowly):
+        with pair.servers[0].stream(user(salt), max_tokens=3000, cache_salt=held):
             assert pair.total("open_requests") == [1, 1]
 
 
@@ -85,9 +89,10 @@ def test_replicas_join_and_leave_through_dns(tiers, tiny, pair):
     pair.faults.name(hosts[0])
     front = tiers.gateway(pair.servers[0], decoder=f"pool.test:{port}", **wiring)
 
-    fields = {"max_tokens": 3000, "cache_salt": faults.IS_SLOW_IN_STEPS}
-    with front.stream(user("Hi"), **fields):
+    new.wait_until_listening()
+    with holding() as held, front.stream(user("Hi"), max_tokens=3000, cache_salt=held):
         pair.faults.name(hosts[1])
+        eventually(lambda: uses(front.tiers[0], new))
         eventually(lambda: front.ask(user("Hi")) and new.state().generated_tokens)
         assert front.http.get("/ready").json()["decoders"] == 1
         assert old.state().open_requests == 1, "an answer stays on a replica that has left"
@@ -102,9 +107,10 @@ def test_replicas_join_and_leave_through_dns(tiers, tiny, pair):
 def test_an_encoder_that_was_frozen_and_unlisted_is_found_again(pair, monkeypatch):
     [encoder, _], listed = pair.encoders, []
     monkeypatch.setattr("tandem_core.pool.LOOK_UP_EVERY_S", 0.05)
+    monkeypatch.setattr("tandem_decoder.fetcher.LOOK_UP_EVERY_S", PATIENCE_S)
 
     async def until(condition):
-        await asyncio.to_thread(eventually, condition, 20)
+        await asyncio.to_thread(eventually, condition)
 
     async def scenario():
         async def addresses():

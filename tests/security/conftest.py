@@ -37,7 +37,7 @@ def media(tmp_path_factory):
     return folder
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def _guarded(tiny, inner, origin, media, tmp_path_factory):
     logs = tmp_path_factory.mktemp("guarded")
     shared = {"tier_tls_dir": inner, "log_level": "debug"}
@@ -60,4 +60,4 @@ def _guarded(tiny, inner, origin, media, tmp_path_factory):
 def guarded(_guarded):
     """Every guard at once: two keys, TLS in front, mutual TLS inside, and URLs from a list."""
     yield _guarded
-    eventually(lambda: _guarded.holds_nothing() and not _guarded.spooled(), 20)
+    eventually(lambda: _guarded.holds_nothing() and not _guarded.spooled())

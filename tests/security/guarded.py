@@ -43,12 +43,8 @@ def trust_of(folder):
     return Certificate.of_tier(folder, "tandem").trust()
 
 
-def _as_it_is():
-    """A tier with something to prepare is forked, which is quicker."""
-
-
 def start(tiers, name, model, **flags):
-    tier = tiers.start(name, model, prepare=_as_it_is, **flags)
+    tier = tiers.start(name, model, **flags)
     if name != "gateway" and (folder := flags.get("tier_tls_dir")):
         tier.channel = rpc.blocking_channel(tier.address, trust_of(folder))
     return tier

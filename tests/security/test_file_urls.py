@@ -15,7 +15,7 @@ from tandem_core.v1 import gateway_pb2 as pb
 from tandem_gateway.urls import folder
 from tandem_gateway.urls.reader import Limits, UrlReader
 from tests.media.drawing import encoded
-from tests.support.cluster import eventually
+from tests.support.cluster import PATIENCE_S, eventually
 from tests.support.messages import image, scene, user
 
 PNG = encoded(scene(920), "PNG")
@@ -128,7 +128,7 @@ def test_a_disk_that_hangs_holds_up_only_the_requests_that_read_it(tmp_path, mon
 
     class Hanging(io.FileIO):
         def readinto(self, buffer):
-            answered.append(is_back.wait(20))
+            answered.append(is_back.wait(PATIENCE_S))
             return 0
 
     def open_hanging(_, path):

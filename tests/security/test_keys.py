@@ -16,7 +16,7 @@ from tandem_gateway.keys import Keys
 from tests.batch.doorman import Doorman
 from tests.media.drawing import encoded
 from tests.security.guarded import ALICE, BOB, bearer
-from tests.support.cluster import Reply, body_of
+from tests.support.cluster import PATIENCE_S, Reply, body_of
 from tests.support.messages import image, scene, user
 
 CHAT = "/v1/chat/completions"
@@ -62,7 +62,7 @@ def test_every_rpc_refuses_without_a_right_key_before_any_message(guarded, metho
     refused = threading.Event()
     call = guarded.tiers[0].channel.stream_stream(f"/{method}")
     with pytest.raises(grpc.RpcError) as raised:
-        next(call(iter(refused.wait, True), metadata=headers, timeout=20))
+        next(call(iter(refused.wait, True), metadata=headers, timeout=PATIENCE_S))
     refused.set()
     assert raised.value.code() == grpc.StatusCode.UNAUTHENTICATED
 

@@ -1,6 +1,7 @@
 import datetime
 import logging
 import socket
+from contextlib import ExitStack
 
 import httpx
 import pytest
@@ -13,7 +14,8 @@ from tandem_core.errors import HandshakeFailed, StartupError
 from tandem_core.tls import Certificate, Trust
 from tandem_core.v1 import decoder_pb2, encoder_pb2
 from tests.security.guarded import ALICE, Guarded, gateway_for, issue, start, trust_of
-from tests.support.cluster import PATIENCE_S, Server, eventually, streamed_tokens
+from tests.support.cluster import PATIENCE_S, Server, eventually, plain_get, streamed_tokens
+from tests.support.cues import holding
 from tests.support.messages import image, scene, user
 
 HEALTH = "/grpc.health.v1.Health/Check"
@@ -27,7 +29,7 @@ def call(address, trust, method=HEALTH):
 
 def test_the_front_serves_nothing_without_tls(guarded):
     with pytest.raises(httpx.TransportError):
-        httpx.get(f"{guarded.url.replace('https', 'http')}/health", trust_env=False)
+        plain_get(f"{guarded.url.replace('https', 'http')}/health")
     plain = tandem.Client(guarded.tiers[0].address, api_key=ALICE)
     with plain, pytest.raises(HandshakeFailed, match=r"only one side uses TLS \(grpcs://"):
         plain.describe()
@@ -149,9 +151,12 @@ def test_certificates_and_their_authority_are_replaced_under_running_tiers(tiers
     decoder = start(tiers, "decoder", tiny, encoder=encoder.address, **shared)
     server = Guarded(tiers, tiny, encoder, decoder, tmp_path / "front", **shared)
     message, old_trust, old_context = user(image(scene(930))), trust_of(folder), server.context()
-    expected = server.ask(message, max_tokens=500).tokens
+    expected = server.ask(message, max_tokens=100).tokens
 
-    with server.stream(message, max_tokens=500) as chunks:
+    with (
+        ExitStack() as hold,
+        server.stream(message, max_tokens=100, cache_salt=hold.enter_context(holding())) as chunks,
+    ):
         issue(folder, new)
         issue(server.front, new, "127.0.0.1")
         for tier in (encoder, decoder):
@@ -161,7 +166,8 @@ def test_certificates_and_their_authority_are_replaced_under_running_tiers(tiers
         with server.over_https() as http, server.client() as client:
             assert http.get("/ready").is_success and client.describe()
         with pytest.raises(httpx.ConnectError, match="CERTIFICATE_VERIFY_FAILED"):
-            httpx.get(server.url, verify=old_context, trust_env=False)
+            httpx.get(server.url, verify=old_context, trust_env=False, timeout=PATIENCE_S)
+        hold.close()
         assert streamed_tokens(chunks) == expected
 
     # The gateway and the decoder must now call it with the new files.
@@ -169,7 +175,7 @@ def test_certificates_and_their_authority_are_replaced_under_running_tiers(tiers
     encoder.start()
     eventually(lambda: server.post(user(image(scene(931)))).is_success)
 
-    # Nor may a handshake that is never finished hold up a stop.
+    # Nor may a handshake that is never finished hold up a stop. It would time out in 60 s.
     with socket.create_connection(("127.0.0.1", server.http.base_url.port)), server.connection():
         server.tiers[0].process.terminate()
         assert server.tiers[0].process.wait(30) == 0

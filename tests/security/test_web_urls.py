@@ -4,7 +4,6 @@ import asyncio
 import gzip
 import itertools
 import json
-import os
 import ssl
 import time
 from functools import partial
@@ -19,6 +18,7 @@ from tests.media.drawing import encoded
 from tests.security.guarded import SIGNATURE
 from tests.security.origin import Origin
 from tests.support.cluster import body_of, eventually
+from tests.support.forking import WithEnvironment
 from tests.support.messages import clip, image, scene, user, video
 
 PNG = encoded(scene(910), "PNG")
@@ -139,7 +139,7 @@ def test_hanging_up_stops_the_download_and_frees_its_disk(guarded, origin, proto
     with guarded.client() as client:
         with guarded.calling(user(at(url))) if protocol == "http" else client.stream("?", url):
             eventually(lambda: any(file.stat().st_size for file in guarded.spooled()))
-        eventually(lambda: origin.hang_ups > before and not guarded.spooled(), 20)
+        eventually(lambda: origin.hang_ups > before and not guarded.spooled())
 
 
 @pytest.mark.parametrize("url", ["", "photo.png", "ftp://x.invalid/", "http://", "http:/\ud800"])
@@ -175,31 +175,28 @@ def test_https_is_verified_time_is_capped_and_no_proxy_is_used(tiers, server, un
     variables = {"SSL_CERT_FILE": str(tmp_path / "ca.crt"), "NO_PROXY": "", "no_proxy": ""}
     variables |= dict.fromkeys(("http_proxy", "https_proxy", "all_proxy"), unlisted.url)
     with origin_of(known) as good, origin_of(trustme.CA()) as bad, Origin() as plain:
-        fetching = tiers.gateway(
+        start = partial(
+            tiers.gateway,
             server,
-            prepare=partial(_set, variables),
+            prepare=WithEnvironment(variables),
             allowed_media_domains=f"{good.address}, {bad.address},{plain.address}",
-            url_timeout=4,
-            files_gb=0.001,
         )
+        fetching, hasty = start(files_gb=0.001), start(url_timeout=1)
         for origin in (good, plain):
             assert fetching.ask(user(at(origin.serving(PNG)))).tokens
         assert "CERTIFICATE_VERIFY" in fetching.refusal(user(at(bad.serving(PNG))))["message"]
         over_the_disk = user(*(at(plain.serving(bytes(600_000))) for _ in range(2)))
         assert "--files-gb" in fetching.refusal(over_the_disk, status=429)["message"]
-        before = plain.hang_ups
+        before = len(plain.requests) - plain.hang_ups
         slow = user(
             at(plain.serving(_trickle)), at(good.serving(then_stall=True, content_length=1))
         )
-        assert "--url-timeout" in fetching.refusal(slow, status=504)["message"]
-        eventually(lambda: plain.hang_ups > before)
+        assert "--url-timeout" in hasty.refusal(slow, status=504)["message"]
+        # A stalled gateway can run out of time before it has called at all.
+        eventually(lambda: len(plain.requests) - plain.hang_ups <= before)
     assert "failed" in fetching.refusal(user(at(plain.url)))["message"]
     assert "reads no file: URLs" in fetching.refusal(user(at(tmp_path.as_uri())))["message"]
     assert unlisted.requests == []
-
-
-def _set(variables):
-    os.environ.update(variables)
 
 
 # `allowed` only judges text. Nothing below is looked up or dialled.

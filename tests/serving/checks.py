@@ -7,6 +7,7 @@ import pytest
 
 from tandem.verify.bounds import FLOAT32_BOUND
 from tests.support.cluster import eventually
+from tests.support.cues import holding
 from tests.support.messages import user
 
 SCORED = {"logprobs": True, "top_logprobs": 5}
@@ -52,9 +53,10 @@ def check_invariance(roomy, cramped, message, **sampling):
     assert ask(cramped).bits == alone.bits
 
     def chatter(number):
-        return roomy.stream(user(f"Tell story {number}." * (1 + number % 3)), max_tokens=4000)
+        story = user(f"Tell story {number}." * (1 + number % 3))
+        return roomy.stream(story, max_tokens=4000, cache_salt=held)
 
-    with ThreadPoolExecutor(8) as threads, ExitStack() as streams:
+    with holding() as held, ThreadPoolExecutor(8) as threads, ExitStack() as streams:
         list(threads.map(lambda number: streams.enter_context(chatter(number)), range(8)))
         among_others = ask(roomy)
         assert roomy.decoder_state().open_requests >= 8, "the others must have run throughout"
@@ -64,8 +66,8 @@ def check_invariance(roomy, cramped, message, **sampling):
     # Three start together, and outgrow the cache together.
     room = cramped.decoder_state().max_model_len - alone["usage"]["prompt_tokens"]
     before = cramped.decoder_state().preemptions
-    with ThreadPoolExecutor(3) as threads:
-        crowded = list(threads.map(lambda _: ask(cramped, "crowd", room), range(3)))
+    with holding(until_there_are=3) as crowd, ThreadPoolExecutor(3) as threads:
+        crowded = list(threads.map(lambda _: ask(cramped, crowd, room), range(3)))
     assert cramped.decoder_state().preemptions > before
     undisturbed = ask(roomy, salt=f"{sampling}", max_tokens=room)
     assert [reply.bits for reply in crowded] == [undisturbed.bits] * 3

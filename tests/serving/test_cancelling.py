@@ -10,9 +10,10 @@ from contextlib import contextmanager
 import pytest
 
 from tandem_core.v1 import gateway_pb2
-from tests.support.cluster import eventually, over_http
+from tests.support.cluster import PATIENCE_S, eventually, over_http
+from tests.support.cues import TOKENS_BEFORE_A_HOLD, holding
 from tests.support.inner_calls import completion, source_of
-from tests.support.messages import clip, image, scene, user, video
+from tests.support.messages import clip, image, scene, user
 
 LONG = 3500
 
@@ -35,12 +36,12 @@ FRONTS = [over_http, over_http_streamed, over_grpc]
 @pytest.mark.parametrize("front", FRONTS)
 def test_hanging_up_before_the_first_token(meddled, front):
     (server, meddler), released = meddled, threading.Event()
-    meddler.on_fetch = lambda replies: replies if released.wait(60) else ()
+    meddler.on_fetch = lambda replies: replies if released.wait(PATIENCE_S) else ()
     before = server.decoder_state().generated_tokens
     with front(server, user(image(scene(30))), max_tokens=LONG):
         eventually(lambda: server.decoder_state().reserved_embedding_bytes)
         assert server.encoder_state().open_leases == 1
-    eventually(server.holds_nothing, 20)
+    eventually(server.holds_nothing)
     released.set()
     assert server.decoder_state().generated_tokens == before
 
@@ -48,11 +49,12 @@ def test_hanging_up_before_the_first_token(meddled, front):
 @pytest.mark.parametrize("front", FRONTS)
 def test_hanging_up_during_the_answer(server, front):
     before = server.decoder_state().generated_tokens
-    with front(server, user(image(scene(31))), max_tokens=LONG):
-        eventually(lambda: server.decoder_state().generated_tokens > before)
-        eventually(lambda: server.encoder_state().open_leases == 0)
-        assert server.decoder_state().used_blocks, "the lease must end before the answer does"
-    eventually(server.holds_nothing, 20)
+    with holding() as held:
+        with front(server, user(image(scene(31))), max_tokens=LONG, cache_salt=held):
+            eventually(lambda: server.decoder_state().generated_tokens > before)
+            eventually(lambda: server.encoder_state().open_leases == 0)
+            assert server.decoder_state().used_blocks, "the lease must end before the answer does"
+        eventually(server.holds_nothing)
     assert server.decoder_state().generated_tokens - before < LONG
 
 
@@ -74,24 +76,16 @@ def test_hanging_up_halfway_through_an_upload_leaves_no_file(server):
     assert server.encoder_state().spooled_source_bytes > before
     call.cancel()
     outgoing.put(None)
-    eventually(lambda: server.encoder_state().spooled_source_bytes == before, 20)
-
-
-def test_hanging_up_stops_the_tower(server):
-    before = server.encoder_state().encoded_units
-    with over_grpc(server, user(video(clip(seed=34, frames=100), num_frames=-1)), max_tokens=1):
-        eventually(lambda: server.encoder_state().encoded_units > before)
-    eventually(server.holds_nothing, 20)
-    server.ask(user(image(scene(34), detail="low")))
-    assert server.encoder_state().encoded_units - before < 100
+    eventually(lambda: server.encoder_state().spooled_source_bytes == before)
 
 
 def test_a_stop_string_stops_the_decoder_too(server):
-    text = server.ask(user("Hi")).text
-    before = server.decoder_state().generated_tokens
-    reply = server.ask(user("Hi"), stop=text[8:12], max_tokens=LONG)
-    assert (reply.text, reply.choice["finish_reason"]) == (text.partition(text[8:12])[0], "stop")
-    eventually(server.holds_nothing, 20)
+    text = server.ask(user("Hi"), max_tokens=TOKENS_BEFORE_A_HOLD - 1).text
+    before, stop = server.decoder_state().generated_tokens, text[2:5]
+    with holding() as held:
+        reply = server.ask(user("Hi"), stop=stop, max_tokens=LONG, cache_salt=held)
+        assert (reply.text, reply.choice["finish_reason"]) == (text.partition(stop)[0], "stop")
+        eventually(server.holds_nothing)
     assert server.decoder_state().generated_tokens - before < LONG
 
 

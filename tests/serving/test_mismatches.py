@@ -1,5 +1,7 @@
 """An encoder that sends the wrong thing fails one request, and nothing else."""
 
+from contextlib import ExitStack
+
 import pytest
 
 from tandem_core.errors import (
@@ -12,6 +14,7 @@ from tandem_core.errors import (
 from tandem_core.v1.layout_pb2 import D_TYPE_FLOAT32
 from tests.support import tiny_model
 from tests.support.cluster import Server, eventually, streamed_tokens
+from tests.support.cues import holding
 from tests.support.inner_calls import generate_request, generated, raising
 from tests.support.messages import image, scene, user
 from tests.support.ports import free_ports
@@ -74,7 +77,7 @@ NEIGHBOUR = user("Tell a story.")
 
 @pytest.fixture(scope="module")
 def undisturbed(_server):
-    return _server.ask(NEIGHBOUR, max_tokens=1500).tokens
+    return _server.ask(NEIGHBOUR, max_tokens=100).tokens
 
 
 @pytest.mark.parametrize("fault", FAULTS)
@@ -84,9 +87,12 @@ def test_a_mismatch_fails_its_request_with_both_values_and_spares_its_neighbour(
     (server, meddler), ((hook, alter), got, wanted) = meddled, FAULTS[fault]
     message = user(image(scene(), detail="low"), "What is this?")
     setattr(meddler, hook, alter)
-    with server.stream(NEIGHBOUR, max_tokens=len(undisturbed)) as neighbour:
-        error = server.refusal(message, cache_salt=fault, status=500)
-        assert server.decoder_state().used_blocks, "the neighbour must have been running"
+    with ExitStack() as stack:
+        with holding() as held:
+            fields = {"max_tokens": len(undisturbed), "cache_salt": held}
+            neighbour = stack.enter_context(server.stream(NEIGHBOUR, **fields))
+            error = server.refusal(message, cache_salt=fault, status=500)
+            assert server.decoder_state().used_blocks, "the neighbour must have been running"
         assert streamed_tokens(neighbour) == undisturbed
 
     assert got in error["message"]

@@ -5,6 +5,7 @@ import pytest
 from tandem_core.errors import EmbeddingGone
 from tandem_core.v1.encoder_pb2 import FetchRequest
 from tests.support.cluster import eventually, streamed_tokens
+from tests.support.cues import holding
 from tests.support.inner_calls import generate_request, generated, raising
 from tests.support.messages import image, scene, user
 
@@ -35,13 +36,14 @@ def test_a_handle_can_be_fetched_only_while_it_is_leased_or_stored(forgetful):
 
 def test_an_answer_goes_on_when_its_prefix_its_lease_and_its_embeddings_are_all_gone(forgetful):
     message = user(image(scene(52)), "What is this?")
-    expected = forgetful.ask(message, max_tokens=1500).tokens
+    expected = forgetful.ask(message, max_tokens=1500, cache_salt="both").tokens
     runs = forgetful.encoder_state().encoded_units
     # The older request grows until it has taken every block from the younger one, which began
     # from the prefix cache and so never fetched its first tiles.
     with (
-        forgetful.stream(user("Hi"), max_tokens=None) as older,
-        forgetful.stream(message, max_tokens=1500) as younger,
+        holding("both", until_there_are=2),
+        forgetful.stream(user("Hi"), max_tokens=None, cache_salt="both") as older,
+        forgetful.stream(message, max_tokens=1500, cache_salt="both") as younger,
     ):
         assert streamed_tokens(younger) == expected
         assert list(older)[-1]["choices"][0]["finish_reason"] == "length"

@@ -1,11 +1,12 @@
 """Tiers as real processes, started by their own commands and wired up as a test needs."""
 
 import json
+import os
 import signal
 import socket
+import ssl
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,28 +17,27 @@ import httpx
 from tandem_core import rpc
 from tandem_core.v1 import decoder_pb2, decoder_pb2_grpc, encoder_pb2, encoder_pb2_grpc
 from tandem_core.v1.gateway_pb2_grpc import GatewayStub
+from tests.support import cues
 from tests.support.forking import Forked
+from tests.support.patience import PATIENCE_S, PATIENT_VARIABLES, REAL_MODEL_PATIENCE_S, eventually
 from tests.support.ports import free_ports
 
 TANDEM = [sys.executable, "-m", "tandem"]
-PATIENCE_S = 120
-
-
-def eventually(condition, patience_s=PATIENCE_S):
-    """The limit only ends a test that would hang: no test depends on how soon things happen."""
-    give_up_at = time.monotonic() + patience_s
-    while not (result := condition()):
-        assert time.monotonic() < give_up_at, "the condition never held"
-        time.sleep(0.01)
-    return result
+# For httpx. This context trusts nobody, and spares each client the loading of all certificates.
+PLAIN_HTTP = {"trust_env": False, "verify": ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)}
 
 
 def connect(address):
-    return grpc.insecure_channel(address, rpc.channel_options())
+    return grpc.insecure_channel(address, rpc.channel_options(PATIENCE_S))
+
+
+def plain_get(url):
+    return httpx.get(url, timeout=PATIENCE_S, **PLAIN_HTTP)
 
 
 class Tier:
-    def __init__(self, name, model, log, prepare=None, **flags):
+    def __init__(self, name, model, log, prepare=None, is_forked=True, **flags):
+        """A tier that is not forked imports everything anew, and takes no cues."""
         own_port = "grpc_port" if name == "gateway" else "port"
         self.flags = {own_port: free_ports(1)[0]} | flags
         self.address, self.log = f"{flags.get('host', '127.0.0.1')}:{self.flags[own_port]}", log
@@ -45,24 +45,26 @@ class Tier:
             f"--{key.replace('_', '-')}" + f"={value}" * (value is not True)
             for key, value in self.flags.items()
         ]
-        self.name, self._prepare = name, prepare
+        self.name, self._prepare, self.is_forked = name, prepare, is_forked
         self._arguments = [name, str(model), *arguments, "--exit-with-stdin"]
         self.channel = connect(self.address)
         self.start()
 
     def start(self):
+        if self.is_forked:
+            self.process = Forked(self._arguments, self.flags, self.log, self._prepare)
+            return
+        command, variables = [*TANDEM, *self._arguments], os.environ | PATIENT_VARIABLES
         with self.log.open("a") as log:
-            if self.name == "gateway" and not self._prepare:
-                command = [*TANDEM, *self._arguments]
-                self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stderr=log)
-            else:
-                self.process = Forked(self._arguments, self.log, self._prepare)
+            self.process = subprocess.Popen(
+                command, stdin=subprocess.PIPE, stderr=log, env=variables
+            )
 
     def wait_until_listening(self):
         def listens():
             assert self.process.poll() is None, self.log.read_text()
             try:
-                self.channel.unary_unary("/grpc.health.v1.Health/Check")(b"", timeout=5)
+                self.channel.unary_unary("/grpc.health.v1.Health/Check")(b"", timeout=PATIENCE_S)
             except grpc.RpcError:
                 return False
             return True
@@ -75,6 +77,14 @@ class Tier:
             return describe(encoder_pb2.DescribeEncoderRequest(), timeout=PATIENCE_S)
         describe = decoder_pb2_grpc.DecoderStub(self.channel).DescribeDecoder
         return describe(decoder_pb2.DescribeDecoderRequest(), timeout=PATIENCE_S)
+
+    def dump(self):
+        """Its queues and stacks, as SIGUSR1 has it print them."""
+        start = len(self.log.read_text())
+        self.process.send_signal(signal.SIGUSR1)
+        return eventually(
+            lambda: "Thread MainThread" in (new := self.log.read_text()[start:]) and new
+        )
 
     def holds_nothing(self):
         state = self.state()
@@ -124,7 +134,7 @@ class Server:
     def __init__(self, model, gateway, encoder, decoder):
         self.model, self.tiers = model, (gateway, encoder, decoder)
         self.url = f"http://127.0.0.1:{gateway.flags['port']}"
-        self.http = httpx.Client(base_url=self.url, timeout=3 * PATIENCE_S, trust_env=False)
+        self.http = httpx.Client(base_url=self.url, timeout=REAL_MODEL_PATIENCE_S, **PLAIN_HTTP)
         self.gateway = GatewayStub(gateway.channel)
         self.encoder = encoder_pb2_grpc.EncoderStub(encoder.channel)
         self.decoder = decoder_pb2_grpc.DecoderStub(decoder.channel)
@@ -217,6 +227,7 @@ class Tiers:
         gateway = self.start("gateway", model, **wiring, **gateway_flags or {})
         server = Server(model, gateway, encoder, decoder)
         server.wait_until_ready()
+        eventually(lambda: not decoder.is_forked or cues.uses(decoder, encoder))
         return server
 
     def before(self, model, encoder, decoders, **flags):

@@ -8,7 +8,7 @@ import grpc
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as otlp
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as otlp_grpc
 
-from tests.support.cluster import eventually
+from tests.support.cluster import PATIENCE_S, eventually
 
 
 class Span:
@@ -75,7 +75,7 @@ class Collector(otlp_grpc.TraceServiceServicer):
             trace = Trace([span for span in list(self.spans) if span.trace_id == trace_id])
             return all(len(trace.all(each)) >= labels.count(each) for each in labels) and trace
 
-        return eventually(whole, 60)
+        return eventually(whole)
 
     def Export(self, request, context):
         with self._lock:
@@ -121,6 +121,7 @@ def environment_for(port, protocol):
     return {
         "OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{port}",
         "OTEL_EXPORTER_OTLP_PROTOCOL": protocol,
+        "OTEL_EXPORTER_OTLP_TIMEOUT": str(PATIENCE_S),
         "OTEL_BSP_SCHEDULE_DELAY": "20",
         "no_proxy": "127.0.0.1",
     }

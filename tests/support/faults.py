@@ -2,22 +2,24 @@
 
 import asyncio
 import ctypes
-import hashlib
 import os
 import signal
 import socket
 import threading
 import time
-from contextlib import suppress
+from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.support.cluster import eventually
+from tests.support.cues import namespace_of, root_hash_of
+from tests.support.patience import PATIENCE_S, eventually
 
-# Requests with these cache salts do harm wherever they run.
+# Requests with these cache salts do harm wherever they run. The killers need `Fleet.supervised`.
 KILLS_DECODERS, KILLS_DECODERS_LATE, KILLS_ENCODERS = "poison", "late poison", "tower poison"
-NEEDS_TOO_MUCH_MEMORY, IS_SLOW_IN_TOWER, IS_SLOW_IN_STEPS = "glutton", "slow tower", "slow steps"
+NEEDS_TOO_MUCH_MEMORY, IS_SLOW_IN_STEPS, WAITS_FOR_TOWER = "glutton", "slow steps", "no tower yet"
 
+# No other limit in a tier has this length, which is how the patch below knows the idle timers.
+IDLE_TIMEOUT_S = 1.25
 _LONGEST_MACHINE_STALL_S = 30
 _hog_is_coming, _timers_await_the_hog = threading.Event(), threading.Event()
 
@@ -27,7 +29,7 @@ class Faults:
     """Shared with the tiers through a folder. The first to reach an armed stage takes the cue."""
 
     folder: Path
-    idle_timeout_s: float = 60
+    drops_idlers_on_cue: bool = False
 
     def arm(self, stage, action="hold"):
         """`hold` waits for `release`. `wedge` and `hog` never end, and `hog` keeps the GIL."""
@@ -37,14 +39,44 @@ class Faults:
     def slow_each_layer(self, seconds):
         self.arm("layers", str(seconds))
 
+    def keep_from_tower(self):
+        """Until `release`, requests with WAITS_FOR_TOWER stay in the encoder, in nobody's way."""
+        self.arm("no tower")
+
+    def start_idle_timers(self):
+        """Until then, a caller can be idle for any time. So only the intended ones are dropped."""
+        self.arm("idle timers")
+
+    @contextmanager
+    def sparing_the_stalled(self):
+        """A watchdog reports a stall as usual, but does not end its tier within this block."""
+        self.arm("spare")
+        try:
+            yield
+        finally:
+            (self.folder / "spare").unlink(missing_ok=True)
+
+    def tower_order(self, *salts):
+        """For each unit that a tower has run with one of these cache salts, that salt."""
+        salt_of = {namespace_of(salt).hex(): salt for salt in salts}
+        ran = (self.folder / "tower log").read_text().split()
+        return [salt_of[namespace] for namespace in ran if namespace in salt_of]
+
+    def crashing(self):
+        """Takes the ids of the processes that a request has frozen, to be killed by the test."""
+        files = list(self.folder.glob("*.crashing"))
+        for file in files:
+            file.unlink()
+        return [int(file.stem) for file in files]
+
     def struck(self):
         """Waits for the cue to be taken, and returns the id of the process that took it."""
         return int(eventually(lambda: list(self.folder.glob("*.taken")))[0].stem)
 
     def release(self):
         for file in self.folder.iterdir():
-            if file.name != "hosts":
-                file.unlink()
+            if file.name not in ("hosts", "spare", "tower log") and file.suffix != ".crashing":
+                file.unlink(missing_ok=True)
 
     def name(self, *addresses):
         """Sets what `pool.test` resolves to."""
@@ -52,7 +84,6 @@ class Faults:
         (self.folder / "naming").rename(self.folder / "hosts")
 
     def __call__(self):
-        from tandem_core import uploads
         from tandem_decoder import engine
         from tandem_decoder.model.transformer import Layer
         from tandem_encoder.families.smolvlm import tower
@@ -69,8 +100,11 @@ class Faults:
         self._before_coroutine(Planner, "plan")
         self._before_coroutine(Spool, "fill")
         self._resolve_from_file()
+        self._wait_before_batches(Pipeline)
+        self._spare_on_cue()
         _keep_short_timers_for_a_hog()
-        uploads.IDLE_TIMEOUT_S = self.idle_timeout_s
+        if self.drops_idlers_on_cue:
+            self._start_idle_timers_on_cue()
 
     def _reach(self, stage):
         taken = self.folder / f"{os.getpid()}.taken"
@@ -99,19 +133,71 @@ class Faults:
         for sequence in sequences:
             is_late = sequence.answer_length >= 30
             if _has_salt(sequence, KILLS_DECODERS_LATE if is_late else KILLS_DECODERS):
-                os.kill(os.getpid(), signal.SIGKILL)
+                self._crash()
             if _has_salt(sequence, NEEDS_TOO_MUCH_MEMORY):
                 bytearray(1 << 60)
             if not sequence.answer_length or is_late:
                 self._reach("decode" if is_late else "prefill")
 
     def _tower(self, pipeline, units, abandoned):
-        recipe, _ = units[0]
-        if recipe.key[0] == _namespace(KILLS_ENCODERS):
-            os.kill(os.getpid(), signal.SIGKILL)
-        if recipe.key[0] == _namespace(IS_SLOW_IN_TOWER):
-            time.sleep(0.02)
+        namespaces = [recipe.key[0] for recipe, _ in units]
+        if namespace_of(KILLS_ENCODERS) in namespaces:
+            self._crash()
         self._reach("fetch")
+        with (self.folder / "tower log").open("a") as log:
+            log.writelines(f"{namespace.hex()}\n" for namespace in namespaces)
+
+    def _crash(self):
+        """Nothing more leaves the process, but its peers can still read what it has sent."""
+        (self.folder / f"{os.getpid()}.crashing").touch()
+        while True:
+            os.kill(os.getpid(), signal.SIGSTOP)
+
+    def _wait_before_batches(self, pipeline_class):
+        original = pipeline_class._encode_batch
+
+        async def patched(pipeline, batch, fetch):
+            is_waiter = batch[0].key[0] == namespace_of(WAITS_FOR_TOWER)
+            while is_waiter and (self.folder / "no tower").exists():
+                await asyncio.sleep(0.02)
+            return await original(pipeline, batch, fetch)
+
+        pipeline_class._encode_batch = patched
+
+    def _spare_on_cue(self):
+        from tandem.watchdog import _Watchdog
+
+        give_up = _Watchdog._give_up
+
+        def patched(*arguments):
+            if not (self.folder / "spare").exists():
+                give_up(*arguments)
+
+        _Watchdog._give_up = patched
+
+    def _start_idle_timers_on_cue(self):
+        from tandem_core import uploads
+
+        original, uploads.IDLE_TIMEOUT_S = asyncio.timeout, IDLE_TIMEOUT_S
+
+        @asynccontextmanager
+        async def on_cue():
+            def look():
+                nonlocal next_look
+                if (self.folder / "idle timers").exists():
+                    timer.reschedule(loop.time() + IDLE_TIMEOUT_S)
+                else:
+                    next_look = loop.call_later(0.05, look)
+
+            loop = asyncio.get_running_loop()
+            async with original(None) as timer:
+                next_look = loop.call_later(0.05, look)
+                try:
+                    yield timer
+                finally:
+                    next_look.cancel()
+
+        asyncio.timeout = lambda delay: on_cue() if delay == IDLE_TIMEOUT_S else original(delay)
 
     def _before_coroutine(self, owner, stage):
         original = getattr(owner, stage)
@@ -143,6 +229,8 @@ def _keep_short_timers_for_a_hog():
     def patched(watchdog):
         if _hog_is_coming.is_set():
             set_timers(watchdog)
+            # This timer is the last resort. After a stall of the machine, it could come first.
+            signal.setitimer(signal.ITIMER_REAL, PATIENCE_S)
             _timers_await_the_hog.set()
         elif watchdog._timeout_s > _LONGEST_MACHINE_STALL_S:
             set_timers(watchdog)
@@ -160,9 +248,5 @@ def _before(owner, name, hook):
     setattr(owner, name, patched)
 
 
-def _namespace(salt):
-    return hashlib.sha256(salt.encode()).digest()
-
-
 def _has_salt(sequence, salt):
-    return sequence.block_hash(-1) == hashlib.sha256(_namespace(salt)).digest()
+    return sequence.block_hash(-1) == root_hash_of(salt)

@@ -1,22 +1,31 @@
 """Pools of real tiers on loopback, with faults on cue."""
 
+import itertools
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from threading import Event, Thread
 
+import grpc
 import httpx
 
 import tandem
-from tests.support.cluster import Server, eventually
+from tests.support import cues
+from tests.support.cluster import PATIENCE_S, Server, eventually
 from tests.support.faults import Faults
 from tests.support.forking import WithEnvironment
 from tests.support.ports import free_ports
 
+# Each call takes a turn of a tier's event loop, in which it also reads one of these.
+_MOST_UNREAD_MESSAGES = 40
+
 
 class Fleet:
-    def __init__(self, tiers, model, folder, size, idle_timeout_s=60, environment=None, **flags):
+    def __init__(
+        self, tiers, model, folder, size, drops_idlers_on_cue=False, environment=None, **flags
+    ):
         """`flags` has a dictionary for `every` tier, or for any of the three."""
-        self.faults = Faults(folder, idle_timeout_s)
+        self.faults = Faults(folder, drops_idlers_on_cue)
         prepare = WithEnvironment(environment or {}, self.faults)
 
         def start(name, **wiring):
@@ -44,6 +53,10 @@ class Fleet:
                 tier.start()
         for tier in self.all:
             tier.wait_until_listening()
+        # A tier that has not yet noticed a restart would count the old process as serving.
+        uses = [(g, replica) for g in self.gateways for replica in (*self.encoders, *self.decoders)]
+        for pair in (*uses, *itertools.product(self.decoders, self.encoders)):
+            eventually(partial(cues.uses, *pair))
         eventually(self._is_whole)
 
     @contextmanager
@@ -53,6 +66,9 @@ class Fleet:
 
         def supervise():
             while not stopped.is_set():
+                for pid in self.faults.crashing():
+                    self._let_others_catch_up(crashing := self.by_pid(pid))
+                    kill(crashing)
                 for tier in self.all:
                     if tier.process.poll() is not None:
                         restarted.append(tier)
@@ -87,6 +103,14 @@ class Fleet:
     def stop(self):
         for tier in self.all:
             tier.process.stdin.close()
+
+    def _let_others_catch_up(self, frozen):
+        """A peer that is stalled when a connection breaks loses the messages it has not read."""
+        for tier in (*self.gateways, *self.decoders):
+            check = tier.channel.unary_unary("/grpc.health.v1.Health/Check")
+            with suppress(grpc.RpcError):
+                for _ in range(0 if tier is frozen else _MOST_UNREAD_MESSAGES):
+                    check(b"", timeout=PATIENCE_S)
 
     def _is_whole(self):
         try:

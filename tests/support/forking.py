@@ -9,10 +9,15 @@ import subprocess
 import sys
 import threading
 from dataclasses import dataclass
+from pathlib import Path
+
+from tests.support import cues, patience, spares
+
+_TINY_BYTES = 50_000_000
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    ["pytest", "tests.support.preloaded", "tests.support.faults", __name__]
+    ["pytest", "tests.support.faults", __name__, "tests.support.preloaded"]
 )
 
 
@@ -32,9 +37,10 @@ class WithEnvironment:
 class Forked:
     """As much of Popen as the tests use. `prepare` runs in the child, before the command."""
 
-    def __init__(self, arguments, log, prepare=None):
+    def __init__(self, arguments, flags, log, prepare=None):
         childs_stdin, self.stdin = _context.Pipe(duplex=False)
-        self._process = _context.Process(target=_run, args=(arguments, log, childs_stdin, prepare))
+        orders = arguments, flags, log, childs_stdin, prepare, cues.folder()
+        self._process = _context.Process(target=_run, args=orders)
         self._process.start()
         childs_stdin.close()
         self._reaping = threading.Lock()
@@ -56,12 +62,19 @@ class Forked:
         return status
 
 
-def _run(arguments, log, stdin, prepare):
+def _run(arguments, flags, log, stdin, prepare, cue_folder):
     from tandem.__main__ import main
 
     os.dup2(stdin.fileno(), sys.stdin.fileno())
     os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND | os.O_CREAT), 2)
     sys.argv = ["tandem", *arguments]
+    os.environ.update(patience.PATIENT_VARIABLES)
+    if sum(file.stat().st_size for file in Path(arguments[1]).iterdir()) < _TINY_BYTES:
+        # A tiny model gains nothing from more threads, which would only spin as they wait.
+        os.environ["TANDEM_THREADS"] = "1"
+    spares.provide(arguments[0], flags)
+    patience.widen_margins()
+    cues.follow(cue_folder)
     if prepare:
         prepare()
     main()

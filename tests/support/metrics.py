@@ -1,15 +1,23 @@
 """Reading what a tier exports, and what a query asks for."""
 
 import re
+import subprocess
 
-import httpx
 from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support.cluster import plain_get
+from tests.support.tools import program
 
 
 def metrics_text(tier):
     port = tier.flags["port" if tier.name == "gateway" else "metrics_port"]
-    response = httpx.get(f"http://127.0.0.1:{port}/metrics", timeout=60, trust_env=False)
-    return response.raise_for_status().text
+    return plain_get(f"http://127.0.0.1:{port}/metrics").raise_for_status().text
+
+
+def promtool(*arguments, text=None):
+    command = [program("promtool"), *arguments]
+    result = subprocess.run(command, input=text, text=True, capture_output=True)
+    assert result.returncode == 0, result.stdout + result.stderr
 
 
 def samples_in(text):

@@ -24,5 +24,5 @@ def lines_of(server):
 
 
 def line_of(server, **wanted):
-    [line] = eventually(lambda: [at for at in lines_of(server) if wanted.items() <= at.items()], 60)
+    [line] = eventually(lambda: [at for at in lines_of(server) if wanted.items() <= at.items()])
     return line

@@ -9,13 +9,13 @@ from tests.support.ports import free_ports
 from tests.telemetry.callers import Caller
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def collector():
     with Collector("http/protobuf") as running:
         yield running
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def _traced(tiers, tiny, collector, tmp_path_factory):
     ports = free_ports(2)
     small = {"max_model_len": 400, "kv_cache_gb": 0.00011, "max_queued_requests": 4}
@@ -34,7 +34,7 @@ def fleet(_traced):
     """One of each tier, exporting spans and metrics, with a KV cache of one short context."""
     yield _traced
     _traced.heal()
-    eventually(_traced.holds_nothing, 20)
+    eventually(_traced.holds_nothing)
 
 
 @pytest.fixture

@@ -23,7 +23,7 @@ def collector():
 
 @pytest.fixture(scope="module")
 def _pair(tiers, tiny, collector, tmp_path_factory):
-    flags = {"gateway": {"replica_wait": PATIENCE_S}, "decoder": {"max_queued_requests": 1}}
+    flags = {"decoder": {"max_queued_requests": 1}}
     folder = tmp_path_factory.mktemp("faults")
     fleet = Fleet(tiers, tiny, folder, 2, environment=collector.environment, **flags)
     yield fleet

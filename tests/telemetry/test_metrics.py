@@ -2,7 +2,6 @@
 
 import json
 import re
-import subprocess
 from pathlib import Path
 
 import httpx
@@ -11,17 +10,17 @@ import yaml
 
 from tests.support.cluster import PATIENCE_S, eventually
 from tests.support.messages import clip, image, scene, user, video
-from tests.support.metrics import metrics_text, names_exported, names_queried, samples_in, value_of
-from tests.support.tools import program
+from tests.support.metrics import (
+    metrics_text,
+    names_exported,
+    names_queried,
+    promtool,
+    samples_in,
+    value_of,
+)
 
 ROOT = Path(__file__).parents[2]
 RULES, DASHBOARD = (ROOT / "helm/tandem/files" / name for name in ("alerts.yaml", "dashboard.json"))
-
-
-def promtool(*arguments, text=None):
-    command = [program("promtool"), *arguments]
-    result = subprocess.run(command, input=text, text=True, capture_output=True)
-    assert result.returncode == 0, result.stdout + result.stderr
 
 
 def dashboard_queries():

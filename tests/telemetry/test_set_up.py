@@ -14,15 +14,22 @@ import tandem
 from tandem_core import tracing
 from tandem_core.v1 import gateway_pb2 as pb
 from tandem_gateway.transcript import Transcript
-from tests.commands.test_serve import run, serving
-from tests.support.cluster import PATIENCE_S, TANDEM, Server, body_of, eventually
+from tests.commands.test_serve import run
+from tests.support.cluster import (
+    PATIENCE_S,
+    PLAIN_HTTP,
+    TANDEM,
+    Server,
+    body_of,
+    eventually,
+    plain_get,
+)
 from tests.support.collector import environment_for
 from tests.support.forking import WithEnvironment
 from tests.support.messages import image, scene, user
 from tests.support.metrics import samples_in, value_of
 from tests.support.ports import free_ports
 from tests.telemetry.callers import Caller, lines_of
-from tests.telemetry.test_metrics import promtool
 
 slow = pytest.mark.slow
 
@@ -89,7 +96,8 @@ def test_a_frozen_collector_holds_up_neither_requests_nor_stopping(gateway_with,
             for _ in range(10):
                 server.ask(user("Hi"), max_tokens=1)
             server.tiers[0].process.terminate()
-            assert server.tiers[0].process.wait(15) == 0
+            # OpenTelemetry by itself would wait 30 s for the export.
+            assert server.tiers[0].process.wait(25) == 0
 
     assert len(lines_of(server)) == 11
     assert not remarks_of(server)
@@ -184,7 +192,7 @@ def test_a_log_that_nobody_reads_costs_lines_and_no_request(tiny, traced):
         subprocess.Popen(
             [*command, "--exit-with-stdin"], stdin=subprocess.PIPE, stderr=subprocess.PIPE
         ) as process,
-        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=30, trust_env=False) as http,
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=PATIENCE_S, **PLAIN_HTTP) as http,
     ):
         assert any(b"Listening" in line for line in process.stderr)
         for _ in range(4500):
@@ -194,22 +202,6 @@ def test_a_log_that_nobody_reads_costs_lines_and_no_request(tiny, traced):
         assert samples["tandem_gateway_dropped_log_lines_total"] > 0
         process.terminate()
         assert process.wait(PATIENCE_S) == 0
-
-
-@slow
-def test_serve_shows_every_replica_at_the_gateways_metrics(tiny, tmp_path):
-    with serving(tiny, tmp_path, "--decoders=2") as served:
-        served.wait_until_ready()
-        text = httpx.get(f"{served.url}/metrics", timeout=60, trust_env=False).text
-
-    def replicas(name):
-        return {each.labels.get("replica") for each in samples_in(text) if each.name == name}
-
-    assert replicas("tandem_gateway_open_requests") == {None}
-    assert len(replicas("tandem_encoder_queued_tiles")) == 1
-    assert len(replicas("tandem_decoder_queued_tokens")) == 2
-    assert len(replicas("process_resident_memory_bytes")) == 4
-    promtool("check", "metrics", text=text)
 
 
 @slow
@@ -224,13 +216,6 @@ def test_a_dead_or_frozen_tier_only_lacks_its_series(gateway_with, traced):
         server = gateway_with({}, tier_metrics=",".join(f"127.0.0.1:{port}" for port in ports))
 
         assert value_of(server.tiers[0], "tandem_decoder_queued_tokens") == 0
-
-
-@slow
-def test_ask_prints_no_request_lines(tiny):
-    result = run("ask", "Hi", f"--model={tiny}", "--max-tokens=2")
-
-    assert result.returncode == 0 and '"event"' not in result.stdout + result.stderr
 
 
 class SlowToLoad:
@@ -254,15 +239,14 @@ def test_the_probes_follow_a_decoder_from_loading_to_draining(tiers, tiny, fleet
         prepare=SlowToLoad(cue, fleet.faults),
         encoder=encoder.address,
         metrics_port=port,
-        watchdog_timeout=12,
+        watchdog_timeout=3,
     )
 
     def comes_to(status, word):
         def probes():
             try:
                 return [
-                    httpx.get(f"http://127.0.0.1:{port}/{path}", trust_env=False)
-                    for path in ("health", "ready")
+                    plain_get(f"http://127.0.0.1:{port}/{path}") for path in ("health", "ready")
                 ]
             except httpx.TransportError:
                 return []
@@ -278,9 +262,9 @@ def test_the_probes_follow_a_decoder_from_loading_to_draining(tiers, tiny, fleet
     cue.touch()
     comes_to(200, "serving")
     behind = Server(tiny, fleet.gateways[0], encoder, decoder)
-    server = tiers.gateway(behind, replica_wait=0.1)
+    server = tiers.gateway(behind)
     fleet.faults.arm("prefill")
-    with ThreadPoolExecutor() as threads:
+    with fleet.faults.sparing_the_stalled(), ThreadPoolExecutor() as threads:
         asking = threads.submit(server.ask, user("Hi"), max_tokens=40)
         fleet.faults.struck()
         comes_to(503, "stalled")

@@ -12,7 +12,7 @@ import tandem
 from tandem_encoder import stages
 from tests.media.drawing import encoded
 from tests.support.cluster import PATIENCE_S, eventually, over_http
-from tests.support.faults import IS_SLOW_IN_STEPS
+from tests.support.cues import holding
 from tests.support.messages import clip, image, scene, user, video
 from tests.support.metrics import value_of
 from tests.telemetry.callers import Caller, line_of, lines_of
@@ -177,10 +177,10 @@ def test_a_caller_that_does_not_sample_gets_no_spans(traced, collector, caller):
 
 @pytest.mark.slow
 def test_preemption_shows_between_two_runs(traced, collector):
-    callers, long = [Caller(), Caller()], {"max_tokens": 250, "cache_salt": IS_SLOW_IN_STEPS}
-    with ThreadPoolExecutor() as threads:
+    callers = [Caller(), Caller()]
+    with holding(until_there_are=2) as held, ThreadPoolExecutor() as threads:
         for at, each in enumerate(callers):
-            threads.submit(each.post, traced, user(f"Story {at}"), **long)
+            threads.submit(each.post, traced, user(f"Story {at}"), max_tokens=250, cache_salt=held)
     traces = [collector.trace(each.trace_id, *ENDS[:2]) for each in callers]
 
     [trace] = [each for each in traces if each.all("decoder:preempted")]

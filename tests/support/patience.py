@@ -1,0 +1,49 @@
+"""Time limits that a busy machine does not reach. It can stall any process for several seconds."""
+
+import importlib
+import time
+
+# Only a hang reaches this limit.
+PATIENCE_S = 120
+# The same for a test of the real model, which computes for half a minute on an idle core.
+REAL_MODEL_PATIENCE_S = 1200
+# For a limit that a test must wait out. A replica is given up on after two thirds of it, and that
+# is still longer than a stall.
+OUTLASTS_A_STALL_S = 10
+
+# The defaults of tiers in tests. A flag overrides them.
+PATIENT_VARIABLES = {
+    f"TANDEM_{name}": str(PATIENCE_S)
+    for name in ("REPLICA_TIMEOUT", "REPLICA_WAIT", "DRAIN_TIMEOUT")
+}
+
+# Limits of a few seconds that have no flag. Past one, a tier goes on without what it waited for.
+_MARGINS = {
+    "tandem_core.pool": ["_SLOW_PROBE_S"],
+    "tandem_core.rpc": ["_LAST_WORDS_S"],
+    "tandem_core.vitals": ["_PARTING_S"],
+    "tandem_encoder.spool": ["_UPLOAD_PATIENCE_S"],
+    "tandem_gateway.generation": ["_MATCH_TIMEOUT_S"],
+    "tandem_gateway.request_log": ["_LAST_LINES_S"],
+    "tandem_gateway.scraping": ["_PATIENCE_S"],
+}
+
+
+def eventually(condition):
+    """The limit only ends a test that would hang: no test depends on how soon things happen."""
+    give_up_at, pause_s = time.monotonic() + PATIENCE_S, 0.005
+    while not (result := condition()):
+        assert time.monotonic() < give_up_at, "the condition never held"
+        time.sleep(pause_s)
+        # Many conditions cost a call to a tier, so a long wait asks less often.
+        pause_s = min(1.2 * pause_s, 0.05)
+    return result
+
+
+def widen_margins():
+    """Runs in a forked tier."""
+    for module_name, names in _MARGINS.items():
+        module = importlib.import_module(module_name)
+        for name in names:
+            assert 0 < getattr(module, name) < OUTLASTS_A_STALL_S
+            setattr(module, name, OUTLASTS_A_STALL_S)
