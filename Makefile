@@ -14,11 +14,15 @@ export DEMO_PROMPT := $(value PROMPT)
 demo: .venv/installed
 	@$(BIN)/python scripts/demo.py
 
+# Three workers keep two cores busy, since some tests mostly wait. Schemathesis is run as a command,
+# and its plugin would only slow each worker's start.
+PYTEST_IN_PARALLEL := $(BIN)/pytest -q -n 3 --dist loadfile -p no:schemathesis
+
 test: .venv/dev-installed
-	$(BIN)/pytest -q -n 2 --dist loadfile -m "not slow" $(ARGS)
+	$(PYTEST_IN_PARALLEL) -m "not slow" $(ARGS)
 
 test-slow: .venv/dev-installed
-	$(BIN)/pytest -q -n 2 --dist loadfile -m slow $(ARGS)
+	$(PYTEST_IN_PARALLEL) -m slow $(ARGS)
 
 test-gpu: .venv/dev-installed
 	$(BIN)/pytest -q --confcutdir tests/gpu tests/gpu --require-gpu $(ARGS)
