@@ -18,7 +18,7 @@ from benchmarks.gpu_report.report import Report
 
 ROOT = Path(__file__).parents[2]
 _SOURCES = (".", "services", "gateway", "encoder_svc", "decoder_svc")
-_POLL_S = 0.1
+_POLL_S = 0.25
 _TIME_TO_PRINT_STACKS_S = 10  # At most. It usually takes a moment.
 # Only a hang reaches this, however busy the CPU is.
 _REHEARSAL_DEADLINE_S = 900
@@ -81,11 +81,11 @@ class Scheduler:
     def _environment(self, job: plan.Job) -> dict[str, str]:
         # A flag that the user has set for a server of their own would change what is measured.
         kept = {n: v for n, v in os.environ.items() if not n.startswith(("TANDEM_", "OTEL_"))}
-        paths = [*(str(ROOT / folder) for folder in _SOURCES), *filter(None, sys.path)]
+        paths = [*(str(ROOT / folder) for folder in _SOURCES), kept.get("PYTHONPATH")]
         if self._options.is_rehearsal:
             paths.insert(0, str(Path(__file__).with_name("rehearsal_site")))
         own = {
-            "PYTHONPATH": os.pathsep.join(dict.fromkeys(paths)),
+            "PYTHONPATH": os.pathsep.join(filter(None, paths)),
             "PYTHONUNBUFFERED": "1",
             "PYTHONFAULTHANDLER": "1",
             "HF_HUB_OFFLINE": "1",

@@ -1,5 +1,6 @@
 """Runs a model's layer on the Triton kernels, and gives each kernel's inputs to torch too."""
 
+import gc
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -26,6 +27,7 @@ def main(run: Run) -> None:
         with run.part(f"The {mode} kernels run"):
             ours = TritonOps(torch.device(run.device), dtype, deterministic=mode != "default")
             _compare(run, mode, ComparedOps(ours, dtype))
+        gc.collect()
         torch.cuda.empty_cache()
 
 

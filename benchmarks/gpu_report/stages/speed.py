@@ -34,6 +34,7 @@ def main(run: Run) -> None:
     is_awq = run.model == plan.DENSE_AWQ
     batches = [1] if is_awq else run.sizes.timed_batches
     flags = [f"--max-num-seqs={max(batches)}", f"--max-queued-tokens={2**30}"]
+    flags.append(f"--max-queued-requests={2 * max(batches)}")
     if run.options.is_deterministic:
         flags.append("--deterministic")
     started_at = time.perf_counter()
