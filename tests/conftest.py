@@ -24,6 +24,7 @@ hypothesis.settings.load_profile("untimed")
 
 # Workers take these first, so that none is left alone with a long file at the end.
 LONGEST_FILES = (
+    "gpu_report/test_rehearsal.py",
     "triton/test_interpreter.py",
     "parallel/test_tensor_parallel.py",
     "pools/test_freezes.py",

@@ -82,8 +82,8 @@ class Scheduler:
         # A flag that the user has set for a server of their own would change what is measured.
         kept = {n: v for n, v in os.environ.items() if not n.startswith(("TANDEM_", "OTEL_"))}
         paths = [*(str(ROOT / folder) for folder in _SOURCES), kept.get("PYTHONPATH")]
-        if self._options.is_rehearsal:
-            paths.insert(0, str(Path(__file__).with_name("rehearsal_site")))
+        # Or each of some fifty processes may have to compile torch and transformers again.
+        kept.pop("PYTHONDONTWRITEBYTECODE", None)
         own = {
             "PYTHONPATH": os.pathsep.join(filter(None, paths)),
             "PYTHONUNBUFFERED": "1",

@@ -9,11 +9,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from tests.support import quick_interpreter
-
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
-if INTERPRETED:
-    quick_interpreter.speed_up()
 
 collect_ignore = []
 if not (find_spec("av") and find_spec("PIL")):

@@ -65,11 +65,10 @@ def bare(tmp_path):
 
     def run(*flags):
         python, out = tmp_path / "python/bin/python", tmp_path / "out"
-        unset = ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE")
         result = subprocess.run(
             [python, "-m", "benchmarks.gpu_report", out, *flags],
             cwd=tmp_path / "checkout",
-            env={name: value for name, value in os.environ.items() if name not in unset},
+            env={name: value for name, value in os.environ.items() if name != "PYTHONPATH"},
             capture_output=True,
             text=True,
         )

@@ -18,6 +18,11 @@ _TURING, _AMPERE = 75, 80
 
 log = logging.getLogger(__name__)
 
+if INTERPRETED:
+    from tandem_compute.gpu import interpreter
+
+    interpreter.adapt()
+
 
 @dataclass(frozen=True, slots=True)
 class Card:

@@ -1,0 +1,36 @@
+"""Changes to Triton's interpreter, which runs the kernels on a CPU. A GPU never imports this."""
+
+from dataclasses import replace
+from typing import Any
+
+from triton.runtime import interpreter
+
+
+def adapt() -> None:
+    _allow_new_numpy()
+    _skip_needless_work()
+
+
+def _allow_new_numpy() -> None:
+    """Triton 3.6 calls int() on an array for a loop's bound, and NumPy refuses that from 2.4 on."""
+    usual = interpreter._patch_lang_tensor
+
+    def patch(tensor: Any, scope: Any) -> None:
+        usual(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    interpreter._patch_lang_tensor = patch
+
+
+def _skip_needless_work() -> None:
+    """Most of its time goes on patching Triton in each helper, and on checks that it then drops."""
+    usual = interpreter.InterpretedFunction.__call__
+
+    def call(function: Any, *arguments: Any, **constants: Any) -> Any:
+        if function.fn.__module__.startswith("tandem_compute"):  # The launch has patched Triton.
+            return function.rewrite()(*arguments, **constants)
+        return usual(function, *arguments, **constants)
+
+    interpreter.InterpretedFunction.__call__ = call
+    builder = interpreter.interpreter_builder
+    builder.options = replace(builder.options, sanitize_overflow=False)
