@@ -11,7 +11,7 @@ import tandem
 from tests.support import thinking_model, tiny_model
 from tests.support.cluster import Tiers, eventually
 from tests.support.meddler import Meddler
-from tests.support.patience import REAL_MODEL_PATIENCE_S
+from tests.support.patience import LONGEST_TEST_S
 
 # Other tests use the other cores, and threads that wait for one another there only spin.
 torch.set_num_threads(1)
@@ -28,6 +28,7 @@ LONGEST_FILES = (
     "triton/test_interpreter.py",
     "parallel/test_tensor_parallel.py",
     "pools/test_freezes.py",
+    "deploy/test_pods.py",
     "serving/test_real_model.py",
     "families/test_parity.py",
     "commands/test_serve.py",
@@ -35,7 +36,6 @@ LONGEST_FILES = (
     "pools/test_soak.py",
     "pools/test_failover.py",
     "pools/test_watchdog.py",
-    "deploy/test_pods.py",
     "deploy/test_control_plane.py",
     "serving/test_quantised.py",
     "telemetry/test_set_up.py",
@@ -64,8 +64,8 @@ def pytest_collection():
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     for item in items:
-        if item.get_closest_marker("real_model"):
-            item.add_marker(pytest.mark.timeout(REAL_MODEL_PATIENCE_S))
+        if item.get_closest_marker("slow") or item.get_closest_marker("real_model"):
+            item.add_marker(pytest.mark.timeout(LONGEST_TEST_S))  # Its own limit would come first.
     if hasattr(config, "workerinput"):
         rank_of = {Path(__file__).parent / name: at for at, name in enumerate(LONGEST_FILES)}
         items.sort(key=lambda item: rank_of.get(item.path, len(rank_of)))

@@ -98,19 +98,20 @@ def test_a_row_fails_its_deadline_only_when_it_has_had_the_server_to_itself(
 ):
     tries, real = Counter(), Client.stream
 
-    def stream(client, messages, media, *, timeout, **options):
+    def stream(client, messages, *media, timeout, **options):
         """Only the calls that are to hang keep the job's short limit."""
-        tries[name := Path(media.content).name] += 1
+        name = Path(media[0].content).name if media else "no file"
+        tries[name] += 1
         is_slow = name == "0.png" or (name == "1.png" and tries[name] == 1)
         return real(
-            client, messages, media, timeout=timeout if is_slow else 2 * PATIENCE_S, **options
+            client, messages, *media, timeout=timeout if is_slow else 2 * PATIENCE_S, **options
         )
 
     monkeypatch.setattr(Client, "stream", stream)
     monkeypatch.setattr(runner, "_GRACE_S", PATIENCE_S)
     doorman.before = lambda _, context: context.time_remaining() < PATIENCE_S and hang(context)
     caption(pictures(3), via=doorman.address, timeout=0.3)
-    assert tries == {"0.png": 3, "1.png": 2, "2.png": 1}
+    assert tries == {"no file": 1, "0.png": 3, "1.png": 2, "2.png": 1}
     [failure] = lines(errors)
     assert (ids(output), failure["id"]) == ([1, 2], 0)
     assert failure["error"]["code"] == "deadline_exceeded"

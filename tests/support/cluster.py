@@ -19,7 +19,7 @@ from tandem_core.v1 import decoder_pb2, decoder_pb2_grpc, encoder_pb2, encoder_p
 from tandem_core.v1.gateway_pb2_grpc import GatewayStub
 from tests.support import cues
 from tests.support.forking import Forked
-from tests.support.patience import PATIENCE_S, PATIENT_VARIABLES, REAL_MODEL_PATIENCE_S, eventually
+from tests.support.patience import LONGEST_TEST_S, PATIENCE_S, PATIENT_VARIABLES, eventually
 from tests.support.ports import free_ports
 
 TANDEM = [sys.executable, "-m", "tandem"]
@@ -48,6 +48,7 @@ class Tier:
         self.name, self._prepare, self.is_forked = name, prepare, is_forked
         self._arguments = [name, str(model), *arguments, "--exit-with-stdin"]
         self.channel = connect(self.address)
+        log.touch()
         self.start()
 
     def start(self):
@@ -134,7 +135,7 @@ class Server:
     def __init__(self, model, gateway, encoder, decoder):
         self.model, self.tiers = model, (gateway, encoder, decoder)
         self.url = f"http://127.0.0.1:{gateway.flags['port']}"
-        self.http = httpx.Client(base_url=self.url, timeout=REAL_MODEL_PATIENCE_S, **PLAIN_HTTP)
+        self.http = httpx.Client(base_url=self.url, timeout=LONGEST_TEST_S, **PLAIN_HTTP)
         self.gateway = GatewayStub(gateway.channel)
         self.encoder = encoder_pb2_grpc.EncoderStub(encoder.channel)
         self.decoder = decoder_pb2_grpc.DecoderStub(decoder.channel)

@@ -17,7 +17,7 @@ _TINY_BYTES = 50_000_000
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    ["pytest", "tests.support.faults", __name__, "tests.support.preloaded"]
+    ["pytest", "tests.support.cluster", "tests.support.faults", "tests.support.preloaded"]
 )
 
 

@@ -3,10 +3,10 @@
 import importlib
 import time
 
-# Only a hang reaches this limit.
-PATIENCE_S = 120
-# The same for a test of the real model, which computes for half a minute on an idle core.
-REAL_MODEL_PATIENCE_S = 1200
+# Only a hang reaches this limit. A command that loads torch can take minutes on a crowded machine.
+PATIENCE_S = 300
+# The same for a whole test that is slow or runs the real model, and for one answer.
+LONGEST_TEST_S = 1200
 # For a limit that a test must wait out. A replica is given up on after two thirds of it, and that
 # is still longer than a stall.
 OUTLASTS_A_STALL_S = 10

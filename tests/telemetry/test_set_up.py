@@ -4,6 +4,7 @@ import json
 import os
 import socket
 import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -18,7 +19,6 @@ from tests.commands.test_serve import run
 from tests.support.cluster import (
     PATIENCE_S,
     PLAIN_HTTP,
-    TANDEM,
     Server,
     body_of,
     eventually,
@@ -187,7 +187,10 @@ def test_a_wrong_key_is_recorded_on_both_protocols_and_no_key_is_kept(
 def test_a_log_that_nobody_reads_costs_lines_and_no_request(tiny, traced):
     (port, grpc_port), (_, encoder, decoder) = free_ports(2), traced.tiers
     wiring = f"--encoder={encoder.address}", f"--decoder={decoder.address}"
-    command = [*TANDEM, "gateway", tiny, f"--port={port}", f"--grpc-port={grpc_port}", *wiring]
+    # With its usual room for thousands of lines, filling the queue would take long.
+    shorten = "from tandem_gateway.request_log import _lines; _lines.maxsize //= 80"
+    command = [sys.executable, "-c", f"{shorten}; from tandem.__main__ import main; main()"]
+    command += ["gateway", tiny, f"--port={port}", f"--grpc-port={grpc_port}", *wiring]
     with (
         subprocess.Popen(
             [*command, "--exit-with-stdin"], stdin=subprocess.PIPE, stderr=subprocess.PIPE
@@ -195,7 +198,7 @@ def test_a_log_that_nobody_reads_costs_lines_and_no_request(tiny, traced):
         httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=PATIENCE_S, **PLAIN_HTTP) as http,
     ):
         assert any(b"Listening" in line for line in process.stderr)
-        for _ in range(4500):
+        for _ in range(500):
             assert http.post("/v1/chat/completions", json={}).status_code == 400
         assert http.post("/v1/chat/completions", json=body_of([user("Hi")], {})).is_success
         samples = {each.name: each.value for each in samples_in(http.get("/metrics").text)}
