@@ -156,9 +156,8 @@ class Soak:
         for fate, tier in fates:
             next_at += every_s
             await asyncio.sleep(next_at - time.monotonic())
-            while await asyncio.to_thread(self.served.counts) != (2, 2):
+            while not (victim := await asyncio.to_thread(self._next_victim, tier)):
                 await asyncio.sleep(0.2)
-            victim = self.served.replicas(tier)[-1]
             self.faults[f"{tier}s {'killed' if fate == 'kill' else 'frozen'}"] += 1
             try:
                 if fate != "kill":
@@ -166,6 +165,11 @@ class Soak:
                     await asyncio.sleep(self.arguments.replica_timeout + 2)
             finally:
                 victim.send_signal(signal.SIGCONT if fate == "thaw" else signal.SIGKILL)
+
+    def _next_victim(self, tier: str) -> psutil.Process | None:
+        """None until all replicas serve. The gateway can still count one that has just died."""
+        others = [each for each in self.served.replicas(tier) if each != self.spared[tier]]
+        return others[0] if others and self.served.counts() == (2, 2) else None
 
     async def _sample(self) -> None:
         while True:
