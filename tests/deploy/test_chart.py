@@ -5,12 +5,12 @@ import json
 import pytest
 import yaml
 
+import tandem_core
 from tandem.flags import SERVING
 from tests.deploy.chart import (
     CHART,
     EVERYTHING,
     EXAMPLES,
-    ROOT,
     TIERS,
     Release,
     expanded,
@@ -46,7 +46,7 @@ def test_helm_lints_each_example_and_tandem_takes_its_flags(example):
 
 def test_the_chart_runs_this_version_of_tandem():
     version = yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"]
-    assert f'\nversion = "{version}"\n' in (ROOT / "pyproject.toml").read_text()
+    assert version == tandem_core.__version__
 
 
 def test_each_tier_gets_its_gpus_and_is_told_of_them():
