@@ -13,7 +13,7 @@ import grpc
 import httpx
 import psutil
 
-from tandem.launcher import free_ports
+from tandem.ports import reserved_ports
 from tandem_core.v1 import decoder_pb2, decoder_pb2_grpc, encoder_pb2, encoder_pb2_grpc
 
 
@@ -71,10 +71,13 @@ class Served:
 
 @contextmanager
 def serving(model: str | Path, *flags: str, log: IO[str] | None = None) -> Iterator[Served]:
-    port, grpc_port = free_ports(2)
     command = [sys.executable, "-m", "tandem", "serve", model, *flags]
-    command += [f"--port={port}", f"--grpc-port={grpc_port}"]
-    with subprocess.Popen(command, stderr=log) as process:
+    with (
+        reserved_ports(2) as (port, grpc_port),
+        subprocess.Popen(
+            [*command, f"--port={port}", f"--grpc-port={grpc_port}"], stderr=log
+        ) as process,
+    ):
         try:
             served = Served(psutil.Process(process.pid), port, grpc_port)
             while served.counts() == (0, 0):

@@ -1,10 +1,11 @@
 """The stages, their jobs, and how much time and memory each job may take."""
 
-import os
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+
+import psutil
 
 # A little under nine, since stopping the last job and deleting the checkpoints take time too.
 MINUTES = 8.7
@@ -96,6 +97,6 @@ def scratch_parent(models: Sequence[str], *, is_rehearsal: bool) -> Path | None:
     if is_rehearsal or not in_memory.is_dir():
         return None
     needed = 1e9 * sum(CHECKPOINT_GIGABYTES[model] for model in models)
-    free_memory = os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    free_memory = psutil.virtual_memory().available
     has_room = shutil.disk_usage(in_memory).free > needed and free_memory > 2.5 * needed
     return in_memory if has_room else None

@@ -1,7 +1,6 @@
 """Wires up the tiers on this machine, each a child process with its own command."""
 
 import os
-import socket
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -11,13 +10,13 @@ from typing import Any
 
 from tandem import flags, placement
 from tandem.client.synchronous import Client
+from tandem.ports import LOOPBACK, reserved_ports
 from tandem.supervisor import Child, Supervisor
 from tandem_core import api_keys, rpc
 from tandem_core.checkpoint import Checkpoint
 from tandem_core.errors import DeadlineExceeded, Unavailable
 from tandem_core.tls import Certificate
 
-LOOPBACK = "127.0.0.1"
 _WILDCARDS = {"0.0.0.0": LOOPBACK, "::": "::1"}
 _FLAGS = {"gateway": flags.GATEWAY, "encoder": flags.ENCODER, "decoder": flags.DECODER}
 
@@ -48,12 +47,6 @@ class Tiers:
         self.gateway.process.wait()
 
 
-def free_ports(count: int) -> list[int]:
-    with ExitStack() as stack:
-        held = [stack.enter_context(socket.create_server((LOOPBACK, 0))) for _ in range(count)]
-        return [each.getsockname()[1] for each in held]
-
-
 @contextmanager
 def launch(model: str, settings: Mapping[str, Any]) -> Iterator[Tiers]:
     """Yields once all tiers can serve. `settings` has values for the flags of `tandem serve`."""
@@ -62,18 +55,24 @@ def launch(model: str, settings: Mapping[str, Any]) -> Iterator[Tiers]:
         api_keys.keys_in(api_key)
     certificate = Certificate.of_front(certfile, keyfile)
     host, grpc_port = settings["host"], settings["grpc_port"]
-    # Held for now, or another server there could pass for ours, or an inner tier take the port.
-    with rpc.listen(host, settings["port"], "--port"), rpc.listen(host, grpc_port, "--grpc-port"):
-        checkpoint = Checkpoint.find(model)  # Downloaded here, once, where its progress shows.
-        front = _WILDCARDS.get(host, host), grpc_port
-        children = _children(model, checkpoint, front, settings, api_key)
-    with tempfile.TemporaryDirectory(prefix="tandem-", dir=settings.get("spool_dir")) as scratch:
-        supervisor = Supervisor(children, Path(scratch))
-        with supervisor.running():
-            address = "grpcs://" * bool(certificate) + rpc.address(*front)
-            tiers = Tiers(address, children[0], supervisor, api_key, certificate)
-            _wait_until_ready(tiers)
-            yield tiers
+    replicas = settings.get("encoders", 1) + settings.get("decoders", 1)
+    with ExitStack() as stack:
+        # Held for now, or another server there could pass for ours, or an inner tier take the port.
+        with (
+            rpc.listen(host, settings["port"], "--port"),
+            rpc.listen(host, grpc_port, "--grpc-port"),
+        ):
+            checkpoint = Checkpoint.find(model)  # Downloaded here, once, where its progress shows.
+            front = _WILDCARDS.get(host, host), grpc_port
+            free = stack.enter_context(reserved_ports(2 * replicas))
+            children = _children(model, checkpoint, front, free, settings, api_key)
+        scratch = tempfile.TemporaryDirectory(prefix="tandem-", dir=settings.get("spool_dir"))
+        supervisor = Supervisor(children, Path(stack.enter_context(scratch)))
+        stack.enter_context(supervisor.running())
+        address = "grpcs://" * bool(certificate) + rpc.address(*front)
+        tiers = Tiers(address, children[0], supervisor, api_key, certificate)
+        _wait_until_ready(tiers)
+        yield tiers
 
 
 def _as_children_see(flag: flags.Flag, settings: Mapping[str, Any]) -> str | None:
@@ -86,19 +85,18 @@ def _children(
     model: str,
     checkpoint: Checkpoint,
     front: tuple[str, int],
+    free: list[int],
     settings: Mapping[str, Any],
     api_key: str | None,
 ) -> list[Child]:
-    """The gateway comes first."""
+    """The gateway comes first. `free` has a gRPC port and a metrics port for each replica."""
 
     def arguments(tier: str, *wiring: str, **placed: Any) -> list[str]:
         values = {**settings, **placed, flags.API_KEY.key: None}
         own = flags.as_arguments((*_FLAGS[tier], *flags.PROCESS), values)
         return [tier, str(checkpoint.folder), *wiring, *own]
 
-    encoders = settings.get("encoders", 1)
-    replicas = encoders + settings.get("decoders", 1)
-    free = free_ports(2 * replicas)
+    encoders, replicas = settings.get("encoders", 1), len(free) // 2
     ports = {"encoder": free[:encoders], "decoder": free[encoders:replicas]}
     metrics_ports = dict(zip(free[:replicas], free[replicas:], strict=True))
     shown = "--tier-metrics=" + ",".join(rpc.address(LOOPBACK, port) for port in free[replicas:])

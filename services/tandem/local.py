@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 from tandem import flags, launcher
 from tandem.client.synchronous import Client
+from tandem.ports import LOOPBACK, reserved_ports
 from tandem_core.checkpoint import DEFAULT_MODEL
 from tandem_core.errors import StartupError, did_you_mean
 
@@ -20,15 +21,12 @@ def launch(model: "str | os.PathLike[str]" = DEFAULT_MODEL, **settings: object) 
     known = {key: flag for flag in flags.SERVING for key in (flag.key, flag.short_name) if key}
     for key in settings.keys() - known:
         raise StartupError(f"{key} is not a flag of `tandem serve`.{did_you_mean(key, known)}")
-    port, grpc_port = launcher.free_ports(2)
-    own = {"host": launcher.LOOPBACK, "port": port, "grpc_port": grpc_port, "log_level": "warning"}
     given = {
         known[key].key: known[key].checked(value)
         for key, value in settings.items()
         if value is not None
     }
-    with (
-        launcher.launch(os.fspath(model), own | given) as tiers,
-        tiers.client() as client,
-    ):
-        yield client
+    with reserved_ports(2) as (port, grpc_port):
+        own = {"host": LOOPBACK, "port": port, "grpc_port": grpc_port, "log_level": "warning"}
+        with launcher.launch(os.fspath(model), own | given) as tiers, tiers.client() as client:
+            yield client

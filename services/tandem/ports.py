@@ -1,0 +1,26 @@
+"""Ports for tiers that will listen only later, once their model has loaded."""
+
+import socket
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+LOOPBACK = "127.0.0.1"
+
+
+@contextmanager
+def reserved_ports(count: int) -> Iterator[list[int]]:
+    """Within it, Linux gives these ports to no other program that asks for a free one.
+
+    Each is bound by a socket that never listens. A server that names the port can still bind it,
+    since both sockets allow reuse.
+    """
+    with ExitStack() as stack:
+        held = [stack.enter_context(socket.socket()) for _ in range(count)]
+        for each in held:
+            each.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            each.bind((LOOPBACK, 0))
+        ports = [each.getsockname()[1] for each in held]
+        if sys.platform != "linux":  # Other systems would not let the tier bind it.
+            stack.close()
+        yield ports
