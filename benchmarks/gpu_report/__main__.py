@@ -17,13 +17,13 @@ def main() -> None:
     for stop in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(stop, signal.default_int_handler)
     jobs = plan.jobs_of(flags.only)
-    models = sorted({job.model for job in jobs if job.model})
+    models = list(dict.fromkeys(job.model for job in jobs if job.model))
     report = Report(flags.out, [plan.SETUP, *jobs], is_rehearsal=flags.rehearse)
     parent = flags.scratch or plan.scratch_parent(models, is_rehearsal=flags.rehearse)
     with tempfile.TemporaryDirectory(prefix="tandem-gpu-report-", dir=parent) as scratch:
         options = plan.Options(scratch, models, flags.rehearse, flags.deterministic)
         try:
-            _run(Scheduler(report, options), jobs, report, flags)
+            _run(jobs, options, report, flags)
         except KeyboardInterrupt:
             print("Interrupted.", file=sys.stderr)
     print(report.markdown())
@@ -33,14 +33,18 @@ def main() -> None:
 
 
 def _run(
-    scheduler: Scheduler, jobs: list[plan.Job], report: Report, flags: argparse.Namespace
+    jobs: list[plan.Job], options: plan.Options, report: Report, flags: argparse.Namespace
 ) -> None:
     # A rehearsal's time depends on the CPU, so only each job's own deadline limits it.
     seconds = float("inf") if flags.rehearse else 60 * flags.minutes
-    started_at = time.monotonic()
+    scheduler, started_at = Scheduler(report, options), time.monotonic()
     scheduler.run([plan.SETUP], until=started_at + seconds)
-    if not report.has_job_passed(plan.SETUP):
+    if not options.sizes_file.exists():
         return
+    unwritten = [job for job in jobs if job.model and not options.has_checkpoint(job.model)]
+    for job in unwritten:
+        report.leave_out(job, "not run", "The setup did not write its checkpoint.")
+    jobs = [job for job in jobs if job not in unwritten]
     scheduler.gpu_gigabytes = report.facts.get(plan.GPU_MEMORY)
     checks = [job for job in jobs if not job.is_timed]
     timings = [job for job in jobs if job.is_timed]
@@ -72,7 +76,7 @@ def _parse() -> argparse.Namespace:
         help="run the same code on a CPU at small sizes, and record no speed",
     )
     parser.add_argument(
-        "--deterministic", action="store_true", help="time the tiers with this flag of theirs"
+        "--deterministic", action="store_true", help="start the timed servers with this flag"
     )
     parser.add_argument(
         "--require-goals", action="store_true", help="fail if a speed misses its goal, too"

@@ -7,6 +7,7 @@ million, starting at a place of its own.
 import json
 import math
 import os
+import shutil
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -34,6 +35,12 @@ def write(shape: Shape, folder: Path) -> int:
     """Returns the bytes of its tensors."""
     tiny.write_files(folder, files_of(shape))
     tensors = layout(shape)
+    size = sum(tensor.nbytes for tensor in tensors.values())
+    if size > (free := shutil.disk_usage(folder).free):
+        raise OSError(
+            f"It needs {size / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free. Name another folder "
+            "with --scratch, or run fewer jobs with --only."
+        )
     shards: list[list[str]] = [[]]
     for name in tensors:
         if sum(tensors[earlier].nbytes for earlier in shards[-1]) > _SHARD_BYTES:
@@ -47,7 +54,6 @@ def write(shape: Shape, folder: Path) -> int:
 
     with ThreadPoolExecutor(min(os.cpu_count(), _MOST_WRITERS)) as writers:
         list(writers.map(write_shard, names))
-    size = sum(tensor.nbytes for tensor in tensors.values())
     weight_map = {name: file for file, shard in names.items() for name in shard}
     index = {"metadata": {"total_size": size}, "weight_map": weight_map}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))

@@ -23,19 +23,11 @@ class Run:
 
     @property
     def checkpoint(self) -> Path:
-        return self.folder_of(self.model)
-
-    def folder_of(self, model: str) -> Path:
-        return Path(self.options.scratch) / "checkpoints" / model
-
-    @property
-    def sizes_file(self) -> Path:
-        """The setup writes it, as the sizes depend on the GPU."""
-        return Path(self.options.scratch) / "sizes.json"
+        return self.options.folder_of(self.model)
 
     @cached_property
     def sizes(self) -> sizes.Sizes:
-        return sizes.Sizes(**json.loads(self.sizes_file.read_text()))
+        return sizes.Sizes(**json.loads(self.options.sizes_file.read_text()))
 
     def log_text(self) -> str:
         """All that this job and the processes that it started have printed."""

@@ -26,7 +26,7 @@ STAGES = {
     "deterministic": "The same answers alone and under load, with `--deterministic`.",
     "failover": "A decoder is killed in the middle of an answer.",
     "tests": "The tests in tests/gpu: tiny shapes, edge cases and every family's tower.",
-    "speed": "Times through the gateway, against the GPU's floors and transformers.",
+    "speed": "Timings through the gateway, against the GPU's floors and transformers.",
     "profile": "The kernels that take the most time, and how long the GPU is idle.",
 }
 
@@ -64,12 +64,12 @@ JOBS = (
     Job("graphs", SMALL_AWQ, 150, gigabytes=3),
     Job("graphs", EXPERTS, 150, gigabytes=10),
     Job("serve", DENSE, 200, gigabytes=32),
-    Job("serve", SMALL_AWQ, 200, gigabytes=13, rehearses_on_torch=True),
     Job("serve", EXPERTS, 200, gigabytes=40, rehearses_on_torch=True),
+    Job("serve", SMALL_AWQ, 200, gigabytes=13, rehearses_on_torch=True),
     Job("deterministic", DENSE, 150, gigabytes=24),
     Job("deterministic", EXPERTS, 150, gigabytes=21),
     Job("failover", SMALL_AWQ, 150, gigabytes=11),
-    Job("tests", None, 200, gigabytes=10),
+    Job("tests", None, 200, gigabytes=8),
     Job("speed", DENSE, 150, rehearses_on_torch=True),
     Job("speed", DENSE_AWQ, 100, rehearses_on_torch=True),
     Job("speed", DENSE, 80, program="transformers"),
@@ -86,13 +86,25 @@ class Options:
     is_rehearsal: bool
     is_deterministic: bool
 
+    @property
+    def sizes_file(self) -> Path:
+        """The setup writes it, as the sizes depend on the GPU."""
+        return Path(self.scratch) / "sizes.json"
+
+    def folder_of(self, model: str) -> Path:
+        return Path(self.scratch) / "checkpoints" / model
+
+    def has_checkpoint(self, model: str) -> bool:
+        """The index is written last."""
+        return (self.folder_of(model) / "model.safetensors.index.json").exists()
+
 
 def jobs_of(selection: Sequence[str] | None) -> list[Job]:
     return [job for job in JOBS if not selection or {job.stage, job.name} & set(selection)]
 
 
 def scratch_parent(models: Sequence[str], *, is_rehearsal: bool) -> Path | None:
-    """Memory, if there is plenty, as a disk can take minutes to write these. None is the usual."""
+    """/dev/shm if it has room, since a disk can take minutes. None means the temporary folder."""
     in_memory = Path("/dev/shm")
     if is_rehearsal or not in_memory.is_dir():
         return None

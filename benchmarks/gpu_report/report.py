@@ -47,9 +47,6 @@ class Report:
         rows = (row for job in self._jobs.values() for row in job["rows"])
         return [row["name"] for row in rows if MISSED in row["cells"].values()]
 
-    def has_job_passed(self, job: plan.Job) -> bool:
-        return self._jobs[job.name]["outcome"] == "passed"
-
     def start(self, job: plan.Job) -> None:
         self._change(job, outcome="running")
 

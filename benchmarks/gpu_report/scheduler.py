@@ -8,7 +8,7 @@ import sys
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import psutil
@@ -18,6 +18,7 @@ from benchmarks.gpu_report.report import Report
 
 ROOT = Path(__file__).parents[2]
 _SOURCES = (".", "services", "gateway", "encoder_svc", "decoder_svc")
+_OUT_OF_TIME = "The report's time ran out. Raise --minutes, or run fewer stages with --only."
 _POLL_S = 0.25
 _TIME_TO_PRINT_STACKS_S = 10  # At most. It usually takes a moment.
 # Only a hang reaches this, however busy the CPU is.
@@ -37,17 +38,16 @@ class Scheduler:
         running: list[Process] = []
         try:
             while running or (waiting and time.monotonic() < until):
-                for job in list(waiting):
-                    if time.monotonic() < until and self._has_room(job, running):
-                        waiting.remove(job)
-                        running.append(self._start(job, until))
+                # Strictly in order, or small jobs would keep the large and more telling ones out.
+                while waiting and time.monotonic() < until and self._has_room(waiting[0], running):
+                    running.append(self._start(waiting.pop(0), until))
                 time.sleep(_POLL_S)
                 running = [process for process in running if process.poll()]
         finally:
             for process in running:
                 process.stop("It was interrupted.")
         for job in waiting:
-            self._report.leave_out(job, "not run", "The time ran out. Raise --minutes.")
+            self._report.leave_out(job, "not run", _OUT_OF_TIME)
 
     def _skip(self, job: plan.Job) -> bool:
         least = plan.LEAST_GPU_GIGABYTES.get(job.model, 0)
@@ -70,10 +70,12 @@ class Scheduler:
     def _start(self, job: plan.Job, until: float) -> "Process":
         own_s = _REHEARSAL_DEADLINE_S if self._options.is_rehearsal else job.deadline_s
         files = Path(self._options.scratch) / job.name.replace(":", "-")
+        left_s = until - time.monotonic()
+        job = replace(job, deadline_s=min(own_s, left_s))
         orders = json.dumps([asdict(job), asdict(self._options), str(files)])
         command = [*self._command(job), orders]
-        deadline_s = min(own_s, until - time.monotonic())
-        return Process(job, command, self._environment(job), files, deadline_s, self._report)
+        if_late = _OUT_OF_TIME if left_s < own_s else f"It passed its deadline of {own_s:.0f} s."
+        return Process(job, command, self._environment(job), files, if_late, self._report)
 
     def _command(self, job: plan.Job) -> list[str]:
         return [sys.executable, "-m", "benchmarks.gpu_report.job"]
@@ -82,7 +84,7 @@ class Scheduler:
         # A flag that the user has set for a server of their own would change what is measured.
         kept = {n: v for n, v in os.environ.items() if not n.startswith(("TANDEM_", "OTEL_"))}
         paths = [*(str(ROOT / folder) for folder in _SOURCES), kept.get("PYTHONPATH")]
-        # Or each of some fifty processes may have to compile torch and transformers again.
+        # Without cached bytecode, each process would compile torch and transformers again.
         kept.pop("PYTHONDONTWRITEBYTECODE", None)
         own = {
             "PYTHONPATH": os.pathsep.join(filter(None, paths)),
@@ -110,10 +112,10 @@ class Process:
         command: Sequence[str],
         environment: dict[str, str],
         files: Path,
-        deadline_s: float,
+        if_late: str,
         report: Report,
     ) -> None:
-        self.job, self._report, self._deadline_s = job, report, deadline_s
+        self.job, self._report, self._if_late = job, report, if_late
         files.mkdir()
         # Files and not pipes, so that no process ever waits for this one to read.
         self._log, self._results = _Lines(files / "log"), _Lines(files / "results")
@@ -141,12 +143,12 @@ class Process:
         # Noted now, since a job that crashes leaves its tiers with no parent to find them by.
         with suppress(psutil.Error):
             self._descendants.update(self._process.children(recursive=True))
-        if time.monotonic() - self._started_at > self._deadline_s:
+        if time.monotonic() - self._started_at > self.job.deadline_s:
             # At this signal, each Python process prints where all its threads are, and ends.
             self._signal_all(signal.SIGABRT)
             with suppress(psutil.TimeoutExpired):
                 self._process.wait(_TIME_TO_PRINT_STACKS_S)
-            self.stop(f"It passed its deadline of {self._deadline_s:.0f} s.")
+            self.stop(self._if_late)
             return False
         self._pass_on()
         return True

@@ -18,7 +18,7 @@ from tests.support.random_decoders import plan_of
 
 
 class Steps:
-    """One long prompt, and sequences that each go on from a part of it in a block of their own."""
+    """One long prompt. Each other sequence shares a prefix of it, and has one block of its own."""
 
     def __init__(self, run: Run, ops: Ops, layers: int) -> None:
         """`layers` counts those after any dense layers that come before a model's experts."""

@@ -5,6 +5,7 @@ import math
 import os
 import sys
 import time
+from dataclasses import replace
 
 import psutil
 import pytest
@@ -64,7 +65,7 @@ def test_a_hung_job_is_ended_with_its_children_and_keeps_its_results_and_stack(t
     assert scheduler.saved()[hung.name]["outcome"] == "running"
     child = psutil.Process(int(scheduler.saved()[hung.name]["checks"][0]["detail"]))
 
-    process._deadline_s = 0
+    process.job = replace(process.job, deadline_s=0)
     assert not process.poll()
     assert scheduler.saved()[hung.name]["outcome"] == "FAILED"
     assert "passed its deadline" in scheduler.saved()[hung.name]["reason"]

@@ -30,7 +30,7 @@ def main(run: Run) -> None:
 
 
 def _read_through_a_kill(served: Served, stream: Stream, more: int) -> tuple[list[Logprob], int]:
-    """The tokens, and the most that the killed decoder made. `more` follow those."""
+    """The tokens, and the most that the killed decoder made. It reads `more` after those."""
     deltas = iter(stream)
     tokens = list(next(deltas).logprobs)
     [busy] = [d for d in served.replicas("decoder") if server.decoder_state(d).open_requests]

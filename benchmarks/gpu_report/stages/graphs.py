@@ -37,7 +37,9 @@ def main(run: Run) -> None:
             gaps[batch] += [(each - eager[: len(each)]).abs().max() for each in replayed]
     largest = {batch: float(torch.stack(gaps[batch]).max()) for batch in reversed(batches)}
     faults = [f"Batch {batch} differs by {gap:.1e}." for batch, gap in largest.items() if gap != 0]
-    detail = " ".join(faults) or f"Batches of {', '.join(map(str, largest))}, and padded to those"
+    detail = (
+        " ".join(faults) or f"Batches of {', '.join(map(str, largest))}, and smaller ones padded"
+    )
     run.check("Graphs give the bits of eager steps", not faults, detail)
 
 

@@ -115,7 +115,7 @@ class ComparedOps:
             clear = merits[:, -2] - merits[:, -1] > _ROUTING_TIE
             if clear.any():
                 expected = theirs(x, router_logits, residual)
-                self._note(name, self._tolerance, result[clear], expected[clear])
+                self._note(name, self._tolerance, result[clear], expected[clear], residual[clear])
             return result
 
         return both
@@ -152,12 +152,21 @@ class ComparedOps:
         name = f"Product of {weight.shape[1]} inputs to {weight.shape[0]}, {kind}"
 
         def both(x: Tensor, residual: Tensor | None = None) -> Tensor:
-            return self._note(name, tolerance, ours(x, residual), theirs(x, residual))
+            return self._note(name, tolerance, ours(x, residual), theirs(x, residual), residual)
 
         return both
 
-    def _note(self, name: str, tolerance: float, ours: Tensor, theirs: Tensor) -> Tensor:
-        self.errors.setdefault(name, Errors(tolerance)).add(ours, theirs)
+    def _note(
+        self,
+        name: str,
+        tolerance: float,
+        ours: Tensor,
+        theirs: Tensor,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        # A residual is often far larger than the op's own result, and would hide an error in it.
+        added = 0 if residual is None else residual
+        self.errors.setdefault(name, Errors(tolerance)).add(ours - added, theirs - added)
         # A wrong result is not passed on, or every later kernel would seem to fail too.
         return ours if self.errors[name].are_tolerable else theirs
 

@@ -34,7 +34,7 @@ def _check_sampling(run: Run, client: Client) -> None:
     are_best = all(step.token_id == step.top[0].token_id for step in greedy.logprobs)
     run.check("Greedy tokens are the likeliest", are_best)
 
-    # So hot that only top_k keeps a draw among the likeliest, and that they are equally likely.
+    # At this temperature all tokens are about equally likely, so only top_k limits the draw.
     hot = {"temperature": 100, "top_k": 5, "top_p": 0.99}
     first, other = ask(**hot, seed=1), ask(**hot, seed=2)
     steps = (*first.logprobs, *other.logprobs)
@@ -48,7 +48,11 @@ def _check_sampling(run: Run, client: Client) -> None:
     run.check("logit_bias outweighs the penalties", set(favoured.token_ids) == {7})
 
     schema = {"name": "digit", "schema": {"enum": [1, 2]}}
-    answer = client.ask("Hi", response_format={"type": "json_schema", "json_schema": schema})
+    # A random model that began to think would not stop.
+    direct = {"chat_template_kwargs": {"enable_thinking": False}, "max_tokens": 16}
+    answer = client.ask(
+        "Hi", response_format={"type": "json_schema", "json_schema": schema}, **direct
+    )
     run.check("An answer follows its schema", json.loads(answer.text) in (1, 2), answer.text)
 
 

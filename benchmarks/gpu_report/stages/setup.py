@@ -3,7 +3,6 @@
 import json
 import os
 import platform
-import shutil
 import time
 from dataclasses import asdict
 
@@ -29,18 +28,12 @@ def main(run: Run) -> None:
         )
         return
     chosen = sizes.REHEARSAL if run.is_rehearsal else _sizes_for_gpu(run)
-    run.sizes_file.write_text(json.dumps(asdict(chosen)))
+    run.options.sizes_file.write_text(json.dumps(asdict(chosen)))
     if run.options.is_deterministic:
         run.facts({"Timed with": "--deterministic"})
-    if not _has_room(run):
-        return
     for model in run.options.models:
-        shape = shapes.small(model) if run.is_rehearsal else shapes.real(model, chosen.layers)
-        started_at = time.perf_counter()
-        size = checkpoints.write(shape, run.folder_of(model))
-        layers, seconds = shape.text["num_hidden_layers"], time.perf_counter() - started_at
-        run.row("Checkpoint", model, {"Layers": layers, "MB": round(size / 1e6, 1)})
-        run.timed_row("Checkpoint", model, {"Written in, s": seconds})
+        with run.part(f"The checkpoint {model} is written"):
+            _write(run, model)
 
 
 def _sizes_for_gpu(run: Run) -> sizes.Sizes:
@@ -56,11 +49,10 @@ def _sizes_for_gpu(run: Run) -> sizes.Sizes:
     return chosen
 
 
-def _has_room(run: Run) -> bool:
-    needed = sum(plan.CHECKPOINT_GIGABYTES[model] for model in run.options.models)
-    needed = 0.01 if run.is_rehearsal else needed
-    free = shutil.disk_usage(run.options.scratch).free / 1e9
-    if free <= needed:
-        remedy = "Name another folder with --scratch, or run fewer stages with --only."
-        run.check(f"The checkpoints need {needed} GB, and {free:.0f} GB are free", False, remedy)
-    return free > needed
+def _write(run: Run, model: str) -> None:
+    shape = shapes.small(model) if run.is_rehearsal else shapes.real(model, run.sizes.layers)
+    started_at = time.perf_counter()
+    size = checkpoints.write(shape, run.options.folder_of(model))
+    layers, seconds = shape.text["num_hidden_layers"], time.perf_counter() - started_at
+    run.row("Checkpoint", model, {"Layers": layers, "MB": round(size / 1e6, 1)})
+    run.timed_row("Checkpoint", model, {"Written in, s": seconds})

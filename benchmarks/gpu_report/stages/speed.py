@@ -1,4 +1,4 @@
-"""Times through the gateway, each beside the floor that this GPU's measured rates give."""
+"""Timings through the gateway, each beside the floor that this GPU's measured rates give."""
 
 import asyncio
 import statistics
@@ -99,7 +99,7 @@ async def _decode(run: Run, served: Served, prompt: str, batch: int) -> tuple[fl
 
     async with AsyncClient(served.address) as client, asyncio.TaskGroup() as group:
         readers = [group.create_task(read(client, number)) for number in range(batch)]
-        # Past a first token, since the step that makes one computes a prompt too.
+        # It starts after each answer's second token, because the first includes the prefill.
         began_at, had, asked_at, first = await reading_after(lambda: min(received) > 1)
         # A lone answer's steps are short, so more of them are needed for a steady time.
         wanted = run.sizes.timed_steps * (batch if batch > 1 else run.sizes.repeats)

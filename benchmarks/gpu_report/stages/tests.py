@@ -1,6 +1,7 @@
 """Runs tests/gpu."""
 
 import os
+import signal
 import subprocess
 import sys
 from collections import Counter
@@ -10,6 +11,7 @@ from benchmarks.gpu_report.job import Run
 
 _MOST_WORKERS = 6  # Each has a CUDA context. Nearly all their time goes to compiling kernels.
 _MOST_LISTED = 20
+_TIME_TO_REPORT_S = 15
 
 
 def main(run: Run) -> None:
@@ -25,7 +27,12 @@ def main(run: Run) -> None:
         command += ["-k", "test_a_table_gives_back_its_rows"]
     else:
         command += ["--require-gpu", f"--numprocesses={min(os.cpu_count(), _MOST_WORKERS)}"]
-    status = subprocess.run(command).returncode
+    with subprocess.Popen(command) as pytest:
+        try:
+            pytest.wait(run.job.deadline_s - _TIME_TO_REPORT_S)
+        except subprocess.TimeoutExpired:
+            run.check("The tests end in time", False)
+            pytest.send_signal(signal.SIGINT)  # It then reports the tests that it has run.
 
     counts: Counter[str] = Counter()
     for case in ElementTree.parse(results).iter("testcase"):
@@ -34,4 +41,4 @@ def main(run: Run) -> None:
         if faults and counts["failed"] <= _MOST_LISTED:
             run.check(case.get("name"), False, faults[0].get("message", "")[:300])
     detail = ", ".join(f"{count} {outcome}" for outcome, count in counts.items())
-    run.check("The tests pass", status == 0 and counts["passed"], detail)
+    run.check("The tests pass", pytest.returncode == 0 and counts["passed"], detail)

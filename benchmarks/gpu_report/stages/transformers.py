@@ -1,4 +1,4 @@
-"""The speed table's work in transformers, in this process, with its default attention."""
+"""The speed table's work in transformers, in this process, on torch's attention."""
 
 import torch
 
@@ -11,6 +11,8 @@ from tandem_core.checkpoint import Checkpoint
 @torch.inference_mode()
 def main(run: Run) -> None:
     sizes = run.sizes
+    # cuDNN would stop to make a plan for each new length, and so in every decode step.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     model = models.load(Checkpoint(run.checkpoint), getattr(torch, sizes.dtype)).to(run.device)
     prompt = torch.randint(256, (1, sizes.context), device=run.device)
 
