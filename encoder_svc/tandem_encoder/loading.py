@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from tandem_compute import capacity, cpu
+from tandem_compute.cpu_flags import cpu_has
 from tandem_compute.devices import Hardware, use_in_this_thread
 from tandem_compute.native.panels import Precision
 from tandem_compute.ops import Ops
@@ -79,7 +80,7 @@ def _say_what_int8_gains(kernels: str) -> None:
             "needs a CPU with AVX-512 VNNI, and these are the %s kernels",
             kernels,
         )
-    elif torch.cpu.get_capabilities().get("amx_bf16"):
+    elif cpu_has("amx_bf16"):
         log.warning(
             "--quantization int8 keeps the tower off this CPU's matrix units, so it may be slower "
             "than in 16 bits"

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers import AttentionInterface, PreTrainedConfig
 
+from tandem_compute.cpu_flags import cpu_has
 from tandem_compute.native.ops import NativeOps
 from tandem_compute.native.panels import Precision
 from tandem_compute.ops import Activation, Ops
@@ -121,7 +122,7 @@ class ModuleLoader:
 
 def _activation_dtype(weights: Weights, device: torch.device) -> torch.dtype:
     # Matrix units outrun any vector kernel, and torch reaches them through oneDNN.
-    has_matrix_units = torch.cpu.get_capabilities().get("amx_bf16", False)
+    has_matrix_units = cpu_has("amx_bf16")
     stays_on_torch = device.type != "cpu" or (has_matrix_units and not weights.quantization)
     is_widened = weights.dtype == torch.bfloat16 and not stays_on_torch
     return torch.float32 if is_widened else weights.dtype

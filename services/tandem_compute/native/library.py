@@ -7,8 +7,7 @@ from enum import IntEnum
 from itertools import chain
 from pathlib import Path
 
-import torch
-
+from tandem_compute.cpu_flags import cpu_has
 from tandem_compute.ops import Batch
 
 # Fastest first, each with the CPU flags that it needs.
@@ -28,11 +27,10 @@ class Format(IntEnum):
 
 def usable_builds() -> dict[str, Path]:
     """The builds that were compiled and that this CPU can run, fastest first."""
-    flags = torch.cpu.get_capabilities()
     return {
         variant: path
         for variant, needed in VARIANTS.items()
-        if all(flags.get(flag) for flag in needed)
+        if all(map(cpu_has, needed))
         for path in Path(__file__).parent.glob(f"kernels_{variant}.*so")
     }
 
