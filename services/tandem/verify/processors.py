@@ -9,6 +9,12 @@ import torch
 import transformers
 from PIL import Image
 
+# From their own modules, since transformers 5.17's top level refuses SmolVLM's without torchvision.
+from transformers.models.glm4v.image_processing_pil_glm4v import Glm4vImageProcessorPil
+from transformers.models.got_ocr2.image_processing_pil_got_ocr2 import GotOcr2ImageProcessorPil
+from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
+from transformers.models.smolvlm.image_processing_pil_smolvlm import SmolVLMImageProcessorPil
+
 from tandem.verify import videos
 from tandem.verify.media import Clip
 from tandem_core.checkpoint import Checkpoint, Json
@@ -25,19 +31,19 @@ class Turn(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class _Family:
     processor: str
-    image_processor: str
+    image_processor: Any
     frames: type[videos.FrameProcessor]
 
 
-_GLM = _Family("Glm4vProcessor", "Glm4vImageProcessorPil", videos.BudgetedFramePairs)
+_GLM = _Family("Glm4vProcessor", Glm4vImageProcessorPil, videos.BudgetedFramePairs)
 _FAMILIES = {
-    "smolvlm": _Family("SmolVLMProcessor", "SmolVLMImageProcessorPil", videos.FrameProcessor),
-    "qwen2_vl": _Family("Qwen2VLProcessor", "Qwen2VLImageProcessorPil", videos.FramePairs),
-    "qwen2_5_vl": _Family("Qwen2_5_VLProcessor", "Qwen2VLImageProcessorPil", videos.FramePairs),
-    "qwen3_vl": _Family("Qwen3VLProcessor", "Qwen2VLImageProcessorPil", videos.BudgetedFramePairs),
+    "smolvlm": _Family("SmolVLMProcessor", SmolVLMImageProcessorPil, videos.FrameProcessor),
+    "qwen2_vl": _Family("Qwen2VLProcessor", Qwen2VLImageProcessorPil, videos.FramePairs),
+    "qwen2_5_vl": _Family("Qwen2_5_VLProcessor", Qwen2VLImageProcessorPil, videos.FramePairs),
+    "qwen3_vl": _Family("Qwen3VLProcessor", Qwen2VLImageProcessorPil, videos.BudgetedFramePairs),
     "glm4v": _GLM,
     "glm4v_moe": _GLM,
-    "internvl": _Family("InternVLProcessor", "GotOcr2ImageProcessorPil", videos.FrameProcessor),
+    "internvl": _Family("InternVLProcessor", GotOcr2ImageProcessorPil, videos.FrameProcessor),
 }
 MODEL_TYPES = tuple(_FAMILIES)
 
@@ -46,7 +52,7 @@ class Processor:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._model_type = checkpoint.config["model_type"]
         family = _FAMILIES[self._model_type]
-        images_class = getattr(transformers, family.image_processor)
+        images_class = family.image_processor
         images = images_class.from_pretrained(checkpoint.folder)
         frames = images
         if issubclass(family.frames, videos.FramePairs) and (own := _video_settings(checkpoint)):
@@ -121,6 +127,13 @@ def _video_settings(checkpoint: Checkpoint) -> Json:
     return nested or checkpoint.json("video_preprocessor_config.json")
 
 
-def _taking_stand_ins(processor: type) -> Any:
-    unchecked = {"check_argument_for_proper_class": lambda *_: None}
+def _taking_stand_ins(processor: Any) -> Any:
+    def validate_unless_video(self: Any, videos: Any = None, **inputs: Any) -> None:
+        if videos is None:
+            processor.validate_inputs(self, **inputs)
+
+    unchecked: dict[str, Any] = {"check_argument_for_proper_class": lambda *_: None}
+    if processor.__name__ == "SmolVLMProcessor":
+        # In transformers 5.17, its check counts each frame of a video as a video.
+        unchecked["validate_inputs"] = validate_unless_video
     return type(processor.__name__, (processor,), unchecked)
