@@ -10,6 +10,7 @@ export DEMO_FILE := $(value FILE)
 export DEMO_PROMPT := $(value PROMPT)
 
 .PHONY: demo test test-slow test-gpu lint format stubs bench bench-gpu gpu-report
+.PHONY: test-versions test-image
 
 demo: .venv/installed
 	@$(BIN)/python scripts/demo.py
@@ -26,6 +27,16 @@ test-slow: .venv/dev-installed
 
 test-gpu: .venv/dev-installed
 	$(BIN)/pytest -q --confcutdir tests/gpu tests/gpu --require-gpu $(ARGS)
+
+# It takes the compiled kernels from the install, and has environments of its own for the rest.
+test-versions: .venv/installed
+	$(BIN)/python scripts/test_versions.py $(ARGS)
+
+# On the host's network, which reaches the same package mirrors and needs no bridge.
+test-image: .venv/dev-installed
+	podman build --network host --tag localhost/tandem-test \
+		$(if $(BASE_IMAGE),--build-arg BASE_IMAGE=$(BASE_IMAGE)) $(ARGS) .
+	TANDEM_TEST_IMAGE=localhost/tandem-test $(BIN)/pytest -q -rP tests/deploy/test_image.py -k built
 
 lint: .venv/dev-installed
 	$(BIN)/python scripts/generate_stubs.py --check
