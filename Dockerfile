@@ -1,5 +1,7 @@
 # One image for every tier and for batch jobs, on CPUs and GPUs alike.
-FROM python:3.12-slim
+# Another base must have apt, and `python` and `pip` of Python 3.11 or later, with its headers.
+ARG BASE_IMAGE=python:3.12-slim
+FROM $BASE_IMAGE
 
 # The compiler stays in the image, as Triton builds its launchers at run time. procps is for
 # sending a tier SIGUSR1, since it is not process 1.
