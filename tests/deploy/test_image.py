@@ -82,7 +82,7 @@ def test_the_built_image_answers_about_a_video_on_a_read_only_root(container, tm
     name, http = container
 
     def is_ready():
-        with suppress(httpx.ConnectError):
+        with suppress(httpx.TransportError):
             return http.get("/ready").is_success
         assert podman("inspect", "--format={{.State.Running}}", name) == "true"
         return False
