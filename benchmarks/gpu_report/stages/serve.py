@@ -7,7 +7,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from benchmarks.gpu_report import server
+from benchmarks.gpu_report import plan, server
 from benchmarks.gpu_report.job import Run
 from tandem import Client
 
@@ -48,11 +48,10 @@ def _check_sampling(run: Run, client: Client) -> None:
     run.check("logit_bias outweighs the penalties", set(favoured.token_ids) == {7})
 
     schema = {"name": "digit", "schema": {"enum": [1, 2]}}
-    # A random model that began to think would not stop.
-    direct = {"chat_template_kwargs": {"enable_thinking": False}, "max_tokens": 16}
-    answer = client.ask(
-        "Hi", response_format={"type": "json_schema", "json_schema": schema}, **direct
-    )
+    options = {"response_format": {"type": "json_schema", "json_schema": schema}, "max_tokens": 16}
+    if run.model == plan.EXPERTS:  # With random weights, it would never stop thinking.
+        options["chat_template_kwargs"] = {"enable_thinking": False}
+    answer = client.ask("Hi", **options)
     run.check("An answer follows its schema", json.loads(answer.text) in (1, 2), answer.text)
 
 
