@@ -1,5 +1,6 @@
 """Builds the CPU kernels, once for each instruction set. All else is in pyproject.toml."""
 
+import os
 import platform
 from pathlib import Path
 
@@ -31,5 +32,5 @@ setup(
         )
         for name, flags in VARIANTS.items()
     ],
-    options={"bdist_wheel": {"py_limited_api": "cp311"}},
+    options={"build_ext": {"parallel": os.cpu_count()}, "bdist_wheel": {"py_limited_api": "cp311"}},
 )

@@ -22,6 +22,12 @@ LIBRARIES = """
     psutil pytest pytest-timeout pytest-xdist python-multipart sentencepiece torch transformers
     triton uvicorn uvloop
 """.split()  # noqa: SIM905
+# For time. Each runs the code of another job, on a checkpoint that some other job loads.
+REPEATS = {
+    *(f"kernels:{model}" for model in (plan.DENSE, plan.DENSE_AWQ)),
+    *(f"graphs:{model}" for model in (plan.SMALL_AWQ, plan.EXPERTS)),
+    f"deterministic:{plan.EXPERTS}",
+}
 
 
 def distributions(names):
@@ -79,13 +85,15 @@ def bare(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
-def test_every_job_passes_and_no_speed_is_recorded(bare):
-    result, out = bare("--rehearse")
+def test_every_stage_passes_and_no_speed_is_recorded(bare):
+    jobs = [job for job in plan.JOBS if job.name not in REPEATS]
+    assert {job.stage for job in jobs} == set(plan.STAGES)
+    result, out = bare("--rehearse", f"--only={','.join(job.name for job in jobs)}")
     assert result.returncode == 0, result.stdout[-6000:] + result.stderr
     assert {file.name for file in out.iterdir()} == {"report.json", "report.log", "report.md"}
     report = json.loads((out / "report.json").read_text())
     assert report["rehearsal"] and "This is a rehearsal" in (out / "report.md").read_text()
-    assert list(report["jobs"]) == [job.name for job in (plan.SETUP, *plan.JOBS)]
+    assert list(report["jobs"]) == [job.name for job in (plan.SETUP, *jobs)]
     assert {job["outcome"] for job in report["jobs"].values()} == {"passed"}
 
     timed = [row for job in plan.JOBS if job.is_timed for row in report["jobs"][job.name]["rows"]]

@@ -25,10 +25,14 @@ def _allow_new_numpy() -> None:
 def _skip_needless_work() -> None:
     """Most of its time goes on patching Triton in each helper, and on checks that it then drops."""
     usual = interpreter.InterpretedFunction.__call__
+    patched: set[str] = set()
 
     def call(function: Any, *arguments: Any, **constants: Any) -> Any:
-        if function.fn.__module__.startswith("tandem_compute"):  # The launch has patched Triton.
+        # The launch has patched Triton for our helpers. Its own need one patch, which then stays.
+        module = function.fn.__module__
+        if module in patched or module.startswith("tandem_compute"):
             return function.rewrite()(*arguments, **constants)
+        patched.add(module)
         return usual(function, *arguments, **constants)
 
     interpreter.InterpretedFunction.__call__ = call
