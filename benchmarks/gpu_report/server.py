@@ -92,8 +92,8 @@ def draw_photo(run: Run, seed: int, size: tuple[int, int] | None = None) -> Path
 def draw_clip(run: Run) -> Path:
     file = run.files / "clip.mp4"
     with av.open(file, "w") as container:
-        stream = container.add_stream("mpeg4", _CLIP_RATE)
-        stream.width, stream.height = run.sizes.clip
+        width, height = run.sizes.clip
+        stream = container.add_stream("mpeg4", _CLIP_RATE, width=width, height=height)
         for number in range(CLIP_SECONDS * _CLIP_RATE):
             frame = av.VideoFrame.from_image(_blotches(100 + number, run.sizes.clip))
             container.mux(stream.encode(frame))
