@@ -61,8 +61,8 @@ def film(
     buffer = io.BytesIO()
     with av.open(buffer, "w", container, container_options=muxing or {}) as output:
         stream = output.add_stream(codec, rate, {"g": "10"} | (options or {}))
-        stream.width, stream.height = pictures[0].size
-        stream.pix_fmt = pix_fmt
+        stream.codec_context.width, stream.codec_context.height = pictures[0].size
+        stream.codec_context.pix_fmt = pix_fmt
         stream.codec_context.thread_count = 1
         prepare(stream)
         for tick, picture in zip(ticks or range(len(pictures)), pictures, strict=True):
