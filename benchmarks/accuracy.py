@@ -11,9 +11,9 @@ from random import Random
 
 import grpc
 
-from benchmarks.served import serving
-from tandem.bench import drawing
-from tandem_core.checkpoint import DEFAULT_MODEL
+from benchmarks.common.served import serving
+from tandem.bench.workload import drawing
+from tandem_core.model.checkpoint import DEFAULT_MODEL
 from tandem_core.v1 import gateway_pb2 as pb
 from tandem_core.v1.gateway_pb2_grpc import GatewayStub
 from tandem_core.v1.media_pb2 import DETAIL_LOW

@@ -25,7 +25,7 @@ from tandem import BatchReport, launch, run_batch
 from tandem.verify import models
 from tandem.verify.media import Clip
 from tandem.verify.processors import Processor, Turn
-from tandem_core.checkpoint import DEFAULT_MODEL, Checkpoint
+from tandem_core.model.checkpoint import DEFAULT_MODEL, Checkpoint
 
 PROMPT = "Describe what happens in this video."
 GRAIN = 12

@@ -16,8 +16,8 @@ from pathlib import Path
 import psutil
 
 from tandem import launch
-from tests.support import tiny_model
 from tests.support.messages import scene
+from tests.support.models import tiny_model
 
 SMALL_CACHES = {"kv_cache_gb": 0.004, "embedding_cache_gb": 0.002, "spool_gb": 0.064}
 PROCESSES = ("batch", "gateway", "encoder", "decoder")

@@ -19,8 +19,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from tandem import Answer, Client, launch, run_batch
-from tests.support import tiny_model
 from tests.support.messages import clip
+from tests.support.models import tiny_model
 
 PROMPT = "Describe the video."
 CAPTION = "A customer walks past the shelves, picks up a bottle and takes it to the till. " * 4

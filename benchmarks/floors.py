@@ -16,9 +16,9 @@ from typing import NamedTuple, Self
 import torch
 from transformers import AutoConfig
 
-from benchmarks import rates
+from benchmarks.common import rates
 from tandem_compute.cpu import keep_freed_memory
-from tandem_core.checkpoint import DEFAULT_MODEL, Checkpoint
+from tandem_core.model.checkpoint import DEFAULT_MODEL, Checkpoint
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ from PIL import Image
 
 from tandem_encoder.media.reader import read_frames, survey
 from tandem_encoder.media.types import FrameOptions, MediaFile, MediaLimits
-from tandem_encoder.planning import FRAMES_PER_BATCH
+from tandem_encoder.planning.planner import FRAMES_PER_BATCH
 
 SIZE = (1280, 720)
 RATE = 30

@@ -2,9 +2,9 @@
 
 import argparse
 
-from benchmarks.chats import about_photo, ask, story_request, user
-from benchmarks.served import serving
-from tandem_core.checkpoint import DEFAULT_MODEL, Checkpoint
+from benchmarks.common.chats import about_photo, ask, story_request, user
+from benchmarks.common.served import serving
+from tandem_core.model.checkpoint import DEFAULT_MODEL, Checkpoint
 
 KV_CACHE_GB = 0.5
 SHARED_TOKENS = 32  # More than two prompts have in common, and so store once.

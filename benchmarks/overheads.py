@@ -10,12 +10,12 @@ from pathlib import Path
 import grpc
 import httpx
 
-from benchmarks.bare_engine import BareEngine, scheduling_s
-from benchmarks.chats import GREEDY, about_photo, user
+from benchmarks.common.bare_engine import BareEngine, scheduling_s
+from benchmarks.common.chats import GREEDY, about_photo, user
+from benchmarks.common.served import Served, address_of, serving
 from benchmarks.floors import machine
-from benchmarks.served import Served, address_of, serving
-from tandem.bench.http import HttpSender
-from tandem_core.checkpoint import DEFAULT_MODEL, Checkpoint
+from tandem.bench.targets.http_sender import HttpSender
+from tandem_core.model.checkpoint import DEFAULT_MODEL, Checkpoint
 from tandem_core.v1.decoder_pb2 import GenerateRequest, PromptSegment, TokenRun
 from tandem_core.v1.decoder_pb2_grpc import DecoderStub
 from tandem_core.v1.sampling_pb2 import Sampling

@@ -16,8 +16,8 @@ import time
 from collections.abc import Awaitable, Callable
 
 import tandem
-from benchmarks.served import Served, serving
-from tandem_core.checkpoint import DEFAULT_MODEL
+from benchmarks.common.served import Served, serving
+from tandem_core.model.checkpoint import DEFAULT_MODEL
 from tests.support.messages import scene
 
 # Shorter than the defaults, so that the queues fill within seconds.

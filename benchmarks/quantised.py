@@ -13,11 +13,11 @@ import torch
 from safetensors.torch import save_file
 from transformers import AutoModelForImageTextToText
 
-from benchmarks.chats import ask, story_request, user
-from benchmarks.served import Served, serving
-from tests.media.drawing import film
-from tests.support import tiny
+from benchmarks.common.chats import ask, story_request, user
+from benchmarks.common.served import Served, serving
+from tests.support.drawing import film
 from tests.support.messages import scene, video
+from tests.support.models import tiny
 
 DECODER = {
     "vocab_size": 151_936,

@@ -14,12 +14,12 @@ from pathlib import Path
 
 import httpx
 
+from benchmarks.common.served import serving
 from benchmarks.floors import Floors, machine
 from benchmarks.racing.board import Board, Entry
 from benchmarks.racing.heats import HEATS, Absence
 from benchmarks.racing.racers import Racer, library, server
-from benchmarks.served import serving
-from tandem_core.checkpoint import DEFAULT_MODEL, Checkpoint
+from tandem_core.model.checkpoint import DEFAULT_MODEL, Checkpoint
 
 INT8 = "Tandem, int8"
 SETTLING_S = 0.5  # Idle threads spin for a moment before they sleep.

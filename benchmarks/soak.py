@@ -27,8 +27,8 @@ import httpx
 import psutil
 
 import tandem
-from benchmarks.served import Served, serving
-from tests.media.drawing import encoded
+from benchmarks.common.served import Served, serving
+from tests.support.drawing import encoded
 from tests.support.messages import clip, data_url, scene
 
 SMALL = (
@@ -220,7 +220,7 @@ def main() -> None:
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w+") as log:
         if not arguments.model:
-            from tests.support import tiny_model
+            from tests.support.models import tiny_model
 
             arguments.model = tiny_model.write(Path(folder))
         flags = ["--encoders=2", "--decoders=2", "--threads=1", "--media-workers=1", *SMALL]

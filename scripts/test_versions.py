@@ -22,17 +22,17 @@ TEST_TOOLS = ["hypothesis", "jsonschema", "openai", "psutil", "pytest", "pytest-
 # Between them, these use every library that Tandem depends on.
 TESTS = [
     "tests/versions",
-    "tests/media",
-    "tests/serving/test_http.py",
-    "tests/serving/test_grpc.py",
-    "tests/serving/test_right_answers.py",
-    "tests/clients/test_files.py",
-    "tests/clients/test_openai_package.py",
-    "tests/gateway/test_template.py",
-    "tests/gateway/test_tokenizer.py",
-    "tests/encoder/test_towers.py::test_a_tower_gives_transformers_rows_on_the_kernels_and_on_torch",
-    "tests/bench/test_other_servers.py::test_every_failure_is_counted_by_its_cause",
-    "tests/batch/test_command.py::test_a_pod_takes_its_own_shard_and_file_and_a_terminal_gets_a_bar",
+    "tests/encoder/media",
+    "tests/gateway/api/test_http.py",
+    "tests/gateway/api/test_grpc.py",
+    "tests/e2e/serving/test_right_answers.py",
+    "tests/gateway/api/test_files.py",
+    "tests/gateway/api/test_openai_package.py",
+    "tests/core/model/test_template.py",
+    "tests/core/model/test_tokenizer.py",
+    "tests/encoder/families/test_towers.py::test_a_tower_gives_transformers_rows_on_the_kernels_and_on_torch",
+    "tests/tandem/bench/test_other_servers.py::test_every_failure_is_counted_by_its_cause",
+    "tests/tandem/batch/test_command.py::test_a_pod_takes_its_own_shard_and_file_and_a_terminal_gets_a_bar",
     "tests/gpu/test_kernels.py::test_norm_matches_the_reference",
 ]
 

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 import tandem
-from tests.support import thinking_model, tiny_model
-from tests.support.cluster import Tiers, eventually
-from tests.support.meddler import Meddler
+from tests.support.models import thinking_model, tiny_model
 from tests.support.patience import LONGEST_TEST_S
+from tests.support.tiers.cluster import Tiers, eventually
+from tests.support.tiers.meddler import Meddler
 
 # Other tests use the other cores, and threads that wait for one another there only spin.
 torch.set_num_threads(1)
@@ -24,24 +24,24 @@ hypothesis.settings.load_profile("untimed")
 
 # Workers take these first, so that none is left alone with a long file at the end.
 LONGEST_FILES = (
-    "gpu_report/test_rehearsal.py",
-    "triton/test_interpreter.py",
-    "parallel/test_tensor_parallel.py",
-    "pools/test_freezes.py",
+    "benchmarks/gpu_report/test_rehearsal.py",
+    "compute/triton/test_interpreter.py",
+    "decoder/worker/test_tensor_parallel.py",
+    "e2e/pools/test_freezes.py",
     "deploy/test_pods.py",
-    "serving/test_real_model.py",
-    "families/test_parity.py",
-    "commands/test_serve.py",
-    "triton/test_compilation.py",
-    "pools/test_soak.py",
-    "pools/test_failover.py",
-    "pools/test_watchdog.py",
+    "e2e/serving/test_real_model.py",
+    "e2e/families/test_parity.py",
+    "tandem/cli/test_serve.py",
+    "compute/triton/test_compilation.py",
+    "e2e/pools/test_soak.py",
+    "e2e/pools/test_failover.py",
+    "e2e/pools/test_watchdog.py",
     "deploy/test_control_plane.py",
-    "serving/test_quantised.py",
-    "telemetry/test_set_up.py",
-    "page/test_chat_page.py",
-    "commands/test_verify.py",
-    "pools/test_last_replica.py",
+    "e2e/serving/test_quantised.py",
+    "e2e/telemetry/test_set_up.py",
+    "gateway/api/page/test_chat_page.py",
+    "tandem/verify/test_verify.py",
+    "e2e/pools/test_last_replica.py",
 )
 
 

@@ -19,8 +19,8 @@ from torch import Tensor
 from transformers import AutoModelForImageTextToText
 
 from benchmarks.gpu_report.shapes import Shape
-from tests.support import awq, tiny
-from tests.support.tiny.weights import stored
+from tests.support.models import awq, tiny
+from tests.support.models.tiny.weights import stored
 
 _POOL = 4_194_301  # A prime, so that no two rows of a matrix start at the same place in it.
 _SHARD_BYTES = 1 << 29

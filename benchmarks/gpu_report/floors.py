@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Self
 
-from tandem_compute.weights import Weights
+from tandem_compute.loading.weights import Weights
 from tandem_decoder.model.families import architecture_of
 
 # How many times its floor each kind of work should take at most.

@@ -12,8 +12,8 @@ import numpy as np
 import psutil
 from PIL import Image
 
+from benchmarks.common.served import Served, address_of, serving
 from benchmarks.gpu_report.job import Run
-from benchmarks.served import Served, address_of, serving
 from tandem import Client
 from tandem_compute.gpu import LATE_COMPILATION
 from tandem_core.v1 import decoder_pb2, decoder_pb2_grpc

@@ -7,22 +7,22 @@ from dataclasses import replace
 
 import torch
 
-from benchmarks.bare_engine import decoder_settings
+from benchmarks.common.bare_engine import decoder_settings
 from benchmarks.gpu_report.job import Run
 from tandem_compute.ranks import Ranks
 from tandem_core.contract import BLOCK_TOKENS
-from tandem_core.deadlines import NEVER
-from tandem_core.tracing import Span
+from tandem_core.runtime.deadlines import NEVER
+from tandem_core.telemetry.tracing import Span
 from tandem_core.v1.decoder_pb2 import GenerateRequest, PromptSegment, TokenRun
 from tandem_core.v1.sampling_pb2 import Sampling
-from tandem_decoder.blocks import BlockPool
-from tandem_decoder.checks import CheckedRequest
-from tandem_decoder.engine import Engine
-from tandem_decoder.job import Job
-from tandem_decoder.loading import Loader
-from tandem_decoder.prompt import Prompt
-from tandem_decoder.scheduler import Scheduler
-from tandem_decoder.stages import Stages
+from tandem_decoder.engine.engine import Engine
+from tandem_decoder.engine.request_state import Job
+from tandem_decoder.engine.stages import Stages
+from tandem_decoder.scheduling.block_pool import BlockPool
+from tandem_decoder.scheduling.prompt import Prompt
+from tandem_decoder.scheduling.scheduler import Scheduler
+from tandem_decoder.service.validation import CheckedRequest
+from tandem_decoder.worker.loading import Loader
 
 _SPARE_TOKENS = 4 * BLOCK_TOKENS  # For each answer to grow by.
 

@@ -6,15 +6,15 @@ import torch
 from torch import Tensor
 
 from benchmarks.gpu_report.job import Run
+from tandem_compute.loading.weights import Weights
 from tandem_compute.ops import Extent, Ops
 from tandem_compute.ranks import Ranks
-from tandem_compute.weights import Weights
-from tandem_core.checkpoint import Checkpoint
 from tandem_core.contract import BLOCK_TOKENS
+from tandem_core.model.checkpoint import Checkpoint
 from tandem_decoder.model.families import architecture_of
 from tandem_decoder.model.transformer import Transformer
-from tandem_decoder.runner import execute
-from tests.support.random_decoders import plan_of
+from tandem_decoder.worker.runner import execute
+from tests.support.models.random_decoders import plan_of
 
 
 class Steps:

@@ -11,7 +11,7 @@ from itertools import pairwise
 
 import httpx
 
-from benchmarks.chats import Chat, about_photo, about_video, story_request, user
+from benchmarks.common.chats import Chat, about_photo, about_video, story_request, user
 from benchmarks.floors import Work
 from benchmarks.racing.racers import TIMEOUT_S, Outcome, Racer, Server
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from benchmarks.chats import Chat, about_photo, story_request, user
-from tandem.bench.http import HttpSender
+from benchmarks.common.chats import Chat, about_photo, story_request, user
+from tandem.bench.targets.http_sender import HttpSender
 
 TIMEOUT_S = 1800
 

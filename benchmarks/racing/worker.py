@@ -27,7 +27,7 @@ def load_transformers(folder: Path) -> tuple[Any, Json, list[str]]:
     """The processor, the model in each precision, and the packages whose versions matter."""
     from tandem.verify import models
     from tandem.verify.processors import Processor
-    from tandem_core.checkpoint import Checkpoint
+    from tandem_core.model.checkpoint import Checkpoint
 
     checkpoint = Checkpoint(folder)
     loaded = {n: models.load(checkpoint, getattr(torch, n)) for n in ("float32", "bfloat16")}

@@ -5,34 +5,35 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from tandem_core import rpc
-from tandem_core.admission import Admission
 from tandem_core.contract import GB
-from tandem_core.pool import Pool
-from tandem_core.tls import Certificate
+from tandem_core.rpc.pool import Pool
+from tandem_core.rpc.tls import Certificate
+from tandem_core.runtime.admission import Admission
+from tandem_core.runtime.health import Vitals
 from tandem_core.v1.decoder_pb2_grpc import add_DecoderServicer_to_server
-from tandem_core.vitals import Vitals
-from tandem_decoder import group, metrics
-from tandem_decoder.blocks import BlockPool
-from tandem_decoder.budget import EmbeddingBudget
-from tandem_decoder.checks import RequestCheck
-from tandem_decoder.engine import Engine
-from tandem_decoder.fetcher import Fetcher
-from tandem_decoder.grammar import Grammars
-from tandem_decoder.keeper import Keeper
-from tandem_decoder.loading import Loader
-from tandem_decoder.scheduler import Scheduler
-from tandem_decoder.service import DecoderService, Queue
+from tandem_decoder.engine.engine import Engine
+from tandem_decoder.sampling.grammar import Grammars
+from tandem_decoder.scheduling.block_pool import BlockPool
+from tandem_decoder.scheduling.scheduler import Scheduler
+from tandem_decoder.service import metrics
+from tandem_decoder.service.embedding_fetcher import Fetcher
+from tandem_decoder.service.embedding_memory import EmbeddingBudget
+from tandem_decoder.service.lifecycle import Keeper
+from tandem_decoder.service.servicer import DecoderService, Queue
+from tandem_decoder.service.validation import RequestCheck
 from tandem_decoder.settings import Settings
+from tandem_decoder.worker import ranks
+from tandem_decoder.worker.loading import Loader
 
 log = logging.getLogger(__name__)
 
 
 @asynccontextmanager
-async def serving(settings: Settings, place: group.Place) -> AsyncIterator[Vitals]:
+async def serving(settings: Settings, place: ranks.Place) -> AsyncIterator[Vitals]:
     certificate = Certificate.of_tier(settings.tier_tls_dir, settings.tier_tls_name)
     encoders = Pool("encoder", settings.encoder, settings.replica_timeout, certificate)
     loader = Loader(settings, place.ranks, place.local)
-    with group.leading(settings, place, loader) as (model, blocks):
+    with ranks.leading(settings, place, loader) as (model, blocks):
         scheduler = Scheduler(
             BlockPool(blocks), loader.step_tokens, settings.max_num_seqs, loader.beside_answers
         )

@@ -6,24 +6,25 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 from tandem_compute.devices import Hardware
-from tandem_compute.weights import Weights
+from tandem_compute.loading.weights import Weights
 from tandem_core import rpc
-from tandem_core.admission import Admission
-from tandem_core.checkpoint import Checkpoint
 from tandem_core.contract import DTYPES, GB
-from tandem_core.scratch import scratch_folder
-from tandem_core.tls import Certificate
+from tandem_core.model.checkpoint import Checkpoint
+from tandem_core.rpc.tls import Certificate
+from tandem_core.runtime.admission import Admission
+from tandem_core.runtime.health import Vitals
+from tandem_core.runtime.scratch import scratch_folder
 from tandem_core.v1.encoder_pb2_grpc import add_EncoderServicer_to_server
-from tandem_core.vitals import Vitals
-from tandem_encoder import loading, metrics
 from tandem_encoder.families.registry import family_of
 from tandem_encoder.media.types import MediaLimits
 from tandem_encoder.media.workers import Workers
-from tandem_encoder.pipeline import Pipeline
-from tandem_encoder.planning import Planner
-from tandem_encoder.service import EncoderService, OfferLimits
-from tandem_encoder.spool import Spool
-from tandem_encoder.store import EmbeddingStore
+from tandem_encoder.planning.planner import Planner
+from tandem_encoder.service import metrics
+from tandem_encoder.service.servicer import EncoderService, OfferLimits
+from tandem_encoder.storage.embedding_cache import EmbeddingStore
+from tandem_encoder.storage.source_cache import Spool
+from tandem_encoder.tower import loading
+from tandem_encoder.tower.pipeline import Pipeline
 
 log = logging.getLogger(__name__)
 

@@ -4,21 +4,23 @@ import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
-from tandem_core.checkpoint import Checkpoint
-from tandem_core.deadlines import NEVER, Deadline
-from tandem_core.reasoning import Phase
+from tandem_core.model.checkpoint import Checkpoint
+from tandem_core.model.reasoning import Phase
+from tandem_core.runtime.deadlines import NEVER, Deadline
 from tandem_core.v1 import gateway_pb2 as pb
 from tandem_core.v1.decoder_pb2 import GenerateRequest
-from tandem_gateway import budget, records, routing
-from tandem_gateway.answer import Answer
-from tandem_gateway.choices import interleaved
-from tandem_gateway.door import Door
-from tandem_gateway.generation import Generation
-from tandem_gateway.offer import ReadSource
-from tandem_gateway.preparation import Prepared, Preparer
-from tandem_gateway.prompt import token_ids_of
-from tandem_gateway.quarantine import Quarantine
-from tandem_gateway.tiers import Tiers
+from tandem_gateway.admission import Door
+from tandem_gateway.dispatch import routing
+from tandem_gateway.dispatch.crash_isolation import Quarantine
+from tandem_gateway.dispatch.generate_call import Generation
+from tandem_gateway.dispatch.replicas import Tiers
+from tandem_gateway.inputs import context_length
+from tandem_gateway.inputs.preparation import Prepared, Preparer
+from tandem_gateway.inputs.prompt import token_ids_of
+from tandem_gateway.media.items import ReadSource
+from tandem_gateway.outputs.choices import interleaved
+from tandem_gateway.outputs.processor import Answer
+from tandem_gateway.telemetry import request_record
 
 
 class Chat:
@@ -78,7 +80,7 @@ class Chat:
             with record.span.child("assemble"):
                 request, record.usage = await prepared.assemble()
             record.note_sampling(request.sampling, completion.n or 1)
-            budget.check_resumption(completion.resume, request.sampling)
+            context_length.check_resumption(completion.resume, request.sampling)
             answers = self._answers_to(completion, request)
             answering = _Answering(prepared, request, answers)
             with self._quarantine.guarding(request):
@@ -91,8 +93,8 @@ class Chat:
                         yield pb.ChatResponse(delta=delta)
         yield pb.ChatResponse(finished=answering.finished())
 
-    def _received(self, completion: pb.Completion) -> records.Record:
-        record = records.current.get()
+    def _received(self, completion: pb.Completion) -> request_record.Record:
+        record = request_record.current.get()
         record.note_received(self.name, completion)
         return record
 

@@ -10,34 +10,36 @@ from dataclasses import dataclass, field
 import uvicorn
 from pydantic import ValidationError
 
-from tandem_core import media_options, rpc, uploads
-from tandem_core.checkpoint import Checkpoint, Json
+from tandem_core import rpc
+from tandem_core.api import media_options
 from tandem_core.contract import GB
 from tandem_core.errors import InvalidRequest, StartupError, TandemError
-from tandem_core.pool import Pool
-from tandem_core.scratch import scratch_folder
-from tandem_core.tls import Certificate
+from tandem_core.model.checkpoint import Checkpoint, Json
+from tandem_core.rpc import uploads
+from tandem_core.rpc.pool import Pool
+from tandem_core.rpc.tls import Certificate
+from tandem_core.runtime.health import Vitals
+from tandem_core.runtime.scratch import scratch_folder
 from tandem_core.v1.gateway_pb2 import Completion
 from tandem_core.v1.gateway_pb2_grpc import add_GatewayServicer_to_server
 from tandem_core.v1.media_pb2 import MEDIA_KIND_IMAGE, MEDIA_KIND_VIDEO
-from tandem_core.vitals import Vitals
-from tandem_gateway import metrics, request_log
+from tandem_gateway.admission import Door
+from tandem_gateway.api.grpc import GatewayService, KeyCheck
+from tandem_gateway.api.http.app import create_app
+from tandem_gateway.api.http.errors import first_fault
+from tandem_gateway.api.http.recording import Recording
+from tandem_gateway.api.http.requests import media_settings_of
+from tandem_gateway.api.http.schema import MediaSettings
+from tandem_gateway.api.intake import Intake
+from tandem_gateway.auth import Keys
 from tandem_gateway.chat import Chat
-from tandem_gateway.door import Door
-from tandem_gateway.files import Files
-from tandem_gateway.grpc_front import GatewayService, KeyCheck
-from tandem_gateway.http.app import create_app
-from tandem_gateway.http.faults import first_fault
-from tandem_gateway.http.recording import Recording
-from tandem_gateway.http.requests import media_settings_of
-from tandem_gateway.http.schema import MediaSettings
-from tandem_gateway.intake import Intake
-from tandem_gateway.keys import Keys
-from tandem_gateway.scraping import Scraper
-from tandem_gateway.tiers import Tiers
-from tandem_gateway.urls.folder import Folder
-from tandem_gateway.urls.reader import Limits, UrlReader
-from tandem_gateway.urls.web import Web
+from tandem_gateway.dispatch.replicas import Tiers
+from tandem_gateway.media.files import Files
+from tandem_gateway.media.urls.folder import Folder
+from tandem_gateway.media.urls.reader import Limits, UrlReader
+from tandem_gateway.media.urls.web import Web
+from tandem_gateway.telemetry import metrics, request_log
+from tandem_gateway.telemetry.tier_metrics import Scraper
 
 MB = 10**6
 _LAST_BYTES_S = 1.0

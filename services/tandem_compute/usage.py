@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from tandem_core import memory
+from tandem_core.runtime import memory
 from tandem_core.v1.replica_pb2 import PeakMemory
 
 

@@ -5,10 +5,10 @@ import torch
 from safetensors.torch import save_file
 
 from tandem_compute.awq import Quantized, stacked, unpack
-from tandem_compute.weights import Weights
-from tandem_core.checkpoint import Checkpoint
+from tandem_compute.loading.weights import Weights
 from tandem_core.errors import StartupError
-from tests.support.awq import rounded
+from tandem_core.model.checkpoint import Checkpoint
+from tests.support.models.awq import rounded
 
 
 def signed(words):

@@ -10,9 +10,9 @@ from pathlib import Path
 import yaml
 
 from tandem.cli import commands
+from tests import ROOT
 from tests.support.tools import program
 
-ROOT = Path(__file__).parents[2]
 CHART = ROOT / "helm" / "tandem"
 TIERS = ("gateway", "encoder", "decoder")
 EXAMPLES = {path.stem: path for path in sorted((CHART / "examples").glob("*.yaml"))}

@@ -10,8 +10,8 @@ import yaml
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from tests.support.cluster import PATIENCE_S, eventually
-from tests.support.ports import free_ports
+from tests.support.tiers.cluster import PATIENCE_S, eventually
+from tests.support.tiers.ports import free_ports
 from tests.support.tools import program
 
 _CONTROLLERS = "deployment,replicaset,job,disruption,serviceaccount,garbagecollector"

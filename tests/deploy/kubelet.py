@@ -16,7 +16,7 @@ from pathlib import Path
 import httpx
 
 from tests.deploy.chart import TIERS, expanded, selects
-from tests.support.cluster import PATIENCE_S, eventually
+from tests.support.tiers.cluster import PATIENCE_S, eventually
 
 
 class Kubelet:

@@ -4,7 +4,7 @@ import pytest
 
 from tests.deploy import control_plane
 from tests.deploy.chart import CHART, EVERYTHING, EXAMPLES, TIERS, Release, helm, part_of
-from tests.support.cluster import eventually
+from tests.support.tiers.cluster import eventually
 
 pytestmark = pytest.mark.slow
 

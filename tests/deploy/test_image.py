@@ -13,9 +13,10 @@ import pytest
 
 from scripts.demo import draw_rolling_ball
 from tandem.cli import commands
-from tests.deploy.chart import ROOT, TIERS, Release, parsed
+from tests import ROOT
+from tests.deploy.chart import TIERS, Release, parsed
 from tests.support.messages import user, video
-from tests.support.ports import free_ports
+from tests.support.tiers.ports import free_ports
 from tests.support.tools import program
 
 IMAGE = os.environ.get("TANDEM_TEST_IMAGE")

@@ -11,9 +11,9 @@ import trustme
 
 from tests.deploy.chart import EXAMPLES, TIERS, Release
 from tests.deploy.kubelet import Kubelet
-from tests.support.cluster import PATIENCE_S, body_of
 from tests.support.messages import clip, image, scene, user
 from tests.support.metrics import names_exported
+from tests.support.tiers.cluster import PATIENCE_S, body_of
 
 pytestmark = pytest.mark.slow
 

@@ -3,8 +3,8 @@ import json
 
 import pytest
 
-from tandem_core.checkpoint import Checkpoint
-from tests.support import tiny as tiny_checkpoints
+from tandem_core.model.checkpoint import Checkpoint
+from tests.support.models import tiny as tiny_checkpoints
 
 
 @pytest.fixture(scope="session")

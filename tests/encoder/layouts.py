@@ -5,8 +5,8 @@ import json
 import tempfile
 from pathlib import Path
 
-from tandem_core.checkpoint import Checkpoint
-from tandem_core.media_options import from_names
+from tandem_core.api.media_options import from_names
+from tandem_core.model.checkpoint import Checkpoint
 from tandem_encoder.families.registry import family_of
 from tandem_encoder.media.types import Frame, Survey
 

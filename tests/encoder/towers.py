@@ -4,11 +4,11 @@ import numpy as np
 import torch
 
 from tandem_compute import cpu
+from tandem_compute.loading.weights import Weights
 from tandem_compute.reference import ReferenceOps
-from tandem_compute.weights import Weights
-from tandem_encoder.families.processor import image_settings
+from tandem_encoder.families.common.processor import image_settings
 from tandem_encoder.families.registry import family_of
-from tandem_encoder.runner import Runner
+from tandem_encoder.tower.runner import Runner
 
 # One of each tower. The other tiny checkpoints differ from these in the decoder alone.
 TOWERS = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "glm4v", "internvl_hf", "internvl_qwen2", "yi")

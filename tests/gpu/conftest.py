@@ -36,7 +36,7 @@ def pytest_configure(config):
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
-    from tests.support import tiny_model
+    from tests.support.models import tiny_model
 
     return tiny_model.write(tmp_path_factory.mktemp("tiny"))
 

@@ -5,16 +5,16 @@ import torch
 from tandem_compute import distributed
 from tandem_compute.devices import use_in_this_thread
 from tandem_compute.gpu.ops import TritonOps
+from tandem_compute.loading.weights import Weights
 from tandem_compute.ranks import Ranks
-from tandem_compute.weights import Weights
-from tandem_core.checkpoint import Checkpoint
+from tandem_core.model.checkpoint import Checkpoint
 from tandem_core.v1.decoder_pb2 import PromptSegment, TokenRun
 from tandem_decoder.model.families import architecture_of
 from tandem_decoder.model.transformer import Transformer
-from tandem_decoder.prompt import Prompt
-from tandem_decoder.runner import follow, run_step
-from tandem_decoder.scheduler import Chunk
-from tandem_decoder.sequence import Sequence
+from tandem_decoder.scheduling.prompt import Prompt
+from tandem_decoder.scheduling.scheduler import Chunk
+from tandem_decoder.scheduling.sequence import Sequence
+from tandem_decoder.worker.runner import follow, run_step
 
 MEDIA_ROWS = 3
 BLOCKS = 6

@@ -6,8 +6,8 @@ from torch.testing import assert_close
 
 from tandem_compute.reference import ReferenceOps
 from tests.gpu.decoding import decode, decode_as_rank, load, sequences, step
-from tests.support import tiny as tiny_checkpoints
-from tests.support.awq import quantise
+from tests.support.models import tiny as tiny_checkpoints
+from tests.support.models.awq import quantise
 
 pytestmark = pytest.mark.slow
 

@@ -3,13 +3,13 @@
 import pytest
 import torch
 
+from tandem_compute.loading.weights import Weights
 from tandem_compute.reference import ReferenceOps
-from tandem_compute.weights import Weights
-from tandem_core.checkpoint import Checkpoint
+from tandem_core.model.checkpoint import Checkpoint
 from tandem_encoder.families.registry import family_of
-from tandem_encoder.runner import GPURunner
+from tandem_encoder.tower.runner import GPURunner
 from tests.encoder.towers import TOWERS, error, load, noise
-from tests.support import tiny as tiny_checkpoints
+from tests.support.models import tiny as tiny_checkpoints
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 

@@ -8,7 +8,7 @@ import grpc
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as otlp
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as otlp_grpc
 
-from tests.support.cluster import PATIENCE_S, eventually
+from tests.support.tiers.cluster import PATIENCE_S, eventually
 
 
 class Span:

@@ -5,7 +5,7 @@ import subprocess
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.cluster import plain_get
+from tests.support.tiers.cluster import plain_get
 from tests.support.tools import program
 
 

@@ -10,12 +10,12 @@ import pytest
 
 from tandem_compute.cpu_flags import cpu_has
 from tandem_compute.native.library import usable_builds
-from tests.support.cluster import TANDEM, eventually
+from tests.e2e.telemetry.callers import Caller
 from tests.support.collector import Collector
-from tests.support.forking import WithEnvironment
 from tests.support.messages import clip, user
 from tests.support.metrics import value_of
-from tests.telemetry.callers import Caller
+from tests.support.tiers.cluster import TANDEM, eventually
+from tests.support.tiers.forking import WithEnvironment
 
 IS_X86_LINUX = (platform.system(), platform.machine()) == ("Linux", "x86_64")
 

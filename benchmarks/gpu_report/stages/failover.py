@@ -1,8 +1,8 @@
 """One of two decoders is killed. The answer goes on unchanged, and the decoder comes back."""
 
+from benchmarks.common.served import Served
 from benchmarks.gpu_report import server
 from benchmarks.gpu_report.job import Run
-from benchmarks.served import Served
 from tandem import Logprob, Stream
 
 _OPTIONS = {"ignore_eos": True, "temperature": 1, "seed": 7, "logprobs": True}

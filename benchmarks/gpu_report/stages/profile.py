@@ -13,15 +13,15 @@ from benchmarks.gpu_report import speed_table, timing
 from benchmarks.gpu_report.job import Run
 from benchmarks.gpu_report.stepped_engine import SteppedEngine
 from tandem_compute.devices import Hardware
+from tandem_compute.loading.weights import Weights
 from tandem_compute.ops import Batch, LayerCache
 from tandem_compute.reference import ReferenceOps
-from tandem_compute.weights import Weights
-from tandem_core.checkpoint import Checkpoint
+from tandem_core.model.checkpoint import Checkpoint
 from tandem_core.v1.sampling_pb2 import Sampling
 from tandem_decoder.model.transformer import Transformer
-from tandem_encoder import loading
 from tandem_encoder.families.registry import family_of
-from tests.support.random_decoders import extents_of
+from tandem_encoder.tower import loading
+from tests.support.models.random_decoders import extents_of
 
 _LISTED_KERNELS = 8
 _GREEDY = Sampling(temperature=0)

@@ -6,15 +6,15 @@ import time
 
 import torch
 
+from benchmarks.common.served import Served
 from benchmarks.gpu_report import floors, plan, server, speed_table, timing
 from benchmarks.gpu_report.job import Run
 from benchmarks.gpu_report.report import MISSED
 from benchmarks.gpu_report.speed_table import PREFILL, TITLE, TOWER
-from benchmarks.served import Served
 from tandem import AsyncClient, Client
-from tandem_compute.weights import Weights
-from tandem_core.checkpoint import Checkpoint
+from tandem_compute.loading.weights import Weights
 from tandem_core.contract import BLOCK_TOKENS
+from tandem_core.model.checkpoint import Checkpoint
 
 
 def main(run: Run) -> None:

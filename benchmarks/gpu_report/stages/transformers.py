@@ -5,7 +5,7 @@ import torch
 from benchmarks.gpu_report import speed_table, timing
 from benchmarks.gpu_report.job import Run
 from tandem.verify import models
-from tandem_core.checkpoint import Checkpoint
+from tandem_core.model.checkpoint import Checkpoint
 
 
 @torch.inference_mode()

@@ -3,9 +3,9 @@
 from dataclasses import replace
 from functools import partial
 
-from tandem_compute.weights import Weights
-from tandem_core.checkpoint import Checkpoint, Json
+from tandem_compute.loading.weights import Weights
 from tandem_core.errors import StartupError
+from tandem_core.model.checkpoint import Checkpoint, Json
 from tandem_decoder.model.architecture import Architecture, Mixture, Names, Rope
 
 # Where a checkpoint keeps the language model goes by its family, and by what saved it.

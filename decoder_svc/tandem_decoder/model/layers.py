@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from tandem_compute.awq import Matrix, joined, stacked
+from tandem_compute.loading.weights import Indices, Weights
 from tandem_compute.ops import Activation, Batch, HeadNorms, LayerCache, Ops, Routing
 from tandem_compute.ranks import Ranks
-from tandem_compute.weights import Indices, Weights
 from tandem_decoder.model.architecture import Architecture, Mixture
 from tandem_decoder.model.shard import Shard
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from tandem_decoder.model.architecture import Architecture
-from tandem_decoder.prompt import Position
+from tandem_decoder.scheduling.prompt import Position
 
 
 class Rotary:

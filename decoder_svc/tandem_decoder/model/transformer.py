@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from tandem_compute.loading.weights import Weights, with_progress
 from tandem_compute.ops import Batch, LayerCache, Linear, Lookup, Ops
 from tandem_compute.ranks import Ranks
-from tandem_compute.weights import Weights, with_progress
 from tandem_decoder.model.architecture import Architecture
 from tandem_decoder.model.layers import Layer, Source
 from tandem_decoder.model.rotary import Rotary

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from tandem_core.checkpoint import Checkpoint
-from tandem_encoder.families.base import Family
+from tandem_core.model.checkpoint import Checkpoint
+from tandem_encoder.families.common.base import Family
 from tandem_encoder.families.glm.layout import GLM
 from tandem_encoder.families.internvl.layout import InternVL
 from tandem_encoder.families.qwen.layout import Qwen2VL, Qwen3VL, Qwen25VL

@@ -5,12 +5,12 @@ from pathlib import Path
 
 from PIL import Image
 
-from tandem_core.checkpoint import Json
+from tandem_core.model.checkpoint import Json
 from tandem_core.v1.encoder_pb2 import OfferedItem
-from tandem_encoder.fitting import Budget
 from tandem_encoder.inspection.sheet import ContactSheet, Picture
-from tandem_encoder.planning import FRAMES_PER_BATCH, PlannedItem, Planner
-from tandem_encoder.views import View
+from tandem_encoder.media.views import View
+from tandem_encoder.planning.planner import FRAMES_PER_BATCH, PlannedItem, Planner
+from tandem_encoder.planning.resolution import Budget
 
 
 class Inspector:

@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from PIL import Image
 
 from tandem_core.errors import InvalidMedia
-from tandem_encoder.media import formats, stills, video
+from tandem_encoder.media import formats
+from tandem_encoder.media.image import reader as stills
 from tandem_encoder.media.types import (
     Colour,
     Frame,
@@ -15,6 +16,7 @@ from tandem_encoder.media.types import (
     MediaLimits,
     Survey,
 )
+from tandem_encoder.media.video import reader as video
 
 
 def survey(

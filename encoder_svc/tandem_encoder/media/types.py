@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from tandem_core.api.media_options import DEFAULT_FRAME_LIMIT, DEFAULT_PIXEL_LIMIT
 from tandem_core.errors import MediaTooLarge
-from tandem_core.media_options import DEFAULT_FRAME_LIMIT, DEFAULT_PIXEL_LIMIT
 
 Kind = Literal["image", "video"]
 Sampling = Literal["uniform", "keyframes", "motion"]

@@ -3,17 +3,17 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from tandem_core.checkpoint import Checkpoint
+from tandem_core.model.checkpoint import Checkpoint
 from tandem_core.v1.media_pb2 import MediaOptions
-from tandem_encoder.families.base import Devices, Tower, Unit
-from tandem_encoder.families.paired.layout import Grid, Pair, PairedFamily, Published
-from tandem_encoder.families.paired.snapping import Bounds
-from tandem_encoder.families.processor import CLIP, image_settings
+from tandem_encoder.families.common.base import Devices, Tower, Unit
+from tandem_encoder.families.common.processor import CLIP, image_settings
+from tandem_encoder.families.dynamic_resolution.layout import Grid, Pair, PairedFamily, Published
+from tandem_encoder.families.dynamic_resolution.smart_resize import Bounds
 from tandem_encoder.media.types import Survey
 
 if TYPE_CHECKING:
+    from tandem_compute.loading.weights import Weights
     from tandem_compute.ops import Ops
-    from tandem_compute.weights import Weights
 
 _IMAGE_START, _IMAGE_END = "<|begin_of_image|>", "<|end_of_image|>"
 _VIDEO_START, _VIDEO_END = "<|begin_of_video|>", "<|end_of_video|>"

@@ -6,9 +6,9 @@ from torch import Tensor
 from transformers.models.glm4v.configuration_glm4v import Glm4vVisionConfig
 from transformers.models.glm4v.modeling_glm4v import Glm4vVisionModel
 
-from tandem_core.checkpoint import Json
-from tandem_encoder.families.modules import ModuleLoader
-from tandem_encoder.families.paired.tower import PairedTower, Patches
+from tandem_core.model.checkpoint import Json
+from tandem_encoder.families.common.modules import ModuleLoader
+from tandem_encoder.families.dynamic_resolution.tower import PairedTower, Patches
 
 
 class GLMTower(PairedTower):

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Self
 
-from tandem_core.checkpoint import Checkpoint, Json
 from tandem_core.errors import StartupError
-from tandem_encoder.families.processor import image_settings
+from tandem_core.model.checkpoint import Checkpoint, Json
+from tandem_encoder.families.common.processor import image_settings
 
 IMAGE_TOKEN, _VIDEO_TOKEN = "<IMG_CONTEXT>", "<video>"
 

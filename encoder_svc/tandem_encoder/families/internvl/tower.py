@@ -11,13 +11,13 @@ from transformers.models.internvl.modeling_internvl import (
     InternVLVisionModel,
 )
 
+from tandem_compute.loading.weights import Weights
 from tandem_compute.ops import Ops
-from tandem_compute.weights import Weights
 from tandem_core.errors import StartupError
-from tandem_encoder.families.base import Devices
+from tandem_encoder.families.common.base import Devices
+from tandem_encoder.families.common.modules import ModuleLoader, prefix_of
+from tandem_encoder.families.common.processor import Normalisation
 from tandem_encoder.families.internvl.settings import Settings
-from tandem_encoder.families.modules import ModuleLoader, prefix_of
-from tandem_encoder.families.processor import Normalisation
 
 _ORIGINAL_NAMES = {
     "vision_tower.": "vision_model.",

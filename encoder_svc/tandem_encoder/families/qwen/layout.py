@@ -7,18 +7,18 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from tandem_core.checkpoint import Checkpoint
 from tandem_core.errors import InvalidRequest
+from tandem_core.model.checkpoint import Checkpoint
 from tandem_core.v1.media_pb2 import FRAME_SAMPLING_KEYFRAMES, FRAME_SAMPLING_MOTION, MediaOptions
-from tandem_encoder.families.base import Devices, Tower, Unit
-from tandem_encoder.families.paired.layout import Grid, Pair, PairedFamily, Published
-from tandem_encoder.families.paired.snapping import Bounds
-from tandem_encoder.families.processor import CLIP, HALVES
+from tandem_encoder.families.common.base import Devices, Tower, Unit
+from tandem_encoder.families.common.processor import CLIP, HALVES
+from tandem_encoder.families.dynamic_resolution.layout import Grid, Pair, PairedFamily, Published
+from tandem_encoder.families.dynamic_resolution.smart_resize import Bounds
 from tandem_encoder.media.types import Survey
 
 if TYPE_CHECKING:
+    from tandem_compute.loading.weights import Weights
     from tandem_compute.ops import Ops
-    from tandem_compute.weights import Weights
 
 _START, _END = "<|vision_start|>", "<|vision_end|>"
 _LAST_TIME = 1 << 24  # Rotations are worked out in float32, which counts no further.

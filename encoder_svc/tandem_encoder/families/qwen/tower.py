@@ -13,9 +13,9 @@ from transformers.models.qwen2_vl.configuration_qwen2_vl import Qwen2VLVisionCon
 from transformers.models.qwen3_vl import modeling_qwen3_vl as qwen3
 from transformers.models.qwen3_vl.configuration_qwen3_vl import Qwen3VLVisionConfig
 
-from tandem_core.checkpoint import Json
-from tandem_encoder.families.modules import ModuleLoader
-from tandem_encoder.families.paired.tower import PairedTower, Patches
+from tandem_core.model.checkpoint import Json
+from tandem_encoder.families.common.modules import ModuleLoader
+from tandem_encoder.families.dynamic_resolution.tower import PairedTower, Patches
 
 
 class Qwen2Tower(PairedTower):

@@ -8,17 +8,22 @@ from typing import TYPE_CHECKING
 from num2words import num2words
 from PIL import Image
 
-from tandem_core.checkpoint import Checkpoint
+from tandem_core.model.checkpoint import Checkpoint
 from tandem_core.v1.layout_pb2 import TemplateSlot
 from tandem_core.v1.media_pb2 import DETAIL_LOW, MediaOptions
-from tandem_encoder.families.base import Arrangement, Devices, Rung, Tower, Unit
-from tandem_encoder.families.processor import HALVES, Normalisation, image_settings, unmet_bounds
+from tandem_encoder.families.common.base import Arrangement, Devices, Rung, Tower, Unit
+from tandem_encoder.families.common.processor import (
+    HALVES,
+    Normalisation,
+    image_settings,
+    unmet_bounds,
+)
 from tandem_encoder.media.types import Frame, Size, Survey
-from tandem_encoder.views import View
+from tandem_encoder.media.views import View
 
 if TYPE_CHECKING:
+    from tandem_compute.loading.weights import Weights
     from tandem_compute.ops import Ops
-    from tandem_compute.weights import Weights
 
 _FENCE = "<fake_token_around_image>"
 _MOST_TILES_A_SIDE = 6  # The vocabulary ends at <row_6_col_6>.

@@ -8,13 +8,13 @@ from torch import Tensor, nn
 from transformers.models.smolvlm.configuration_smolvlm import SmolVLMVisionConfig
 from transformers.models.smolvlm.modeling_smolvlm import SmolVLMConnector, SmolVLMVisionTransformer
 
+from tandem_compute.loading.weights import Weights
 from tandem_compute.ops import Ops
-from tandem_compute.weights import Weights
-from tandem_core.checkpoint import Json
-from tandem_encoder.families.attention import Reach
-from tandem_encoder.families.base import Devices
-from tandem_encoder.families.modules import ModuleLoader
-from tandem_encoder.families.processor import Normalisation
+from tandem_core.model.checkpoint import Json
+from tandem_encoder.families.common.attention import Reach
+from tandem_encoder.families.common.base import Devices
+from tandem_encoder.families.common.modules import ModuleLoader
+from tandem_encoder.families.common.processor import Normalisation
 
 
 class _PatchEmbedding(nn.Module):

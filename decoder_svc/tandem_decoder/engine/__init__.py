@@ -1,0 +1,1 @@
+"""The thread that runs the model, one step at a time."""

@@ -1,0 +1,1 @@
+"""Decides which tokens each step computes, and who holds each KV cache block."""

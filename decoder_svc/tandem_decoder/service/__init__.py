@@ -1,0 +1,1 @@
+"""The Decoder gRPC service, which prepares each request for the engine."""

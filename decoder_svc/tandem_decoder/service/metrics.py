@@ -1,0 +1,47 @@
+"""What the decoder exports."""
+
+from tandem_compute import usage
+from tandem_core.runtime.health import Vitals
+from tandem_core.telemetry.metrics import ERROR_CODES, Metrics
+from tandem_decoder.engine.engine import Engine
+from tandem_decoder.service.embedding_memory import EmbeddingBudget
+
+ALL = Metrics("decoder")
+ERRORS = ALL.counter("errors", "Calls that failed or were refused.", code=ERROR_CODES)
+_PROMPT_TOKENS = ALL.counter(
+    "prompt_tokens", "Prompt tokens, by where they came from.", source=("cache", "computed")
+)
+
+
+def count_prompt(tokens: int, cached: int) -> None:
+    _PROMPT_TOKENS.labels("cache").inc(cached)
+    _PROMPT_TOKENS.labels("computed").inc(tokens - cached)
+
+
+def watch(vitals: Vitals, engine: Engine, budget: EmbeddingBudget) -> None:
+    scheduler, pool = engine.scheduler, engine.scheduler.pool
+    ALL.gauge(
+        "queued_tokens",
+        "Prompt tokens that wait for this decoder, and not for an encoder.",
+        lambda: scheduler.queued_tokens,
+    )
+    ALL.gauge("open_requests", "Requests in any stage.", lambda: vitals.open_calls)
+    ALL.gauge(
+        "scheduled_requests",
+        "Requests that have their embeddings.",
+        lambda: {"waiting": len(scheduler.waiting), "running": len(scheduler.running)},
+        "state",
+    )
+    ALL.gauge(
+        "kv_blocks",
+        "Blocks of the KV cache. Cached ones are free too.",
+        lambda: {"held": len(pool.holders), "cached": len(pool.idle), "blank": len(pool.blank)},
+        "state",
+    )
+    ALL.gauge("embedding_bytes", "What counts to --embedding-budget-gb.", lambda: budget.reserved)
+    ALL.gauge("memory_bytes", "The process's memory.", usage.readings, "kind")
+    ALL.total("generated_tokens", "Tokens generated.", lambda: engine.generated_tokens)
+    ALL.total("preemptions", "Times that a request lost its blocks.", lambda: scheduler.preemptions)
+    ALL.total("busy_seconds", "Time spent in steps.", lambda: engine.busy_s)
+    ALL.total("progress", "Rises with each layer that is run.", lambda: engine.progress.ticks)
+    vitals.metrics = ALL.text

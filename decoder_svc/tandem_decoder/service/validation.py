@@ -1,0 +1,86 @@
+"""What a request must pass before the engine sees it."""
+
+from dataclasses import dataclass
+
+from tandem_core import contract
+from tandem_core.errors import (
+    ContextLengthExceeded,
+    ContractViolation,
+    InvalidRequest,
+    Unavailable,
+)
+from tandem_core.v1.decoder_pb2 import GenerateRequest
+from tandem_core.v1.layout_pb2 import EmbeddingShape
+from tandem_decoder.model.architecture import Architecture
+from tandem_decoder.scheduling.prompt import Prompt
+
+# Past this, float32 cannot tell positions apart. A long video's may well pass the context's length.
+_LAST_POSITION = 2**24
+
+
+@dataclass(frozen=True, slots=True)
+class CheckedRequest:
+    prompt: Prompt
+    shapes: dict[bytes, EmbeddingShape]  # By handle.
+    namespace: bytes  # Of its blocks in the KV cache.
+
+
+@dataclass(frozen=True, slots=True)
+class RequestCheck:
+    arch: Architecture
+    dtype: str
+    fingerprint: str
+    max_model_len: int
+
+    def __call__(self, request: GenerateRequest) -> CheckedRequest:
+        if request.fingerprint not in ("", self.fingerprint):
+            raise Unavailable(
+                f"The decoder holds the model {self.fingerprint}, not {request.fingerprint}."
+            )
+        sampling, vocabulary = request.sampling, self.arch.vocabulary
+        contract.check_sampling(sampling, vocabulary)
+        if len(request.resume_token_ids) >= sampling.max_tokens:
+            raise InvalidRequest(
+                f"max_tokens ({sampling.max_tokens}) must be more than the "
+                f"{len(request.resume_token_ids)} tokens to resume from.",
+                param="max_tokens",
+            )
+        shapes = self._check_spans(request)
+        # Counted before the prompt is built, as a span may claim billions of rows.
+        length = contract.length_of(request.prompt)
+        if length == 0:
+            raise InvalidRequest("The prompt is empty.", param="prompt")
+        if length + sampling.max_tokens > self.max_model_len:
+            raise ContextLengthExceeded(
+                f"A prompt of {length} tokens and max_tokens of {sampling.max_tokens} do not fit "
+                f"this decoder's context of {self.max_model_len}."
+            )
+        prompt = Prompt.of(request.prompt)
+        contract.check_token_ids("prompt", prompt.token_ids, vocabulary)
+        contract.check_token_ids("resume_token_ids", request.resume_token_ids, vocabulary)
+        last = max(prompt.next_position + sampling.max_tokens - 1, *map(max, prompt.positions))
+        if last > _LAST_POSITION:
+            raise ContractViolation(
+                f"The request reaches position {last}, but the last is {_LAST_POSITION}."
+            )
+        # Past the model's own context, a prompt's length bears on the rotation of all its keys.
+        stretch = f" at {length}".encode() if length > self.arch.context else b""
+        return CheckedRequest(prompt, shapes, request.namespace + stretch)
+
+    def _check_spans(self, request: GenerateRequest) -> dict[bytes, EmbeddingShape]:
+        spans = [segment.span for segment in request.prompt if segment.HasField("span")]
+        if spans:
+            contract.check_fingerprint(request.encoder.fingerprint, self.fingerprint)
+        shapes: dict[bytes, EmbeddingShape] = {}
+        for span in spans:
+            contract.check_span(span)
+            wanted = EmbeddingShape(
+                rows=span.shape.rows,
+                planes=self.arch.planes,
+                width=self.arch.width,
+                dtype=contract.DTYPES[self.dtype],
+            )
+            contract.check_shape(span.shape, wanted, by="the decoder's model")
+            first = shapes.setdefault(span.handle, span.shape)
+            contract.check_shape(span.shape, first, by="another span with its handle")
+        return shapes

@@ -1,0 +1,1 @@
+"""Loads the model on each rank, and runs a step on it."""

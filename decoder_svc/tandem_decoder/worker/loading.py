@@ -1,0 +1,156 @@
+"""From a checkpoint to a model with its cache. All that can be refused is refused first."""
+
+import logging
+from dataclasses import replace
+
+import torch
+
+from tandem_compute import capacity, cpu
+from tandem_compute.devices import Hardware
+from tandem_compute.loading.dry_run import rehearse
+from tandem_compute.loading.weights import Weights
+from tandem_compute.native.ops import HEAD_DIM_MULTIPLE, NativeOps
+from tandem_compute.ops import LayerCache, Ops
+from tandem_compute.ranks import Ranks
+from tandem_compute.reference import ReferenceOps
+from tandem_core.contract import GB
+from tandem_core.errors import StartupError
+from tandem_core.model.checkpoint import Checkpoint
+from tandem_decoder.model.architecture import Architecture
+from tandem_decoder.model.families import architecture_of
+from tandem_decoder.model.shard import shards_of
+from tandem_decoder.model.transformer import Transformer
+from tandem_decoder.settings import Settings
+from tandem_decoder.worker import warm_up
+from tandem_decoder.worker.memory_plan import Needs
+
+# For CUDA's context, the graphs, and steps of other shapes than the profiled one.
+GPU_MARGIN_BYTES = 1 * GB
+# A generous guess at a step's working memory, for advice that is given before it is measured.
+_UNMEASURED_STEP_BYTES = 2 * GB
+# Free memory differs a little from one start to the next.
+_DRIFT_BYTES = GB // 10
+_CPU_SHARE = 0.85
+_CPU_STEP_TOKENS, _GPU_STEP_TOKENS = 256, 2048
+# A CPU takes these as efficiently as more, and open answers pause for a quarter as long.
+_CPU_PROMPT_TOKENS_BESIDE_ANSWERS = 64
+
+log = logging.getLogger(__name__)
+
+
+class Loader:
+    def __init__(self, settings: Settings, ranks: Ranks, local: Ranks) -> None:
+        """`local` is this rank's place among those on its own machine."""
+        hardware = Hardware.choose(
+            settings.device, settings.dtype, settings.quantization, wanted=local.size
+        )
+        if hardware.is_gpu and len(hardware.devices) != local.size:
+            raise StartupError(
+                f"--device names {len(hardware.devices)} GPU(s), for {local.size} rank(s) on this "
+                "machine. Name one for each, or change --tensor-parallel-size."
+            )
+        self.device = hardware.devices[local.rank if hardware.is_gpu else 0]
+        checkpoint = Checkpoint.find(settings.model)
+        self.weights = Weights(checkpoint, hardware.dtype, quantization=hardware.quantization)
+        self.arch = architecture_of(self.weights)
+        usual_tokens = _GPU_STEP_TOKENS if hardware.is_gpu else _CPU_STEP_TOKENS
+        self.step_tokens = settings.max_num_batched_tokens or usual_tokens
+        is_usual_cpu_step = not (hardware.is_gpu or settings.max_num_batched_tokens)
+        self.beside_answers = _CPU_PROMPT_TOKENS_BESIDE_ANSWERS if is_usual_cpu_step else None
+        self._settings, self._local = settings, local
+        self._hardware = replace(hardware, devices=(self.device,))
+        self._ops = self._choose_ops()
+        self.needs = needs_of(
+            *(self.arch, self.weights, ranks, settings.max_model_len, settings.kv_cache_dtype),
+            is_widened=isinstance(self._ops, ReferenceOps),
+        )
+        self._cache_dtype = torch.int8 if self.needs.is_cache_narrow else self.weights.dtype
+        self._blocks(loaded_bytes=0)
+
+    def load(self, ranks: Ranks) -> tuple[Transformer, int]:
+        """The model, and how many blocks its cache has."""
+        try:
+            return self._load(ranks)
+        except torch.OutOfMemoryError as error:
+            raise StartupError(
+                f"The decoder ran out of memory on {self.device} while starting. Lower "
+                "--max-num-batched-tokens, --max-num-seqs or --gpu-memory-utilization, or raise "
+                "--tensor-parallel-size."
+            ) from error
+
+    def _load(self, ranks: Ranks) -> tuple[Transformer, int]:
+        model = Transformer(self.arch, self.weights, self._ops, ranks)
+        sequences = min(self._settings.max_num_seqs, self.step_tokens)
+        if self._hardware.is_gpu:
+            torch.cuda.empty_cache()
+            # torch keeps what this step allocates, so what is left afterwards is really spare.
+            warm_up.largest_step(model, self._cache_dtype, self.step_tokens, sequences)
+        blocks = ranks.least(self._blocks(loaded_bytes=self.needs.weight_bytes))
+        model.allocate_cache(blocks, self._cache_dtype)
+        if self._hardware.is_gpu:
+            from tandem_compute.gpu.card import warn_of_compilations
+
+            log.info("Compiling kernels and capturing CUDA graphs")
+            warm_up.compile_kernels(model, self.step_tokens, min(sequences, blocks))
+            warn_of_compilations()
+        cpu.keep_freed_memory()
+        each = f" in each of {ranks.size} ranks" * (ranks.size > 1)
+        log.info("Memory%s: %s", each, self.needs.described(blocks))
+        return model, blocks
+
+    def _blocks(self, loaded_bytes: int) -> int:
+        settings = self._settings
+        if not self._hardware.is_gpu:
+            room = int(_CPU_SHARE * capacity.machine_bytes()) // self._local.size
+            return self.needs.blocks_on_cpu(room, settings.kv_cache_gb)
+        left = capacity.gpu_bytes_left(self.device, settings.gpu_memory_utilization)
+        doubt = _DRIFT_BYTES if loaded_bytes else _UNMEASURED_STEP_BYTES
+        return self.needs.blocks_on_gpu(
+            left + loaded_bytes - GPU_MARGIN_BYTES, settings.kv_cache_gb, doubt
+        )
+
+    def _choose_ops(self) -> Ops:
+        settings, threads = self._settings, self._settings.threads
+        if self._local.size > 1:
+            threads = threads or max(1, torch.get_num_threads() // self._local.size)
+        ops = self._hardware.ops(settings.kernels, threads, deterministic=settings.deterministic)
+        if isinstance(ops, NativeOps):
+            if self.arch.head_dim % HEAD_DIM_MULTIPLE:
+                raise StartupError(
+                    f"The C kernels need a head size that is a multiple of {HEAD_DIM_MULTIPLE}, "
+                    f"and this model's is {self.arch.head_dim}. Use --kernels torch."
+                )
+            torch.set_num_threads(1)  # What is left to torch is too small to share out.
+        if self.weights.quantization and ops.name == "portable":
+            log.warning("With the portable kernels, int8 makes the decoder smaller but no faster")
+        if self.weights.quantization and self.weights.group_size > 1:
+            log.info("AWQ's layers stay in 4 bits. --quantization int8 rounds only the others")
+        return ops
+
+
+def needs_of(
+    arch: Architecture,
+    weights: Weights,
+    ranks: Ranks,
+    max_model_len: int | None,
+    cache_dtype: str,
+    *,
+    is_widened: bool = False,
+) -> Needs:
+    """Checks the split and every tensor's name and shape, without reading one.
+
+    `is_widened` is for ops that keep weights in float32, however they are stored.
+    """
+    if max_model_len and max_model_len > arch.longest_context:
+        raise StartupError(
+            f"--max-model-len {max_model_len} is more than the model's context of "
+            f"{arch.longest_context}."
+        )
+    shard = shards_of(arch, ranks.size, weights.group_size)[ranks.rank]
+    rehearsal = rehearse(
+        "decoder", weights, lambda empty, ops: Transformer(arch, empty, ops, ranks)
+    )
+    dtype = torch.int8 if cache_dtype == "int8" else weights.dtype
+    token_bytes = arch.layers * LayerCache.token_bytes(len(shard.kv_heads), arch.head_dim, dtype)
+    size = rehearsal.values * torch.float32.itemsize if is_widened else rehearsal.bytes
+    return Needs(size, token_bytes, max_model_len or arch.context, dtype == torch.int8)

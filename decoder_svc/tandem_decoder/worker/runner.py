@@ -1,0 +1,87 @@
+"""Turns a step's chunks into tensors and runs the model on them, on every rank."""
+
+import logging
+import os
+import pickle
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from tandem_compute.devices import staged
+from tandem_compute.ops import Batch, Extent
+from tandem_decoder.model.transformer import NO_TOKEN, Transformer
+from tandem_decoder.scheduling.prompt import Position
+from tandem_decoder.scheduling.scheduler import Chunk
+from tandem_decoder.scheduling.sequence import Sequence
+
+RowsOf = Callable[[Sequence], Mapping[bytes, Tensor]]
+Media = list[tuple[int, Tensor]]  # Embedding rows, and the row of the step where they begin.
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(slots=True)
+class StepPlan:
+    """All that the ranks must agree on. Media is not in it: it reaches them in a sum."""
+
+    token_ids: list[int] = field(default_factory=list)
+    positions: list[Position] = field(default_factory=list)
+    lengths: list[int] = field(default_factory=list)
+    extents: list[Extent] = field(default_factory=list)
+    last_rows: list[int] = field(default_factory=list)
+
+
+def run_step(model: Transformer, chunks: list[Chunk], rows_of: RowsOf) -> Tensor | None:
+    """The next token's logits, for each chunk that reaches its sequence's end."""
+    plan, media = _plan(chunks, rows_of)
+    if model.ranks.size == 1:
+        return execute(model, plan, media)
+    try:
+        model.ranks.share(pickle.dumps(plan))
+        return execute(model, plan, media)
+    except Exception as error:
+        # The ranks are now at different points of the step, and cannot be brought together again.
+        log.critical("A step failed, so all ranks stop: %r", error)
+        os._exit(1)
+
+
+def follow(model: Transformer) -> None:
+    """Runs the first rank's steps, until it sends an empty one."""
+    while message := model.ranks.share():
+        execute(model, pickle.loads(message), [])
+
+
+@torch.inference_mode()
+def execute(model: Transformer, plan: StepPlan, media: Media) -> Tensor | None:
+    device, count = model.ops.device, len(plan.token_ids)
+    indices = staged(torch.tensor(plan.token_ids + plan.last_rows), device)
+    planes = model.embed(indices[:count])[None]
+    if NO_TOKEN in plan.token_ids:
+        planes = torch.cat([planes, planes.new_zeros(model.arch.planes - 1, *planes.shape[1:])])
+    for at, rows in media:
+        planes[:, at : at + len(rows)] = staged(rows, device).transpose(0, 1)
+    x, *deeper_planes = model.ranks.sum(planes)
+    batch = Batch.of(plan.extents, *model.rotary(plan.positions, plan.lengths))
+    x = model.forward(x, batch, deeper_planes)
+    return model.logits(x.index_select(0, indices[count:])) if plan.last_rows else None
+
+
+def _plan(chunks: list[Chunk], rows_of: RowsOf) -> tuple[StepPlan, Media]:
+    plan, media = StepPlan(), []
+    for chunk in chunks:
+        sequence, start, end = chunk.sequence, chunk.start, chunk.end
+        prompt, token_ids = sequence.prompt, sequence.token_ids[start:end]
+        for span in prompt.spans_within(start, end):
+            first = max(span.start, start)
+            rows = rows_of(sequence)[span.handle][first - span.start : end - span.start]
+            media.append((len(plan.token_ids) + first - start, rows))
+            token_ids[first - start : first - start + len(rows)] = [NO_TOKEN] * len(rows)
+        plan.token_ids += token_ids
+        plan.positions += prompt.positions_of(start, end)
+        plan.lengths += [max(index + 1, len(prompt)) for index in range(start, end)]
+        plan.extents.append(Extent(start, end, sequence.blocks))
+        if chunk.reaches_the_end:
+            plan.last_rows.append(len(plan.token_ids) - 1)
+    return plan, media

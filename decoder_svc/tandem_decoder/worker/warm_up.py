@@ -1,0 +1,59 @@
+"""Made-up steps for a GPU, which compile its kernels and claim its working memory."""
+
+import torch
+
+from tandem_compute.ops import Extent
+from tandem_core.contract import BLOCK_TOKENS, MAX_TOP_LOGPROBS, POSITION_AXES
+from tandem_core.v1.decoder_pb2 import PromptSegment, TokenRun
+from tandem_core.v1.sampling_pb2 import Sampling
+from tandem_decoder.model.transformer import NO_TOKEN, Transformer
+from tandem_decoder.sampling import gpu
+from tandem_decoder.sampling.cpu import Draw
+from tandem_decoder.scheduling.prompt import Prompt
+from tandem_decoder.scheduling.sequence import Sequence
+from tandem_decoder.worker.runner import StepPlan, execute
+
+_DEAREST_SAMPLING = Sampling(temperature=1, top_p=0.5, top_logprobs=MAX_TOP_LOGPROBS)
+
+
+def largest_step(model: Transformer, cache_dtype: torch.dtype, tokens: int, sequences: int) -> None:
+    """Media, the most rows and the most sampling that one step can have, in a cache of its own."""
+    blocks = range(-(-tokens // BLOCK_TOKENS))
+    model.allocate_cache(len(blocks), cache_dtype)
+    plan = _plan([NO_TOKEN] + [0] * (tokens - 1), [Extent(0, tokens, blocks)], sequences)
+    logits = execute(model, plan, [])
+    if logits is not None and model.ranks.rank == 0:
+        sequence = Sequence(Prompt.of([PromptSegment(tokens=TokenRun(token_ids=[0]))]), b"", (), ())
+        gpu.sample_all(logits, [Draw(_DEAREST_SAMPLING, 0, sequence)] * sequences)
+
+
+def compile_kernels(model: Transformer, most_tokens: int, most_sequences: int) -> None:
+    """Compiles every kernel and captures every graph that a step within these limits can need.
+
+    The model's cache must have a block for each sequence.
+    """
+    _prefill_steps(model, most_tokens)
+    _decoding_steps(model, most_sequences)
+
+
+def _prefill_steps(model: Transformer, most_tokens: int) -> None:
+    """A product's tile follows from its rows, and each tile's range includes a power of two."""
+    powers_of_two = {2**exponent for exponent in range(1, most_tokens.bit_length())}
+    for tokens in sorted(powers_of_two | {most_tokens}, reverse=True):
+        # The results are not used, so all tokens can share a block. The cache may have few.
+        blocks = [0] * -(-tokens // BLOCK_TOKENS)
+        execute(model, _plan([0] * tokens, [Extent(0, tokens, blocks)], sampled=1), [])
+
+
+def _decoding_steps(model: Transformer, most_sequences: int) -> None:
+    """The largest goes first, so that the graphs which follow can use its memory."""
+    for count in range(most_sequences, 0, -1):
+        extents = [Extent(0, 1, [block]) for block in range(count)]
+        execute(model, _plan([0] * count, extents, count), [])
+
+
+def _plan(token_ids: list[int], extents: list[Extent], sampled: int) -> StepPlan:
+    rows = len(token_ids)
+    return StepPlan(
+        token_ids, [(0,) * POSITION_AXES] * rows, [1] * rows, extents, [*range(sampled)]
+    )

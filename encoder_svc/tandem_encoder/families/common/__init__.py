@@ -1,0 +1,1 @@
+"""The interface of a model family, and the code that all families share."""

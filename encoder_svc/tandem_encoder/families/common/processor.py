@@ -1,0 +1,59 @@
+"""A checkpoint's settings for pixels, wherever it keeps them, and options that go beyond them."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from tandem_core.errors import InvalidRequest
+from tandem_core.model.checkpoint import Checkpoint, Json
+from tandem_core.v1.media_pb2 import DETAIL_LOW, MediaOptions
+
+
+@dataclass(frozen=True, slots=True)
+class Normalisation:
+    """From 8-bit levels to (level * scale - mean) / std, for red, green and blue."""
+
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    scale: float = 1 / 255
+
+    @classmethod
+    def of(cls, settings: Json, usual: Self) -> Self:
+        def each_channel(name: str, default: tuple[float, ...]) -> tuple[float, ...]:
+            value = settings.get(name) or default
+            return (value,) * 3 if isinstance(value, int | float) else tuple(value)
+
+        rescales = settings.get("do_rescale") is not False
+        scale = (settings.get("rescale_factor") or usual.scale) if rescales else 1.0
+        if settings.get("do_normalize") is False:
+            return cls((0.0,) * 3, (1.0,) * 3, scale)
+        mean, std = each_channel("image_mean", usual.mean), each_channel("image_std", usual.std)
+        return cls(mean, std, scale)
+
+
+HALVES = Normalisation((0.5,) * 3, (0.5,) * 3)
+CLIP = Normalisation((0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711))
+IMAGENET = Normalisation((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+
+
+def image_settings(checkpoint: Checkpoint, *, required: bool = False) -> Json:
+    nested = checkpoint.json("processor_config.json").get("image_processor")
+    return nested or checkpoint.json("preprocessor_config.json", required=required)
+
+
+def video_settings(checkpoint: Checkpoint) -> Json:
+    nested = checkpoint.json("processor_config.json").get("video_processor")
+    return nested or checkpoint.json("video_preprocessor_config.json") or image_settings(checkpoint)
+
+
+def unmet_bounds(options: MediaOptions, seen_as: str) -> InvalidRequest:
+    bounds = {
+        field.name: value
+        for field, value in options.ListFields()
+        if field.name.endswith(("_pixels", "_patch"))
+    }
+    if options.detail == DETAIL_LOW:
+        bounds["detail"] = "low"
+    listed = ", ".join(f"{name}={value}" for name, value in bounds.items())
+    return InvalidRequest(
+        f"No size meets {listed}. This model sees it as {seen_as}.", param=next(iter(bounds), "")
+    )

@@ -1,0 +1,108 @@
+"""Media that Pillow reads: an image, an animation, or frames that the user already sampled."""
+
+import io
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+from PIL import Image
+
+from tandem_core.errors import naming
+from tandem_encoder.media.image.frame_delays import delays_s
+from tandem_encoder.media.image.opener import OpenImage, open_image
+from tandem_encoder.media.pixels import fitted
+from tandem_encoder.media.sampling import DEFAULT_FPS, EVERY_FRAME, choose_frames
+from tandem_encoder.media.timeline import Indices, Timeline
+from tandem_encoder.media.types import (
+    WHITE,
+    Colour,
+    Frame,
+    FrameOptions,
+    Kind,
+    MediaFile,
+    MediaLimits,
+    Survey,
+)
+
+
+def survey_image_file(
+    file: MediaFile, kind: Kind | None, options: FrameOptions, limits: MediaLimits
+) -> Survey:
+    with file.path.open("rb") as stream, open_image(stream, limits) as image:
+        image.check_complete()
+        delays = [] if kind == "image" else delays_s(image)
+    still = Survey("image", *image.size, None, (Frame(0, 0.0),), limits)
+    if len(delays) > 1:
+        return _as_video(file, still, Timeline.of_delays(delays), options)
+    return _as_sampled_frames(file, still, 1, options) if kind == "video" else still
+
+
+def survey_sampled_frames(file: MediaFile, options: FrameOptions, limits: MediaLimits) -> Survey:
+    with _open_sampled_frame(file, 0, limits) as first:
+        still = Survey("image", *first.size, None, (Frame(0, 0.0),), limits)
+    survey = _as_sampled_frames(file, still, len(file.frame_sizes), options)
+    for frame in survey.frames:
+        with _open_sampled_frame(file, frame.key, limits) as image:
+            image.check_complete()
+    return survey
+
+
+def read_stills(
+    file: MediaFile, survey: Survey, frames: Sequence[Frame], background: Colour
+) -> Iterator[Image.Image]:
+    read = _read_sampled_frames if file.frame_sizes else _read_image_file
+    for picture in read(file, survey, frames, background):
+        yield fitted(picture, (survey.width, survey.height), background)
+
+
+def _as_sampled_frames(file: MediaFile, still: Survey, count: int, options: FrameOptions) -> Survey:
+    """Here `fps` says how far apart the frames are, and drops none of them."""
+    fps = options.fps if options.fps and options.fps != EVERY_FRAME else DEFAULT_FPS
+    timeline = Timeline.of_delays([1 / fps] * count)
+    options = replace(options, fps=None, num_frames=options.num_frames or EVERY_FRAME)
+    return _as_video(file, still, timeline, options)
+
+
+def _as_video(file: MediaFile, still: Survey, timeline: Timeline, options: FrameOptions) -> Survey:
+    video = replace(still, kind="video", duration_s=timeline.duration_s)
+
+    def frames_at(numbers: Indices) -> tuple[Frame, ...]:
+        return tuple(Frame(number, timeline.time_s(number)) for number in numbers.tolist())
+
+    def look(numbers: Indices) -> Iterator[Image.Image]:
+        return read_stills(file, video, frames_at(numbers), WHITE)
+
+    return replace(video, frames=frames_at(choose_frames(timeline, options, still.limits, look)))
+
+
+def _read_image_file(
+    file: MediaFile, survey: Survey, frames: Sequence[Frame], background: Colour
+) -> Iterator[Image.Image]:
+    with file.path.open("rb") as stream, open_image(stream, survey.limits) as image:
+        # An APNG may start with a poster that is not part of its animation. A HEIC opens on its
+        # main picture, which need not be its first.
+        first = image.pillow.tell() + bool(image.pillow.info.get("default_image"))
+        for frame in frames:
+            image.pillow.seek(first + frame.key)
+            survey.limits.check_size(image.pillow.size)
+            picture = image.picture(background)
+            # The next seek draws over Pillow's own picture.
+            yield picture.copy() if len(frames) > 1 and picture is image.pillow else picture
+
+
+def _read_sampled_frames(
+    file: MediaFile, survey: Survey, frames: Sequence[Frame], background: Colour
+) -> Iterator[Image.Image]:
+    for frame in frames:
+        with _open_sampled_frame(file, frame.key, survey.limits) as image:
+            yield image.picture(background)
+
+
+@contextmanager
+def _open_sampled_frame(file: MediaFile, number: int, limits: MediaLimits) -> Iterator[OpenImage]:
+    with file.path.open("rb") as stream:
+        stream.seek(sum(file.frame_sizes[:number]))
+        data = stream.read(file.frame_sizes[number])
+    name = f"frame {number + 1} of {len(file.frame_sizes)}"
+    with naming(name), open_image(io.BytesIO(data), limits) as image:
+        yield image

@@ -1,0 +1,1 @@
+"""Reads videos with FFmpeg."""

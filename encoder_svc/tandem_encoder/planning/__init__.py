@@ -1,0 +1,1 @@
+"""Chooses each media item's frames and resolution, and builds its layout."""

@@ -1,0 +1,28 @@
+"""What the encoder exports."""
+
+from tandem_compute import usage
+from tandem_core.runtime.health import Vitals
+from tandem_core.telemetry.metrics import ERROR_CODES, Metrics
+from tandem_encoder.storage.embedding_cache import EmbeddingStore
+from tandem_encoder.storage.source_cache import Spool
+from tandem_encoder.tower.pipeline import Pipeline
+
+ALL = Metrics("encoder")
+ERRORS = ALL.counter("errors", "Calls that failed or were refused.", code=ERROR_CODES)
+EMBEDDINGS = ALL.counter(
+    "embeddings",
+    "Embeddings asked for, by where they were to come from.",
+    source=("cache", "tower"),
+)
+
+
+def watch(vitals: Vitals, pipeline: Pipeline, store: EmbeddingStore, spool: Spool) -> None:
+    ALL.gauge(
+        "queued_tiles", "Tiles and frames that decoders wait for.", lambda: pipeline.queued_tiles
+    )
+    ALL.gauge("cache_bytes", "What counts to --embedding-cache-gb.", lambda: store.used)
+    ALL.gauge("spool_bytes", "What counts to --spool-gb.", lambda: spool.used)
+    ALL.gauge("memory_bytes", "The process's memory.", usage.readings, "kind")
+    ALL.total("busy_seconds", "Time spent in each stage.", lambda: pipeline.busy_s, "stage")
+    ALL.total("progress", "Rises with each layer that is run.", lambda: pipeline.progress.ticks)
+    vitals.metrics = ALL.text

@@ -1,0 +1,1 @@
+"""What the encoder keeps: uploaded files, embeddings and leases."""

@@ -1,0 +1,1 @@
+"""Loads the vision tower, and runs it on decoded pixels."""

@@ -1,0 +1,129 @@
+"""From a checkpoint to a tower that is ready to run. All that can be refused is refused first."""
+
+import logging
+
+import numpy as np
+import torch
+
+from tandem_compute import capacity, cpu
+from tandem_compute.cpu_flags import cpu_has
+from tandem_compute.devices import Hardware, use_in_this_thread
+from tandem_compute.loading.dry_run import rehearse
+from tandem_compute.loading.weights import Weights
+from tandem_compute.native.panels import Precision
+from tandem_compute.ops import Ops
+from tandem_compute.reference import ReferenceOps
+from tandem_core.contract import GB
+from tandem_core.errors import StartupError
+from tandem_core.v1.media_pb2 import DETAIL_LOW, MediaOptions
+from tandem_encoder.families.common.base import Family
+from tandem_encoder.media.types import Frame, Survey
+from tandem_encoder.tower.runner import GPURunner, Runner
+
+_WORKING_BYTES = 1 * GB  # For the process and the activations of pictures of a usual size.
+_MORE_GPUS = (
+    "Spread it over more GPUs or name a freer one, as in --device cuda:0,cuda:1 for `tandem "
+    "encoder` or --encoder-devices for `tandem serve`."
+)
+
+log = logging.getLogger(__name__)
+
+
+def choose_ops(hardware: Hardware, kernels: str, threads: int | None) -> Ops:
+    """Towers have no Triton kernels. On a GPU they run on torch's own."""
+    if not hardware.is_gpu:
+        # A tower is bound by arithmetic, so it gains only if its inputs are narrow too.
+        precision = Precision.INT8 if hardware.quantization else None
+        kernels = "torch" if kernels == "triton" else kernels
+        return cpu.choose_ops(kernels, threads, hardware.dtype, precision)
+    if kernels not in ("auto", "triton", "torch"):
+        raise StartupError(f"--kernels {kernels} runs on CPUs alone. Add --device cpu.")
+    if threads:
+        torch.set_num_threads(threads)
+    return ReferenceOps()
+
+
+def load_tower(
+    family: Family,
+    weights: Weights,
+    hardware: Hardware,
+    ops: Ops,
+    *,
+    cache_bytes: int,
+    deterministic: bool,
+) -> Runner:
+    devices = hardware.devices
+    size = rehearse("encoder", weights, family.load_tower).bytes
+    if weights.quantization:
+        size //= 2  # Linear layers are nearly all of a tower.
+        _say_what_int8_gains(ops.name)
+    if hardware.is_gpu:
+        runner = _load_on_gpus(family, weights, hardware, ops, size, deterministic)
+    else:
+        _check_machine(size, cache_bytes)
+        runner = Runner(family.load_tower(weights, ops), weights.dtype)
+    cpu.keep_freed_memory()
+    log.info(
+        "Memory: the tower's weights take %.2f GB on %s, and stored embeddings up to %.2f GB "
+        "(--embedding-cache-gb)",
+        size / GB,
+        " and ".join(map(str, devices)),
+        cache_bytes / GB,
+    )
+    return runner
+
+
+def _say_what_int8_gains(kernels: str) -> None:
+    if kernels != "avx512_vnni":
+        log.warning(
+            "--quantization int8 makes the tower smaller and less exact, but no faster: that "
+            "needs a CPU with AVX-512 VNNI, and these are the %s kernels",
+            kernels,
+        )
+    elif cpu_has("amx_bf16"):
+        log.warning(
+            "--quantization int8 keeps the tower off this CPU's matrix units, so it may be slower "
+            "than in 16 bits"
+        )
+
+
+def _check_machine(size: int, cache_bytes: int) -> None:
+    if size + cache_bytes + _WORKING_BYTES > (room := capacity.machine_bytes()):
+        raise StartupError(
+            f"The tower's weights take {size / GB:.2f} GB, stored embeddings up to "
+            f"{cache_bytes / GB:.2f} GB and its work about {_WORKING_BYTES / GB:g} GB, but this "
+            f"machine has {room / GB:.2f} GB. Lower --embedding-cache-gb, or use a GPU (--device, "
+            "or --encoder-devices for `tandem serve`) or a larger machine."
+        )
+
+
+def _load_on_gpus(
+    family: Family, weights: Weights, hardware: Hardware, ops: Ops, size: int, deterministic: bool
+) -> Runner:
+    devices = hardware.devices
+    use_in_this_thread(devices[0])
+    for device in devices:
+        if (share := size / len(devices)) + _WORKING_BYTES > (
+            free := capacity.gpu_bytes_left(device, 1)
+        ):
+            raise StartupError(
+                f"The tower needs {share / GB:.2f} GB on {device} for weights and about "
+                f"{_WORKING_BYTES / GB:g} GB to work in, but {free / GB:.2f} GB are free. "
+                + _MORE_GPUS
+            )
+    try:
+        tower = family.load_tower(weights, ops, devices)
+        runner = GPURunner(tower, weights.dtype, devices, deterministic=deterministic)
+        warm_up(family, runner)
+    except torch.OutOfMemoryError as error:
+        raise StartupError(
+            f"The tower ran out of GPU memory while starting. {_MORE_GPUS}"
+        ) from error
+    return runner
+
+
+def warm_up(family: Family, runner: Runner) -> None:
+    """A full call, so that a fault shows at once, and torch takes its memory before others do."""
+    picture = Survey("image", 448, 448, None, (Frame(0, 0.0),))
+    width, height = family.ladder(picture, MediaOptions(detail=DETAIL_LOW))[0].arrange().sizes[-1]
+    runner([np.zeros((1, height, width, 3), np.uint8)] * runner.units_per_call((width, height)))

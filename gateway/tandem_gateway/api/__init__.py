@@ -1,0 +1,1 @@
+"""The HTTP and gRPC APIs that clients call, and the chat page."""

@@ -1,0 +1,22 @@
+"""Server-sent events."""
+
+import json
+
+from tandem_core.errors import TandemError
+from tandem_core.model.checkpoint import Json
+from tandem_gateway.api.http.errors import error_body
+
+HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+def events_of(*chunks: Json) -> bytes:
+    # Escaped to ASCII: some clients also split lines at U+2028 and its like.
+    return "".join(f"data: {json.dumps(c, separators=(',', ':'))}\n\n" for c in chunks).encode()
+
+
+def last_events(error: TandemError | None = None) -> bytes:
+    return (events_of(error_body(error)) if error else b"") + b"data: [DONE]\n\n"

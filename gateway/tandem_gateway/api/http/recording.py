@@ -1,0 +1,27 @@
+"""Keeps a record of each conversation that comes over HTTP, and tells the caller its id."""
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from tandem_gateway.telemetry.request_record import Operation, recording
+
+_OPERATIONS: dict[str, Operation] = {"/v1/chat/completions": "chat", "/tokenize": "tokenize"}
+
+
+class Recording:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["method"] != "POST" or scope["path"] not in _OPERATIONS:
+            await self._app(scope, receive, send)
+            return
+        with recording(_OPERATIONS[scope["path"]], "http", Headers(scope=scope).items()) as record:
+
+            async def send_with_id(message: Message) -> None:
+                if message["type"] == "http.response.start":
+                    headers = [*message["headers"], (b"x-request-id", record.id.encode())]
+                    message = {**message, "headers": headers}
+                await send(message)
+
+            await self._app(scope, receive, send_with_id)

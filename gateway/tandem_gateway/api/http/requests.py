@@ -1,0 +1,131 @@
+"""An OpenAI-style body as the contract's Completion."""
+
+import json
+from collections.abc import Iterator, Mapping
+
+from pydantic import BaseModel
+
+from tandem_core.api import media_options, response_format
+from tandem_core.errors import InvalidRequest, naming
+from tandem_core.v1 import gateway_pb2 as pb
+from tandem_core.v1 import media_pb2
+from tandem_core.v1.sampling_pb2 import Sampling
+from tandem_gateway.api.http import data_urls, schema
+from tandem_gateway.media.files import StoredFile
+
+_SAME_IN_SAMPLING = {
+    *("temperature", "top_p", "top_k", "min_p", "seed", "logit_bias", "stop_token_ids"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty", "ignore_eos"),
+}
+_KINDS = {
+    "image_url": media_pb2.MEDIA_KIND_IMAGE,
+    "video_url": media_pb2.MEDIA_KIND_VIDEO,
+    "file": media_pb2.MEDIA_KIND_UNSPECIFIED,
+}
+_Files = Mapping[str, StoredFile]
+
+
+def file_ids_in(body: schema.ChatBody) -> Iterator[str]:
+    for message in body.messages:
+        for part in message.content:
+            if isinstance(part, schema.FilePart) and part.file.file_id is not None:
+                yield part.file.file_id
+
+
+def completion_of(body: schema.ChatBody, files: _Files) -> pb.Completion:
+    completion = media_settings_of(body)
+    completion.MergeFrom(
+        pb.Completion(
+            model=body.model,
+            sampling=_sampling(body),
+            stop=body.stop,
+            skip_special_tokens=body.skip_special_tokens,
+            cache_salt=body.cache_salt,
+            return_token_ids=body.return_token_ids,
+            n=body.n,
+            chat_template_kwargs=json.dumps(kwargs)
+            if (kwargs := body.chat_template_kwargs)
+            else "",
+        )
+    )
+    for turn, message in enumerate(body.messages):
+        reasoning = message.reasoning_content
+        parts = completion.messages.add(role=message.role, reasoning_content=reasoning).parts
+        for place, part in enumerate(message.content):
+            if isinstance(part, schema.TextPart):
+                parts.add(text=part.text)
+            else:
+                _fill(parts.add().media, part, f"messages[{turn}].content[{place}]", files)
+    return completion
+
+
+def media_settings_of(settings: schema.MediaSettings) -> pb.Completion:
+    io, processor = settings.media_io_kwargs, settings.mm_processor_kwargs
+    flat = _options(processor)
+    image_layers = [
+        media_options.only_for(media_pb2.MEDIA_KIND_IMAGE, flat),
+        _options(processor.images_kwargs),
+        media_options.from_names({"background": io.image.rgba_background_color}),
+    ]
+
+    video = media_options.layered([flat, _options(processor.videos_kwargs)])
+    for name, value in io.video.model_dump(exclude_none=True).items():
+        if video.HasField(name) and getattr(video, name) != value:  # type: ignore[arg-type]
+            raise InvalidRequest(
+                f"{name} is {value:g} in media_io_kwargs, but {getattr(video, name):g} in "
+                "mm_processor_kwargs. Give one.",
+                param=name,
+            )
+        setattr(video, name, value)
+    return pb.Completion(
+        image_options=media_options.layered(image_layers),
+        video_options=video,
+        max_media_tokens=settings.max_media_tokens,
+    )
+
+
+def _sampling(body: schema.ChatBody) -> Sampling:
+    if body.top_logprobs and not body.logprobs:
+        raise InvalidRequest("top_logprobs needs logprobs to be true.", param="top_logprobs")
+    return Sampling(
+        **body.model_dump(include=_SAME_IN_SAMPLING),
+        max_tokens=_one_of(body, "max_tokens", "max_completion_tokens", "max_new_tokens"),
+        min_tokens=_one_of(body, "min_tokens", "min_new_tokens") or 0,
+        top_logprobs=body.top_logprobs or 0 if body.logprobs else None,
+        json_schema=response_format.schema_of(body.response_format),
+    )
+
+
+def _one_of(body: schema.ChatBody, *synonyms: str) -> int | None:
+    given: dict[str, int] = body.model_dump(include=set(synonyms), exclude_none=True)
+    if len(set(given.values())) > 1:
+        listed = " and ".join(f"{name} is {value}" for name, value in given.items())
+        raise InvalidRequest(f"{listed}, but they name one thing. Give one.", param=synonyms[0])
+    return next(iter(given.values()), None)
+
+
+def _fill(media: pb.Media, part: schema.MediaPart, place: str, files: _Files) -> None:
+    """In place, since handing a message to its parent copies it."""
+    given: schema.ImageUrl | schema.VideoUrl | schema.FileReference = getattr(part, part.type)
+    media.kind = _KINDS[part.type]
+    media.options.CopyFrom(_options(given))
+    if not isinstance(given, schema.FileReference):
+        media.name, url = place, given.url
+    elif given.file_id is not None:
+        media.name = given.filename or files[given.file_id].name
+        media.source.CopyFrom(files[given.file_id].source)
+        return
+    else:
+        media.name, url = given.filename or place, data_urls.as_url(given.file_data or "")
+    if not data_urls.is_one(url):
+        media.url = url.encode(errors="replace").decode()
+        return
+    with naming(media.name):
+        contents = data_urls.decode(url)
+    media.data = b"".join(contents)
+    if len(contents) > 1:
+        media.frame_sizes.extend(map(len, contents))
+
+
+def _options(given: BaseModel) -> media_pb2.MediaOptions:
+    return media_options.from_names(dict(given))

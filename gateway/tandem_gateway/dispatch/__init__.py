@@ -1,0 +1,1 @@
+"""Calls encoders and decoders: routing, retries and failover."""

@@ -1,0 +1,1 @@
+"""Checks a request, and builds its prompt and its sampling parameters."""

@@ -1,0 +1,1 @@
+"""A request's images and videos: inline bytes, uploaded files and URLs."""

@@ -1,0 +1,1 @@
+"""Turns the decoder's tokens into the text that the client receives."""

@@ -1,0 +1,1 @@
+"""The gateway's traces, metrics and request log."""

@@ -1,0 +1,50 @@
+"""One line of JSON for each request, on standard error."""
+
+import json
+import logging
+import os
+import queue
+import threading
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+
+from tandem_core.model.checkpoint import Json
+from tandem_gateway.telemetry import metrics
+
+_STDERR = 2
+_LAST_LINES_S = 1.0
+
+log = logging.getLogger(__name__)
+_lines: queue.Queue[bytes | None] = queue.Queue(4096)
+
+
+def is_on() -> bool:
+    return log.isEnabledFor(logging.INFO)
+
+
+def write(line: Json) -> None:
+    try:
+        _lines.put_nowait(json.dumps(line, separators=(",", ":")).encode() + b"\n")
+    except queue.Full:
+        metrics.DROPPED_LINES.inc()
+
+
+@asynccontextmanager
+async def writing() -> AsyncIterator[None]:
+    """On a thread, so that a pipe which nobody reads costs lines and not requests."""
+    thread = threading.Thread(target=_write_lines, name="request log", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        with suppress(queue.Full):
+            _lines.put_nowait(None)
+            thread.join(_LAST_LINES_S)
+
+
+def _write_lines() -> None:
+    while line := _lines.get():
+        try:
+            os.write(_STDERR, line)  # In one write, as tiers may share a log.
+        except OSError:
+            metrics.DROPPED_LINES.inc()

@@ -1,0 +1,1 @@
+"""Request and response fields that the HTTP API, the Python client and the commands share."""

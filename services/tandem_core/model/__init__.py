@@ -1,0 +1,1 @@
+"""A checkpoint's configs, tokenizer and chat template."""

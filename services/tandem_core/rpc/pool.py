@@ -1,0 +1,247 @@
+"""The replicas of one tier, as they come and go, and how each is doing."""
+
+import asyncio
+import logging
+import math
+import time
+from collections import deque
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from typing import Any, Literal, Self
+
+from tandem_core import rpc
+from tandem_core.errors import Draining, Full, HandshakeFailed, PeerLost, TandemError
+from tandem_core.rpc.discovery import Discovery
+from tandem_core.rpc.tls import Certificate, Trust
+from tandem_core.runtime.deadlines import Deadline
+from tandem_core.v1 import decoder_pb2, encoder_pb2
+from tandem_core.v1.decoder_pb2_grpc import DecoderStub
+from tandem_core.v1.encoder_pb2_grpc import EncoderStub
+from tandem_core.v1.replica_pb2 import CONDITION_DRAINING, CONDITION_STALLED, Replica
+
+Tier = Literal["encoder", "decoder"]
+
+PROBE_EVERY_S = 1.0
+LOOK_UP_EVERY_S = 2.0
+_PROBE_AGAIN_S = 0.1
+# A replica whose probe has been out this long is passed over, well before it is given up on.
+_SLOW_PROBE_S = 1.5
+_FULL_FOR_S = 0.25
+_REMEMBERED_INSTANCES = 256
+_SILENT = "does not answer"
+_UNFIT: dict[int, str] = {CONDITION_DRAINING: "is stopping", CONDITION_STALLED: "has stalled"}
+
+log = logging.getLogger(__name__)
+
+
+class Member:
+    """Whatever answers at one address."""
+
+    def __init__(
+        self,
+        tier: Tier,
+        address: str,
+        silence_s: float,
+        trust: Trust | None,
+        last_served: dict[str, float],
+    ) -> None:
+        self.address = address
+        self.name = f"The {tier} at {address}"
+        self._tier, self._silence_s = tier, silence_s
+        self._dial(trust)
+        self.state: Any = None  # The latest description that it gave.
+        self.is_reachable = False
+        self.is_listed = True
+        self.problem = "has not answered yet"  # Empty while it takes new work.
+        self._last_served = last_served
+        self.own_calls = 0
+        self.others_calls = 0
+        self._refusal, self._refused_at = "", -math.inf
+        self._retry_after_s = 0.0
+        self.has_been_probed = False
+        self.probed_at = math.inf  # While a probe is out.
+
+    @property
+    def replica(self) -> Replica:
+        return self.state.replica if self.state else Replica()
+
+    @property
+    def load(self) -> int:
+        return self.own_calls + self.others_calls
+
+    @property
+    def is_slow(self) -> bool:
+        return time.monotonic() - self.probed_at > _SLOW_PROBE_S
+
+    async def redial(self, trust: Trust | None) -> None:
+        """A channel keeps the certificates that it was made with, so new ones need another."""
+        if trust != self._trust:
+            old = self.channel
+            self._dial(trust)
+            await old.close(grace=self._silence_s)
+
+    def _dial(self, trust: Trust | None) -> None:
+        self._trust = trust
+        self.channel = rpc.channel(self.address, self._silence_s, trust)
+        self.stub: Any = (EncoderStub if self._tier == "encoder" else DecoderStub)(self.channel)
+
+    def note_failure(self, error: TandemError) -> None:
+        problem = error.problem if isinstance(error, HandshakeFailed) else _SILENT
+        if not self.state and problem not in (_SILENT, self.problem):  # Waiting will not mend it.
+            log.warning("%s %s", self.name, problem)
+        self.note(problem, is_reachable=False)
+
+    def note(self, problem: str, *, is_reachable: bool = True) -> None:
+        # Absence counts from when it is gone, as it keeps its requests while it drains or stalls.
+        if (self.is_reachable or is_reachable) and (self.is_listed or problem):
+            self._last_served[self.replica.fingerprint] = time.monotonic()
+        if self.state and problem != self.problem:
+            level = logging.WARNING if problem else logging.INFO
+            log.log(level, "%s %s", self.name, problem or "is serving")
+        self.problem, self.is_reachable = problem, is_reachable
+
+    def recent_refusal(self) -> Full | None:
+        """What it would say to a new request, if it was full a moment ago."""
+        if time.monotonic() - self._refused_at > _FULL_FOR_S:
+            return None
+        return Full(self._refusal, retry_after_s=self._retry_after_s)
+
+    def note_room(self) -> None:
+        self._refused_at = -math.inf
+
+    def note_open_requests(self, count: int) -> None:
+        self.others_calls = max(0, count - self.own_calls)
+
+    @contextmanager
+    def counted(self) -> Iterator[None]:
+        self.own_calls += 1
+        try:
+            yield
+        finally:
+            self.own_calls -= 1
+
+    @contextmanager
+    def calling(self) -> Iterator[None]:
+        """As `rpc.calling`. A call that learns of trouble need not wait for the next probe."""
+        try:
+            with rpc.calling(self.name):
+                yield
+        except PeerLost as error:
+            self.note_failure(error)
+            raise
+        except Full as error:
+            self._refusal, self._retry_after_s = str(error), error.retry_after_s
+            self._refused_at = time.monotonic()
+            raise
+        except Draining:
+            self.note(_UNFIT[CONDITION_DRAINING])
+            raise
+
+
+class Pool:
+    def __init__(
+        self, tier: Tier, targets: str, silence_s: float, certificate: Certificate | None = None
+    ) -> None:
+        """A replica that is silent for `silence_s` is given up on."""
+        self.tier = tier
+        self.members: dict[str, Member] = {}
+        self.replaced: deque[str] = deque(maxlen=_REMEMBERED_INSTANCES)  # Instance ids.
+        self._discovery = Discovery(targets, f"--{tier}")
+        self._silence_s = silence_s
+        self._certificate = certificate
+        self._last_served: dict[str, float] = {}  # By fingerprint.
+        self._changed = asyncio.Event()
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[Self]:
+        following = asyncio.create_task(self._follow())
+        following.add_done_callback(rpc.exit_if_failed)
+        try:
+            yield self
+        finally:
+            following.cancel()
+            await asyncio.gather(following, return_exceptions=True)
+
+    def serving(self) -> list[Member]:
+        """Those that take new work, each once, though one may have several addresses."""
+        fit = (
+            member for member in self.members.values() if member.is_listed and not member.problem
+        )
+        return list({member.replica.instance_id: member for member in fit}.values())
+
+    def absent_for_s(self, fingerprint: str) -> float:
+        """How long it is since a replica of this model was last there."""
+        if any(member.replica.fingerprint == fingerprint for member in self.serving()):
+            return 0
+        return time.monotonic() - self._last_served.get(fingerprint, -math.inf)
+
+    def problems(self) -> str:
+        listed = [member for member in self.members.values() if member.is_listed]
+        told = [f"{member.name} {member.problem or 'has another model'}." for member in listed[:8]]
+        return " ".join(told) or f"No address was found for {self._discovery.targets}."
+
+    def calls(self) -> dict[str, int]:
+        return {address: member.own_calls for address, member in self.members.items()}
+
+    async def first_look(self) -> None:
+        """Gives those that are there a moment to answer, so that no early request is refused."""
+        patience = Deadline.after(_SLOW_PROBE_S)
+        while patience.remaining_s and not (
+            self.members and all(member.has_been_probed for member in self.members.values())
+        ):
+            await self.next_news(patience.remaining_s)
+
+    async def next_news(self, timeout_s: float) -> None:
+        """Returns after the next probe, or the timeout."""
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._changed.wait(), timeout_s)
+
+    async def _follow(self) -> None:
+        async with asyncio.TaskGroup() as probes:
+            while True:
+                listed = await self._discovery.addresses()
+                for address in sorted(listed - self.members.keys()):
+                    joining = Member(
+                        self.tier, address, self._silence_s, self._trust(), self._last_served
+                    )
+                    self.members[address] = joining
+                    probes.create_task(self._keep_probing(joining))
+                for address, member in self.members.items():
+                    member.is_listed = address in listed
+                await asyncio.sleep(LOOK_UP_EVERY_S)
+
+    async def _keep_probing(self, member: Member) -> None:
+        # One that has left the list is kept while it answers, as it may still hold leases.
+        while member.is_listed or member.is_reachable or member.own_calls:
+            await self._probe(member)
+            await asyncio.sleep(PROBE_EVERY_S if member.is_reachable else _PROBE_AGAIN_S)
+        del self.members[member.address]
+        await member.channel.close()
+
+    async def _probe(self, member: Member) -> None:
+        member.probed_at = time.monotonic()
+        try:
+            with rpc.calling(member.name):
+                state = await self._describe(member)
+        except TandemError as error:
+            member.note_failure(error)
+            if not member.own_calls:  # Closing their channel would pass for their cancellation.
+                await member.redial(self._trust())
+        else:
+            if member.state and member.replica.instance_id != state.replica.instance_id:
+                self.replaced.append(member.replica.instance_id)
+            member.state = state
+            member.note(_UNFIT.get(state.condition, ""))
+            member.note_open_requests(state.open_requests)
+        member.probed_at, member.has_been_probed = math.inf, True
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    def _trust(self) -> Trust | None:
+        return self._certificate.trust() if self._certificate else None
+
+    async def _describe(self, member: Member) -> Any:
+        stub, timeout = member.stub, self._silence_s
+        if self.tier == "encoder":
+            return await stub.DescribeEncoder(encoder_pb2.DescribeEncoderRequest(), timeout=timeout)
+        return await stub.DescribeDecoder(decoder_pb2.DescribeDecoderRequest(), timeout=timeout)

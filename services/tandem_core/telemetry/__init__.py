@@ -1,0 +1,1 @@
+"""Metrics and tracing for all tiers."""

@@ -1,0 +1,105 @@
+"""Sends spans to an OTLP collector, if the OTEL_* variables name one, and never waits on it."""
+
+import logging
+import os
+import socket
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
+
+from tandem_core import __version__
+from tandem_core.errors import StartupError
+from tandem_core.telemetry import tracing
+
+# The usual 5 s would lose the last spans of a replica that dies, which are the ones to see.
+_EXPORT_EVERY_MS = 250
+_LAST_EXPORT_S = 1.0
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def exporting(tier: str) -> Iterator[None]:
+    delay_ms = None if os.environ.get("OTEL_BSP_SCHEDULE_DELAY") else _EXPORT_EVERY_MS
+    try:
+        exporter = _Quiet(_otlp_exporter())
+        provider = TracerProvider(resource=_resource(tier), shutdown_on_exit=False)
+        provider.add_span_processor(BatchSpanProcessor(exporter, schedule_delay_millis=delay_ms))
+    except (ValueError, OSError) as error:
+        raise StartupError(f"An OTEL_* variable cannot be used: {error}") from error
+    # Only now, so that complaints about the settings have been shown.
+    logging.getLogger("opentelemetry").addHandler(exporter.complaints)
+    logging.getLogger("opentelemetry").propagate = False
+    tracing.use(provider.get_tracer("tandem", __version__))
+    try:
+        yield
+    finally:
+        if not exporter.is_failing:
+            last = threading.Thread(target=provider.force_flush, daemon=True)
+            last.start()
+            last.join(_LAST_EXPORT_S)
+
+
+def _otlp_exporter() -> SpanExporter:
+    if (kind := os.environ.get("OTEL_TRACES_EXPORTER") or "otlp").lower() != "otlp":
+        raise StartupError(f"OTEL_TRACES_EXPORTER is {kind!r}. Set it to otlp or none.")
+    protocol = (
+        os.environ.get("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL")
+        or os.environ.get("OTEL_EXPORTER_OTLP_PROTOCOL")
+        or "http/protobuf"
+    )
+    if protocol == "grpc":
+        from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as over_grpc
+
+        return over_grpc.OTLPSpanExporter()
+    if protocol == "http/protobuf":
+        from opentelemetry.exporter.otlp.proto.http import trace_exporter as over_http
+
+        return over_http.OTLPSpanExporter()
+    raise StartupError(
+        f"OTEL_EXPORTER_OTLP_PROTOCOL is {protocol!r}. Set it to grpc or http/protobuf."
+    )
+
+
+def _resource(tier: str) -> Resource:
+    ours: dict[str, str | int] = {
+        "service.version": __version__,
+        "host.name": socket.gethostname(),
+        "process.pid": os.getpid(),
+    }
+    chosen = Resource(ours).merge(Resource.create({"tandem.tier": tier}))
+    if str(chosen.attributes["service.name"]).startswith("unknown_service"):
+        return chosen.merge(Resource({"service.name": f"tandem-{tier}"}))
+    return chosen
+
+
+class _Complaints(logging.Handler):
+    """Keeps the exporter's latest, which it makes at every try."""
+
+    latest = "no reason given"
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.name.startswith("opentelemetry.exporter"):
+            self.latest = record.getMessage()
+
+
+class _Quiet(SpanExporter):
+    """Logs only when the collector is lost, and when it is back."""
+
+    def __init__(self, exporter: SpanExporter) -> None:
+        self.is_failing = False
+        self.complaints = _Complaints(logging.WARNING)
+        self._exporter = exporter
+
+    def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
+        result = self._exporter.export(spans)
+        was_failing, self.is_failing = self.is_failing, result is not SpanExportResult.SUCCESS
+        if self.is_failing and not was_failing:
+            log.warning("Spans are dropped until the collector is back: %s", self.complaints.latest)
+        elif was_failing and not self.is_failing:
+            log.info("The collector takes spans again")
+        return result

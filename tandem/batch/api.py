@@ -1,0 +1,86 @@
+"""Runs a job from start to end."""
+
+import os
+from contextlib import AbstractContextManager, closing, nullcontext
+from pathlib import Path
+from typing import Unpack
+
+from tandem.batch.errors import BatchError
+from tandem.batch.job import CONCURRENCY, MAX_TOKENS, OUTAGE_TIMEOUT_S, TIMEOUT_S, Job
+from tandem.batch.running.circuit_breaker import FILES_IN_A_ROW
+from tandem.batch.running.outage import first_contact
+from tandem.batch.running.progress import Progress
+from tandem.batch.running.runner import Runner
+from tandem.batch.store.output import Output
+from tandem.batch.store.plan import planned
+from tandem.batch.store.report import BatchReport
+from tandem.client.inputs import Options
+from tandem.client.synchronous import Client
+
+
+def run_batch(
+    client: Client,
+    source: str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    *,
+    prompt: str | None = None,
+    system: str | None = None,
+    column: str | None = None,
+    prompt_column: str | None = None,
+    media_root: str | os.PathLike[str] | None = None,
+    caption_column: str | None = None,
+    window: float | None = None,
+    overlap: float = 0,
+    shard: tuple[int, int] | None = None,
+    concurrency: int = CONCURRENCY,
+    timeout: float = TIMEOUT_S,
+    outage_timeout: float = OUTAGE_TIMEOUT_S,
+    retry_failed: bool = False,
+    skip_done: str | os.PathLike[str] | None = None,
+    progress: bool = True,
+    **options: Unpack[Options],
+) -> BatchReport:
+    """Captions a folder, or a JSONL or CSV manifest, into `output`. Call it again to resume.
+
+    The arguments are the flags of `tandem batch`, and `options` are those of `Client.ask`: greedy
+    and at most 512 tokens unless they say otherwise. A row that fails is counted in the report.
+    BatchError means that the job was refused, and its subclass BatchStopped that it stopped
+    before its end.
+    """
+    job = Job(
+        source=Path(source).absolute(),
+        output=Path(output).absolute(),
+        prompt=prompt,
+        system=system,
+        column=column,
+        prompt_column=prompt_column,
+        media_root=None if media_root is None else Path(media_root).absolute(),
+        caption_column=caption_column,
+        window=window,
+        overlap=overlap,
+        shard=shard,
+        concurrency=concurrency,
+        timeout=timeout,
+        outage_timeout=outage_timeout,
+        retry_failed=retry_failed,
+        skip_done=None if skip_done is None else Path(skip_done),
+        options=Options(max_tokens=MAX_TOKENS, temperature=0) | options,
+    )
+    return run_job(job, nullcontext(client), is_shown=progress)
+
+
+def run_job(job: Job, connection: AbstractContextManager[Client], *, is_shown: bool) -> BatchReport:
+    """Connects last, so that no model is loaded for a job that is then refused."""
+    with Output(job) as output, planned(job, is_new=output.is_new) as plan:
+        if plan.backlog.known_file is None and len(plan.backlog) >= FILES_IN_A_ROW:
+            first, _ = next(iter(plan.backlog))
+            raise BatchError(
+                f"None of the files exists, such as {job.root / first.path}. Relative paths start "
+                "from --media-root, which by default is the manifest's folder."
+            )
+        with connection as client:
+            model = first_contact(client, job)
+            output.begin(plan, plan.recorded_with(model))
+            with closing(Progress(plan, is_shown=is_shown)) as progress:
+                Runner(plan, client, model, output, progress).run()
+    return plan.backlog.tally.report(job.results_file, job.errors_file, progress.elapsed_s)

@@ -1,0 +1,128 @@
+"""Reads JSONL and CSV a record at a time, in the forms in which people save them."""
+
+import csv
+import io
+import json
+import logging
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, islice, zip_longest
+from pathlib import Path
+from typing import Any
+
+from tandem.batch import exact_json
+from tandem.batch.errors import BatchError, printable
+from tandem.batch.inputs.columns import is_media_name
+from tandem.batch.inputs.header import find_header
+
+Record = tuple[int, dict[str, Any]]  # With the number of its line.
+
+_HEAD_LINES = 100
+_LINES_NAMED = 10
+_UNDECODED = re.compile("[\udc80-\udcff]")
+
+log = logging.getLogger(__name__)
+
+
+def read_manifest(path: Path, column: str | None, may_be_torn: bool) -> Iterator[Record]:
+    """The format is told by the content, so that a pipe can be read too."""
+    try:
+        with path.open("rb") as stream:
+            encoding = json.detect_encoding(stream.peek(4)[:4])
+            text = io.TextIOWrapper(stream, encoding, "surrogateescape", newline="")
+            lines = _checked(text, path, may_be_torn)
+            head = list(islice(lines, _HEAD_LINES))
+            opening = "".join(head).lstrip()
+            if re.match(r"\[\s*[\]{\"]", opening):
+                raise BatchError(
+                    f"{path} is one JSON array. Give each row a line of its own: jq -c '.[]' FILE"
+                )
+            if opening.startswith("{") or path.suffix.lower() in (".jsonl", ".ndjson"):
+                yield from _json_records(chain(head, lines), path)
+            elif opening:
+                yield from _csv_records(head, lines, path, column)
+    except OSError as error:
+        raise BatchError(f"Cannot read {path}: {error.strerror}.") from error
+    except UnicodeError as error:
+        raise BatchError(f"{path} is not text ({error}). Save it as CSV in UTF-8.") from error
+
+
+def _checked(lines: Iterable[str], path: Path, may_be_torn: bool) -> Iterator[str]:
+    for number, line in enumerate(lines, 1):
+        if may_be_torn and line.startswith("{") and not line.endswith(("\n", "\r")):
+            try:
+                exact_json.parse(line)
+            except ValueError:
+                return
+        if not line.isascii() and _UNDECODED.search(line):
+            raise BatchError(f"{path}, line {number}: this is not UTF-8. Save it as text in UTF-8.")
+        yield line.removeprefix("\ufeff")  # Files that were joined each bring their own BOM.
+
+
+def _json_records(lines: Iterable[str], path: Path) -> Iterator[Record]:
+    for number, line in enumerate(lines, 1):
+        if line.isspace():
+            continue
+        try:
+            record = exact_json.parse(line)
+            if not isinstance(record, dict):
+                raise ValueError("it has no braces")
+        except (ValueError, RecursionError) as error:
+            cause = re.sub(r": line \d+ column \d+ \((.*)\)", r", \1", str(error))
+            raise BatchError(
+                f"{path}, line {number}: this is not a JSON object: {cause}."
+            ) from None
+        yield number, record
+
+
+def _csv_records(
+    head: list[str], rest: Iterable[str], path: Path, column: str | None
+) -> Iterator[Record]:
+    found = find_header(head, path, column)
+    delimiter, header_lines, header = found.delimiter, found.number, found.cells
+    names = [name.strip() for name in header]
+    if twice := [name for name in names if name and names.count(name) > 1]:
+        raise BatchError(f"{path}, line {header_lines}: two columns are called {twice[0]!r}.")
+    body = chain(head[header_lines:], rest)
+    reader = csv.reader(body, delimiter=delimiter, skipinitialspace=True, strict=True)
+    number = header_lines + 1
+    swallowing: list[int] = []
+    try:
+        for cells in reader:
+            if any(map(str.strip, cells[len(names) :])):
+                raise csv.Error(f"it has {len(cells)} cells, and the header has {len(names)}")
+            is_multiline = header_lines + reader.line_num > number
+            if is_multiline and any(_holds_a_row(cell, delimiter, len(names)) for cell in cells):
+                swallowing.append(number)
+            if any(map(str.strip, cells)) and cells != header:
+                yield number, _named(names, cells)
+            number = header_lines + reader.line_num + 1
+    except csv.Error as error:
+        raise BatchError(
+            f"{path}, line {number}: {error}. A cell with a quote or {delimiter!r} in it must be "
+            'in quotes, such as "a ""b"", c".'
+        ) from None
+    if swallowing:
+        log.warning(
+            "%s, line %s: a quoted cell runs on over what looks like other rows, and those get no "
+            "caption. Is there a stray quote? Such cells in all: %d",
+            printable(str(path)),
+            ", ".join(map(str, swallowing[:_LINES_NAMED])),
+            len(swallowing),
+        )
+
+
+def _named(names: Sequence[str], cells: Sequence[str]) -> dict[str, str]:
+    pairs = enumerate(zip_longest(names, cells[: len(names)], fillvalue=""), 1)
+    return {name or f"column_{place}": value for place, (name, value) in pairs if name or value}
+
+
+def _holds_a_row(cell: str, delimiter: str, width: int) -> bool:
+    if len(lines := cell.splitlines()) < 2:
+        return False
+    return any(
+        any(map(is_media_name, line.split(delimiter)))
+        # In prose, a space follows the mark.
+        or (line.count(delimiter) == width - 1 > 0 and f"{delimiter} " not in line)
+        for line in lines
+    )

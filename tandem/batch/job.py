@@ -1,0 +1,131 @@
+"""All that a caller says about a job."""
+
+import math
+from dataclasses import dataclass
+from numbers import Real
+from os.path import realpath, relpath
+from pathlib import Path
+
+from tandem.batch.errors import BatchError
+from tandem.batch.inputs.rows import Row
+from tandem.client.inputs import Message, Options
+
+MAX_TOKENS = 512
+CONCURRENCY = 64
+TIMEOUT_S = 600
+OUTAGE_TIMEOUT_S = 3600
+SHARD_PLACEHOLDER = "{shard}"
+ADDED_COLUMNS = ("finish_reason", "usage", "timestamps_s", "timings", "error", "tandem")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Job:
+    """The fields are `run_batch`'s arguments."""
+
+    source: Path
+    output: Path
+    prompt: str | None
+    system: str | None
+    column: str | None
+    prompt_column: str | None
+    media_root: Path | None
+    caption_column: str | None
+    window: float | None
+    overlap: float
+    shard: tuple[int, int] | None
+    concurrency: int
+    timeout: float
+    outage_timeout: float
+    retry_failed: bool
+    skip_done: Path | None
+    options: Options
+
+    def __post_init__(self) -> None:
+        if fault := self._fault():
+            raise BatchError(fault)
+
+    @property
+    def results_file(self) -> Path:
+        index, count = self.shard or (0, 1)
+        return Path(str(self.output).replace(SHARD_PLACEHOLDER, f"{index}-of-{count}"))
+
+    @property
+    def errors_file(self) -> Path:
+        return self._beside_results(".errors.jsonl")
+
+    @property
+    def settings_file(self) -> Path:
+        return self._beside_results(".job.json")
+
+    @property
+    def root(self) -> Path:
+        """What relative paths start from."""
+        if self.media_root is not None:
+            return self.media_root
+        if self.source.is_dir():
+            return self.source
+        is_pipe = not self.source.is_file() or self.source.parent == Path("/dev")
+        return Path() if is_pipe else self.source.parent
+
+    @property
+    def relative_root(self) -> str:
+        return relpath(realpath(self.root), realpath(self.results_file.parent))
+
+    @property
+    def prompt_name(self) -> str:
+        """Empty if rows have no prompts of their own."""
+        return "prompt" if self.prompt_column is None else self.prompt_column
+
+    @property
+    def idle_flags(self) -> list[str]:
+        """Those that were given, and that greedy decoding has no use for."""
+        if self.options.get("temperature") != 0:
+            return []
+        given = (name for name in ("top_p", "top_k", "seed") if self.options.get(name) is not None)
+        return [f"--{name.replace('_', '-')}" for name in given]
+
+    @property
+    def caption_name(self) -> str:
+        return self.caption_column or "caption"
+
+    def messages(self, prompt: str | None) -> list[Message]:
+        """`prompt` is a row's own."""
+        question = Message("user", prompt or self.prompt or "")
+        return [question] if self.system is None else [Message("system", self.system), question]
+
+    def span_of(self, row: Row) -> tuple[float, float]:
+        start_s = self.options.get("start_s") if row.start_s is None else row.start_s
+        end_s = self.options.get("end_s") if row.end_s is None else row.end_s
+        return start_s or 0.0, math.inf if end_s is None else end_s
+
+    def _beside_results(self, ending: str) -> Path:
+        return Path(str(self.results_file).removesuffix(".jsonl") + ending)
+
+    def _fault(self) -> str | None:
+        # Any other name could share its errors or settings with another job.
+        if self.output.suffix != ".jsonl" or self.output.name.endswith(".errors.jsonl"):
+            return f"--output is {self.output}, and must end in .jsonl but not in .errors.jsonl."
+        for name in ("window", "overlap", "concurrency", "timeout", "outage_timeout"):
+            value = getattr(self, name)
+            if not (isinstance(value, Real) or (name == "window" and value is None)):
+                return f"{name} must be a number, not {value!r}."
+        if self.window is None and self.overlap:
+            return "--overlap needs --window."
+        if self.window is not None and not 0 <= self.overlap <= self.window - 0.001 < math.inf:
+            return (
+                f"--window ({self.window:g}) must be at least 0.001 more than --overlap "
+                f"({self.overlap:g}), which must be 0 or more."
+            )
+        if self.shard and not 0 <= self.shard[0] < self.shard[1]:
+            return f"There is no shard {self.shard[0]}/{self.shard[1]}: I/N counts I from 0 to N-1."
+        if not (self.concurrency >= 1 and self.timeout > 0 and self.outage_timeout >= 0):
+            return "--concurrency and --timeout must be above 0, and --outage-timeout 0 or more."
+        if self.caption_column in (*ADDED_COLUMNS, "start_s", "end_s"):
+            return f"--caption-column cannot be {self.caption_column!r}, which has another use."
+        if (self.options.get("n") or 1) != 1 or self.options.keys() & {"logprobs", "top_logprobs"}:
+            return "A job keeps one caption for each row, so it takes neither n nor logprobs."
+        if realpath(self.source) in (realpath(self.results_file), realpath(self.errors_file)):
+            return f"{self.source} is a file that this job writes. Choose another --output."
+        if self.media_root is not None and not self.media_root.is_dir():
+            return f"--media-root is {self.media_root}, which is not a folder."
+        return None

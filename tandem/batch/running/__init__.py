@@ -1,0 +1,1 @@
+"""Sends a job's rows to the server."""

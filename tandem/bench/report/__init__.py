@@ -1,0 +1,1 @@
+"""Turns a run's timings into results, a table and a plot."""

@@ -1,0 +1,62 @@
+"""The media in a request, and which kind a user's file is."""
+
+import mimetypes
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+from tandem.batch.errors import printable
+from tandem.batch.inputs.columns import is_media_name
+from tandem_core.errors import StartupError
+
+Kind = Literal["text", "image", "video"]
+KINDS: tuple[Kind, ...] = ("text", "image", "video")
+_ANIMATIONS = ("GIF", "PNG", "WEBP")
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Item:
+    kind: Kind
+    name: str
+    mime_type: str
+    content: bytes = field(repr=False)
+
+
+@dataclass(frozen=True, slots=True)
+class File:
+    path: Path
+    kind: Kind
+    mime_type: str
+
+    @classmethod
+    def at(cls, path: Path) -> "File":
+        """Only a server can say whether it is readable. This finds which part is to carry it."""
+        import pillow_heif
+        from PIL import Image
+
+        if not path.is_file():
+            raise StartupError(f"{printable(str(path))} is a pipe or a device. Save it to a file.")
+        pillow_heif.register_heif_opener()
+        try:
+            with Image.open(path) as image:
+                is_moving = image.format in _ANIMATIONS and getattr(image, "is_animated", False)
+                mime_type = "image/jpeg" if image.format == "MPO" else image.get_format_mimetype()
+                if not (mime_type or "").startswith("video/"):  # Pillow knows MPEG by its header.
+                    return cls(path, "video" if is_moving else "image", mime_type or "image/*")
+        except (OSError, ValueError, Image.DecompressionBombError):
+            pass
+        mime_type = mimetypes.guess_type(path.name)[0] or ""
+        if mime_type.startswith("image/"):
+            return cls(path, "image", mime_type)
+        if mime_type.startswith("video/"):
+            return cls(path, "video", mime_type)
+        if is_media_name(path.name):
+            return cls(path, "video", "video/mp4")
+        raise StartupError(f"{printable(str(path))} is not an image, nor named like a video.")
+
+    def read(self) -> Item:
+        name = printable(str(self.path))
+        try:
+            return Item(self.kind, name, self.mime_type, self.path.read_bytes())
+        except OSError as error:
+            raise StartupError(f"Cannot read {name}: {error.strerror}.") from None

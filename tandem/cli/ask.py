@@ -1,0 +1,97 @@
+"""`tandem ask`: one answer, streamed to standard output."""
+
+import logging
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import click
+
+from tandem import Answer, Media, MediaReport, Message, Stream, flags
+from tandem.cli.connect import CONNECTING, client_for
+from tandem.cli.media import as_text, options_by_kind, rereadable
+from tandem.client.thinking import why_only_thinking
+from tandem.flags import Flag
+from tandem.process import lifecycle
+
+_SYSTEM = Flag("system", str, None, "A system message.")
+_SAMPLING = (
+    Flag("max-tokens", flags.COUNT, 512, "The longest answer, with its reasoning."),
+    Flag("temperature", float, 0, "0 is greedy."),
+    Flag("seed", flags.SEED, None, "Makes sampling repeatable."),
+    flags.CHAT_TEMPLATE_KWARGS,
+)
+_STAGES = {
+    "plan": "plan_s",
+    "media": "media_decode_s",
+    "tower": "tower_s",
+    "queue": "queue_s",
+    "prefill": "prefill_s",
+    "decode": "decode_s",
+    "total": "total_s",
+}
+
+log = logging.getLogger(__name__)
+
+
+@click.command()
+@click.argument("prompt")
+@click.argument("files", nargs=-1, type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@flags.taking((_SYSTEM,), _SAMPLING, flags.MEDIA_OPTIONS, CONNECTING)
+def ask(prompt: str, files: tuple[Path, ...], **settings: Any) -> None:
+    """Ask about images and videos. Reasoning, token counts and times go to standard error."""
+    lifecycle.set_up_logging("tandem", "info")
+    options_by_kind(settings)  # So that a bad option is refused before a model loads.
+    options = {flag.key: settings[flag.key] for flag in (*_SAMPLING, *flags.MEDIA_OPTIONS)}
+    messages = [Message("user", as_text(prompt))]
+    if settings["system"] is not None:
+        messages.insert(0, Message("system", as_text(settings["system"])))
+    with ExitStack() as stack:
+        media = [Media(stack.enter_context(rereadable(file)), name=as_text(file)) for file in files]
+        client = stack.enter_context(client_for(settings))
+        is_economical = settings["detail"] == "low" or settings["num_frames"]
+        if files and not (is_economical or settings["server"]):
+            log.info("Looking at the media. On a CPU, --detail low or --num-frames 4 is quicker")
+        _show(stack.enter_context(client.stream(messages, *media, **options)), files)
+
+
+def _show(stream: Stream, files: tuple[Path, ...]) -> None:
+    is_thinking = False
+    for count, delta in enumerate(stream):
+        for file, report in zip(files, stream.media, strict=True) if count == 0 else ():
+            click.echo(f"{as_text(file)}: {_as_seen(report)}", err=True)
+        if delta.reasoning_content:
+            click.echo(
+                "Thinking: " * (not is_thinking) + delta.reasoning_content, nl=False, err=True
+            )
+            is_thinking = True
+        if is_thinking and (delta.text or delta.finish_reason):
+            click.echo("\n", err=True)
+            is_thinking = False
+        sys.stdout.write(delta.text)
+        sys.stdout.flush()
+    click.echo()
+    click.echo(_summary(stream.answer), err=True)
+
+
+def _as_seen(report: MediaReport) -> str:
+    frames = f"{len(report.timestamps_s)} frames of " if report.timestamps_s else ""
+    return f"{frames}{report.width}x{report.height}, {report.tokens} tokens"
+
+
+def _summary(answer: Answer) -> str:
+    usage, timings = answer.usage, answer.timings
+    thinking = f" ({usage.reasoning_tokens} thinking)" if usage.reasoning_tokens else ""
+    lines = [
+        f"{usage.prompt_tokens} prompt tokens ({usage.cached_tokens} cached), "
+        f"{usage.completion_tokens} generated{thinking}",
+        ", ".join(
+            f"{stage} {timings[key]:.2f} s" for stage, key in _STAGES.items() if timings[key]
+        ),
+    ]
+    if reason := why_only_thinking(answer):
+        lines.append(reason)
+    elif answer.finish_reason == "length":
+        lines.append(f"Stopped at {usage.completion_tokens} tokens. For more, raise --max-tokens.")
+    return "\n".join(lines)

@@ -1,0 +1,150 @@
+"""`tandem bench`: load on a server, with latency by percentile and throughput."""
+
+import secrets
+import signal
+import sys
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractAsyncContextManager, contextmanager
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import click
+from click.core import ParameterSource
+
+from tandem import flags
+from tandem.bench.report.outputs import Outputs, as_json
+from tandem.bench.targets.base import Options, Target
+from tandem.bench.workload.files import File
+from tandem.bench.workload.requests import Workload
+from tandem.cli import bench_flags
+from tandem.cli.connect import CONNECTING, OWN_TIERS, client_for, was_typed
+from tandem.cli.media import as_text, options_by_kind
+from tandem.process import lifecycle
+from tandem_core.api import api_keys
+from tandem_core.rpc import tls
+
+# The figures are of one streamed answer to each of the workload's messages.
+_FIXED_FIELDS = ("messages", "stream", "n")
+
+
+@click.command()
+@click.argument("files", nargs=-1, type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@flags.taking(bench_flags.LOAD, bench_flags.CONTENT)
+@bench_flags.ignore_eos_option
+@flags.taking(bench_flags.REPORT, flags.MEDIA_OPTIONS, (bench_flags.BASE_URL,), CONNECTING)
+def bench(**settings: Any) -> None:
+    """Put load on a server, and report its latency and throughput.
+
+    Requests take their images and videos from FILES in turn, or have drawn ones. Exits with 1 if
+    no request succeeded.
+    """
+    from tandem.bench.report.table import table
+    from tandem.bench.run import run
+
+    lifecycle.set_up_logging("tandem", "info")
+    lifecycle.interrupt_on_termination()
+    workload, options = _workload(settings), _options(settings)
+    outputs = Outputs(settings["result_filename"], settings["plot"])
+    outputs.check(settings["files"])
+    with _connecting(settings, options) as target:
+        results = run(target, workload, options, settings["metric_percentiles"])
+        try:
+            click.echo(as_json(results) if settings["json"] else table(results))
+        finally:  # Even if nobody reads standard output any more.
+            outputs.write(results)
+    if results["interrupted"]:
+        sys.exit(128 + signal.SIGINT)
+    if not results["completed"]:
+        raise click.ClickException("No request succeeded.")
+
+
+def _workload(settings: Mapping[str, Any]) -> Workload:
+    files = [File.at(path) for path in settings["files"]]
+    own_kinds = Counter(file.kind for file in files)
+    given: dict[str, Any] = {field.name: settings[field.name] for field in fields(Workload)} | {
+        "files": files,
+        "mix": settings["mix"] or dict(own_kinds) or {"text": 1},
+        "seed": secrets.randbelow(10**9) if settings["seed"] is None else settings["seed"],
+        "prompt": settings["prompt"] and as_text(settings["prompt"]),
+    }
+    workload = Workload(**given)
+    for kind in own_kinds.keys() - workload.mix.keys():
+        raise click.UsageError(f"Some FILES are {kind}s, but --mix has no {kind}.")
+    for kind, count in workload.counts().items():
+        if not count:
+            raise click.UsageError(f"No request would be {kind}. Raise --num-prompts.")
+    if 0 < own_kinds["image"] < workload.images_per_prompt:  # A repeat would be encoded once.
+        raise click.UsageError(f"--images-per-prompt is over the {own_kinds['image']} in FILES.")
+    _refuse_flags_without_effect(workload, settings)
+    return workload
+
+
+def _refuse_flags_without_effect(workload: Workload, settings: Mapping[str, Any]) -> None:
+    for_images, for_videos = (
+        {field.name for field, _ in options.ListFields()}
+        for options in options_by_kind(settings).values()  # It refuses bad values too.
+    )
+    drawn = workload.mix.keys() - {file.kind for file in workload.files}
+    for keys, has_effect, condition in (
+        (["input_len"], workload.prompt is None, "no --prompt"),
+        (["image_size"], "image" in drawn, "image in --mix, and none in FILES"),
+        (["video_size", "video_seconds"], "video" in drawn, "video in --mix, and none in FILES"),
+        (
+            [flag.key for flag in flags.MEDIA_OPTIONS],
+            bool(workload.mix.keys() - {"text"}),
+            "FILES, or image or video in --mix",
+        ),
+        (
+            ["images_per_prompt", *for_images - for_videos],
+            "image" in workload.mix,
+            "image in --mix",
+        ),
+        (for_videos - for_images, "video" in workload.mix, "video in --mix"),
+    ):
+        for key in filter(was_typed, () if has_effect else keys):
+            raise click.UsageError(f"--{key.replace('_', '-')} needs {condition}.")
+
+
+def _options(settings: Mapping[str, Any]) -> Options:
+    extra_body = settings["extra_body"] or {}
+    for name in filter(extra_body.__contains__, _FIXED_FIELDS):
+        raise click.UsageError(f"--extra-body cannot set {name}.")
+    media = {f.key: settings[f.key] for f in flags.MEDIA_OPTIONS if settings[f.key] != f.default}
+    given = {**settings, "media": media, "extra_body": extra_body}
+    return Options(**{field.name: given[field.name] for field in fields(Options)})
+
+
+@contextmanager
+def _connecting(
+    settings: Mapping[str, Any], options: Options
+) -> Iterator[AbstractAsyncContextManager[Target]]:
+    from tandem.bench.targets import over_grpc, over_http
+    from tandem.bench.targets.http_sender import HttpSender
+
+    # What is typed wins over a variable.
+    if settings["base_url"] and settings["server"] and was_typed("base_url") == was_typed("server"):
+        raise click.UsageError("Give --base-url or --server, not both.")
+    if settings["base_url"] is None or was_typed("server"):
+        over_grpc.check(options)
+        with client_for(settings) as client:
+            yield over_grpc.target(client, options)
+        return
+    for flag in OWN_TIERS:
+        if was_typed(flag.key):
+            raise click.UsageError(f"--{flag.name} is the server's to set, so not with --base-url.")
+    if was_typed("ssl_server_name"):
+        raise click.UsageError("--ssl-server-name needs --server.")
+    source = click.get_current_context().get_parameter_source("model")
+    key, authorities = settings["api_key"], settings["ssl_ca_certs"]
+    sender = HttpSender(
+        as_text(settings["base_url"]),
+        None if source is ParameterSource.DEFAULT else as_text(settings["model"]),
+        api_key=key and api_keys.keys_in(key)[0],
+        timeout_s=options.timeout,
+        authorities=authorities and tls.authorities_in(Path(authorities)).decode("ascii", "ignore"),
+    )
+    if was_typed("ssl_ca_certs") and sender.url.scheme != "https":
+        raise click.UsageError("--ssl-ca-certs needs a --base-url that starts with https://.")
+    yield over_http.target(sender, options)

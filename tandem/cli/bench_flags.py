@@ -1,0 +1,99 @@
+"""The flags of `tandem bench`. Where `vllm bench serve` has one, the name is the same."""
+
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+import click
+
+from tandem import flags
+from tandem.bench.workload.files import KINDS
+from tandem.flags import Flag
+
+_SIDES = range(16, 8192 + 1)
+
+
+class _Mix(click.ParamType[Any]):
+    name = "kind=share,..."
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        shares = {}
+        for entry in value.split(","):
+            kind, has_share, share = entry.strip().partition("=")
+            if kind not in KINDS or kind in shares:
+                self.fail("not text, image or video, or a mix such as text=3,image=1", param, ctx)
+            shares[kind] = flags.SECONDS.convert(share, param, ctx) if has_share else 1
+        return shares
+
+
+class _Size(click.ParamType[Any]):
+    name = "wxh"
+
+    def __init__(self, *, is_even: bool) -> None:
+        self._is_even = is_even
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        match = re.fullmatch("([0-9]{1,9})[xX]([0-9]{1,9})", value)
+        size = tuple(map(int, match.groups())) if match else ()
+        if not size or any(side not in _SIDES for side in size):
+            self.fail(f"not WIDTHxHEIGHT, each from {_SIDES[0]} to {_SIDES[-1]}", param, ctx)
+        if self._is_even and any(side % 2 for side in size):
+            self.fail("a video's sides must be even", param, ctx)
+        return size
+
+
+class _Rate(click.ParamType[Any]):
+    name = "number"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if click.FLOAT.convert(value, param, ctx) == math.inf:  # vLLM's way to give no rate.
+            return None
+        return flags.AMOUNT.convert(value, param, ctx)
+
+
+class _Percentiles(click.ParamType[Any]):
+    name = "numbers"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        ranks = {click.FLOAT.convert(rank, param, ctx) for rank in value.split(",")}
+        if not all(0 <= rank <= 100 for rank in ranks):
+            self.fail("not numbers from 0 to 100, such as 50,99.9", param, ctx)
+        return sorted(ranks)
+
+
+_PATH = click.Path(dir_okay=False, readable=False, path_type=Path)
+LOAD = (
+    Flag("num-prompts", flags.COUNT, 16, "Requests to time."),
+    Flag("max-concurrency", flags.COUNT, None, "The most under way. By default, no limit."),
+    Flag("request-rate", _Rate(), None, "Poisson arrivals a second. By default, no waiting."),
+    Flag("num-warmups", click.IntRange(0), 1, "Requests of each kind that go first, untimed."),
+    Flag("timeout", flags.SECONDS, 600, "Seconds after which a request counts as failed."),
+)
+CONTENT = (
+    Flag("mix", _Mix(), None, "Such as image, or text=6,video=1. By default as FILES, or text."),
+    Flag("prompt", str, None, "One question for all requests, in place of made-up ones."),
+    Flag("input-len", flags.COUNT, 32, "Words in a made-up prompt, each about a token."),
+    Flag("output-len", flags.COUNT, 64, "Tokens in each answer."),
+    Flag("images-per-prompt", flags.COUNT, 1, "Images in each request that has any."),
+    Flag("image-size", _Size(is_even=False), "1024x768", "Of drawn images."),
+    Flag("video-size", _Size(is_even=True), "640x360", "Of drawn videos."),
+    Flag("video-seconds", flags.SECONDS, 4, "Of drawn videos."),
+    Flag("seed", flags.SEED, None, "Repeats a run's content and arrivals. By default, a new one."),
+    Flag("use-caches", bool, False, "Let requests hit Tandem's caches. By default none can."),
+    Flag("temperature", click.FloatRange(0, 2), 0, "0 is greedy."),
+    Flag("extra-body", flags.CHAT_TEMPLATE_KWARGS.type, None, "More fields. Null takes one out."),
+)
+REPORT = (
+    Flag("metric-percentiles", _Percentiles(), "50,90,99", "The percentiles to report."),
+    Flag("json", bool, False, "Print JSON in place of the table."),
+    Flag("result-filename", _PATH, None, "Write the JSON here."),
+    Flag("plot", _PATH, None, "Draw the run in this .png, .svg or .pdf. Needs matplotlib."),
+)
+BASE_URL = Flag("base-url", str, None, "An OpenAI-compatible server's URL, in place of --server.")
+ignore_eos_option = click.option(
+    "--ignore-eos/--no-ignore-eos",
+    default=None,
+    envvar="TANDEM_IGNORE_EOS",
+    help="Run every answer to --output-len. By default, where the server is known to take it.",
+)

@@ -1,0 +1,129 @@
+"""`tandem inspect`: what a model would see of some files, and what that costs."""
+
+import asyncio
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from tandem import flags
+from tandem.cli.media import as_text, options_by_kind, rereadable
+from tandem.flags import Flag
+from tandem.process import lifecycle
+from tandem_core.errors import TandemError
+from tandem_core.model.checkpoint import Checkpoint, Json
+from tandem_core.v1.encoder_pb2 import OfferedItem
+
+if TYPE_CHECKING:
+    from tandem_encoder.inspection.inspector import Inspector
+    from tandem_encoder.media.workers import Workers
+
+_OUTPUTS = (
+    flags.MODEL,
+    Flag(
+        "max-model-len",
+        flags.COUNT,
+        None,
+        "The server's context, which a video with no option must fit. By default, the model's.",
+    ),
+    Flag("json", bool, False, "Print a line of JSON for each file."),
+    Flag(
+        "save-frames",
+        click.Path(file_okay=False, path_type=Path),
+        None,
+        "Save each picture in this folder, resized as the model gets it.",
+    ),
+    Flag("sheet", click.Path(dir_okay=False, path_type=Path), None, "Draw a contact sheet here."),
+)
+_TITLES = ("kind", "size", "duration", "frames", "seen at", "tokens", "file")
+_ROW = "{:<6} {:>11} {:>9} {:>6} {:>10} {:>7}  {}"
+
+
+@click.command()
+@click.argument("files", nargs=-1, required=True, type=click.Path(path_type=Path, readable=False))
+@flags.taking(_OUTPUTS, flags.MEDIA_OPTIONS, flags.MEDIA_LIMITS)
+def inspect(files: tuple[Path, ...], **settings: Any) -> None:
+    """Show what the model would see of files, and the cost."""
+    lifecycle.set_up_logging("tandem", "info")
+    try:
+        all_readable = asyncio.run(_inspect(files, settings))
+    except BrokenPipeError:
+        raise  # click ends quietly.
+    except OSError as error:
+        raise click.ClickException(f"Cannot write {error.filename}: {error.strerror}.") from error
+    sys.exit(0 if all_readable else 1)
+
+
+async def _inspect(files: Sequence[Path], settings: dict[str, Any]) -> bool:
+    from tandem_encoder.media.workers import Workers
+
+    workers = Workers(1, settings["media_timeout"])
+    # The worker and this process each have much to import, so they do it side by side.
+    preparing = asyncio.ensure_future(asyncio.to_thread(_inspector, workers, settings))
+    all_readable = True
+    async with workers:
+        inspector = await preparing
+        if not settings["json"]:
+            click.echo(_ROW.format(*_TITLES))
+        for file in files:
+            report = await _report(inspector, file)
+            all_readable &= "error" not in report
+            click.echo(json.dumps(report, ensure_ascii=False) if settings["json"] else _row(report))
+    if inspector.sheet:
+        inspector.sheet.save()
+    return all_readable
+
+
+def _inspector(workers: "Workers", settings: dict[str, Any]) -> "Inspector":
+    from tandem_encoder.families.registry import family_of
+    from tandem_encoder.inspection.inspector import Inspector
+    from tandem_encoder.inspection.sheet import ContactSheet
+    from tandem_encoder.media.types import MediaLimits
+    from tandem_encoder.planning.planner import Planner
+    from tandem_encoder.planning.resolution import Budget
+
+    checkpoint = Checkpoint.find(settings["model"], weights=False)
+    context = settings["max_model_len"] or checkpoint.text_config.get("max_position_embeddings")
+    limits = MediaLimits(settings["max_media_pixels"], settings["max_media_frames"])
+    return Inspector(
+        Planner(family_of(checkpoint), workers, limits),
+        OfferedItem(**options_by_kind(settings)),
+        Budget(settings["max_media_tokens"], context, refuses=False),
+        settings["save_frames"],
+        ContactSheet(settings["sheet"]) if settings["sheet"] else None,
+    )
+
+
+async def _report(inspector: "Inspector", file: Path) -> Json:
+    name = as_text(file)
+    try:
+        with rereadable(file) as path:
+            return {"file": name} | await inspector.inspect(path, name)
+    except TandemError as error:
+        return {"file": name, "error": str(error).removeprefix(f"{name}: ")}
+
+
+def _row(report: Json) -> str:
+    name = "".join(c if c.isprintable() else "?" for c in report["file"])
+    if "error" in report:
+        return _ROW.format("error", *[""] * 5, f"{name}: {report['error']}")
+    times = report["timestamps_s"]
+    row = _ROW.format(
+        report["kind"],
+        f"{report['width']}x{report['height']}",
+        f"{report['duration_s']:.2f} s" if times else "",
+        len(times) or "",
+        f"{report['resized_width']}x{report['resized_height']}",
+        report["tokens"],
+        name,
+    )
+    listed = click.wrap_text(
+        f"at {', '.join(f'{time:.2f}' for time in times)} s",
+        width=100,
+        initial_indent=" " * 7,
+        subsequent_indent=" " * 10,
+    )
+    return f"{row}\n{listed}" if times else row

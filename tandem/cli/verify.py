@@ -1,0 +1,147 @@
+"""`tandem verify`: a server's answers beside transformers'."""
+
+import logging
+import sys
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from tandem import flags
+from tandem.cli.connect import SERVER, connected
+from tandem.cli.media import rereadable
+from tandem.flags import Flag
+from tandem.process import lifecycle
+from tandem.verify.bounds import Bound, bound_for
+from tandem_core.errors import ModelMismatch
+from tandem_core.model.checkpoint import Checkpoint
+
+if TYPE_CHECKING:
+    from tandem.verify.cases import Served
+
+_OWN_TIERS = [
+    flag
+    for flag in flags.SERVING
+    if flag not in (*flags.GATEWAY, flags.LOG_LEVEL, flags.QUANTIZATION)
+]
+_ASKING = (
+    Flag("max-tokens", flags.COUNT, 16, "Tokens to compare in each answer."),
+    Flag("num-frames", flags.COUNT, 5, "Frames from each video."),
+    Flag(
+        "reference-device",
+        click.Choice(["auto", "cpu", "cuda"]),
+        "auto",
+        "Where transformers runs. Auto is a GPU if there is one.",
+    ),
+)
+_PRECISIONS = ("float32", "bfloat16", "float16")
+_FOLLOWED_VERSION = (5, 27)
+
+log = logging.getLogger(__name__)
+
+
+@click.command()
+@flags.model_argument
+@click.argument("files", nargs=-1, type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@flags.taking(_ASKING, SERVER, _OWN_TIERS)
+def verify(model: str, files: tuple[Path, ...], **settings: Any) -> None:
+    """Check that MODEL, as served, answers as it does in transformers.
+
+    FILES are images and videos to ask about. Without them, some are drawn.
+    """
+    from tandem.verify.cases import ask_all
+
+    lifecycle.set_up_logging("tandem", "info")
+    checkpoint = Checkpoint.find(model)
+    device = _device(settings["reference_device"])
+    with ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="tandem-")))
+        paths = [stack.enter_context(rereadable(file)) for file in files]
+        # The tiers stop before the reference loads, so that the model need fit only once.
+        with connected(model, settings, _OWN_TIERS) as client:
+            precision = _precision(checkpoint, client.describe().fingerprint)
+            sizes = {name: settings[name] for name in ("max_tokens", "num_frames")}
+            served = ask_all(client, paths, scratch, **sizes)
+        if settings["kv_cache_dtype"] != "auto":
+            precision += f" with a KV cache in {settings['kv_cache_dtype']}"
+        bound = _bound(checkpoint, precision, settings["kernels"])
+        if not _report(served, checkpoint, precision, bound, device):
+            sys.exit(1)
+
+
+def _device(wanted: str) -> str:
+    import torch
+
+    if wanted == "cuda" and not torch.cuda.is_available():
+        raise click.UsageError("--reference-device is cuda, but torch finds no GPU.")
+    return "cuda" if wanted != "cpu" and torch.cuda.is_available() else "cpu"
+
+
+def _precision(checkpoint: Checkpoint, fingerprint: str) -> str:
+    from tandem_compute.loading.tensor_files import stored_tensors
+    from tandem_compute.loading.weights import Weights
+
+    stored = stored_tensors(checkpoint)
+    for dtype in _PRECISIONS:
+        if Weights(checkpoint, dtype, stored).fingerprint() == fingerprint:
+            return dtype
+    if Weights(checkpoint, "bfloat16", stored, "int8").fingerprint() == fingerprint:
+        raise click.UsageError(
+            "The server runs with --quantization int8, whose rounding cannot be told from a "
+            "fault. Verify a server without it."
+        )
+    raise ModelMismatch(
+        f"The server does not serve the model in {checkpoint.folder}: their fingerprints differ. "
+        "Give the server's own model as MODEL, and use the same version of Tandem on both sides."
+    )
+
+
+def _bound(checkpoint: Checkpoint, precision: str, kernels: str) -> Bound:
+    from tandem.verify.models import is_quantized
+
+    return bound_for(
+        is_float32=precision == "float32",
+        rounds_awq_inputs=kernels != "torch" and is_quantized(checkpoint),
+        has_experts="n_routed_experts" in checkpoint.text_config,
+    )
+
+
+def _report(
+    served: Sequence["Served"], checkpoint: Checkpoint, precision: str, bound: Bound, device: str
+) -> bool:
+    import torch
+    import transformers
+
+    from tandem.verify import comparison
+    from tandem.verify.reference import Reference
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    torch.backends.cudnn.allow_tf32 = False  # Or a GPU's convolutions keep only 11 bits.
+    log.info("Loading the reference")
+    reference = Reference(checkpoint, device=device)
+    outcomes = []
+    for each in served:
+        log.info("Asking transformers: %s", each.name)
+        outcomes.append(comparison.compare(each, reference, bound))
+
+    click.echo(
+        f"Served in {precision}, beside transformers {transformers.__version__} in float32 on "
+        f"{device}.\n{bound}\n\n{comparison.table(outcomes)}\n"
+    )
+    for subject in reference.unchecked:
+        click.echo(f"Not checked: {subject}.")
+    if bound.to_tighten:
+        click.echo(f"A small fault can hide in that bound. For a tight one: {bound.to_tighten}.")
+    failures = sum(outcome.first_difference is not None for outcome in outcomes)
+    if failures and tuple(map(int, transformers.__version__.split(".")[:2])) < _FOLLOWED_VERSION:
+        click.echo(
+            "Tandem follows transformers {}.{}, and older versions lay out Qwen's videos "
+            "differently. Upgrade it, and run this again.".format(*_FOLLOWED_VERSION)
+        )
+    total = len(outcomes)
+    click.echo(f"{failures} of {total} cases differ." if failures else f"All {total} cases match.")
+    return not failures

@@ -1,0 +1,133 @@
+"""A call's arguments as the contract's Completion, with the uploads that it may need."""
+
+import json
+import os
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from tandem.client.inputs import Attachment, Media, MediaOptions, Message, Options, Prompt
+from tandem.client.sources import Upload, upload_of
+from tandem_core.api import media_options, response_format
+from tandem_core.errors import ContractViolation, InvalidRequest, did_you_mean, naming
+from tandem_core.v1 import gateway_pb2 as pb
+from tandem_core.v1.media_pb2 import MEDIA_KIND_IMAGE, MEDIA_KIND_VIDEO, Source, UploadChunk
+from tandem_core.v1.sampling_pb2 import Sampling
+
+_URL = re.compile("https?://|file:/", re.IGNORECASE)
+
+
+class Request:
+    def __init__(
+        self, prompt: Prompt, media: Sequence[Attachment], options: Mapping[str, Any]
+    ) -> None:
+        """Reads and hashes files, so it can take a while."""
+        self.completion = pb.Completion()
+        self._uploads: dict[bytes, Upload] = {}
+        # Sorted, so that top_logprobs comes after logprobs, which would reset it.
+        for name, value in sorted(_given(options, Options.__annotations__).items()):
+            with _converting(name):
+                self.completion.MergeFrom(_completion_with(name, value))
+        for turn, message in enumerate(_conversation(prompt, media)):
+            with _converting(f"messages[{turn}]"):
+                parts = self.completion.messages.add(
+                    role=message.role, reasoning_content=message.reasoning_content
+                ).parts
+                for place, part in enumerate(message.parts):
+                    if isinstance(part, str):
+                        parts.add(text=part)
+                    else:
+                        parts.add(media=self._media(part, f"messages[{turn}].parts[{place}]"))
+
+    def note(self, response: pb.ChatResponse) -> None:
+        """Keeps `completion` such that, sent to another gateway, it continues the stream."""
+        resume = self.completion.resume
+        if response.HasField("started") and not resume.answers:
+            resume.seed, resume.fingerprint = response.started.seed, response.started.fingerprint
+            resume.answers.extend([pb.ReceivedAnswer()] * (self.completion.n or 1))
+        elif response.HasField("delta"):
+            resume.answers[response.delta.choice].token_ids.extend(response.delta.token_ids)
+            resume.answers[response.delta.choice].finish_reason = response.delta.finish_reason
+
+    def chunks_of(self, source: Source) -> Iterator[UploadChunk]:
+        if source.digest not in self._uploads:
+            raise ContractViolation(f"The server asked for {source.digest.hex()}, never offered.")
+        return (UploadChunk(data=data) for data in self._uploads[source.digest].chunks())
+
+    def _media(self, part: Attachment, place: str) -> pb.Media:
+        media = _as_media(part)
+        is_url = isinstance(media.content, str) and bool(_URL.match(media.content))
+        is_path = isinstance(media.content, str | os.PathLike) and not is_url
+        name = media.name or (os.fsdecode(media.content) if is_path else place)  # type: ignore[arg-type]
+        name = name.encode(errors="replace").decode()  # A file's name need not be UTF-8.
+        if is_url:
+            item = pb.Media(url=str(media.content), name=name)
+        else:
+            upload = upload_of(media.content, name)
+            self._uploads[upload.source.digest] = upload
+            item = pb.Media(source=upload.source, name=name, frame_sizes=upload.frame_sizes)
+        with naming(name):
+            for option, value in _given(media.options, MediaOptions.__annotations__).items():
+                with _converting(option):
+                    item.options.MergeFrom(media_options.from_names({option: value}))
+        return item
+
+
+def _conversation(prompt: Prompt, media: Sequence[Attachment]) -> list[Message]:
+    turns = [Message("user", prompt)] if isinstance(prompt, str) else prompt
+    if not (isinstance(turns, Sequence) and turns and all(isinstance(m, Message) for m in turns)):
+        raise InvalidRequest(
+            "The prompt must be a string, or a list of tandem.Message. Media goes after it.",
+            param="prompt",
+        )
+    *earlier, last = turns
+    parts = (*map(_as_media, media), *last.parts)
+    return [*earlier, Message(last.role, *parts, reasoning_content=last.reasoning_content)]
+
+
+def _as_media(part: Attachment) -> Media:
+    if isinstance(part, list | tuple):
+        raise InvalidRequest(
+            "A list could be several items or one video. Give items one by one (*items), or a "
+            "video's frames as Media(frames, fps=...)."
+        )
+    return part if isinstance(part, Media) else Media(part)
+
+
+def _given(options: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
+    for name in options.keys() - known:
+        raise InvalidRequest(
+            f"{name} is not a known option.{did_you_mean(name, known)}", param=name
+        )
+    return {name: value for name, value in options.items() if value is not None}
+
+
+@contextmanager
+def _converting(name: str) -> Iterator[None]:
+    """Protobuf's own complaints do not say which value they are about."""
+    try:
+        yield
+    except (TypeError, ValueError, AttributeError, LookupError) as error:
+        raise InvalidRequest(f"{name} has an unusable value: {error}", param=name) from error
+
+
+def _completion_with(name: str, value: Any) -> pb.Completion:
+    match name:
+        case "stop":
+            return pb.Completion(stop=[value] if isinstance(value, str) else value)
+        case "logprobs":
+            return pb.Completion(sampling=Sampling(top_logprobs=0 if value else None))
+        case "response_format":
+            return pb.Completion(sampling=Sampling(json_schema=response_format.schema_of(value)))
+        case "chat_template_kwargs":
+            return pb.Completion(chat_template_kwargs=json.dumps(dict(value)))
+        case _ if name in MediaOptions.__annotations__:
+            options = media_options.from_names({name: value})
+            return pb.Completion(
+                image_options=media_options.only_for(MEDIA_KIND_IMAGE, options),
+                video_options=media_options.only_for(MEDIA_KIND_VIDEO, options),
+            )
+        case _ if name in Sampling.DESCRIPTOR.fields_by_name:
+            return pb.Completion(sampling=Sampling(**{name: value}))
+    return pb.Completion(**{name: value})

@@ -1,0 +1,118 @@
+"""Which gateway a call goes to, and where it goes next if that one is lost."""
+
+import os
+import random
+import sys
+from pathlib import Path
+from typing import Any
+
+from tandem_core.api import api_keys
+from tandem_core.errors import Draining, InvalidRequest, PeerLost, StartupError, TandemError
+from tandem_core.rpc import tls
+from tandem_core.runtime.deadlines import Deadline
+
+DEFAULT_ADDRESS = "127.0.0.1:50051"
+_TLS, _PLAIN = "grpcs://", "grpc://"
+
+
+class Target:
+    def __init__(
+        self,
+        address: str,
+        timeout: float | None,
+        api_key: str | None,
+        ssl_ca_certs: str | os.PathLike[str] | None,
+        ssl_server_name: str | None,
+    ) -> None:
+        self.address = address
+        self.addresses = [each.strip() for each in address.split(",")]
+        self.is_closed = False
+        self._timeout = timeout
+        for each in self.addresses:
+            if not _without_scheme(each) or each.lower().startswith(("http://", "https://")):
+                raise InvalidRequest(
+                    f"{each!r} is not a gateway's gRPC address, such as {DEFAULT_ADDRESS} or "
+                    f"{_TLS}HOST:PORT.",
+                    param="address",
+                )
+        asks_for_tls = ssl_ca_certs or ssl_server_name or any(map(_has_tls, self.addresses))
+        for each in self.addresses:
+            if asks_for_tls and not _has_tls(each):
+                raise InvalidRequest(
+                    f"TLS is asked for, but {each} would be called without it. Write "
+                    f"{_TLS}{_without_scheme(each)}.",
+                    param="address",
+                )
+        try:
+            self.metadata = _authorization(api_key)
+            authorities = tls.authorities_in(Path(ssl_ca_certs)) if ssl_ca_certs else None
+        except StartupError as error:
+            raise InvalidRequest(str(error)) from None
+        self.trust = tls.Trust(authorities, ssl_server_name) if asks_for_tls else None
+        self.addresses = list(map(_without_scheme, self.addresses))
+        # Kept until it fails, so that a frozen gateway costs one wait and not one in every few.
+        self.current = random.SystemRandom().choice(self.addresses)
+
+    def route(self, timeout: float | None) -> "Route":
+        return Route(self, Deadline.after(self._timeout if timeout is None else timeout))
+
+    def after(self, address: str) -> str:
+        return self.addresses[(self.addresses.index(address) + 1) % len(self.addresses)]
+
+
+class Route:
+    """One call's way through the gateways."""
+
+    def __init__(self, target: Target, deadline: Deadline) -> None:
+        self.address = target.current
+        self.deadline = deadline
+        self._target = target
+        self._tries = 0
+        self._notice: Draining | None = None  # It says more than the closed port that follows it.
+        self._metadata = target.metadata + _trace_headers()
+
+    @property
+    def peer(self) -> str:
+        return f"The gateway at {self.address}"
+
+    @property
+    def call_options(self) -> dict[str, Any]:
+        return {"timeout": self.deadline.timeout, "metadata": self._metadata}
+
+    def note_progress(self) -> None:
+        self._tries, self._notice = 0, None
+
+    def move_on(self, error: TandemError) -> None:
+        """Raises `error` unless another gateway may do better. One name can stand for several."""
+        self._tries += 1
+        is_worth_it = isinstance(error, PeerLost | Draining) and not self._target.is_closed
+        if not is_worth_it:
+            raise error from None
+        if isinstance(error, Draining):
+            self._notice = error
+        if self._tries > len(self._target.addresses):
+            raise self._notice or error from None
+        self.address = self._target.current = self._target.after(self.address)
+
+
+def _trace_headers() -> tuple[tuple[str, str], ...]:
+    """Those of the caller's current span. A program without OpenTelemetry does not load it."""
+    if "opentelemetry.trace" not in sys.modules:
+        return ()
+    from tandem_core.telemetry.tracing import Span
+
+    return Span.current().headers
+
+
+def _has_tls(address: str) -> bool:
+    return address.lower().startswith(_TLS)
+
+
+def _without_scheme(address: str) -> str:
+    return address.partition("://")[2] if address.lower().startswith((_TLS, _PLAIN)) else address
+
+
+def _authorization(api_key: str | None) -> tuple[tuple[str, str], ...]:
+    """Of several keys, as in the gateway's own variable, it takes the first."""
+    listed = os.environ.get(api_keys.VARIABLE) if api_key is None else api_key
+    return (("authorization", f"Bearer {api_keys.keys_in(listed)[0]}"),) if listed else ()

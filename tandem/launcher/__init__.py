@@ -1,0 +1,1 @@
+"""Starts all tiers on this machine, for `tandem serve` and `tandem.launch`."""

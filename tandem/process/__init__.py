@@ -1,0 +1,1 @@
+"""The process around one tier: signals, the status port and the watchdog."""

@@ -1,0 +1,117 @@
+"""The life of a command's process: logging, signals, draining, and not outliving a supervisor."""
+
+import asyncio
+import gc
+import logging
+import os
+import signal
+import sys
+import threading
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext
+
+import uvloop
+
+from tandem.process import watchdog
+from tandem.process.status_server import StatusServer
+from tandem_core.runtime.health import Vitals
+
+log = logging.getLogger(__name__)
+
+
+def set_up_logging(name: str, level: str) -> None:
+    logging.basicConfig(format=f"%(asctime)s {name}: %(message)s", datefmt="%H:%M:%S")
+    for package in ("", "_core", "_compute", "_gateway", "_encoder", "_decoder"):
+        logging.getLogger(f"tandem{package}").setLevel(level.upper())
+
+
+def interrupt_on_termination() -> None:
+    """So that a command unwinds, and stops what it started, as it does at Ctrl-C."""
+    for stop in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(stop) == signal.SIG_DFL:  # nohup's choice stands.
+            signal.signal(stop, signal.default_int_handler)
+
+
+def _tracing(tier: str) -> AbstractContextManager[None]:
+    """Without an endpoint, OpenTelemetry's SDK is not even imported."""
+    from tandem_core.telemetry import tracing
+
+    tracing.keep_headers_out_of_logs()
+    if (
+        not any(os.environ.get(f"OTEL_EXPORTER_OTLP_{kind}ENDPOINT") for kind in ("", "TRACES_"))
+        or os.environ.get("OTEL_TRACES_EXPORTER", "").lower() == "none"
+        or os.environ.get("OTEL_SDK_DISABLED", "").lower() == "true"
+    ):
+        return nullcontext()
+    from tandem_core.telemetry.trace_export import exporting
+
+    return exporting(tier)
+
+
+class TierProcess:
+    """SIGTERM drains. SIGINT, a second SIGTERM or a closed standard input stops at once."""
+
+    def __init__(
+        self,
+        tier: str,
+        *,
+        log_level: str,
+        exit_with_stdin: bool,
+        watchdog_timeout: float,
+        drain_timeout: float,
+    ) -> None:
+        self._tier = tier
+        self._watchdog_timeout_s = watchdog_timeout
+        self._drain_timeout_s = drain_timeout
+        self._is_orphaned = False
+        gc.disable()  # Until it serves: the imports ahead make many objects and little garbage.
+        set_up_logging(tier, log_level)
+        self._reporter = watchdog.Reporter(tier)
+        if exit_with_stdin:
+            threading.Thread(target=self._stop_when_stdin_closes, daemon=True).start()
+
+    def run(
+        self, service: AbstractAsyncContextManager[Vitals], status: StatusServer | None = None
+    ) -> None:
+        # asyncio's own handler waits for the next await, which is minutes off as a model loads.
+        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+        with _tracing(self._tier):
+            uvloop.run(self._serve(service, status))
+
+    async def _serve(
+        self, service: AbstractAsyncContextManager[Vitals], status: StatusServer | None
+    ) -> None:
+        async with service as vitals:
+            # Or each full collection would stop all threads to look through torch's modules.
+            gc.collect()
+            gc.freeze()
+            gc.enable()
+            # Only now: while a model loads, a signal should end the process at once.
+            signals: asyncio.Queue[int] = asyncio.Queue()
+            for stop in (signal.SIGINT, signal.SIGTERM):
+                asyncio.get_running_loop().add_signal_handler(stop, signals.put_nowait, stop)
+            if status:
+                status.vitals = vitals
+            with watchdog.watching(vitals, self._reporter, self._watchdog_timeout_s):
+                if await signals.get() == signal.SIGTERM and not self._is_orphaned:
+                    await self._drain(vitals, signals)
+                await vitals.evict()
+
+    async def _drain(self, vitals: Vitals, signals: asyncio.Queue[int]) -> None:
+        if vitals.open_calls:
+            log.info(
+                "Stopping: %d calls have up to %g s to end",
+                vitals.open_calls,
+                self._drain_timeout_s,
+            )
+        ends = asyncio.create_task(vitals.drain()), asyncio.create_task(signals.get())
+        await asyncio.wait(ends, timeout=self._drain_timeout_s, return_when=asyncio.FIRST_COMPLETED)
+        for end in ends:
+            end.cancel()
+
+    def _stop_when_stdin_closes(self) -> None:
+        """The system closes the pipe however the supervisor ends, kill -9 included."""
+        while os.read(sys.stdin.fileno(), 1024):
+            pass
+        self._is_orphaned = True
+        os.kill(os.getpid(), signal.SIGTERM)

@@ -1,0 +1,65 @@
+"""A tier's --metrics-port. It has its own threads, so it answers while the tier loads or stalls."""
+
+import logging
+import socket
+import threading
+from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler
+from socketserver import ThreadingTCPServer
+
+from tandem_core import rpc
+from tandem_core.runtime.health import METRICS_CONTENT_TYPE, Vitals
+from tandem_core.v1.replica_pb2 import CONDITION_SERVING, Condition
+
+_PLAIN = "text/plain; charset=utf-8"
+
+log = logging.getLogger(__name__)
+
+
+class StatusServer(ThreadingTCPServer):
+    """Serves until the process ends."""
+
+    daemon_threads = True
+
+    def __init__(self, host: str, port: int) -> None:
+        self.vitals: Vitals | None = None  # Until the model has loaded.
+        super().__init__((host, port), _Handler, bind_and_activate=False)
+        self.socket.close()
+        self.socket = rpc.listen(host, port, "--metrics-port")
+        threading.Thread(target=self.serve_forever, args=[None], name="status", daemon=True).start()
+
+    def answer(self, path: str) -> tuple[HTTPStatus, str, bytes]:
+        match path, self.vitals:
+            case "/metrics", vitals:
+                return HTTPStatus.OK, METRICS_CONTENT_TYPE, vitals.metrics() if vitals else b""
+            case "/health", _:
+                return HTTPStatus.OK, _PLAIN, b"alive\n"
+            case "/ready", None:
+                return HTTPStatus.SERVICE_UNAVAILABLE, _PLAIN, b"loading\n"
+            case "/ready", Vitals(condition=condition):
+                is_ready = condition == CONDITION_SERVING
+                word = Condition.Name(condition).removeprefix("CONDITION_").lower()
+                status = HTTPStatus.OK if is_ready else HTTPStatus.SERVICE_UNAVAILABLE
+                return status, _PLAIN, f"{word}\n".encode()
+        return HTTPStatus.NOT_FOUND, _PLAIN, b"This port has /metrics, /health and /ready.\n"
+
+    def handle_error(
+        self, request: socket.socket | tuple[bytes, socket.socket], client_address: object
+    ) -> None:
+        log.debug("A request to --metrics-port failed", exc_info=True)
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: StatusServer
+    timeout = 10
+
+    def do_GET(self) -> None:
+        status, content_type, body = self.server.answer(self.path.partition("?")[0])
+        self.send_response(status)
+        self.send_header("Content-Type", content_type)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, format: str, *arguments: object) -> None:
+        """Probes come every few seconds."""

@@ -1,0 +1,52 @@
+"""Images and clips as transformers takes them, read with Pillow and PyAV alone."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+import av
+import pillow_heif
+from PIL import Image, ImageOps
+from transformers.video_utils import VideoMetadata
+
+from tandem_encoder.media.video.container import ACCEPT_ANY_TAGS
+
+# Timestamps are at worst rounded to milliseconds.
+_SAME_TIME_S = 1e-3
+
+
+@dataclass(frozen=True, slots=True)
+class Clip:
+    frames: list[Image.Image]
+    metadata: VideoMetadata
+
+
+def read_image(file: Path | BinaryIO) -> Image.Image:
+    pillow_heif.register_heif_opener()
+    with Image.open(file) as stored:
+        upright = ImageOps.exif_transpose(stored).convert("RGBA")
+    return Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright).convert("RGB")
+
+
+def read_clip(file: Path | BinaryIO, timestamps_s: Sequence[float]) -> Clip:
+    """The frames at those times, counted from the first frame."""
+    frames: list[Image.Image] = []
+    count, first_s = 0, None
+    with av.open(file, "r", **ACCEPT_ANY_TAGS) as container:
+        stream = container.streams.video[0]
+        rate = float(stream.average_rate or stream.guessed_rate or 1)
+        for count, frame in enumerate(container.decode(stream), 1):
+            time_s = (count - 1) / rate if frame.pts is None else frame.time
+            first_s = time_s if first_s is None else first_s
+            for wanted_s in timestamps_s[len(frames) :]:
+                if abs(time_s - first_s - wanted_s) > _SAME_TIME_S:
+                    break
+                picture = Image.fromarray(frame.to_ndarray(format="rgb24"))
+                frames.append(picture.rotate(frame.rotation, expand=True))
+    if len(frames) < len(timestamps_s):
+        raise ValueError(f"it has no frame at {timestamps_s[len(frames)]:.3f} s")
+    # transformers tells a frame's time from its index, which is fractional if the rate varies.
+    indices = [round(time_s * rate, 6) for time_s in timestamps_s]
+    metadata = VideoMetadata(count, rate, duration=count / rate, frames_indices=indices)  # type: ignore[arg-type]
+    return Clip(frames, metadata)

@@ -1,0 +1,121 @@
+"""transformers' model for a checkpoint, in little more memory than the checkpoint's files.
+
+Decoder layers stay as they are stored, 16-bit or packed. Each is widened, and moved to the device,
+only while it runs.
+"""
+
+import copy
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import transformers
+from safetensors.torch import load_file
+from torch import Tensor
+
+from tandem.verify import original_internvl
+from tandem_compute.awq import Matrix, Quantized
+from tandem_compute.loading.tensor_files import stored_tensors
+from tandem_compute.loading.weights import has_packed_layers
+from tandem_core.errors import StartupError
+from tandem_core.model.checkpoint import Checkpoint, Json
+
+# transformers stacks experts, so their packed weights have no one parameter to stand for.
+_IN_LAYER = re.compile(r"\.layers\.(?!.*\.experts\.)(\d+)\.(.+)")
+_CPU = torch.device("cpu")
+
+
+def load(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device = _CPU) -> Any:
+    tensors = _read(checkpoint)
+    if checkpoint.config["model_type"] == original_internvl.MODEL_TYPE:
+        config = original_internvl.config_of(checkpoint)
+        tensors = original_internvl.rewritten(tensors, config)
+    else:
+        config = _config_of(checkpoint)
+    for each in (config, config.get_text_config()):
+        vars(each).pop("quantization_config", None)
+
+    packed = {n: t for n, t in tensors.items() if isinstance(t, Quantized) and _IN_LAYER.search(n)}
+    plain = {name: _dense(tensor) for name, tensor in tensors.items() if name not in packed}
+    stored = {tensor.dtype for tensor in plain.values() if tensor.dim() > 1}
+    held = stored.pop() if len(stored) == 1 and dtype == torch.float32 else dtype
+    blanks = {name: torch.zeros((), dtype=held).expand(each.shape) for name, each in packed.items()}
+    model_class: Any = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
+    model, report = model_class.from_pretrained(
+        None, config=config, state_dict=plain | blanks, dtype=held, output_loading_info=True
+    )
+    if missing := sorted(report["missing_keys"]):
+        raise StartupError(
+            f"transformers lacks {len(missing)} tensors for this model, such as {missing[0]}, so "
+            "there is nothing to compare it with."
+        )
+    if packed or held != dtype or device != _CPU:
+        _run_as(model, packed, dtype, device)
+    return model.eval().requires_grad_(False)
+
+
+def is_quantized(checkpoint: Checkpoint) -> bool:
+    return has_packed_layers(stored_tensors(checkpoint))
+
+
+def _config_of(checkpoint: Checkpoint) -> Any:
+    settings: Json = dict(checkpoint.config)
+    if settings["model_type"].startswith("glm4v") and "text_config" not in settings:
+        # Given GLM's flat form, transformers takes defaults for the whole language model.
+        apart = ("model_type", "architectures", "vision_config")
+        text = {name: value for name, value in settings.items() if name not in apart}
+        shared = [name for name in text if name.endswith(("_token_id", "tie_word_embeddings"))]
+        settings = {name: settings[name] for name in (*apart, *shared)} | {"text_config": text}
+    return transformers.AutoConfig.for_model(**copy.deepcopy(settings))
+
+
+def _read(checkpoint: Checkpoint) -> dict[str, Matrix]:
+    stored: dict[str, Tensor] = {}
+    for file in checkpoint.weight_files():
+        if file.suffix == ".safetensors":
+            stored |= load_file(file)
+        else:
+            stored |= torch.load(file, map_location="cpu", weights_only=True, mmap=True)
+    tensors: dict[str, Matrix] = {}
+    for layer in [name.removesuffix("qweight") for name in stored if name.endswith(".qweight")]:
+        parts = (stored.pop(layer + part) for part in ("qweight", "qzeros", "scales"))
+        tensors[f"{layer}weight"] = Quantized.from_gemm(*parts)
+    return tensors | stored
+
+
+def _dense(tensor: Matrix) -> Tensor:
+    return tensor.dequantized() if isinstance(tensor, Quantized) else tensor
+
+
+def _run_as(
+    model: Any, packed: Mapping[str, Quantized], dtype: torch.dtype, device: torch.device
+) -> None:
+    layers = model.get_decoder().layers
+    held: list[dict[str, Matrix]] = [
+        {name: weight.data for name, weight in layer.named_parameters()} for layer in layers
+    ]
+    for name, tensor in packed.items():
+        [(number, within)] = _IN_LAYER.findall(name)
+        held[int(number)][within] = tensor
+    for layer, weights in zip(layers, held, strict=True):
+        _lend_while_running(layer, weights, dtype, device)
+    for weight in model.parameters():
+        weight.data = weight.data.to(dtype)
+    model.to(device)
+
+
+def _lend_while_running(
+    layer: torch.nn.Module, weights: Mapping[str, Matrix], dtype: torch.dtype, device: torch.device
+) -> None:
+    def lend(*_: object) -> None:
+        for name, weight in layer.named_parameters():
+            weight.data = _dense(weights[name].to(device)).to(dtype)
+
+    def take_back(*_: object) -> None:
+        for weight in layer.parameters():
+            weight.data = weight.data.new_empty(0)
+
+    take_back()
+    layer.register_forward_pre_hook(lend)
+    layer.register_forward_hook(take_back)

@@ -1,0 +1,139 @@
+"""A conversation as a model's inputs, by transformers' own processors."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from PIL import Image
+
+# From their own modules, since transformers 5.17's top level refuses SmolVLM's without torchvision.
+from transformers.models.glm4v.image_processing_pil_glm4v import Glm4vImageProcessorPil
+from transformers.models.got_ocr2.image_processing_pil_got_ocr2 import GotOcr2ImageProcessorPil
+from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
+from transformers.models.smolvlm.image_processing_pil_smolvlm import SmolVLMImageProcessorPil
+
+from tandem.verify import videos
+from tandem.verify.media import Clip
+from tandem_core.model.checkpoint import Checkpoint, Json
+
+Part = str | Image.Image | Clip
+Inputs = dict[str, Any]
+
+
+class Turn(NamedTuple):
+    role: str
+    parts: Sequence[Part]
+
+
+@dataclass(frozen=True, slots=True)
+class _Family:
+    processor: str
+    image_processor: Any
+    frames: type[videos.FrameProcessor]
+
+
+_GLM = _Family("Glm4vProcessor", Glm4vImageProcessorPil, videos.BudgetedFramePairs)
+_FAMILIES = {
+    "smolvlm": _Family("SmolVLMProcessor", SmolVLMImageProcessorPil, videos.FrameProcessor),
+    "qwen2_vl": _Family("Qwen2VLProcessor", Qwen2VLImageProcessorPil, videos.FramePairs),
+    "qwen2_5_vl": _Family("Qwen2_5_VLProcessor", Qwen2VLImageProcessorPil, videos.FramePairs),
+    "qwen3_vl": _Family("Qwen3VLProcessor", Qwen2VLImageProcessorPil, videos.BudgetedFramePairs),
+    "glm4v": _GLM,
+    "glm4v_moe": _GLM,
+    "internvl": _Family("InternVLProcessor", GotOcr2ImageProcessorPil, videos.FrameProcessor),
+}
+MODEL_TYPES = tuple(_FAMILIES)
+
+
+class Processor:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._model_type = checkpoint.config["model_type"]
+        family = _FAMILIES[self._model_type]
+        images_class = family.image_processor
+        images = images_class.from_pretrained(checkpoint.folder)
+        frames = images
+        if issubclass(family.frames, videos.FramePairs) and (own := _video_settings(checkpoint)):
+            frames = images_class.from_dict(own)
+        processor_class = _taking_stand_ins(getattr(transformers, family.processor))
+        settings, _ = processor_class.get_processor_dict(checkpoint.folder)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            checkpoint.folder, padding_side="left", trust_remote_code=False
+        )
+        self.transformers = processor_class(
+            images,
+            tokenizer,
+            family.frames(frames),
+            chat_template=settings.get("chat_template") or tokenizer.chat_template,
+            **{name: value for name, value in settings.items() if name.startswith("image_seq_len")},
+        )
+
+    def __call__(self, turns: Sequence[Turn], **image_options: Any) -> Inputs:
+        """transformers' SmolVLM and GLM take images or videos, but not both at once."""
+        parts = [part for turn in turns for part in turn.parts]
+        images = [part for part in parts if isinstance(part, Image.Image)]
+        clips = [part for part in parts if isinstance(part, Clip)]
+        media: Inputs = {"images": [images], **image_options} if images else {}
+        if clips:
+            media["videos"] = [clip.frames for clip in clips]
+            media["video_metadata"] = [copy.deepcopy(clip.metadata) for clip in clips]
+        if self._model_type == "internvl" and clips:
+            return self._with_internvl_clips(self.text(turns), parts, image_options)
+        return dict(self.transformers(text=[self.text(turns)], return_tensors="pt", **media))
+
+    def text(self, turns: Sequence[Turn]) -> str:
+        messages = [{"role": turn.role, "content": self._content(turn.parts)} for turn in turns]
+        return str(self.transformers.apply_chat_template(messages, add_generation_prompt=True))
+
+    def _content(self, parts: Sequence[Part]) -> str | list[Json]:
+        """GLM-4.1V's template takes only strings from the assistant, and SmolVLM's only lists."""
+        texts = [part for part in parts if isinstance(part, str)]
+        if len(texts) == len(parts) and self._model_type != "smolvlm":
+            return "".join(texts)
+        return [
+            {"type": "text", "text": part}
+            if isinstance(part, str)
+            else {"type": "video" if isinstance(part, Clip) else "image"}
+            for part in parts
+        ]
+
+    def _with_internvl_clips(self, text: str, parts: Sequence[Part], options: Json) -> Inputs:
+        """InternVL's processor stacks videos, so it cannot itself take two of unequal length."""
+        processor = self.transformers
+        media = [part for part in parts if not isinstance(part, str)]
+        tiles = [internvl_tiles(processor.image_processor, item, **options) for item in media]
+        spellings = (
+            processor.replace_video_token({"pixel_values_videos": [each]}, 0)
+            if isinstance(item, Clip)
+            else processor.replace_image_token({"num_patches": [len(each)]}, 0)
+            for item, each in zip(media, tiles, strict=True)
+        )
+        text = processor.multimodal_pattern.sub(lambda _: next(spellings), text)
+        tokens = processor.tokenizer([text], return_tensors="pt")
+        return {**tokens, "pixel_values": torch.cat(tiles)}
+
+
+def internvl_tiles(images: Any, item: Image.Image | Clip, **options: Any) -> torch.Tensor:
+    is_image = isinstance(item, Image.Image)
+    pictures = item.frames if isinstance(item, Clip) else [item]
+    processed = images(pictures, crop_to_patches=is_image, return_tensors="pt", **options)
+    return torch.as_tensor(processed["pixel_values"])
+
+
+def _video_settings(checkpoint: Checkpoint) -> Json:
+    nested: Json | None = checkpoint.json("processor_config.json").get("video_processor")
+    return nested or checkpoint.json("video_preprocessor_config.json")
+
+
+def _taking_stand_ins(processor: Any) -> Any:
+    def validate_unless_video(self: Any, videos: Any = None, **inputs: Any) -> None:
+        if videos is None:
+            processor.validate_inputs(self, **inputs)
+
+    unchecked: dict[str, Any] = {"check_argument_for_proper_class": lambda *_: None}
+    if processor.__name__ == "SmolVLMProcessor":
+        # In transformers 5.17, its check counts each frame of a video as a video.
+        unchecked["validate_inputs"] = validate_unless_video
+    return type(processor.__name__, (processor,), unchecked)

@@ -1,0 +1,169 @@
+"""Real models' steps, with each launch compiled for a card and not run."""
+
+import re
+from dataclasses import replace
+
+import pytest
+import torch
+import triton
+
+from tandem_compute.gpu import attention_kernels, experts, norm, product_kernels
+from tandem_compute.gpu.card import LATE_COMPILATION, warn_of_compilations
+from tandem_compute.gpu.ops import TritonOps
+from tandem_compute.ranks import Ranks
+from tandem_core.errors import StartupError
+from tandem_decoder.model.architecture import Mixture, Names, Rope
+from tandem_decoder.model.transformer import Transformer
+from tandem_decoder.worker import warm_up
+from tandem_decoder.worker.runner import execute
+from tests.compute.triton.cards import (
+    A10_AND_L4_SHARED_BYTES,
+    A100,
+    H100,
+    T4,
+    compiling_for,
+    noting_variants,
+)
+from tests.support.models.random_decoders import QWEN_7B, RandomWeights, extents_of, plan_of
+
+META = torch.device("meta")
+DENSE = replace(QWEN_7B, layers=1)
+# GLM-4.5V's layers, with Qwen3-VL's head norms and GLM-4.1V's sandwich norms thrown in.
+EXPERTS = replace(
+    DENSE,
+    width=4096,
+    heads=96,
+    kv_heads=8,
+    vocabulary=151552,
+    rope=Rope(1e4, axes=(0,) * 32),
+    names=Names("model.", head_norms=("q_norm", "k_norm"), after_mlp_norm="post_mlp_layernorm"),
+    mixture=Mixture(0, 128, 8, expert_width=1408, shared_width=1408, normalises=True, scale=1),
+)
+SMOLVLM = replace(
+    DENSE,
+    width=576,
+    mlp_width=1536,
+    heads=9,
+    kv_heads=3,
+    head_dim=64,
+    vocabulary=49280,
+    rope=Rope(1e5, axes=(0,) * 32),
+)
+CARDS = pytest.mark.parametrize("card", [T4, A100, H100], ids=["sm_75", "sm_80", "sm_90"])
+
+
+def decodes(count, length=700):
+    return [range(length, length + 1)] * count
+
+
+def model_on(card, arch, *, group=1, dtype=None, cache=None, ranks=1, deterministic=False):
+    dtype = dtype or (torch.float16 if card is T4 else torch.bfloat16)
+    ops = TritonOps(META, dtype, deterministic=deterministic)
+    model = Transformer(arch, RandomWeights(dtype, META, group), ops, Ranks(0, ranks))
+    model.allocate_cache(20_000, cache or dtype)
+    return model
+
+
+def run(model, *steps):
+    for ranges in steps:
+        execute(model, plan_of(extents_of(ranges, max(tokens.stop for tokens in ranges))), [])
+
+
+def distinct(compiled):
+    return {kernel.hash: kernel for kernel in compiled}
+
+
+@pytest.mark.slow
+@CARDS
+def test_every_kernel_compiles_within_the_cards_shared_memory(card):
+    mixed = [range(2000), *decodes(1)]
+    with compiling_for(card, each_tiling_once=True) as compiled:
+        run(model_on(card, DENSE), decodes(1), decodes(200), mixed)
+        run(model_on(card, DENSE, group=128), decodes(1), *map(decodes, (16, 32, 200)), mixed)
+        run(model_on(card, EXPERTS, cache=torch.int8, ranks=4), decodes(1), decodes(32), mixed)
+        run(model_on(card, EXPERTS, group=64, cache=torch.int8, ranks=4), decodes(1), mixed)
+        run(model_on(card, SMOLVLM, dtype=torch.float32), mixed)
+
+    room = min(card.shared_bytes, A10_AND_L4_SHARED_BYTES) if card is A100 else card.shared_bytes
+    for kernel in distinct(compiled).values():
+        assert f".target sm_{card.capability}" in kernel.asm["ptx"]
+        assert kernel.metadata.shared <= room, kernel.name
+        assert not re.search(r"\.tf32|\batom\.|\bred\.", kernel.asm["ptx"]), kernel.name
+    assert {kernel.name for kernel in compiled} == {
+        name
+        for module in (attention_kernels, experts, norm, product_kernels)
+        for name, value in vars(module).items()
+        if isinstance(value, triton.JITFunction)
+        and value.module == module.__name__
+        and not name.startswith("_")
+    }
+
+
+@pytest.mark.slow
+@CARDS
+def test_deterministic_steps_run_the_same_machine_code_whatever_the_batch(card, monkeypatch):
+    """The interpreter cannot see an order of adding that the compiler chose. This rules it out."""
+    monkeypatch.delattr(torch, "mm")
+    with compiling_for(card) as compiled:
+        model = model_on(card, EXPERTS, group=128, ranks=4, deterministic=True)
+        kernels = []
+        for ranges in (decodes(1), decodes(16), [range(5, 22)], [range(2000), *decodes(3)]):
+            compiled.clear()
+            run(model, ranges)
+            kernels.append(set(distinct(compiled)))
+    assert kernels[0] and all(each == kernels[0] for each in kernels)
+    assert max(kernel.metadata.shared for kernel in compiled) <= min(
+        card.shared_bytes, A10_AND_L4_SHARED_BYTES
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("card", "arch", "group", "most_tokens", "most_sequences"),
+    [
+        (H100, DENSE, 1, 2048, 256),
+        (H100, DENSE, 128, 2048, 64),
+        (H100, EXPERTS, 1, 2048, 64),
+        (A100, EXPERTS, 64, 300, 5),
+        (T4, DENSE, 128, 100, 3),
+    ],
+    ids=["dense", "AWQ", "experts", "AWQ experts in small steps", "AWQ on a T4"],
+)
+def test_no_step_compiles_anything_after_the_warm_up(
+    card, arch, group, most_tokens, most_sequences
+):
+    # Every count up to 40, and then those on both sides of each multiple of 64.
+    counts = {*range(2, 41), *range(64, most_tokens, 64), *range(65, most_tokens, 64), most_tokens}
+    with noting_variants(card) as variants:
+        model = model_on(card, arch, group=group)
+        warm_up.compile_kernels(model, most_tokens, most_sequences)
+        warm = set(variants)
+        for rows in counts:
+            answers = min(rows - 2, rows * 7 % most_sequences)
+            run(model, [range(5, 5 + rows - answers), *decodes(answers, length=rows)])
+    assert len(warm) > 10
+    assert variants == warm
+
+
+def test_a_kernel_that_the_warm_up_missed_is_logged_once(monkeypatch, caplog):
+    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", None)
+    with compiling_for(H100, reuses_kernels=False):
+        ops = TritonOps(META, torch.bfloat16, deterministic=False)
+
+        def norm_of(width):
+            ops.rms_norm(torch.empty(1, width, device=META), torch.empty(width, device=META), 1e-6)
+
+        norm_of(64)
+        warn_of_compilations()
+        for width in (64, 32, 32):
+            norm_of(width)
+    assert caplog.messages == [f"{LATE_COMPILATION}: normalise_rows"]
+
+
+@pytest.mark.parametrize(
+    ("card", "dtype", "remedy"),
+    [(T4, torch.bfloat16, "--dtype float16"), (replace(T4, capability=70), torch.float16, "sm_75")],
+)
+def test_a_card_that_cannot_run_the_kernels_is_refused(card, dtype, remedy):
+    with compiling_for(card), pytest.raises(StartupError, match=remedy):
+        TritonOps(META, dtype, deterministic=False)

@@ -1,0 +1,30 @@
+import asyncio
+
+from tandem_decoder.service.embedding_memory import EmbeddingBudget
+
+
+def test_media_passes_only_where_it_delays_nobody_and_cancelling_returns_everything():
+    async def scenario():
+        budget, holders = EmbeddingBudget(10), []
+
+        async def hold(name, size):
+            async with budget.reserve(size):
+                holders.append(name)
+                await asyncio.Event().wait()
+
+        async def cancel(*names):
+            for name in names:
+                tasks[name].cancel()
+            for _ in range(3):
+                await asyncio.sleep(0)
+
+        sizes = {"first": 6, "large": 8, "small": 3, "tiny": 1, "text": 0, "mite": 2, "last": 9}
+        tasks = {name: asyncio.create_task(hold(name, size)) for name, size in sizes.items()}
+        await cancel()
+        assert holders == ["first", "tiny", "text"]
+        await cancel("large")
+        assert (holders[3:], budget.reserved) == (["small"], 10)
+        await cancel(*sizes)
+        assert budget.reserved == 0
+
+    asyncio.run(scenario())

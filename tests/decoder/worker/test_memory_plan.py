@@ -1,0 +1,86 @@
+import re
+from dataclasses import replace
+
+import pytest
+
+from tandem.launcher.placement import Machine, place
+from tandem_compute.ranks import Ranks
+from tandem_core.contract import BLOCK_TOKENS, GB
+from tandem_core.errors import StartupError
+from tandem_decoder.model.families import architecture_of
+from tandem_decoder.worker.loading import GPU_MARGIN_BYTES, needs_of
+from tandem_decoder.worker.memory_plan import Needs
+from tests.support.models.shapes import internvl_awq
+
+QWEN3_VL_4B = Needs(8 * GB, token_bytes=147_456, max_model_len=262_144, is_cache_narrow=False)
+
+
+def test_the_plan_in_words():
+    assert replace(QWEN3_VL_4B, max_model_len=8192).described(1600) == (
+        "8.00 GB of weights and a KV cache of 3.77 GB. That holds 25,600 tokens, or 3 requests at "
+        "the full context of 8,192"
+    )
+
+
+def test_a_cpus_cache_is_two_gigabytes_or_one_context_if_the_machine_has_room():
+    assert replace(QWEN3_VL_4B, max_model_len=100).blocks_on_cpu(64 * GB, None) == 847
+    assert QWEN3_VL_4B.blocks_on_cpu(64 * GB, None) * BLOCK_TOKENS == 262_144
+
+
+def test_a_gpus_cache_takes_what_is_left_unless_told():
+    needs = replace(QWEN3_VL_4B, max_model_len=100)
+    assert needs.blocks_on_gpu(10 * GB, None) == needs.blocks_on_gpu(70 * GB, 2) == 847
+    with pytest.raises(StartupError, match=r"--kv-cache-gb is 3, but .* leave 2.00 GB"):
+        needs.blocks_on_gpu(10 * GB, 3)
+
+
+@pytest.mark.parametrize("plan", [Needs.blocks_on_cpu, Needs.blocks_on_gpu])
+@pytest.mark.parametrize("asked_gb", [None, 5])
+def test_the_remedies_for_a_context_that_does_not_fit_work(plan, asked_gb):
+    with pytest.raises(StartupError, match=r"262,144 needs 38\.65 GB.*dtype int8") as refusal:
+        plan(QWEN3_VL_4B, 20 * GB, asked_gb)
+    length = int(re.search(r"--max-model-len to (\d+)", str(refusal.value))[1])
+    assert plan(replace(QWEN3_VL_4B, max_model_len=length), 20 * GB, asked_gb) == length // 16
+    if asked_gb:
+        larger = float(re.search(r"--kv-cache-gb to ([\d.]+)", str(refusal.value))[1])
+        assert plan(QWEN3_VL_4B, 64 * GB, larger) * BLOCK_TOKENS >= 262_144
+
+
+def test_the_context_that_is_advised_before_loading_still_fits_beside_a_step():
+    with pytest.raises(StartupError) as refusal:
+        QWEN3_VL_4B.blocks_on_gpu(20 * GB, None, doubt=2 * GB)
+    length = int(re.search(r"--max-model-len to (\d+)", str(refusal.value))[1])
+    assert replace(QWEN3_VL_4B, max_model_len=length).blocks_on_gpu(18 * GB, None) == length // 16
+
+
+def test_the_plan_counts_weights_as_torchs_ops_keep_them(tmp_path):
+    shape = {"layers": 2, "width": 1024, "mlp_width": 512, "heads": 8, "vocabulary": 100}
+    weights = internvl_awq(tmp_path, "llama", **shape)
+    needs = needs_of(architecture_of(weights), weights, Ranks(), None, "auto", is_widened=True)
+    assert needs.weight_bytes == 4 * 1024 * (2 * (4 * 1024 + 3 * 512 + 2) + 2 * 100 + 1)
+
+
+@pytest.mark.parametrize("plan", [Needs.blocks_on_cpu, Needs.blocks_on_gpu])
+def test_weights_that_do_not_fit(plan):
+    with pytest.raises(StartupError, match=r"take 8\.00 GB, and there is room for 7\.00 GB"):
+        plan(QWEN3_VL_4B, 7 * GB, None)
+
+
+def test_internvl_chat_v1_5_awq_fits_four_16_gb_cards_and_not_one(tmp_path):
+    shape = {"layers": 48, "width": 6144, "mlp_width": 16_384, "heads": 48, "vocabulary": 92_553}
+    weights = internvl_awq(tmp_path, "internlm2", **shape)
+    card, largest_step = int(15.6 * GB), 1 * GB  # A T4 shows less than its name says.
+
+    def contexts(cards):
+        machine = Machine([card] * cards, "float16", tower_bytes=int(11.4 * GB))
+        placed = place(machine, {"tensor_parallel_size": cards})
+        assert placed["encoder"][0]["device"] == placed["decoder"][0]["device"]
+        room = int(placed["decoder"][0]["gpu_memory_utilization"] * card)
+        for rank in range(cards):
+            needs = needs_of(architecture_of(weights), weights, Ranks(rank, cards), 8192, "auto")
+            blocks = needs.blocks_on_gpu(room - GPU_MARGIN_BYTES - largest_step, None)
+            yield blocks * BLOCK_TOKENS // 8192
+
+    assert list(contexts(4)) == [9] * 4
+    with pytest.raises(StartupError, match="--tensor-parallel-size"):
+        list(contexts(1))

@@ -1,0 +1,199 @@
+"""With a second replica, a dead one costs time but no answer."""
+
+import asyncio
+import os
+import re
+import signal
+from contextlib import ExitStack
+from functools import partial
+
+import pytest
+from PIL import Image
+
+import tandem
+from tandem_core.v1.decoder_pb2_grpc import DecoderStub
+from tests.support.drawing import encoded
+from tests.support.messages import clip, image, scene, user
+from tests.support.tiers import faults
+from tests.support.tiers.cluster import PATIENCE_S, eventually, streamed_tokens
+from tests.support.tiers.cues import holding, namespace_of
+from tests.support.tiers.fleet import kill
+from tests.support.tiers.inner_calls import generate_request
+
+QUESTION = "What happens?", clip(seed=110)
+# Every kind of state that has to be rebuilt elsewhere: draws, penalties, held-back text.
+SAMPLED = {"max_tokens": 60, "ignore_eos": True, "temperature": 1, "seed": 7, "logprobs": True}
+SAMPLED |= {"frequency_penalty": 0.5, "stop": [f"{letter}never" for letter in "aeiou"]}
+
+
+@pytest.fixture(scope="module")
+def expected(_server):
+    with tandem.Client(_server.tiers[0].address) as client:
+        return client.ask(*QUESTION, **SAMPLED).choices
+
+
+@pytest.mark.parametrize("stage", ["plan", "fetch", "prefill", "decode"])
+@pytest.mark.parametrize("name", ["gateway", "encoder", "decoder"])
+def test_kill_9(pair, expected, salt, meanwhile, name, stage):
+    pair.faults.arm(stage)
+    with pair.client() as client:
+        asking = meanwhile(client.ask, *QUESTION, cache_salt=salt, **SAMPLED)
+        pair.faults.struck()
+        if (name, stage) in (("decoder", "plan"), ("encoder", "decode")):
+            # The request is at neither of them, but may be about to need either.
+            for replica in getattr(pair, f"{name}s"):
+                kill(replica)
+        else:
+            kill(pair.busy(name, client))
+        pair.faults.release()
+        if name == "decoder" and stage == "plan":
+            pair.heal()
+        assert asking.result(PATIENCE_S).choices == expected
+    eventually(pair.holds_nothing)
+
+
+def test_an_encoder_is_killed_halfway_through_a_large_upload(pair, client, meanwhile):
+    check_a_large_upload_survives(pair, client, meanwhile, signal.SIGKILL)
+
+
+def check_a_large_upload_survives(pair, client, meanwhile, fate):
+    large = encoded(Image.frombytes("RGB", (4000, 4000), os.urandom(48_000_000)), "BMP")
+    question = {"detail": "low", "max_tokens": 8, "ignore_eos": True}
+    pair.faults.arm("fill")
+    with pair.client() as failing_over:
+        asking = meanwhile(failing_over.ask, "", large, **question)
+        (lost := pair.by_pid(pair.faults.struck())).process.send_signal(fate)
+        try:
+            assert asking.result(PATIENCE_S).choices == client.ask("", large, **question).choices
+        finally:
+            kill(lost)
+
+
+def test_the_rest_of_an_upload_that_is_no_longer_needed_does_not_hold_up_the_answer(
+    pair, meanwhile
+):
+    large = encoded(Image.frombytes("RGB", (4000, 4000), os.urandom(48_000_000)), "BMP")
+    question, address = {"detail": "low", "ignore_eos": True}, pair.gateways[0].address
+
+    async def ask():
+        async with tandem.AsyncClient(address) as client:
+            return await client.ask("", large, max_tokens=300, **question)
+
+    with tandem.Client(address) as client:
+        # It leaves the file with the encoder that is second choice for it.
+        spooled = [encoder.state().spooled_source_bytes for encoder in pair.encoders]
+        client.tokenize("", large, **question)
+        grown = [
+            e.state().spooled_source_bytes > was
+            for e, was in zip(pair.encoders, spooled, strict=True)
+        ]
+        kill(pair.encoders[grown.index(True)])
+        client.tokenize("", large, **question)
+    pair.heal()
+    before = sum(pair.total("generated_tokens"))
+    pair.faults.arm("fill")
+    asking = meanwhile(asyncio.run, ask())
+    kill(pair.by_pid(pair.faults.struck()))
+    assert asking.result(PATIENCE_S).usage.completion_tokens == 300
+    assert sum(pair.total("generated_tokens")) - before == 300
+
+
+def test_nothing_else_runs_once_a_request_is_said_to_be_alone(pair, server):
+    """Or it would be blamed for a crash that another request caused."""
+    decoder = DecoderStub(pair.decoders[0].channel)
+    slowly = namespace_of(faults.IS_SLOW_IN_STEPS)
+    with generate_request(server, user("Hi"), max_tokens=4000) as request:
+        request.namespace = slowly
+        next(other := decoder.Generate(request))
+        request.trial_tokens, request.namespace = 100, b""
+        pair.faults.arm("prefill")
+        suspect = decoder.Generate(request)
+        assert next(suspect).is_alone
+        announced = pair.decoders[0].state().generated_tokens
+        pair.faults.struck()
+        assert pair.decoders[0].state().generated_tokens == announced
+    for call in (other, suspect):
+        call.cancel()
+
+
+def test_an_http_client_sees_one_stream_with_its_schema_kept(pair, server, salt):
+    schema = {"type": "array", "items": {"type": "integer"}, "minItems": 25, "maxItems": 25}
+    fields = {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
+    fields |= {"ignore_eos": False, "max_tokens": 150}
+    pair.faults.arm("decode")
+    with pair.servers[0].stream(user(image(scene(111))), cache_salt=salt, **fields) as chunks:
+        kill(pair.by_pid(pair.faults.struck()))
+        assert streamed_tokens(chunks) == server.ask(user(image(scene(111))), **fields).tokens
+
+
+def test_n_unseeded_answers_go_on_at_another_gateway_as_they_began(pair, client):
+    fields, hold = SAMPLED | {"n": 3, "seed": None}, ExitStack()
+    fields["cache_salt"] = hold.enter_context(holding())
+
+    async def ask():
+        async with pair.client(tandem.AsyncClient) as failing_over:
+            stream, lost = failing_over.stream(*QUESTION, **fields), None
+            async for delta in stream:
+                if not lost and delta.choice:
+                    kill(lost := pair.busy("gateway", failing_over))
+                    hold.close()
+            assert failing_over._target.current != lost.address
+            return stream.answer, stream._transcript._started.seed
+
+    answer, seed = asyncio.run(ask())
+    assert answer.choices == client.ask(*QUESTION, **fields | {"seed": seed}).choices
+    assert answer.usage.completion_tokens == 180
+
+
+def test_a_rolling_restart_of_everything_under_load(pair, expected, salt, meanwhile):
+    is_over, served = False, []
+
+    def keep_asking(number):
+        while not is_over:
+            fields = SAMPLED | {"cache_salt": f"{salt} {number} {len(served) % 3}"}
+            served.append(client.ask(*QUESTION, **fields).choices)
+
+    with pair.client() as client:
+        askers = [meanwhile(keep_asking, number) for number in range(3)]
+        try:
+            for tier in pair.all:
+                before = len(served)
+                eventually(lambda: len(served) > before or any(a.done() for a in askers))  # noqa: B023
+                tier.process.terminate()
+                assert tier.process.wait(PATIENCE_S) == 0
+                pair.heal()
+        finally:
+            is_over = True
+        for asker in askers:
+            asker.result(PATIENCE_S)
+    assert set(served) == {expected}
+
+
+@pytest.mark.parametrize(
+    "poison", [faults.KILLS_DECODERS, faults.KILLS_DECODERS_LATE, faults.KILLS_ENCODERS]
+)
+def test_a_request_that_crashes_replicas_fails_alone_and_only_once(pair, client, meanwhile, poison):
+    long = SAMPLED | {"max_tokens": 300, "num_frames": 12, "stop": None, "logprobs": None}
+    undisturbed = client.ask(*QUESTION, **long).choices
+    is_for_encoders, gateway = poison == faults.KILLS_ENCODERS, pair.gateways[0]
+    log_start = len(gateway.log.read_text())
+    with tandem.Client(gateway.address) as failing_over, pair.supervised() as restarted:
+        # The neighbours are held, so that they are still in the tier when the poison strikes it.
+        pair.faults.keep_from_tower()
+        with holding(faults.WAITS_FOR_TOWER if is_for_encoders else None) as held:
+            ask = partial(failing_over.ask, QUESTION[0], cache_salt=held, **long)
+            neighbours = [meanwhile(ask, QUESTION[1] + bytes(8 * n)) for n in range(5)]
+            tier = pair.encoders if is_for_encoders else pair.decoders
+            eventually(lambda: sum(each.state().open_requests for each in tier) == 5)
+            with pytest.raises(tandem.CrashedReplica, match="running alone"):
+                failing_over.ask(*QUESTION, cache_salt=poison, **SAMPLED)
+        pair.faults.release()
+        answers = [each.result(PATIENCE_S) for each in neighbours]
+
+        with pytest.raises(tandem.CrashedReplica, match="a short while ago"):
+            failing_over.ask(*QUESTION, cache_salt=poison, **SAMPLED | {"seed": 8})
+        eventually(lambda: len(restarted) >= 2)
+    assert len(restarted) == 2
+    assert [answer.choices for answer in answers] == [undisturbed] * 5
+    moved = re.findall(r"Request (\w+) goes on", gateway.log.read_text()[log_start:])
+    assert {answer.request_id for answer in answers} & set(moved), "some must have been hit"

@@ -1,0 +1,83 @@
+"""AWQ checkpoints and the 8-bit KV cache, through all three tiers."""
+
+import pytest
+from PIL import Image, ImageDraw
+
+from tandem_core.model.checkpoint import DEFAULT_MODEL, Checkpoint
+from tests.e2e.serving.checks import SCORED, check_invariance, top_logprobs
+from tests.support.messages import image, scene, user
+from tests.support.models import tiny as tiny_families
+from tests.support.models.awq import quantise
+from tests.support.models.reference import Reference
+from tests.support.tiers.cluster import Tiers
+
+slow = pytest.mark.slow
+
+
+@pytest.fixture
+def own_tiers(tmp_path):
+    with Tiers(tmp_path) as started:
+        yield started
+
+
+def check_against_twin(tiers, original, folder, group_size, message, count):
+    """The twin holds the same rounded weights as floats, and transformers runs it."""
+    packed = quantise(original, folder / "awq", group_size, twin=folder / "twin")
+    server = tiers.server(packed, tiers.start("encoder", packed, dtype="float32"), dtype="float32")
+    reply = server.ask(message, max_tokens=count, **SCORED)
+    reference = Reference(folder / "twin")
+    tokens, logprobs = reference.generate(reference.inputs_for([message], reply), count)
+    assert reply.tokens == tokens
+    # The kernel rounds its inputs to 16 bits, so this is no float32 comparison.
+    assert top_logprobs(reply) == pytest.approx(
+        logprobs.topk(5).values.flatten().tolist(), abs=0.01
+    )
+    return reply
+
+
+@pytest.mark.parametrize(
+    "family",
+    ["qwen2_vl", *(pytest.param(f, marks=slow) for f in ("internlm2", "yi", "glm4v", "glm4v_moe"))],
+)
+def test_a_tiny_awq_model_matches_its_dequantised_twin(own_tiers, tmp_path, family):
+    original = tiny_families.write(family, tmp_path / "original")
+    check_against_twin(own_tiers, original, tmp_path, 32, user(image(scene(1)), "What?"), 24)
+
+
+@slow
+@pytest.mark.real_model
+def test_the_real_decoder_in_4_bits_matches_its_twin_and_still_sees(own_tiers, tmp_path):
+    picture = Image.new("RGB", (512, 512), "white")
+    ImageDraw.Draw(picture).ellipse([100, 100, 400, 400], "red")
+    message = user(image(picture, detail="low"), "Describe the shape and its colour.")
+    original = Checkpoint.find(DEFAULT_MODEL).folder
+    reply = check_against_twin(own_tiers, original, tmp_path, 64, message, 32)
+    assert "red" in reply.text.lower() and "circle" in reply.text.lower()
+
+
+def test_an_8_bit_cache_holds_more_and_its_results_do_not_depend_on_the_batch(
+    tiers, tiny, encoder, cramped
+):
+    roomy = tiers.server(tiny, encoder, kv_cache_dtype="int8")
+    flags = {"max_model_len": 400, "max_num_batched_tokens": 7, "kv_cache_dtype": "int8"}
+    narrow = tiers.server(tiny, encoder, kv_cache_gb=0.00011 * 20 / 32, **flags)
+    assert narrow.decoder_state().total_blocks == cramped.decoder_state().total_blocks
+    check_invariance(roomy, narrow, user(image(scene(4), max_dynamic_patch=4), "What is this?"))
+
+
+@slow
+@pytest.mark.real_model
+def test_an_8_bit_cache_seldom_changes_the_real_models_choice(own_tiers):
+    model = Checkpoint.find(DEFAULT_MODEL).folder
+    server = own_tiers.server(model, own_tiers.start("encoder", model), kv_cache_dtype="int8")
+    reference, agreed, total = Reference(model), 0, 0
+    for message in (
+        user("Write a long story about a lighthouse."),
+        user("Explain how a bicycle's gears work."),
+        user(image(scene(5), detail="low"), "Describe this image in great detail."),
+    ):
+        tokens = server.ask(message, max_tokens=100).tokens
+        truth = reference.teacher_forced(reference.inputs_for([message]), tokens)
+        agreed, total = agreed + sum(map(int.__eq__, tokens, truth)), total + len(tokens)
+    print(f"With an 8-bit cache, {agreed} of {total} tokens are float32's choice.")
+    assert agreed >= 0.95 * total

@@ -1,0 +1,66 @@
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+from transformers.models.smolvlm.image_processing_pil_smolvlm import SmolVLMImageProcessorPil
+
+from tandem_core.api.media_options import from_names
+from tandem_core.errors import InvalidRequest
+from tandem_core.model.checkpoint import Checkpoint
+from tandem_encoder.families.registry import family_of
+from tandem_encoder.media.views import render
+from tests.support.drawing import WHITE, Upload, encoded
+from tests.support.messages import scene
+
+TILE_PIXELS = 64 * 64
+
+
+@pytest.fixture
+def arrange(tiny, tmp_path):
+    family = family_of(Checkpoint(Path(tiny)))
+
+    def first_arrangement(picture, **options):
+        upload = Upload(tmp_path / "upload", encoded(picture, "PNG"))
+        survey = upload.survey()
+        return upload.file, survey, family.ladder(survey, from_names(options))[0].arrange()
+
+    return first_arrangement
+
+
+def test_tiles_have_the_very_pixels_that_transformers_makes(arrange, tiny):
+    processor, rng = SmolVLMImageProcessorPil.from_pretrained(tiny), random.Random(0)
+    awkward = [(1, 1), (22, 3), (5, 2000), (256, 64), (256, 65), (129, 256), (896, 504), (99, 100)]
+    for size in (*awkward, *((rng.randint(4, 600), rng.randint(4, 600)) for _ in range(40))):
+        picture = scene(size[0], size)
+        file, survey, arrangement = arrange(picture)
+        ours = np.concatenate(render(file, survey, WHITE, [u.view for u in arrangement.units]))
+        theirs = processor([[picture]], do_rescale=False, do_normalize=False)["pixel_values"][0]
+        assert np.array_equal(ours.transpose(0, 3, 1, 2), theirs), size
+
+
+@pytest.mark.parametrize(
+    ("options", "tiles_and_overview"),
+    [
+        ({}, 13),
+        ({"detail": "high"}, 13),
+        ({"detail": "low"}, 1),
+        ({"max_dynamic_patch": 1}, 1),
+        ({"max_dynamic_patch": 11}, 10),
+        ({"max_dynamic_patch": 99}, 13),
+        ({"min_dynamic_patch": 13}, 21),
+        ({"max_pixels": 5 * TILE_PIXELS}, 5),
+        ({"min_pixels": 21 * TILE_PIXELS}, 31),
+    ],
+)
+def test_options_bound_the_tiles(arrange, options, tiles_and_overview):
+    *_, arrangement = arrange(scene(), **options)
+    assert len(arrangement.units) == tiles_and_overview
+
+
+@pytest.mark.parametrize(
+    "options", [{"max_pixels": 100}, {"min_dynamic_patch": 5, "max_dynamic_patch": 8}]
+)
+def test_bounds_that_no_size_meets_are_refused_with_the_sizes_there_are(arrange, options):
+    with pytest.raises(InvalidRequest, match=f"{next(iter(options))}.* 1 or 4 or 9 or 12 or 20"):
+        arrange(scene(), **options)

@@ -1,0 +1,186 @@
+import io
+import struct
+import zlib
+
+import numpy as np
+import pytest
+from PIL import Image, ImageFile, ImageOps
+
+from tests.support.drawing import SIZE, WHITE, distance, encoded, numbered
+
+FORMATS = ["JPEG", "PNG", "WEBP", "AVIF", "HEIF", "TIFF", "BMP", "GIF"]
+TEAL = (0, 128, 128)
+
+
+def png_chunk(name, body):
+    return struct.pack(">I", len(body)) + name + body + struct.pack(">I", zlib.crc32(name + body))
+
+
+def two_pixel_png(depth, colour_type, row, transparent):
+    return b"\x89PNG\r\n\x1a\n" + b"".join(
+        [
+            png_chunk(b"IHDR", struct.pack(">IIBBBBB", 2, 1, depth, colour_type, 0, 0, 0)),
+            png_chunk(b"tRNS", transparent),
+            png_chunk(b"IDAT", zlib.compress(b"\0" + row)),
+            png_chunk(b"IEND", b""),
+        ]
+    )
+
+
+def exif_with(orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    return exif.tobytes()
+
+
+def stored_for(orientation):
+    """What a camera held that way would store. Only the quarter turns are not their own undoing."""
+    picture = numbered(5)
+    picture.info["exif"] = exif_with({6: 8, 8: 6}.get(orientation, orientation))
+    return Image.fromarray(np.asarray(ImageOps.exif_transpose(picture)))
+
+
+@pytest.mark.parametrize("format_name", FORMATS)
+def test_each_format_is_told_by_its_bytes_and_has_pillows_pixels(upload, format_name):
+    data = encoded(numbered(5), format_name)
+    image = upload(data)
+    plan = image.survey()
+    assert (plan.kind, plan.duration_s, len(plan.frames)) == ("image", None, 1)
+    assert distance(image.picture(), Image.open(io.BytesIO(data)).convert("RGB")) == 0
+
+
+@pytest.mark.parametrize("format_name", ["JPEG", "PNG", "WEBP", "AVIF", "HEIF", "TIFF", "GIF"])
+def test_a_survey_decodes_no_pixels(upload, format_name, monkeypatch):
+    data = encoded(numbered(), format_name)
+    monkeypatch.setattr(type(Image.open(io.BytesIO(data))), "load", pytest.fail)
+    monkeypatch.setattr(ImageFile.ImageFile, "load", pytest.fail)
+    assert upload(data).survey().width == SIZE[0]
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize("format_name", ["JPEG", "PNG", "WEBP", "AVIF", "HEIF", "TIFF"])
+def test_a_photo_is_upright_however_the_camera_was_held(upload, format_name, orientation):
+    data = encoded(stored_for(orientation), format_name, exif=exif_with(orientation))
+    assert distance(upload(data).picture(), numbered(5)) < 8
+
+
+def test_orientation_is_found_after_a_pngs_pixels(upload):
+    data = encoded(stored_for(6), "PNG")
+    data = data[:-12] + png_chunk(b"eXIf", exif_with(6).removeprefix(b"Exif\0\0")) + data[-12:]
+    assert distance(upload(data).picture(), numbered(5)) == 0
+
+
+@pytest.mark.parametrize("format_name", ["JPEG", "PNG", "WEBP"])
+@pytest.mark.parametrize("exif", [b"Exif\0\0rubbish", exif_with(0), exif_with(6)[:16]])
+def test_broken_metadata_does_not_cost_the_picture(upload, format_name, exif):
+    assert distance(upload(encoded(numbered(), format_name, exif=exif)).picture(), numbered()) < 8
+
+
+@pytest.mark.parametrize("format_name", ["PNG", "WEBP", "AVIF", "HEIF", "TIFF", "GIF"])
+@pytest.mark.parametrize("background", [WHITE, TEAL])
+def test_what_is_transparent_shows_the_background(upload, format_name, background):
+    cut_out, expected = numbered().convert("RGBA"), numbered()
+    cut_out.paste((0, 0, 0, 0), (0, 0, 48, 64))
+    expected.paste(background, (0, 0, 48, 64))
+    assert (
+        distance(upload(encoded(cut_out, format_name)).picture(background=background), expected) < 8
+    )
+
+
+@pytest.mark.parametrize(
+    ("mode", "format_name"), [("RGBA", "PNG"), ("LA", "PNG"), ("LA", "TIFF"), ("PA", "TIFF")]
+)
+def test_half_transparent_black_is_grey(upload, mode, format_name):
+    veil = Image.new("RGBA", (2, 2), (0, 0, 0, 128)).convert(mode)
+    assert upload(encoded(veil, format_name)).picture().getpixel((0, 0)) == (127, 127, 127)
+
+
+def test_a_palette_can_have_an_alpha_for_each_colour(upload):
+    picture = Image.frombytes("P", (3, 1), bytes([0, 1, 2]))
+    picture.putpalette([0] * 9)
+    data = encoded(picture, "PNG", transparency=bytes([0, 128, 255]))
+    assert np.asarray(upload(data).picture())[0, :, 0].tolist() == [255, 127, 0]
+
+
+@pytest.mark.parametrize(
+    ("depth", "colour_type", "row", "transparent"),
+    [
+        (1, 0, b"\x80", b"\0\1"),
+        (2, 0, b"\x40", b"\0\1"),
+        (4, 0, b"\x50", b"\0\5"),
+        (8, 0, b"\x50\0", b"\0\x50"),
+        (16, 0, b"\x50\x07\0\0", b"\x50\x07"),
+        (8, 2, b"\1\2\3\0\0\0", b"\0\1\0\2\0\3"),
+        (16, 2, b"\x10\1\x20\2\x30\3" + bytes(6), b"\x10\1\x20\2\x30\3"),
+    ],
+)
+def test_a_png_can_name_one_transparent_colour(upload, depth, colour_type, row, transparent):
+    picture = upload(two_pixel_png(depth, colour_type, row, transparent)).picture(background=TEAL)
+    assert [picture.getpixel((x, 0)) for x in (0, 1)] == [TEAL, (0, 0, 0)]
+
+
+@pytest.mark.parametrize(
+    ("mode", "format_name"),
+    [("CMYK", "JPEG"), ("CMYK", "TIFF"), ("YCbCr", "TIFF"), ("LAB", "TIFF"), ("P", "BMP")],
+)
+def test_other_colour_models_keep_their_colours(upload, mode, format_name):
+    stored = numbered().quantize() if mode == "P" else numbered().convert(mode)
+    assert distance(upload(encoded(stored, format_name)).picture(), numbered()) < 8
+
+
+@pytest.mark.parametrize(
+    ("dtype", "black", "white", "format_name"),
+    [
+        ("<u2", 0, 65535, "PNG"),
+        ("<u2", 0, 65535, "TIFF"),
+        (">u2", 0, 65535, "TIFF"),
+        ("i4", 0, 65535, "TIFF"),
+        ("i4", 0, 2**30, "TIFF"),
+        ("f4", 0, 1, "TIFF"),
+        ("f4", 0, 255, "TIFF"),
+        ("f4", -1000, 3000, "TIFF"),
+    ],
+)
+def test_deep_greys_are_scaled_and_not_clipped(upload, dtype, black, white, format_name):
+    samples = np.linspace(black, white, 6).astype(dtype)[None]
+    picture = upload(encoded(Image.fromarray(samples), format_name)).picture()
+    assert np.asarray(picture)[0, :, 0].tolist() == [0, 51, 102, 153, 204, 255]
+
+
+def test_missing_float_samples_do_not_spoil_the_rest(upload):
+    samples = np.array([[np.nan, 0.2, np.inf]], np.float32)
+    picture = upload(encoded(Image.fromarray(samples), "TIFF")).picture()
+    assert np.asarray(picture)[0, :, 0].tolist() == [0, 51, 255]
+
+
+def test_a_10_bit_heic_keeps_its_greys(upload):
+    grey = Image.fromarray(np.full((64, 64), 0x4000, np.uint16))
+    assert upload(encoded(grey, "HEIF", quality=-1)).picture().getpixel((9, 9)) == (64, 64, 64)
+
+
+@pytest.mark.parametrize("size", [(1, 1), (3, 9000), (8000, 6000)])
+def test_any_size_is_read_as_it_is(upload, size):
+    assert upload(encoded(Image.new("L", size), "JPEG")).picture().size == size
+
+
+@pytest.mark.parametrize("format_name", ["MPO", "TIFF", "HEIF"])
+def test_a_file_of_several_pages_is_an_image_of_the_first(upload, format_name):
+    data = encoded(numbered(1), format_name, save_all=True, append_images=[numbered(2)])
+    assert upload(data).survey().kind == "image"
+    assert upload(data).numbers() == [1]
+
+
+def test_a_heic_burst_shows_its_main_picture(upload):
+    data = encoded(numbered(1), "HEIF", save_all=True, append_images=[numbered(2)], primary_index=1)
+    assert upload(data).numbers() == [2]
+
+
+@pytest.mark.parametrize("format_name", ["JPEG", "HEIF", "PNG"])
+def test_data_that_a_phone_appends_is_ignored(upload, format_name):
+    assert upload(encoded(numbered(7), format_name) + b"MotionPhoto_Data" * 9).numbers() == [7]
+
+
+def test_a_still_sent_as_a_video_has_one_frame(upload):
+    image = upload(encoded(numbered(7), "PNG"))
+    assert image.survey(kind="video").kind == "video"
+    assert image.numbers(kind="video", num_frames=8) == [7]

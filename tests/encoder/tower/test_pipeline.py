@@ -1,0 +1,98 @@
+"""Calls to the tower: several units at once, as on a GPU, and ending one that nobody waits for."""
+
+import asyncio
+import threading
+from contextlib import asynccontextmanager, nullcontext
+
+import torch
+from torch import nn
+
+from tandem_core import contract
+from tandem_core.api.media_options import from_names
+from tandem_core.v1.encoder_pb2 import OfferedItem
+from tandem_encoder.families.registry import family_of
+from tandem_encoder.media.types import MediaLimits
+from tandem_encoder.media.workers import Workers
+from tandem_encoder.planning.planner import Planner
+from tandem_encoder.planning.resolution import Budget
+from tandem_encoder.storage.embedding_cache import EmbeddingStore
+from tandem_encoder.storage.leases import Recipe
+from tandem_encoder.tower.pipeline import Pipeline
+from tandem_encoder.tower.stage_timer import Stages
+from tests.encoder.towers import error, load
+from tests.support.drawing import encoded
+from tests.support.messages import clip, scene
+from tests.support.tiers.cluster import PATIENCE_S
+from tests.support.tiers.inner_calls import source_of
+
+
+@asynccontextmanager
+async def planned(checkpoint, folder, *files):
+    async with Workers(1, PATIENCE_S) as workers:
+        planner, recipes = Planner(family_of(checkpoint), workers, MediaLimits()), []
+        for number, data in enumerate(files):
+            (path := folder / str(number)).write_bytes(data)
+            options = from_names({"num_frames": 14})
+            offered = OfferedItem(source=source_of(data), video_options=options)
+            [item] = await planner.plan([(offered, path)], Budget())
+            spans = contract.spans_of(planner.layout_of(item, b"", contract.DTYPES["float32"]))
+            recipes += [
+                Recipe((b"", span.handle), unit.view, span.shape, item, None)
+                for unit, span in zip(item.arrangement.units, spans, strict=True)
+            ]
+        yield planner, recipes
+
+
+async def encode(pipeline, recipes):
+    data = [each.data async for each in pipeline.encode(recipes, Stages(), nullcontext)]
+    return torch.frombuffer(bytearray(b"".join(data)), dtype=torch.float32)
+
+
+def test_equal_units_share_a_bounded_call_and_stored_ones_are_left_out(written, tmp_path):
+    checkpoint, calls = written("qwen3_vl"), []
+    runner = load(checkpoint)
+    tower = runner._tower
+    runner._tower = lambda pixels: calls.append(len(pixels)) or tower(pixels)
+
+    async def scenario():
+        async with planned(checkpoint, tmp_path, clip(), encoded(scene(), "PNG")) as found:
+            planner, recipes = found
+            alone = await encode(Pipeline(planner, runner, EmbeddingStore(10**9)), recipes)
+            assert calls == [1] * 8
+
+            runner.pixels_per_call = 3 * 96 * 64
+            pipeline = Pipeline(planner, runner, EmbeddingStore(10**9))
+            await encode(pipeline, recipes[1:2])
+            calls.clear()
+            assert error(await encode(pipeline, recipes), alone) < 1e-5
+            # Two pairs are decoded, of which one is stored; then four; then one; then the image.
+            assert sorted(calls) == [1, 1, 1, 1, 3] and pipeline.encoded_units == 8
+
+    asyncio.run(scenario())
+
+
+def test_a_cancelled_call_ends_at_its_next_module_and_spoils_no_other(written, tmp_path):
+    checkpoint, entered, outcomes = written("qwen2_vl"), threading.Event(), []
+    runner = load(checkpoint)
+    tower = runner._tower
+
+    def endless_once(pixels):
+        runner._tower = tower
+        entered.set()
+        for _ in range(PATIENCE_S * 100):
+            nn.Identity()(pixels)
+            threading.Event().wait(0.01)
+        outcomes.append("finished")
+
+    async def scenario():
+        async with planned(checkpoint, tmp_path, encoded(scene(), "PNG")) as (planner, recipes):
+            wanted = await encode(Pipeline(planner, runner, EmbeddingStore(10**9)), recipes)
+            runner._tower = endless_once
+            pipeline = Pipeline(planner, runner, EmbeddingStore(10**9))
+            first = asyncio.create_task(encode(pipeline, recipes))
+            await asyncio.to_thread(entered.wait, PATIENCE_S)
+            first.cancel()
+            assert torch.equal(await encode(pipeline, recipes), wanted)
+            assert not outcomes and pipeline.encoded_units == 1
+
+    asyncio.run(scenario())

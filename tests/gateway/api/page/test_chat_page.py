@@ -1,0 +1,279 @@
+"""The chat page in a real browser. One module, so that one browser serves every test."""
+
+import re
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.gateway.api.page.visitor import CHAT, ENDLESS, FILES, TOKENIZE, delta, leading_number
+from tests.support.drawing import encoded, film
+from tests.support.messages import assistant, clip, scene, user
+from tests.support.models.thinking_model import ANSWER, THOUGHT
+
+PICTURE = encoded(scene(), "PNG")
+MARKUP = "<img src=x onerror=alert(1)><i>hi"
+
+
+def file_part(file_id, **options):
+    return {"type": "file", "file": {"file_id": file_id, **options}}
+
+
+def prompt_tokens(turn):
+    return leading_number(turn.locator(".usage dd"))
+
+
+def answer_of(turn):
+    return turn.locator(".answer").text_content()
+
+
+def test_reset_leaves_a_working_chat_and_no_error_whenever_it_is_pressed(visitor, server):
+    visitor.open(server)
+    reset = visitor.button("Reset")
+    reset.click()
+
+    visitor.choose("shapes.png", PICTURE)
+    first_answer = answer_of(visitor.ask("图里是什么"))
+    [first_id] = visitor.uploaded_ids()
+    assert first_answer
+    assert visitor.is_stored(first_id)
+    reset.click()
+    expect(visitor.turns).to_have_count(0)
+    visitor.eventually(lambda: not visitor.is_stored(first_id))
+
+    visitor.choose("shapes.png", PICTURE)
+    assert answer_of(visitor.ask("图里是什么")) == first_answer
+    assert visitor.chats[-1] == [user(file_part(visitor.uploaded_ids()[1]), "图里是什么")]
+
+    visitor.ask_until_mid_answer("Tell a story.")
+    reset.click()
+    reset.click()
+    assert visitor.gave_up_the_answer()
+    expect(visitor.turns).to_have_count(0)
+
+    held_count = visitor.hold_next(TOKENIZE)
+    visitor.box.fill("How much?")
+    held_count()
+    with visitor.page.expect_event("requestfailed", lambda request: TOKENIZE in request.url):
+        reset.click()
+    expect(visitor.page.locator("#cost")).to_be_empty()
+
+    # The upload ends after the reset, when its file is no longer wanted.
+    held_upload = visitor.hold_next(FILES)
+    visitor.choose("late.png", PICTURE)
+    visitor.send("And this?")
+    expect(visitor.turns).to_contain_text("Uploading")
+    reset.click()
+    held_upload().continue_()
+    visitor.eventually(lambda: len(visitor.uploaded_ids()) == 3)
+    visitor.eventually(lambda: not any(map(visitor.is_stored, visitor.uploaded_ids())))
+    expect(visitor.cards).to_have_count(0)
+    expect(visitor.box).to_have_value("")
+
+    assert answer_of(visitor.ask("图里是什么"))
+    assert visitor.chats[-1] == [user("图里是什么")]
+    visitor.assert_no_error_anywhere()
+
+
+def test_follow_ups_upload_nothing_again_and_cost_what_was_shown(visitor, server):
+    page = visitor.page
+    visitor.open(server)
+    expect(page.get_by_role("banner")).to_contain_text(server.model.name)
+    visitor.hand_over("drop", "clip.mp4", clip(), "video/mp4")
+    page.get_by_label("Frames", exact=True).fill("2")
+    page.get_by_label("From (s)").fill("1")
+    page.get_by_label("To (s)").fill("0.5")
+    visitor.send("What happens?")
+    expect(visitor.cards).to_contain_text("The end must come after the start.")
+    expect(visitor.turns).to_have_count(0)
+    page.get_by_label("To (s)").fill("1.8")
+    shown = visitor.cost()
+    first = visitor.ask("What happens?")
+    assert prompt_tokens(first) == shown
+    expect(first.locator(".times li")).to_have_text(["1.20 s", "1.60 s"])
+    expect(first.locator(".timings")).to_contain_text(re.compile(r"Prefill .*Total \d"))
+
+    # The picture's options change while a count with the old ones is under way.
+    held_count = visitor.hold_next(TOKENIZE)
+    visitor.hand_over("paste", "shapes.png", PICTURE, "image/png")
+    visitor.box.fill("And this?")
+    stale_count = held_count()
+    page.get_by_label("Detail").select_option("low")
+    stale_count.continue_()
+    shown = visitor.cost()
+    second = visitor.ask("And this?")
+    assert prompt_tokens(second) == shown
+    expect(second.locator(".seen")).to_have_text(re.compile("shapes.png · 64.64 · 16 tokens"))
+
+    # And now the text does.
+    held_count = visitor.hold_next(TOKENIZE)
+    visitor.box.fill("Why")
+    stale_count = held_count()
+    visitor.box.fill("Why is that so?")
+    stale_count.continue_()
+    shown = visitor.cost()
+    assert prompt_tokens(visitor.ask("Why is that so?")) == shown
+
+    video_id, picture_id = visitor.uploaded_ids()
+    assert visitor.chats[-1] == [
+        user(file_part(video_id, num_frames=2, start_s=1, end_s=1.8), "What happens?"),
+        assistant(answer_of(first)),
+        user(file_part(picture_id, detail="low"), "And this?"),
+        assistant(answer_of(second)),
+        user("Why is that so?"),
+    ]
+    visitor.assert_no_error_anywhere()
+
+    server.http.delete(f"{FILES}/{video_id}").raise_for_status()
+    expect(visitor.ask("After it has expired?").locator(".usage")).to_be_visible()
+    _, _, renewed_id = visitor.uploaded_ids()
+    page.goto("about:blank")
+    visitor.eventually(lambda: not any(map(visitor.is_stored, [picture_id, renewed_id])))
+
+
+def test_only_a_plain_enter_sends_and_stopping_leaves_a_valid_history(visitor, server):
+    visitor.open(server)
+    expect(visitor.box).to_be_focused()
+    visitor.box.press("Enter")
+    visitor.box.fill("图里")
+    visitor.box.dispatch_event("keydown", {"key": "Enter", "isComposing": True})
+    visitor.box.dispatch_event("keydown", {"key": "Enter", "keyCode": 229})
+    visitor.box.press("Shift+Enter")
+    expect(visitor.box).to_have_value("图里\n")
+    expect(visitor.turns).to_have_count(0)
+
+    held_chat = visitor.hold_next(CHAT)
+    visitor.button("Send").dblclick()
+    held_chat()
+    visitor.send("typed meanwhile")
+    expect(visitor.turns).to_have_count(1)
+    expect(visitor.turns.locator(".waiting")).to_be_visible()
+    visitor.box.press("Escape")
+    expect(visitor.turns).to_have_count(0)
+    expect(visitor.box).to_have_value("图里\ntyped meanwhile")
+
+    stopped = visitor.ask_until_mid_answer("Tell a story.")
+    visitor.button("Stop").click()
+    assert visitor.gave_up_the_answer()
+    expect(stopped.locator(".note")).to_have_text("Stopped.")
+    expect(visitor.ask("Go on.").locator(".usage")).to_be_visible()
+    assert visitor.chats == [
+        [user("Tell a story.")],
+        [user("Tell a story."), assistant(answer_of(stopped)), user("Go on.")],
+    ]
+    visitor.assert_no_error_anywhere()
+
+
+def test_a_refused_message_comes_back_with_the_reason_on_a_phone(visitor, cramped):
+    page = visitor.page
+    page.set_viewport_size({"width": 340, "height": 640})
+    visitor.open(cramped)
+    # As a proxy would refuse it.
+    page.route(f"**{FILES}", lambda route: route.fulfill(status=413, body="<h1>No</h1>"), times=1)
+    # No browser plays this, and its label does not say that it is a video.
+    name = "long" * 30 + ".avi"
+    visitor.choose(name, film(30, "avi", "ffv1"), "application/octet-stream")
+    expect(visitor.notice).to_contain_text(f"too large for the server.{name} was not uploaded")
+    visitor.button("Try again").click()
+    expect(visitor.cards).to_contain_text(re.compile(r"No preview[\s\S]*3 frames"))
+    expect(page.get_by_label("Detail")).to_be_hidden()
+    page.get_by_label("Frames", exact=True).fill("4")
+    too_long = "q" * 300
+    visitor.box.fill(too_long)
+    assert visitor.cost() > 400
+    expect(visitor.notice).to_contain_text("more than the model can read")
+    visitor.box.press("Enter")
+    expect(visitor.notice).to_contain_text("the context holds 400")
+    expect(visitor.box).to_have_value(too_long)
+    expect(page.get_by_label("Frames", exact=True)).to_have_value("4")
+    expect(visitor.button("Send")).to_be_in_viewport(ratio=1)
+
+    visitor.added_fields = ENDLESS
+    turn = visitor.ask("What happens?")
+    expect(turn.locator(".note")).to_contain_text("cut short")
+    expect(turn.locator(".times li")).to_have_count(4)
+    expect(visitor.notice).to_be_empty()
+    assert len(visitor.uploaded_ids()) == 1
+    for scrolling in ("html", "#scroller"):
+        assert page.locator(scrolling).evaluate("box => box.scrollWidth - box.clientWidth") == 0
+
+
+def test_broken_answers_say_so_and_markup_stays_text(visitor, server):
+    page = visitor.page
+    visitor.open(server)
+    visitor.choose(MARKUP, b"not a picture")
+    expect(visitor.notice).to_contain_text(re.compile(f"cannot be read.*{re.escape(MARKUP)}"))
+    expect(visitor.cards).to_contain_text(MARKUP)
+    expect(page.locator("i, [onerror]")).to_have_count(0)
+    visitor.button(f"Remove {MARKUP}").click()
+    visitor.eventually(lambda: not visitor.is_stored(visitor.uploaded_ids()[0]))
+
+    page.route(f"**{CHAT}", lambda route: route.abort(), times=1)
+    visitor.choose(MARKUP, PICTURE)
+    visitor.send(MARKUP)
+    expect(visitor.notice).to_contain_text("cannot be reached")
+    expect(visitor.box).to_have_value(MARKUP)
+    turn = visitor.ask(MARKUP)
+    for place in (".question > p", "figcaption", ".seen"):
+        expect(turn.locator(place)).to_contain_text(MARKUP)
+
+    visitor.answer_next_with(delta(MARKUP), {"error": {"code": "internal", "message": MARKUP}})
+    failed = visitor.ask("Again.")
+    assert answer_of(failed) == MARKUP
+    expect(failed.locator(".note")).to_contain_text(f"unfinished. Something went wrong. {MARKUP}")
+    expect(page.locator("i, [onerror]")).to_have_count(0)
+
+    visitor.answer_next_with(delta("Half of"))
+    expect(visitor.ask("More.").locator(".note")).to_contain_text("The connection was lost.")
+
+
+def test_the_key_is_asked_for_until_it_is_right_and_then_sent_everywhere(visitor, tiers, server):
+    page, accepted = visitor.page, set()
+    server = tiers.gateway(server, api_key="sesame")
+    server.http.headers["authorization"] = "Bearer sesame"
+
+    def note(response):
+        if response.ok and re.search("/v1/|/tokenize", response.url):
+            accepted.add(response.request.method + " " + response.url.removeprefix(server.url))
+
+    page.on("response", note)
+    visitor.open(server)
+    dialog, field = page.get_by_role("dialog"), page.get_by_role("textbox", name="API key")
+    visitor.button("Cancel").click()
+    visitor.box.fill("What is this?")
+    expect(visitor.notice).to_contain_text("needs an API key")
+    expect(dialog).to_be_hidden()
+
+    visitor.choose("shapes.png", PICTURE)
+    field.fill("barley")
+    field.press("Enter")
+    expect(dialog).to_contain_text("did not accept")
+    field.fill("sesame")
+    field.press("Enter")
+    assert visitor.cost() == prompt_tokens(visitor.ask("What is this?"))
+    expect(page.get_by_role("banner")).to_contain_text(server.model.name)
+    visitor.button("Reset").click()
+    [file_id] = visitor.uploaded_ids()
+    visitor.eventually(lambda: not visitor.is_stored(file_id))
+    visitor.eventually(lambda: len(accepted) == 5)
+    posts = {f"POST {path}" for path in (FILES, TOKENIZE, CHAT)}
+    assert accepted == posts | {"GET /v1/models", f"DELETE {FILES}/{file_id}"}
+    assert page.evaluate("localStorage.length + document.cookie.length") == 0
+
+
+@pytest.mark.slow
+def test_reasoning_is_folded_away_and_left_out_of_the_history(visitor, thinker):
+    visitor.open(thinker)
+    visitor.added_fields = {}
+    turn = visitor.ask("Why?")
+    assert answer_of(turn) == ANSWER
+    expect(turn.locator(".usage")).to_contain_text("10 reasoning tokens")
+    expect(turn.get_by_text(THOUGHT)).to_be_hidden()
+    turn.get_by_text("Reasoning", exact=True).click()
+    expect(turn.get_by_text(THOUGHT)).to_be_visible()
+
+    visitor.added_fields = {"max_tokens": 5}
+    turn = visitor.ask("And?")
+    assert visitor.chats[-1] == [user("Why?"), assistant(ANSWER), user("And?")]
+    expect(turn.locator(".note")).to_contain_text("There is no answer")
+    expect(turn.locator(".reasoning p")).to_be_visible()
+    visitor.assert_no_error_anywhere()

@@ -1,0 +1,89 @@
+"""Decoders of published shapes, whose random weights are made where they are needed."""
+
+from dataclasses import replace
+
+import torch
+
+from tandem_compute.awq import Quantized
+from tandem_compute.loading.weights import Weights
+from tandem_compute.ops import Extent
+from tandem_core.contract import BLOCK_TOKENS, POSITION_AXES
+from tandem_decoder.model.architecture import Architecture, Names, Rope
+from tandem_decoder.worker.runner import StepPlan
+
+QWEN_7B = Architecture(
+    layers=28,
+    width=3584,
+    mlp_width=18944,
+    heads=28,
+    kv_heads=4,
+    head_dim=128,
+    vocabulary=152064,
+    context=32768,
+    norm_epsilon=1e-6,
+    rope=Rope(1e6, axes=(0,) * 64),
+    names=Names("model."),
+    has_qkv_bias=True,
+    may_tie=False,
+)
+TINY = replace(
+    QWEN_7B,
+    layers=1,
+    width=32,
+    mlp_width=32,
+    heads=2,
+    kv_heads=1,
+    head_dim=16,
+    vocabulary=32,
+    rope=Rope(1e6, axes=(0,) * 8),
+)
+
+
+class RandomWeights(Weights):
+    """With a `group_size` above 1, the layers' matrices are AWQ."""
+
+    def __init__(self, dtype, device, group_size=1):
+        self.dtype, self.group_size, self.stored = dtype, group_size, {}
+        self._device = device
+
+    def read(self, name, *shape, rows=None, columns=None, dtype=None):
+        parts = zip(shape, (rows, columns), strict=False)
+        taken = [size if part is None else len(part) for size, part in parts]
+        tensor = torch.empty(taken, dtype=dtype or self.dtype, device=self._device)
+        return tensor.fill_(1) if "norm" in name else tensor.normal_(std=shape[-1] ** -0.5)
+
+    def matrix(self, layer, outputs, inputs, rows=None, columns=None):
+        if self.group_size == 1 or ".layers." not in layer:
+            matrix = self.read(layer, outputs, inputs, rows=rows, columns=columns)
+        else:
+            outputs, inputs = len(rows or range(outputs)), len(columns or range(inputs))
+            groups, on = (outputs, inputs // self.group_size), {"device": self._device}
+            matrix = Quantized(
+                torch.randint(-(2**31), 2**31, (outputs, inputs // 8), dtype=torch.int32, **on),
+                torch.randint(7, 9, groups, dtype=torch.uint8, **on),
+                torch.full(groups, inputs**-0.5 / 5, dtype=torch.float16, **on),
+            )
+        return matrix
+
+
+def extents_of(ranges, capacity):
+    """A sequence for each range of tokens, with blocks of its own for `capacity` tokens."""
+    each = -(-capacity // BLOCK_TOKENS)
+    return [
+        Extent(tokens.start, tokens.stop, list(range(n * each, (n + 1) * each)))
+        for n, tokens in enumerate(ranges)
+    ]
+
+
+def plan_of(extents, vocabulary=TINY.vocabulary):
+    """A token follows from its place in the cache, so it is the same in whichever step."""
+    plan = StepPlan(extents=extents)
+    for extent in extents:
+        indices = range(extent.start, extent.end)
+        plan.token_ids += [
+            (extent.blocks[index // BLOCK_TOKENS] * 7919 + index) % vocabulary for index in indices
+        ]
+        plan.positions += [(index,) * POSITION_AXES for index in indices]
+        plan.lengths += [index + 1 for index in indices]
+        plan.last_rows.append(len(plan.token_ids) - 1)
+    return plan

@@ -1,0 +1,62 @@
+"""A checkpoint with random weights for each family, in its published layout.
+
+`overrides` replace the language model's settings, under their published names. Three are apart:
+`vision` (the tower's settings, as transformers names them), `seed`, and `dtype` (on disk).
+"""
+
+import json
+
+import torch
+
+from tests.support.models.tiny import glm, internvl, qwen, weights
+
+_RECIPES = {
+    "qwen2_vl": qwen.qwen2_vl,
+    "qwen2_5_vl": qwen.qwen2_5_vl,
+    "qwen3_vl": qwen.qwen3_vl,
+    "glm4v": glm.glm4v,
+    "glm4v_moe": glm.glm4v_moe,
+    "internvl_hf": internvl.internvl_hf,
+    "internvl_qwen2": internvl.internvl_qwen2,
+    "internlm2": internvl.internlm2,
+    "yi": internvl.yi,
+}
+FAMILIES = tuple(_RECIPES)
+ORIGINAL_INTERNVL = ("internvl_qwen2", "internlm2", "yi")
+
+
+def recipe(name, overrides, vision):
+    return _RECIPES[name](overrides, vision)
+
+
+def write(name, folder, *, seed=0, dtype=torch.float32, vision=None, **overrides):
+    recipe = _RECIPES[name](overrides, vision or {})
+    write_files(folder, {**recipe.files, "config.json": recipe.published_config})
+    tensors = weights.stored(weights.randomised(recipe.twin_config, seed).to(dtype))
+    weights.save(recipe.as_published(tensors), folder, recipe.shards, recipe.suffix)
+    return folder
+
+
+def twin(name, *, seed=0, dtype=torch.float32, vision=None, **overrides):
+    """transformers' model with the weights that `write` stores, given the same arguments."""
+    model = weights.randomised(_RECIPES[name](overrides, vision or {}).twin_config, seed)
+    for weight in model.parameters():
+        weight.data = weight.data.to(dtype).float()
+    return model
+
+
+def write_twin(name, folder, *, save_original_format=False, **overrides):
+    """The twin as transformers 5 saves it, beside the published tokenizer and processor files."""
+    write_files(folder, _RECIPES[name]({}, {}).files)
+    ends = folder / "generation_config.json"
+    published_ends = ends.read_text()
+    twin(name, **overrides).save_pretrained(folder, save_original_format=save_original_format)
+    ends.write_text(published_ends)
+    return folder
+
+
+def write_files(folder, files):
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, content in files.items():
+        text = json.dumps(content, indent=1) if isinstance(content, dict) else content
+        (folder / name).write_bytes(text.encode() if isinstance(text, str) else text)

@@ -1,0 +1,102 @@
+"""Files through which a test process and all of its forked tiers tell each other things.
+
+A test can hold answers open, so that it never needs one that is "long enough" to still be running.
+"""
+
+import functools
+import hashlib
+import os
+import secrets
+import tempfile
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+# A held answer has this many tokens before it waits.
+TOKENS_BEFORE_A_HOLD = 8
+
+
+@functools.cache
+def _own_folder():
+    return tempfile.TemporaryDirectory(prefix="test-cues-")
+
+
+def folder():
+    return Path(_own_folder().name)
+
+
+def namespace_of(salt):
+    return hashlib.sha256(salt.encode()).digest()
+
+
+def root_hash_of(salt):
+    """What `Sequence.block_hash(-1)` is for a request with this cache_salt."""
+    return hashlib.sha256(namespace_of(salt)).digest()
+
+
+@contextmanager
+def holding(salt=None, *, until_there_are=0):
+    """Yields a cache_salt. Answers with it begin, and then advance only beside other requests.
+
+    So they are in every batch of those requests, and they outlast them however slow the test is.
+    The hold ends with the block, or when `until_there_are` such answers have reached one scheduler.
+    """
+    salt = salt or secrets.token_hex(8)
+    cue = folder() / root_hash_of(salt).hex()
+    cue.write_text(str(until_there_are))
+    try:
+        yield salt
+    finally:
+        cue.unlink(missing_ok=True)
+
+
+def uses(tier, replica):
+    """Whether that gateway or decoder has found this very process of the replica to be serving."""
+    return (folder() / f"{tier.process.pid} uses {replica.state().replica.instance_id}").exists()
+
+
+def follow(shared):
+    """Runs in a forked tier. `shared` is the `folder()` of the test process."""
+    _hold_answers(shared)
+    _report_replicas_in_use(shared)
+
+
+def _hold_answers(shared):
+    from tandem_decoder.engine.engine import Engine
+
+    schedule = Engine._schedule
+
+    def is_held(engine, sequence):
+        root = sequence.block_hash(-1)
+        # One that runs alone after a crash would keep all others from running.
+        if sequence.answer_length >= TOKENS_BEFORE_A_HOLD and not sequence.is_alone:
+            with suppress(FileNotFoundError):
+                awaited = int((shared / root.hex()).read_text())
+                if not 0 < awaited <= sum(each.block_hash(-1) == root for each in engine._jobs):
+                    return True
+                (shared / root.hex()).unlink()
+        return False
+
+    def patched(engine):
+        chunks = schedule(engine)
+        if chunks and all(is_held(engine, chunk.sequence) for chunk in chunks):
+            engine.progress.tick()
+            time.sleep(0.005)
+            return []
+        return chunks
+
+    Engine._schedule = patched
+
+
+def _report_replicas_in_use(shared):
+    from tandem_core.rpc.pool import Member
+
+    note = Member.note
+
+    def patched(member, problem, **options):
+        note(member, problem, **options)
+        file = shared / f"{os.getpid()} uses {member.replica.instance_id}"
+        with suppress(FileNotFoundError):
+            file.unlink() if problem else file.touch()
+
+    Member.note = patched

@@ -1,0 +1,90 @@
+"""A forked tier's own children, forked too: its media workers, or its other ranks.
+
+Each would otherwise spend seconds on imports. They are forked before the tier has any thread, and
+wait until it asks for a process. Once they are used up, the tier gets real ones.
+"""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from types import SimpleNamespace
+
+
+class Spare:
+    """As much of Popen as the tiers use. `work` is given the command that it stands in for."""
+
+    def __init__(self, work):
+        (childs_stdin, stdin), (stdout, childs_stdout) = os.pipe(), os.pipe()
+        self.pid = os.fork()
+        for unused in (childs_stdin, childs_stdout) if self.pid else (stdin, stdout):
+            os.close(unused)
+        if not self.pid:
+            _await_orders(work, childs_stdin, childs_stdout)
+        self.stdin, self.stdout = os.fdopen(stdin, "wb"), os.fdopen(stdout, "rb")
+        self._status, self._reaping = None, threading.Lock()
+
+    def start(self, command, env=None, **_):
+        self.stdin.write(json.dumps([command, dict(env or os.environ)]).encode() + b"\n")
+        self.stdin.flush()
+        return self
+
+    def poll(self):
+        with self._reaping:
+            if self._status is None and (ended := os.waitpid(self.pid, os.WNOHANG))[0]:
+                self._status = os.waitstatus_to_exitcode(ended[1])
+            return self._status
+
+    def wait(self):
+        with suppress(ChildProcessError):
+            os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOWAIT)
+        return self.poll()
+
+    def kill(self):
+        with self._reaping:
+            if self._status is None:
+                os.kill(self.pid, signal.SIGKILL)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.wait()
+
+
+def provide(tier, flags):
+    """Runs in a forked tier. `flags` are its own, as a test gave them."""
+    from tandem_decoder.worker import ranks
+    from tandem_encoder.media import worker_main, workers
+
+    if tier == "encoder":
+        _stand_in(workers, flags.get("media_workers", 2), lambda _: worker_main.main())
+    if tier == "decoder":
+        _stand_in(ranks, flags.get("tp", 1) - 1, lambda command: ranks._follow_parent(command[-1]))
+
+
+def _stand_in(module, count, work):
+    spares = [Spare(work) for _ in range(count)]
+
+    class Popen(subprocess.Popen):  # A class, since annotations subscript it.
+        def __new__(cls, *arguments, **options):
+            return (spares.pop(0).start if spares else subprocess.Popen)(*arguments, **options)
+
+    module.subprocess = SimpleNamespace(**vars(subprocess) | {"Popen": Popen})
+
+
+def _await_orders(work, stdin, stdout):
+    try:
+        os.dup2(stdin, sys.stdin.fileno())
+        os.dup2(stdout, 1)
+        if orders := sys.stdin.buffer.readline():
+            command, environment = json.loads(orders)
+            os.environ.update(environment)
+            work(command)
+    except Exception:
+        sys.excepthook(*sys.exc_info())
+    finally:
+        os._exit(1)

@@ -1,0 +1,59 @@
+import shutil
+
+import pytest
+
+from tandem import Client
+from tandem.batch import run_batch
+from tests.support.messages import clip, scene
+from tests.tandem.batch.doorman import Doorman
+from tests.tandem.batch.jobs import BRIEFLY, write_rows
+
+
+@pytest.fixture(scope="session")
+def _drawn(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("drawn")
+    for number in range(80):
+        scene(number, (48, 32)).save(folder / f"{number}.png")
+    (folder / "clip.mp4").write_bytes(clip(frames=50))
+    (folder / "page.png").write_text("<html>Not found</html>")
+    return folder
+
+
+@pytest.fixture
+def folder(_drawn, tmp_path):
+    """80 pictures, a clip of 5 s, and a page.png that is no picture."""
+    return shutil.copytree(_drawn, tmp_path / "job")
+
+
+@pytest.fixture
+def output(folder):
+    return folder / "out.jsonl"
+
+
+@pytest.fixture
+def errors(folder):
+    return folder / "out.errors.jsonl"
+
+
+@pytest.fixture
+def address(server):
+    return server.tiers[0].address
+
+
+@pytest.fixture
+def doorman(server):
+    with Doorman(server.gateway) as doorman:
+        yield doorman
+
+
+@pytest.fixture
+def caption(address, folder, output):
+    """Runs a job over `rows`, or over the manifest as it stands."""
+
+    def caption(rows=None, *, via=address, source=folder / "in.jsonl", to=output, **settings):
+        if rows is not None:
+            write_rows(source, rows)
+        with Client(via) as client:
+            return run_batch(client, source, to, **BRIEFLY | settings)
+
+    return caption

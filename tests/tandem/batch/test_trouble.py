@@ -1,0 +1,237 @@
+"""A server that is away, full, slow or replaced, and faults that every row would meet."""
+
+import threading
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from tandem import Client
+from tandem.batch import BatchError, BatchStopped
+from tandem.batch.inputs.rows import Row
+from tandem.batch.running import runner
+from tandem.batch.running.circuit_breaker import FILES_IN_A_ROW
+from tandem.batch.running.throttle import Throttle
+from tandem_core.errors import CrashedReplica, Overloaded, TandemError, Unavailable
+from tests.support.tiers.cluster import PATIENCE_S, eventually
+from tests.support.tiers.ports import free_ports
+from tests.tandem.batch.doorman import hang
+from tests.tandem.batch.jobs import ids, lines, pictures
+
+
+def test_a_restart_is_waited_out(caption, server, tiers, tiny, output, errors, caplog, monkeypatch):
+    is_killed, real = threading.Event(), Row.file
+
+    def file(row, root):
+        """The job cannot end before the kill."""
+        if row.path == "59.png" and threading.current_thread().name == "tandem-batch":
+            is_killed.wait(PATIENCE_S)
+        return real(row, root)
+
+    monkeypatch.setattr(Row, "file", file)
+    _, encoder, decoder = server.tiers
+    [port] = free_ports(1)
+    gateway = tiers.start(
+        "gateway", tiny, port=port, encoder=encoder.address, decoder=decoder.address
+    )
+    gateway.wait_until_listening()
+    with ThreadPoolExecutor(1) as thread:
+        job = thread.submit(caption, pictures(60), via=gateway.address, concurrency=4)
+        eventually(lambda: job.done() or (output.exists() and output.stat().st_size))
+        gateway.process.kill()
+        gateway.process.wait()
+        is_killed.set()
+        eventually(lambda: job.done() or "Waiting up to 3600 s" in caplog.text)
+        gateway.start()
+        job.result()
+    gateway.stop()
+    assert "The server is back" in caplog.text
+    assert (ids(output), ids(errors)) == (list(range(60)), [])
+
+
+def test_an_outage_that_does_not_end_stops_the_job_and_fails_no_row(caption, doorman, errors):
+    doorman.before = lambda *_: doorman.__exit__()
+    with pytest.raises(BatchStopped, match=r"no work for 0.1 s \(--outage-timeout\)"):
+        caption(pictures(9), via=doorman.address, outage_timeout=0.1)
+    assert ids(errors) == []
+
+
+def test_overload_is_backed_off_from(caption, doorman, output):
+    def refuse_the_first_twelve(*_):
+        if len(doorman.asked) <= 12:
+            raise Overloaded("Full.", retry_after_s=0.001)
+
+    doorman.before = refuse_the_first_twelve
+    caption(pictures(8), via=doorman.address)
+    assert ids(output) == list(range(8))
+    assert len(set(doorman.asked[:12])) <= 4
+
+
+def test_concurrency_is_reached_and_not_passed(caption, doorman):
+    crowds, is_full = [], threading.Event()
+
+    def wait_for_a_crowd(name, _):
+        crowds.append(doorman.inside)
+        if doorman.inside == 9:
+            is_full.set()
+        if int(name.removesuffix(".png")) >= 8:
+            assert is_full.wait(PATIENCE_S)
+
+    doorman.before = wait_for_a_crowd
+    assert caption(pictures(30), via=doorman.address, concurrency=9).captioned == 30
+    assert max(crowds) == 9
+
+
+def test_a_slow_server_is_given_no_more_than_it_can_answer_in_time():
+    throttle, seconds_each, waits_s = Throttle(most=64, timeout_s=600), 16, []
+    queue = [0.0] * throttle.limit  # When each request was sent.
+    for answered in range(1, 1000):
+        now = answered * seconds_each
+        waits_s.append(now - queue.pop(0))
+        throttle.answered(waits_s[-1])
+        queue += [now] * (throttle.limit - len(queue))
+    assert 8 * seconds_each < max(waits_s) < 600 / 1.5
+
+
+def test_a_row_fails_its_deadline_only_when_it_has_had_the_server_to_itself(
+    caption, doorman, output, errors, monkeypatch
+):
+    tries, real = Counter(), Client.stream
+
+    def stream(client, messages, *media, timeout, **options):
+        """Only the calls that are to hang keep the job's short limit."""
+        name = Path(media[0].content).name if media else "no file"
+        tries[name] += 1
+        is_slow = name == "0.png" or (name == "1.png" and tries[name] == 1)
+        return real(
+            client, messages, *media, timeout=timeout if is_slow else 2 * PATIENCE_S, **options
+        )
+
+    monkeypatch.setattr(Client, "stream", stream)
+    monkeypatch.setattr(runner, "_GRACE_S", PATIENCE_S)
+    doorman.before = lambda _, context: context.time_remaining() < PATIENCE_S and hang(context)
+    caption(pictures(3), via=doorman.address, timeout=0.3)
+    assert tries == {"no file": 1, "0.png": 3, "1.png": 2, "2.png": 1}
+    [failure] = lines(errors)
+    assert (ids(output), failure["id"]) == ([1, 2], 0)
+    assert failure["error"]["code"] == "deadline_exceeded"
+    assert "--timeout" in failure["error"]["message"]
+
+
+def test_a_read_that_never_returns_does_not_hang_the_job(caption, errors, monkeypatch):
+    is_over, real = threading.Event(), Row.file
+
+    def file(row, root):
+        if threading.current_thread() is not threading.main_thread():
+            is_over.wait()
+        return real(row, root)
+
+    monkeypatch.setattr(Row, "file", file)
+    monkeypatch.setattr(runner, "_GRACE_S", 0)
+    monkeypatch.setattr(runner, "_SHARED_ATTEMPTS", 0)
+    caption(pictures(1), timeout=0.05)
+    is_over.set()
+    assert "could not be read in time" in lines(errors)[0]["error"]["message"]
+
+
+def test_a_row_that_brings_its_neighbours_down_fails_alone(caption, doorman, output, errors):
+    def crash(name, _):
+        if name == "1.png" or doorman.asked.count(name) <= 2:
+            raise Unavailable("The decoder is gone.")
+
+    doorman.before = crash
+    caption(pictures(3), via=doorman.address)
+    assert (ids(output), ids(errors)) == ([0, 2], [1])
+
+
+def test_a_row_that_crashed_a_replica_is_not_sent_again(caption, doorman, errors):
+    def crash(*_):
+        raise CrashedReplica("It brought a replica down.")
+
+    doorman.before = crash
+    caption(pictures(1), via=doorman.address)
+    assert (doorman.asked, lines(errors)[0]["error"]["code"]) == (["0.png"], "crashed_replica")
+
+
+@pytest.mark.parametrize("name", ["same", "same.json", "same.errors.jsonl", "loop.jsonl"])
+def test_an_output_that_cannot_be_the_jobs_own_is_refused(caption, folder, name):
+    (folder / "loop.jsonl").symlink_to("loop.jsonl")
+    with pytest.raises(BatchError, match=name) as refusal:
+        caption(pictures(1), to=folder / name)
+    assert refusal.type is BatchError
+
+
+@pytest.mark.parametrize("temperature", [0, 0.5])
+def test_sampling_flags_are_warned_of_when_greedy(caption, caplog, temperature):
+    caption(pictures(1), top_k=5, seed=0, temperature=temperature)
+    assert ("no effect: --top-k, --seed" in caplog.text) == (temperature == 0)
+
+
+def test_a_model_that_is_replaced_during_a_job_stops_it(caption, doorman, output, errors):
+    def replace(response):
+        if response.HasField("started") and len(doorman.asked) > 2:
+            response.started.fingerprint = "newer"
+
+    doorman.alter = replace
+    with pytest.raises(BatchStopped, match=r"model has changed from .* to newer"):
+        caption(pictures(5), via=doorman.address, concurrency=1)
+    assert (ids(output), ids(errors)) == ([0, 1], [])
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        ({"model": "other"}, "'other' is not served"),
+        ({"max_tokens": 5000}, "--max-tokens is 5000"),
+        ({"max_tokns": 5}, "Did you mean max_tokens"),
+        ({"fps": 0}, "fps must be"),
+        (
+            {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "x"}}}},
+            "chema",
+        ),
+        ({"timeout": None}, "timeout must be a number"),
+        ({"prompt_column": "ask"}, "no column 'ask'"),
+        ({"n": 2}, "one caption for each row"),
+        ({"prompt": None}, "line 1: there is no prompt"),
+        ({"window": 2, "overlap": 2}, "more than --overlap"),
+        ({"shard": (3, 3)}, "from 0 to N-1"),
+        ({"media_root": "/"}, "None of the files exists, such as /0.png"),
+    ],
+)
+def test_a_setting_that_is_wrong_for_every_row_fails_none(caption, folder, settings, named):
+    with pytest.raises(BatchError, match=named) as refusal:
+        caption(pictures(30), **settings)
+    assert refusal.type is BatchError
+    assert not list(folder.glob("out*"))
+
+
+def test_media_that_never_fits_stops_a_new_job_but_not_one_that_has_worked(caption, errors):
+    rows = [row | {"prompt": "Too long. " * 2000} for row in pictures(30)]
+    with pytest.raises(BatchStopped, match=r"files in a row have failed.*context holds"):
+        caption(rows, concurrency=1)
+    assert len(lines(errors)) == FILES_IN_A_ROW
+    assert caption([{"path": "0.png"}, *rows], concurrency=1, retry_failed=True).failed == 30
+
+
+def test_a_server_that_fails_everything_stops_the_job(caption, doorman, errors):
+    def fail(*_):
+        raise TandemError("A fault.")
+
+    caption(pictures(1))
+    doorman.before = fail
+    with pytest.raises(BatchStopped, match=r"files in a row have failed.*A fault"):
+        caption(pictures(80), via=doorman.address, concurrency=1)
+    assert len(lines(errors)) == len(doorman.asked) == FILES_IN_A_ROW
+
+
+def test_a_disk_that_vanishes_stops_the_job_and_fails_no_row(caption, doorman, folder, errors):
+    def unmount(response):
+        if response.HasField("finished") and doorman.asked:
+            for picture in folder.glob("*.png"):
+                picture.unlink()
+
+    doorman.alter = unmount
+    with pytest.raises(BatchStopped, match=r"0\.png has vanished"):
+        caption(pictures(9), via=doorman.address, concurrency=1)
+    assert ids(errors) == []

@@ -1,0 +1,37 @@
+import json
+
+import pytest
+from click.testing import CliRunner
+
+from tandem.cli import commands
+from tandem.process import lifecycle
+from tests.tandem.bench.stranger import Stranger
+
+
+@pytest.fixture
+def stranger():
+    with Stranger() as serving:
+        yield serving
+
+
+@pytest.fixture
+def bench(monkeypatch, tmp_path):
+    """Runs the command in this process, which saves a second each time. Its JSON is `results`."""
+    monkeypatch.setattr(lifecycle, "set_up_logging", lambda *_: None)
+    monkeypatch.setattr(lifecycle, "interrupt_on_termination", lambda: None)
+
+    def run(*arguments, status=0, **flags):
+        (saved := tmp_path / "results.json").unlink(missing_ok=True)
+        usual = {"num_prompts": 2, "output_len": 4, "num_warmups": 0, "result_filename": saved}
+        spelled = [
+            f"--{name.replace('_', '-')}" + f"={value}" * (value is not True)
+            for name, value in (usual | flags).items()
+        ]
+        ran = CliRunner().invoke(
+            commands, ["bench", *map(str, arguments), *spelled], catch_exceptions=False
+        )
+        assert ran.exit_code == status, ran.output
+        ran.results = json.loads(saved.read_text()) if saved.exists() else None
+        return ran
+
+    return run

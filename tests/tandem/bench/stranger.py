@@ -1,0 +1,100 @@
+"""An OpenAI-compatible server that is not Tandem, and behaves as a test tells it to."""
+
+import json
+import threading
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from tests.support.tiers.cluster import PATIENCE_S
+
+DONE = b"data: [DONE]\n\n"
+
+
+def event(body):
+    return f"data: {json.dumps(body, ensure_ascii=False)}\n\n".encode()
+
+
+def chunk(finish_reason=None, token_ids=None, **delta):
+    choice = {"index": 0, "delta": delta, "finish_reason": finish_reason, "token_ids": token_ids}
+    return event({"choices": [choice]})
+
+
+def usage(prompt_tokens, completion_tokens):
+    counts = {"prompt_tokens": prompt_tokens, "completion_tokens": completion_tokens}
+    return event({"choices": [], "usage": counts})
+
+
+def answer(call):
+    tokens = call.body["max_tokens"]
+    words = [chunk(content=" word")] * tokens
+    call.stream(chunk(role="assistant"), *words, chunk("length"), usage(7, tokens), DONE)
+
+
+class Call(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def do_GET(self):
+        if self.server.models is None or self.path != "/v1/models":
+            self.reply(404, "Not here")
+        else:
+            self.reply(200, json.dumps({"data": self.server.models}))
+
+    def do_POST(self):
+        self.body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        with self.server.lock:
+            number = len(self.server.calls)
+            self.server.calls.append(self)
+            self.server.bodies.append(self.body)
+        behaviours = self.server.behaviours
+        behaviours[min(number, len(behaviours) - 1)](self)
+
+    def reply(self, status, text):
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(text.encode())))
+        self.end_headers()
+        self.wfile.write(text.encode())
+
+    def stream(self, *pieces, is_whole=True):
+        self.send_response(200)
+        self.send_header("Content-Type", "text/event-stream")
+        self.send_header("Transfer-Encoding", "chunked")
+        self.end_headers()
+        for piece in (*pieces, *[b""] * is_whole):
+            self.wfile.write(b"%x\r\n%s\r\n" % (len(piece), piece))
+        self.close_connection = not is_whole
+
+    def hang(self):
+        self.server.is_closing.wait(PATIENCE_S)
+        self.close_connection = True
+
+    def handle(self):
+        with suppress(OSError):  # A caller that gives up is what some tests are about.
+            super().handle()
+
+    def log_message(self, *_):
+        pass
+
+
+class Stranger(ThreadingHTTPServer):
+    """Calls get the `behaviours` in turn, and from then on the last."""
+
+    request_queue_size = 128
+
+    def __init__(self, tls=None):
+        super().__init__(("127.0.0.1", 0), Call)
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True)
+        self.url = f"http{'s' * bool(tls)}://127.0.0.1:{self.server_port}"
+        self.models = [{"id": "other", "owned_by": "somebody"}]
+        self.behaviours, self.calls, self.bodies = [answer], [], []
+        self.lock, self.is_closing = threading.Lock(), threading.Event()
+
+    def __enter__(self):
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self.is_closing.set()
+        self.shutdown()
+        self.server_close()
