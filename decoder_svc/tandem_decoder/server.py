@@ -4,12 +4,13 @@ import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from tandem_core import rpc
 from tandem_core.contract import GB
 from tandem_core.rpc.pool import Pool
+from tandem_core.rpc.server import new_replica_info, serving_grpc
 from tandem_core.rpc.tls import Certificate
+from tandem_core.runtime.addresses import format_address
 from tandem_core.runtime.admission import Admission
-from tandem_core.runtime.health import Vitals
+from tandem_core.runtime.health import Health
 from tandem_core.v1.decoder_pb2_grpc import add_DecoderServicer_to_server
 from tandem_decoder.engine.engine import Engine
 from tandem_decoder.sampling.grammar import Grammars
@@ -29,7 +30,7 @@ log = logging.getLogger(__name__)
 
 
 @asynccontextmanager
-async def serving(settings: Settings, place: ranks.Place) -> AsyncIterator[Vitals]:
+async def serving(settings: Settings, place: ranks.Place) -> AsyncIterator[Health]:
     certificate = Certificate.of_tier(settings.tier_tls_dir, settings.tier_tls_name)
     encoders = Pool("encoder", settings.encoder, settings.replica_timeout, certificate)
     loader = Loader(settings, place.ranks, place.local)
@@ -37,43 +38,43 @@ async def serving(settings: Settings, place: ranks.Place) -> AsyncIterator[Vital
         scheduler = Scheduler(
             BlockPool(blocks), loader.step_tokens, settings.max_num_seqs, loader.beside_answers
         )
-        engine, vitals = Engine(model, scheduler, settings.stream_interval), Vitals("decoder")
-        service = _service(settings, loader, encoders, engine, vitals)
-        vitals.threads, vitals.queues = [engine.progress], service.queues
-        address, silence_s = rpc.address(settings.host, settings.port), settings.replica_timeout
+        engine, health = Engine(model, scheduler, settings.stream_interval), Health("decoder")
+        service = _service(settings, loader, encoders, engine, health)
+        health.threads, health.queues = [engine.progress], service.queues
+        address, silence_s = format_address(settings.host, settings.port), settings.replica_timeout
         register = add_DecoderServicer_to_server
         with engine.running():
             async with (
                 encoders.running(),
-                rpc.serving(
+                serving_grpc(
                     "Decoder",
                     register,
                     service,
                     address,
-                    vitals,
+                    health,
                     silence_s,
                     certificate=certificate,
                 ),
             ):
                 log.info("Ready on %s", address)
-                yield vitals
+                yield health
 
 
 def _service(
-    settings: Settings, loader: Loader, encoders: Pool, engine: Engine, vitals: Vitals
+    settings: Settings, loader: Loader, encoders: Pool, engine: Engine, health: Health
 ) -> DecoderService:
     arch, weights = loader.arch, loader.weights
-    replica = rpc.new_replica(weights.checkpoint, weights.fingerprint())
+    replica = new_replica_info(weights.checkpoint, weights.fingerprint())
     keeper = Keeper(
         EmbeddingBudget(int(settings.embedding_budget_gb * GB)),
         Fetcher(encoders, replica.fingerprint),
         Grammars(weights.checkpoint, arch.vocabulary),
         engine,
     )
-    metrics.watch(vitals, engine, keeper.budget)
+    metrics.watch(health, engine, keeper.budget)
     queue = Queue(
         Admission(settings.max_queued_requests, "requests queued", "--max-queued-requests"),
         Admission(settings.max_queued_tokens, "prompt tokens queued", "--max-queued-tokens"),
     )
     check = RequestCheck(arch, weights.dtype_name, replica.fingerprint, loader.needs.max_model_len)
-    return DecoderService(replica, vitals, check, queue, keeper, engine)
+    return DecoderService(replica, health, check, queue, keeper, engine)

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 
 from tandem_compute.devices import Hardware
 from tandem_compute.loading.weights import Weights
-from tandem_core import rpc
 from tandem_core.contract import DTYPES, GB
 from tandem_core.model.checkpoint import Checkpoint
+from tandem_core.rpc.server import new_replica_info, serving_grpc
 from tandem_core.rpc.tls import Certificate
+from tandem_core.runtime.addresses import format_address
 from tandem_core.runtime.admission import Admission
-from tandem_core.runtime.health import Vitals
+from tandem_core.runtime.health import Health
 from tandem_core.runtime.scratch import scratch_folder
 from tandem_core.v1.encoder_pb2_grpc import add_EncoderServicer_to_server
 from tandem_encoder.families.registry import family_of
@@ -56,7 +57,7 @@ class Settings:
 
 
 @asynccontextmanager
-async def serving(settings: Settings) -> AsyncIterator[Vitals]:
+async def serving(settings: Settings) -> AsyncIterator[Health]:
     certificate = Certificate.of_tier(settings.tier_tls_dir, settings.tier_tls_name)
     checkpoint = Checkpoint.find(settings.model)
     family = family_of(checkpoint)
@@ -77,10 +78,10 @@ async def serving(settings: Settings) -> AsyncIterator[Vitals]:
             planner = Planner(family, workers, limits)
             store = EmbeddingStore(int(settings.embedding_cache_gb * GB))
             spool = Spool(folder, int(settings.spool_gb * GB))
-            vitals, pipeline = Vitals("encoder"), Pipeline(planner, runner, store)
+            health, pipeline = Health("encoder"), Pipeline(planner, runner, store)
             service = EncoderService(
-                rpc.new_replica(checkpoint, weights.fingerprint()),
-                vitals,
+                new_replica_info(checkpoint, weights.fingerprint()),
+                health,
                 DTYPES[hardware.dtype],
                 OfferLimits(settings.max_media_items, int(settings.max_media_gb * GB)),
                 Admission(settings.max_queued_tiles, "tiles queued", "--max-queued-tiles"),
@@ -89,12 +90,15 @@ async def serving(settings: Settings) -> AsyncIterator[Vitals]:
                 store,
                 pipeline,
             )
-            vitals.threads, vitals.queues = [pipeline.progress], service.queues
-            metrics.watch(vitals, pipeline, store, spool)
-            address, silence_s = rpc.address(settings.host, settings.port), settings.replica_timeout
+            health.threads, health.queues = [pipeline.progress], service.queues
+            metrics.watch(health, pipeline, store, spool)
+            address, silence_s = (
+                format_address(settings.host, settings.port),
+                settings.replica_timeout,
+            )
             register = add_EncoderServicer_to_server
-            async with rpc.serving(
-                "Encoder", register, service, address, vitals, silence_s, certificate=certificate
+            async with serving_grpc(
+                "Encoder", register, service, address, health, silence_s, certificate=certificate
             ):
                 log.info("Ready on %s", address)
-                yield vitals
+                yield health

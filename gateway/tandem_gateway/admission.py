@@ -4,21 +4,21 @@ from collections.abc import AsyncIterator
 from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
 
 from tandem_core.runtime.admission import Admission
-from tandem_core.runtime.health import Vitals
+from tandem_core.runtime.health import Health
 
 # What any request costs in memory, beside its own bytes. It also bounds the number of requests.
 _BASE_BYTES = 256 << 10
 
 
 class Door:
-    def __init__(self, vitals: Vitals, max_bytes: int) -> None:
-        self.vitals = vitals
+    def __init__(self, health: Health, max_bytes: int) -> None:
+        self.health = health
         self.in_flight = Admission(max_bytes, "bytes of requests in flight", "--max-inflight-mb")
 
     @asynccontextmanager
     async def admitting(self, size: int, *, is_admitted: bool = False) -> AsyncIterator[None]:
         """Raises Overloaded or Draining at once, and Draining later if a drain runs out of time."""
-        async with self.vitals.call():
+        async with self.health.call():
             with self.in_flight.holding(_BASE_BYTES + size, is_admitted=is_admitted):
                 yield
 

@@ -10,16 +10,19 @@ from dataclasses import dataclass, field
 import uvicorn
 from pydantic import ValidationError
 
-from tandem_core import rpc
 from tandem_core.api import media_options
 from tandem_core.contract import GB
 from tandem_core.errors import InvalidRequest, StartupError, TandemError
 from tandem_core.model.checkpoint import Checkpoint, Json
 from tandem_core.rpc import uploads
+from tandem_core.rpc.channels import CLIENT_KEEPALIVE_S
 from tandem_core.rpc.pool import Pool
+from tandem_core.rpc.server import serving_grpc
 from tandem_core.rpc.tls import Certificate
-from tandem_core.runtime.health import Vitals
+from tandem_core.runtime.addresses import format_address, listen_on
+from tandem_core.runtime.health import Health
 from tandem_core.runtime.scratch import scratch_folder
+from tandem_core.runtime.tasks import exit_if_failed
 from tandem_core.v1.gateway_pb2 import Completion
 from tandem_core.v1.gateway_pb2_grpc import add_GatewayServicer_to_server
 from tandem_core.v1.media_pb2 import MEDIA_KIND_IMAGE, MEDIA_KIND_VIDEO
@@ -93,7 +96,7 @@ class _Fronts:
 
 
 @asynccontextmanager
-async def serving(settings: Settings) -> AsyncIterator[Vitals]:
+async def serving(settings: Settings) -> AsyncIterator[Health]:
     defaults = _media_defaults(settings)
     scraper = Scraper(settings.tier_metrics)
     keys, urls = Keys(settings.api_key), _url_reader(settings)
@@ -103,10 +106,10 @@ async def serving(settings: Settings) -> AsyncIterator[Vitals]:
     decoders = Pool("decoder", settings.decoder, settings.replica_timeout, inner)
     checkpoint = Checkpoint.find(settings.model, weights=False)
     tiers = Tiers(encoders, decoders, checkpoint.metadata_digest, settings.replica_wait)
-    door = Door(vitals := Vitals("gateway"), int(settings.max_inflight_mb * MB))
+    door = Door(health := Health("gateway"), int(settings.max_inflight_mb * MB))
     chat = Chat(checkpoint, settings.served_model_name or settings.model, tiers, door, defaults)
-    vitals.queues = lambda: (
-        f"{vitals.open_calls} requests open ({door.in_flight.used} bytes), with calls at "
+    health.queues = lambda: (
+        f"{health.open_calls} requests open ({door.in_flight.used} bytes), with calls at "
         f"encoders {encoders.calls()} and decoders {decoders.calls()}"
     )
     metrics.watch(door, tiers)
@@ -119,9 +122,9 @@ async def serving(settings: Settings) -> AsyncIterator[Vitals]:
         await asyncio.gather(encoders.first_look(), decoders.first_look())
         fronts = _Fronts(chat, door, Intake(keys, files, urls), scraper, outer)
         async with _http_front(settings, fronts), _grpc_front(settings, fronts):
-            ports = (rpc.address(settings.host, p) for p in (settings.port, settings.grpc_port))
+            ports = (format_address(settings.host, p) for p in (settings.port, settings.grpc_port))
             log.info("Listening on %s for HTTP and on %s for gRPC", *ports)
-            yield vitals
+            yield health
 
 
 def _url_reader(settings: Settings) -> UrlReader:
@@ -142,13 +145,13 @@ def _grpc_front(settings: Settings, fronts: _Fronts) -> AbstractAsyncContextMana
             return bool(fronts.chat.describe())
         return False
 
-    return rpc.serving(
+    return serving_grpc(
         "Gateway",
         add_GatewayServicer_to_server,
         GatewayService(fronts.chat, fronts.door, fronts.intake),
-        rpc.address(settings.host, settings.grpc_port),
-        fronts.door.vitals,
-        rpc.FRONT_SILENCE_S,
+        format_address(settings.host, settings.grpc_port),
+        fronts.door.health,
+        CLIENT_KEEPALIVE_S,
         can_serve,
         certificate=fronts.certificate,
         interceptors=[KeyCheck(fronts.intake.keys)] * fronts.intake.keys.are_needed,
@@ -158,7 +161,7 @@ def _grpc_front(settings: Settings, fronts: _Fronts) -> AbstractAsyncContextMana
 
 @asynccontextmanager
 async def _http_front(settings: Settings, fronts: _Fronts) -> AsyncIterator[None]:
-    with rpc.listen(settings.host, settings.port, "--port") as listener:
+    with listen_on(settings.host, settings.port, "--port") as listener:
         _drop_clients_that_stop_reading(listener)
         scraper, max_body_bytes = fronts.scraper, int(settings.max_body_mb * MB)
         app = create_app(fronts.chat, fronts.door, scraper, fronts.intake, max_body_bytes)
@@ -173,7 +176,7 @@ async def _http_front(settings: Settings, fronts: _Fronts) -> AsyncIterator[None
         config.ssl = fronts.certificate.for_http() if fronts.certificate else None
         http = _HttpServer(config)
         running = asyncio.create_task(http.serve([listener]))
-        running.add_done_callback(rpc.exit_if_failed)
+        running.add_done_callback(exit_if_failed)
         try:
             yield
         finally:

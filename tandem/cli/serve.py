@@ -11,7 +11,7 @@ import click
 from tandem import flags
 from tandem.launcher.tiers import launch_tiers
 from tandem.process import lifecycle
-from tandem_core import rpc
+from tandem_core.runtime.addresses import format_address
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ def serve(model: str, **settings: Any) -> None:
         signal.signal(signal.SIGTERM, lambda *_: terminated.set())
         signal.signal(signal.SIGUSR1, lambda number, _: tiers.supervisor.pass_on(number))
         scheme = "https" if tiers.certificate else "http"
-        url = f"{scheme}://{rpc.address(settings['host'], settings['port'])}"
+        url = f"{scheme}://{format_address(settings['host'], settings['port'])}"
         log.info("Ready: %s to chat, %s/v1, and gRPC on %s", url, url, tiers.grpc_address)
         while not terminated.is_set():
             tiers.supervisor.check()

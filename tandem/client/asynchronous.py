@@ -14,9 +14,11 @@ from tandem.client.inputs import Attachment, Options, Prompt
 from tandem.client.requests import Request
 from tandem.client.results import Answer, Delta, MediaReport, ModelInfo, TokenCount
 from tandem.client.target import DEFAULT_ADDRESS, Route, Target
-from tandem_core import rpc
 from tandem_core.errors import TandemError, Unavailable
 from tandem_core.rpc import uploads
+from tandem_core.rpc.channels import open_channel
+from tandem_core.rpc.status import translating_errors
+from tandem_core.runtime.tasks import task_is_cancelled
 from tandem_core.v1 import gateway_pb2 as pb
 from tandem_core.v1.gateway_pb2_grpc import GatewayStub
 
@@ -82,7 +84,7 @@ class AsyncClient:
         route, request = self._target.route(timeout), pb.DescribeModelRequest()
         while True:
             try:
-                with rpc.calling(route.peer):
+                with translating_errors(route.peer):
                     call = self._stub(route.address).DescribeModel
                     return replies.model_info(await call(request, **route.call_options))
             except TandemError as error:
@@ -105,7 +107,7 @@ class AsyncClient:
         if key not in self._channels:
             for stale in [other for other in list(self._channels) if other[0].is_closed()]:
                 self._channels.pop(stale, None)
-            self._channels[key] = rpc.channel(address, trust=self._target.trust)
+            self._channels[key] = open_channel(address, trust=self._target.trust)
         return GatewayStub(self._channels[key])
 
 
@@ -170,7 +172,7 @@ class _Call:
             except TandemError as error:
                 self._route.move_on(error)
             except asyncio.CancelledError:
-                if rpc.task_is_cancelled():
+                if task_is_cancelled():
                     raise
                 if not self.is_cancelled:
                     raise Unavailable("The client was closed during the call.") from None
@@ -179,7 +181,7 @@ class _Call:
         method = getattr(self._stub(self._route.address), self._method)
         self._call = call = method(**self._route.call_options)
         try:
-            with rpc.calling(self._route.peer):
+            with translating_errors(self._route.peer):
                 await uploads.write_quietly(call, self._envelope(completion=request.completion))
                 while (response := await call.read()) is not grpc.aio.EOF:
                     if response.HasField("upload"):

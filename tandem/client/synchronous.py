@@ -12,8 +12,9 @@ from tandem.client.inputs import Attachment, Options, Prompt
 from tandem.client.requests import Request
 from tandem.client.results import Answer, Delta, MediaReport, ModelInfo, TokenCount
 from tandem.client.target import DEFAULT_ADDRESS, Route, Target
-from tandem_core import rpc
 from tandem_core.errors import TandemError, Unavailable
+from tandem_core.rpc.channels import open_blocking_channel
+from tandem_core.rpc.status import translating_errors
 from tandem_core.v1 import gateway_pb2 as pb
 from tandem_core.v1.gateway_pb2_grpc import GatewayStub
 from tandem_core.v1.media_pb2 import Source
@@ -40,7 +41,7 @@ class Client:
     ) -> None:
         self._target = Target(address, timeout, api_key, ssl_ca_certs, ssl_server_name)
         self._channels = {
-            each: rpc.blocking_channel(each, self._target.trust) for each in self._target.addresses
+            each: open_blocking_channel(each, self._target.trust) for each in self._target.addresses
         }
         self._stubs = {each: GatewayStub(channel) for each, channel in self._channels.items()}
 
@@ -148,7 +149,7 @@ class Stream:
 @contextmanager
 def _calling(route: Route) -> Iterator[None]:
     try:
-        with rpc.calling(route.peer):
+        with translating_errors(route.peer):
             yield
     except ValueError as error:  # How gRPC refuses a call on a closed channel.
         raise Unavailable("The client is closed.") from error
@@ -195,7 +196,7 @@ class _Call:
 
     def _responses(self) -> Iterator[Any]:
         try:
-            with rpc.calling(self._route.peer):
+            with translating_errors(self._route.peer):
                 for response in self._call:
                     if response.HasField("upload"):
                         self._sender.wanted.put(response.upload.source)

@@ -13,11 +13,11 @@ from tandem.client.synchronous import Client
 from tandem.launcher import placement
 from tandem.launcher.ports import LOOPBACK, reserved_ports
 from tandem.launcher.supervisor import Child, Supervisor
-from tandem_core import rpc
 from tandem_core.api import api_keys
 from tandem_core.errors import DeadlineExceeded, Unavailable
 from tandem_core.model.checkpoint import Checkpoint
 from tandem_core.rpc.tls import Certificate
+from tandem_core.runtime.addresses import format_address, listen_on
 
 _WILDCARDS = {"0.0.0.0": LOOPBACK, "::": "::1"}
 _FLAGS = {"gateway": flags.GATEWAY, "encoder": flags.ENCODER, "decoder": flags.DECODER}
@@ -61,8 +61,8 @@ def launch_tiers(model: str, settings: Mapping[str, Any]) -> Iterator[Tiers]:
     with ExitStack() as stack:
         # Held for now, or another server there could pass for ours, or an inner tier take the port.
         with (
-            rpc.listen(host, settings["port"], "--port"),
-            rpc.listen(host, grpc_port, "--grpc-port"),
+            listen_on(host, settings["port"], "--port"),
+            listen_on(host, grpc_port, "--grpc-port"),
         ):
             checkpoint = Checkpoint.find(model)  # Downloaded here, once, where its progress shows.
             front = _WILDCARDS.get(host, host), grpc_port
@@ -71,7 +71,7 @@ def launch_tiers(model: str, settings: Mapping[str, Any]) -> Iterator[Tiers]:
         scratch = tempfile.TemporaryDirectory(prefix="tandem-", dir=settings.get("spool_dir"))
         supervisor = Supervisor(children, Path(stack.enter_context(scratch)))
         stack.enter_context(supervisor.running())
-        address = "grpcs://" * bool(certificate) + rpc.address(*front)
+        address = "grpcs://" * bool(certificate) + format_address(*front)
         tiers = Tiers(address, children[0], supervisor, api_key, certificate)
         _wait_until_ready(tiers)
         yield tiers
@@ -101,9 +101,9 @@ def _children(
     encoders, replicas = settings.get("encoders", 1), len(free) // 2
     ports = {"encoder": free[:encoders], "decoder": free[encoders:replicas]}
     metrics_ports = dict(zip(free[:replicas], free[replicas:], strict=True))
-    shown = "--tier-metrics=" + ",".join(rpc.address(LOOPBACK, port) for port in free[replicas:])
+    shown = "--tier-metrics=" + ",".join(format_address(LOOPBACK, port) for port in free[replicas:])
     pools = {
-        tier: f"--{tier}=" + ",".join(rpc.address(LOOPBACK, port) for port in ports[tier])
+        tier: f"--{tier}=" + ",".join(format_address(LOOPBACK, port) for port in ports[tier])
         for tier in ports
     }
     gateway = arguments("gateway", f"--served-model-name={model}", shown, *pools.values())

@@ -13,7 +13,7 @@ import uvloop
 
 from tandem.process import watchdog
 from tandem.process.status_server import StatusServer
-from tandem_core.runtime.health import Vitals
+from tandem_core.runtime.health import Health
 
 log = logging.getLogger(__name__)
 
@@ -70,7 +70,7 @@ class TierProcess:
             threading.Thread(target=self._stop_when_stdin_closes, daemon=True).start()
 
     def run(
-        self, service: AbstractAsyncContextManager[Vitals], status: StatusServer | None = None
+        self, service: AbstractAsyncContextManager[Health], status: StatusServer | None = None
     ) -> None:
         # asyncio's own handler waits for the next await, which is minutes off as a model loads.
         if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
@@ -79,9 +79,9 @@ class TierProcess:
             uvloop.run(self._serve(service, status))
 
     async def _serve(
-        self, service: AbstractAsyncContextManager[Vitals], status: StatusServer | None
+        self, service: AbstractAsyncContextManager[Health], status: StatusServer | None
     ) -> None:
-        async with service as vitals:
+        async with service as health:
             # Or each full collection would stop all threads to look through torch's modules.
             gc.collect()
             gc.freeze()
@@ -91,20 +91,20 @@ class TierProcess:
             for stop in (signal.SIGINT, signal.SIGTERM):
                 asyncio.get_running_loop().add_signal_handler(stop, signals.put_nowait, stop)
             if status:
-                status.vitals = vitals
-            with watchdog.watching(vitals, self._reporter, self._watchdog_timeout_s):
+                status.health = health
+            with watchdog.watching(health, self._reporter, self._watchdog_timeout_s):
                 if await signals.get() == signal.SIGTERM and not self._is_orphaned:
-                    await self._drain(vitals, signals)
-                await vitals.evict()
+                    await self._drain(health, signals)
+                await health.evict()
 
-    async def _drain(self, vitals: Vitals, signals: asyncio.Queue[int]) -> None:
-        if vitals.open_calls:
+    async def _drain(self, health: Health, signals: asyncio.Queue[int]) -> None:
+        if health.open_calls:
             log.info(
                 "Stopping: %d calls have up to %g s to end",
-                vitals.open_calls,
+                health.open_calls,
                 self._drain_timeout_s,
             )
-        ends = asyncio.create_task(vitals.drain()), asyncio.create_task(signals.get())
+        ends = asyncio.create_task(health.drain()), asyncio.create_task(signals.get())
         await asyncio.wait(ends, timeout=self._drain_timeout_s, return_when=asyncio.FIRST_COMPLETED)
         for end in ends:
             end.cancel()

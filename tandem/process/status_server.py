@@ -7,8 +7,8 @@ from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
 
-from tandem_core import rpc
-from tandem_core.runtime.health import METRICS_CONTENT_TYPE, Vitals
+from tandem_core.runtime.addresses import listen_on
+from tandem_core.runtime.health import METRICS_CONTENT_TYPE, Health
 from tandem_core.v1.replica_pb2 import CONDITION_SERVING, Condition
 
 _PLAIN = "text/plain; charset=utf-8"
@@ -22,21 +22,21 @@ class StatusServer(ThreadingTCPServer):
     daemon_threads = True
 
     def __init__(self, host: str, port: int) -> None:
-        self.vitals: Vitals | None = None  # Until the model has loaded.
+        self.health: Health | None = None  # Until the model has loaded.
         super().__init__((host, port), _Handler, bind_and_activate=False)
         self.socket.close()
-        self.socket = rpc.listen(host, port, "--metrics-port")
+        self.socket = listen_on(host, port, "--metrics-port")
         threading.Thread(target=self.serve_forever, args=[None], name="status", daemon=True).start()
 
     def answer(self, path: str) -> tuple[HTTPStatus, str, bytes]:
-        match path, self.vitals:
-            case "/metrics", vitals:
-                return HTTPStatus.OK, METRICS_CONTENT_TYPE, vitals.metrics() if vitals else b""
+        match path, self.health:
+            case "/metrics", health:
+                return HTTPStatus.OK, METRICS_CONTENT_TYPE, health.metrics() if health else b""
             case "/health", _:
                 return HTTPStatus.OK, _PLAIN, b"alive\n"
             case "/ready", None:
                 return HTTPStatus.SERVICE_UNAVAILABLE, _PLAIN, b"loading\n"
-            case "/ready", Vitals(condition=condition):
+            case "/ready", Health(condition=condition):
                 is_ready = condition == CONDITION_SERVING
                 word = Condition.Name(condition).removeprefix("CONDITION_").lower()
                 status = HTTPStatus.OK if is_ready else HTTPStatus.SERVICE_UNAVAILABLE

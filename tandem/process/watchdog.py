@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FunctionType
 
-from tandem_core.runtime.health import Progress, Vitals
+from tandem_core.runtime.health import Health, Progress
 
 STALLED_STATUS = 70
 _LOOKS_PER_TIMEOUT = 10
@@ -49,8 +49,8 @@ class Reporter:
 
 
 @contextmanager
-def watching(vitals: Vitals, reporter: Reporter, timeout_s: float) -> Iterator[None]:
-    watchdog = _Watchdog(vitals, reporter, timeout_s)
+def watching(health: Health, reporter: Reporter, timeout_s: float) -> Iterator[None]:
+    watchdog = _Watchdog(health, reporter, timeout_s)
     thread = threading.Thread(target=watchdog.run, name="watchdog", daemon=True)
     thread.start()
     try:
@@ -61,18 +61,18 @@ def watching(vitals: Vitals, reporter: Reporter, timeout_s: float) -> Iterator[N
 
 
 class _Watchdog:
-    def __init__(self, vitals: Vitals, reporter: Reporter, timeout_s: float) -> None:
+    def __init__(self, health: Health, reporter: Reporter, timeout_s: float) -> None:
         self.stopped = threading.Event()
-        self._vitals = vitals
+        self._health = health
         self._timeout_s = timeout_s
         self._look_s = min(timeout_s / _LOOKS_PER_TIMEOUT, _LONGEST_LOOK_S)
         self._reporter = reporter
         self._loop = asyncio.get_running_loop()
         self._loop_progress = Progress("event loop", lambda: True)
-        reporter.queues = vitals.queues()
+        reporter.queues = health.queues()
 
     def run(self) -> None:
-        threads = [self._loop_progress, *self._vitals.threads]
+        threads = [self._loop_progress, *self._health.threads]
         ticks, stuck_s = [-1] * len(threads), [0.0] * len(threads)
         while not self.stopped.is_set():
             self._set_timers()
@@ -82,7 +82,7 @@ class _Watchdog:
                 is_stuck = thread.ticks == ticks[at] and thread.has_work()
                 ticks[at], stuck_s[at] = thread.ticks, (stuck_s[at] + self._look_s) * is_stuck
             # Unhealthy first, so that no new work is sent to a tier that is about to exit.
-            self._vitals.is_stalled = max(stuck_s) >= self._timeout_s / 2
+            self._health.is_stalled = max(stuck_s) >= self._timeout_s / 2
             if max(stuck_s) >= self._timeout_s:
                 self._give_up(threads[stuck_s.index(max(stuck_s))])
 
@@ -94,7 +94,7 @@ class _Watchdog:
 
     def _visit_loop(self) -> None:
         self._loop_progress.tick()
-        self._reporter.queues = self._vitals.queues()
+        self._reporter.queues = self._health.queues()
 
     def _give_up(self, thread: Progress) -> None:
         log.critical(

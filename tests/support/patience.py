@@ -20,7 +20,7 @@ PATIENT_VARIABLES = {
 # Limits of a few seconds that have no flag. Past one, a tier goes on without what it waited for.
 _MARGINS = {
     "tandem_core.rpc.pool": ["_SLOW_PROBE_S"],
-    "tandem_core.rpc": ["_LAST_WORDS_S"],
+    "tandem_core.rpc.server": ["_STOP_GRACE_S"],
     "tandem_core.runtime.health": ["_PARTING_S"],
     "tandem_encoder.storage.source_cache": ["_UPLOAD_PATIENCE_S"],
     "tandem_gateway.dispatch.generate_call": ["_MATCH_TIMEOUT_S"],

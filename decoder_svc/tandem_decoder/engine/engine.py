@@ -13,7 +13,7 @@ from functools import partial
 from torch import Tensor
 
 from tandem_compute import devices
-from tandem_core.rpc import as_tandem_error
+from tandem_core.rpc.status import as_tandem_error
 from tandem_core.runtime.health import Progress
 from tandem_core.v1.decoder_pb2 import GeneratedToken, GenerateResponse
 from tandem_core.v1.sampling_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP

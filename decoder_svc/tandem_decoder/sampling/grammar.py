@@ -10,12 +10,12 @@ import llguidance
 import numpy as np
 from numpy.typing import NDArray
 
-from tandem_core import rpc
 from tandem_core.errors import InvalidRequest
 from tandem_core.model.checkpoint import Checkpoint
 from tandem_core.model.reasoning import Phase, Reasoning
 from tandem_core.model.template import end_token_ids
 from tandem_core.model.tokenizer import Tokenizer
+from tandem_core.runtime.deadlines import time_limit
 
 # Free to choose its white space, a model can write nothing else until max_tokens.
 _FIXED_SPACING: Any = {
@@ -137,7 +137,7 @@ class Grammars:
             compiling = self._compilers.submit(self._compile, json_schema, prompt, answer_so_far)
         finally:
             threading.stack_size(usual)
-        async with rpc.deadline(_COMPILE_TIMEOUT_S, "The JSON schema was still compiling"):
+        async with time_limit(_COMPILE_TIMEOUT_S, "The JSON schema was still compiling"):
             return await asyncio.wrap_future(compiling)
 
     def _compile(

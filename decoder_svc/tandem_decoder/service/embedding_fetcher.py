@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from tandem_compute import embeddings
-from tandem_core import contract, rpc
+from tandem_core import contract
 from tandem_core.errors import (
     ContractViolation,
     CrashedReplica,
@@ -14,8 +14,9 @@ from tandem_core.errors import (
     EmbeddingGone,
     Unavailable,
 )
+from tandem_core.rpc.connection_errors import is_crash
 from tandem_core.rpc.pool import LOOK_UP_EVERY_S, PROBE_EVERY_S, Member, Pool
-from tandem_core.runtime.deadlines import Deadline
+from tandem_core.runtime.deadlines import Deadline, time_limit
 from tandem_core.telemetry.tracing import Span
 from tandem_core.v1 import encoder_pb2 as pb
 from tandem_core.v1.decoder_pb2 import GenerateRequest
@@ -50,7 +51,7 @@ class Fetcher:
             with encoder.counted(), encoder.calling():
                 return await reader.receive(shapes)
         except (Unavailable, DeadlineExceeded) as error:
-            if rpc.is_crash(error) and reader.is_in_tower:
+            if is_crash(error) and reader.is_in_tower:
                 raise CrashedReplica.of("encoder") from None
             raise EmbeddingGone(str(error)) from None
         finally:
@@ -121,7 +122,7 @@ class _Reader:
     async def _read(self) -> pb.FetchResponse:
         """The next message but for heartbeats, or an empty one at the stream's end."""
         while True:
-            async with rpc.deadline(_SILENCE_S, f"{self._peer} sent nothing"):
+            async with time_limit(_SILENCE_S, f"{self._peer} sent nothing"):
                 message = await self._call.read()
             if not isinstance(message, pb.FetchResponse):
                 return pb.FetchResponse()

@@ -4,7 +4,8 @@ import asyncio
 import time
 from collections.abc import Iterable
 
-from tandem_core import contract, rpc
+from tandem_core import contract
+from tandem_core.rpc.status import as_tandem_error
 from tandem_core.v1.decoder_pb2 import GenerateResponse
 from tandem_decoder.engine.engine import Engine
 from tandem_decoder.engine.request_state import Job
@@ -31,7 +32,7 @@ class Keeper:
                     await self._fetch(job, handles)
                     self._engine.submit(job)
         except Exception as error:
-            job.output.put_nowait(rpc.as_tandem_error(error))
+            job.output.put_nowait(as_tandem_error(error))
         finally:
             self._engine.cancel(job)
 

@@ -1,7 +1,7 @@
 """What the decoder exports."""
 
 from tandem_compute import usage
-from tandem_core.runtime.health import Vitals
+from tandem_core.runtime.health import Health
 from tandem_core.telemetry.metrics import ERROR_CODES, Metrics
 from tandem_decoder.engine.engine import Engine
 from tandem_decoder.service.embedding_memory import EmbeddingBudget
@@ -18,14 +18,14 @@ def count_prompt(tokens: int, cached: int) -> None:
     _PROMPT_TOKENS.labels("computed").inc(tokens - cached)
 
 
-def watch(vitals: Vitals, engine: Engine, budget: EmbeddingBudget) -> None:
+def watch(health: Health, engine: Engine, budget: EmbeddingBudget) -> None:
     scheduler, pool = engine.scheduler, engine.scheduler.pool
     ALL.gauge(
         "queued_tokens",
         "Prompt tokens that wait for this decoder, and not for an encoder.",
         lambda: scheduler.queued_tokens,
     )
-    ALL.gauge("open_requests", "Requests in any stage.", lambda: vitals.open_calls)
+    ALL.gauge("open_requests", "Requests in any stage.", lambda: health.open_calls)
     ALL.gauge(
         "scheduled_requests",
         "Requests that have their embeddings.",
@@ -44,4 +44,4 @@ def watch(vitals: Vitals, engine: Engine, budget: EmbeddingBudget) -> None:
     ALL.total("preemptions", "Times that a request lost its blocks.", lambda: scheduler.preemptions)
     ALL.total("busy_seconds", "Time spent in steps.", lambda: engine.busy_s)
     ALL.total("progress", "Rises with each layer that is run.", lambda: engine.progress.ticks)
-    vitals.metrics = ALL.text
+    health.metrics = ALL.text

@@ -9,11 +9,12 @@ from typing import Any
 from grpc.aio import ServicerContext
 
 from tandem_compute import usage
-from tandem_core import contract, rpc
+from tandem_core import contract
 from tandem_core.errors import TandemError
+from tandem_core.rpc.status import reporting_errors
 from tandem_core.runtime.admission import Admission
 from tandem_core.runtime.deadlines import Deadline
-from tandem_core.runtime.health import Vitals
+from tandem_core.runtime.health import Health
 from tandem_core.telemetry.metrics import counting
 from tandem_core.telemetry.tracing import Span
 from tandem_core.v1 import decoder_pb2 as pb
@@ -39,14 +40,14 @@ class DecoderService:
     def __init__(
         self,
         replica: Replica,
-        vitals: Vitals,
+        health: Health,
         check: RequestCheck,
         queue: Queue,
         keeper: Keeper,
         engine: Engine,
     ) -> None:
         self._replica = replica
-        self._vitals = vitals
+        self._health = health
         self._check = check
         self._queue = queue
         self._keeper = keeper
@@ -55,7 +56,7 @@ class DecoderService:
     def queues(self) -> str:
         scheduler = self._engine.scheduler
         return (
-            f"{self._vitals.open_calls} requests open, {self._queue.requests.used} before their "
+            f"{self._health.open_calls} requests open, {self._queue.requests.used} before their "
             f"first token ({self._queue.tokens.used} tokens), {len(scheduler.waiting)} waiting, "
             f"{len(scheduler.running)} running, {len(scheduler.pool.holders)} of "
             f"{scheduler.pool.size} blocks held, {self._keeper.budget.reserved} embedding bytes"
@@ -65,11 +66,11 @@ class DecoderService:
         scheduler = self._engine.scheduler
         return pb.DescribeDecoderResponse(
             replica=self._replica,
-            condition=self._vitals.condition,
+            condition=self._health.condition,
             max_model_len=self._check.max_model_len,
             total_blocks=scheduler.pool.size,
             used_blocks=len(scheduler.pool.holders),
-            open_requests=self._vitals.open_calls,
+            open_requests=self._health.open_calls,
             queued_tokens=self._queue.tokens.used,
             reserved_embedding_bytes=self._keeper.budget.reserved,
             preemptions=scheduler.preemptions,
@@ -79,19 +80,19 @@ class DecoderService:
     async def MatchPrefix(
         self, question: pb.MatchPrefixRequest, context: ServicerContext[Any, Any]
     ) -> pb.MatchPrefixResponse:
-        async with rpc.reporting_errors(context):
+        async with reporting_errors(context):
             checked = self._check(question.request)
             sequence = Sequence(checked.prompt, checked.namespace, (), ())
             return pb.MatchPrefixResponse(
                 cached_tokens=self._engine.scheduler.cached_tokens(sequence),
-                open_requests=self._vitals.open_calls,
+                open_requests=self._health.open_calls,
             )
 
     async def Generate(
         self, request: pb.GenerateRequest, context: ServicerContext[Any, pb.GenerateResponse]
     ) -> None:
         caller = Span.of_caller(context.invocation_metadata())
-        async with rpc.reporting_errors(context):
+        async with reporting_errors(context):
             with counting(metrics.ERRORS), Stages(caller) as stages:
                 await self._generate(request, context, stages)
 
@@ -101,7 +102,7 @@ class DecoderService:
         context: ServicerContext[Any, pb.GenerateResponse],
         stages: Stages,
     ) -> None:
-        async with self._vitals.call():
+        async with self._health.call():
             with ExitStack() as queued:
                 for admission, cost in (
                     (self._queue.requests, 1),

@@ -1,7 +1,7 @@
 """What the encoder exports."""
 
 from tandem_compute import usage
-from tandem_core.runtime.health import Vitals
+from tandem_core.runtime.health import Health
 from tandem_core.telemetry.metrics import ERROR_CODES, Metrics
 from tandem_encoder.storage.embedding_cache import EmbeddingStore
 from tandem_encoder.storage.source_cache import Spool
@@ -16,7 +16,7 @@ EMBEDDINGS = ALL.counter(
 )
 
 
-def watch(vitals: Vitals, pipeline: Pipeline, store: EmbeddingStore, spool: Spool) -> None:
+def watch(health: Health, pipeline: Pipeline, store: EmbeddingStore, spool: Spool) -> None:
     ALL.gauge(
         "queued_tiles", "Tiles and frames that decoders wait for.", lambda: pipeline.queued_tiles
     )
@@ -25,4 +25,4 @@ def watch(vitals: Vitals, pipeline: Pipeline, store: EmbeddingStore, spool: Spoo
     ALL.gauge("memory_bytes", "The process's memory.", usage.readings, "kind")
     ALL.total("busy_seconds", "Time spent in each stage.", lambda: pipeline.busy_s, "stage")
     ALL.total("progress", "Rises with each layer that is run.", lambda: pipeline.progress.ticks)
-    vitals.metrics = ALL.text
+    health.metrics = ALL.text

@@ -8,11 +8,12 @@ from typing import Any
 from grpc.aio import ServicerContext
 
 from tandem_compute import usage
-from tandem_core import contract, rpc
+from tandem_core import contract
 from tandem_core.errors import EmbeddingGone, InvalidRequest, MediaTooLarge, naming
 from tandem_core.rpc import uploads
+from tandem_core.rpc.status import reporting_errors
 from tandem_core.runtime.admission import Admission
-from tandem_core.runtime.health import Vitals
+from tandem_core.runtime.health import Health
 from tandem_core.telemetry.metrics import counting
 from tandem_core.telemetry.tracing import Span
 from tandem_core.v1 import encoder_pb2 as pb
@@ -61,7 +62,7 @@ class EncoderService:
     def __init__(
         self,
         replica: Replica,
-        vitals: Vitals,
+        health: Health,
         dtype: DType.ValueType,
         limits: OfferLimits,
         queue: Admission,
@@ -77,7 +78,7 @@ class EncoderService:
         self._planner = planner
         self._store = store
         self._pipeline = pipeline
-        self._vitals = vitals
+        self._health = health
         self._queue = queue
         self._leases = Leases()
         self._open_requests = 0
@@ -92,7 +93,7 @@ class EncoderService:
     async def DescribeEncoder(self, request: object, context: object) -> pb.DescribeEncoderResponse:
         return pb.DescribeEncoderResponse(
             replica=self._replica,
-            condition=self._vitals.condition,
+            condition=self._health.condition,
             open_requests=self._open_requests,
             open_leases=len(self._leases),
             queued_units=self._queue.used,
@@ -104,11 +105,11 @@ class EncoderService:
     async def Encode(self, _: object, context: ServicerContext[Any, pb.EncodeResponse]) -> None:
         self._open_requests += 1
         try:
-            async with rpc.reporting_errors(context):
+            async with reporting_errors(context):
                 # Read even if it will be refused: a refusal that meets a write can be lost.
                 offer = await uploads.read_message(context, "offer")
                 with counting(metrics.ERRORS):
-                    async with self._vitals.call():
+                    async with self._health.call():
                         await self._lease(offer, context)
         finally:
             self._open_requests -= 1
@@ -117,10 +118,10 @@ class EncoderService:
         self, request: pb.FetchRequest, context: ServicerContext[Any, pb.FetchResponse]
     ) -> None:
         caller = Span.of_caller(context.invocation_metadata())
-        async with rpc.reporting_errors(context):
+        async with reporting_errors(context):
             with counting(metrics.ERRORS), caller.child("encode") as span:
                 stream = FetchStream(context, self._replica.fingerprint, request.is_suspect)
-                async with self._vitals.call(is_new_work=False):
+                async with self._health.call(is_new_work=False):
                     with closing(stream):
                         summary = await self._send_rows(request, stream, span)
                         span.end()  # The decoder hangs up at the summary.

@@ -8,12 +8,12 @@ from typing import Any
 
 import grpc
 from grpc.aio import BaseError, ServerInterceptor, ServicerContext
-from grpc_health.v1 import health
+from grpc_health.v1 import health as grpc_health
 
-from tandem_core import rpc
 from tandem_core.errors import InvalidApiKey, TandemError
 from tandem_core.rpc import uploads
-from tandem_core.runtime.deadlines import Deadline
+from tandem_core.rpc.status import reporting_errors
+from tandem_core.runtime.deadlines import Deadline, time_limit
 from tandem_core.v1 import gateway_pb2 as pb
 from tandem_core.v1.media_pb2 import Source, UploadRequest
 from tandem_gateway.admission import Door
@@ -37,7 +37,7 @@ class KeyCheck(ServerInterceptor):
 
     async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
         try:
-            if not handler_call_details.method.startswith(f"/{health.SERVICE_NAME}/"):
+            if not handler_call_details.method.startswith(f"/{grpc_health.SERVICE_NAME}/"):
                 _tenant_of(handler_call_details.invocation_metadata, self._keys)
         except InvalidApiKey as error:
             operation = _OPERATIONS.get(handler_call_details.method)
@@ -48,7 +48,7 @@ class KeyCheck(ServerInterceptor):
 async def _refuse(
     error: TandemError, operation: Operation | None, _: object, context: ServicerContext[Any, Any]
 ) -> None:
-    async with rpc.reporting_errors(context):
+    async with reporting_errors(context):
         headers = context.invocation_metadata()
         with recording(operation, "grpc", headers) if operation else nullcontext():
             raise error
@@ -67,8 +67,8 @@ class GatewayService:
     async def DescribeModel(
         self, _: object, context: ServicerContext[Any, Any]
     ) -> pb.DescribeModelResponse:
-        async with rpc.reporting_errors(context):
-            self._door.vitals.check_not_draining()
+        async with reporting_errors(context):
+            self._door.health.check_not_draining()
             return self._chat.describe()
 
     async def Chat(self, _: object, context: ServicerContext[Any, pb.ChatResponse]) -> None:
@@ -89,7 +89,7 @@ class GatewayService:
     async def _admitted(
         self, operation: Operation, context: ServicerContext[Any, Any], caller: "_Caller"
     ) -> AsyncIterator[tuple[pb.Completion, ReadSource]]:
-        async with rpc.reporting_errors(context):
+        async with reporting_errors(context):
             with recording(operation, "grpc", context.invocation_metadata()):
                 completion: pb.Completion = await uploads.read_message(context, "completion")
                 tenant = _tenant_of(context.invocation_metadata(), self._intake.keys)
@@ -114,7 +114,7 @@ class _Caller:
         self._discarding: asyncio.Task[None] | None = None
 
     async def write(self, response: object) -> None:
-        async with self._writing, rpc.deadline(uploads.IDLE_TIMEOUT_S, "The client read nothing"):
+        async with self._writing, time_limit(uploads.IDLE_TIMEOUT_S, "The client read nothing"):
             await self._context.write(response)
 
     async def upload(self, source: Source) -> AsyncGenerator[bytes, None]:

@@ -5,7 +5,7 @@ import logging
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 
-from tandem_core import contract, rpc
+from tandem_core import contract
 from tandem_core.errors import (
     ContractViolation,
     CrashedReplica,
@@ -14,7 +14,9 @@ from tandem_core.errors import (
     TandemError,
     Unavailable,
 )
+from tandem_core.rpc.connection_errors import is_crash
 from tandem_core.rpc.pool import Member
+from tandem_core.rpc.status import translating_errors
 from tandem_core.v1.decoder_pb2 import GenerateRequest, GenerateResponse, MatchPrefixRequest
 from tandem_gateway.dispatch import routing
 from tandem_gateway.dispatch.encode_call import Lease
@@ -71,7 +73,7 @@ class Generation:
 
     async def _cached_tokens(self, decoder: Member) -> int:
         question = MatchPrefixRequest(request=self._request)
-        with suppress(TandemError), rpc.calling(decoder.name):
+        with suppress(TandemError), translating_errors(decoder.name):
             match = await decoder.stub.MatchPrefix(question, timeout=_MATCH_TIMEOUT_S)
             decoder.note_open_requests(match.open_requests)
             return int(match.cached_tokens)
@@ -122,7 +124,7 @@ class Generation:
         if isinstance(error, Overloaded):
             await self._leg.note_refusal(decoder, error, is_admitted=request.is_admitted)
             return
-        if rpc.is_crash(error):
+        if is_crash(error):
             if self._is_alone:
                 raise CrashedReplica.of("decoder")
             request.trial_tokens = _TRIAL_TOKENS[min(self._deaths_seen, len(_TRIAL_TOKENS) - 1)]

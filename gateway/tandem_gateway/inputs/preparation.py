@@ -4,13 +4,13 @@ import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tandem_core import contract, rpc
+from tandem_core import contract
 from tandem_core.errors import InvalidRequest, ModelNotFound, Unavailable
 from tandem_core.model.checkpoint import Checkpoint, Json
 from tandem_core.model.reasoning import Reasoning
 from tandem_core.model.template import ChatTemplate
 from tandem_core.model.tokenizer import Tokenizer
-from tandem_core.runtime.deadlines import Deadline
+from tandem_core.runtime.deadlines import Deadline, time_limit
 from tandem_core.v1 import gateway_pb2 as pb
 from tandem_core.v1.decoder_pb2 import GenerateRequest, PromptSegment
 from tandem_core.v1.layout_pb2 import Layout
@@ -128,7 +128,7 @@ class Preparer:
 async def _built(
     prompts: PromptBuilder, completion: pb.Completion, layouts: Sequence[Layout], variables: Json
 ) -> list[PromptSegment]:
-    async with rpc.deadline(_ASSEMBLY_TIMEOUT_S, "The prompt was still being tokenised"):
+    async with time_limit(_ASSEMBLY_TIMEOUT_S, "The prompt was still being tokenised"):
         return await asyncio.to_thread(prompts.build, completion.messages, layouts, variables)
 
 

@@ -30,7 +30,7 @@ STAGE_SECONDS = ALL.histogram(
 def watch(door: Door, tiers: Tiers) -> None:
     """Pools change as they are read, so these are read on the event loop."""
     pools = tiers.encoders, tiers.decoders
-    ALL.gauge("open_requests", "Requests that have not ended.", lambda: door.vitals.open_calls)
+    ALL.gauge("open_requests", "Requests that have not ended.", lambda: door.health.open_calls)
     ALL.gauge("in_flight_bytes", "What counts to --max-inflight-mb.", lambda: door.in_flight.used)
     ALL.gauge(
         "open_calls",

@@ -8,7 +8,7 @@ import prometheus_client as prometheus
 from prometheus_client.core import Metric
 from prometheus_client.parser import text_string_to_metric_families
 
-from tandem_core.rpc.discovery import host_and_port
+from tandem_core.runtime.addresses import host_and_port
 from tandem_gateway.telemetry import metrics
 
 _PATIENCE_S = 2.0

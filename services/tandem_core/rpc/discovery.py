@@ -6,8 +6,7 @@ import socket
 import threading
 from concurrent.futures import Future
 
-from tandem_core import rpc
-from tandem_core.errors import StartupError
+from tandem_core.runtime.addresses import format_address, host_and_port
 
 _LOOKUP_TIMEOUT_S = 5.0
 
@@ -51,16 +50,9 @@ def _start_lookup(host: str, port: int) -> Future[set[str]]:
     def look_up() -> None:
         try:
             entries = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-            found.set_result({rpc.address(str(entry[4][0]), port) for entry in entries})
+            found.set_result({format_address(str(entry[4][0]), port) for entry in entries})
         except Exception as error:
             found.set_exception(error)
 
     threading.Thread(target=look_up, name="look-up", daemon=True).start()
     return found
-
-
-def host_and_port(target: str, flag: str) -> tuple[str, int]:
-    host, _, port = target.removeprefix("dns:///").rpartition(":")
-    if not host or "/" in host or not port.isdecimal() or not 0 < int(port) < 65536:
-        raise StartupError(f"{flag} takes HOST:PORT, or several with commas, not {target!r}.")
-    return host.strip("[]"), int(port)

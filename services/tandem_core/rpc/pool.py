@@ -9,11 +9,13 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any, Literal, Self
 
-from tandem_core import rpc
 from tandem_core.errors import Draining, Full, HandshakeFailed, PeerLost, TandemError
+from tandem_core.rpc.channels import open_channel
 from tandem_core.rpc.discovery import Discovery
+from tandem_core.rpc.status import translating_errors
 from tandem_core.rpc.tls import Certificate, Trust
 from tandem_core.runtime.deadlines import Deadline
+from tandem_core.runtime.tasks import exit_if_failed
 from tandem_core.v1 import decoder_pb2, encoder_pb2
 from tandem_core.v1.decoder_pb2_grpc import DecoderStub
 from tandem_core.v1.encoder_pb2_grpc import EncoderStub
@@ -82,7 +84,7 @@ class Member:
 
     def _dial(self, trust: Trust | None) -> None:
         self._trust = trust
-        self.channel = rpc.channel(self.address, self._silence_s, trust)
+        self.channel = open_channel(self.address, self._silence_s, trust)
         self.stub: Any = (EncoderStub if self._tier == "encoder" else DecoderStub)(self.channel)
 
     def note_failure(self, error: TandemError) -> None:
@@ -122,9 +124,9 @@ class Member:
 
     @contextmanager
     def calling(self) -> Iterator[None]:
-        """As `rpc.calling`. A call that learns of trouble need not wait for the next probe."""
+        """As `translating_errors`. A call that learns of trouble need not wait for the next probe."""
         try:
-            with rpc.calling(self.name):
+            with translating_errors(self.name):
                 yield
         except PeerLost as error:
             self.note_failure(error)
@@ -155,7 +157,7 @@ class Pool:
     @asynccontextmanager
     async def running(self) -> AsyncIterator[Self]:
         following = asyncio.create_task(self._follow())
-        following.add_done_callback(rpc.exit_if_failed)
+        following.add_done_callback(exit_if_failed)
         try:
             yield self
         finally:
@@ -221,7 +223,7 @@ class Pool:
     async def _probe(self, member: Member) -> None:
         member.probed_at = time.monotonic()
         try:
-            with rpc.calling(member.name):
+            with translating_errors(member.name):
                 state = await self._describe(member)
         except TandemError as error:
             member.note_failure(error)

@@ -8,7 +8,7 @@ import grpc
 
 from tandem_core.contract import CHUNK_BYTES
 from tandem_core.errors import InvalidRequest
-from tandem_core.rpc import deadline
+from tandem_core.runtime.deadlines import time_limit
 from tandem_core.v1.media_pb2 import Source
 
 IDLE_TIMEOUT_S = 60.0
@@ -20,7 +20,7 @@ def in_chunks(data: bytes) -> Iterator[bytes]:
 
 async def read_message(context: grpc.aio.ServicerContext[Any, Any], field: str) -> Any:
     """The caller's next message, which must be a `field`."""
-    async with deadline(IDLE_TIMEOUT_S, f"The caller sent no {field}"):
+    async with time_limit(IDLE_TIMEOUT_S, f"The caller sent no {field}"):
         message = await context.read()
     if message is grpc.aio.EOF or not message.HasField(field):
         got = "its end" if message is grpc.aio.EOF else message.WhichOneof("message")

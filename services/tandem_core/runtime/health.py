@@ -25,7 +25,7 @@ class Progress:
         self.ticks += 1
 
 
-class Vitals:
+class Health:
     def __init__(self, tier: str) -> None:
         self.threads: list[Progress] = []
         self.queues: Callable[[], str] = str

@@ -9,7 +9,6 @@ from tandem.batch.job import Job
 from tandem.client.inputs import Options
 from tandem.client.results import ModelInfo
 from tandem.client.synchronous import Client
-from tandem_core import rpc
 from tandem_core.errors import (
     DeadlineExceeded,
     EmbeddingGone,
@@ -19,6 +18,7 @@ from tandem_core.errors import (
     TandemError,
     Unavailable,
 )
+from tandem_core.rpc.channels import DESCRIBE_TIMEOUT_S
 
 # Tiers can disagree on the model for a while during a rollout.
 PASSING = (Overloaded, Unavailable, EmbeddingGone, DeadlineExceeded, ModelMismatch)
@@ -33,7 +33,7 @@ def first_contact(client: Client, job: Job) -> ModelInfo:
     give_up_at = time.monotonic() + min(job.outage_timeout, _PATIENCE_AT_START_S)
     while True:
         try:
-            model = client.describe(timeout=rpc.DESCRIBE_TIMEOUT_S)
+            model = client.describe(timeout=DESCRIBE_TIMEOUT_S)
             break
         except TandemError as error:
             if not isinstance(error, PASSING):
@@ -99,7 +99,7 @@ class Outage:
             return False
         if self._is_in_doubt:
             try:
-                self._client.describe(timeout=rpc.DESCRIBE_TIMEOUT_S)
+                self._client.describe(timeout=DESCRIBE_TIMEOUT_S)
             except InvalidApiKey as error:
                 raise key_refused(error) from error
             except TandemError as error:

@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from tandem_core import rpc
+from tandem_core.rpc import channels
 from tests.e2e.pools.test_failover import QUESTION, SAMPLED, check_a_large_upload_survives
 from tests.e2e.pools.test_last_replica import check_the_error_names_the_tier
 from tests.support.patience import OUTLASTS_A_STALL_S
@@ -38,7 +38,7 @@ def expected(client):
     ("name", "stage"), [("gateway", "fetch"), ("encoder", "fetch"), ("decoder", "decode")]
 )
 def test_sigstop(pair, expected, salt, meanwhile, monkeypatch, name, stage):
-    monkeypatch.setattr(rpc, "FRONT_SILENCE_S", OUTLASTS_A_STALL_S)
+    monkeypatch.setattr(channels, "CLIENT_KEEPALIVE_S", OUTLASTS_A_STALL_S)
     pair.faults.arm(stage)
     with pair.client() as client:
         asking = meanwhile(client.ask, *QUESTION, cache_salt=salt, **SAMPLED)

@@ -11,7 +11,7 @@ import httpx
 import trustme
 
 import tandem
-from tandem_core import rpc
+from tandem_core.rpc.channels import open_blocking_channel
 from tandem_core.rpc.tls import Certificate
 from tests.support.tiers.cluster import PATIENCE_S, TANDEM, Server, eventually
 from tests.support.tiers.ports import free_ports
@@ -46,7 +46,7 @@ def trust_of(folder):
 def start(tiers, name, model, **flags):
     tier = tiers.start(name, model, **flags)
     if name != "gateway" and (folder := flags.get("tier_tls_dir")):
-        tier.channel = rpc.blocking_channel(tier.address, trust_of(folder))
+        tier.channel = open_blocking_channel(tier.address, trust_of(folder))
     return tier
 
 
@@ -65,7 +65,7 @@ class Guarded(Server):
             tiers, model, encoder, decoder, api_key=f"{ALICE}, {BOB}", **files, **flags
         )
         trust = Certificate.of_front(*files.values()).trust()
-        gateway.channel = rpc.blocking_channel(gateway.address, trust)
+        gateway.channel = open_blocking_channel(gateway.address, trust)
         super().__init__(model, gateway, encoder, decoder)
         self.url, self.address = self.url.replace("http", "https"), f"grpcs://{gateway.address}"
         self.http = self.over_https(ALICE)

@@ -9,8 +9,10 @@ import trustme
 from cryptography.hazmat.primitives import serialization
 
 import tandem
-from tandem_core import rpc
 from tandem_core.errors import HandshakeFailed, StartupError
+from tandem_core.rpc.channels import open_blocking_channel
+from tandem_core.rpc.connection_errors import is_crash
+from tandem_core.rpc.status import translating_errors
 from tandem_core.rpc.tls import Certificate, Trust
 from tandem_core.v1 import decoder_pb2, encoder_pb2
 from tests.e2e.security.guarded import ALICE, Guarded, gateway_for, issue, start, trust_of
@@ -23,7 +25,7 @@ LONG_AGO = {"not_after": datetime.datetime(2001, 1, 1, tzinfo=datetime.UTC)}
 
 
 def call(address, trust, method=HEALTH):
-    with rpc.blocking_channel(address, trust) as channel, rpc.calling("It"):
+    with open_blocking_channel(address, trust) as channel, translating_errors("It"):
         return channel.unary_unary(method)(b"", timeout=PATIENCE_S)
 
 
@@ -49,7 +51,7 @@ def test_a_client_says_why_it_does_not_trust_a_server(guarded, server, inner):
             pytest.raises(tandem.Unavailable, match=f"TLS handshake.*{complaint}") as raised,
         ):
             client.ask("Hi")
-        assert not rpc.is_crash(raised.value)
+        assert not is_crash(raised.value)
 
 
 def test_a_client_never_falls_back_to_plain_text(inner):
@@ -85,7 +87,7 @@ def test_a_tier_answers_no_call_of_a_peer_without_a_right_certificate(
         for method in (HEALTH, *(f"/{service.full_name}/{m.name}" for m in service.methods)):
             with pytest.raises(HandshakeFailed, match="refuses the caller's certificate") as raised:
                 call(address, trust, method)
-            assert not rpc.is_crash(raised.value)
+            assert not is_crash(raised.value)
 
 
 def _encrypt_key(folder):
@@ -182,10 +184,10 @@ def test_certificates_and_their_authority_are_replaced_under_running_tiers(tiers
     encoder.stop()
 
     # A real crash is still told from a refused handshake.
-    with rpc.blocking_channel(decoder.address, trust_of(folder)) as channel:
+    with open_blocking_channel(decoder.address, trust_of(folder)) as channel:
         watching = channel.unary_stream(HEALTH.replace("Check", "Watch"))(b"")
         next(watching)
         decoder.process.kill()
-        with pytest.raises(tandem.Unavailable) as raised, rpc.calling("It"):
+        with pytest.raises(tandem.Unavailable) as raised, translating_errors("It"):
             list(watching)
-    assert rpc.is_crash(raised.value)
+    assert is_crash(raised.value)

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import grpc
 import httpx
 
-from tandem_core import rpc
+from tandem_core.rpc.channels import channel_options
 from tandem_core.v1 import decoder_pb2, decoder_pb2_grpc, encoder_pb2, encoder_pb2_grpc
 from tandem_core.v1.gateway_pb2_grpc import GatewayStub
 from tests.support.patience import LONGEST_TEST_S, PATIENCE_S, PATIENT_VARIABLES, eventually
@@ -28,7 +28,7 @@ PLAIN_HTTP = {"trust_env": False, "verify": ssl.SSLContext(ssl.PROTOCOL_TLS_CLIE
 
 
 def connect(address):
-    return grpc.insecure_channel(address, rpc.channel_options(PATIENCE_S))
+    return grpc.insecure_channel(address, channel_options(PATIENCE_S))
 
 
 def plain_get(url):

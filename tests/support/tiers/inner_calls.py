@@ -6,10 +6,10 @@ from contextlib import contextmanager
 
 import pytest
 
-from tandem_core import rpc
 from tandem_core.model.checkpoint import Checkpoint
 from tandem_core.model.template import ChatTemplate
 from tandem_core.model.tokenizer import Tokenizer
+from tandem_core.rpc.status import translating_errors
 from tandem_core.v1 import decoder_pb2, encoder_pb2, media_pb2
 from tandem_gateway.api.http.requests import completion_of
 from tandem_gateway.api.http.schema import ChatBody
@@ -26,7 +26,7 @@ def completion(*messages, **fields):
 
 @contextmanager
 def raising(kind):
-    with pytest.raises(kind) as caught, rpc.calling("The tier"):
+    with pytest.raises(kind) as caught, translating_errors("The tier"):
         yield caught
 
 

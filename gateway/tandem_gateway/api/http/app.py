@@ -78,7 +78,7 @@ def create_app(
     async def ready() -> Json | Response:
         """200 if every tier can serve, or else 503 with the reason."""
         try:
-            door.vitals.check_not_draining()
+            door.health.check_not_draining()
             described = chat.describe()
         except TandemError as error:
             return error_response(error, HTTPStatus.SERVICE_UNAVAILABLE)

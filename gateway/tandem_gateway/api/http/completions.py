@@ -10,7 +10,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from tandem_core.model.checkpoint import Json
-from tandem_core.rpc import as_tandem_error
+from tandem_core.rpc.status import as_tandem_error
 from tandem_core.v1 import gateway_pb2 as pb
 from tandem_gateway.api.http.auth import tenant_of
 from tandem_gateway.api.http.errors import error_response

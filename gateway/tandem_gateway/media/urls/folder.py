@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import BinaryIO, TypeVar
 from urllib.parse import unquote, urlsplit
 
-from tandem_core import rpc
 from tandem_core.contract import CHUNK_BYTES
 from tandem_core.errors import InvalidMedia, InvalidRequest, StartupError
 from tandem_core.rpc import uploads
+from tandem_core.runtime.deadlines import time_limit
 
 _STEP = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY | os.O_NOFOLLOW
 _LAST_STEP = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_NOCTTY
@@ -50,7 +50,7 @@ class Folder:
             ) from None
 
     async def _from_disk(self, call: Callable[..., _Result], argument: object) -> _Result:
-        async with rpc.deadline(uploads.IDLE_TIMEOUT_S, "The file's disk did not answer"):
+        async with time_limit(uploads.IDLE_TIMEOUT_S, "The file's disk did not answer"):
             return await asyncio.wrap_future(self._threads.submit(call, argument))
 
     def _open(self, path: Path) -> BinaryIO:

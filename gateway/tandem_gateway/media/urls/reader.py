@@ -10,8 +10,8 @@ from typing import Any
 
 import httpx
 
-from tandem_core import rpc
 from tandem_core.errors import InvalidMedia, InvalidRequest, MediaTooLarge, naming
+from tandem_core.runtime.deadlines import time_limit
 from tandem_core.v1.gateway_pb2 import Completion, Media
 from tandem_core.v1.media_pb2 import Source
 from tandem_gateway.media.files import Files
@@ -88,7 +88,7 @@ class UrlReader:
 
         late = "The request's URLs have reached --url-timeout, after being read"
         async with (
-            rpc.deadline(self._limits.timeout_s, late),
+            time_limit(self._limits.timeout_s, late),
             self._web.session() if self._web else nullcontext() as session,
         ):
             # Every URL is judged before any is fetched.
