@@ -25,7 +25,7 @@ import av
 import numpy as np
 from PIL import Image
 
-from tandem_encoder.media.reader import read_frames, survey
+from tandem_encoder.media.reader import probe, read_frames
 from tandem_encoder.media.types import FrameOptions, MediaFile, MediaLimits
 from tandem_encoder.planning.planner import FRAMES_PER_BATCH
 
@@ -95,7 +95,7 @@ def repeat_clip(clip: Path, path: Path, times: int) -> None:
 
 def sample(path: Path, options: FrameOptions) -> Pictures:
     file = MediaFile(path)
-    plan = survey(file, "video", options, MediaLimits())
+    plan = probe(file, "video", options, MediaLimits())
     for first in range(0, len(plan.frames), FRAMES_PER_BATCH):
         batch = plan.frames[first : first + FRAMES_PER_BATCH]
         numbers = (frame.key for frame in batch)

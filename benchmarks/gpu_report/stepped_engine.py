@@ -12,11 +12,11 @@ from benchmarks.gpu_report.job import Run
 from tandem_compute.ranks import Ranks
 from tandem_core.contract import BLOCK_TOKENS
 from tandem_core.runtime.deadlines import NEVER
-from tandem_core.telemetry.tracing import Span
+from tandem_core.telemetry.tracing import TraceSpan
 from tandem_core.v1.decoder_pb2 import GenerateRequest, PromptSegment, TokenRun
 from tandem_core.v1.sampling_pb2 import Sampling
 from tandem_decoder.engine.engine import Engine
-from tandem_decoder.engine.request_state import Job
+from tandem_decoder.engine.request_state import RequestState
 from tandem_decoder.engine.stages import Stages
 from tandem_decoder.scheduling.block_pool import BlockPool
 from tandem_decoder.scheduling.prompt import Prompt
@@ -79,16 +79,18 @@ class SteppedEngine(Engine):
             for job in jobs:
                 self._drop(job)
 
-    def _add(self, tokens: int, sampling: Sampling) -> Job:
+    def _add(self, tokens: int, sampling: Sampling) -> RequestState:
         token_ids = torch.randint(self.model.arch.vocabulary, (tokens,)).tolist()
         prompt = Prompt.of([PromptSegment(tokens=TokenRun(token_ids=token_ids))])
         checked = CheckedRequest(prompt, {}, namespace=str(next(self._numbers)).encode())
-        job = Job(GenerateRequest(sampling=sampling), checked, NEVER, Stages(Span.of_caller(None)))
+        job = RequestState(
+            GenerateRequest(sampling=sampling), checked, NEVER, Stages(TraceSpan.of_caller(None))
+        )
         self._accept(job)
         return job
 
 
-def _raise_any_error(job: Job) -> None:
+def _raise_any_error(job: RequestState) -> None:
     """The engine hands a failed step's error to the request, and does not raise it."""
     while not job.output.empty():
         if isinstance(output := job.output.get_nowait(), Exception):

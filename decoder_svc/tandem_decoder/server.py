@@ -9,7 +9,7 @@ from tandem_core.rpc.pool import Pool
 from tandem_core.rpc.server import new_replica_info, serving_grpc
 from tandem_core.rpc.tls import Certificate
 from tandem_core.runtime.addresses import format_address
-from tandem_core.runtime.admission import Admission
+from tandem_core.runtime.admission import AdmissionLimit
 from tandem_core.runtime.health import Health
 from tandem_core.v1.decoder_pb2_grpc import add_DecoderServicer_to_server
 from tandem_decoder.engine.engine import Engine
@@ -17,9 +17,9 @@ from tandem_decoder.sampling.grammar import Grammars
 from tandem_decoder.scheduling.block_pool import BlockPool
 from tandem_decoder.scheduling.scheduler import Scheduler
 from tandem_decoder.service import metrics
-from tandem_decoder.service.embedding_fetcher import Fetcher
-from tandem_decoder.service.embedding_memory import EmbeddingBudget
-from tandem_decoder.service.lifecycle import Keeper
+from tandem_decoder.service.embedding_fetcher import EmbeddingFetcher
+from tandem_decoder.service.embedding_memory import EmbeddingMemory
+from tandem_decoder.service.lifecycle import RequestLifecycle
 from tandem_decoder.service.servicer import DecoderService, Queue
 from tandem_decoder.service.validation import RequestCheck
 from tandem_decoder.settings import Settings
@@ -65,16 +65,16 @@ def _service(
 ) -> DecoderService:
     arch, weights = loader.arch, loader.weights
     replica = new_replica_info(weights.checkpoint, weights.fingerprint())
-    keeper = Keeper(
-        EmbeddingBudget(int(settings.embedding_budget_gb * GB)),
-        Fetcher(encoders, replica.fingerprint),
+    keeper = RequestLifecycle(
+        EmbeddingMemory(int(settings.embedding_budget_gb * GB)),
+        EmbeddingFetcher(encoders, replica.fingerprint),
         Grammars(weights.checkpoint, arch.vocabulary),
         engine,
     )
     metrics.watch(health, engine, keeper.budget)
     queue = Queue(
-        Admission(settings.max_queued_requests, "requests queued", "--max-queued-requests"),
-        Admission(settings.max_queued_tokens, "prompt tokens queued", "--max-queued-tokens"),
+        AdmissionLimit(settings.max_queued_requests, "requests queued", "--max-queued-requests"),
+        AdmissionLimit(settings.max_queued_tokens, "prompt tokens queued", "--max-queued-tokens"),
     )
     check = RequestCheck(arch, weights.dtype_name, replica.fingerprint, loader.needs.max_model_len)
     return DecoderService(replica, health, check, queue, keeper, engine)

@@ -12,7 +12,7 @@ from tandem_core.model.checkpoint import Checkpoint
 from tandem_core.rpc.server import new_replica_info, serving_grpc
 from tandem_core.rpc.tls import Certificate
 from tandem_core.runtime.addresses import format_address
-from tandem_core.runtime.admission import Admission
+from tandem_core.runtime.admission import AdmissionLimit
 from tandem_core.runtime.health import Health
 from tandem_core.runtime.scratch import scratch_folder
 from tandem_core.v1.encoder_pb2_grpc import add_EncoderServicer_to_server
@@ -22,8 +22,8 @@ from tandem_encoder.media.workers import Workers
 from tandem_encoder.planning.planner import Planner
 from tandem_encoder.service import metrics
 from tandem_encoder.service.servicer import EncoderService, OfferLimits
-from tandem_encoder.storage.embedding_cache import EmbeddingStore
-from tandem_encoder.storage.source_cache import Spool
+from tandem_encoder.storage.embedding_cache import EmbeddingCache
+from tandem_encoder.storage.source_cache import SourceCache
 from tandem_encoder.tower import loading
 from tandem_encoder.tower.pipeline import Pipeline
 
@@ -76,15 +76,15 @@ async def serving(settings: Settings) -> AsyncIterator[Health]:
         async with Workers(settings.media_workers, settings.media_timeout) as workers:
             limits = MediaLimits(settings.max_media_pixels, settings.max_media_frames)
             planner = Planner(family, workers, limits)
-            store = EmbeddingStore(int(settings.embedding_cache_gb * GB))
-            spool = Spool(folder, int(settings.spool_gb * GB))
+            store = EmbeddingCache(int(settings.embedding_cache_gb * GB))
+            spool = SourceCache(folder, int(settings.spool_gb * GB))
             health, pipeline = Health("encoder"), Pipeline(planner, runner, store)
             service = EncoderService(
                 new_replica_info(checkpoint, weights.fingerprint()),
                 health,
                 DTYPES[hardware.dtype],
                 OfferLimits(settings.max_media_items, int(settings.max_media_gb * GB)),
-                Admission(settings.max_queued_tiles, "tiles queued", "--max-queued-tiles"),
+                AdmissionLimit(settings.max_queued_tiles, "tiles queued", "--max-queued-tiles"),
                 spool,
                 planner,
                 store,

@@ -3,17 +3,19 @@
 from collections.abc import AsyncIterator
 from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
 
-from tandem_core.runtime.admission import Admission
+from tandem_core.runtime.admission import AdmissionLimit
 from tandem_core.runtime.health import Health
 
 # What any request costs in memory, beside its own bytes. It also bounds the number of requests.
 _BASE_BYTES = 256 << 10
 
 
-class Door:
+class AdmissionController:
     def __init__(self, health: Health, max_bytes: int) -> None:
         self.health = health
-        self.in_flight = Admission(max_bytes, "bytes of requests in flight", "--max-inflight-mb")
+        self.in_flight = AdmissionLimit(
+            max_bytes, "bytes of requests in flight", "--max-inflight-mb"
+        )
 
     @asynccontextmanager
     async def admitting(self, size: int, *, is_admitted: bool = False) -> AsyncIterator[None]:

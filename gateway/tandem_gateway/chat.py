@@ -9,11 +9,11 @@ from tandem_core.model.reasoning import Phase
 from tandem_core.runtime.deadlines import NEVER, Deadline
 from tandem_core.v1 import gateway_pb2 as pb
 from tandem_core.v1.decoder_pb2 import GenerateRequest
-from tandem_gateway.admission import Door
+from tandem_gateway.admission import AdmissionController
 from tandem_gateway.dispatch import routing
 from tandem_gateway.dispatch.crash_isolation import Quarantine
 from tandem_gateway.dispatch.generate_call import Generation
-from tandem_gateway.dispatch.replicas import Tiers
+from tandem_gateway.dispatch.replicas import ReplicaPools
 from tandem_gateway.inputs import context_length
 from tandem_gateway.inputs.preparation import Prepared, Preparer
 from tandem_gateway.inputs.prompt import token_ids_of
@@ -28,13 +28,13 @@ class Chat:
         self,
         checkpoint: Checkpoint,
         name: str,
-        tiers: Tiers,
-        door: Door,
+        tiers: ReplicaPools,
+        admission: AdmissionController,
         media_defaults: pb.Completion,
     ) -> None:
         self.name = name
         self._tiers = tiers
-        self._door = door
+        self._admission = admission
         self._preparer = Preparer(checkpoint, name, tiers, media_defaults)
         self._quarantine = Quarantine()
 
@@ -72,7 +72,7 @@ class Chat:
             self._tiers.check_room()
         with record.span.child("prepare"):
             prepared = await self._preparer.prepare(completion, ask_client, deadline, record)
-        with self._door.admitting_choices(completion.n), prepared.lease as lease:
+        with self._admission.admitting_choices(completion.n), prepared.lease as lease:
             planning_at = time.perf_counter()
             lease.offer.is_admitted = completion.HasField("resume")
             await lease.open()
@@ -93,7 +93,7 @@ class Chat:
                         yield pb.ChatResponse(delta=delta)
         yield pb.ChatResponse(finished=answering.finished())
 
-    def _received(self, completion: pb.Completion) -> request_record.Record:
+    def _received(self, completion: pb.Completion) -> request_record.RequestRecord:
         record = request_record.current.get()
         record.note_received(self.name, completion)
         return record

@@ -26,7 +26,7 @@ from tandem_core.runtime.tasks import exit_if_failed
 from tandem_core.v1.gateway_pb2 import Completion
 from tandem_core.v1.gateway_pb2_grpc import add_GatewayServicer_to_server
 from tandem_core.v1.media_pb2 import MEDIA_KIND_IMAGE, MEDIA_KIND_VIDEO
-from tandem_gateway.admission import Door
+from tandem_gateway.admission import AdmissionController
 from tandem_gateway.api.grpc import GatewayService, KeyCheck
 from tandem_gateway.api.http.app import create_app
 from tandem_gateway.api.http.errors import first_fault
@@ -36,7 +36,7 @@ from tandem_gateway.api.http.schema import MediaSettings
 from tandem_gateway.api.intake import Intake
 from tandem_gateway.auth import Keys
 from tandem_gateway.chat import Chat
-from tandem_gateway.dispatch.replicas import Tiers
+from tandem_gateway.dispatch.replicas import ReplicaPools
 from tandem_gateway.media.files import Files
 from tandem_gateway.media.urls.folder import Folder
 from tandem_gateway.media.urls.reader import Limits, UrlReader
@@ -89,7 +89,7 @@ class _Fronts:
     """What both are made of."""
 
     chat: Chat
-    door: Door
+    admission: AdmissionController
     intake: Intake
     scraper: Scraper
     certificate: Certificate | None
@@ -105,22 +105,24 @@ async def serving(settings: Settings) -> AsyncIterator[Health]:
     encoders = Pool("encoder", settings.encoder, settings.replica_timeout, inner)
     decoders = Pool("decoder", settings.decoder, settings.replica_timeout, inner)
     checkpoint = Checkpoint.find(settings.model, weights=False)
-    tiers = Tiers(encoders, decoders, checkpoint.metadata_digest, settings.replica_wait)
-    door = Door(health := Health("gateway"), int(settings.max_inflight_mb * MB))
-    chat = Chat(checkpoint, settings.served_model_name or settings.model, tiers, door, defaults)
+    tiers = ReplicaPools(encoders, decoders, checkpoint.metadata_digest, settings.replica_wait)
+    admission = AdmissionController(health := Health("gateway"), int(settings.max_inflight_mb * MB))
+    chat = Chat(
+        checkpoint, settings.served_model_name or settings.model, tiers, admission, defaults
+    )
     health.queues = lambda: (
-        f"{health.open_calls} requests open ({door.in_flight.used} bytes), with calls at "
+        f"{health.open_calls} requests open ({admission.in_flight.used} bytes), with calls at "
         f"encoders {encoders.calls()} and decoders {decoders.calls()}"
     )
-    metrics.watch(door, tiers)
+    metrics.watch(admission, tiers)
     async with (
         request_log.writing(),
         _files(settings) as files,
         encoders.running(),
         decoders.running(),
     ):
-        await asyncio.gather(encoders.first_look(), decoders.first_look())
-        fronts = _Fronts(chat, door, Intake(keys, files, urls), scraper, outer)
+        await asyncio.gather(encoders.wait_for_first_probes(), decoders.wait_for_first_probes())
+        fronts = _Fronts(chat, admission, Intake(keys, files, urls), scraper, outer)
         async with _http_front(settings, fronts), _grpc_front(settings, fronts):
             ports = (format_address(settings.host, p) for p in (settings.port, settings.grpc_port))
             log.info("Listening on %s for HTTP and on %s for gRPC", *ports)
@@ -148,9 +150,9 @@ def _grpc_front(settings: Settings, fronts: _Fronts) -> AbstractAsyncContextMana
     return serving_grpc(
         "Gateway",
         add_GatewayServicer_to_server,
-        GatewayService(fronts.chat, fronts.door, fronts.intake),
+        GatewayService(fronts.chat, fronts.admission, fronts.intake),
         format_address(settings.host, settings.grpc_port),
-        fronts.door.health,
+        fronts.admission.health,
         CLIENT_KEEPALIVE_S,
         can_serve,
         certificate=fronts.certificate,
@@ -164,7 +166,7 @@ async def _http_front(settings: Settings, fronts: _Fronts) -> AsyncIterator[None
     with listen_on(settings.host, settings.port, "--port") as listener:
         _drop_clients_that_stop_reading(listener)
         scraper, max_body_bytes = fronts.scraper, int(settings.max_body_mb * MB)
-        app = create_app(fronts.chat, fronts.door, scraper, fronts.intake, max_body_bytes)
+        app = create_app(fronts.chat, fronts.admission, scraper, fronts.intake, max_body_bytes)
         config = uvicorn.Config(
             Recording(app),
             log_config=None,

@@ -99,9 +99,9 @@ def _trace_headers() -> tuple[tuple[str, str], ...]:
     """Those of the caller's current span. A program without OpenTelemetry does not load it."""
     if "opentelemetry.trace" not in sys.modules:
         return ()
-    from tandem_core.telemetry.tracing import Span
+    from tandem_core.telemetry.tracing import TraceSpan
 
-    return Span.current().headers
+    return TraceSpan.current().headers
 
 
 def _has_tls(address: str) -> bool:

@@ -8,7 +8,7 @@ from pathlib import Path
 from tandem_core.api.media_options import from_names
 from tandem_core.model.checkpoint import Checkpoint
 from tandem_encoder.families.registry import family_of
-from tandem_encoder.media.types import Frame, Survey
+from tandem_encoder.media.types import Frame, MediaProbe
 
 IMAGE_ID, VIDEO_ID = 7, 8
 
@@ -29,26 +29,28 @@ def family(model_type):
 
 
 def photo(width=896, height=504):
-    return Survey("image", width, height, None, (Frame(0, 0.0),))
+    return MediaProbe("image", width, height, None, (Frame(0, 0.0),))
 
 
 def movie(frames, width=896, height=504, duration_s=10.0):
     """`frames` is their times, or a count that is spread over the duration."""
     if isinstance(frames, int):
         frames = [duration_s * number / frames for number in range(frames)]
-    return Survey("video", width, height, duration_s, tuple(map(Frame, range(len(frames)), frames)))
+    return MediaProbe(
+        "video", width, height, duration_s, tuple(map(Frame, range(len(frames)), frames))
+    )
 
 
-def ladder(model, survey, **options):
-    return (family(model) if isinstance(model, str) else model).ladder(survey, from_names(options))
+def ladder(model, probe, **options):
+    return (family(model) if isinstance(model, str) else model).ladder(probe, from_names(options))
 
 
-def arranged(model, survey, **options):
-    return ladder(model, survey, **options)[0].arrange()
+def arranged(model, probe, **options):
+    return ladder(model, probe, **options)[0].arrange()
 
 
-def size_of(model, survey, **options):
-    return arranged(model, survey, **options).sizes[-1]
+def size_of(model, probe, **options):
+    return arranged(model, probe, **options).sizes[-1]
 
 
 def spelled(arrangement):

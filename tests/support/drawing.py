@@ -7,7 +7,7 @@ import av
 import numpy as np
 from PIL import Image
 
-from tandem_encoder.media.reader import read_frames, survey
+from tandem_encoder.media.reader import probe, read_frames
 from tandem_encoder.media.types import FrameOptions, MediaFile, MediaLimits
 
 WHITE = (255, 255, 255)
@@ -94,8 +94,8 @@ class Upload:
         path.write_bytes(b"".join(frames) if frames else data)
         self.file = MediaFile(path, tuple(map(len, frames)))
 
-    def survey(self, kind=None, limits=None, **options):
-        return survey(self.file, kind, FrameOptions(**options), limits or MediaLimits())
+    def probe(self, kind=None, limits=None, **options):
+        return probe(self.file, kind, FrameOptions(**options), limits or MediaLimits())
 
     def read(self, plan, frames=None, background=WHITE):
         frames = frames or plan.frames
@@ -105,7 +105,7 @@ class Upload:
         return pictures
 
     def pictures(self, background=WHITE, **options):
-        return self.read(self.survey(**options), background=background)
+        return self.read(self.probe(**options), background=background)
 
     def picture(self, **options):
         return self.pictures(**options)[0]
@@ -114,4 +114,4 @@ class Upload:
         return [number_on(picture) for picture in self.pictures(**options)]
 
     def times(self, **options):
-        return [frame.time_s for frame in self.survey(**options).frames]
+        return [frame.time_s for frame in self.probe(**options).frames]

@@ -18,7 +18,7 @@ from tandem_core.runtime.health import Progress
 from tandem_core.v1.decoder_pb2 import GeneratedToken, GenerateResponse
 from tandem_core.v1.sampling_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
 from tandem_decoder.engine.outbox import Call, Outbox
-from tandem_decoder.engine.request_state import Job
+from tandem_decoder.engine.request_state import RequestState
 from tandem_decoder.model.transformer import Transformer
 from tandem_decoder.sampling import cpu, gpu
 from tandem_decoder.scheduling.scheduler import Chunk, Scheduler
@@ -41,8 +41,8 @@ class Engine:
         # By the kernels and not the device, so that Triton's interpreter runs the GPU's sampler.
         self._sample_all = (gpu if model.ops.name == "triton" else cpu).sample_all
         self._is_idle = True
-        self._paused_for: Job | None = None
-        self._jobs: dict[Sequence, Job] = {}
+        self._paused_for: RequestState | None = None
+        self._jobs: dict[Sequence, RequestState] = {}
         self._inbox: queue.SimpleQueue[Call | None] = queue.SimpleQueue()
         self._outbox = Outbox(stream_interval)
 
@@ -57,14 +57,14 @@ class Engine:
             self._inbox.put(None)
             thread.join()
 
-    def submit(self, job: Job) -> None:
+    def submit(self, job: RequestState) -> None:
         self._inbox.put(lambda: self._accept(job))
 
-    def pause_for(self, job: Job) -> None:
+    def pause_for(self, job: RequestState) -> None:
         """No step runs from `others_paused` until the job is submitted or cancelled."""
         self._inbox.put(lambda: self._pause(job))
 
-    def cancel(self, job: Job) -> None:
+    def cancel(self, job: RequestState) -> None:
         """Safe at any time, and more than once."""
         self._inbox.put(lambda: self._drop(job))
 
@@ -108,15 +108,15 @@ class Engine:
         if calls := self._outbox.take():
             loop.call_soon_threadsafe(_deliver, calls)
 
-    def _pause(self, job: Job) -> None:
+    def _pause(self, job: RequestState) -> None:
         self._paused_for = job
         self._outbox.put(job.others_paused.set)
 
-    def _end_pause(self, job: Job) -> None:
+    def _end_pause(self, job: RequestState) -> None:
         if self._paused_for is job:
             self._paused_for = None
 
-    def _accept(self, job: Job) -> None:
+    def _accept(self, job: RequestState) -> None:
         self._end_pause(job)
         if spans := self.scheduler.spans_to_fetch(job.sequence):
             handles = list(dict.fromkeys(span.handle for span in spans))
@@ -125,7 +125,7 @@ class Engine:
             self._jobs[job.sequence] = job
             self.scheduler.add(job.sequence)
 
-    def _drop(self, job: Job) -> None:
+    def _drop(self, job: RequestState) -> None:
         self._end_pause(job)
         if self._jobs.pop(job.sequence, None):
             self.scheduler.remove(job.sequence)
@@ -133,7 +133,7 @@ class Engine:
             self._outbox.put(partial(job.needs.put_nowait, []))
         job.rows.clear()
 
-    def _fail(self, job: Job, error: Exception) -> None:
+    def _fail(self, job: RequestState, error: Exception) -> None:
         self._drop(job)
         self._outbox.put(partial(job.output.put_nowait, as_tandem_error(error)))
 
@@ -179,7 +179,9 @@ class Engine:
                 self._fail(job, error)
         return True
 
-    def _sample(self, jobs: list[Job], logits: Tensor) -> dict[Job, GeneratedToken | Exception]:
+    def _sample(
+        self, jobs: list[RequestState], logits: Tensor
+    ) -> dict[RequestState, GeneratedToken | Exception]:
         draws, failures = [], {}
         for job in jobs:
             try:
@@ -200,7 +202,7 @@ class Engine:
                 job.first_step_at = time.perf_counter()
                 job.cached_tokens = min(chunk.start, len(chunk.sequence.prompt))
 
-    def _extend(self, job: Job, token: GeneratedToken) -> None:
+    def _extend(self, job: RequestState, token: GeneratedToken) -> None:
         sequence, was_alone = job.sequence, job.sequence.is_alone
         sequence.token_ids.append(token.token_id)
         self.generated_tokens += 1

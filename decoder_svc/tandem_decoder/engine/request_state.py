@@ -16,7 +16,7 @@ from tandem_decoder.scheduling.sequence import Sequence
 from tandem_decoder.service.validation import CheckedRequest
 
 
-class Job:
+class RequestState:
     def __init__(
         self, request: GenerateRequest, checked: CheckedRequest, deadline: Deadline, stages: Stages
     ) -> None:

@@ -4,7 +4,7 @@ import threading
 from types import TracebackType
 from typing import Literal, Self
 
-from tandem_core.telemetry.tracing import Attributes, Span
+from tandem_core.telemetry.tracing import Attributes, TraceSpan
 
 Stage = Literal["queue", "fetch", "prefill", "decode", "preempted"]
 
@@ -15,7 +15,7 @@ class Stages:
     The event loop and the engine's thread both move it on.
     """
 
-    def __init__(self, caller: Span) -> None:
+    def __init__(self, caller: TraceSpan) -> None:
         self.now: Stage = "queue"
         self.span = caller.child(self.now)
         self._caller = caller

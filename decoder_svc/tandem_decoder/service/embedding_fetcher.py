@@ -15,9 +15,9 @@ from tandem_core.errors import (
     Unavailable,
 )
 from tandem_core.rpc.connection_errors import is_crash
-from tandem_core.rpc.pool import LOOK_UP_EVERY_S, PROBE_EVERY_S, Member, Pool
+from tandem_core.rpc.pool import LOOK_UP_EVERY_S, PROBE_EVERY_S, Pool, Replica
 from tandem_core.runtime.deadlines import Deadline, time_limit
-from tandem_core.telemetry.tracing import Span
+from tandem_core.telemetry.tracing import TraceSpan
 from tandem_core.v1 import encoder_pb2 as pb
 from tandem_core.v1.decoder_pb2 import GenerateRequest
 from tandem_core.v1.layout_pb2 import EmbeddingShape
@@ -25,7 +25,7 @@ from tandem_core.v1.layout_pb2 import EmbeddingShape
 _SILENCE_S = 15 * contract.HEARTBEAT_S
 
 
-class Fetcher:
+class EmbeddingFetcher:
     def __init__(self, encoders: Pool, fingerprint: str) -> None:
         self._encoders = encoders
         self._fingerprint = fingerprint
@@ -35,7 +35,7 @@ class Fetcher:
         request: GenerateRequest,
         shapes: Mapping[bytes, EmbeddingShape],
         deadline: Deadline,
-        span: Span,
+        span: TraceSpan,
     ) -> tuple[dict[bytes, Tensor], pb.FetchSummary]:
         """Losing the encoder is EmbeddingGone, which has the gateway plan the media elsewhere."""
         encoder = await self._find(request.encoder.instance_id)
@@ -57,15 +57,15 @@ class Fetcher:
         finally:
             call.cancel()
 
-    async def _find(self, instance_id: str) -> Member:
+    async def _find(self, instance_id: str) -> Replica:
         """The gateway may have heard of a new encoder a moment before this decoder does."""
         pool, patience = self._encoders, Deadline.after(LOOK_UP_EVERY_S + PROBE_EVERY_S)
         while True:
-            if known := [m for m in pool.members.values() if m.replica.instance_id == instance_id]:
-                return max(known, key=lambda member: member.is_reachable)
+            if known := [m for m in pool.replicas.values() if m.info.instance_id == instance_id]:
+                return max(known, key=lambda replica: replica.is_reachable)
             if instance_id in pool.replaced or not patience.remaining_s:
                 break
-            await pool.next_news(patience.remaining_s)
+            await pool.next_probe(patience.remaining_s)
         raise EmbeddingGone(
             f"The media was planned by encoder {instance_id[:64]}, which the decoder cannot find. "
             "Give the gateway and the decoder the same --encoder."

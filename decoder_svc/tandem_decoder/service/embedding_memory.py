@@ -14,7 +14,7 @@ class _Claim:
     granted: asyncio.Event = field(default_factory=asyncio.Event)
 
 
-class EmbeddingBudget:
+class EmbeddingMemory:
     """Reservations are all or nothing, and in order, but for those that delay nobody by passing."""
 
     def __init__(self, capacity: int) -> None:

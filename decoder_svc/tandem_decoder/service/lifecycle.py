@@ -8,15 +8,15 @@ from tandem_core import contract
 from tandem_core.rpc.status import as_tandem_error
 from tandem_core.v1.decoder_pb2 import GenerateResponse
 from tandem_decoder.engine.engine import Engine
-from tandem_decoder.engine.request_state import Job
+from tandem_decoder.engine.request_state import RequestState
 from tandem_decoder.sampling.grammar import Grammars
-from tandem_decoder.service.embedding_fetcher import Fetcher
-from tandem_decoder.service.embedding_memory import EmbeddingBudget
+from tandem_decoder.service.embedding_fetcher import EmbeddingFetcher
+from tandem_decoder.service.embedding_memory import EmbeddingMemory
 
 
-class Keeper:
+class RequestLifecycle:
     def __init__(
-        self, budget: EmbeddingBudget, fetcher: Fetcher, grammars: Grammars, engine: Engine
+        self, budget: EmbeddingMemory, fetcher: EmbeddingFetcher, grammars: Grammars, engine: Engine
     ) -> None:
         self.budget = budget
         self._fetcher = fetcher
@@ -24,7 +24,7 @@ class Keeper:
         self._engine = engine
         self._trial = asyncio.Lock()
 
-    async def keep(self, job: Job) -> None:
+    async def keep(self, job: RequestState) -> None:
         try:
             async with self.budget.reserve(sum(map(contract.bytes_of, job.shapes.values()))):
                 await (self._start_alone(job) if job.request.trial_tokens else self._start(job))
@@ -36,13 +36,13 @@ class Keeper:
         finally:
             self._engine.cancel(job)
 
-    async def _start(self, job: Job) -> None:
+    async def _start(self, job: RequestState) -> None:
         if schema := job.sampling.json_schema:
             prompt, answer = job.sequence.prompt.token_ids, job.request.resume_token_ids
             job.grammar = await self._grammars.compile(schema, prompt, answer)
         self._engine.submit(job)
 
-    async def _start_alone(self, job: Job) -> None:
+    async def _start_alone(self, job: RequestState) -> None:
         """Everything else pauses for a trial, so it fetches first."""
         if job.shapes:
             await self._fetch(job, job.shapes)
@@ -55,7 +55,7 @@ class Keeper:
             await self._start(job)
             await job.trial_ended.wait()
 
-    async def _fetch(self, job: Job, handles: Iterable[bytes]) -> None:
+    async def _fetch(self, job: RequestState, handles: Iterable[bytes]) -> None:
         started_at = time.perf_counter()
         shapes = {handle: job.shapes[handle] for handle in handles}
         job.stages.enter("fetch", {"tandem.embeddings": len(shapes)})

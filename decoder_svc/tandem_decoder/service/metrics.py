@@ -4,7 +4,7 @@ from tandem_compute import usage
 from tandem_core.runtime.health import Health
 from tandem_core.telemetry.metrics import ERROR_CODES, Metrics
 from tandem_decoder.engine.engine import Engine
-from tandem_decoder.service.embedding_memory import EmbeddingBudget
+from tandem_decoder.service.embedding_memory import EmbeddingMemory
 
 ALL = Metrics("decoder")
 ERRORS = ALL.counter("errors", "Calls that failed or were refused.", code=ERROR_CODES)
@@ -18,7 +18,7 @@ def count_prompt(tokens: int, cached: int) -> None:
     _PROMPT_TOKENS.labels("computed").inc(tokens - cached)
 
 
-def watch(health: Health, engine: Engine, budget: EmbeddingBudget) -> None:
+def watch(health: Health, engine: Engine, budget: EmbeddingMemory) -> None:
     scheduler, pool = engine.scheduler, engine.scheduler.pool
     ALL.gauge(
         "queued_tokens",

@@ -12,19 +12,19 @@ from tandem_compute import usage
 from tandem_core import contract
 from tandem_core.errors import TandemError
 from tandem_core.rpc.status import reporting_errors
-from tandem_core.runtime.admission import Admission
+from tandem_core.runtime.admission import AdmissionLimit
 from tandem_core.runtime.deadlines import Deadline
 from tandem_core.runtime.health import Health
 from tandem_core.telemetry.metrics import counting
-from tandem_core.telemetry.tracing import Span
+from tandem_core.telemetry.tracing import TraceSpan
 from tandem_core.v1 import decoder_pb2 as pb
-from tandem_core.v1.replica_pb2 import Replica
+from tandem_core.v1.replica_pb2 import Replica as ReplicaInfo
 from tandem_decoder.engine.engine import Engine
-from tandem_decoder.engine.request_state import Job
+from tandem_decoder.engine.request_state import RequestState
 from tandem_decoder.engine.stages import Stages
 from tandem_decoder.scheduling.sequence import Sequence
 from tandem_decoder.service import metrics
-from tandem_decoder.service.lifecycle import Keeper
+from tandem_decoder.service.lifecycle import RequestLifecycle
 from tandem_decoder.service.validation import RequestCheck
 
 
@@ -32,18 +32,18 @@ from tandem_decoder.service.validation import RequestCheck
 class Queue:
     """The requests that have no first token yet, counted both ways."""
 
-    requests: Admission
-    tokens: Admission
+    requests: AdmissionLimit
+    tokens: AdmissionLimit
 
 
 class DecoderService:
     def __init__(
         self,
-        replica: Replica,
+        replica: ReplicaInfo,
         health: Health,
         check: RequestCheck,
         queue: Queue,
-        keeper: Keeper,
+        keeper: RequestLifecycle,
         engine: Engine,
     ) -> None:
         self._replica = replica
@@ -91,7 +91,7 @@ class DecoderService:
     async def Generate(
         self, request: pb.GenerateRequest, context: ServicerContext[Any, pb.GenerateResponse]
     ) -> None:
-        caller = Span.of_caller(context.invocation_metadata())
+        caller = TraceSpan.of_caller(context.invocation_metadata())
         async with reporting_errors(context):
             with counting(metrics.ERRORS), Stages(caller) as stages:
                 await self._generate(request, context, stages)
@@ -110,7 +110,7 @@ class DecoderService:
                 ):
                     queued.enter_context(admission.holding(cost, is_admitted=request.is_admitted))
                 deadline = Deadline.after(context.time_remaining())
-                job = Job(request, self._check(request), deadline, stages)
+                job = RequestState(request, self._check(request), deadline, stages)
                 # Apart from the writing, so that a caller who stops reading holds nothing but text.
                 keeping = asyncio.create_task(self._keeper.keep(job))
                 try:
@@ -120,7 +120,7 @@ class DecoderService:
 
 
 async def _stream(
-    job: Job, context: ServicerContext[Any, pb.GenerateResponse], queued: ExitStack
+    job: RequestState, context: ServicerContext[Any, pb.GenerateResponse], queued: ExitStack
 ) -> None:
     is_first = True
     while True:
@@ -143,7 +143,7 @@ async def _stream(
             return
 
 
-async def _gather(job: Job) -> tuple[pb.GenerateResponse, TandemError | None]:
+async def _gather(job: RequestState) -> tuple[pb.GenerateResponse, TandemError | None]:
     """Waits for the engine, then takes all that it has produced, and whatever stopped it."""
     response = pb.GenerateResponse()
     event = await job.output.get()

@@ -7,7 +7,7 @@ import torch
 
 from tandem_compute import capacity, cpu
 from tandem_compute.devices import Hardware
-from tandem_compute.loading.dry_run import rehearse
+from tandem_compute.loading.dry_run import dry_run_load
 from tandem_compute.loading.weights import Weights
 from tandem_compute.native.ops import HEAD_DIM_MULTIPLE, NativeOps
 from tandem_compute.ops import LayerCache, Ops
@@ -147,7 +147,7 @@ def needs_of(
             f"{arch.longest_context}."
         )
     shard = shards_of(arch, ranks.size, weights.group_size)[ranks.rank]
-    rehearsal = rehearse(
+    rehearsal = dry_run_load(
         "decoder", weights, lambda empty, ops: Transformer(arch, empty, ops, ranks)
     )
     dtype = torch.int8 if cache_dtype == "int8" else weights.dtype

@@ -33,12 +33,12 @@ class Inspector:
         offered = OfferedItem(name=name)
         offered.MergeFrom(self._options)
         [item] = await self._planner.plan([(offered, path)], self._budget)
-        survey, arrangement = item.survey, item.arrangement
+        probe, arrangement = item.probe, item.arrangement
         report = {
-            "kind": survey.kind,
-            "width": survey.width,
-            "height": survey.height,
-            "duration_s": survey.duration_s,
+            "kind": probe.kind,
+            "width": probe.width,
+            "height": probe.height,
+            "duration_s": probe.duration_s,
             "timestamps_s": item.timestamps_s,
             "resized_width": arrangement.sizes[-1][0],
             "resized_height": arrangement.sizes[-1][1],
@@ -49,11 +49,11 @@ class Inspector:
 
     async def _decode(self, item: PlannedItem) -> list[str]:
         """Also when no picture is wanted, since damage shows only here."""
-        units, is_video = item.arrangement.units, item.survey.kind == "video"
+        units, is_video = item.arrangement.units, item.probe.kind == "video"
         sizes, resample = item.arrangement.sizes, units[0].view.resample
         if not (self._frames_folder or self.sheet):
             sizes, resample = ((1, 1),), Image.Resampling.NEAREST
-        views = [View((frame,), sizes, resample) for frame in item.survey.frames]
+        views = [View((frame,), sizes, resample) for frame in item.probe.frames]
         tiles = [unit.view.crop for unit in units if unit.view.crop]
         stem = self._unused_name(Path(item.offered.name).name[:50])
         saved: list[str] = []

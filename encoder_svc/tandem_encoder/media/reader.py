@@ -14,14 +14,14 @@ from tandem_encoder.media.types import (
     Kind,
     MediaFile,
     MediaLimits,
-    Survey,
+    MediaProbe,
 )
 from tandem_encoder.media.video import reader as video
 
 
-def survey(
+def probe(
     file: MediaFile, kind: Kind | None, options: FrameOptions, limits: MediaLimits
-) -> Survey:
+) -> MediaProbe:
     """With no `kind`, the bytes decide: an animation is a video, a file of pages an image."""
     if file.frame_sizes:
         if kind == "image":
@@ -43,9 +43,9 @@ def survey(
 
 
 def read_frames(
-    file: MediaFile, survey: Survey, frames: Sequence[Frame], background: Colour
+    file: MediaFile, probe: MediaProbe, frames: Sequence[Frame], background: Colour
 ) -> Iterator[Image.Image]:
     """One upright RGB picture of the surveyed size for each of `frames`, which ascend."""
-    if survey.video_shape is None:
-        return stills.read_stills(file, survey, frames, background)
-    return video.read_video(file.path, survey, frames, background)
+    if probe.video_shape is None:
+        return stills.read_stills(file, probe, frames, background)
+    return video.read_video(file.path, probe, frames, background)

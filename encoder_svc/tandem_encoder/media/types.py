@@ -90,7 +90,7 @@ class VideoShape:
 
 
 @dataclass(frozen=True, slots=True)
-class Survey:
+class MediaProbe:
     kind: Kind
     width: int  # As displayed.
     height: int

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from tandem_encoder.media import reader
-from tandem_encoder.media.types import Colour, Frame, MediaFile, Size, Survey
+from tandem_encoder.media.types import Colour, Frame, MediaFile, MediaProbe, Size
 
 Pixels = NDArray[np.uint8]  # [frames, height, width, RGB]
 
@@ -28,12 +28,12 @@ class View:
 
 
 def render(
-    file: MediaFile, survey: Survey, background: Colour, views: Sequence[View]
+    file: MediaFile, probe: MediaProbe, background: Colour, views: Sequence[View]
 ) -> list[Pixels]:
     """Runs in a media worker. Each frame is decoded once, and held at full size only briefly."""
     frames = sorted({frame for view in views for frame in view.frames}, key=lambda f: f.time_s)
     pixels: dict[tuple[View, Frame], NDArray[np.uint8]] = {}
-    pictures = reader.read_frames(file, survey, frames, background)
+    pictures = reader.read_frames(file, probe, frames, background)
     for frame, picture in zip(frames, pictures, strict=True):
         resized: dict[object, Image.Image] = {}  # Tiles of one picture share their resizing.
         for view in (view for view in views if frame in view.frames):

@@ -18,8 +18,8 @@ from tandem_encoder.media.types import (
     Kind,
     MediaFile,
     MediaLimits,
+    MediaProbe,
     Sampling,
-    Survey,
 )
 from tandem_encoder.media.views import Pixels, View, render
 from tandem_encoder.media.workers import Workers
@@ -38,18 +38,18 @@ _SAMPLINGS: dict[int, Sampling] = {
 class PlannedItem:
     offered: OfferedItem
     file: MediaFile
-    survey: Survey
+    probe: MediaProbe
     arrangement: Arrangement
 
     @property
     def background(self) -> Colour:
-        options = _options_of(self.offered, self.survey)
+        options = _options_of(self.offered, self.probe)
         chosen = options.background
         return (chosen.red, chosen.green, chosen.blue) if options.HasField("background") else WHITE
 
     @property
     def timestamps_s(self) -> list[float]:
-        return [frame.time_s for frame in self.survey.frames if self.survey.kind == "video"]
+        return [frame.time_s for frame in self.probe.frames if self.probe.kind == "video"]
 
     def identity(self, scope: bytes) -> bytes:
         """What all its handles have in common. `scope` stands for the namespace and the model."""
@@ -69,22 +69,22 @@ class Planner:
         for item, path in items:
             with naming(item.name):
                 file = MediaFile(path, tuple(item.frame_sizes))
-                survey = await self._survey(item, file)
-                options = _options_of(item, survey)
-                claims.append(Claim.of(item.name, self._family, survey, options))
-                surveyed.append((item, file, survey))
+                probe = await self._probe(item, file)
+                options = _options_of(item, probe)
+                claims.append(Claim.of(item.name, self._family, probe, options))
+                surveyed.append((item, file, probe))
             budget.refuse_hopeless(claims)
         chosen = budget.fit(claims)
         return [PlannedItem(*found, best) for found, best in zip(surveyed, chosen, strict=True)]
 
     async def pixels_of(self, item: PlannedItem, views: Sequence[View]) -> list[Pixels]:
         with naming(item.offered.name):
-            return await self._workers.run(render, item.file, item.survey, item.background, views)
+            return await self._workers.run(render, item.file, item.probe, item.background, views)
 
     def layout_of(
         self, item: PlannedItem, scope: bytes, dtype: layout_pb2.DType.ValueType
     ) -> layout_pb2.Layout:
-        family, is_video = self._family, item.survey.kind == "video"
+        family, is_video = self._family, item.probe.kind == "video"
         width, height = item.arrangement.sizes[-1]
         layout = layout_pb2.Layout(
             slot=item.arrangement.slot,
@@ -92,7 +92,7 @@ class Planner:
             width=width,
             height=height,
             timestamps_s=item.timestamps_s,
-            duration_s=item.survey.duration_s if is_video else None,
+            duration_s=item.probe.duration_s if is_video else None,
         )
         identity = item.identity(scope)
         for segment in item.arrangement.segments:
@@ -104,14 +104,14 @@ class Planner:
                 shape=layout_pb2.EmbeddingShape(
                     rows=segment.rows, planes=family.planes, width=family.width, dtype=dtype
                 ),
-                placeholder_token_id=family.placeholder_token_id(item.survey),
+                placeholder_token_id=family.placeholder_token_id(item.probe),
                 positions=segment.positions,
                 advance=segment.rows if segment.advance is None else segment.advance,
             )
             layout.segments.add(span=span)
         return layout
 
-    async def _survey(self, item: OfferedItem, file: MediaFile) -> Survey:
+    async def _probe(self, item: OfferedItem, file: MediaFile) -> MediaProbe:
         media_options.check(item.image_options, media_pb2.MEDIA_KIND_IMAGE)
         media_options.check(item.video_options, media_pb2.MEDIA_KIND_VIDEO)
         given = {field.name: value for field, value in item.video_options.ListFields()}
@@ -124,12 +124,12 @@ class Planner:
             sampling=_SAMPLINGS.get(item.video_options.sampling, "uniform"),
         )
         kind = _KINDS.get(item.kind)
-        return await self._workers.run(reader.survey, file, kind, frames, self._limits)
+        return await self._workers.run(reader.probe, file, kind, frames, self._limits)
 
 
 def _digest(*parts: object) -> bytes:
     return hashlib.sha256(repr(parts).encode()).digest()
 
 
-def _options_of(item: OfferedItem, survey: Survey) -> media_pb2.MediaOptions:
-    return item.video_options if survey.kind == "video" else item.image_options
+def _options_of(item: OfferedItem, probe: MediaProbe) -> media_pb2.MediaOptions:
+    return item.video_options if probe.kind == "video" else item.image_options

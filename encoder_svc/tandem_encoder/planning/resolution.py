@@ -8,8 +8,8 @@ from typing import Self
 
 from tandem_core.errors import ContextLengthExceeded, InvalidRequest, naming
 from tandem_core.v1.media_pb2 import MediaOptions
-from tandem_encoder.families.common.base import Arrangement, Family, Rung
-from tandem_encoder.media.types import Survey
+from tandem_encoder.families.common.base import Arrangement, Family, ResolutionCandidate
+from tandem_encoder.media.types import MediaProbe
 
 _HOPELESS_CONTEXTS = 4
 # Text and answer get at least one part in so many of the context. While they need no more, a
@@ -25,14 +25,14 @@ class Claim:
     """What an item would cost, on the rung that it has been brought down to so far."""
 
     name: str
-    ladder: list[Rung]
+    ladder: list[ResolutionCandidate]
     yields_to_context: bool  # A video whose cost no option has set.
     step: int = 0
 
     @classmethod
-    def of(cls, name: str, family: Family, survey: Survey, options: MediaOptions) -> Self:
+    def of(cls, name: str, family: Family, probe: MediaProbe, options: MediaOptions) -> Self:
         is_set = any(field.name in _COST_OPTIONS for field, _ in options.ListFields())
-        return cls(name, family.ladder(survey, options), survey.kind == "video" and not is_set)
+        return cls(name, family.ladder(probe, options), probe.kind == "video" and not is_set)
 
     @property
     def rows(self) -> int:

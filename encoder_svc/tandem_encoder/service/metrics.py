@@ -3,8 +3,8 @@
 from tandem_compute import usage
 from tandem_core.runtime.health import Health
 from tandem_core.telemetry.metrics import ERROR_CODES, Metrics
-from tandem_encoder.storage.embedding_cache import EmbeddingStore
-from tandem_encoder.storage.source_cache import Spool
+from tandem_encoder.storage.embedding_cache import EmbeddingCache
+from tandem_encoder.storage.source_cache import SourceCache
 from tandem_encoder.tower.pipeline import Pipeline
 
 ALL = Metrics("encoder")
@@ -16,7 +16,7 @@ EMBEDDINGS = ALL.counter(
 )
 
 
-def watch(health: Health, pipeline: Pipeline, store: EmbeddingStore, spool: Spool) -> None:
+def watch(health: Health, pipeline: Pipeline, store: EmbeddingCache, spool: SourceCache) -> None:
     ALL.gauge(
         "queued_tiles", "Tiles and frames that decoders wait for.", lambda: pipeline.queued_tiles
     )

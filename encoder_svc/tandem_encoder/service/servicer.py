@@ -12,21 +12,21 @@ from tandem_core import contract
 from tandem_core.errors import EmbeddingGone, InvalidRequest, MediaTooLarge, naming
 from tandem_core.rpc import uploads
 from tandem_core.rpc.status import reporting_errors
-from tandem_core.runtime.admission import Admission
+from tandem_core.runtime.admission import AdmissionLimit
 from tandem_core.runtime.health import Health
 from tandem_core.telemetry.metrics import counting
-from tandem_core.telemetry.tracing import Span
+from tandem_core.telemetry.tracing import TraceSpan
 from tandem_core.v1 import encoder_pb2 as pb
 from tandem_core.v1.layout_pb2 import DType, Layout
 from tandem_core.v1.media_pb2 import UploadRequest
-from tandem_core.v1.replica_pb2 import Replica
+from tandem_core.v1.replica_pb2 import Replica as ReplicaInfo
 from tandem_encoder.planning.planner import PlannedItem, Planner
 from tandem_encoder.planning.resolution import Budget
 from tandem_encoder.service import metrics
 from tandem_encoder.service.fetch_stream import FetchStream
-from tandem_encoder.storage.embedding_cache import EmbeddingStore, Key
+from tandem_encoder.storage.embedding_cache import EmbeddingCache, Key
 from tandem_encoder.storage.leases import Leases, Recipe
-from tandem_encoder.storage.source_cache import Spool, SpooledFile
+from tandem_encoder.storage.source_cache import CachedSource, SourceCache
 from tandem_encoder.tower.pipeline import Pipeline
 from tandem_encoder.tower.stage_timer import Stages
 
@@ -61,14 +61,14 @@ class OfferLimits:
 class EncoderService:
     def __init__(
         self,
-        replica: Replica,
+        replica: ReplicaInfo,
         health: Health,
         dtype: DType.ValueType,
         limits: OfferLimits,
-        queue: Admission,
-        spool: Spool,
+        queue: AdmissionLimit,
+        spool: SourceCache,
         planner: Planner,
-        store: EmbeddingStore,
+        store: EmbeddingCache,
         pipeline: Pipeline,
     ) -> None:
         self._replica = replica
@@ -117,7 +117,7 @@ class EncoderService:
     async def Fetch(
         self, request: pb.FetchRequest, context: ServicerContext[Any, pb.FetchResponse]
     ) -> None:
-        caller = Span.of_caller(context.invocation_metadata())
+        caller = TraceSpan.of_caller(context.invocation_metadata())
         async with reporting_errors(context):
             with counting(metrics.ERRORS), caller.child("encode") as span:
                 stream = FetchStream(context, self._replica.fingerprint, request.is_suspect)
@@ -128,7 +128,7 @@ class EncoderService:
                         await stream.write(pb.FetchResponse(summary=summary))
 
     async def _send_rows(
-        self, request: pb.FetchRequest, stream: FetchStream, span: Span
+        self, request: pb.FetchRequest, stream: FetchStream, span: TraceSpan
     ) -> pb.FetchSummary:
         keys = [(request.namespace, handle) for handle in request.handles]
         stored = {key: found for key in keys if (found := self._store.get(key))}
@@ -175,10 +175,10 @@ class EncoderService:
     async def _plan(
         self,
         offer: pb.Offer,
-        files: Sequence[SpooledFile],
+        files: Sequence[CachedSource],
         context: ServicerContext[Any, pb.EncodeResponse],
     ) -> list[PlannedItem]:
-        caller = Span.of_caller(context.invocation_metadata())
+        caller = TraceSpan.of_caller(context.invocation_metadata())
         if not all(file.is_complete for file in files):
             with caller.child("upload") as span:
                 span.set({"tandem.bytes": await self._receive(offer, files, context)})
@@ -192,7 +192,7 @@ class EncoderService:
     async def _receive(
         self,
         offer: pb.Offer,
-        files: Sequence[SpooledFile],
+        files: Sequence[CachedSource],
         context: ServicerContext[Any, pb.EncodeResponse],
     ) -> int:
         """Asks for the files that are not here yet, and returns their size."""
@@ -225,7 +225,7 @@ def _recipes(
     namespace: bytes,
     items: Sequence[PlannedItem],
     layouts: Sequence[Layout],
-    files: Sequence[SpooledFile],
+    files: Sequence[CachedSource],
 ) -> dict[Key, Recipe]:
     recipes = (
         Recipe((namespace, span.handle), unit.view, span.shape, item, file)

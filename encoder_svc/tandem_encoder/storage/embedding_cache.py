@@ -14,7 +14,7 @@ class Embedding:
     data: bytes
 
 
-class EmbeddingStore:
+class EmbeddingCache:
     def __init__(self, capacity: int) -> None:
         self.used = 0
         self._capacity = capacity

@@ -8,7 +8,7 @@ from tandem_core.v1.layout_pb2 import EmbeddingShape
 from tandem_encoder.media.views import View
 from tandem_encoder.planning.planner import PlannedItem
 from tandem_encoder.storage.embedding_cache import Key
-from tandem_encoder.storage.source_cache import SpooledFile
+from tandem_encoder.storage.source_cache import CachedSource
 
 _ROWS_PER_TILE = 256
 
@@ -19,7 +19,7 @@ class Recipe:
     view: View
     shape: EmbeddingShape
     item: PlannedItem
-    source: SpooledFile
+    source: CachedSource
 
     @property
     def tiles(self) -> int:

@@ -23,7 +23,7 @@ _UPLOAD_PATIENCE_S = 2.0
 
 
 @dataclass(slots=True, eq=False)
-class SpooledFile:
+class CachedSource:
     key: _Key
     path: Path
     is_complete: bool = False
@@ -32,14 +32,14 @@ class SpooledFile:
     pins: int = 0
 
 
-class Spool:
+class SourceCache:
     def __init__(self, folder: Path, capacity: int) -> None:
         self.used = 0
         self._folder = folder
         self._capacity = capacity
         self._paths = (folder / str(number) for number in itertools.count())
-        self._kept: OrderedDict[_Key, SpooledFile] = OrderedDict()  # Least recently used first.
-        self._arriving: dict[_Key, SpooledFile] = {}
+        self._kept: OrderedDict[_Key, CachedSource] = OrderedDict()  # Least recently used first.
+        self._arriving: dict[_Key, CachedSource] = {}
 
     async def let_uploads_end(self, namespace: bytes, sources: Sequence[Source]) -> None:
         """Waits for others who are uploading these, so that a file sent by many goes up once.
@@ -56,7 +56,7 @@ class Spool:
                         return
 
     @contextmanager
-    def reserve(self, namespace: bytes, sources: Sequence[Source]) -> Iterator[list[SpooledFile]]:
+    def reserve(self, namespace: bytes, sources: Sequence[Source]) -> Iterator[list[CachedSource]]:
         """Pins a file for every source, or for none. Incomplete ones are the caller's to fill."""
         keys = [(namespace, source.digest, source.size_bytes) for source in sources]
         if (total := sum(map(_cost, set(keys)))) > self._capacity:
@@ -69,7 +69,7 @@ class Spool:
                 self._forget(self._kept[key])
         known = {key: self._kept[key] for key in keys if key in self._kept}
         with self.pin(list(known.values())):
-            fresh = {key: SpooledFile(key, next(self._paths)) for key in set(keys) - set(known)}
+            fresh = {key: CachedSource(key, next(self._paths)) for key in set(keys) - set(known)}
             self._claim(sum(map(_cost, fresh)))
             with self.pin(list(fresh.values())):
                 files = known | fresh
@@ -81,7 +81,7 @@ class Spool:
                         self._settle(file)
 
     @contextmanager
-    def pin(self, files: Sequence[SpooledFile]) -> Iterator[None]:
+    def pin(self, files: Sequence[CachedSource]) -> Iterator[None]:
         for file in files:
             file.pins += 1
         try:
@@ -94,7 +94,7 @@ class Spool:
                 elif not file.pins:
                     self._delete(file)
 
-    async def fill(self, file: SpooledFile, chunks: AsyncIterable[bytes]) -> None:
+    async def fill(self, file: CachedSource, chunks: AsyncIterable[bytes]) -> None:
         digest = hashlib.sha256()
         try:
             with file.path.open("wb") as stream:
@@ -119,7 +119,7 @@ class Spool:
         self._kept.setdefault(file.key, file)
         self._settle(file)
 
-    def _settle(self, file: SpooledFile) -> None:
+    def _settle(self, file: CachedSource) -> None:
         file.settled.set()
         if self._arriving.get(file.key) is file:
             del self._arriving[file.key]
@@ -144,12 +144,12 @@ class Spool:
             self._forget(file)
         self.used += size
 
-    def _forget(self, file: SpooledFile) -> None:
+    def _forget(self, file: CachedSource) -> None:
         del self._kept[file.key]
         if not file.pins:
             self._delete(file)
 
-    def _delete(self, file: SpooledFile) -> None:
+    def _delete(self, file: CachedSource) -> None:
         file.path.unlink(missing_ok=True)
         self.used -= _cost(file.key)
 

@@ -8,7 +8,7 @@ import torch
 from tandem_compute import capacity, cpu
 from tandem_compute.cpu_flags import cpu_has
 from tandem_compute.devices import Hardware, use_in_this_thread
-from tandem_compute.loading.dry_run import rehearse
+from tandem_compute.loading.dry_run import dry_run_load
 from tandem_compute.loading.weights import Weights
 from tandem_compute.native.panels import Precision
 from tandem_compute.ops import Ops
@@ -17,7 +17,7 @@ from tandem_core.contract import GB
 from tandem_core.errors import StartupError
 from tandem_core.v1.media_pb2 import DETAIL_LOW, MediaOptions
 from tandem_encoder.families.common.base import Family
-from tandem_encoder.media.types import Frame, Survey
+from tandem_encoder.media.types import Frame, MediaProbe
 from tandem_encoder.tower.runner import GPURunner, Runner
 
 _WORKING_BYTES = 1 * GB  # For the process and the activations of pictures of a usual size.
@@ -53,7 +53,7 @@ def load_tower(
     deterministic: bool,
 ) -> Runner:
     devices = hardware.devices
-    size = rehearse("encoder", weights, family.load_tower).bytes
+    size = dry_run_load("encoder", weights, family.load_tower).bytes
     if weights.quantization:
         size //= 2  # Linear layers are nearly all of a tower.
         _say_what_int8_gains(ops.name)
@@ -124,6 +124,6 @@ def _load_on_gpus(
 
 def warm_up(family: Family, runner: Runner) -> None:
     """A full call, so that a fault shows at once, and torch takes its memory before others do."""
-    picture = Survey("image", 448, 448, None, (Frame(0, 0.0),))
+    picture = MediaProbe("image", 448, 448, None, (Frame(0, 0.0),))
     width, height = family.ladder(picture, MediaOptions(detail=DETAIL_LOW))[0].arrange().sizes[-1]
     runner([np.zeros((1, height, width, 3), np.uint8)] * runner.units_per_call((width, height)))

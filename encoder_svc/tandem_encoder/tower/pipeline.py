@@ -24,10 +24,10 @@ from tandem_core.errors import ContractViolation, naming
 from tandem_core.runtime.health import Progress
 from tandem_encoder.media.views import Pixels
 from tandem_encoder.planning.planner import FRAMES_PER_BATCH, Planner
-from tandem_encoder.storage.embedding_cache import Embedding, EmbeddingStore
+from tandem_encoder.storage.embedding_cache import Embedding, EmbeddingCache
 from tandem_encoder.storage.leases import Recipe
 from tandem_encoder.tower.runner import Runner
-from tandem_encoder.tower.scheduling import FairOrder, Rank, Turns
+from tandem_encoder.tower.scheduling import FairOrder, PrioritySemaphore, Rank
 from tandem_encoder.tower.stage_timer import Stage, Stages
 
 _BATCHES_PER_FETCH = 2
@@ -45,7 +45,7 @@ class _Fetch:
     in_tower: InTower
 
     @asynccontextmanager
-    async def turn_at(self, turns: Turns) -> AsyncIterator[None]:
+    async def turn_at(self, turns: PrioritySemaphore) -> AsyncIterator[None]:
         async with AsyncExitStack() as held:
             with self.stages.during("queue"):
                 await held.enter_async_context(turns.take(self.rank))
@@ -53,7 +53,7 @@ class _Fetch:
 
 
 class Pipeline:
-    def __init__(self, planner: Planner, runner: Runner, store: EmbeddingStore) -> None:
+    def __init__(self, planner: Planner, runner: Runner, store: EmbeddingCache) -> None:
         self.encoded_units = 0
         self.queued_tiles = 0
         self.busy_s = {"media_decode": 0.0, "tower": 0.0}
@@ -62,8 +62,8 @@ class Pipeline:
         self._planner = planner
         self._runner = runner
         self._store = store
-        self._batch_slots = Turns(_BATCHES_IN_ALL)
-        self._tower_turns = Turns(1)  # Taken for one call at a time.
+        self._batch_slots = PrioritySemaphore(_BATCHES_IN_ALL)
+        self._tower_turns = PrioritySemaphore(1)  # Taken for one call at a time.
         self._tower_thread = ThreadPoolExecutor(1, "tower")
         self._unfinished: set[Future[list[Embedding]]] = set()
 

@@ -33,7 +33,7 @@ class FairOrder:
         self._tiles_each += tiles / max(self.requests, 1)
 
 
-class Turns:
+class PrioritySemaphore:
     """A semaphore that serves the lowest rank first."""
 
     def __init__(self, count: int) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Literal
 
-from tandem_core.telemetry.tracing import Span
+from tandem_core.telemetry.tracing import TraceSpan
 
 Stage = Literal["media_decode", "queue", "tower"]
 Interval = tuple[float, float]
@@ -35,14 +35,14 @@ class Stages:
                 self._intervals[stage].append((start, end))
 
     @contextmanager
-    def drawn_under(self, parent: Span) -> Iterator[None]:
+    def drawn_under(self, parent: TraceSpan) -> Iterator[None]:
         try:
             yield
         finally:
             if parent.is_recording:
                 self._draw(parent)
 
-    def _draw(self, parent: Span) -> None:
+    def _draw(self, parent: TraceSpan) -> None:
         for stage, intervals in self._intervals.items():
             for run in _runs(_united(intervals)):
                 busy = {"tandem.busy_s": sum(end - start for start, end in run)}

@@ -16,7 +16,7 @@ from tandem_core.rpc.status import reporting_errors
 from tandem_core.runtime.deadlines import Deadline, time_limit
 from tandem_core.v1 import gateway_pb2 as pb
 from tandem_core.v1.media_pb2 import Source, UploadRequest
-from tandem_gateway.admission import Door
+from tandem_gateway.admission import AdmissionController
 from tandem_gateway.api.intake import Intake
 from tandem_gateway.auth import Keys, Tenant
 from tandem_gateway.chat import Chat
@@ -59,16 +59,16 @@ def _tenant_of(metadata: Any, keys: Keys) -> Tenant:
 
 
 class GatewayService:
-    def __init__(self, chat: Chat, door: Door, intake: Intake) -> None:
+    def __init__(self, chat: Chat, admission: AdmissionController, intake: Intake) -> None:
         self._chat = chat
-        self._door = door
+        self._admission = admission
         self._intake = intake
 
     async def DescribeModel(
         self, _: object, context: ServicerContext[Any, Any]
     ) -> pb.DescribeModelResponse:
         async with reporting_errors(context):
-            self._door.health.check_not_draining()
+            self._admission.health.check_not_draining()
             return self._chat.describe()
 
     async def Chat(self, _: object, context: ServicerContext[Any, pb.ChatResponse]) -> None:
@@ -95,7 +95,7 @@ class GatewayService:
                 tenant = _tenant_of(context.invocation_metadata(), self._intake.keys)
                 is_resumed = completion.HasField("resume")
                 async with (
-                    self._door.admitting(completion.ByteSize(), is_admitted=is_resumed),
+                    self._admission.admitting(completion.ByteSize(), is_admitted=is_resumed),
                     self._intake.taking(completion, tenant, caller.upload) as read,
                 ):
                     with closing(caller):

@@ -6,20 +6,20 @@ from typing import Any, Self
 from tandem_core import contract
 from tandem_core.errors import ContractViolation, Overloaded, Unavailable, naming
 from tandem_core.rpc import uploads
-from tandem_core.rpc.pool import Member
+from tandem_core.rpc.pool import Replica
 from tandem_core.v1.encoder_pb2 import EncodeRequest, EncodeResponse, Offer, Plan
 from tandem_core.v1.media_pb2 import Source, UploadChunk
 from tandem_gateway.dispatch import routing
-from tandem_gateway.dispatch.retry import Journey, Leg
+from tandem_gateway.dispatch.retry import RequestContext, RetryState
 from tandem_gateway.media.items import OfferedMedia
 
 
 class Lease:
-    def __init__(self, journey: Journey, media: OfferedMedia) -> None:
+    def __init__(self, journey: RequestContext, media: OfferedMedia) -> None:
         self.plan = Plan()
         self._journey = journey
         self._media = media
-        self._encoder: Member | None = None
+        self._encoder: Replica | None = None
         self._held = ExitStack()
 
     @property
@@ -35,7 +35,7 @@ class Lease:
         """Plans the media, or plans it again. Its handles can be fetched until `close`."""
         if not self.offer.items:
             return
-        leg = Leg(self._journey, self._journey.tiers.encoders)
+        leg = RetryState(self._journey, self._journey.tiers.encoders)
         if elsewhere and self._encoder:
             leg.avoid(self._encoder)
         while True:
@@ -65,7 +65,7 @@ class Lease:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    async def _plan_at(self, encoder: Member) -> Plan:
+    async def _plan_at(self, encoder: Replica) -> Plan:
         self._held.enter_context(encoder.counted())
         journey = self._journey
         with journey.record.span.call("plan", encoder.address) as span, encoder.calling():

@@ -15,12 +15,12 @@ from tandem_core.errors import (
     Unavailable,
 )
 from tandem_core.rpc.connection_errors import is_crash
-from tandem_core.rpc.pool import Member
+from tandem_core.rpc.pool import Replica
 from tandem_core.rpc.status import translating_errors
 from tandem_core.v1.decoder_pb2 import GenerateRequest, GenerateResponse, MatchPrefixRequest
 from tandem_gateway.dispatch import routing
 from tandem_gateway.dispatch.encode_call import Lease
-from tandem_gateway.dispatch.retry import Journey, Leg
+from tandem_gateway.dispatch.retry import RequestContext, RetryState
 
 # By how many decoders have died under a request. A trial must get past the point of the crash,
 # which for a slow reader can lie far beyond its last token. Others pause meanwhile, so it starts
@@ -34,14 +34,14 @@ log = logging.getLogger(__name__)
 
 class Generation:
     def __init__(
-        self, journey: Journey, request: GenerateRequest, lease: Lease, conversation: bytes
+        self, journey: RequestContext, request: GenerateRequest, lease: Lease, conversation: bytes
     ) -> None:
         """It keeps `request` up to date, so that any decoder can go on from it."""
         self._journey = journey
         self._request = request
         self._lease = lease
         self._conversation = conversation
-        self._leg = Leg(journey, journey.tiers.decoders)
+        self._leg = RetryState(journey, journey.tiers.decoders)
         self._deaths_seen = 0
         self._fruitless_plans = 0
         self._has_crashed_an_encoder = False
@@ -60,26 +60,26 @@ class Generation:
                 except (CrashedReplica, EmbeddingGone, Overloaded, Unavailable) as error:
                     await self._recover(decoder, error)
 
-    async def _choose_decoder(self) -> Member:
-        members = await self._leg.candidates()
-        if len(members) == 1:
-            return members[0]
-        homes = routing.homes_of(self._conversation, members)
+    async def _choose_decoder(self) -> Replica:
+        replicas = await self._leg.candidates()
+        if len(replicas) == 1:
+            return replicas[0]
+        homes = routing.homes_of(self._conversation, replicas)
         length = contract.length_of(self._request.prompt)
         matches = await asyncio.gather(*map(self._cached_tokens, homes))
         # Asking took a moment, in which loads and members may have changed.
-        members = await self._leg.candidates()
-        return routing.decoder_for(members, dict(zip(homes, matches, strict=True)), length)
+        replicas = await self._leg.candidates()
+        return routing.decoder_for(replicas, dict(zip(homes, matches, strict=True)), length)
 
-    async def _cached_tokens(self, decoder: Member) -> int:
+    async def _cached_tokens(self, decoder: Replica) -> int:
         question = MatchPrefixRequest(request=self._request)
         with suppress(TandemError), translating_errors(decoder.name):
             match = await decoder.stub.MatchPrefix(question, timeout=_MATCH_TIMEOUT_S)
-            decoder.note_open_requests(match.open_requests)
+            decoder.set_open_requests(match.open_requests)
             return int(match.cached_tokens)
         return 0
 
-    async def _responses_of(self, decoder: Member) -> AsyncGenerator[GenerateResponse, None]:
+    async def _responses_of(self, decoder: Replica) -> AsyncGenerator[GenerateResponse, None]:
         self._is_alone = False
         with self._journey.record.span.call("generate", decoder.address) as span:
             span.set({"tandem.choice": self._request.choice})
@@ -100,10 +100,10 @@ class Generation:
             finally:
                 call.cancel()
 
-    def _note(self, decoder: Member, response: GenerateResponse) -> None:
+    def _note(self, decoder: Replica, response: GenerateResponse) -> None:
         self._is_alone = response.is_alone
         if response.HasField("timings"):  # It has left the queue.
-            decoder.note_room()
+            decoder.forget_refusal()
         if response.HasField("decoder_peak"):
             self._journey.record.note_peaks(response)
         if response.tokens:
@@ -118,7 +118,7 @@ class Generation:
         if not response.is_alone:
             self._request.trial_tokens = 0
 
-    async def _recover(self, decoder: Member, error: TandemError) -> None:
+    async def _recover(self, decoder: Replica, error: TandemError) -> None:
         """Gets ready to try again, or raises."""
         request = self._request
         if isinstance(error, Overloaded):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tandem_core import contract
 from tandem_core.errors import ModelMismatch, TandemError, Unavailable
-from tandem_core.rpc.pool import Member, Pool
+from tandem_core.rpc.pool import Pool, Replica
 from tandem_core.runtime.deadlines import Deadline
 from tandem_core.v1.gateway_pb2 import DescribeModelResponse
 
@@ -24,7 +24,7 @@ class Model:
     max_model_len: int
 
 
-class Tiers:
+class ReplicaPools:
     def __init__(self, encoders: Pool, decoders: Pool, metadata_digest: str, wait_s: float) -> None:
         self.encoders = encoders
         self.decoders = decoders
@@ -36,7 +36,7 @@ class Tiers:
         """Raises unless every tier can serve now."""
         fingerprint, counts = self._choose_fingerprint(), {}
         for pool in (self.decoders, self.encoders):
-            counts[pool] = len(self._members(pool, Model(fingerprint, 0)))
+            counts[pool] = len(self._replicas(pool, Model(fingerprint, 0)))
             if not counts[pool]:
                 raise self._why_none(pool, fingerprint)
         return DescribeModelResponse(
@@ -48,44 +48,46 @@ class Tiers:
 
     def counts(self) -> dict[str, int]:
         model = Model(self._choose_fingerprint(), 0)
-        return {p.tier: len(self._members(p, model)) for p in (self.encoders, self.decoders)}
+        return {p.tier: len(self._replicas(p, model)) for p in (self.encoders, self.decoders)}
 
     def check_room(self) -> None:
         """Spares all tiers the work of a refusal, which in a flood would slow the rest."""
-        decoders = self._members(self.decoders, Model(self._fingerprint, 0))
+        decoders = self._replicas(self.decoders, Model(self._fingerprint, 0))
         refusals = [refusal for each in decoders if (refusal := each.recent_refusal())]
         if refusals and len(refusals) == len(decoders):
             raise refusals[0]
 
     async def model(self, deadline: Deadline) -> Model:
         """For a new request, which needs only a decoder so far."""
-        while not self._members(self.decoders, Model(fingerprint := self._choose_fingerprint(), 0)):
+        while not self._replicas(
+            self.decoders, Model(fingerprint := self._choose_fingerprint(), 0)
+        ):
             await self._wait(self.decoders, fingerprint, deadline)
         return self._model_of(fingerprint)
 
     def has(self, pool: Pool, model: Model) -> bool:
-        return bool(self._members(pool, model))
+        return bool(self._replicas(pool, model))
 
-    async def members(self, pool: Pool, model: Model, deadline: Deadline) -> list[Member]:
+    async def replicas(self, pool: Pool, model: Model, deadline: Deadline) -> list[Replica]:
         """At least one. If the last has only just gone, this waits for its successor."""
-        while not (members := self._members(pool, model)):
+        while not (replicas := self._replicas(pool, model)):
             await self._wait(pool, model.fingerprint, deadline)
-        return [member for member in members if not member.is_slow] or members
+        return [replica for replica in replicas if not replica.is_slow] or replicas
 
-    def _members(self, pool: Pool, model: Model) -> list[Member]:
+    def _replicas(self, pool: Pool, model: Model) -> list[Replica]:
         return [
-            member
-            for member in self._compatible(pool)
-            if member.replica.fingerprint == model.fingerprint
-            and (pool is self.encoders or member.state.max_model_len >= model.max_model_len)
+            replica
+            for replica in self._compatible(pool)
+            if replica.info.fingerprint == model.fingerprint
+            and (pool is self.encoders or replica.state.max_model_len >= model.max_model_len)
         ]
 
-    def _compatible(self, pool: Pool) -> list[Member]:
-        return [m for m in pool.serving() if m.replica.metadata_digest == self._metadata_digest]
+    def _compatible(self, pool: Pool) -> list[Replica]:
+        return [m for m in pool.serving() if m.info.metadata_digest == self._metadata_digest]
 
     def _model_of(self, fingerprint: str) -> Model:
-        decoders = self._members(self.decoders, Model(fingerprint, 0))
-        return Model(fingerprint, min(member.state.max_model_len for member in decoders))
+        decoders = self._replicas(self.decoders, Model(fingerprint, 0))
+        return Model(fingerprint, min(replica.state.max_model_len for replica in decoders))
 
     def _choose_fingerprint(self) -> str:
         """The gateway has no weights, so it goes by its pools, and keeps to what it chose."""
@@ -96,7 +98,7 @@ class Tiers:
         if not (encoders_missed or decoders_missed):
             return self._fingerprint
         encoders, decoders = (
-            Counter(member.replica.fingerprint for member in self._compatible(pool))
+            Counter(replica.info.fingerprint for replica in self._compatible(pool))
             for pool in (self.encoders, self.decoders)
         )
         if pairs := sorted(encoders.keys() & decoders.keys()):
@@ -118,17 +120,17 @@ class Tiers:
             )
         if patience_s <= 0:
             raise self._why_none(pool, fingerprint)
-        await pool.next_news(patience_s)
+        await pool.next_probe(patience_s)
 
     def _why_none(self, pool: Pool, fingerprint: str) -> TandemError:
         if pool.absent_for_s(fingerprint) >= self._wait_s:
-            for replica in (member.replica for member in pool.serving()):
-                if replica.metadata_digest != self._metadata_digest:
+            for info in (replica.info for replica in pool.serving()):
+                if info.metadata_digest != self._metadata_digest:
                     return ModelMismatch(
                         f"The gateway's configs and tokenizer have digest {self._metadata_digest}, "
-                        f"but the {pool.tier}'s have {replica.metadata_digest}. Start both with "
+                        f"but the {pool.tier}'s have {info.metadata_digest}. Start both with "
                         "the same model."
                     )
                 if pool is self.encoders:
-                    return contract.other_fingerprints(replica.fingerprint, fingerprint)
+                    return contract.other_fingerprints(info.fingerprint, fingerprint)
         return Unavailable(f"No {pool.tier} can serve. {pool.problems()}", retry_after_s=1)

@@ -6,33 +6,33 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 
 from tandem_core.errors import EmbeddingGone, Overloaded, TandemError, Unavailable
-from tandem_core.rpc.pool import Member, Pool
+from tandem_core.rpc.pool import Pool, Replica
 from tandem_core.runtime.deadlines import Deadline
-from tandem_gateway.dispatch.replicas import Model, Tiers
-from tandem_gateway.telemetry.request_record import Record
+from tandem_gateway.dispatch.replicas import Model, ReplicaPools
+from tandem_gateway.telemetry.request_record import RequestRecord
 
 _MOST_SETBACKS_IN_A_ROW = 8
 _PAUSE_S = 0.05
 
 
 @dataclass(frozen=True, slots=True)
-class Journey:
-    tiers: Tiers
+class RequestContext:
+    tiers: ReplicaPools
     model: Model
     deadline: Deadline
-    record: Record
+    record: RequestRecord
 
 
-class Leg:
+class RetryState:
     """Tries at one tier."""
 
-    def __init__(self, journey: Journey, pool: Pool) -> None:
+    def __init__(self, journey: RequestContext, pool: Pool) -> None:
         self._journey = journey
         self._pool = pool
-        self._avoided: set[Member] = set()
+        self._avoided: set[Replica] = set()
         self._setbacks = 0
 
-    async def candidates(self) -> Sequence[Member]:
+    async def candidates(self) -> Sequence[Replica]:
         journey = self._journey
         waiting = (
             nullcontext()
@@ -40,20 +40,20 @@ class Leg:
             else journey.record.span.child(f"wait for {self._pool.tier}")
         )
         with waiting:
-            members = await journey.tiers.members(self._pool, journey.model, journey.deadline)
-        return [member for member in members if member not in self._avoided] or members
+            replicas = await journey.tiers.replicas(self._pool, journey.model, journey.deadline)
+        return [replica for replica in replicas if replica not in self._avoided] or replicas
 
-    def avoid(self, member: Member) -> None:
+    def avoid(self, replica: Replica) -> None:
         """Unless there is no other."""
-        self._avoided.add(member)
+        self._avoided.add(replica)
 
     def note_progress(self) -> None:
         self._setbacks = 0
         self._avoided.clear()
 
-    async def note_refusal(self, member: Member, error: Overloaded, *, is_admitted: bool) -> None:
+    async def note_refusal(self, replica: Replica, error: Overloaded, *, is_admitted: bool) -> None:
         """Raises once all have refused. A request that is under way waits instead."""
-        self.avoid(member)
+        self.avoid(replica)
         if self._avoided.issuperset(await self.candidates()):
             if not is_admitted:
                 raise error

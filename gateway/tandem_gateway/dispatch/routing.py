@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 
 from tandem_core.contract import BLOCK_TOKENS
-from tandem_core.rpc.pool import Member
+from tandem_core.rpc.pool import Replica
 from tandem_core.v1.encoder_pb2 import Offer
 from tandem_core.v1.gateway_pb2 import Completion
 
@@ -33,31 +33,31 @@ def conversation_key(completion: Completion, offer: Offer) -> bytes:
     return offer.namespace + hashlib.sha256(opening.SerializeToString()).digest()
 
 
-def encoder_for(key: bytes, members: Sequence[Member]) -> Member:
-    return _ranked(key, _not_overloaded(members, _ENCODER_SLACK))[0]
+def encoder_for(key: bytes, replicas: Sequence[Replica]) -> Replica:
+    return _ranked(key, _not_overloaded(replicas, _ENCODER_SLACK))[0]
 
 
-def homes_of(key: bytes, members: Sequence[Member]) -> list[Member]:
-    return _ranked(key, members)[:_HOMES]
+def homes_of(key: bytes, replicas: Sequence[Replica]) -> list[Replica]:
+    return _ranked(key, replicas)[:_HOMES]
 
 
 def decoder_for(
-    members: Sequence[Member], cached: Mapping[Member, int], prompt_tokens: int
-) -> Member:
+    replicas: Sequence[Replica], cached: Mapping[Replica, int], prompt_tokens: int
+) -> Replica:
     """`cached` has the conversation's homes, with the tokens of it that each one holds."""
-    usable = _not_overloaded(members, _DECODER_SLACK)
-    homes = [member for member in cached if member in usable] or usable
-    longest = max(cached.get(member, 0) for member in homes)
+    usable = _not_overloaded(replicas, _DECODER_SLACK)
+    homes = [replica for replica in cached if replica in usable] or usable
+    longest = max(cached.get(replica, 0) for replica in homes)
     if longest >= max(2 * BLOCK_TOKENS, _WORTHWHILE_SHARE * prompt_tokens):
-        homes = [member for member in homes if cached[member] >= _AS_GOOD * longest]
-    return min(homes, key=lambda member: member.load)
+        homes = [replica for replica in homes if cached[replica] >= _AS_GOOD * longest]
+    return min(homes, key=lambda replica: replica.load)
 
 
-def _ranked(key: bytes, members: Iterable[Member]) -> list[Member]:
+def _ranked(key: bytes, replicas: Iterable[Replica]) -> list[Replica]:
     """Rendezvous hashing: a replica that joins or leaves moves only its own share of the keys."""
-    return sorted(members, key=lambda m: hashlib.sha256(key + m.address.encode()).digest())
+    return sorted(replicas, key=lambda m: hashlib.sha256(key + m.address.encode()).digest())
 
 
-def _not_overloaded(members: Sequence[Member], slack: int) -> list[Member]:
-    bound = _LOAD_FACTOR * min(member.load for member in members) + slack
-    return [member for member in members if member.load <= bound]
+def _not_overloaded(replicas: Sequence[Replica], slack: int) -> list[Replica]:
+    bound = _LOAD_FACTOR * min(replica.load for replica in replicas) + slack
+    return [replica for replica in replicas if replica.load <= bound]

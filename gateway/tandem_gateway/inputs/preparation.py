@@ -17,14 +17,14 @@ from tandem_core.v1.layout_pb2 import Layout
 from tandem_core.v1.media_pb2 import MEDIA_KIND_IMAGE, MEDIA_KIND_VIDEO, MediaReport
 from tandem_core.v1.sampling_pb2 import Sampling
 from tandem_gateway.dispatch.encode_call import Lease
-from tandem_gateway.dispatch.replicas import Tiers
-from tandem_gateway.dispatch.retry import Journey
+from tandem_gateway.dispatch.replicas import ReplicaPools
+from tandem_gateway.dispatch.retry import RequestContext
 from tandem_gateway.inputs import context_length
 from tandem_gateway.inputs.prompt import PromptBuilder, check_messages
 from tandem_gateway.inputs.sampling_params import SamplingDefaults
 from tandem_gateway.media.items import ReadSource, offer_media
 from tandem_gateway.outputs.choices import MAX_CHOICES
-from tandem_gateway.telemetry.request_record import Record
+from tandem_gateway.telemetry.request_record import RequestRecord
 
 _ASSEMBLY_TIMEOUT_S = 60
 
@@ -37,7 +37,7 @@ class Prepared:
     sampling: Sampling
     template_variables: Json
     prompts: PromptBuilder
-    journey: Journey
+    journey: RequestContext
     lease: Lease
 
     @property
@@ -72,7 +72,7 @@ class Prepared:
 
 class Preparer:
     def __init__(
-        self, checkpoint: Checkpoint, name: str, tiers: Tiers, media_defaults: pb.Completion
+        self, checkpoint: Checkpoint, name: str, tiers: ReplicaPools, media_defaults: pb.Completion
     ) -> None:
         self.tokenizer = Tokenizer(checkpoint)
         self.reasoning = Reasoning.of(checkpoint, self.tokenizer)
@@ -83,7 +83,11 @@ class Preparer:
         self._sampling = SamplingDefaults(checkpoint, self.tokenizer)
 
     async def prepare(
-        self, completion: pb.Completion, ask_client: ReadSource, deadline: Deadline, record: Record
+        self,
+        completion: pb.Completion,
+        ask_client: ReadSource,
+        deadline: Deadline,
+        record: RequestRecord,
     ) -> Prepared:
         """Checks all that can be checked before any media is read."""
         self._check(completion)
@@ -105,7 +109,7 @@ class Preparer:
             text = await _built(self._prompts, completion, blanks, variables)
             media.offer.text_tokens = contract.length_of(text)
             media.offer.answer_tokens = sampling.max_tokens or sampling.min_tokens
-        journey = Journey(self._tiers, model, deadline, record)
+        journey = RequestContext(self._tiers, model, deadline, record)
         lease = Lease(journey, media)
         return Prepared(completion, sampling, variables, self._prompts, journey, lease)
 

@@ -10,7 +10,7 @@ from tandem_core.v1.sampling_pb2 import (
     FinishReason,
 )
 from tandem_gateway.outputs.detokenizer import Detokenizer, StopStrings
-from tandem_gateway.outputs.reasoning_parser import Thoughts
+from tandem_gateway.outputs.reasoning_parser import ReasoningParser
 
 
 class Answer:
@@ -29,7 +29,7 @@ class Answer:
         skip = completion.skip_special_tokens or not completion.HasField("skip_special_tokens")
         self._tokenizer = tokenizer
         self._text = Detokenizer(tokenizer, skip_special_tokens=skip)
-        self._thoughts = reasoning and Thoughts(
+        self._thoughts = reasoning and ReasoningParser(
             tokenizer, reasoning, phase, skip_special_tokens=skip
         )
         self._stops = StopStrings(list(completion.stop))

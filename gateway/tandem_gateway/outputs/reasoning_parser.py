@@ -5,7 +5,7 @@ from tandem_core.model.tokenizer import Tokenizer
 from tandem_gateway.outputs.detokenizer import Detokenizer
 
 
-class Thoughts:
+class ReasoningParser:
     def __init__(
         self, tokenizer: Tokenizer, reasoning: Reasoning, phase: Phase, *, skip_special_tokens: bool
     ) -> None:

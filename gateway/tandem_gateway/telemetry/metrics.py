@@ -2,8 +2,8 @@
 
 from tandem_core.runtime import memory
 from tandem_core.telemetry.metrics import ERROR_CODES, SECONDS, SHORT_SECONDS, Metrics
-from tandem_gateway.admission import Door
-from tandem_gateway.dispatch.replicas import Tiers
+from tandem_gateway.admission import AdmissionController
+from tandem_gateway.dispatch.replicas import ReplicaPools
 
 TOKEN_KINDS = ("prompt", "cached", "image", "video", "completion")
 STAGES = ("plan", "fetch", "media_decode", "tower", "queue", "prefill", "decode")
@@ -27,11 +27,13 @@ STAGE_SECONDS = ALL.histogram(
 )
 
 
-def watch(door: Door, tiers: Tiers) -> None:
+def watch(admission: AdmissionController, tiers: ReplicaPools) -> None:
     """Pools change as they are read, so these are read on the event loop."""
     pools = tiers.encoders, tiers.decoders
-    ALL.gauge("open_requests", "Requests that have not ended.", lambda: door.health.open_calls)
-    ALL.gauge("in_flight_bytes", "What counts to --max-inflight-mb.", lambda: door.in_flight.used)
+    ALL.gauge("open_requests", "Requests that have not ended.", lambda: admission.health.open_calls)
+    ALL.gauge(
+        "in_flight_bytes", "What counts to --max-inflight-mb.", lambda: admission.in_flight.used
+    )
     ALL.gauge(
         "open_calls",
         "This gateway's calls at each tier.",

@@ -14,7 +14,7 @@ from tandem_core.model.checkpoint import Json
 from tandem_core.rpc.pool import Tier
 from tandem_core.runtime import memory
 from tandem_core.telemetry import tracing
-from tandem_core.telemetry.tracing import Span
+from tandem_core.telemetry.tracing import TraceSpan
 from tandem_core.v1 import gateway_pb2 as pb
 from tandem_core.v1.decoder_pb2 import GenerateResponse
 from tandem_core.v1.sampling_pb2 import Sampling, Timings
@@ -25,15 +25,15 @@ Operation = Literal["chat", "tokenize"]
 
 _SAMPLING = ("max_tokens", "temperature", "top_p", "top_k", "seed")
 
-current: ContextVar["Record"] = ContextVar("record")
+current: ContextVar["RequestRecord"] = ContextVar("record")
 
 
 @contextmanager
 def recording(
     operation: Operation, protocol: Literal["http", "grpc"], headers: Iterable[Any] | None
-) -> Iterator["Record"]:
+) -> Iterator["RequestRecord"]:
     """Around all that a front does for a request, so that refusals are recorded too."""
-    record = Record(operation, protocol, Span.of_caller(headers))
+    record = RequestRecord(operation, protocol, TraceSpan.of_caller(headers))
     token = current.set(record)
     try:
         yield record
@@ -51,8 +51,8 @@ def note_error(error: TandemError) -> None:
         record.note_error(error)
 
 
-class Record:
-    def __init__(self, operation: Operation, protocol: str, caller: Span) -> None:
+class RequestRecord:
+    def __init__(self, operation: Operation, protocol: str, caller: TraceSpan) -> None:
         self.id = uuid.uuid4().hex
         self.span = caller.request(
             operation,

@@ -32,7 +32,7 @@ def tier_of(name: str) -> Tier:
     return "encoder" if _VISION.match(name) else "decoder"
 
 
-class Rehearsal(Weights):
+class DryRunLoad(Weights):
     """Hands out tensors on the meta device, and keeps the accounts."""
 
     def __init__(self, weights: Weights) -> None:
@@ -82,9 +82,11 @@ class Rehearsal(Weights):
         return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def rehearse(tier: Tier, weights: Weights, load: Callable[[Weights, Ops], object]) -> Rehearsal:
+def dry_run_load(
+    tier: Tier, weights: Weights, load: Callable[[Weights, Ops], object]
+) -> DryRunLoad:
     """Refuses a checkpoint unless `load` reads all of the tier's tensors, and needs no other."""
-    rehearsal, silenced = Rehearsal(weights), logging.root.manager.disable
+    rehearsal, silenced = DryRunLoad(weights), logging.root.manager.disable
     logging.disable(logging.INFO)
     try:
         load(rehearsal, ops := _IdleOps())

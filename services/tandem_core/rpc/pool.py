@@ -19,7 +19,8 @@ from tandem_core.runtime.tasks import exit_if_failed
 from tandem_core.v1 import decoder_pb2, encoder_pb2
 from tandem_core.v1.decoder_pb2_grpc import DecoderStub
 from tandem_core.v1.encoder_pb2_grpc import EncoderStub
-from tandem_core.v1.replica_pb2 import CONDITION_DRAINING, CONDITION_STALLED, Replica
+from tandem_core.v1.replica_pb2 import CONDITION_DRAINING, CONDITION_STALLED
+from tandem_core.v1.replica_pb2 import Replica as ReplicaInfo
 
 Tier = Literal["encoder", "decoder"]
 
@@ -36,7 +37,7 @@ _UNFIT: dict[int, str] = {CONDITION_DRAINING: "is stopping", CONDITION_STALLED: 
 log = logging.getLogger(__name__)
 
 
-class Member:
+class Replica:
     """Whatever answers at one address."""
 
     def __init__(
@@ -64,8 +65,8 @@ class Member:
         self.probed_at = math.inf  # While a probe is out.
 
     @property
-    def replica(self) -> Replica:
-        return self.state.replica if self.state else Replica()
+    def info(self) -> ReplicaInfo:
+        return self.state.replica if self.state else ReplicaInfo()
 
     @property
     def load(self) -> int:
@@ -96,7 +97,7 @@ class Member:
     def note(self, problem: str, *, is_reachable: bool = True) -> None:
         # Absence counts from when it is gone, as it keeps its requests while it drains or stalls.
         if (self.is_reachable or is_reachable) and (self.is_listed or problem):
-            self._last_served[self.replica.fingerprint] = time.monotonic()
+            self._last_served[self.info.fingerprint] = time.monotonic()
         if self.state and problem != self.problem:
             level = logging.WARNING if problem else logging.INFO
             log.log(level, "%s %s", self.name, problem or "is serving")
@@ -108,10 +109,10 @@ class Member:
             return None
         return Full(self._refusal, retry_after_s=self._retry_after_s)
 
-    def note_room(self) -> None:
+    def forget_refusal(self) -> None:
         self._refused_at = -math.inf
 
-    def note_open_requests(self, count: int) -> None:
+    def set_open_requests(self, count: int) -> None:
         self.others_calls = max(0, count - self.own_calls)
 
     @contextmanager
@@ -124,7 +125,7 @@ class Member:
 
     @contextmanager
     def calling(self) -> Iterator[None]:
-        """As `translating_errors`. A call that learns of trouble need not wait for the next probe."""
+        """Like `translating_errors`. It also records a failure now, before the next probe."""
         try:
             with translating_errors(self.name):
                 yield
@@ -146,7 +147,7 @@ class Pool:
     ) -> None:
         """A replica that is silent for `silence_s` is given up on."""
         self.tier = tier
-        self.members: dict[str, Member] = {}
+        self.replicas: dict[str, Replica] = {}
         self.replaced: deque[str] = deque(maxlen=_REMEMBERED_INSTANCES)  # Instance ids.
         self._discovery = Discovery(targets, f"--{tier}")
         self._silence_s = silence_s
@@ -164,36 +165,40 @@ class Pool:
             following.cancel()
             await asyncio.gather(following, return_exceptions=True)
 
-    def serving(self) -> list[Member]:
+    def serving(self) -> list[Replica]:
         """Those that take new work, each once, though one may have several addresses."""
         fit = (
-            member for member in self.members.values() if member.is_listed and not member.problem
+            replica
+            for replica in self.replicas.values()
+            if replica.is_listed and not replica.problem
         )
-        return list({member.replica.instance_id: member for member in fit}.values())
+        return list({replica.info.instance_id: replica for replica in fit}.values())
 
     def absent_for_s(self, fingerprint: str) -> float:
         """How long it is since a replica of this model was last there."""
-        if any(member.replica.fingerprint == fingerprint for member in self.serving()):
+        if any(replica.info.fingerprint == fingerprint for replica in self.serving()):
             return 0
         return time.monotonic() - self._last_served.get(fingerprint, -math.inf)
 
     def problems(self) -> str:
-        listed = [member for member in self.members.values() if member.is_listed]
-        told = [f"{member.name} {member.problem or 'has another model'}." for member in listed[:8]]
+        listed = [replica for replica in self.replicas.values() if replica.is_listed]
+        told = [
+            f"{replica.name} {replica.problem or 'has another model'}." for replica in listed[:8]
+        ]
         return " ".join(told) or f"No address was found for {self._discovery.targets}."
 
     def calls(self) -> dict[str, int]:
-        return {address: member.own_calls for address, member in self.members.items()}
+        return {address: replica.own_calls for address, replica in self.replicas.items()}
 
-    async def first_look(self) -> None:
+    async def wait_for_first_probes(self) -> None:
         """Gives those that are there a moment to answer, so that no early request is refused."""
         patience = Deadline.after(_SLOW_PROBE_S)
         while patience.remaining_s and not (
-            self.members and all(member.has_been_probed for member in self.members.values())
+            self.replicas and all(replica.has_been_probed for replica in self.replicas.values())
         ):
-            await self.next_news(patience.remaining_s)
+            await self.next_probe(patience.remaining_s)
 
-    async def next_news(self, timeout_s: float) -> None:
+    async def next_probe(self, timeout_s: float) -> None:
         """Returns after the next probe, or the timeout."""
         with suppress(TimeoutError):
             await asyncio.wait_for(self._changed.wait(), timeout_s)
@@ -202,48 +207,48 @@ class Pool:
         async with asyncio.TaskGroup() as probes:
             while True:
                 listed = await self._discovery.addresses()
-                for address in sorted(listed - self.members.keys()):
-                    joining = Member(
+                for address in sorted(listed - self.replicas.keys()):
+                    joining = Replica(
                         self.tier, address, self._silence_s, self._trust(), self._last_served
                     )
-                    self.members[address] = joining
+                    self.replicas[address] = joining
                     probes.create_task(self._keep_probing(joining))
-                for address, member in self.members.items():
-                    member.is_listed = address in listed
+                for address, replica in self.replicas.items():
+                    replica.is_listed = address in listed
                 await asyncio.sleep(LOOK_UP_EVERY_S)
 
-    async def _keep_probing(self, member: Member) -> None:
+    async def _keep_probing(self, replica: Replica) -> None:
         # One that has left the list is kept while it answers, as it may still hold leases.
-        while member.is_listed or member.is_reachable or member.own_calls:
-            await self._probe(member)
-            await asyncio.sleep(PROBE_EVERY_S if member.is_reachable else _PROBE_AGAIN_S)
-        del self.members[member.address]
-        await member.channel.close()
+        while replica.is_listed or replica.is_reachable or replica.own_calls:
+            await self._probe(replica)
+            await asyncio.sleep(PROBE_EVERY_S if replica.is_reachable else _PROBE_AGAIN_S)
+        del self.replicas[replica.address]
+        await replica.channel.close()
 
-    async def _probe(self, member: Member) -> None:
-        member.probed_at = time.monotonic()
+    async def _probe(self, replica: Replica) -> None:
+        replica.probed_at = time.monotonic()
         try:
-            with translating_errors(member.name):
-                state = await self._describe(member)
+            with translating_errors(replica.name):
+                state = await self._describe(replica)
         except TandemError as error:
-            member.note_failure(error)
-            if not member.own_calls:  # Closing their channel would pass for their cancellation.
-                await member.redial(self._trust())
+            replica.note_failure(error)
+            if not replica.own_calls:  # Closing their channel would pass for their cancellation.
+                await replica.redial(self._trust())
         else:
-            if member.state and member.replica.instance_id != state.replica.instance_id:
-                self.replaced.append(member.replica.instance_id)
-            member.state = state
-            member.note(_UNFIT.get(state.condition, ""))
-            member.note_open_requests(state.open_requests)
-        member.probed_at, member.has_been_probed = math.inf, True
+            if replica.state and replica.info.instance_id != state.replica.instance_id:
+                self.replaced.append(replica.info.instance_id)
+            replica.state = state
+            replica.note(_UNFIT.get(state.condition, ""))
+            replica.set_open_requests(state.open_requests)
+        replica.probed_at, replica.has_been_probed = math.inf, True
         self._changed.set()
         self._changed = asyncio.Event()
 
     def _trust(self) -> Trust | None:
         return self._certificate.trust() if self._certificate else None
 
-    async def _describe(self, member: Member) -> Any:
-        stub, timeout = member.stub, self._silence_s
+    async def _describe(self, replica: Replica) -> Any:
+        stub, timeout = replica.stub, self._silence_s
         if self.tier == "encoder":
             return await stub.DescribeEncoder(encoder_pb2.DescribeEncoderRequest(), timeout=timeout)
         return await stub.DescribeDecoder(decoder_pb2.DescribeDecoderRequest(), timeout=timeout)

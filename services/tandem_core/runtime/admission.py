@@ -12,7 +12,7 @@ _RETRY_AFTER_S = (0.25, 30.0)
 _SMOOTHING = 0.1
 
 
-class Admission:
+class AdmissionLimit:
     def __init__(self, limit: int, what: str, flag: str) -> None:
         """`what` is what is counted and where, such as "tiles queued in the encoder"."""
         self.used = 0

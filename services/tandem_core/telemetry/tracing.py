@@ -55,7 +55,7 @@ def code_of(error: BaseException) -> str:
     return (error if isinstance(error, TandemError) else TandemError("")).code
 
 
-class Span:
+class TraceSpan:
     """As a context manager, it ends with whatever is raised inside."""
 
     def __init__(self, span: trace.Span) -> None:
@@ -93,9 +93,9 @@ class Span:
         _W3C.inject(carrier, self._context)
         return tuple(carrier.items())
 
-    def request(self, name: str, attributes: Attributes) -> "Span":
+    def request(self, name: str, attributes: Attributes) -> "TraceSpan":
         """A request's first span, which begins a trace if the caller has none."""
-        return Span(_tracer.start_span(name, self._context, SpanKind.SERVER, attributes))
+        return TraceSpan(_tracer.start_span(name, self._context, SpanKind.SERVER, attributes))
 
     def child(
         self,
@@ -104,14 +104,16 @@ class Span:
         *,
         kind: SpanKind = SpanKind.INTERNAL,
         at: float | None = None,
-    ) -> "Span":
+    ) -> "TraceSpan":
         context = self._span.get_span_context()
         if not context.is_valid:
             return self
         kind = SpanKind.SERVER if context.is_remote and kind is SpanKind.INTERNAL else kind
-        return Span(_tracer.start_span(name, self._context, kind, attributes, None, _epoch_ns(at)))
+        return TraceSpan(
+            _tracer.start_span(name, self._context, kind, attributes, None, _epoch_ns(at))
+        )
 
-    def call(self, name: str, address: str) -> "Span":
+    def call(self, name: str, address: str) -> "TraceSpan":
         host, _, port = address.rpartition(":")
         peer = {"server.address": host.strip("[]"), "server.port": int(port)}
         return self.child(name, peer, kind=SpanKind.CLIENT)

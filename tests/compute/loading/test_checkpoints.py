@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tandem_compute.loading.dry_run import rehearse
+from tandem_compute.loading.dry_run import dry_run_load
 from tandem_compute.loading.weights import Weights
 from tandem_compute.ranks import Ranks
 from tandem_core.errors import StartupError
@@ -41,7 +41,7 @@ def weights_in(folder, dtype="float32"):
 
 def start_encoder(folder):
     weights = weights_in(folder)
-    return rehearse("encoder", weights, family_of(weights.checkpoint).load_tower)
+    return dry_run_load("encoder", weights, family_of(weights.checkpoint).load_tower)
 
 
 def start_decoder(folder):

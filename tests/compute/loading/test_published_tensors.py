@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from tandem_compute.loading.dry_run import rehearse
+from tandem_compute.loading.dry_run import dry_run_load
 from tandem_encoder.families.registry import family_of
 from tests.support.models.published import published
 from tests.support.models.shapes import rehearsed_decoder, without_values
@@ -23,7 +23,7 @@ def glm_4_5v(folder):
 
 def check_each_is_read_once(weights):
     """Returns the bytes of both tiers together."""
-    encoder = rehearse("encoder", weights, family_of(weights.checkpoint).load_tower)
+    encoder = dry_run_load("encoder", weights, family_of(weights.checkpoint).load_tower)
     decoder = rehearsed_decoder(weights)
     assert encoder.uses + decoder.uses == dict.fromkeys(weights.stored, 1)
     return encoder.bytes + decoder.bytes

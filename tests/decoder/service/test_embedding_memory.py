@@ -1,11 +1,11 @@
 import asyncio
 
-from tandem_decoder.service.embedding_memory import EmbeddingBudget
+from tandem_decoder.service.embedding_memory import EmbeddingMemory
 
 
 def test_media_passes_only_where_it_delays_nobody_and_cancelling_returns_everything():
     async def scenario():
-        budget, holders = EmbeddingBudget(10), []
+        budget, holders = EmbeddingMemory(10), []
 
         async def hold(name, size):
             async with budget.reserve(size):

@@ -12,7 +12,7 @@ import tandem
 from tandem_core.v1.decoder_pb2_grpc import DecoderStub
 from tandem_core.v1.gateway_pb2 import ChatRequest
 from tandem_core.v1.gateway_pb2_grpc import GatewayStub
-from tandem_encoder.tower.scheduling import Turns
+from tandem_encoder.tower.scheduling import PrioritySemaphore
 from tests.e2e.serving.test_cancelling import over_grpc
 from tests.support.messages import clip, image, scene, user, video
 from tests.support.metrics import value_of
@@ -172,7 +172,7 @@ def test_hanging_up_stops_the_tower(lone, salt):
 
 def test_turns_go_by_rank_and_survive_cancelling():
     async def scenario():
-        turns, order = Turns(1), []
+        turns, order = PrioritySemaphore(1), []
 
         async def take(rank):
             async with turns.take(rank):

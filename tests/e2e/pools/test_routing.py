@@ -10,7 +10,7 @@ import pytest
 
 from tandem_core.rpc.discovery import Discovery
 from tandem_core.rpc.pool import Pool
-from tandem_decoder.service.embedding_fetcher import Fetcher
+from tandem_decoder.service.embedding_fetcher import EmbeddingFetcher
 from tandem_gateway.dispatch import routing
 from tests.support.messages import assistant, image, scene, user
 from tests.support.models import tiny_model
@@ -125,11 +125,11 @@ def test_an_encoder_that_was_frozen_and_unlisted_is_found_again(pair, monkeypatc
             encoder.process.send_signal(signal.SIGSTOP)
             try:
                 listed.clear()
-                await until(lambda: not pool.members)
+                await until(lambda: not pool.replicas)
             finally:
                 encoder.process.send_signal(signal.SIGCONT)
             listed.append(encoder.address)
-            assert (await Fetcher(pool, "")._find(instance_id)).address == encoder.address
+            assert (await EmbeddingFetcher(pool, "")._find(instance_id)).address == encoder.address
 
     asyncio.run(scenario())
 

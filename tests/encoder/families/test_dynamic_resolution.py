@@ -42,7 +42,7 @@ repeatably = settings(derandomize=True, database=None, deadline=None, max_exampl
 def test_sizes_are_the_processors(width, height, frames):
     assume(max(width, height) <= 200 * min(width, height))
     image, video, even = photo(width, height), movie(frames, width, height), max(2, frames)
-    for model, survey, theirs in (
+    for model, probe, theirs in (
         ("qwen2_vl", image, smart_resize(height, width, 28, 3136, 12845056)),
         ("qwen2_vl", video, smart_resize(height, width, 28, 3136, 12845056)),
         ("qwen3_vl", image, smart_resize(height, width, 32, 65536, 16777216)),
@@ -51,9 +51,9 @@ def test_sizes_are_the_processors(width, height, frames):
         ("glm4v", video, clip_resize(even, height, width, 2, 28, 12544, 47040000)),
     ):
         rows = math.prod(theirs) // (32 if model == "qwen3_vl" else 28) ** 2
-        assert ladder(model, survey)[0].rows == rows * -(-len(survey.frames) // 2)
-        if survey is image:
-            assert size_of(model, survey) == theirs[::-1]
+        assert ladder(model, probe)[0].rows == rows * -(-len(probe.frames) // 2)
+        if probe is image:
+            assert size_of(model, probe) == theirs[::-1]
 
 
 @repeatably
@@ -62,9 +62,9 @@ def test_every_rung_keeps_the_bounds_and_costs_what_it_says(
     model, width, height, frames, side, data
 ):
     assume(max(width, height) <= 200 * min(width, height))
-    survey = movie(frames, width, height) if frames else photo(width, height)
+    probe = movie(frames, width, height) if frames else photo(width, height)
     most, least = side**2, data.draw(st.none() | st.integers(1, side**2))
-    rungs = ladder(model, survey, min_pixels=least, max_pixels=most)
+    rungs = ladder(model, probe, min_pixels=least, max_pixels=most)
     assert all(upper.rows > lower.rows for upper, lower in pairwise(rungs))
     for rung in (rungs[0], rungs[len(rungs) // 2], rungs[-1]):
         arrangement = rung.arrange()
@@ -86,7 +86,7 @@ def test_bounds_give_the_processors_size_unless_that_passes_max_pixels(width, he
 
 
 @pytest.mark.parametrize(
-    ("model", "survey", "options", "size"),
+    ("model", "probe", "options", "size"),
     [
         ("qwen2_vl", photo(), {"detail": "high"}, (896, 504)),
         ("qwen2_vl", photo(), {"detail": "low"}, (588, 336)),
@@ -104,13 +104,13 @@ def test_bounds_give_the_processors_size_unless_that_passes_max_pixels(width, he
         ("qwen3_vl", movie(9, 64, 64), {"min_pixels": 128**2}, (128, 128)),
     ],
 )
-def test_options_set_the_size(model, survey, options, size):
-    assert size_of(model, survey, **options) == size
+def test_options_set_the_size(model, probe, options, size):
+    assert size_of(model, probe, **options) == size
 
 
 @pytest.mark.parametrize("model", PAIRED)
 @pytest.mark.parametrize(
-    ("survey", "options", "kind", "words"),
+    ("probe", "options", "kind", "words"),
     [
         (photo(), {"max_dynamic_patch": 4}, InvalidRequest, "max_dynamic_patch.*Use max_pixels"),
         (photo(), {"min_dynamic_patch": 1}, InvalidRequest, "min_dynamic_patch.*Use min_pixels"),
@@ -121,9 +121,9 @@ def test_options_set_the_size(model, survey, options, size):
         (movie(2, 10, 2010), {}, InvalidMedia, "10x2010.*200 times"),
     ],
 )
-def test_what_a_model_cannot_do_is_refused_by_name(model, survey, options, kind, words):
+def test_what_a_model_cannot_do_is_refused_by_name(model, probe, options, kind, words):
     with pytest.raises(kind, match=words):
-        ladder(model, survey, **options)
+        ladder(model, probe, **options)
 
 
 @pytest.mark.parametrize(
@@ -159,12 +159,12 @@ def test_videos_have_bounds_of_their_own(is_nested):
     ],
 )
 def test_an_odd_clip_repeats_its_last_frame_and_is_spelled_with_its_times(model, text, placeholder):
-    survey = movie([0.9, 1.9, 11.9], 90, 60, duration_s=12)
-    arrangement = arranged(model, survey, min_pixels=1)
+    probe = movie([0.9, 1.9, 11.9], 90, 60, duration_s=12)
+    arrangement = arranged(model, probe, min_pixels=1)
     markers = {"S": "vision_start", "E": "vision_end", "B": "begin_of_image", "F": "end_of_image"}
     assert spelled(arrangement) == text.translate({ord(k): f"<|{v}|>" for k, v in markers.items()})
     assert [[f.key for f in unit.view.frames] for unit in arrangement.units] == [[0, 1], [2, 2]]
-    assert family(model).placeholder_token_id(survey) == placeholder
+    assert family(model).placeholder_token_id(probe) == placeholder
 
 
 def test_glm_4_6v_spells_times_as_its_own_processor_does():
@@ -187,7 +187,7 @@ def positions_of(arrangement):
 @given(st.integers(1, 3000), st.integers(1, 64), st.sampled_from([1, 10, 24, 25, 30]), st.data())
 def test_positions_in_a_clip_are_transformers(total, taken, fps, data):
     taken, (height, width) = min(taken, total), data.draw(st.tuples(*[st.integers(2, 5)] * 2))
-    survey = movie(taken, 28 * width, 28 * height, duration_s=total / fps)
+    probe = movie(taken, 28 * width, 28 * height, duration_s=total / fps)
     metadata = VideoMetadata(total, fps, frames_indices=list(range(taken)))
     pairs = -(-taken // 2)
     types = torch.tensor([[2] * (pairs * height * width) + [0]])
@@ -202,7 +202,7 @@ def test_positions_in_a_clip_are_transformers(total, taken, fps, data):
             video_grid_thw=torch.tensor([[pairs, 2 * height, 2 * width]]),
             second_per_grid_ts=torch.tensor([2 / metadata.sampled_fps]),
         )
-        assert positions_of(arranged(model, survey)) == wanted[:, 0].T.tolist()
+        assert positions_of(arranged(model, probe)) == wanted[:, 0].T.tolist()
 
 
 @pytest.mark.parametrize(

@@ -47,9 +47,9 @@ def test_grids_are_the_processors_and_rungs_cost_what_they_say(width, height, le
 def test_tiles_have_the_very_pixels_that_transformers_makes(tmp_path, size):
     picture = scene(size[0], size)
     upload = Upload(tmp_path / "upload", encoded(picture, "PNG"))
-    survey = upload.survey()
-    views = [unit.view for unit in arranged("internvl", survey).units]
-    ours = np.concatenate(render(upload.file, survey, WHITE, views))
+    probe = upload.probe()
+    views = [unit.view for unit in arranged("internvl", probe).units]
+    ours = np.concatenate(render(upload.file, probe, WHITE, views))
     processor = GotOcr2ImageProcessorPil(size={"height": 448, "width": 448}, crop_to_patches=True)
     theirs = processor([picture], do_rescale=False, do_normalize=False)["pixel_values"]
     assert np.array_equal(ours.transpose(0, 3, 1, 2), theirs)
@@ -74,7 +74,7 @@ def test_settings_and_options_bound_the_tiles(config, options, units):
 
 
 @pytest.mark.parametrize(
-    ("survey", "options", "words"),
+    ("probe", "options", "words"),
     [
         (photo(), {"max_pixels": 1000}, "max_pixels=1000.*448x448"),
         (photo(), {"detail": "low", "min_dynamic_patch": 2}, "min_dynamic_patch=2, detail=low"),
@@ -84,9 +84,9 @@ def test_settings_and_options_bound_the_tiles(config, options, units):
         (movie(4), {"min_pixels": TILE_PIXELS + 1}, "min_pixels.*1 tile of"),
     ],
 )
-def test_bounds_that_no_grid_meets_are_refused_by_name(survey, options, words):
+def test_bounds_that_no_grid_meets_are_refused_by_name(probe, options, words):
     with pytest.raises(InvalidRequest, match=words):
-        ladder("internvl", survey, **options)
+        ladder("internvl", probe, **options)
 
 
 def test_the_layout_ends_an_items_line_unless_the_template_does():

@@ -22,8 +22,8 @@ def arrange(tiny, tmp_path):
 
     def first_arrangement(picture, **options):
         upload = Upload(tmp_path / "upload", encoded(picture, "PNG"))
-        survey = upload.survey()
-        return upload.file, survey, family.ladder(survey, from_names(options))[0].arrange()
+        probe = upload.probe()
+        return upload.file, probe, family.ladder(probe, from_names(options))[0].arrange()
 
     return first_arrangement
 
@@ -33,8 +33,8 @@ def test_tiles_have_the_very_pixels_that_transformers_makes(arrange, tiny):
     awkward = [(1, 1), (22, 3), (5, 2000), (256, 64), (256, 65), (129, 256), (896, 504), (99, 100)]
     for size in (*awkward, *((rng.randint(4, 600), rng.randint(4, 600)) for _ in range(40))):
         picture = scene(size[0], size)
-        file, survey, arrangement = arrange(picture)
-        ours = np.concatenate(render(file, survey, WHITE, [u.view for u in arrangement.units]))
+        file, probe, arrangement = arrange(picture)
+        ours = np.concatenate(render(file, probe, WHITE, [u.view for u in arrangement.units]))
         theirs = processor([[picture]], do_rescale=False, do_normalize=False)["pixel_values"][0]
         assert np.array_equal(ours.transpose(0, 3, 1, 2), theirs), size
 

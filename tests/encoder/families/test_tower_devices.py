@@ -6,7 +6,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from tandem_compute.loading.weights import Weights
 from tandem_compute.reference import ReferenceOps
-from tandem_encoder.families.common.attention import Reach
+from tandem_encoder.families.common.attention import AttentionWindows
 from tandem_encoder.families.registry import family_of
 from tests.encoder.towers import TOWERS, load, noise
 
@@ -33,6 +33,6 @@ def test_a_tower_over_two_gpus_mixes_no_devices_and_reads_no_value_back(written,
 
 
 def test_a_tensor_that_is_left_on_the_first_gpu_would_be_noticed(written, monkeypatch):
-    monkeypatch.setattr(Reach, "to", lambda reach, device: reach)
+    monkeypatch.setattr(AttentionWindows, "to", lambda reach, device: reach)
     with pytest.raises(RuntimeError, match=f"{KIND}:1.*{KIND}:0"):
         test_a_tower_over_two_gpus_mixes_no_devices_and_reads_no_value_back(written, "qwen2_vl")

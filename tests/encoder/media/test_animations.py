@@ -21,7 +21,7 @@ def jpegs(count):
 @pytest.mark.parametrize("format_name", ["GIF", "PNG", "WEBP", "AVIF"])
 def test_an_animation_is_a_video_timed_by_its_delays(upload, format_name):
     clip = upload(animation(format_name, [100, 500, 200, 1200]))
-    plan = clip.survey(num_frames=-1)
+    plan = clip.probe(num_frames=-1)
     assert (plan.kind, plan.duration_s) == ("video", 2.0)
     assert [frame.time_s for frame in plan.frames] == [0, 0.1, 0.6, 0.8]
     assert [number_on(picture) for picture in clip.read(plan)] == [1, 2, 3, 4]
@@ -31,7 +31,7 @@ def test_an_animation_is_a_video_timed_by_its_delays(upload, format_name):
 @pytest.mark.parametrize("format_name", ["GIF", "PNG", "WEBP", "AVIF"])
 def test_an_animation_sent_as_an_image_is_its_first_frame(upload, format_name):
     clip = upload(animation(format_name, [100] * 3))
-    assert clip.survey(kind="image").kind == "image"
+    assert clip.probe(kind="image").kind == "image"
     assert clip.numbers(kind="image") == [1]
 
 
@@ -56,14 +56,14 @@ def test_every_frame_of_a_sticker_is_put_on_the_background(upload, format_name):
 def test_a_truncated_animation_is_refused_and_not_shortened(upload, format_name):
     data = animation(format_name, [100] * 20)
     with pytest.raises(InvalidMedia, match="truncated"):
-        upload(data[: len(data) * 3 // 4]).survey()
+        upload(data[: len(data) * 3 // 4]).probe()
 
 
 def test_frames_already_sampled_are_all_used_at_two_a_second(upload):
     clip = upload(jpegs(40))
     assert clip.numbers() == list(range(40))
     assert clip.times() == [number / 2 for number in range(40)]
-    assert clip.survey().duration_s == 20
+    assert clip.probe().duration_s == 20
 
 
 def test_fps_times_sampled_frames_and_drops_none(upload):
@@ -90,4 +90,4 @@ def test_a_sampled_frame_of_another_shape_gets_bars_and_is_not_stretched(upload)
 @pytest.mark.parametrize("bad", [b"", b"not a picture", jpegs(1)[0][:-200]])
 def test_a_bad_sampled_frame_is_named(upload, bad):
     with pytest.raises(InvalidMedia, match="frame 3 of 4"):
-        upload([*jpegs(2), bad, *jpegs(1)]).survey()
+        upload([*jpegs(2), bad, *jpegs(1)]).probe()

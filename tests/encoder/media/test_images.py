@@ -44,7 +44,7 @@ def stored_for(orientation):
 def test_each_format_is_told_by_its_bytes_and_has_pillows_pixels(upload, format_name):
     data = encoded(numbered(5), format_name)
     image = upload(data)
-    plan = image.survey()
+    plan = image.probe()
     assert (plan.kind, plan.duration_s, len(plan.frames)) == ("image", None, 1)
     assert distance(image.picture(), Image.open(io.BytesIO(data)).convert("RGB")) == 0
 
@@ -54,7 +54,7 @@ def test_a_survey_decodes_no_pixels(upload, format_name, monkeypatch):
     data = encoded(numbered(), format_name)
     monkeypatch.setattr(type(Image.open(io.BytesIO(data))), "load", pytest.fail)
     monkeypatch.setattr(ImageFile.ImageFile, "load", pytest.fail)
-    assert upload(data).survey().width == SIZE[0]
+    assert upload(data).probe().width == SIZE[0]
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
@@ -166,7 +166,7 @@ def test_any_size_is_read_as_it_is(upload, size):
 @pytest.mark.parametrize("format_name", ["MPO", "TIFF", "HEIF"])
 def test_a_file_of_several_pages_is_an_image_of_the_first(upload, format_name):
     data = encoded(numbered(1), format_name, save_all=True, append_images=[numbered(2)])
-    assert upload(data).survey().kind == "image"
+    assert upload(data).probe().kind == "image"
     assert upload(data).numbers() == [1]
 
 
@@ -182,5 +182,5 @@ def test_data_that_a_phone_appends_is_ignored(upload, format_name):
 
 def test_a_still_sent_as_a_video_has_one_frame(upload):
     image = upload(encoded(numbered(7), "PNG"))
-    assert image.survey(kind="video").kind == "video"
+    assert image.probe(kind="video").kind == "video"
     assert image.numbers(kind="video", num_frames=8) == [7]

@@ -13,7 +13,7 @@ IMAGE_FORMATS = ["JPEG", "PNG", "WEBP", "AVIF", "HEIF", "TIFF", "BMP", "GIF"]
 
 def refusal(file, error=InvalidMedia, **options):
     with pytest.raises(error) as caught:
-        file.survey(**options)
+        file.probe(**options)
     assert file.file.path.name not in str(caught.value)
     return str(caught.value)
 
@@ -100,7 +100,7 @@ def test_too_many_pixels_are_refused_with_the_size_and_the_flag(upload):
     for data in (image, [image], film(2)):
         message = refusal(upload(data), MediaTooLarge, limits=MediaLimits(max_pixels=6143))
         assert "96x64" in message and "6,143" in message and "--max-media-pixels" in message
-        upload(data).survey(limits=MediaLimits(max_pixels=6144))
+        upload(data).probe(limits=MediaLimits(max_pixels=6144))
 
 
 def claiming_size(width, height):
@@ -110,7 +110,7 @@ def claiming_size(width, height):
 
 
 def test_the_default_admits_a_200_megapixel_photo_but_no_bomb(upload):
-    assert upload(claiming_size(16320, 12240)).survey().width == 16320
+    assert upload(claiming_size(16320, 12240)).probe().width == 16320
     assert "--max-media-pixels" in refusal(upload(claiming_size(65000, 65000)), MediaTooLarge)
 
 

@@ -29,7 +29,7 @@ def test_num_frames_gives_exactly_that_many(clip, count):
 
 @pytest.mark.parametrize("count", [-1, 600, 10**9])
 def test_num_frames_beyond_the_clip_gives_every_frame_once(clip, count):
-    assert [frame.key for frame in clip.survey(num_frames=count).frames] == list(range(600))
+    assert [frame.key for frame in clip.probe(num_frames=count).frames] == list(range(600))
 
 
 def test_num_frames_takes_the_middle_of_equal_stretches_and_reports_their_times(clip):
@@ -53,15 +53,15 @@ def test_times_rounded_to_milliseconds_lose_no_frame_at_the_clips_own_rate(uploa
 
 @pytest.mark.parametrize("offset_s", [0, 0.2])
 def test_overlapping_windows_share_their_frames(clip, offset_s):
-    first = clip.survey(fps=2, start_s=0, end_s=10).frames
-    second = clip.survey(fps=2, start_s=5 - offset_s, end_s=15 - offset_s).frames
+    first = clip.probe(fps=2, start_s=0, end_s=10).frames
+    second = clip.probe(fps=2, start_s=5 - offset_s, end_s=15 - offset_s).frames
     assert (len(first), len(second), len({*first} & {*second})) == (20, 20, 10)
 
 
 def test_a_picture_has_one_key_however_it_was_chosen(clip):
     ways = [{"num_frames": 5}, {"fps": 0.5}, {"sampling": "keyframes"}, {"start_s": 6}]
     for options in ways:
-        assert [frame.key for frame in clip.survey(**options).frames] == clip.numbers(**options)
+        assert [frame.key for frame in clip.probe(**options).frames] == clip.numbers(**options)
 
 
 def test_of_several_options_the_fewest_frames_win(clip):
@@ -94,7 +94,7 @@ def test_a_window_between_two_ticks_still_gives_a_frame(clip):
 def test_a_window_may_end_after_the_video_but_not_start_there(clip):
     assert clip.times(fps=1, start_s=18, end_s=99) == [18, 19]
     with pytest.raises(InvalidRequest, match="only 20 s long") as refusal:
-        clip.survey(start_s=20)
+        clip.probe(start_s=20)
     assert refusal.value.param == "start_s"
 
 
@@ -147,7 +147,7 @@ def packets_decoded(monkeypatch):
 
 
 def test_keyframes_decode_nothing_else(clip, packets_decoded):
-    plan = clip.survey(sampling="keyframes", num_frames=5)
+    plan = clip.probe(sampling="keyframes", num_frames=5)
     packets_decoded.clear()
     clip.read(plan)
     assert sorted(packets_decoded) == [2, 6, 10, 14, 18]
@@ -155,7 +155,7 @@ def test_keyframes_decode_nothing_else(clip, packets_decoded):
 
 def test_an_encoder_that_announces_b_frames_and_uses_none_is_no_slower(upload, packets_decoded):
     clip = upload(film(40, "mp4", "mpeg2video", options={"bf": "0", "sc_threshold": "1000000000"}))
-    plan = clip.survey(sampling="keyframes")
+    plan = clip.probe(sampling="keyframes")
     packets_decoded.clear()
     assert [number_on(picture) for picture in clip.read(plan)] == [0, 10, 20, 30]
     assert len(packets_decoded) == 4
@@ -167,7 +167,7 @@ def test_a_window_at_the_end_decodes_only_the_first_picture_of_what_precedes(cli
 
 
 def test_frames_are_decoded_as_they_are_taken_and_not_all_at_once(clip, packets_decoded):
-    plan = clip.survey(num_frames=-1)
+    plan = clip.probe(num_frames=-1)
     pictures = read_frames(clip.file, plan, plan.frames, WHITE)
     assert number_on(next(pictures)) == 0
     pictures.close()
@@ -186,7 +186,7 @@ def grainy_yard(count, visitor=range(0)):
 def test_motion_spends_most_frames_on_the_event_and_some_on_the_rest(upload, sampled):
     yard = grainy_yard(300, visitor=range(200, 220))
     clip = upload([encoded(picture, "BMP") for picture in yard] if sampled else film(yard))
-    keys = [frame.key for frame in clip.survey(sampling="motion", num_frames=10).frames]
+    keys = [frame.key for frame in clip.probe(sampling="motion", num_frames=10).frames]
     assert len(set(keys)) == 10
     assert sum(200 <= key <= 220 for key in keys) >= 7
     assert keys[0] < 150

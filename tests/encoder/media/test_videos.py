@@ -63,7 +63,7 @@ def test_seeking_gives_the_pixels_and_times_of_playing_from_the_start(upload, ki
     with ThreadPoolExecutor(1) as thread:
         data = thread.submit(film, 50, container, codec, rate=25, **how).result()
     clip, expected = upload(data), played(data)
-    plan = clip.survey(num_frames=-1)
+    plan = clip.probe(num_frames=-1)
 
     assert [frame.time_s for frame in plan.frames] == pytest.approx(np.arange(50) / 25, abs=1e-3)
     assert plan.duration_s == pytest.approx(2, abs=1e-3)
@@ -164,7 +164,7 @@ def test_what_an_edit_list_hides_is_never_sampled(upload):
     clip = upload(remuxed(film(30, options=B_FRAMES), "mp4", trim))
     assert clip.numbers(num_frames=-1) == list(range(13, 30))
     assert clip.times(num_frames=-1)[:2] == [0, 0.1]
-    assert clip.survey().duration_s == 1.7
+    assert clip.probe().duration_s == 1.7
 
 
 def test_a_header_that_lies_about_length_is_not_believed(upload):
@@ -174,7 +174,7 @@ def test_a_header_that_lies_about_length_is_not_believed(upload):
     mkv = bytearray(film(20, "matroska"))
     struct.pack_into(">d", mkv, mkv.index(b"\x44\x89\x88") + 3, 300.0)
     for data in (avi, mkv):
-        assert upload(data).survey().duration_s == 2
+        assert upload(data).probe().duration_s == 2
         assert upload(data).numbers(num_frames=4) == [2, 7, 12, 17]
 
 
@@ -203,7 +203,7 @@ def test_joined_recordings_play_one_after_the_other(upload, second_start):
     later = [numbered(number) for number in range(20, 40)]
     ticks = range(second_start, second_start + 20)
     clip = upload(film(20, "mpegts") + film(later, "mpegts", ticks=ticks))
-    assert clip.survey().duration_s == pytest.approx(4)
+    assert clip.probe().duration_s == pytest.approx(4)
     assert clip.numbers(num_frames=4) == [5, 15, 25, 35]
 
 
@@ -255,4 +255,4 @@ def with_cover_art(frames):
 def test_cover_art_is_not_mistaken_for_the_video(upload):
     assert upload(with_cover_art(frames=3)).numbers() == [0, 1, 2]
     with pytest.raises(InvalidMedia, match="no video"):
-        upload(with_cover_art(frames=0)).survey()
+        upload(with_cover_art(frames=0)).probe()

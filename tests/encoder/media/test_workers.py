@@ -12,7 +12,7 @@ import pytest
 import uvloop
 
 from tandem_core.errors import InvalidMedia, InvalidRequest, MediaTooLarge, Unavailable
-from tandem_encoder.media.reader import survey
+from tandem_encoder.media.reader import probe
 from tandem_encoder.media.types import FrameOptions, MediaLimits
 from tandem_encoder.media.workers import Workers
 from tests import ROOT
@@ -43,8 +43,8 @@ async def test_results_and_errors_come_back_whole_from_one_lasting_worker(upload
     clip = upload(film(20))
     async with Workers(1, PATIENCE_S) as workers:
         pid = await workers.run(os.getpid)
-        plan = await workers.run(survey, clip.file, None, FrameOptions(), MediaLimits())
-        assert {plan} == {clip.survey()}
+        plan = await workers.run(probe, clip.file, None, FrameOptions(), MediaLimits())
+        assert {plan} == {clip.probe()}
         assert np.array_equal(await workers.run(np.arange, 5_000_000), np.arange(5_000_000))
         assert await workers.run(jobs.chatter) == "answer"
         with pytest.raises(InvalidRequest, match="Not so") as refusal:

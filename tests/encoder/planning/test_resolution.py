@@ -12,7 +12,7 @@ ITS_ROWS = 16 * 69 * 39
 
 def rows(budget, *items, model="qwen2_vl"):
     """Each item is a survey and its options."""
-    claims = [Claim.of("it", family(model), survey, from_names(given)) for survey, given in items]
+    claims = [Claim.of("it", family(model), probe, from_names(given)) for probe, given in items]
     return [arrangement.rows for arrangement in budget.fit(claims)]
 
 

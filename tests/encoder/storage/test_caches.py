@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 from tandem_core.errors import InvalidRequest, MediaTooLarge, Overloaded
-from tandem_encoder.storage.embedding_cache import Embedding, EmbeddingStore
-from tandem_encoder.storage.source_cache import Spool
+from tandem_encoder.storage.embedding_cache import Embedding, EmbeddingCache
+from tandem_encoder.storage.source_cache import SourceCache
 from tests.support.tiers.inner_calls import source_of
 
 MB = 10**6
@@ -31,7 +31,7 @@ def was_kept(spool, data, namespace=b""):
 
 
 def test_the_store_evicts_the_least_recently_used_to_stay_within_its_bytes():
-    store = EmbeddingStore(10)
+    store = EmbeddingCache(10)
     store.put("old", Embedding(None, b"1234"))
     store.put("new", Embedding(None, b"1234"))
     store.get("old")
@@ -42,32 +42,32 @@ def test_the_store_evicts_the_least_recently_used_to_stay_within_its_bytes():
 
 
 def test_the_spool_evicts_the_least_recently_used_to_stay_within_its_bytes(tmp_path):
-    spool = Spool(tmp_path, 2 * MB)
+    spool = SourceCache(tmp_path, 2 * MB)
     assert [was_kept(spool, data) for data in (A, B, A, C, A, B)] == [0, 0, 1, 0, 1, 0]
     assert sum(file.stat().st_size for file in tmp_path.iterdir()) == spool.used == 2 * MB
 
 
 def test_kept_files_give_way_on_a_disk_smaller_than_the_capacity(tmp_path, monkeypatch):
-    spool, disk = Spool(tmp_path, 99 * MB), (256 << 20) + 2 * MB
+    spool, disk = SourceCache(tmp_path, 99 * MB), (256 << 20) + 2 * MB
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=disk - spool.used))
     assert [was_kept(spool, data) for data in (A, B, C, B, A)] == [0, 0, 0, 1, 0]
     assert spool.used == 2 * MB
 
 
 def test_a_source_that_a_cleaner_removed_is_uploaded_again(tmp_path):
-    spool = Spool(tmp_path / "spool", 9 * MB)
+    spool = SourceCache(tmp_path / "spool", 9 * MB)
     was_kept(spool, A)
     shutil.rmtree(tmp_path / "spool")
     assert ([was_kept(spool, A), was_kept(spool, A)], spool.used) == ([0, 1], MB)
 
 
 def test_a_source_is_not_found_from_another_namespace(tmp_path):
-    spool = Spool(tmp_path, 9 * MB)
+    spool = SourceCache(tmp_path, 9 * MB)
     assert [was_kept(spool, A, namespace) for namespace in (b"1", b"2", b"1")] == [0, 0, 1]
 
 
 def test_a_reservation_is_all_or_nothing_and_never_evicts_what_is_pinned(tmp_path):
-    spool = Spool(tmp_path, 2 * MB)
+    spool = SourceCache(tmp_path, 2 * MB)
     was_kept(spool, A)
     with pytest.raises(MediaTooLarge, match=r"3,000,000 .* 2,000,000"):
         spool.reserve(b"", list(map(source_of, (A, B, C)))).__enter__()
@@ -77,14 +77,14 @@ def test_a_reservation_is_all_or_nothing_and_never_evicts_what_is_pinned(tmp_pat
 
 
 def test_bytes_that_do_not_match_their_digest_are_refused_and_forgotten(tmp_path):
-    spool = Spool(tmp_path, 2 * MB)
+    spool = SourceCache(tmp_path, 2 * MB)
     with spool.reserve(b"", [source_of(A)]) as [file], pytest.raises(InvalidRequest, match="SHA"):
         fill(spool, file, B)
     assert (spool.used, list(tmp_path.iterdir())) == (0, [])
 
 
 def test_two_uploads_of_one_source_at_once_leave_one_copy(tmp_path):
-    spool, sources = Spool(tmp_path, 2 * MB), [source_of(A)]
+    spool, sources = SourceCache(tmp_path, 2 * MB), [source_of(A)]
     with spool.reserve(b"", sources) as [slow], spool.reserve(b"", sources) as [quick]:
         fill(spool, quick, A)
         fill(spool, slow, A)

@@ -15,7 +15,7 @@ from tandem_encoder.media.types import MediaLimits
 from tandem_encoder.media.workers import Workers
 from tandem_encoder.planning.planner import Planner
 from tandem_encoder.planning.resolution import Budget
-from tandem_encoder.storage.embedding_cache import EmbeddingStore
+from tandem_encoder.storage.embedding_cache import EmbeddingCache
 from tandem_encoder.storage.leases import Recipe
 from tandem_encoder.tower.pipeline import Pipeline
 from tandem_encoder.tower.stage_timer import Stages
@@ -57,11 +57,11 @@ def test_equal_units_share_a_bounded_call_and_stored_ones_are_left_out(written, 
     async def scenario():
         async with planned(checkpoint, tmp_path, clip(), encoded(scene(), "PNG")) as found:
             planner, recipes = found
-            alone = await encode(Pipeline(planner, runner, EmbeddingStore(10**9)), recipes)
+            alone = await encode(Pipeline(planner, runner, EmbeddingCache(10**9)), recipes)
             assert calls == [1] * 8
 
             runner.pixels_per_call = 3 * 96 * 64
-            pipeline = Pipeline(planner, runner, EmbeddingStore(10**9))
+            pipeline = Pipeline(planner, runner, EmbeddingCache(10**9))
             await encode(pipeline, recipes[1:2])
             calls.clear()
             assert error(await encode(pipeline, recipes), alone) < 1e-5
@@ -86,9 +86,9 @@ def test_a_cancelled_call_ends_at_its_next_module_and_spoils_no_other(written, t
 
     async def scenario():
         async with planned(checkpoint, tmp_path, encoded(scene(), "PNG")) as (planner, recipes):
-            wanted = await encode(Pipeline(planner, runner, EmbeddingStore(10**9)), recipes)
+            wanted = await encode(Pipeline(planner, runner, EmbeddingCache(10**9)), recipes)
             runner._tower = endless_once
-            pipeline = Pipeline(planner, runner, EmbeddingStore(10**9))
+            pipeline = Pipeline(planner, runner, EmbeddingCache(10**9))
             first = asyncio.create_task(encode(pipeline, recipes))
             await asyncio.to_thread(entered.wait, PATIENCE_S)
             first.cancel()

@@ -6,7 +6,7 @@ from unittest.mock import ANY
 
 import torch
 
-from tandem_compute.loading.dry_run import rehearse
+from tandem_compute.loading.dry_run import dry_run_load
 from tandem_compute.loading.tensor_files import StoredTensor
 from tandem_compute.loading.weights import Weights
 from tandem_compute.ranks import Ranks
@@ -27,7 +27,7 @@ def without_values(folder, shapes, dtype="bfloat16"):
 
 def rehearsed_decoder(weights, rank=0, size=1):
     arch, ranks = architecture_of(weights), Ranks(rank, size)
-    return rehearse("decoder", weights, lambda empty, ops: Transformer(arch, empty, ops, ranks))
+    return dry_run_load("decoder", weights, lambda empty, ops: Transformer(arch, empty, ops, ranks))
 
 
 def internvl_awq(folder, kind, *, layers, width, mlp_width, heads, vocabulary):

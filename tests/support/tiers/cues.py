@@ -89,14 +89,14 @@ def _hold_answers(shared):
 
 
 def _report_replicas_in_use(shared):
-    from tandem_core.rpc.pool import Member
+    from tandem_core.rpc.pool import Replica
 
-    note = Member.note
+    note = Replica.note
 
-    def patched(member, problem, **options):
-        note(member, problem, **options)
-        file = shared / f"{os.getpid()} uses {member.replica.instance_id}"
+    def patched(replica, problem, **options):
+        note(replica, problem, **options)
+        file = shared / f"{os.getpid()} uses {replica.info.instance_id}"
         with suppress(FileNotFoundError):
             file.unlink() if problem else file.touch()
 
-    Member.note = patched
+    Replica.note = patched

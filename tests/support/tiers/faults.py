@@ -88,7 +88,7 @@ class Faults:
         from tandem_decoder.model.transformer import Layer
         from tandem_encoder.families.smolvlm import tower
         from tandem_encoder.planning.planner import Planner
-        from tandem_encoder.storage.source_cache import Spool
+        from tandem_encoder.storage.source_cache import SourceCache
         from tandem_encoder.tower.pipeline import Pipeline
         from tandem_gateway.inputs import context_length
 
@@ -98,7 +98,7 @@ class Faults:
         _before(tower.Layer, "forward", self._dawdle)
         _before(context_length, "answer_room", lambda *_: self._reach("assemble"))
         self._before_coroutine(Planner, "plan")
-        self._before_coroutine(Spool, "fill")
+        self._before_coroutine(SourceCache, "fill")
         self._resolve_from_file()
         self._wait_before_batches(Pipeline)
         self._spare_on_cue()

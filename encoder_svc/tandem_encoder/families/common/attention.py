@@ -16,7 +16,7 @@ _SCORES_PER_CALL = 1 << 28
 
 
 @dataclass(frozen=True)
-class Reach:
+class AttentionWindows:
     """Which patches of a unit attend to each other, and how each one is rotated."""
 
     # In the order of the patches: so many windows, of so many patches each.
@@ -40,9 +40,11 @@ class Attention:
 
     def __init__(self, kernel: Kernel | None) -> None:
         self._attend = _InWindows(kernel or _on_torch)
-        self._everywhere = Reach.everywhere(0)
+        self._everywhere = AttentionWindows.everywhere(0)
 
-    def __call__(self, queries: Tensor, keys: Tensor, values: Tensor, reach: Reach) -> Tensor:
+    def __call__(
+        self, queries: Tensor, keys: Tensor, values: Tensor, reach: AttentionWindows
+    ) -> Tensor:
         scores = sum(count * patches**2 for count, patches in reach.windows)
         heads = max(1, _SCORES_PER_CALL // scores)
         groups = zip(*(x.split(heads, dim=2) for x in (queries, keys, values)), strict=True)
@@ -53,7 +55,7 @@ class Attention:
     ) -> tuple[Tensor, None]:
         """As an AttentionInterface, for towers in which every patch attends to every other."""
         if len(self._everywhere.cos) != keys.shape[2]:
-            self._everywhere = Reach.everywhere(keys.shape[2])
+            self._everywhere = AttentionWindows.everywhere(keys.shape[2])
         q, k, v = (x.transpose(1, 2).contiguous() for x in (queries, keys, values))
         return self(q, k, v, self._everywhere), None
 
@@ -63,7 +65,9 @@ class _InWindows(nn.Module):
         super().__init__()
         self._kernel = kernel
 
-    def forward(self, queries: Tensor, keys: Tensor, values: Tensor, reach: Reach) -> Tensor:
+    def forward(
+        self, queries: Tensor, keys: Tensor, values: Tensor, reach: AttentionWindows
+    ) -> Tensor:
         units, sizes = len(queries), [count * patches for count, patches in reach.windows]
         runs = (
             x.split(sizes, dim=1) for x in (_rotate(queries, reach), _rotate(keys, reach), values)
@@ -80,7 +84,7 @@ def _on_torch(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     return functional.scaled_dot_product_attention(q, k, v).transpose(1, 2)
 
 
-def _rotate(x: Tensor, reach: Reach) -> Tensor:
+def _rotate(x: Tensor, reach: AttentionWindows) -> Tensor:
     if not reach.cos.shape[1]:
         return x
     cos, sin = reach.cos[:, None], reach.sin[:, None]  # In float32, and so are the products.

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from tandem_core.v1.layout_pb2 import TemplateSlot
 from tandem_core.v1.media_pb2 import MediaOptions
-from tandem_encoder.media.types import Size, Survey
+from tandem_encoder.media.types import MediaProbe, Size
 from tandem_encoder.media.views import View
 
 if TYPE_CHECKING:
@@ -49,7 +49,7 @@ class Arrangement:
 
 
 @dataclass(frozen=True, slots=True)
-class Rung:
+class ResolutionCandidate:
     """One resolution and its cost. A long video has many, and only the chosen one is arranged."""
 
     rows: int
@@ -60,9 +60,9 @@ class Family(Protocol):
     planes: int
     width: int
 
-    def placeholder_token_id(self, survey: Survey) -> int: ...
+    def placeholder_token_id(self, probe: MediaProbe) -> int: ...
 
-    def ladder(self, survey: Survey, options: MediaOptions) -> list[Rung]:
+    def ladder(self, probe: MediaProbe, options: MediaOptions) -> list[ResolutionCandidate]:
         """The resolution that the options ask for, then ever cheaper ones that they allow."""
 
     def load_tower(self, weights: "Weights", ops: "Ops", devices: Devices = ()) -> Tower:

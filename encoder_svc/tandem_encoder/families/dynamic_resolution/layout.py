@@ -12,10 +12,10 @@ from PIL import Image
 from tandem_core.model.checkpoint import Checkpoint
 from tandem_core.v1.layout_pb2 import TemplateSlot
 from tandem_core.v1.media_pb2 import MediaOptions
-from tandem_encoder.families.common.base import Arrangement, Rung, Unit
+from tandem_encoder.families.common.base import Arrangement, ResolutionCandidate, Unit
 from tandem_encoder.families.common.processor import Normalisation, image_settings, video_settings
 from tandem_encoder.families.dynamic_resolution.smart_resize import Bounds, sizes_of
-from tandem_encoder.media.types import Frame, Size, Survey
+from tandem_encoder.media.types import Frame, MediaProbe, Size
 from tandem_encoder.media.views import View
 
 Pair = tuple[Frame, ...]
@@ -78,31 +78,34 @@ class PairedFamily(ABC):
             "video": usual.video_bounds.overridden_by(videos),
         }
 
-    def ladder(self, survey: Survey, options: MediaOptions) -> list[Rung]:
-        pairs = -(-len(survey.frames) // self._depth)
-        bounds = self._bounds[survey.kind]
-        sizes = sizes_of(survey, pairs * self._depth, self._cell, bounds, options)
+    def ladder(self, probe: MediaProbe, options: MediaOptions) -> list[ResolutionCandidate]:
+        pairs = -(-len(probe.frames) // self._depth)
+        bounds = self._bounds[probe.kind]
+        sizes = sizes_of(probe, pairs * self._depth, self._cell, bounds, options)
         grids = (Grid(size, self._cell, self._resample) for size in sizes)
-        return [Rung(pairs * g.rows, partial(self._arrange, survey, options, g)) for g in grids]
+        return [
+            ResolutionCandidate(pairs * g.rows, partial(self._arrange, probe, options, g))
+            for g in grids
+        ]
 
     @abstractmethod
     def _video(
-        self, pairs: list[Pair], grid: Grid, survey: Survey, options: MediaOptions
+        self, pairs: list[Pair], grid: Grid, probe: MediaProbe, options: MediaOptions
     ) -> Iterator[str | Unit]: ...
 
     def _token_id(self, name: str) -> int:
         config = self._checkpoint.config
         return int(config[name] if name in config else self._checkpoint.text_config[name])
 
-    def _arrange(self, survey: Survey, options: MediaOptions, grid: Grid) -> Arrangement:
+    def _arrange(self, probe: MediaProbe, options: MediaOptions, grid: Grid) -> Arrangement:
         usual = self.published
-        if survey.kind == "image":
+        if probe.kind == "image":
             opening, closing = usual.around_image
             slot = TemplateSlot(part_type="image", marker=usual.image_marker)
-            return Arrangement((opening, grid.unit(survey.frames), closing), (grid.size,), slot)
-        frames = survey.frames + survey.frames[-1:] * (-len(survey.frames) % self._depth)
+            return Arrangement((opening, grid.unit(probe.frames), closing), (grid.size,), slot)
+        frames = probe.frames + probe.frames[-1:] * (-len(probe.frames) % self._depth)
         pairs = [
             frames[first : first + self._depth] for first in range(0, len(frames), self._depth)
         ]
         slot = TemplateSlot(part_type="video", marker=usual.video_marker)
-        return Arrangement(tuple(self._video(pairs, grid, survey, options)), (grid.size,), slot)
+        return Arrangement(tuple(self._video(pairs, grid, probe, options)), (grid.size,), slot)

@@ -8,7 +8,7 @@ from tandem_core.errors import InvalidMedia, InvalidRequest, MediaTooLarge
 from tandem_core.model.checkpoint import Json
 from tandem_core.v1.media_pb2 import DETAIL_LOW, MediaOptions
 from tandem_encoder.families.common.processor import unmet_bounds
-from tandem_encoder.media.types import Size, Survey
+from tandem_encoder.media.types import MediaProbe, Size
 
 _MOST_ASPECT = 200
 _LOW_DETAIL_CELLS = 256  # What one tile costs in InternVL.
@@ -33,10 +33,10 @@ class Bounds:
 
 
 def sizes_of(
-    survey: Survey, frames: int, cell: int, bounds: Bounds, options: MediaOptions
+    probe: MediaProbe, frames: int, cell: int, bounds: Bounds, options: MediaOptions
 ) -> list[Size]:
     """The size that the options ask for, then ever smaller ones. `frames` counts any repeats."""
-    _check(survey, options)
+    _check(probe, options)
     ceiling = options.max_pixels or math.inf
     if options.detail == DETAIL_LOW:
         ceiling = min(ceiling, _LOW_DETAIL_CELLS * cell**2)
@@ -51,17 +51,17 @@ def sizes_of(
     frames = frames if bounds.is_for_clip else 1
     most = min(ceiling * frames, math.inf if options.max_pixels else bounds.most)
     least = options.min_pixels * frames or min(bounds.least, most)
-    original = survey.width, survey.height
+    original = probe.width, probe.height
     if bounds.is_for_clip and min(original) < cell:
         scale = cell / min(original)
         original = int(original[0] * scale), int(original[1] * scale)
     size = _snapped(original, frames, cell, least, most)
     if math.prod(size) < options.min_pixels and ceiling == math.inf:
         size = _enlarged(original, frames, cell, least)
-    if options.min_pixels and math.prod(size) > survey.limits.max_pixels:
+    if options.min_pixels and math.prod(size) > probe.limits.max_pixels:
         raise MediaTooLarge(
             f"With min_pixels={options.min_pixels} the picture would be {size[0]}x{size[1]}, over "
-            f"the limit of {survey.limits.max_pixels:,} pixels. Lower it, or raise "
+            f"the limit of {probe.limits.max_pixels:,} pixels. Lower it, or raise "
             "--max-media-pixels.",
             param="min_pixels",
         )
@@ -71,7 +71,7 @@ def sizes_of(
     return [first, *(size for size in smaller if math.prod(size) >= options.min_pixels)]
 
 
-def _check(survey: Survey, options: MediaOptions) -> None:
+def _check(probe: MediaProbe, options: MediaOptions) -> None:
     for field, _ in options.ListFields():
         if field.name.endswith("_dynamic_patch"):
             raise InvalidRequest(
@@ -79,10 +79,10 @@ def _check(survey: Survey, options: MediaOptions) -> None:
                 f"Use {field.name.replace('dynamic_patch', 'pixels')}.",
                 param=field.name,
             )
-    short, long = sorted((survey.width, survey.height))
+    short, long = sorted((probe.width, probe.height))
     if long > _MOST_ASPECT * short:
         raise InvalidMedia(
-            f"The picture is {survey.width}x{survey.height}, and this model takes none whose long "
+            f"The picture is {probe.width}x{probe.height}, and this model takes none whose long "
             f"side is over {_MOST_ASPECT} times its short one. Crop it or pad it."
         )
 

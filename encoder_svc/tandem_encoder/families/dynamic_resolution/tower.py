@@ -18,7 +18,7 @@ from torch.nn import functional
 from tandem_compute.loading.weights import Weights
 from tandem_compute.ops import Ops
 from tandem_core.model.checkpoint import Json
-from tandem_encoder.families.common.attention import Reach
+from tandem_encoder.families.common.attention import AttentionWindows
 from tandem_encoder.families.common.base import Devices
 from tandem_encoder.families.common.modules import ModuleLoader, prefix_of
 from tandem_encoder.families.common.processor import Normalisation
@@ -105,16 +105,16 @@ class PairedTower(ABC):
         cut: Tensor = clip.unflatten(3, (-1, merge, side)).unflatten(2, (-1, merge, side))
         return cut.permute(0, 2, 5, 3, 6, 8, 1, 4, 7).flatten(5).flatten(1, 4)
 
-    def _reach(self, x: Tensor, patches: Patches, order: NDArray[np.int64]) -> Reach:
+    def _reach(self, x: Tensor, patches: Patches, order: NDArray[np.int64]) -> AttentionWindows:
         """Half of a head's pairs turn with a patch's row, and half with its column."""
         pairs = x.shape[-1] // self._config.num_heads // 2
         rope = getattr(self._config, "rope_parameters", None) or {}
         exponents = torch.arange(0, pairs, 2, dtype=torch.float32, device=x.device) / pairs
         places = torch.from_numpy(np.stack(np.divmod(order, patches.width), axis=1)).to(x.device)
         angles = (places.unsqueeze(2) * (1 / rope.get("rope_theta", 1e4) ** exponents)).flatten(1)
-        return Reach(((1, len(order)),), angles.cos(), angles.sin())
+        return AttentionWindows(((1, len(order)),), angles.cos(), angles.sin())
 
-    def _block(self, index: int, x: Tensor, reach: Reach) -> Tensor:
+    def _block(self, index: int, x: Tensor, reach: AttentionWindows) -> Tensor:
         block, device = self._vision.blocks[index], self._devices[index]
         x, reach = x.to(device), reach.to(device)
         qkv = block.attn.qkv(block.norm1(x)).unflatten(2, (3, self._config.num_heads, -1))

@@ -9,7 +9,7 @@ from tandem_encoder.families.common.base import Devices, Tower, Unit
 from tandem_encoder.families.common.processor import CLIP, image_settings
 from tandem_encoder.families.dynamic_resolution.layout import Grid, Pair, PairedFamily, Published
 from tandem_encoder.families.dynamic_resolution.smart_resize import Bounds
-from tandem_encoder.media.types import Survey
+from tandem_encoder.media.types import MediaProbe
 
 if TYPE_CHECKING:
     from tandem_compute.loading.weights import Weights
@@ -37,7 +37,7 @@ class GLM(PairedFamily):
         settings = checkpoint.json("processor_config.json") | image_settings(checkpoint)
         self._names_seconds = settings.get("processor_class") == "Glm46VProcessor"
 
-    def placeholder_token_id(self, survey: Survey) -> int:
+    def placeholder_token_id(self, probe: MediaProbe) -> int:
         return self._placeholder  # A video's frames are images too.
 
     def load_tower(self, weights: "Weights", ops: "Ops", devices: Devices = ()) -> Tower:
@@ -46,7 +46,7 @@ class GLM(PairedFamily):
         return GLMTower(self._vision, self.width, self._normalisation, weights, ops, devices)
 
     def _video(
-        self, pairs: list[Pair], grid: Grid, survey: Survey, options: MediaOptions
+        self, pairs: list[Pair], grid: Grid, probe: MediaProbe, options: MediaOptions
     ) -> Iterator[str | Unit]:
         yield _VIDEO_START
         for pair in pairs:

@@ -10,7 +10,13 @@ from tandem_core.errors import InvalidRequest
 from tandem_core.model.checkpoint import Checkpoint
 from tandem_core.v1.layout_pb2 import TemplateSlot
 from tandem_core.v1.media_pb2 import DETAIL_LOW, MediaOptions
-from tandem_encoder.families.common.base import Arrangement, Devices, Rung, Tower, Unit
+from tandem_encoder.families.common.base import (
+    Arrangement,
+    Devices,
+    ResolutionCandidate,
+    Tower,
+    Unit,
+)
 from tandem_encoder.families.common.processor import (
     IMAGENET,
     Normalisation,
@@ -18,7 +24,7 @@ from tandem_encoder.families.common.processor import (
     unmet_bounds,
 )
 from tandem_encoder.families.internvl.settings import Settings
-from tandem_encoder.media.types import Frame, Size, Survey
+from tandem_encoder.media.types import Frame, MediaProbe, Size
 from tandem_encoder.media.views import View
 
 if TYPE_CHECKING:
@@ -46,7 +52,7 @@ class InternVL:
     def converted(cls, checkpoint: Checkpoint) -> Self:
         return cls(checkpoint, Settings.of_converted(checkpoint))
 
-    def placeholder_token_id(self, survey: Survey) -> int:
+    def placeholder_token_id(self, probe: MediaProbe) -> int:
         return self._settings.placeholder
 
     def load_tower(self, weights: "Weights", ops: "Ops", devices: Devices = ()) -> Tower:
@@ -54,21 +60,27 @@ class InternVL:
 
         return InternVLTower(self._settings, self._normalisation, weights, ops, devices)
 
-    def ladder(self, survey: Survey, options: MediaOptions) -> list[Rung]:
+    def ladder(self, probe: MediaProbe, options: MediaOptions) -> list[ResolutionCandidate]:
         settings = self._settings
-        floor, least, most = self._tile_bounds(survey, options)
-        if survey.kind == "video":
-            return [Rung(len(survey.frames) * settings.rows, partial(self._video, survey))]
+        floor, least, most = self._tile_bounds(probe, options)
+        if probe.kind == "video":
+            return [
+                ResolutionCandidate(len(probe.frames) * settings.rows, partial(self._video, probe))
+            ]
         rungs = []
         while most >= floor:
-            grid = _nearest_grid(survey, settings.tile, least if least <= most else floor, most)
+            grid = _nearest_grid(probe, settings.tile, least if least <= most else floor, most)
             tiles = math.prod(grid)
             units = tiles + (tiles > 1 and settings.has_thumbnail)
-            rungs.append(Rung(units * settings.rows, partial(self._image, survey.frames[0], grid)))
+            rungs.append(
+                ResolutionCandidate(
+                    units * settings.rows, partial(self._image, probe.frames[0], grid)
+                )
+            )
             most = tiles - 1
         return rungs
 
-    def _tile_bounds(self, survey: Survey, options: MediaOptions) -> tuple[int, int, int]:
+    def _tile_bounds(self, probe: MediaProbe, options: MediaOptions) -> tuple[int, int, int]:
         """The fewest tiles that the options allow, then the range that the first grid is from."""
         settings, area = self._settings, self._settings.tile**2
         floor = max(1, options.min_dynamic_patch, -(-options.min_pixels // area))
@@ -77,7 +89,7 @@ class InternVL:
         most = options.max_dynamic_patch or usual
         if options.max_pixels:
             most = min(most, options.max_pixels // area)
-        is_whole = survey.kind == "video" or options.detail == DETAIL_LOW
+        is_whole = probe.kind == "video" or options.detail == DETAIL_LOW
         if is_whole:
             most = min(most, 1)
         if most > max(_MOST_TILES, settings.most_tiles):
@@ -107,10 +119,10 @@ class InternVL:
             units = tiles + units * self._settings.has_thumbnail
         return self._placed("image", ["<img>", *units, "</img>"], size)
 
-    def _video(self, survey: Survey) -> Arrangement:
+    def _video(self, probe: MediaProbe) -> Arrangement:
         size = self._settings.tile, self._settings.tile
         segments: list[str | Unit] = []
-        for number, frame in enumerate(survey.frames, start=1):
+        for number, frame in enumerate(probe.frames, start=1):
             segments += [f"Frame{number}: <img>", self._unit(frame, size), "</img>", "\n"]
         return self._placed("video", segments[:-1], size)
 
@@ -127,14 +139,14 @@ class InternVL:
         return Arrangement((*segments, "\n"), (size,))
 
 
-def _nearest_grid(survey: Survey, tile: int, least: int, most: int) -> Grid:
+def _nearest_grid(probe: MediaProbe, tile: int, least: int, most: int) -> Grid:
     """By aspect. A tie goes to the larger grid if the picture has over half of its pixels."""
     grids = [
         (columns, rows)
         for columns in range(1, most + 1)
         for rows in range(-(-least // columns), most // columns + 1)
     ]
-    aspect, area = survey.width / survey.height, survey.width * survey.height
+    aspect, area = probe.width / probe.height, probe.width * probe.height
     best, best_miss = (1, 1), math.inf
     for columns, rows in sorted(grids, key=math.prod):
         miss = abs(aspect - columns / rows)

@@ -14,7 +14,7 @@ from tandem_encoder.families.common.base import Devices, Tower, Unit
 from tandem_encoder.families.common.processor import CLIP, HALVES
 from tandem_encoder.families.dynamic_resolution.layout import Grid, Pair, PairedFamily, Published
 from tandem_encoder.families.dynamic_resolution.smart_resize import Bounds
-from tandem_encoder.media.types import Survey
+from tandem_encoder.media.types import MediaProbe
 
 if TYPE_CHECKING:
     from tandem_compute.loading.weights import Weights
@@ -39,8 +39,8 @@ class Qwen2VL(PairedFamily):
         super().__init__(checkpoint)
         self._placeholders = {kind: self._token_id(f"{kind}_token_id") for kind in self._bounds}
 
-    def placeholder_token_id(self, survey: Survey) -> int:
-        return self._placeholders[survey.kind]
+    def placeholder_token_id(self, probe: MediaProbe) -> int:
+        return self._placeholders[probe.kind]
 
     def load_tower(self, weights: "Weights", ops: "Ops", devices: Devices = ()) -> Tower:
         from tandem_encoder.families.qwen.tower import Qwen2Tower
@@ -48,14 +48,14 @@ class Qwen2VL(PairedFamily):
         return Qwen2Tower(self._vision, self.width, self._normalisation, weights, ops, devices)
 
     def _video(
-        self, pairs: list[Pair], grid: Grid, survey: Survey, options: MediaOptions
+        self, pairs: list[Pair], grid: Grid, probe: MediaProbe, options: MediaOptions
     ) -> Iterator[str | Unit]:
         yield _START
-        for pair, time in zip(pairs, self._times(pairs, survey, options), strict=True):
+        for pair, time in zip(pairs, self._times(pairs, probe, options), strict=True):
             yield grid.unit(pair, time, is_last=pair is pairs[-1])
         yield _END
 
-    def _times(self, pairs: list[Pair], survey: Survey, options: MediaOptions) -> list[int]:
+    def _times(self, pairs: list[Pair], probe: MediaProbe, options: MediaOptions) -> list[int]:
         return list(range(len(pairs)))
 
 
@@ -65,7 +65,7 @@ class Qwen25VL(Qwen2VL):
 
         return Qwen25Tower(self._vision, self.width, self._normalisation, weights, ops, devices)
 
-    def _times(self, pairs: list[Pair], survey: Survey, options: MediaOptions) -> list[int]:
+    def _times(self, pairs: list[Pair], probe: MediaProbe, options: MediaOptions) -> list[int]:
         per_second = self._vision.get("tokens_per_second", 4)
         if options.sampling in (FRAME_SAMPLING_KEYFRAMES, FRAME_SAMPLING_MOTION):
             # These have no one rate, so each pair is placed at its own time.
@@ -73,8 +73,8 @@ class Qwen25VL(Qwen2VL):
             times = since_s.round(6) * per_second
         else:
             # The rate is frames over the time that they stand for, in transformers' float32.
-            window_s = min(options.end_s or math.inf, survey.duration_s or 0) - options.start_s
-            pair_s = np.float32(self._depth * window_s / len(survey.frames))
+            window_s = min(options.end_s or math.inf, probe.duration_s or 0) - options.start_s
+            pair_s = np.float32(self._depth * window_s / len(probe.frames))
             times = np.arange(len(pairs), dtype=np.float32) * (pair_s * np.float32(per_second))
         if times[-1] > _LAST_TIME:
             raise InvalidRequest(
@@ -104,7 +104,7 @@ class Qwen3VL(Qwen2VL):
         return Qwen3Tower(self._vision, self.width, self._normalisation, weights, ops, devices)
 
     def _video(
-        self, pairs: list[Pair], grid: Grid, survey: Survey, options: MediaOptions
+        self, pairs: list[Pair], grid: Grid, probe: MediaProbe, options: MediaOptions
     ) -> Iterator[str | Unit]:
         for pair in pairs:
             yield f"<{(pair[0].time_s + pair[-1].time_s) / 2:.1f} seconds>{_START}"

@@ -11,14 +11,20 @@ from PIL import Image
 from tandem_core.model.checkpoint import Checkpoint
 from tandem_core.v1.layout_pb2 import TemplateSlot
 from tandem_core.v1.media_pb2 import DETAIL_LOW, MediaOptions
-from tandem_encoder.families.common.base import Arrangement, Devices, Rung, Tower, Unit
+from tandem_encoder.families.common.base import (
+    Arrangement,
+    Devices,
+    ResolutionCandidate,
+    Tower,
+    Unit,
+)
 from tandem_encoder.families.common.processor import (
     HALVES,
     Normalisation,
     image_settings,
     unmet_bounds,
 )
-from tandem_encoder.media.types import Frame, Size, Survey
+from tandem_encoder.media.types import Frame, MediaProbe, Size
 from tandem_encoder.media.views import View
 
 if TYPE_CHECKING:
@@ -62,7 +68,7 @@ class SmolVLM:
         patch = config["vision_config"]["patch_size"]
         self._rows: int = (self._tile // patch // config["scale_factor"]) ** 2
 
-    def placeholder_token_id(self, survey: Survey) -> int:
+    def placeholder_token_id(self, probe: MediaProbe) -> int:
         return self._placeholder
 
     def load_tower(self, weights: "Weights", ops: "Ops", devices: Devices = ()) -> Tower:
@@ -70,24 +76,30 @@ class SmolVLM:
 
         return SmolVLMTower(self._config, self._normalisation, weights, ops, devices)
 
-    def ladder(self, survey: Survey, options: MediaOptions) -> list[Rung]:
-        whole = _Grid((_long_side_to(self._edge, survey), (self._tile, self._tile)), 1, 1)
-        if survey.kind == "video":
+    def ladder(self, probe: MediaProbe, options: MediaOptions) -> list[ResolutionCandidate]:
+        whole = _Grid((_long_side_to(self._edge, probe), (self._tile, self._tile)), 1, 1)
+        if probe.kind == "video":
             self._allowed([whole], options)
-            return [Rung(len(survey.frames) * self._rows, partial(self._video, survey, whole))]
+            return [
+                ResolutionCandidate(
+                    len(probe.frames) * self._rows, partial(self._video, probe, whole)
+                )
+            ]
         edges = range(2 * self._tile, _MOST_TILES_A_SIDE * self._tile + 1, self._tile)
-        usual = self._grid(survey, self._edge) if self._splits else whole
-        by_tiles = {grid.tiles: grid for grid in (whole, *(self._grid(survey, e) for e in edges))}
+        usual = self._grid(probe, self._edge) if self._splits else whole
+        by_tiles = {grid.tiles: grid for grid in (whole, *(self._grid(probe, e) for e in edges))}
         grids = [grid for _, grid in sorted((by_tiles | {usual.tiles: usual}).items())]
         allowed = self._allowed(grids[:1] if options.detail == DETAIL_LOW else grids, options)
         # Finer than the checkpoint's own setting only if a minimum leaves nothing else.
         return [
-            Rung(grid.units * self._rows, partial(self._image, survey.frames[0], grid))
+            ResolutionCandidate(
+                grid.units * self._rows, partial(self._image, probe.frames[0], grid)
+            )
             for grid in reversed([g for g in allowed if g.tiles <= usual.tiles] or allowed[:1])
         ]
 
-    def _grid(self, survey: Survey, edge: int) -> _Grid:
-        scaled = _long_side_to(edge, survey)
+    def _grid(self, probe: MediaProbe, edge: int) -> _Grid:
+        scaled = _long_side_to(edge, probe)
         long_tiles = -(-max(scaled) // self._tile)
         short_side = int(long_tiles * self._tile / (max(scaled) / min(scaled)))
         short_tiles = max(1, -(-short_side // self._tile))
@@ -125,13 +137,13 @@ class SmolVLM:
         segments += ["\n", *self._overview(frame, (*grid.sizes, (side, side)))]
         return Arrangement(tuple(segments), grid.sizes, _IMAGE_SLOT)
 
-    def _video(self, survey: Survey, grid: _Grid) -> Arrangement:
-        duration = timedelta(seconds=int(survey.duration_s or 0))
+    def _video(self, probe: MediaProbe, grid: _Grid) -> Arrangement:
+        duration = timedelta(seconds=int(probe.duration_s or 0))
         segments: list[str | Unit] = [
-            f"You are provided the following series of {num2words(len(survey.frames))} frames "
+            f"You are provided the following series of {num2words(len(probe.frames))} frames "
             f"from a {duration} [H:MM:SS] video.\n"
         ]
-        for frame in survey.frames:
+        for frame in probe.frames:
             minutes, seconds = divmod(int(frame.time_s), 60)
             segments.append(f"\nFrame from {minutes:02}:{seconds:02}:")
             segments += self._overview(frame, grid.sizes)
@@ -142,9 +154,9 @@ class SmolVLM:
         return f"{_FENCE}<global-img>", unit, _FENCE
 
 
-def _long_side_to(edge: int, survey: Survey) -> Size:
+def _long_side_to(edge: int, probe: MediaProbe) -> Size:
     """The short side is truncated, then made even, in the processor's own floating-point steps."""
-    aspect = survey.width / survey.height
+    aspect = probe.width / probe.height
     short = int(edge / aspect if aspect >= 1 else edge * aspect)
     short = max(1, short + short % 2)
     return (edge, short) if aspect >= 1 else (short, edge)

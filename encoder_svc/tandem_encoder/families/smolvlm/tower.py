@@ -11,7 +11,7 @@ from transformers.models.smolvlm.modeling_smolvlm import SmolVLMConnector, SmolV
 from tandem_compute.loading.weights import Weights
 from tandem_compute.ops import Ops
 from tandem_core.model.checkpoint import Json
-from tandem_encoder.families.common.attention import Reach
+from tandem_encoder.families.common.attention import AttentionWindows
 from tandem_encoder.families.common.base import Devices
 from tandem_encoder.families.common.modules import ModuleLoader
 from tandem_encoder.families.common.processor import Normalisation
@@ -45,7 +45,7 @@ class Layer(nn.Module):
         fused = loader.fusing(config, self._mlp, "fc1", "activation_fn")
         loader.load(self._mlp, f"{prefix}mlp.", fused)
 
-    def forward(self, x: Tensor, reach: Reach) -> Tensor:
+    def forward(self, x: Tensor, reach: AttentionWindows) -> Tensor:
         qkv = self._qkv(self._attention_norm(x)).unflatten(2, (3, self._heads, -1))
         queries, keys, values = qkv.unbind(2)
         x = self._out(self._attend(queries, keys, values, reach).flatten(2), x)
@@ -95,7 +95,7 @@ class SmolVLMTower:
         vision, side = self._vision, tiles.shape[-1] // self._vision.embeddings.patch_size
         unpadded = torch.ones(len(tiles), side, side, dtype=torch.bool, device=tiles.device)
         x = vision.embeddings(tiles, unpadded)
-        reach = Reach.everywhere(side**2)
+        reach = AttentionWindows.everywhere(side**2)
         for layer, device in zip(vision.encoder.layers, self._devices, strict=True):
             x = layer(x.to(device), reach)
         rows: Tensor = self._connector(vision.post_layernorm(x))

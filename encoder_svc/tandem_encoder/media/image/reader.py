@@ -21,41 +21,45 @@ from tandem_encoder.media.types import (
     Kind,
     MediaFile,
     MediaLimits,
-    Survey,
+    MediaProbe,
 )
 
 
 def survey_image_file(
     file: MediaFile, kind: Kind | None, options: FrameOptions, limits: MediaLimits
-) -> Survey:
+) -> MediaProbe:
     with file.path.open("rb") as stream, open_image(stream, limits) as image:
         image.check_complete()
         delays = [] if kind == "image" else delays_s(image)
-    still = Survey("image", *image.size, None, (Frame(0, 0.0),), limits)
+    still = MediaProbe("image", *image.size, None, (Frame(0, 0.0),), limits)
     if len(delays) > 1:
         return _as_video(file, still, Timeline.of_delays(delays), options)
     return _as_sampled_frames(file, still, 1, options) if kind == "video" else still
 
 
-def survey_sampled_frames(file: MediaFile, options: FrameOptions, limits: MediaLimits) -> Survey:
+def survey_sampled_frames(
+    file: MediaFile, options: FrameOptions, limits: MediaLimits
+) -> MediaProbe:
     with _open_sampled_frame(file, 0, limits) as first:
-        still = Survey("image", *first.size, None, (Frame(0, 0.0),), limits)
-    survey = _as_sampled_frames(file, still, len(file.frame_sizes), options)
-    for frame in survey.frames:
+        still = MediaProbe("image", *first.size, None, (Frame(0, 0.0),), limits)
+    probe = _as_sampled_frames(file, still, len(file.frame_sizes), options)
+    for frame in probe.frames:
         with _open_sampled_frame(file, frame.key, limits) as image:
             image.check_complete()
-    return survey
+    return probe
 
 
 def read_stills(
-    file: MediaFile, survey: Survey, frames: Sequence[Frame], background: Colour
+    file: MediaFile, probe: MediaProbe, frames: Sequence[Frame], background: Colour
 ) -> Iterator[Image.Image]:
     read = _read_sampled_frames if file.frame_sizes else _read_image_file
-    for picture in read(file, survey, frames, background):
-        yield fitted(picture, (survey.width, survey.height), background)
+    for picture in read(file, probe, frames, background):
+        yield fitted(picture, (probe.width, probe.height), background)
 
 
-def _as_sampled_frames(file: MediaFile, still: Survey, count: int, options: FrameOptions) -> Survey:
+def _as_sampled_frames(
+    file: MediaFile, still: MediaProbe, count: int, options: FrameOptions
+) -> MediaProbe:
     """Here `fps` says how far apart the frames are, and drops none of them."""
     fps = options.fps if options.fps and options.fps != EVERY_FRAME else DEFAULT_FPS
     timeline = Timeline.of_delays([1 / fps] * count)
@@ -63,7 +67,9 @@ def _as_sampled_frames(file: MediaFile, still: Survey, count: int, options: Fram
     return _as_video(file, still, timeline, options)
 
 
-def _as_video(file: MediaFile, still: Survey, timeline: Timeline, options: FrameOptions) -> Survey:
+def _as_video(
+    file: MediaFile, still: MediaProbe, timeline: Timeline, options: FrameOptions
+) -> MediaProbe:
     video = replace(still, kind="video", duration_s=timeline.duration_s)
 
     def frames_at(numbers: Indices) -> tuple[Frame, ...]:
@@ -76,25 +82,25 @@ def _as_video(file: MediaFile, still: Survey, timeline: Timeline, options: Frame
 
 
 def _read_image_file(
-    file: MediaFile, survey: Survey, frames: Sequence[Frame], background: Colour
+    file: MediaFile, probe: MediaProbe, frames: Sequence[Frame], background: Colour
 ) -> Iterator[Image.Image]:
-    with file.path.open("rb") as stream, open_image(stream, survey.limits) as image:
+    with file.path.open("rb") as stream, open_image(stream, probe.limits) as image:
         # An APNG may start with a poster that is not part of its animation. A HEIC opens on its
         # main picture, which need not be its first.
         first = image.pillow.tell() + bool(image.pillow.info.get("default_image"))
         for frame in frames:
             image.pillow.seek(first + frame.key)
-            survey.limits.check_size(image.pillow.size)
+            probe.limits.check_size(image.pillow.size)
             picture = image.picture(background)
             # The next seek draws over Pillow's own picture.
             yield picture.copy() if len(frames) > 1 and picture is image.pillow else picture
 
 
 def _read_sampled_frames(
-    file: MediaFile, survey: Survey, frames: Sequence[Frame], background: Colour
+    file: MediaFile, probe: MediaProbe, frames: Sequence[Frame], background: Colour
 ) -> Iterator[Image.Image]:
     for frame in frames:
-        with _open_sampled_frame(file, frame.key, survey.limits) as image:
+        with _open_sampled_frame(file, frame.key, probe.limits) as image:
             yield image.picture(background)
 
 

@@ -15,7 +15,14 @@ from tandem_encoder.media.motion import CELLS
 from tandem_encoder.media.pixels import Turn, fitted, to_rgb, turned, turned_size
 from tandem_encoder.media.sampling import choose_frames
 from tandem_encoder.media.timeline import Indices
-from tandem_encoder.media.types import Colour, Frame, FrameOptions, MediaLimits, Survey, VideoShape
+from tandem_encoder.media.types import (
+    Colour,
+    Frame,
+    FrameOptions,
+    MediaLimits,
+    MediaProbe,
+    VideoShape,
+)
 from tandem_encoder.media.video.container import Container, reporting_damage
 from tandem_encoder.media.video.decoder import decode_frames
 from tandem_encoder.media.video.index import VideoIndex
@@ -36,7 +43,7 @@ def refuse_as_image(path: Path) -> InvalidMedia:
     return InvalidMedia("The file is a video, not an image. Send it as a video (video_url).")
 
 
-def survey_video(path: Path, options: FrameOptions, limits: MediaLimits) -> Survey:
+def survey_video(path: Path, options: FrameOptions, limits: MediaLimits) -> MediaProbe:
     with reporting_damage(), closing(Container(path)) as container:
         codec = container.stream.codec_context
         limits.check_size((codec.width, codec.height))
@@ -59,24 +66,22 @@ def survey_video(path: Path, options: FrameOptions, limits: MediaLimits) -> Surv
 
     frames = frames_at(choose_frames(index.timeline, options, limits, look))
     width, height = turned_size(square_size, _turn_of(shape))
-    return Survey("video", width, height, index.timeline.duration_s, frames, limits, shape)
+    return MediaProbe("video", width, height, index.timeline.duration_s, frames, limits, shape)
 
 
 def read_video(
-    path: Path, survey: Survey, frames: Sequence[Frame], background: Colour
+    path: Path, probe: MediaProbe, frames: Sequence[Frame], background: Colour
 ) -> Iterator[Image.Image]:
-    shape = survey.video_shape
+    shape = probe.video_shape
     assert shape is not None
     converter = VideoReformatter()
     with reporting_damage(), closing(decode_frames(path, frames)) as decoded:
         for frame in decoded:
-            survey.limits.check_size((frame.width, frame.height))
+            probe.limits.check_size((frame.width, frame.height))
             picture = to_rgb(_as_image(frame, converter), background)
             if picture.size == shape.stored_size != shape.square_size:
                 picture = picture.resize(shape.square_size)
-            yield fitted(
-                turned(picture, _turn_of(shape)), (survey.width, survey.height), background
-            )
+            yield fitted(turned(picture, _turn_of(shape)), (probe.width, probe.height), background)
 
 
 def _as_image(frame: av.VideoFrame, converter: VideoReformatter) -> Image.Image:

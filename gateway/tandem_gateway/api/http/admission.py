@@ -11,16 +11,16 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tandem_core.errors import Draining, Overloaded
 from tandem_core.rpc import uploads
-from tandem_gateway.admission import Door
+from tandem_gateway.admission import AdmissionController
 from tandem_gateway.api.http.errors import error_response
 from tandem_gateway.api.http.events import last_events
 from tandem_gateway.api.http.file_routes import FILES_PATH
 
 
 class Admitting:
-    def __init__(self, app: ASGIApp, door: Door, max_body_bytes: int) -> None:
+    def __init__(self, app: ASGIApp, admission: AdmissionController, max_body_bytes: int) -> None:
         self._app = app
-        self._door = door
+        self._admission = admission
         self._max_body_bytes = max_body_bytes
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -34,11 +34,11 @@ class Admitting:
         def count(size: int) -> None:
             """For a body that does not say its length, as it arrives."""
             if limit and length is None:
-                counted.enter_context(self._door.in_flight.holding(size))
+                counted.enter_context(self._admission.in_flight.holding(size))
 
         exchange = _Exchange(receive, send, limit, count)
         try:
-            async with self._door.admitting(min(int(length or 0), limit or 0)):
+            async with self._admission.admitting(min(int(length or 0), limit or 0)):
                 with counted:
                     await self._app(scope, exchange.receive, exchange.send)
         except (Overloaded, Draining) as error:

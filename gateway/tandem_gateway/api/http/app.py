@@ -14,7 +14,7 @@ from tandem_core import __version__
 from tandem_core.errors import InvalidRequest, ModelNotFound, TandemError
 from tandem_core.model.checkpoint import Json
 from tandem_core.runtime.health import METRICS_CONTENT_TYPE
-from tandem_gateway.admission import Door
+from tandem_gateway.admission import AdmissionController
 from tandem_gateway.api.http.admission import Admitting
 from tandem_gateway.api.http.auth import KeyCheck
 from tandem_gateway.api.http.completions import CompletionResponse, TokenizeResponse
@@ -28,7 +28,11 @@ from tandem_gateway.telemetry.tier_metrics import Scraper
 
 
 def create_app(
-    chat: Chat, door: Door, scraper: Scraper, intake: Intake, max_body_bytes: int
+    chat: Chat,
+    admission: AdmissionController,
+    scraper: Scraper,
+    intake: Intake,
+    max_body_bytes: int,
 ) -> FastAPI:
     app = FastAPI(
         title="Tandem",
@@ -38,7 +42,7 @@ def create_app(
         dependencies=[Depends(HTTPBearer(auto_error=False))] * intake.keys.are_needed,
         responses={status: {"model": ErrorBody} for status in ("4XX", "5XX")},
     )
-    app.add_middleware(Admitting, door=door, max_body_bytes=max_body_bytes)
+    app.add_middleware(Admitting, admission=admission, max_body_bytes=max_body_bytes)
     app.add_middleware(KeyCheck, keys=intake.keys)  # The last to be added is the first to run.
     model = {"id": chat.name, "object": "model", "created": int(time.time()), "owned_by": "tandem"}
 
@@ -78,7 +82,7 @@ def create_app(
     async def ready() -> Json | Response:
         """200 if every tier can serve, or else 503 with the reason."""
         try:
-            door.health.check_not_draining()
+            admission.health.check_not_draining()
             described = chat.describe()
         except TandemError as error:
             return error_response(error, HTTPStatus.SERVICE_UNAVAILABLE)
