@@ -3,7 +3,6 @@
 import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
 
 from tandem_compute.devices import Hardware
 from tandem_compute.loading.weights import Weights
@@ -22,38 +21,13 @@ from tandem_encoder.media.workers import Workers
 from tandem_encoder.planning.planner import Planner
 from tandem_encoder.service import metrics
 from tandem_encoder.service.servicer import EncoderService, OfferLimits
+from tandem_encoder.settings import Settings
 from tandem_encoder.storage.embedding_cache import EmbeddingCache
 from tandem_encoder.storage.source_cache import SourceCache
 from tandem_encoder.tower import loading
 from tandem_encoder.tower.pipeline import Pipeline
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Settings:
-    model: str
-    host: str
-    port: int
-    device: str
-    dtype: str
-    quantization: str | None
-    kernels: str
-    threads: int | None
-    deterministic: bool
-    embedding_cache_gb: float
-    spool_gb: float
-    spool_dir: str | None
-    media_workers: int
-    media_timeout: float
-    max_media_items: int
-    max_media_gb: float
-    max_media_pixels: int
-    max_media_frames: int
-    max_queued_tiles: int
-    replica_timeout: float
-    tier_tls_dir: str | None
-    tier_tls_name: str
 
 
 @asynccontextmanager

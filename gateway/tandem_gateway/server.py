@@ -5,7 +5,7 @@ import logging
 import socket
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import uvicorn
 from pydantic import ValidationError
@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from tandem_core.api import media_options
 from tandem_core.contract import GB
 from tandem_core.errors import InvalidRequest, StartupError, TandemError
-from tandem_core.model.checkpoint import Checkpoint, Json
+from tandem_core.model.checkpoint import Checkpoint
 from tandem_core.rpc import uploads
 from tandem_core.rpc.channels import CLIENT_KEEPALIVE_S
 from tandem_core.rpc.pool import Pool
@@ -41,6 +41,7 @@ from tandem_gateway.media.files import Files
 from tandem_gateway.media.urls.folder import Folder
 from tandem_gateway.media.urls.reader import Limits, UrlReader
 from tandem_gateway.media.urls.web import Web
+from tandem_gateway.settings import Settings
 from tandem_gateway.telemetry import metrics, request_log
 from tandem_gateway.telemetry.tier_metrics import Scraper
 
@@ -51,37 +52,6 @@ _LAST_BYTES_S = 1.0
 _IDLE_CONNECTION_S = 620
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Settings:
-    model: str
-    served_model_name: str | None
-    host: str
-    port: int
-    grpc_port: int
-    encoder: str
-    decoder: str
-    tier_metrics: str | None
-    replica_timeout: float
-    replica_wait: float
-    api_key: str | None = field(repr=False)
-    ssl_certfile: str | None
-    ssl_keyfile: str | None
-    tier_tls_dir: str | None
-    tier_tls_name: str
-    allowed_media_domains: str | None
-    allowed_local_media_path: str | None
-    max_url_mb: float
-    url_timeout: float
-    max_body_mb: float
-    max_inflight_mb: float
-    files_gb: float
-    files_ttl: float
-    spool_dir: str | None
-    media_io_kwargs: Json | None
-    mm_processor_kwargs: Json | None
-    max_media_tokens: int | None
 
 
 @dataclass(frozen=True, slots=True)

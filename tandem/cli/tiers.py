@@ -29,7 +29,8 @@ _METRICS_PORT = Flag(
 def gateway(**settings: Any) -> None:
     """Run the gateway tier: HTTP and gRPC for clients."""
     process = _process("gateway", settings)
-    from tandem_gateway.server import Settings, serving
+    from tandem_gateway.server import serving
+    from tandem_gateway.settings import Settings
 
     process.run(serving(Settings(**settings)))
 
@@ -43,7 +44,8 @@ def encoder(metrics_port: int | None, **settings: Any) -> None:
     process = _process("encoder", settings)
     status = _status_server(settings["host"], metrics_port)
     _prepare_to_compute(settings)
-    from tandem_encoder.server import Settings, serving
+    from tandem_encoder.server import serving
+    from tandem_encoder.settings import Settings
 
     process.run(serving(Settings(**settings)), status)
 

@@ -19,6 +19,7 @@ PATIENT_VARIABLES = {
 
 # Limits of a few seconds that have no flag. Past one, a tier goes on without what it waited for.
 _MARGINS = {
+    "tandem_core.rpc.notices": ["_ACKNOWLEDGE_TIMEOUT_S"],
     "tandem_core.rpc.pool": ["_SLOW_PROBE_S"],
     "tandem_core.rpc.server": ["_STOP_GRACE_S"],
     "tandem_core.runtime.health": ["_PARTING_S"],

@@ -16,9 +16,11 @@ from grpc_reflection.v1alpha import reflection
 from tandem_core.errors import StartupError
 from tandem_core.model.checkpoint import Checkpoint
 from tandem_core.rpc.channels import connection_options
+from tandem_core.rpc.notices import Notices
 from tandem_core.rpc.tls import Certificate
 from tandem_core.runtime.health import Health
 from tandem_core.runtime.tasks import exit_if_failed
+from tandem_core.v1.notices_pb2_grpc import add_NoticesServicer_to_server
 from tandem_core.v1.replica_pb2 import CONDITION_SERVING
 from tandem_core.v1.replica_pb2 import Replica as ReplicaInfo
 
@@ -47,6 +49,7 @@ async def serving_grpc(
     certificate: Certificate | None = None,
     interceptors: Sequence[grpc.aio.ServerInterceptor] = (),
     is_balanced: bool = False,
+    notices: Notices | None = None,
 ) -> AsyncIterator[None]:
     """Serves `tandem.v1.<name>`. `is_balanced` means that a load balancer may be in front of it.
 
@@ -66,6 +69,9 @@ async def serving_grpc(
     checks = grpc_health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     names = [f"tandem.v1.{name}", grpc_health.SERVICE_NAME, reflection.SERVICE_NAME]
+    if notices:
+        add_NoticesServicer_to_server(notices, server)
+        names.append("tandem.v1.Notices")
     reflection.enable_server_reflection(names, server)
     try:
         if certificate:

@@ -314,6 +314,7 @@ class GenerateResponse(_message.Message):
     IS_ALONE_FIELD_NUMBER: _builtins.int
     ENCODER_PEAK_FIELD_NUMBER: _builtins.int
     DECODER_PEAK_FIELD_NUMBER: _builtins.int
+    NOTICE_ID_FIELD_NUMBER: _builtins.int
     finish_reason: _sampling_pb2.FinishReason.ValueType
     """Set in the last message only."""
     cached_tokens: _builtins.int
@@ -322,6 +323,8 @@ class GenerateResponse(_message.Message):
     """
     is_alone: _builtins.bool
     """The request is on trial, and runs alone from now on. A message of its own first says so."""
+    notice_id: _builtins.str
+    """Set in the first message that has is_alone. The caller acknowledges it: see notices.proto."""
     @_builtins.property
     def tokens(self) -> _containers.RepeatedCompositeFieldContainer[Global___GeneratedToken]: ...
     @_builtins.property
@@ -342,10 +345,11 @@ class GenerateResponse(_message.Message):
         is_alone: _builtins.bool = ...,
         encoder_peak: _replica_pb2.PeakMemory | None = ...,
         decoder_peak: _replica_pb2.PeakMemory | None = ...,
+        notice_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["decoder_peak", b"decoder_peak", "encoder_peak", b"encoder_peak", "timings", b"timings"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "decoder_peak", b"decoder_peak", "encoder_peak", b"encoder_peak", "finish_reason", b"finish_reason", "is_alone", b"is_alone", "timings", b"timings", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "decoder_peak", b"decoder_peak", "encoder_peak", b"encoder_peak", "finish_reason", b"finish_reason", "is_alone", b"is_alone", "notice_id", b"notice_id", "timings", b"timings", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

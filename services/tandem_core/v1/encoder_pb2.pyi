@@ -365,16 +365,20 @@ class Heartbeat(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     IS_IN_TOWER_FIELD_NUMBER: _builtins.int
+    NOTICE_ID_FIELD_NUMBER: _builtins.int
     is_in_tower: _builtins.bool
     """If set: from now on the tower runs this request and no other, or no longer does."""
+    notice_id: _builtins.str
+    """Set when a suspect request enters the tower. The caller acknowledges it: see notices.proto."""
     def __init__(
         self,
         *,
         is_in_tower: _builtins.bool | None = ...,
+        notice_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_is_in_tower", b"_is_in_tower", "is_in_tower", b"is_in_tower"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_is_in_tower", b"_is_in_tower", "is_in_tower", b"is_in_tower"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_is_in_tower", b"_is_in_tower", "is_in_tower", b"is_in_tower", "notice_id", b"notice_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__is_in_tower: _TypeAlias = _typing.Literal["is_in_tower"]  # noqa: Y015
     _WhichOneofArgType__is_in_tower: _TypeAlias = _typing.Literal["_is_in_tower", b"_is_in_tower"]  # noqa: Y015
