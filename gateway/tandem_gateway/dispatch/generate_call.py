@@ -15,6 +15,7 @@ from tandem_core.errors import (
     Unavailable,
 )
 from tandem_core.rpc.connection_errors import is_crash
+from tandem_core.rpc.notices import acknowledge
 from tandem_core.rpc.pool import Replica
 from tandem_core.rpc.status import translating_errors
 from tandem_core.v1.decoder_pb2 import GenerateRequest, GenerateResponse, MatchPrefixRequest
@@ -90,6 +91,8 @@ class Generation:
                 with decoder.counted(), decoder.calling():
                     while isinstance(response := await call.read(), GenerateResponse):
                         self._note(decoder, response)
+                        if response.notice_id:
+                            await acknowledge(decoder.channel, response.notice_id)
                         if response.finish_reason:
                             span.end()  # Its reader closes this, which would look like giving up.
                         if response.tokens:
