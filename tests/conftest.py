@@ -87,7 +87,7 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def tiers(tmp_path_factory):
-    """These stop with their module. A tier starts quickly, and even an idle one costs CPU time."""
+    """Tiers that stop with their test module, because even an idle tier costs CPU time."""
     with Tiers(tmp_path_factory.mktemp("logs")) as started:
         yield started
 
@@ -110,7 +110,7 @@ def _server(_lasting_tiers, tiny, encoder):
 
 @pytest.fixture
 def server(_server):
-    """The tiny model with default settings. Whatever a test did, nothing may stay held."""
+    """The tiny model with default settings. After each test, it must hold no request's memory."""
     yield _server
     eventually(_server.holds_nothing)
 

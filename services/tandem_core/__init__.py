@@ -1,4 +1,4 @@
-"""What all tiers share. Internal, and free of torch."""
+"""Code that all tiers share. It is internal, and never imports torch."""
 
-# Here and not in the package's metadata, which a checkout has only once it is installed.
+# The version is in the source, because a checkout that is not installed has no package metadata.
 __version__ = "0.1.0"

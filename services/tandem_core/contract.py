@@ -1,4 +1,4 @@
-"""The contract's constants, and the checks that a tier runs on what another one sends."""
+"""The constants that all tiers agree on, and the checks of the messages between tiers."""
 
 import math
 from collections.abc import Iterable
@@ -10,7 +10,7 @@ from tandem_core.v1.sampling_pb2 import Sampling
 
 GB = 10**9
 BLOCK_TOKENS = 16
-MOST_HELD_TOKENS = 4  # That a decoder may have made and not sent, and so lose in a crash.
+MOST_HELD_TOKENS = 4  # A decoder buffers up to this many tokens, and loses them if it crashes.
 CHUNK_BYTES = 1 << 20
 DIGEST_BYTES = 32
 POSITION_AXES = 3
@@ -61,7 +61,7 @@ def check_span(span: pb.Span) -> None:
 
 
 def check_shape(got: pb.EmbeddingShape, wanted: pb.EmbeddingShape, *, by: str) -> None:
-    """`by` names who wants that shape, such as "the layout"."""
+    """`by` says where the wanted shape comes from, such as "the layout"."""
     for template, ours, theirs in (
         ("{} rows", got.rows, wanted.rows),
         ("{} planes", got.planes, wanted.planes),
@@ -119,10 +119,10 @@ def check_sampling(sampling: Sampling, vocabulary: int) -> None:
     if sampling.min_tokens and len(set(sampling.stop_token_ids)) == vocabulary:
         raise InvalidRequest("min_tokens cannot be met: every token stops.", param="min_tokens")
     if sampling.json_schema:
-        _check_beside_a_schema(sampling)
+        _check_structured_output(sampling)
 
 
-def _check_beside_a_schema(sampling: Sampling) -> None:
+def _check_structured_output(sampling: Sampling) -> None:
     if len(sampling.json_schema) > MAX_SCHEMA_CHARACTERS:
         raise InvalidRequest(
             f"The JSON schema has {len(sampling.json_schema):,} characters, over the limit of "

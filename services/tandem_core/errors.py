@@ -12,7 +12,7 @@ from tandem_core.v1 import errors_pb2 as pb
 
 
 class TandemError(Exception):
-    """Fails one request. The message gives the cause, its numbers and the remedy."""
+    """An error that fails one request. Its message gives the cause and how to fix it."""
 
     proto_code: ClassVar[pb.ErrorCode.ValueType] = pb.ERROR_CODE_INTERNAL
     grpc_status: ClassVar[StatusCode] = StatusCode.INTERNAL
@@ -25,7 +25,7 @@ class TandemError(Exception):
 
     @property
     def code(self) -> str:
-        """The same as over HTTP, such as "invalid_media"."""
+        """The error's code, as the HTTP API also reports it. An example is "invalid_media"."""
         return pb.ErrorCode.Name(self.proto_code).removeprefix("ERROR_CODE_").lower()
 
     def to_proto(self) -> pb.Error:
@@ -39,24 +39,24 @@ class TandemError(Exception):
         )
 
 
-class _CallersFault(TandemError):
+class _ClientError(TandemError):
     grpc_status = StatusCode.INVALID_ARGUMENT
     http_status = HTTPStatus.BAD_REQUEST
 
 
-class InvalidRequest(_CallersFault):
+class InvalidRequest(_ClientError):
     proto_code = pb.ERROR_CODE_INVALID_REQUEST
 
 
-class ContextLengthExceeded(_CallersFault):
+class ContextLengthExceeded(_ClientError):
     proto_code = pb.ERROR_CODE_CONTEXT_LENGTH_EXCEEDED
 
 
-class InvalidMedia(_CallersFault):
+class InvalidMedia(_ClientError):
     proto_code = pb.ERROR_CODE_INVALID_MEDIA
 
 
-class MediaTooLarge(_CallersFault):
+class MediaTooLarge(_ClientError):
     proto_code = pb.ERROR_CODE_MEDIA_TOO_LARGE
 
 
@@ -104,7 +104,7 @@ class Overloaded(TandemError):
 
 
 class Full(Overloaded):
-    """There is no room for a request of any size."""
+    """The queue is so full that it would also refuse the smallest request."""
 
 
 class Unavailable(TandemError):
@@ -114,7 +114,7 @@ class Unavailable(TandemError):
 
 
 class Draining(Unavailable):
-    """The server that was called is stopping, in good order."""
+    """The server that was called is shutting down gracefully."""
 
 
 class PeerLost(Unavailable):
@@ -122,11 +122,11 @@ class PeerLost(Unavailable):
 
 
 class PeerOutOfReach(PeerLost):
-    """It froze, was cut off or was never reached. Unlike a crash, that is no request's doing."""
+    """The server is frozen or unreachable. Unlike a crash, this is never blamed on a request."""
 
 
 class HandshakeFailed(PeerOutOfReach):
-    """It is there, but the two sides do not agree on TLS."""
+    """The server accepts connections, but the TLS handshake fails."""
 
     def __init__(self, peer: str, problem: str) -> None:
         super().__init__(f"{peer} {problem}.", retry_after_s=1)
@@ -135,7 +135,7 @@ class HandshakeFailed(PeerOutOfReach):
 
 class CrashedReplica(TandemError):
     proto_code = pb.ERROR_CODE_CRASHED_REPLICA
-    # Neither is a status that clients retry by themselves.
+    # Clients do not retry these statuses automatically. A retry would crash another replica.
     grpc_status = StatusCode.FAILED_PRECONDITION
     http_status = HTTPStatus.UNPROCESSABLE_ENTITY
 
@@ -154,19 +154,19 @@ class DeadlineExceeded(TandemError):
 
 
 class StartupError(Exception):
-    """A command cannot start with this model or these flags. Shown without a traceback."""
+    """A command cannot start with this model or these flags. It is shown without a traceback."""
 
 
 _BY_CODE = {
     kind.proto_code: kind
-    for kind in (*TandemError.__subclasses__(), *_CallersFault.__subclasses__())
-    if kind is not _CallersFault
+    for kind in (*TandemError.__subclasses__(), *_ClientError.__subclasses__())
+    if kind is not _ClientError
 }
 
 
 @contextmanager
 def naming(item: str) -> Iterator[None]:
-    """Makes an error raised inside say which media item it concerns."""
+    """Puts a media item's name before the message of any error raised in the block."""
     try:
         yield
     except TandemError as error:
@@ -175,8 +175,9 @@ def naming(item: str) -> Iterator[None]:
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
-    """A sentence to add to a refusal, with a space before it, or nothing if no name is near."""
-    return "".join(f" Did you mean {near}?" for near in difflib.get_close_matches(name, known, n=1))
+    """A suggestion to append to an error message. It is empty if no known name is similar."""
+    similar = difflib.get_close_matches(name, known, n=1)
+    return f" Did you mean {similar[0]}?" if similar else ""
 
 
 def from_proto(error: pb.Error) -> TandemError:

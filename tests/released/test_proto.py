@@ -1,4 +1,4 @@
-"""buf holds proto/ to its rules, and to the contract of the last release."""
+"""buf lints proto/, and checks that it is compatible with the last release."""
 
 import os
 import shutil

@@ -20,7 +20,7 @@ def random_quantized(outputs, inputs, group_size=32):
 
 
 def poisoned_cache(blocks, kv_heads, head_dim, dtype, device=None):
-    """Whatever reads a place that was never written gets NaN."""
+    """The cache is filled with NaN, so a kernel that reads an unwritten slot fails its test."""
     cache = LayerCache.allocate(blocks, kv_heads, head_dim, dtype, device)
     for tensor in (cache.keys, cache.values) if cache.scales is None else (cache.scales,):
         tensor.fill_(torch.nan)

@@ -1,4 +1,4 @@
-"""Time limits that a busy machine does not reach. It can stall any process for several seconds."""
+"""Time limits that only a hang reaches. A busy machine can stall a process for several seconds."""
 
 import importlib
 import time
@@ -7,7 +7,7 @@ import time
 PATIENCE_S = 300
 # The same for a whole test that is slow or runs the real model, and for one answer.
 LONGEST_TEST_S = 1200
-# For a limit that a test must wait out. A replica is given up on after two thirds of it, and that
+# For a limit that a test must wait out. A replica counts as dead after two thirds of it, and that
 # is still longer than a stall.
 OUTLASTS_A_STALL_S = 10
 

@@ -7,7 +7,7 @@ import pytest
 
 
 def program(*names):
-    """The first that is installed. With none the test is skipped, but never in CI."""
+    """The first of these programs that is installed. If none is, the test skips, or fails in CI."""
     if found := next(filter(None, map(shutil.which, names)), None):
         return found
     give_up = pytest.fail if os.environ.get("TANDEM_TEST_REQUIRE_TOOLS") else pytest.skip

@@ -1,4 +1,4 @@
-"""From a list of names to the addresses of replicas."""
+"""Finds the addresses of replicas through DNS."""
 
 import asyncio
 import logging
@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 
 class Discovery:
-    """Every address of every HOST:PORT in a list, as a headless Service has one for each pod."""
+    """Resolves each HOST:PORT to all its addresses. A headless Service has one for each pod."""
 
     def __init__(self, targets: str, flag: str) -> None:
         self.targets = targets
@@ -29,7 +29,7 @@ class Discovery:
         return set().union(*self._found.values())
 
     async def _look_up(self, host: str, port: int) -> None:
-        """A failure keeps what was found before: a name server's outage is not the replicas'."""
+        """If DNS fails, the earlier addresses are kept, because the replicas may still be up."""
         if (host, port) not in self._lookups or self._lookups[host, port].done():
             self._lookups[host, port] = _start_lookup(host, port)
         try:
@@ -43,7 +43,7 @@ class Discovery:
 
 
 def _start_lookup(host: str, port: int) -> Future[set[str]]:
-    """In a thread of its own: one that hangs must not use up those that requests need."""
+    """Uses a new thread, so that a hung look-up cannot block the pool that requests need."""
     found: Future[set[str]] = Future()
     found.set_running_or_notify_cancel()
 

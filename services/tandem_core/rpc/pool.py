@@ -1,4 +1,4 @@
-"""The replicas of one tier, as they come and go, and how each is doing."""
+"""The replicas of one tier. A pool finds them through DNS, and probes each one's health."""
 
 import asyncio
 import logging
@@ -27,42 +27,42 @@ Tier = Literal["encoder", "decoder"]
 PROBE_EVERY_S = 1.0
 LOOK_UP_EVERY_S = 2.0
 _PROBE_AGAIN_S = 0.1
-# A replica whose probe has been out this long is passed over, well before it is given up on.
+# Routing avoids a replica whose probe takes this long, well before the replica counts as dead.
 _SLOW_PROBE_S = 1.5
-_FULL_FOR_S = 0.25
+_FULL_FOR_S = 0.25  # How long a replica is assumed to stay full after it has refused a request.
 _REMEMBERED_INSTANCES = 256
 _SILENT = "does not answer"
-_UNFIT: dict[int, str] = {CONDITION_DRAINING: "is stopping", CONDITION_STALLED: "has stalled"}
+_PROBLEMS: dict[int, str] = {CONDITION_DRAINING: "is stopping", CONDITION_STALLED: "has stalled"}
 
 log = logging.getLogger(__name__)
 
 
 class Replica:
-    """Whatever answers at one address."""
+    """The encoder or decoder at one address. After a restart, it is another process."""
 
     def __init__(
         self,
         tier: Tier,
         address: str,
-        silence_s: float,
+        keepalive_s: float,
         trust: Trust | None,
         last_served: dict[str, float],
     ) -> None:
         self.address = address
         self.name = f"The {tier} at {address}"
-        self._tier, self._silence_s = tier, silence_s
+        self._tier, self._keepalive_s = tier, keepalive_s
         self._dial(trust)
-        self.state: Any = None  # The latest description that it gave.
+        self.state: Any = None  # Its latest answer to DescribeEncoder or DescribeDecoder.
         self.is_reachable = False
-        self.is_listed = True
-        self.problem = "has not answered yet"  # Empty while it takes new work.
+        self.is_listed = True  # Whether DNS still returns its address.
+        self.problem = "has not answered yet"  # Empty while it can take new requests.
         self._last_served = last_served
         self.own_calls = 0
-        self.others_calls = 0
+        self.others_calls = 0  # Calls from other gateways, as of the latest probe.
         self._refusal, self._refused_at = "", -math.inf
         self._retry_after_s = 0.0
         self.has_been_probed = False
-        self.probed_at = math.inf  # While a probe is out.
+        self.probed_at = math.inf  # When the open probe began, if there is one.
 
     @property
     def info(self) -> ReplicaInfo:
@@ -77,25 +77,26 @@ class Replica:
         return time.monotonic() - self.probed_at > _SLOW_PROBE_S
 
     async def redial(self, trust: Trust | None) -> None:
-        """A channel keeps the certificates that it was made with, so new ones need another."""
+        """A channel cannot change its certificates, so renewed ones need a new channel."""
         if trust != self._trust:
             old = self.channel
             self._dial(trust)
-            await old.close(grace=self._silence_s)
+            await old.close(grace=self._keepalive_s)
 
     def _dial(self, trust: Trust | None) -> None:
         self._trust = trust
-        self.channel = open_channel(self.address, self._silence_s, trust)
+        self.channel = open_channel(self.address, self._keepalive_s, trust)
         self.stub: Any = (EncoderStub if self._tier == "encoder" else DecoderStub)(self.channel)
 
     def note_failure(self, error: TandemError) -> None:
         problem = error.problem if isinstance(error, HandshakeFailed) else _SILENT
-        if not self.state and problem not in (_SILENT, self.problem):  # Waiting will not mend it.
+        # A replica that is silent at first may be starting. A TLS problem will not go away.
+        if not self.state and problem not in (_SILENT, self.problem):
             log.warning("%s %s", self.name, problem)
         self.note(problem, is_reachable=False)
 
     def note(self, problem: str, *, is_reachable: bool = True) -> None:
-        # Absence counts from when it is gone, as it keeps its requests while it drains or stalls.
+        # A draining or stalled replica still has requests, so it is not counted as absent yet.
         if (self.is_reachable or is_reachable) and (self.is_listed or problem):
             self._last_served[self.info.fingerprint] = time.monotonic()
         if self.state and problem != self.problem:
@@ -104,7 +105,7 @@ class Replica:
         self.problem, self.is_reachable = problem, is_reachable
 
     def recent_refusal(self) -> Full | None:
-        """What it would say to a new request, if it was full a moment ago."""
+        """The replica's last error, if it refused a request a moment ago for being full."""
         if time.monotonic() - self._refused_at > _FULL_FOR_S:
             return None
         return Full(self._refusal, retry_after_s=self._retry_after_s)
@@ -137,20 +138,20 @@ class Replica:
             self._refused_at = time.monotonic()
             raise
         except Draining:
-            self.note(_UNFIT[CONDITION_DRAINING])
+            self.note(_PROBLEMS[CONDITION_DRAINING])
             raise
 
 
 class Pool:
     def __init__(
-        self, tier: Tier, targets: str, silence_s: float, certificate: Certificate | None = None
+        self, tier: Tier, targets: str, keepalive_s: float, certificate: Certificate | None = None
     ) -> None:
-        """A replica that is silent for `silence_s` is given up on."""
+        """A replica that is silent for `keepalive_s` counts as dead."""
         self.tier = tier
         self.replicas: dict[str, Replica] = {}
         self.replaced: deque[str] = deque(maxlen=_REMEMBERED_INSTANCES)  # Instance ids.
         self._discovery = Discovery(targets, f"--{tier}")
-        self._silence_s = silence_s
+        self._keepalive_s = keepalive_s
         self._certificate = certificate
         self._last_served: dict[str, float] = {}  # By fingerprint.
         self._changed = asyncio.Event()
@@ -166,7 +167,7 @@ class Pool:
             await asyncio.gather(following, return_exceptions=True)
 
     def serving(self) -> list[Replica]:
-        """Those that take new work, each once, though one may have several addresses."""
+        """The replicas that can take new requests. One with several addresses is listed once."""
         fit = (
             replica
             for replica in self.replicas.values()
@@ -175,28 +176,28 @@ class Pool:
         return list({replica.info.instance_id: replica for replica in fit}.values())
 
     def absent_for_s(self, fingerprint: str) -> float:
-        """How long it is since a replica of this model was last there."""
+        """For how long the pool has had no replica of this model."""
         if any(replica.info.fingerprint == fingerprint for replica in self.serving()):
             return 0
         return time.monotonic() - self._last_served.get(fingerprint, -math.inf)
 
     def problems(self) -> str:
         listed = [replica for replica in self.replicas.values() if replica.is_listed]
-        told = [
+        sentences = [
             f"{replica.name} {replica.problem or 'has another model'}." for replica in listed[:8]
         ]
-        return " ".join(told) or f"No address was found for {self._discovery.targets}."
+        return " ".join(sentences) or f"No address was found for {self._discovery.targets}."
 
     def calls(self) -> dict[str, int]:
         return {address: replica.own_calls for address, replica in self.replicas.items()}
 
     async def wait_for_first_probes(self) -> None:
-        """Gives those that are there a moment to answer, so that no early request is refused."""
-        patience = Deadline.after(_SLOW_PROBE_S)
-        while patience.remaining_s and not (
+        """Waits briefly for running replicas to answer, so that no early request is refused."""
+        deadline = Deadline.after(_SLOW_PROBE_S)
+        while deadline.remaining_s and not (
             self.replicas and all(replica.has_been_probed for replica in self.replicas.values())
         ):
-            await self.next_probe(patience.remaining_s)
+            await self.next_probe(deadline.remaining_s)
 
     async def next_probe(self, timeout_s: float) -> None:
         """Returns after the next probe, or the timeout."""
@@ -209,7 +210,7 @@ class Pool:
                 listed = await self._discovery.addresses()
                 for address in sorted(listed - self.replicas.keys()):
                     joining = Replica(
-                        self.tier, address, self._silence_s, self._trust(), self._last_served
+                        self.tier, address, self._keepalive_s, self._trust(), self._last_served
                     )
                     self.replicas[address] = joining
                     probes.create_task(self._keep_probing(joining))
@@ -218,7 +219,7 @@ class Pool:
                 await asyncio.sleep(LOOK_UP_EVERY_S)
 
     async def _keep_probing(self, replica: Replica) -> None:
-        # One that has left the list is kept while it answers, as it may still hold leases.
+        # A replica that has left DNS is kept while it answers, because it may still hold leases.
         while replica.is_listed or replica.is_reachable or replica.own_calls:
             await self._probe(replica)
             await asyncio.sleep(PROBE_EVERY_S if replica.is_reachable else _PROBE_AGAIN_S)
@@ -232,13 +233,13 @@ class Pool:
                 state = await self._describe(replica)
         except TandemError as error:
             replica.note_failure(error)
-            if not replica.own_calls:  # Closing their channel would pass for their cancellation.
+            if not replica.own_calls:  # Closing the channel would cancel the open calls.
                 await replica.redial(self._trust())
         else:
             if replica.state and replica.info.instance_id != state.replica.instance_id:
                 self.replaced.append(replica.info.instance_id)
             replica.state = state
-            replica.note(_UNFIT.get(state.condition, ""))
+            replica.note(_PROBLEMS.get(state.condition, ""))
             replica.set_open_requests(state.open_requests)
         replica.probed_at, replica.has_been_probed = math.inf, True
         self._changed.set()
@@ -248,7 +249,7 @@ class Pool:
         return self._certificate.trust() if self._certificate else None
 
     async def _describe(self, replica: Replica) -> Any:
-        stub, timeout = replica.stub, self._silence_s
+        stub, timeout = replica.stub, self._keepalive_s
         if self.tier == "encoder":
             return await stub.DescribeEncoder(encoder_pb2.DescribeEncoderRequest(), timeout=timeout)
         return await stub.DescribeDecoder(decoder_pb2.DescribeDecoderRequest(), timeout=timeout)

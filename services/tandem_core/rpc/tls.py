@@ -1,4 +1,4 @@
-"""Certificates: checked before use, and read again when their files change."""
+"""TLS certificates. They are checked before use, and reloaded when their files change."""
 
 import logging
 import ssl
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, slots=True)
 class Trust:
-    """A caller's side of TLS, as PEM."""
+    """A caller's TLS settings. The certificates and the key are PEM."""
 
     authorities: bytes | None = None  # By default, the public ones.
     server_name: str | None = None  # By default, the host that is dialled.
@@ -40,17 +40,17 @@ class _Loaded:
 
 
 class Certificate:
-    """A server's certificate. With `authorities`, its callers need one too, and it can call."""
+    """A server's certificate. With `authorities`, it is for mutual TLS, as server and as caller."""
 
     def __init__(
         self, chain: Path, key: Path, authorities: Path | None = None, name: str | None = None
     ) -> None:
         self.chain_file, self._key, self._authorities = chain, key, authorities
         self._name = name
-        self._reloading = threading.Lock()  # gRPC asks from threads of its own.
+        self._reloading = threading.Lock()  # gRPC calls back from its own threads.
         self._contents = self._read()
         self._loaded = self._load()
-        self._complaint = ""
+        self._last_warning = ""
 
     @classmethod
     def of_front(cls, certfile: str | None, keyfile: str | None) -> "Certificate | None":
@@ -69,7 +69,7 @@ class Certificate:
         return cls(Path(folder, "tls.crt"), Path(folder, "tls.key"), Path(folder, "ca.crt"), name)
 
     def trust(self) -> Trust:
-        """For calling a server of the same authority, or else the one with this certificate."""
+        """Trusts servers of the same authority. Without one, it trusts only this certificate."""
         loaded = self._current()
         if loaded.authorities:
             return Trust(loaded.authorities, self._name, loaded.chain, loaded.key)
@@ -100,41 +100,42 @@ class Certificate:
         return context
 
     def _current(self) -> _Loaded:
-        """Files that are unusable, as they are when half replaced, leave the old ones in use."""
+        """If the new files are unusable, as when half are replaced, the old ones stay in use."""
         with self._reloading:
             try:
                 if (contents := self._read()) != self._contents:
                     self._loaded, self._contents = self._load(), contents
                     log.info("Now using the new certificate in %s", self.chain_file)
-                self._complaint = ""
+                self._last_warning = ""
             except StartupError as error:
-                if str(error) != self._complaint:
+                if str(error) != self._last_warning:
                     log.warning("Keeping the old certificate. %s", error)
-                self._complaint = str(error)
+                self._last_warning = str(error)
             return self._loaded
 
     def _read(self) -> list[bytes]:
         return [_bytes_of(path) for path in (self.chain_file, self._key, self._authorities) if path]
 
     def _load(self) -> _Loaded:
-        """Tries the files in a handshake, since gRPC's own complaints name no file or cause."""
+        """Tests the files in a handshake, because gRPC's own errors name no file and no cause."""
         contents = self._read()
         anchors = self._authorities or self.chain_file
         server, client = map(self._context, (ssl.PROTOCOL_TLS_SERVER, ssl.PROTOCOL_TLS_CLIENT))
         client.check_hostname = self._name is not None
-        for context in (client, server) if self._authorities else (client,):
-            _trust_only(context, anchors)
+        _trust_only(client, anchors)
+        if self._authorities:
+            _trust_only(server, anchors)
         try:
             described = _handshake(server, client, self._name)
         except ssl.SSLError as error:
             reason = str(getattr(error, "verify_message", None) or error.reason).rstrip(".")
-            needs = (
-                f" It must be signed by {anchors}, be for both servers and clients, and have the "
-                f"name {self._name!r} (--tier-tls-name)."
-            )
-            raise StartupError(
-                f"Peers would refuse {self.chain_file}: {reason}.{needs * bool(self._authorities)}"
-            ) from None
+            message = f"Peers would refuse {self.chain_file}: {reason}."
+            if self._authorities:
+                message += (
+                    f" It must be signed by {anchors}, be for both servers and clients, and have "
+                    f"the name {self._name!r} (--tier-tls-name)."
+                )
+            raise StartupError(message) from None
         if self._read() != contents:
             raise StartupError(f"{self.chain_file} changed while it was being read.")
         return _Loaded(server, _a_name_in(described), *contents)
@@ -143,7 +144,8 @@ class Certificate:
         def refuse_password() -> NoReturn:  # OpenSSL would ask for it on the terminal.
             raise StartupError(f"{self._key} is encrypted. Give a key with no password.")
 
-        _trust_only(ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), self.chain_file)  # To blame that file.
+        # The chain is checked alone first, so that an error can name the right file.
+        _trust_only(ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), self.chain_file)
         context = ssl.SSLContext(side)
         try:
             context.load_cert_chain(self.chain_file, self._key, refuse_password)
@@ -172,7 +174,7 @@ def _bytes_of(path: Path) -> bytes:
 
 def _trust_only(context: ssl.SSLContext, path: Path) -> None:
     context.verify_mode = ssl.CERT_REQUIRED
-    context.verify_flags = ssl.VERIFY_X509_PARTIAL_CHAIN  # As gRPC does: it need not be a root.
+    context.verify_flags = ssl.VERIFY_X509_PARTIAL_CHAIN  # Like gRPC, accept an intermediate CA.
     try:
         context.load_verify_locations(path)
     except OSError:
@@ -180,7 +182,7 @@ def _trust_only(context: ssl.SSLContext, path: Path) -> None:
 
 
 def _handshake(server: ssl.SSLContext, client: ssl.SSLContext, name: str | None) -> Any:
-    """In memory. Returns the server's certificate as the client saw it."""
+    """Runs a handshake in memory. Returns the server's certificate as the client saw it."""
     up, down = ssl.MemoryBIO(), ssl.MemoryBIO()
     ends = client.wrap_bio(down, up, server_hostname=name), server.wrap_bio(up, down, True)
     for end in ends * _HANDSHAKE_ROUNDS:

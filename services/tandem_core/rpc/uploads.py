@@ -1,4 +1,4 @@
-"""Bytes in chunks: cutting them up, and receiving a source's from a stream."""
+"""Sends and receives a file in chunks, over a gRPC stream."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Iterator
@@ -19,7 +19,7 @@ def in_chunks(data: bytes) -> Iterator[bytes]:
 
 
 async def read_message(context: grpc.aio.ServicerContext[Any, Any], field: str) -> Any:
-    """The caller's next message, which must be a `field`."""
+    """Reads the caller's next message, which must have `field` set, and returns that field."""
     async with time_limit(IDLE_TIMEOUT_S, f"The caller sent no {field}"):
         message = await context.read()
     if message is grpc.aio.EOF or not message.HasField(field):
@@ -45,7 +45,7 @@ async def read_chunks(
 
 
 async def write_quietly(call: grpc.aio.StreamStreamCall[Any, Any], message: object) -> bool:
-    """False if the call has ended. Reading it then tells why, which a failed write does not."""
+    """Returns False if the call has ended. The write's error has no cause, but a read's does."""
     try:
         await call.write(message)
     except (asyncio.InvalidStateError, grpc.RpcError):

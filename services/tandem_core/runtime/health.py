@@ -1,4 +1,4 @@
-"""What a tier shows the process that runs it: its open calls, its progress and its queues."""
+"""A tier's health: its open calls, its threads' progress, and whether it is draining."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
@@ -9,13 +9,13 @@ from tandem_core.errors import Draining
 from tandem_core.v1 import replica_pb2 as pb
 
 METRICS_CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-# For a call that is turned out to tell its caller so.
+# Time for an interrupted call to send its error to the caller.
 _PARTING_S = 1.0
 
 
 @dataclass(slots=True)
 class Progress:
-    """A thread that is stalled if it has work and does not tick."""
+    """One thread's progress. The watchdog finds it stalled if it has work and does not tick."""
 
     name: str
     has_work: Callable[[], bool]
@@ -28,7 +28,7 @@ class Progress:
 class Health:
     def __init__(self, tier: str) -> None:
         self.threads: list[Progress] = []
-        self.queues: Callable[[], str] = str
+        self.queues: Callable[[], str] = str  # Describes the queues, for the watchdog's report.
         self.metrics: Callable[[], bytes] = bytes  # In Prometheus's text format.
         self.draining = asyncio.Event()
         self.is_stalled = False
@@ -53,7 +53,7 @@ class Health:
 
     @asynccontextmanager
     async def call(self, *, is_new_work: bool = True) -> AsyncIterator[None]:
-        """Wraps a call's work, which a drain waits for and in the end interrupts."""
+        """Counts the block as an open call. `drain` waits for it, and `evict` interrupts it."""
         if is_new_work:
             self.check_not_draining()
         eviction = asyncio.timeout(None)
@@ -72,12 +72,12 @@ class Health:
                 self._idle.set()
 
     async def drain(self) -> None:
-        """Refuses new work from now on, and returns when there is no other."""
+        """Refuses new calls, and returns when the open ones have ended."""
         self.draining.set()
         await self._idle.wait()
 
     async def evict(self) -> None:
-        """Ends each open call with Draining, which its caller can tell from a crash."""
+        """Fails each open call with Draining, so that its caller knows that this is no crash."""
         self.draining.set()
         for eviction in self._calls:
             if not eviction.expired():

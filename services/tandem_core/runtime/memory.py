@@ -7,7 +7,7 @@ _STATUS = Path("/proc/self/status")
 
 
 def peak_resident_bytes() -> int:
-    """Since the process started."""
+    """The peak since the process started."""
     if not _STATUS.exists():
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss  # macOS, where it is in bytes.
     # On Linux, getrusage would count the process that started this one.
@@ -15,7 +15,7 @@ def peak_resident_bytes() -> int:
 
 
 def resident_bytes() -> int:
-    """Its peak, where the system does not say."""
+    """On a system without /proc, this is the peak."""
     return _status_bytes(b"VmRSS:") if _STATUS.exists() else peak_resident_bytes()
 
 

@@ -1,4 +1,4 @@
-"""A tier's temporary folder, which does not pile up when the tier is killed again and again."""
+"""A tier's temporary folder. Folders that killed tiers left behind are removed."""
 
 import fcntl
 import os
@@ -12,8 +12,8 @@ from pathlib import Path
 
 @contextmanager
 def scratch_folder(parent: str | None) -> Iterator[Path]:
-    """It is locked while in use, so one that can be locked was left by a tier that has died."""
-    # Locks on folders do not reach across a network, so each machine sees to its own.
+    """A tier holds a lock on its folder. So an unlocked folder belongs to a tier that has died."""
+    # Folder locks do not work across a network, so each machine removes only its own folders.
     prefix = f"tandem-on-{socket.gethostname()}+"
     made = Path(tempfile.mkdtemp(prefix="tandem-", dir=parent))
     for left in made.parent.glob(f"{prefix}*"):

@@ -14,7 +14,7 @@ ERROR_CODES = tuple(name.removeprefix("ERROR_CODE_").lower() for name in ErrorCo
 SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640)
 SHORT_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.08, 0.16, 0.32, 0.64, 1.25, 2.5, 5, 10)
 
-# A number, or one for each value of a label. Read at each scrape, maybe from another thread.
+# Returns a number, or one for each label value. Each scrape calls it, maybe on another thread.
 Reading = Callable[[], float | Mapping[str, float]]
 _Family = type[GaugeMetricFamily] | type[CounterMetricFamily]
 
@@ -23,7 +23,7 @@ prometheus.disable_created_metrics()  # type: ignore[no-untyped-call]
 
 @contextmanager
 def counting(errors: prometheus.Counter) -> Iterator[None]:
-    """Counts what goes wrong inside by its code. A caller that leaves is no error."""
+    """Counts errors in the block by their code. A cancellation by the caller is not counted."""
     try:
         yield
     except Exception as error:
@@ -60,7 +60,7 @@ class Metrics:
         self._readings[name] = GaugeMetricFamily, about, read, label
 
     def total(self, name: str, about: str, read: Reading, label: str = "") -> None:
-        """A counter that the tier keeps anyway."""
+        """Exports a count that the tier already keeps, as a Prometheus counter."""
         self._readings[name] = CounterMetricFamily, about, read, label
 
     def text(self) -> bytes:
@@ -70,14 +70,18 @@ class Metrics:
         for name, (kind, about, read, label) in list(self._readings.items()):
             family = kind(self._prefix + name, about, labels=[label] if label else [])
             values = read()
-            for key, value in values.items() if isinstance(values, Mapping) else [("", values)]:
-                family.add_metric([key] if label else [], value)
+            if isinstance(values, Mapping):
+                for label_value, value in values.items():
+                    family.add_metric([label_value], value)
+            else:
+                family.add_metric([], values)
             yield family
 
 
 def _start_series(
     metric: prometheus.Counter | prometheus.Histogram, label: Mapping[str, Sequence[str]]
 ) -> None:
-    """At zero, or `increase` would miss each one's first event."""
-    for values in itertools.product(*label.values()) if label else ():
-        metric.labels(*values)
+    """Starts every series at zero. Otherwise PromQL's `increase` would miss the first event."""
+    if label:
+        for values in itertools.product(*label.values()):
+            metric.labels(*values)

@@ -1,4 +1,4 @@
-"""Sends spans to an OTLP collector, if the OTEL_* variables name one, and never waits on it."""
+"""Sends spans to the OTLP collector that the OTEL_* variables name. No request waits for it."""
 
 import logging
 import os
@@ -15,7 +15,7 @@ from tandem_core import __version__
 from tandem_core.errors import StartupError
 from tandem_core.telemetry import tracing
 
-# The usual 5 s would lose the last spans of a replica that dies, which are the ones to see.
+# With the default of 5 s, a replica that dies would lose its last spans, which matter most.
 _EXPORT_EVERY_MS = 250
 _LAST_EXPORT_S = 1.0
 
@@ -26,13 +26,13 @@ log = logging.getLogger(__name__)
 def exporting(tier: str) -> Iterator[None]:
     delay_ms = None if os.environ.get("OTEL_BSP_SCHEDULE_DELAY") else _EXPORT_EVERY_MS
     try:
-        exporter = _Quiet(_otlp_exporter())
+        exporter = _QuietExporter(_otlp_exporter())
         provider = TracerProvider(resource=_resource(tier), shutdown_on_exit=False)
         provider.add_span_processor(BatchSpanProcessor(exporter, schedule_delay_millis=delay_ms))
     except (ValueError, OSError) as error:
         raise StartupError(f"An OTEL_* variable cannot be used: {error}") from error
-    # Only now, so that complaints about the settings have been shown.
-    logging.getLogger("opentelemetry").addHandler(exporter.complaints)
+    # OpenTelemetry's log is captured after the set-up, so that its warnings about settings show.
+    logging.getLogger("opentelemetry").addHandler(exporter.warning)
     logging.getLogger("opentelemetry").propagate = False
     tracing.use(provider.get_tracer("tandem", __version__))
     try:
@@ -77,29 +77,29 @@ def _resource(tier: str) -> Resource:
     return chosen
 
 
-class _Complaints(logging.Handler):
-    """Keeps the exporter's latest, which it makes at every try."""
+class _LatestWarning(logging.Handler):
+    """Keeps the exporter's latest warning. The exporter logs one at every retry."""
 
-    latest = "no reason given"
+    message = "no reason given"
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.name.startswith("opentelemetry.exporter"):
-            self.latest = record.getMessage()
+            self.message = record.getMessage()
 
 
-class _Quiet(SpanExporter):
+class _QuietExporter(SpanExporter):
     """Logs only when the collector is lost, and when it is back."""
 
     def __init__(self, exporter: SpanExporter) -> None:
         self.is_failing = False
-        self.complaints = _Complaints(logging.WARNING)
+        self.warning = _LatestWarning(logging.WARNING)
         self._exporter = exporter
 
     def export(self, spans: Sequence[ReadableSpan]) -> SpanExportResult:
         result = self._exporter.export(spans)
         was_failing, self.is_failing = self.is_failing, result is not SpanExportResult.SUCCESS
         if self.is_failing and not was_failing:
-            log.warning("Spans are dropped until the collector is back: %s", self.complaints.latest)
+            log.warning("Spans are dropped until the collector is back: %s", self.warning.message)
         elif was_failing and not self.is_failing:
             log.info("The collector takes spans again")
         return result

@@ -1,8 +1,8 @@
-"""Spans, and the W3C headers that carry them between processes.
+"""Trace spans, and the W3C headers that carry them between processes.
 
-Spans are passed by hand, since a request moves among tasks, generators and threads. Their times
-are `time.perf_counter`'s. Only Tandem's own words and numbers go into them, unless content is asked
-for: an error's message can quote a prompt or name a file.
+Spans are passed as arguments, because a request moves between tasks, generators and threads. Times
+come from `time.perf_counter`. An error message can quote a prompt or name a file, so a span gets
+only the error's code, unless the operator has turned on content capture.
 """
 
 import asyncio
@@ -24,13 +24,13 @@ from tandem_core.errors import TandemError
 CANCELLED = "cancelled"
 CAPTURE_VARIABLE = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
 
-# All that W3C asks to have passed on. Much more would overflow gRPC's metadata, and fail the call.
+# W3C requires passing on this much. A far longer header would overflow gRPC's metadata.
 _LONGEST_HEADER = 512
 _W3C = TraceContextTextMapPropagator()
 
 Attributes = Mapping[str, Any]
 
-# Not the global one, which would have FastAPI add spans with paths and messages in them.
+# With the global tracer, FastAPI would add its own spans, which hold paths and error messages.
 _tracer: trace.Tracer = trace.NoOpTracer()
 
 
@@ -40,7 +40,7 @@ def use(tracer: trace.Tracer) -> None:
 
 
 def keep_headers_out_of_logs() -> None:
-    """OpenTelemetry quotes a malformed tracestate, which any caller can send."""
+    """OpenTelemetry logs a malformed tracestate header, and any caller can send one."""
     logging.getLogger("opentelemetry.trace.span").disabled = True
 
 
@@ -49,14 +49,14 @@ def captures_content() -> bool:
 
 
 def code_of(error: BaseException) -> str:
-    """One of a fixed set of words."""
+    """The error's code. There are only a few codes, so it is safe as a metric's label."""
     if isinstance(error, asyncio.CancelledError | GeneratorExit | grpc.aio.InternalError):
         return CANCELLED
     return (error if isinstance(error, TandemError) else TandemError("")).code
 
 
 class TraceSpan:
-    """As a context manager, it ends with whatever is raised inside."""
+    """As a context manager, the span ends with the block, and records any error raised in it."""
 
     def __init__(self, span: trace.Span) -> None:
         self._span = span
@@ -64,7 +64,7 @@ class TraceSpan:
 
     @classmethod
     def of_caller(cls, headers: Iterable[Any] | None) -> Self:
-        """From HTTP headers or gRPC metadata, as pairs. It is in no trace if they name none."""
+        """The caller's span, from HTTP headers or gRPC metadata. It is empty if they lack one."""
         ours = {
             name: value
             for name, value in headers or ()
@@ -74,7 +74,7 @@ class TraceSpan:
 
     @classmethod
     def current(cls) -> Self:
-        """For a client, in a program that has its own spans."""
+        """The active span of the program that uses the Python client."""
         return cls(trace.get_current_span())
 
     @property
@@ -88,13 +88,13 @@ class TraceSpan:
 
     @property
     def headers(self) -> tuple[tuple[str, str], ...]:
-        """For a call whose spans belong under this one."""
+        """The metadata that makes this span the parent of an outgoing call's spans."""
         carrier: dict[str, str] = {}
         _W3C.inject(carrier, self._context)
         return tuple(carrier.items())
 
     def request(self, name: str, attributes: Attributes) -> "TraceSpan":
-        """A request's first span, which begins a trace if the caller has none."""
+        """Starts a request's root span. It begins a new trace if the caller has none."""
         return TraceSpan(_tracer.start_span(name, self._context, SpanKind.SERVER, attributes))
 
     def child(
@@ -131,15 +131,15 @@ class TraceSpan:
             self._span.add_event(name, attributes)
 
     def end(self, error: BaseException | None = None, *, at: float | None = None) -> None:
-        """Only the first end counts."""
+        """Later calls do nothing."""
         if not self.is_recording:
             return
         if error and code_of(error) == CANCELLED:
             self.set({"tandem.cancelled": True})
         elif error:
             self.set({"error.type": code_of(error)})
-            told = str(error) if captures_content() else code_of(error)
-            self._span.set_status(StatusCode.ERROR, told.encode(errors="replace").decode())
+            description = str(error) if captures_content() else code_of(error)
+            self._span.set_status(StatusCode.ERROR, description.encode(errors="replace").decode())
         self._span.end(_epoch_ns(at))
 
     def __enter__(self) -> Self:

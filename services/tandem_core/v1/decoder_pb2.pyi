@@ -59,7 +59,7 @@ class DescribeDecoderResponse(_message.Message):
     """Requests that are fetching, waiting or running."""
     reserved_embedding_bytes: _builtins.int
     preemptions: _builtins.int
-    """Since the start."""
+    """These two count since the decoder started."""
     generated_tokens: _builtins.int
     condition: _replica_pb2.Condition.ValueType
     queued_tokens: _builtins.int
@@ -116,7 +116,7 @@ class MatchPrefixResponse(_message.Message):
     OPEN_REQUESTS_FIELD_NUMBER: _builtins.int
     cached_tokens: _builtins.int
     open_requests: _builtins.int
-    """As in DescribeDecoder, so that the choice of a decoder goes by its load of this moment."""
+    """As in DescribeDecoder. It lets the gateway choose a decoder by its current load."""
     def __init__(
         self,
         *,
@@ -198,23 +198,23 @@ class GenerateRequest(_message.Message):
     namespace: _builtins.bytes
     """As in the Offer. Prefixes are shared within a namespace only."""
     choice: _builtins.int
-    """Which of a request's answers this is. It keys the random draws."""
+    """Which of a request's answers this is. It is part of the seed of each random draw."""
     fingerprint: _builtins.str
-    """If set, the decoder must hold this model. Another may have taken its address."""
+    """If set, the decoder must hold this model. A decoder of another model may now have its address."""
     is_admitted: _builtins.bool
     """Some replica has admitted the request already, so a full queue does not refuse it."""
     trial_tokens: _builtins.int
-    """For a request that was there when a decoder died: nothing else runs until it has produced this
-    many more tokens, so that another death would be its own doing.
+    """Crash isolation, for a request that was open when a decoder died. The request runs alone until
+    it has produced this many more tokens. If this decoder also dies, the request is the cause.
     """
     is_suspect_in_encoder: _builtins.bool
-    """It goes on to FetchRequest.is_suspect."""
+    """The decoder passes this on as FetchRequest.is_suspect."""
     @_builtins.property
     def prompt(self) -> _containers.RepeatedCompositeFieldContainer[Global___PromptSegment]: ...
     @_builtins.property
     def encoder(self) -> _replica_pb2.Replica:
-        """Who planned the spans; unset if there are none. The decoder finds it by its instance id among
-        the encoders that it knows, and never dials an address from a request.
+        """The encoder that planned the spans, if there are any. The decoder finds it by its instance id
+        among the encoders that it knows. It never connects to an address from a request.
         """
 
     @_builtins.property
@@ -281,7 +281,7 @@ class GeneratedToken(_message.Message):
     TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
     token_id: _builtins.int
     logprob: _builtins.float
-    """Both are the model's own, before penalties and temperature, and only set if asked for."""
+    """These two come from the raw logits, before penalties and temperature. They are set on request."""
     @_builtins.property
     def top_logprobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Logprob]: ...
     def __init__(
@@ -322,7 +322,7 @@ class GenerateResponse(_message.Message):
     Set in the first message only, since a stop string may end the stream early.
     """
     is_alone: _builtins.bool
-    """The request is on trial, and runs alone from now on. A message of its own first says so."""
+    """The request is in crash isolation, and runs alone. A message without tokens says so first."""
     notice_id: _builtins.str
     """Set in the first message that has is_alone. The caller acknowledges it: see notices.proto."""
     @_builtins.property

@@ -61,16 +61,17 @@ class DecoderServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Generate(self, request, context):
-        """Checks the prompt, fetches the embeddings that its prefix cache does not cover, and streams
-        tokens. Closing the stream cancels the request and frees all that it held. If the encoder is
-        lost it fails with EMBEDDING_GONE, or CRASHED_REPLICA if its tower was running this request.
+        """Checks the prompt, fetches the embeddings that the prefix cache does not cover, and streams
+        tokens. Closing the stream cancels the request and frees its memory. If the encoder is lost,
+        the call fails with EMBEDDING_GONE. If the encoder died while its tower ran this request, the
+        call fails with CRASHED_REPLICA.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def MatchPrefix(self, request, context):
-        """How much of a request's prompt is in the prefix cache. It holds and changes nothing.
+        """How much of a request's prompt is in the prefix cache. The call changes nothing.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

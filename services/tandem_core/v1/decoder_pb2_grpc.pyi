@@ -33,24 +33,26 @@ class DecoderStub:
     def __new__(cls, channel: _aio.Channel) -> DecoderAsyncStub: ...
     DescribeDecoder: _grpc.UnaryUnaryMultiCallable[_decoder_pb2.DescribeDecoderRequest, _decoder_pb2.DescribeDecoderResponse]
     Generate: _grpc.UnaryStreamMultiCallable[_decoder_pb2.GenerateRequest, _decoder_pb2.GenerateResponse]
-    """Checks the prompt, fetches the embeddings that its prefix cache does not cover, and streams
-    tokens. Closing the stream cancels the request and frees all that it held. If the encoder is
-    lost it fails with EMBEDDING_GONE, or CRASHED_REPLICA if its tower was running this request.
+    """Checks the prompt, fetches the embeddings that the prefix cache does not cover, and streams
+    tokens. Closing the stream cancels the request and frees its memory. If the encoder is lost,
+    the call fails with EMBEDDING_GONE. If the encoder died while its tower ran this request, the
+    call fails with CRASHED_REPLICA.
     """
     MatchPrefix: _grpc.UnaryUnaryMultiCallable[_decoder_pb2.MatchPrefixRequest, _decoder_pb2.MatchPrefixResponse]
-    """How much of a request's prompt is in the prefix cache. It holds and changes nothing."""
+    """How much of a request's prompt is in the prefix cache. The call changes nothing."""
 
 @_typing.type_check_only
 class DecoderAsyncStub(DecoderStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     DescribeDecoder: _aio.UnaryUnaryMultiCallable[_decoder_pb2.DescribeDecoderRequest, _decoder_pb2.DescribeDecoderResponse]  # type: ignore[assignment]
     Generate: _aio.UnaryStreamMultiCallable[_decoder_pb2.GenerateRequest, _decoder_pb2.GenerateResponse]  # type: ignore[assignment]
-    """Checks the prompt, fetches the embeddings that its prefix cache does not cover, and streams
-    tokens. Closing the stream cancels the request and frees all that it held. If the encoder is
-    lost it fails with EMBEDDING_GONE, or CRASHED_REPLICA if its tower was running this request.
+    """Checks the prompt, fetches the embeddings that the prefix cache does not cover, and streams
+    tokens. Closing the stream cancels the request and frees its memory. If the encoder is lost,
+    the call fails with EMBEDDING_GONE. If the encoder died while its tower ran this request, the
+    call fails with CRASHED_REPLICA.
     """
     MatchPrefix: _aio.UnaryUnaryMultiCallable[_decoder_pb2.MatchPrefixRequest, _decoder_pb2.MatchPrefixResponse]  # type: ignore[assignment]
-    """How much of a request's prompt is in the prefix cache. It holds and changes nothing."""
+    """How much of a request's prompt is in the prefix cache. The call changes nothing."""
 
 class DecoderServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -66,9 +68,10 @@ class DecoderServicer(metaclass=_abc_1.ABCMeta):
         request: _decoder_pb2.GenerateRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_decoder_pb2.GenerateResponse], _abc.AsyncIterator[_decoder_pb2.GenerateResponse]]:
-        """Checks the prompt, fetches the embeddings that its prefix cache does not cover, and streams
-        tokens. Closing the stream cancels the request and frees all that it held. If the encoder is
-        lost it fails with EMBEDDING_GONE, or CRASHED_REPLICA if its tower was running this request.
+        """Checks the prompt, fetches the embeddings that the prefix cache does not cover, and streams
+        tokens. Closing the stream cancels the request and frees its memory. If the encoder is lost,
+        the call fails with EMBEDDING_GONE. If the encoder died while its tower ran this request, the
+        call fails with CRASHED_REPLICA.
         """
 
     @_abc_1.abstractmethod
@@ -77,6 +80,6 @@ class DecoderServicer(metaclass=_abc_1.ABCMeta):
         request: _decoder_pb2.MatchPrefixRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_decoder_pb2.MatchPrefixResponse, _abc.Awaitable[_decoder_pb2.MatchPrefixResponse]]:
-        """How much of a request's prompt is in the prefix cache. It holds and changes nothing."""
+        """How much of a request's prompt is in the prefix cache. The call changes nothing."""
 
 def add_DecoderServicer_to_server(servicer: DecoderServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

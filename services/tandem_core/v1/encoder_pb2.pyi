@@ -52,10 +52,10 @@ class DescribeEncoderResponse(_message.Message):
     stored_embedding_bytes: _builtins.int
     spooled_source_bytes: _builtins.int
     encoded_units: _builtins.int
-    """Units that the tower has encoded since the start."""
+    """Tiles, frames and frame pairs that the tower has encoded since the encoder started."""
     condition: _replica_pb2.Condition.ValueType
     open_requests: _builtins.int
-    """Encode streams, whether they are uploading, planning or leases."""
+    """Open Encode streams, whether they are uploading, planning or holding a lease."""
     queued_units: _builtins.int
     """Tiles and frames that open leases may need the tower for."""
     @_builtins.property
@@ -88,7 +88,7 @@ class EncodeRequest(_message.Message):
     CHUNK_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def offer(self) -> Global___Offer:
-        """First, and once."""
+        """The first message, and only that one."""
 
     @_builtins.property
     def chunk(self) -> _media_pb2.UploadChunk: ...
@@ -126,12 +126,12 @@ class Offer(_message.Message):
     max_media_tokens: _builtins.int
     """Lower the resolution until all items together have at most this many rows."""
     max_model_len: _builtins.int
-    """The decoder's context, so that media far beyond it is refused before it is all laid out."""
+    """The decoder's context length. The encoder refuses early any media that is far too large for it."""
     is_admitted: _builtins.bool
-    """A full queue does not refuse it: it was admitted before, or it will need no tower."""
+    """A full queue does not refuse this request. It was admitted before, or will not need the tower."""
     text_tokens: _builtins.int
-    """What else the context must hold, for a video with no option, which is made small enough to fit:
-    the prompt without its media, and the answer. Each is 0 if it is not known.
+    """The tokens of the prompt without its media, and of the answer. Each is 0 if it is not known.
+    A video with no options is made small enough to fit in the context beside these.
     """
     answer_tokens: _builtins.int
     @_builtins.property
@@ -174,7 +174,7 @@ class OfferedItem(_message.Message):
     VIDEO_OPTIONS_FIELD_NUMBER: _builtins.int
     FRAME_SIZES_FIELD_NUMBER: _builtins.int
     name: _builtins.str
-    """What errors call the item."""
+    """The item's name in error messages."""
     kind: _media_pb2.MediaKind.ValueType
     @_builtins.property
     def source(self) -> _media_pb2.Source: ...
@@ -216,7 +216,7 @@ class EncodeResponse(_message.Message):
     def upload(self) -> _media_pb2.UploadRequest: ...
     @_builtins.property
     def plan(self) -> Global___Plan:
-        """Last, and once."""
+        """The last message, and only that one."""
 
     def __init__(
         self,
@@ -271,7 +271,9 @@ class FetchRequest(_message.Message):
     request_id: _builtins.str
     namespace: _builtins.bytes
     is_suspect: _builtins.bool
-    """The request may have crashed an encoder, so the tower waits for is_in_tower to be on its way."""
+    """The request may have crashed an encoder. So the tower waits until the caller has acknowledged
+    is_in_tower.
+    """
     @_builtins.property
     def handles(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
         """Without repeats. They are answered in this order."""
@@ -312,7 +314,7 @@ class FetchResponse(_message.Message):
 
     @_builtins.property
     def summary(self) -> Global___FetchSummary:
-        """Last, and once."""
+        """The last message, and only that one."""
 
     def __init__(
         self,
@@ -343,7 +345,7 @@ class EmbeddingHeader(_message.Message):
     fingerprint: _builtins.str
     @_builtins.property
     def shape(self) -> _layout_pb2.EmbeddingShape:
-        """What the tower really produced. The decoder holds it against the span."""
+        """What the tower really produced. The decoder compares it with the span's shape."""
 
     def __init__(
         self,
@@ -367,7 +369,7 @@ class Heartbeat(_message.Message):
     IS_IN_TOWER_FIELD_NUMBER: _builtins.int
     NOTICE_ID_FIELD_NUMBER: _builtins.int
     is_in_tower: _builtins.bool
-    """If set: from now on the tower runs this request and no other, or no longer does."""
+    """True when the tower starts to run this request, which it runs alone. False when it stops."""
     notice_id: _builtins.str
     """Set when a suspect request enters the tower. The caller acknowledges it: see notices.proto."""
     def __init__(

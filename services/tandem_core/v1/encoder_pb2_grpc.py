@@ -64,16 +64,16 @@ class EncoderServicer:
         """Plans one request's media, without running the tower. The gateway sends an Offer and answers
         each UploadRequest; the encoder ends with a Plan.
 
-        From then on the open stream is the lease. It pins the sources and layouts that Fetch needs,
-        never embeddings, which can be computed again. However it closes, the lease is gone.
+        After the Plan, the open stream is the lease: it pins the sources and layouts that Fetch needs.
+        It pins no embeddings, because they can be computed again. The lease ends with the stream.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Fetch(self, request, context):
-        """Sends a decoder the rows of some handles, running the tower on those that are not stored.
-        Fails with EMBEDDING_GONE for a handle that is neither stored nor leased.
+        """Sends a decoder the rows of some handles, and runs the tower for those that are not cached.
+        Fails with EMBEDDING_GONE for a handle that is neither cached nor leased.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

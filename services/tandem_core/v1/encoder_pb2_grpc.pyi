@@ -36,12 +36,12 @@ class EncoderStub:
     """Plans one request's media, without running the tower. The gateway sends an Offer and answers
     each UploadRequest; the encoder ends with a Plan.
 
-    From then on the open stream is the lease. It pins the sources and layouts that Fetch needs,
-    never embeddings, which can be computed again. However it closes, the lease is gone.
+    After the Plan, the open stream is the lease: it pins the sources and layouts that Fetch needs.
+    It pins no embeddings, because they can be computed again. The lease ends with the stream.
     """
     Fetch: _grpc.UnaryStreamMultiCallable[_encoder_pb2.FetchRequest, _encoder_pb2.FetchResponse]
-    """Sends a decoder the rows of some handles, running the tower on those that are not stored.
-    Fails with EMBEDDING_GONE for a handle that is neither stored nor leased.
+    """Sends a decoder the rows of some handles, and runs the tower for those that are not cached.
+    Fails with EMBEDDING_GONE for a handle that is neither cached nor leased.
     """
 
 @_typing.type_check_only
@@ -52,12 +52,12 @@ class EncoderAsyncStub(EncoderStub):
     """Plans one request's media, without running the tower. The gateway sends an Offer and answers
     each UploadRequest; the encoder ends with a Plan.
 
-    From then on the open stream is the lease. It pins the sources and layouts that Fetch needs,
-    never embeddings, which can be computed again. However it closes, the lease is gone.
+    After the Plan, the open stream is the lease: it pins the sources and layouts that Fetch needs.
+    It pins no embeddings, because they can be computed again. The lease ends with the stream.
     """
     Fetch: _aio.UnaryStreamMultiCallable[_encoder_pb2.FetchRequest, _encoder_pb2.FetchResponse]  # type: ignore[assignment]
-    """Sends a decoder the rows of some handles, running the tower on those that are not stored.
-    Fails with EMBEDDING_GONE for a handle that is neither stored nor leased.
+    """Sends a decoder the rows of some handles, and runs the tower for those that are not cached.
+    Fails with EMBEDDING_GONE for a handle that is neither cached nor leased.
     """
 
 class EncoderServicer(metaclass=_abc_1.ABCMeta):
@@ -77,8 +77,8 @@ class EncoderServicer(metaclass=_abc_1.ABCMeta):
         """Plans one request's media, without running the tower. The gateway sends an Offer and answers
         each UploadRequest; the encoder ends with a Plan.
 
-        From then on the open stream is the lease. It pins the sources and layouts that Fetch needs,
-        never embeddings, which can be computed again. However it closes, the lease is gone.
+        After the Plan, the open stream is the lease: it pins the sources and layouts that Fetch needs.
+        It pins no embeddings, because they can be computed again. The lease ends with the stream.
         """
 
     @_abc_1.abstractmethod
@@ -87,8 +87,8 @@ class EncoderServicer(metaclass=_abc_1.ABCMeta):
         request: _encoder_pb2.FetchRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_encoder_pb2.FetchResponse], _abc.AsyncIterator[_encoder_pb2.FetchResponse]]:
-        """Sends a decoder the rows of some handles, running the tower on those that are not stored.
-        Fails with EMBEDDING_GONE for a handle that is neither stored nor leased.
+        """Sends a decoder the rows of some handles, and runs the tower for those that are not cached.
+        Fails with EMBEDDING_GONE for a handle that is neither cached nor leased.
         """
 
 def add_EncoderServicer_to_server(servicer: EncoderServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -58,7 +58,7 @@ class _ErrorCodeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ErrorCode.V
     """The call's `authorization: Bearer KEY` is missing, or is not one of the gateway's keys."""
 
 class ErrorCode(_ErrorCode, metaclass=_ErrorCodeEnumTypeWrapper):
-    """Why a request failed. Treat a value that you do not know as its gRPC status says."""
+    """Why a request failed. For a value that you do not know, use the call's gRPC status."""
 
 ERROR_CODE_UNSPECIFIED: ErrorCode.ValueType  # 0
 ERROR_CODE_INVALID_REQUEST: ErrorCode.ValueType  # 1
@@ -109,11 +109,11 @@ class Error(_message.Message):
     IS_FULL_FIELD_NUMBER: _builtins.int
     code: Global___ErrorCode.ValueType
     message: _builtins.str
-    """For people: the cause, its numbers and the remedy. Programs go by `code`."""
+    """For people: the cause, its numbers and the remedy. Programs should use `code`."""
     param: _builtins.str
     """The request field at fault, where there is one."""
     retry_after_s: _builtins.float
-    """How long to wait before trying again. Zero where waiting is no remedy."""
+    """How long to wait before trying again. It is zero if waiting cannot help."""
     is_draining: _builtins.bool
     """With UNAVAILABLE: the server that was called is stopping, and another can take over at once."""
     is_full: _builtins.bool

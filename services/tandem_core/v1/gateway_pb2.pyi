@@ -75,7 +75,7 @@ class ChatRequest(_message.Message):
     CHUNK_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def completion(self) -> Global___Completion:
-        """First, and once."""
+        """The first message, and only that one."""
 
     @_builtins.property
     def chunk(self) -> _media_pb2.UploadChunk: ...
@@ -307,7 +307,7 @@ class Media(_message.Message):
     """An http:, https: or file: URL for the gateway to read, where its operator allows that."""
     kind: _media_pb2.MediaKind.ValueType
     name: _builtins.str
-    """What errors call the item, such as its file name. By default, its place in the messages."""
+    """The item's name in errors, such as its file name. By default, its place in the messages."""
     @_builtins.property
     def source(self) -> _media_pb2.Source:
         """A file to upload in chunks, if the server asks for it."""
@@ -390,7 +390,7 @@ class Started(_message.Message):
     fingerprint: _builtins.str
     """Of the model that answers, as in DescribeModel."""
     seed: _builtins.int
-    """The request's, or else the one that the gateway picked."""
+    """The request's seed, or the one that the gateway picked."""
     @_builtins.property
     def media(self) -> _containers.RepeatedCompositeFieldContainer[_media_pb2.MediaReport]:
         """One for each media item, in order."""
@@ -432,7 +432,7 @@ class Delta(_message.Message):
     finish_reason: _sampling_pb2.FinishReason.ValueType
     """Set in each answer's last delta."""
     reasoning_content: _builtins.str
-    """What a thinking model writes before its answer. It is no part of `text`."""
+    """What a thinking model writes before its answer. It is not part of `text`."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -515,7 +515,7 @@ class Finished(_message.Message):
     USAGE_FIELD_NUMBER: _builtins.int
     TIMINGS_FIELD_NUMBER: _builtins.int
     finish_reason: _sampling_pb2.FinishReason.ValueType
-    """The first answer's."""
+    """The finish reason of the first answer."""
     @_builtins.property
     def usage(self) -> Global___Usage: ...
     @_builtins.property
@@ -580,7 +580,7 @@ class TokenizeRequest(_message.Message):
     CHUNK_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def completion(self) -> Global___Completion:
-        """First, and once."""
+        """The first message, and only that one."""
 
     @_builtins.property
     def chunk(self) -> _media_pb2.UploadChunk: ...
@@ -610,7 +610,7 @@ class TokenizeResponse(_message.Message):
     def upload(self) -> _media_pb2.UploadRequest: ...
     @_builtins.property
     def tokenized(self) -> Global___Tokenized:
-        """Last, and once."""
+        """The last message, and only that one."""
 
     def __init__(
         self,

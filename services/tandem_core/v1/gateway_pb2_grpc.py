@@ -74,7 +74,7 @@ class GatewayServicer:
 
     def Tokenize(self, request_iterator, context):
         """Counts a conversation's tokens without answering it, even if they do not fit the context. Media
-        goes up as in Chat, and stays with the encoder for a Chat that follows.
+        is uploaded as in Chat, and stays with the encoder for a Chat that follows.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

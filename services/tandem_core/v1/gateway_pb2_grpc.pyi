@@ -42,7 +42,7 @@ class GatewayStub:
     """
     Tokenize: _grpc.StreamStreamMultiCallable[_gateway_pb2.TokenizeRequest, _gateway_pb2.TokenizeResponse]
     """Counts a conversation's tokens without answering it, even if they do not fit the context. Media
-    goes up as in Chat, and stays with the encoder for a Chat that follows.
+    is uploaded as in Chat, and stays with the encoder for a Chat that follows.
     """
 
 @_typing.type_check_only
@@ -59,7 +59,7 @@ class GatewayAsyncStub(GatewayStub):
     """
     Tokenize: _aio.StreamStreamMultiCallable[_gateway_pb2.TokenizeRequest, _gateway_pb2.TokenizeResponse]  # type: ignore[assignment]
     """Counts a conversation's tokens without answering it, even if they do not fit the context. Media
-    goes up as in Chat, and stays with the encoder for a Chat that follows.
+    is uploaded as in Chat, and stays with the encoder for a Chat that follows.
     """
 
 class GatewayServicer(metaclass=_abc_1.ABCMeta):
@@ -91,7 +91,7 @@ class GatewayServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_gateway_pb2.TokenizeResponse], _abc.AsyncIterator[_gateway_pb2.TokenizeResponse]]:
         """Counts a conversation's tokens without answering it, even if they do not fit the context. Media
-        goes up as in Chat, and stays with the encoder for a Chat that follows.
+        is uploaded as in Chat, and stays with the encoder for a Chat that follows.
         """
 
 def add_GatewayServicer_to_server(servicer: GatewayServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -26,14 +26,14 @@ class _MediaKind:
 class _MediaKindEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_MediaKind.ValueType], _builtins.type):
     DESCRIPTOR: _descriptor.EnumDescriptor
     MEDIA_KIND_UNSPECIFIED: _MediaKind.ValueType  # 0
-    """In a request: tell by the bytes."""
+    """In a request, this lets the encoder detect the kind from the bytes."""
     MEDIA_KIND_IMAGE: _MediaKind.ValueType  # 1
     MEDIA_KIND_VIDEO: _MediaKind.ValueType  # 2
 
 class MediaKind(_MediaKind, metaclass=_MediaKindEnumTypeWrapper): ...
 
 MEDIA_KIND_UNSPECIFIED: MediaKind.ValueType  # 0
-"""In a request: tell by the bytes."""
+"""In a request, this lets the encoder detect the kind from the bytes."""
 MEDIA_KIND_IMAGE: MediaKind.ValueType  # 1
 MEDIA_KIND_VIDEO: MediaKind.ValueType  # 2
 Global___MediaKind: _TypeAlias = MediaKind  # noqa: Y015
@@ -208,10 +208,10 @@ class MediaOptions(_message.Message):
     """Bounds on the area of an image, or of each frame, after resizing."""
     max_pixels: _builtins.int
     num_frames: _builtins.int
-    """The frame shown at the middle of each of this many equal stretches. -1 is every frame."""
+    """Cuts the video into this many equal parts, and takes each one's middle frame. -1 takes all."""
     fps: _builtins.float
-    """Frames on a grid anchored at the video's start. -1 is every frame. With num_frames too, the
-    fewer frames win.
+    """Frames on a grid anchored at the video's start. -1 is every frame. If num_frames is also set,
+    the option that gives fewer frames is used.
     """
     max_frames: _builtins.int
     start_s: _builtins.float

@@ -88,7 +88,7 @@ class Sampling(_message.Message):
     """0 and -1 keep every token."""
     min_p: _builtins.float
     seed: _builtins.int
-    """Draws are keyed by seed, choice and position, so any replica continues an answer alike.
+    """Draws are keyed by seed, choice and position, so every replica continues the same way.
     The gateway picks a seed if the caller does not.
     """
     presence_penalty: _builtins.float
@@ -107,13 +107,13 @@ class Sampling(_message.Message):
     json_schema: _builtins.str
     """If not empty, a JSON Schema that the answer must match. It is text, since the order of an
     object's properties is the order in which they are written. A thinking model's reasoning
-    comes first, and is free.
+    comes first, and is not constrained.
     """
     @_builtins.property
     def logit_bias(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]: ...
     @_builtins.property
     def stop_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Beside the checkpoint's own end-of-turn tokens."""
+        """These add to the checkpoint's own end-of-turn tokens."""
 
     def __init__(
         self,

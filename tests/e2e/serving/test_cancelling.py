@@ -1,4 +1,4 @@
-"""Closing a stream at any moment frees every block and lease, and harms nobody."""
+"""Closing a stream at any moment frees every block and lease, and harms no other request."""
 
 import queue
 import random

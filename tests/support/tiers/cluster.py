@@ -23,7 +23,7 @@ from tests.support.tiers.forking import Forked
 from tests.support.tiers.ports import free_ports
 
 TANDEM = [sys.executable, "-m", "tandem"]
-# For httpx. This context trusts nobody, and spares each client the loading of all certificates.
+# For httpx. With an empty SSL context, a client does not load all the system's certificates.
 PLAIN_HTTP = {"trust_env": False, "verify": ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)}
 
 
@@ -41,10 +41,10 @@ class Tier:
         own_port = "grpc_port" if name == "gateway" else "port"
         self.flags = {own_port: free_ports(1)[0]} | flags
         self.address, self.log = f"{flags.get('host', '127.0.0.1')}:{self.flags[own_port]}", log
-        arguments = [
-            f"--{key.replace('_', '-')}" + f"={value}" * (value is not True)
-            for key, value in self.flags.items()
-        ]
+        arguments = []
+        for key, value in self.flags.items():
+            flag = f"--{key.replace('_', '-')}"
+            arguments.append(flag if value is True else f"{flag}={value}")
         self.name, self._prepare, self.is_forked = name, prepare, is_forked
         self._arguments = [name, str(model), *arguments, "--exit-with-stdin"]
         self.channel = connect(self.address)
@@ -80,7 +80,7 @@ class Tier:
         return describe(decoder_pb2.DescribeDecoderRequest(), timeout=PATIENCE_S)
 
     def dump(self):
-        """Its queues and stacks, as SIGUSR1 has it print them."""
+        """The queues and stacks that the tier prints at SIGUSR1."""
         start = len(self.log.read_text())
         self.process.send_signal(signal.SIGUSR1)
         return eventually(
@@ -121,7 +121,7 @@ class Reply:
 
     @property
     def bits(self):
-        """All that must not depend on the batch. JSON carries each float exactly."""
+        """The results that must not depend on the batch. JSON carries each float exactly."""
         return self.tokens, self.choice["logprobs"]
 
     @property
@@ -200,7 +200,7 @@ def streamed_tokens(chunks):
 
 
 class Tiers:
-    """Starts tiers, and stops them all at the end, when none may have logged a traceback."""
+    """Starts tiers. At the end it stops them, and checks that none has logged a traceback."""
 
     def __init__(self, logs):
         self._logs, self._started = logs, []

@@ -45,7 +45,7 @@ class Fleet:
         return kind(addresses_of(self.gateways))
 
     def heal(self):
-        """Starts the dead again, and waits until every gateway uses every replica."""
+        """Restarts dead replicas, and waits until every gateway uses every replica."""
         self.faults.release()
         for tier in self.all:
             if tier.process.poll() is not None:
@@ -61,7 +61,7 @@ class Fleet:
 
     @contextmanager
     def supervised(self):
-        """Yields the list of those that have had to be started again."""
+        """Restarts replicas that die during the block. Yields a list of them."""
         restarted, stopped = [], Event()
 
         def supervise():

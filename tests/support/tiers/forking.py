@@ -1,6 +1,6 @@
 """Runs a tier's command in a process forked from one that has already imported torch.
 
-Those imports are nine tenths of a tiny model's start. tests/commands starts tiers from nothing.
+Those imports are nine tenths of a tiny model's start. tests/tandem/cli starts tiers from nothing.
 """
 
 import multiprocessing.connection
@@ -41,7 +41,7 @@ class WithEnvironment:
 
 
 class Forked:
-    """As much of Popen as the tests use. `prepare` runs in the child, before the command."""
+    """The part of Popen's interface that the tests use. `prepare` runs in the child, before the command."""
 
     def __init__(self, arguments, flags, log, prepare=None):
         childs_stdin, self.stdin = _context.Pipe(duplex=False)
