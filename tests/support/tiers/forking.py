@@ -41,7 +41,7 @@ class WithEnvironment:
 
 
 class Forked:
-    """The part of Popen's interface that the tests use. `prepare` runs in the child, before the command."""
+    """The part of Popen that tests use. `prepare` runs in the child, before the command."""
 
     def __init__(self, arguments, flags, log, prepare=None):
         childs_stdin, self.stdin = _context.Pipe(duplex=False)
