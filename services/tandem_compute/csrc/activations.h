@@ -1,7 +1,7 @@
-// Elementwise functions. Every lane is computed alike, so a value's place never changes its bits.
+// Elementwise functions. All lanes run the same code, so a result does not depend on its lane.
 #pragma once
 
-// For x up to 88, good to a few units in the last place. Exactly 0 below -87, which masks rely on.
+// exp(x) for x up to 88, within a few ULP. It is exactly 0 below -87, which attention masks need.
 INLINE vec exponential(vec x) {
     words underflows = (words)(x < splat(-87));
 
@@ -19,7 +19,7 @@ INLINE vec exponential(vec x) {
     return (vec)(~underflows & (words)(series * two_to_the_n));
 }
 
-// 2 to the power of x * scale, for powers from -126 to 0. Good to 3e-6, and shorter than the above.
+// 2^(x * scale) for exponents from -126 to 0, within 3e-6. It is cheaper than `exponential`.
 INLINE vec power_of_two(vec x, vec scale) {
     vec rounder = splat(0x1.8p23f + 127), shifted = multiply_add(x, scale, rounder);
     vec r = multiply_add(x, scale, rounder - shifted);
@@ -30,7 +30,7 @@ INLINE vec power_of_two(vec x, vec scale) {
     return series * (vec)((words)shifted << 23);
 }
 
-// The floor keeps results clear of denormals, which are slow.
+// Clamping x avoids denormal results, which are slow.
 INLINE vec sigmoid(vec x) { return 1 / (1 + exponential(-larger(splat(-60), x))); }
 
 INLINE vec silu(vec x) { return x * sigmoid(x); }

@@ -1,11 +1,11 @@
-// Attention over a paged cache, for one query row or many.
+// Paged attention, for both decode and prefill.
 //
-// Keys are [block][kv head][dim][token] and values [block][kv head][token][dim]. So both products
-// have one output a lane: a score adds up in the order of the dims, and a result in the order of
-// the tokens. Tokens that a query may not see get a weight of exactly 0, which changes no sum.
+// Keys are [block][kv head][dim][token], and values are [block][kv head][token][dim]. With these
+// layouts each lane accumulates one output: a score in the order of the dims, and a result in the
+// order of the tokens. Masked tokens get a weight of exactly 0, so chunking changes no sum.
 #pragma once
 
-// Queries that share one pass over the keys and values.
+// The number of queries that share one pass over the keys and values.
 #define TASK_QUERIES (8 * TILE_ROWS)
 #define BLOCKS_AHEAD 4
 
@@ -31,7 +31,8 @@ typedef struct {
 // The queries of one sequence that attend to one KV head.
 typedef struct {
     const Cache *cache;
-    const int32_t *table, *next_table;  // The next is of the row after these.
+    // next_table is the next row's block table, for prefetching.
+    const int32_t *table, *next_table;
     int kv_head, tokens, next_tokens, score_stride;
     float *queries, *scores, *results;
 } Group;
@@ -52,14 +53,15 @@ INLINE vec load_cached(int format, const void *cached, size_t at) {
     return load((const float *)cached + at);
 }
 
-// sums[row] += a[row][i] * (the two vectors at `left` and `right`, i strides further on)
+// The microkernel of both Q K^T and P V. For each i below `depth`, it adds a[row][i] times the two
+// vectors at cached[left + i * stride] and cached[right + i * stride] to sums[row].
 INLINE void accumulate(int rows, int format, vec sums[][2], const float *a, size_t a_stride,
                        const void *cached, size_t left, size_t right, size_t stride, int depth,
                        ptrdiff_t left_ahead, ptrdiff_t right_ahead) {
     size_t size = element_bytes(format);
     for (int i = 0; i < depth; i++, left += stride, right += stride) {
         __builtin_prefetch((const char *)cached + left * size + left_ahead);
-        // Narrower vectors lie side by side in one cache line.
+        // With fewer lanes, both vectors are in the cache line that was just prefetched.
         if (LANES == 16) __builtin_prefetch((const char *)cached + right * size + right_ahead);
         vec first = load_cached(format, cached, left);
         vec second = load_cached(format, cached, right);
@@ -79,9 +81,10 @@ INLINE size_t key_offset(const Group *group, unsigned token) {
     return block_offset(group, token) + token % BLOCK_TOKENS;
 }
 
-// Blocks lie anywhere in memory, so the CPU cannot guess the next one. These are the bytes from a
-// token's block to a later one, which is prefetched a line at a time: all at once is slower.
-// After the keys come the values, and after those the next row's keys.
+// Returns the prefetch distance in bytes, from a token's block to a block that is read later.
+// Blocks are scattered in memory, so the hardware prefetcher cannot predict them. `accumulate`
+// prefetches one line at a time, which is faster than a whole block at once. The order of reading
+// is this row's keys, its values, and then the next row's keys.
 INLINE ptrdiff_t to_upcoming(int format, const Group *group, const void *cached, int token) {
     const Cache *cache = group->cache;
     int blocks = ceil_div(group->tokens, BLOCK_TOKENS);
@@ -101,7 +104,7 @@ INLINE ptrdiff_t to_upcoming(int format, const Group *group, const void *cached,
 
 INLINE void score_tile(int rows, int format, const Group *group, int query, int token) {
     int dims = group->cache->head_dim;
-    // Past the last token there may be no block. Those scores are masked, so any keys will do.
+    // There may be no block after the last token. Those scores are masked, so read any valid keys.
     int second_token = token + LANES < group->tokens ? token + LANES : token;
     vec sums[TILE_ROWS][2];
     UNROLLED for (int row = 0; row < rows; row++) sums[row][0] = sums[row][1] = (vec){0};
@@ -116,7 +119,7 @@ INLINE void score_tile(int rows, int format, const Group *group, int query, int 
     }
 }
 
-// An 8-bit key's scale is applied to its score, and a value's to its weight.
+// For an int8 cache: multiplies scores by the keys' scales, or weights by the values' scales.
 static void rescale(const Group *group, float *scores, bool by_values) {
     for (int token = 0; token < group->tokens; token += LANES) {
         const float *scales =
@@ -126,7 +129,7 @@ static void rescale(const Group *group, float *scores, bool by_values) {
     }
 }
 
-// Turns scores into weights, leaving the division by their sum, which it returns, to the end.
+// A masked softmax in place, without the division. Returns the sum, which the caller divides by.
 static float soften(float *scores, int visible, int tokens) {
     for (int token = visible; token < ceil_div(tokens, LANES) * LANES; token++)
         scores[token] = -INFINITY;
@@ -143,7 +146,7 @@ static float soften(float *scores, int visible, int tokens) {
     return sum_lanes(sums);
 }
 
-// Adds the values of tokens [token, end) to two vectors of each row's result.
+// P V for tokens [token, end): accumulates two vectors of each row's result, starting at `dim`.
 INLINE void mix_tile(int rows, int format, const Group *group, int query, int dim, int token,
                      int end) {
     int dims = group->cache->head_dim, second = dim + LANES < dims ? LANES : 0;
@@ -177,7 +180,7 @@ INLINE void attend_rows(int format, const AttentionJob *job, int kv_head, int fi
                    .table = batch->tables + batch->table_starts[first_row],
                    .next_table = batch->tables + batch->table_starts[next_row],
                    .next_tokens = batch->visible[next_row],
-                   // An odd number of cache lines keeps the rows in different cache sets.
+                   // A stride of an odd number of cache lines avoids cache set conflicts.
                    .score_stride = ceil_div(tokens, 32) * 32 + 16};
     size_t floats = (size_t)queries * (2 * dims + group.score_stride + 1);
     group.queries = scratch(FOR_TASK, floats * sizeof(float));
@@ -205,7 +208,7 @@ INLINE void attend_rows(int format, const AttentionJob *job, int kv_head, int fi
         totals[query] = soften(scores, batch->visible[first_row + query / sharing], tokens);
         if (format == INT8) rescale(&group, scores, true);
     }
-    // Four blocks of values at a time stay in L1 for all the queries and dims.
+    // Take four blocks of values at a time, so that they stay in L1 for all queries and dims.
     for (int token = 0; token < tokens; token += 4 * BLOCK_TOKENS) {
         int end = min(tokens, token + 4 * BLOCK_TOKENS);
         for (int query = 0; query < queries; query += TILE_ROWS)
@@ -225,7 +228,7 @@ INLINE void attend_rows(int format, const AttentionJob *job, int kv_head, int fi
 static void attention_task(const void *data, int index) {
     const AttentionJob *job = data;
     const int32_t *sequence_of = job->batch->table_starts;
-    // Neighbouring tasks share a KV head, which then stays in L2.
+    // Adjacent tasks use the same KV head, so its keys and values stay in L2.
     int row_groups = ceil_div(job->op->rows, job->task_rows), kv_head = index / row_groups;
     int row = index % row_groups * job->task_rows, end = min(job->op->rows, row + job->task_rows);
     for (int next; row < end; row = next) {

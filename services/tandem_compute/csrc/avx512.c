@@ -1,4 +1,4 @@
-// The kernels for AVX-512 F and BW.
+// The build for AVX-512 F and BW.
 #include "avx512.h"
 
 INLINE void add_pair_products(words inputs, words left, words right, words sums[2]) {

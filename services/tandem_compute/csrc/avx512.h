@@ -1,4 +1,4 @@
-// What both AVX-512 builds share.
+// The helpers that both AVX-512 builds share.
 #pragma once
 #define LANES 16
 #define TILE_ROWS 8

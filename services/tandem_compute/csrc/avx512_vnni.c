@@ -1,12 +1,12 @@
-// The kernels for AVX-512 with VNNI, which multiplies integers and adds them in one instruction.
+// The build for AVX-512 with VNNI, which multiplies integers and accumulates in one instruction.
 #include "avx512.h"
 
 #define HAS_VNNI
 
-// AMD's cores have four vector units, of which two multiply. Intel's have two, which do both.
+// AMD cores have four vector units, and two of them cannot multiply. On Intel, both units multiply.
 INLINE bool has_spare_adders(void) { return __builtin_cpu_is("amd"); }
 
-// Zen 4 reads one stream from memory a fifth faster than eight. On Zen 3 several are faster.
+// Zen 4 reads one memory stream 20% faster than eight. Zen 3 (no VNNI) is faster with several.
 INLINE bool prefers_one_stream(void) { return __builtin_cpu_is("amd"); }
 
 INLINE words add_pairs(words a, words b) {
@@ -23,7 +23,7 @@ INLINE void add_pair_products(words inputs, words left, words right, words sums[
     sums[1] = plus_pair_products(sums[1], right, inputs);
 }
 
-// Four signed bytes of inputs, times four unsigned ones of weights.
+// In each lane: the dot product of four int8 inputs and four uint8 weights.
 INLINE void add_byte_products(words inputs, words left, words right, words sums[2]) {
     sums[0] = (words)_mm512_dpbusd_epi32((__m512i)sums[0], (__m512i)left, (__m512i)inputs);
     sums[1] = (words)_mm512_dpbusd_epi32((__m512i)sums[1], (__m512i)right, (__m512i)inputs);

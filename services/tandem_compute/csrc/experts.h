@@ -1,10 +1,10 @@
-// A mixture of experts. Each expert takes all its rows at once, and a row adds up its experts in
-// the order of their numbers, whichever other rows are there.
+// A mixture-of-experts layer. Each expert runs once, on all the rows that were routed to it. A row
+// sums its experts in the order of their indices, so its result does not depend on the batch.
 #pragma once
 
 typedef struct {
     const float *x, *logits, *bias, *residual;
-    const Linear *layers;  // Each expert's gate_up, then its down, with no rows yet.
+    const Linear *layers;  // For each expert, gate_up and then down. x, rows and out are unset.
     float *out;
     int32_t rows, width, experts, chosen, normalises;
     float scale;
@@ -12,7 +12,7 @@ typedef struct {
 
 #define NOT_CHOSEN -1.f
 
-// What the row takes of each expert's result.
+// Top-k routing for one row. Writes each expert's routing weight, or NOT_CHOSEN, to `shares`.
 static void route(const Experts *op, const float *logits, float *shares) {
     float scores[op->experts], sum = 1e-20f;
     for (int expert = 0; expert < op->experts; expert++) {

@@ -1,9 +1,9 @@
-// A linear layer on float32 or bf16 weights, with float32 sums.
+// GEMM for float32 or bf16 weights, with float32 accumulators.
 #pragma once
 
-// Rows are staged as [tile][line][row][LINE_WORDS], which a tile reads as one stream.
+// x is packed as [tile][cache line][row][LINE_WORDS], so a tile reads it sequentially.
 #define LINE_WORDS 16
-// From this many rows on, widening a bf16 panel once beats widening it in each tile.
+// From this many rows, it is faster to convert a bf16 panel to float32 once than in every tile.
 #define WIDEN_FROM_ROWS 9
 
 static void stage_floats_task(const void *data, int index) {
@@ -22,7 +22,7 @@ static void stage_floats_task(const void *data, int index) {
     }
 }
 
-// Adds one word of each staged row, times one line of each panel's weights, to the sums.
+// The inner step: sums += (one input of each row) * (that input's weights in each panel).
 INLINE void add_products(int rows, int panels, bool is_bf16, bool odd_input, const uint32_t *x,
                          const uint32_t *weights, size_t panel_words, vec *sums) {
     UNROLLED for (int panel = 0; panel < panels; panel++) {
@@ -45,7 +45,7 @@ INLINE size_t panel_words_of(const Linear *op, bool is_bf16) {
     return (size_t)op->padded_inputs * PANEL / (is_bf16 ? 2 : 1);
 }
 
-// `upcoming` is the panel to fetch meanwhile: with several rows, the arithmetic hides the wait.
+// The microkernel. With several rows it is compute-bound, so it prefetches the panel `upcoming`.
 INLINE void multiply_tile(int rows, int panels, bool is_bf16, const LinearJob *job, int first_row,
                           int first_panel, const uint32_t *weights, const char *upcoming) {
     const Linear *op = job->op;
@@ -67,7 +67,7 @@ INLINE void multiply_tile(int rows, int panels, bool is_bf16, const LinearJob *j
                 add_products(rows, panels, is_bf16, true, x + word + 1, weights, panel_words, sums);
         }
     }
-    // A copy, because sums whose address escaped would be kept in memory throughout.
+    // Pass a copy. If the address of `sums` escaped, the compiler would not keep them in registers.
     vec finished[2 * TILE_ROWS];
     UNROLLED for (int i = 0; i < 2 * rows * panels; i++) finished[i] = sums[i];
     for (int panel = 0; panel < panels; panel++)
@@ -83,7 +83,7 @@ INLINE void multiply_panel(bool is_bf16, const LinearJob *job, int tile, int end
     }
 }
 
-// Exact, so a widened panel gives the same bits as one that is widened in registers.
+// Converts a bf16 panel to float32. This is exact, so results match the conversion in registers.
 static void widen(const uint32_t *pairs, size_t count, uint32_t *out) {
     for (size_t line = 0; line < count; line += PANEL)
         for (int half = 0; half < PANEL; half += LANES) {

@@ -1,31 +1,35 @@
-// A linear layer on integer weights, of which a CPU multiplies two or four in each lane at once.
+// GEMM for int16 or int8 weights. One instruction does two or four multiplications in each lane.
 //
-// A row's inputs are scaled in groups, each to a Euclidean length of at most 32767. No output's
-// weights for a group are longer than 65000, so by Cauchy-Schwarz the group's sum fits 32 bits, and
-// is exact. The groups are added up in float32. 8-bit weights are stored plus 128, as VNNI wants
-// them unsigned, and may be given inputs of 8 bits too.
+// x is quantized on the fly, in groups of GROUP_INPUTS values. Each group is scaled to an L2 norm
+// of at most 32767, and native/integers.py scales each group of weights to a norm of at most 65000.
+// So by Cauchy-Schwarz a group's dot product fits in int32, and is exact. The groups are summed in
+// float32. int8 weights are stored with 128 added, because VNNI needs them unsigned. With int8
+// weights, the inputs may be int16 or int8.
 //
-// Where a CPU adds in other units than it multiplies in, Winograd's identity halves the products:
-// a u + b v = (a + v)(b + u) - a b - u v. A row's a b serves all outputs, and an output's u v all
-// rows of a tile. It is exact, so the bits are those of the plain sum.
+// On CPUs with separate vector units for addition, Winograd's inner product halves the number of
+// multiplications. For inputs a, b and weights u, v: a u + b v = (a + v)(b + u) - a b - u v. The
+// term a b is computed once for each row, and u v once for each tile. The identity is exact in
+// integers, so the result has the same bits as the plain sum.
 #pragma once
 
 #define GROUP_INPUTS 128
-// No 16-bit weight is over 12287, so an input plus a weight still fits 16 bits.
+// int16 weights are at most 12287, so Winograd's sum of an input and a weight fits in int16.
 #define LARGEST_INPUT 20479
-// With fewer rows, u v costs more than the identity saves.
+// With fewer rows, computing u v costs more than Winograd's identity saves.
 #define LEAST_WINOGRAD_ROWS 4
-// After the integers of each staged group: where its sums start, and the float that scales them.
+// Each packed group ends with two words: the accumulator's initial value, and the float scale.
 #define GROUP_TRAILER_WORDS 2
-// Keeps a scale's inverse finite, and the squares that matter clear of underflow.
+// The smallest scale. It keeps 1 / scale finite, and makes underflow in the L2 norm harmless.
 #define LEAST_SCALE 1e-20f
 
-// What one word of weights is multiplied by. WINOGRAD reads the same words as PAIR_BY_PAIR.
+// The kinds of inner product, which parameters named `products` select. PAIR_BY_PAIR and WINOGRAD
+// are int16 x int16, with one layout. BYTES_BY_PAIRS is uint8 x int16, and BYTES_BY_BYTES is uint8
+// x int8 (weights x inputs).
 enum { PAIR_BY_PAIR, WINOGRAD, BYTES_BY_PAIRS, BYTES_BY_BYTES };
 
 INLINE bool has_byte_weights(int products) { return products >= BYTES_BY_PAIRS; }
 
-// Some rows keep to the plain sum, or the adders would be the ones that run short.
+// Every third row uses the plain sum. That balances the load between the adders and multipliers.
 INLINE int products_in_row(int products, int row) {
     return products == WINOGRAD && row % 3 == 1 ? PAIR_BY_PAIR : products;
 }
@@ -39,16 +43,17 @@ INLINE int products_of(const Linear *op) {
     return op->format == INT8 ? BYTES_BY_PAIRS : PAIR_BY_PAIR;
 }
 
-// Rows are staged as [tile][group][row][these words].
+// x is packed as [tile][group][row][word]. This returns the size of the last dimension.
 INLINE int staged_group_words(int products) {
     return GROUP_INPUTS / (products == BYTES_BY_BYTES ? 4 : 2) + GROUP_TRAILER_WORDS;
 }
 
-// Rounds `count` floats, a multiple of 8, to 16-bit integers of at most `largest`, and returns
-// their scale. NaN and infinity end up in that.
+// Quantizes `count` floats (a multiple of 8) to int16 values of at most `largest`. Returns the
+// scale, which is not finite if any input is not.
 INLINE float to_integers(const float *x, int count, int largest, void *restrict out) {
     int16_t __attribute__((may_alias)) *rounded = out;
-    // Bytes cannot be too long, and no value is larger than the length.
+    // Skip a limit that cannot bind: int8 values never exceed the norm limit, and a group within
+    // the norm limit has no value over 32767.
     float by_length = largest > 127 ? length_of(x, count) / 32767 : 0;
     float by_peak = largest < 32767 ? largest_magnitude(x, count) / largest : 0;
     float scale = by_length > by_peak || isnan(by_length) ? by_length : by_peak;
@@ -58,7 +63,8 @@ INLINE float to_integers(const float *x, int count, int largest, void *restrict 
     return scale;
 }
 
-// What a group's products hold beside the wanted sum, and which depends on the inputs alone.
+// The extra term in a group's dot product that depends only on the inputs: 128 * sum(x) for uint8
+// weights, or sum(a b) for Winograd. The accumulator starts at minus this value.
 INLINE uint32_t surplus_of(int products, const int16_t *rounded) {
     uint32_t surplus = 0;
     if (has_byte_weights(products))
@@ -82,7 +88,7 @@ INLINE void stage_group(int products, const float *x, int bits, uint32_t *staged
     if (products == BYTES_BY_BYTES) {
         for (int i = 0; i < GROUP_INPUTS; i++) ((int8_t *)staged)[i] = rounded[i];
     } else {
-        // A mask takes the even bytes from a word of weights, and a shift the odd ones.
+        // Reorder as 0, 2, 1, 3: the kernel takes a weight word's even bytes, then its odd bytes.
         for (int i = 0; products == BYTES_BY_PAIRS && i < GROUP_INPUTS; i += 4) {
             int16_t second = rounded[i + 1];
             rounded[i + 1] = rounded[i + 2], rounded[i + 2] = second;
@@ -115,7 +121,7 @@ static void stage_integers_task(const void *data, int index) {
     }
 }
 
-// Adds each row's next inputs, times one word of each output's weights, to the row's two sums.
+// The inner step: sums += (each row's next inputs) * (one word of each output's weights).
 INLINE void add_integer_products(int rows, int products, const uint32_t *x, size_t stride,
                                  const uint32_t *weights, words *sums) {
     words left = (words)load(weights), right = (words)load(weights + LANES);
@@ -137,7 +143,8 @@ INLINE void add_integer_products(int rows, int products, const uint32_t *x, size
     }
 }
 
-// The same for two words at once, but that `surplus` is left to be taken from each row's sums.
+// The inner step with Winograd's identity, for two words. It accumulates u v in `surplus`, which
+// the caller subtracts from the sums.
 INLINE void add_winograd_products(int rows, const uint32_t *x, size_t stride,
                                   const uint32_t *weights, words *sums, words surplus[2]) {
 #ifdef HAS_VNNI
@@ -160,13 +167,14 @@ INLINE size_t integer_panel_words(int products, const Linear *op) {
     return (size_t)op->padded_inputs / (has_byte_weights(products) ? 4 : 2) * PANEL;
 }
 
-// Where a tile prefetches, and by how much that moves on with each word.
+// A tile's prefetch address, and the bytes by which it advances for each word of weights.
 typedef struct {
     const char *next;
     size_t step;
 } Ahead;
 
-// The tiles of two panels fetch the next two at an even pace. A core reads two streams faster.
+// While the tiles of two panels run, they prefetch the next two panels, each tile an equal part. A
+// core reads two memory streams faster than one.
 INLINE Ahead ahead_of(const LinearJob *job, int products, int panel, int tile, int tiles) {
     size_t bytes = 4 * integer_panel_words(products, job->op);
     const char *next_two = (const char *)job->op->weight + (panel / 2 + 1) * 2 * bytes;
@@ -178,7 +186,7 @@ INLINE void multiply_integer_tile(int rows, int panels, int products, const Line
                                   int first_row, int first_panel, Ahead ahead) {
     const Linear *op = job->op;
     int stride = staged_group_words(products), word_inputs = has_byte_weights(products) ? 4 : 2;
-    int words_at_once = products == BYTES_BY_PAIRS ? 1 : 2;  // For two words of inputs.
+    int words_at_once = products == BYTES_BY_PAIRS ? 1 : 2;  // Weight words for two words of x.
     size_t panel_words = integer_panel_words(products, op);
     const uint32_t *weights = (const uint32_t *)op->weight + first_panel * panel_words;
     const uint32_t *group = job->staged + (size_t)first_row * job->row_words;
@@ -216,7 +224,7 @@ INLINE void multiply_integer_tile(int rows, int panels, int products, const Line
         finish_panel(op, first_row, rows, first_panel + panel, totals + 2 * rows * panel);
 }
 
-// A function for each shape of tile. Given all in one, GCC keeps some sums in memory.
+// Each tile shape gets its own function. If all are inlined in one, GCC spills accumulators.
 typedef void (*IntegerTile)(const LinearJob *job, int first_row, int first_panel, Ahead ahead);
 #define INTEGER_TILE(products, rows, panels)                                                      \
     static void tile_##products##_##rows##_##panels(const LinearJob *job, int first_row,          \

@@ -1,19 +1,19 @@
-// All kernels, and the one call that runs a list of them.
+// Includes all CPU kernels, and defines tandem_run, which runs a list of kernel calls.
 //
-// Each output is summed in one fixed order, whatever the batch, the chunking or the threads. That
-// is why fused multiply-adds are spelled out and the build turns the compiler's own off.
-// The structs here and in the included files are mirrored in native/library.py.
+// The kernels are batch-invariant: each output is summed in one fixed order, whatever the batch,
+// the chunking or the number of threads. So every FMA is written explicitly, and the build passes
+// -ffp-contract=off. native/library.py mirrors the structs here and in the included files.
 #pragma once
 
 #define BLOCK_TOKENS 16
 
-enum { FLOAT32, BF16, INT8, INT16, AWQ };  // How weights or a cache are stored.
+enum { FLOAT32, BF16, INT8, INT16, AWQ };  // The storage format of weights or a KV cache.
 
-// Where each row of a step stands in its sequence.
+// Attention metadata for one step. The first three arrays have one entry for each row (token).
 typedef struct {
-    const int32_t *slots;         // Its place in the cache: block * BLOCK_TOKENS + offset.
-    const int32_t *visible;       // How many tokens of its sequence it attends to.
-    const int32_t *table_starts;  // Where its sequence's blocks begin in `tables`.
+    const int32_t *slots;         // KV cache slot: block * BLOCK_TOKENS + offset.
+    const int32_t *visible;       // The row's context length, including itself.
+    const int32_t *table_starts;  // The index in `tables` of its sequence's first block.
     const int32_t *tables;
     const float *cos, *sin;       // [rows, rotary_pairs]
     int32_t rotary_pairs, sequences;

@@ -1,4 +1,4 @@
-// A linear layer, by the kernel for its weights.
+// The entry point for linear layers. It chooses a kernel by the format of the weights.
 #pragma once
 #include "panels.h"
 

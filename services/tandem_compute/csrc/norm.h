@@ -1,4 +1,4 @@
-// Normalisation of rows: by their root mean square, or with a bias as a layer norm.
+// RMSNorm, or LayerNorm if there is a bias.
 #pragma once
 
 #define NORM_TASK_ROWS 32

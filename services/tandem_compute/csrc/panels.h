@@ -1,12 +1,13 @@
-// What all linear layers share: out = activation(x W^T + bias) + residual, cut into tasks.
+// The code that all GEMM kernels share: out = activation(x W^T + bias) + residual, split in tasks.
 //
-// Weights are packed in panels of 2 * LANES outputs, as [panel][word][output], where a 32-bit word
-// holds the weights of one input or of a few neighbours. Each lane owns one output and adds its
-// products in the order of the inputs, so no row's result depends on how many rows there are.
+// A panel is the weights of 2 * LANES outputs. Weights are packed as [panel][word][output], where a
+// 32-bit word holds the weights of one input, or of a few adjacent inputs. A tile is up to
+// TILE_ROWS rows of x. Each lane accumulates one output in the order of the inputs, so a row's
+// result does not depend on the number of rows.
 #pragma once
 
 #define PANEL (2 * LANES)
-// A task's rows should stay in L2 while its panels pass over them.
+// The bytes of x in one task. They should stay in L2 while the task loops over its panels.
 #define TASK_ROW_BYTES (192 << 10)
 
 enum { IDENTITY, SWIGLU, GELU_TANH };
@@ -14,22 +15,23 @@ enum { IDENTITY, SWIGLU, GELU_TANH };
 typedef struct {
     const float *x, *bias, *residual;
     const void *weight;
-    const float *scales;  // Of each output's integer weights, in the order of the panels.
+    const float *scales;  // With integer weights: one scale for each output, in panel order.
     float *out;
-    // `padded_inputs` is a multiple of 32. With SWIGLU a panel holds LANES gates, then their ups.
+    // `padded_inputs` is a multiple of 32. A SWIGLU panel has LANES gate outputs, then LANES up.
     int32_t rows, inputs, padded_inputs, outputs, panels, format, activation;
     int32_t group_size;  // With AWQ.
     int32_t input_bits;  // With INT8: 8 or 16.
 } Linear;
 
-// Rows are first staged: copied, in tiles, to the form that a kernel reads fastest.
+// A GEMM has two phases. The first packs ("stages") x into the layout that the kernel reads
+// fastest. The second multiplies.
 typedef struct {
     const Linear *op;
     uint32_t *staged;
     int row_words, tiles, task_tiles, panel_groups;
 } LinearJob;
 
-// Rows are spread evenly: two tiles of four are quicker than six and two.
+// Tiles have nearly equal heights: two tiles of 4 rows are faster than one of 6 and one of 2.
 INLINE int first_row_of(const LinearJob *job, int tile) {
     return (int)((int64_t)tile * job->op->rows / job->tiles);
 }
@@ -40,7 +42,7 @@ INLINE void write_outputs(const Linear *op, int row, int column, vec value) {
     store_some(op->out + at, value, op->outputs - column);
 }
 
-// What finish_panel touches is far from the cache. It comes while the tile is multiplied.
+// Prefetches the cold memory that finish_panel uses, so that it arrives during the multiplication.
 INLINE void prefetch_finish(const Linear *op, int first_row, int rows, int panel) {
     for (int lane = 0; lane < PANEL; lane += 16)
         __builtin_prefetch(op->scales + panel * PANEL + lane);
@@ -54,6 +56,7 @@ INLINE void prefetch_finish(const Linear *op, int first_row, int rows, int panel
     }
 }
 
+// The epilogue: applies the scales, the bias, the activation and the residual, and stores.
 static void finish_panel(const Linear *op, int first_row, int rows, int panel, const vec *sums) {
     for (int row = first_row; row < first_row + rows; row++, sums += 2) {
         vec left = sums[0], right = sums[1];
@@ -87,7 +90,7 @@ INLINE Block block_of(const LinearJob *job, int index) {
                    group * panels / job->panel_groups, (group + 1) * panels / job->panel_groups};
 }
 
-// A lone row takes several panels at once, which hides the latency of the adder and of memory.
+// With one row, several panels are multiplied at once, to hide FMA latency and memory latency.
 INLINE int panels_at_once(const LinearJob *job, int left) {
     return job->op->rows == 1 ? ceil_div(left, ceil_div(left, TILE_ROWS)) : 1;
 }
@@ -101,7 +104,7 @@ static void run_linear(const Linear *op, int row_words, Task stage, Task multipl
     int row_groups = ceil_div(job.tiles, job.task_tiles);
     run_tasks(stage, &job, row_groups);
 
-    // Enough tasks to even out the threads, and no more: each one starts on a cold panel.
+    // Use just enough tasks to balance the threads, because each task starts with cache misses.
     int threads = pool.helpers + 1;
     int each = min(8, ceil_div(op->panels * row_groups, threads * TILE_ROWS));
     job.panel_groups = min(op->panels, ceil_div(each * threads, row_groups));

@@ -1,4 +1,4 @@
-// The kernels for any CPU: 128-bit vectors, which compilers map to SSE2, NEON or plain loops.
+// The build for any CPU. Compilers map its 128-bit vectors to SSE2, NEON or plain loops.
 #define LANES 4
 #define TILE_ROWS 4
 #include "vector.h"
@@ -13,7 +13,7 @@ INLINE vec load_bf16(const uint16_t *from) {
 
 INLINE vec load_int8(const int8_t *from) { return (vec){from[0], from[1], from[2], from[3]}; }
 
-// Each word holds two 16-bit integers.
+// Like pmaddwd: each word holds two int16 values, and the result is their dot product.
 INLINE words pair_products(words a, words b) {
     integers low = ((integers)(a << 16) >> 16) * ((integers)(b << 16) >> 16);
     return (words)low + (words)(((integers)a >> 16) * ((integers)b >> 16));

@@ -1,13 +1,14 @@
-// A linear layer on AWQ's 4-bit weights, which are multiplied as they are packed.
+// GEMM for AWQ's 4-bit weights. They stay packed in memory, and are unpacked in registers.
 //
-// Each group of a row's inputs is scaled to 16-bit integers, which is finer than the float16 that
-// such models usually run in. A group's sum is then exact, and takes half the instructions of one
-// in floats. For each group, a panel holds [input / 8][output] words of codes, and then a float
-// scale for each output, with the zero point in its four lowest bits.
+// Each group of x is quantized to int16, which is more precise than the float16 that AWQ models
+// usually run in. A group's dot product is then exact, and takes half the instructions of float32.
+// For each group, a panel holds the 4-bit codes as [input / 8][output] words. One word for each
+// output follows: a float32 scale, with the zero point in its four lowest bits.
 #pragma once
 
 #define PACKED_PREFETCH_BYTES 2048
 
+// Packs each group of x as int16 values, then their sum (for the zero point), then their scale.
 static void stage_groups_task(const void *data, int index) {
     const LinearJob *job = data;
     const Linear *op = job->op;
@@ -16,7 +17,7 @@ static void stage_groups_task(const void *data, int index) {
     uint32_t *staged = job->staged + (size_t)first_row * job->row_words;
     const float *x = op->x + (size_t)first_row * op->inputs;
     for (; x < op->x + (size_t)end_row * op->inputs; x += size) {
-        // The floor keeps the inverse finite. NaN and infinity reach the result through the scale.
+        // The clamp keeps 1 / scale finite. NaN and infinity reach the result through the scale.
         float peak = largest_magnitude(x, size), scale = (peak < 1e-30f ? 1e-30f : peak) / 32767;
         float inverse = 1 / scale;
         int16_t rounded[size];
@@ -46,7 +47,7 @@ INLINE void multiply_packed_tile(int rows, const LinearJob *job, int first_row, 
         for (int lines = op->group_size / 8; lines; lines--, x += 4, weights += PANEL) {
             for (int at = 0; at < 4 * PANEL; at += 64)
                 __builtin_prefetch((const char *)weights + PACKED_PREFETCH_BYTES + at);
-            // A word's two halves hold neighbouring inputs, four pairs of them.
+            // Each shift and mask extracts the codes of two adjacent inputs, as a pair of int16.
             UNROLLED for (int pair = 0; pair < 4; pair++) {
                 words left = (words)load(weights) >> 4 * pair & 0x000f000f;
                 words right = (words)load(weights + LANES) >> 4 * pair & 0x000f000f;

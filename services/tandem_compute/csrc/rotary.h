@@ -1,4 +1,4 @@
-// Normalises and rotates queries and keys, scales the queries, and caches keys and values.
+// The work before attention: QK norm, RoPE, scaling the queries, and writing to the KV cache.
 #pragma once
 
 typedef struct {
@@ -6,7 +6,7 @@ typedef struct {
     const float *query_norm, *key_norm;  // [head_dim], or NULL
     float *out;
     Cache cache;
-    // Each input has `row_stride` floats from one row to the next.
+    // `row_stride` is in floats, and is the same for queries, keys and values.
     int32_t rows, heads, row_stride;
     float scale, epsilon;
 } Rotary;
@@ -16,7 +16,7 @@ typedef struct {
     const Batch *batch;
 } RotaryJob;
 
-// Dim i pairs with dim i + pairs. Dims past those are not rotated.
+// NeoX-style RoPE: dim i pairs with dim i + pairs. Dims from 2 * pairs on are not rotated.
 INLINE void rotate(const RotaryJob *job, int row, const float *x, const float *norm,
                    float *restrict out) {
     const Batch *batch = job->batch;

@@ -1,8 +1,9 @@
-// A pool in which each thread takes its own run of tasks, and then what others have left of theirs.
+// A work-stealing thread pool. A job is a parallel loop over tasks. Each thread runs its own range
+// of tasks first, and then steals from the other threads' ranges.
 //
-// A thread's tasks are neighbours, so what one task prefetches is of use to the next.
-// OpenMP would wait at each barrier for every thread, even one that lost its core to another tier.
-// Here a job waits only for tasks already begun, and idle threads soon sleep.
+// Ranges are contiguous, so a task can prefetch for the next one. OpenMP is not used because its
+// barriers wait for every thread, even one that lost its core to another tier. Here a job waits
+// only for tasks that have started, and idle threads soon sleep.
 #pragma once
 #include <pthread.h>
 #include <sched.h>
@@ -10,13 +11,13 @@
 #include <stdlib.h>
 #include <time.h>
 
-// Longer than the gap between two kernels of a step, shorter than the gap between two steps.
+// How long an idle thread spins. It covers the gap between two kernels, but not between two steps.
 #define SPIN_NS 50000
 #define MOST_THREADS 512
 
 typedef void (*Task)(const void *job, int index);
 
-// The last `unclaimed` of the tasks before `end`.
+// One thread's range. The tasks in [end - unclaimed, end) have not started.
 typedef struct {
     _Alignas(64) atomic_int unclaimed;
     int end;
@@ -24,7 +25,7 @@ typedef struct {
 
 static struct {
     Share shares[MOST_THREADS];
-    _Alignas(64) atomic_uint jobs;  // How many have been started.
+    _Alignas(64) atomic_uint jobs;  // Counts started jobs. Idle threads watch it.
     Task task;
     const void *job;
     _Alignas(64) atomic_int unfinished;
@@ -46,7 +47,7 @@ static void take_tasks(int thread) {
         int left = atomic_load(&share->unclaimed), done = 0;
         while (left > 0) {
             if (!atomic_compare_exchange_weak(&share->unclaimed, &left, left - 1)) continue;
-            // The job cannot be replaced now: this task is unfinished.
+            // It is safe to read pool.job: no new job can start while this task is unfinished.
             pool.task(pool.job, share->end - left);
             done++, left = atomic_load(&share->unclaimed);
         }
@@ -54,6 +55,7 @@ static void take_tasks(int thread) {
     }
 }
 
+// The main loop of a worker thread.
 static void *help(void *thread) {
     for (;;) {
         unsigned seen = atomic_load(&pool.jobs);
@@ -71,6 +73,7 @@ static void *help(void *thread) {
     return NULL;
 }
 
+// Runs task(job, i) for each i in [0, count), and returns when all are done.
 static void run_tasks(Task task, const void *job, int count) {
     if (count == 1) {
         task(job, 0);
@@ -111,10 +114,11 @@ EXPORT void tandem_start_threads(int count) {
 
 static atomic_bool out_of_memory;
 
-// The thread that starts a job also runs its tasks, so the two cannot share memory.
+// Each use has its own scratch buffer, because the thread that starts a job also runs its tasks.
 enum { FOR_JOB, FOR_TASK, FOR_EXPERTS, USES };
 
-// This thread's working memory, valid until it next asks for that use. NULL fails the program.
+// Returns a thread-local buffer, which is valid until this thread next asks for the same `use`. If
+// allocation fails it returns NULL, and tandem_run returns false.
 static void *scratch(int use, size_t bytes) {
     static _Thread_local void *memory[USES];
     static _Thread_local size_t capacity[USES];

@@ -1,4 +1,5 @@
-// Vectors of LANES floats, in the compiler's own notation, so that each kernel is written once.
+// SIMD helpers. They use GCC vector extensions, so one kernel source serves every instruction set.
+// Each build's .c file defines LANES (floats in a vector) and TILE_ROWS (rows in a register tile).
 #pragma once
 #include <math.h>
 #include <stdbool.h>
@@ -6,7 +7,7 @@
 #include <stdint.h>
 #include <string.h>
 
-// Inlining with constant arguments is what turns one loop nest into a kernel for each tile shape.
+// Forced inlining with constant arguments specialises one loop nest for each tile shape.
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
 #define EXPORT __attribute__((visibility("default")))
@@ -29,7 +30,7 @@ INLINE vec load(const void *from) {
 
 INLINE void store(void *to, vec value) { memcpy(to, &value, sizeof value); }
 
-// The first `count` floats, then zeros.
+// A partial load: the first `count` floats, and zeros in the other lanes.
 INLINE vec load_some(const float *from, int count) {
     if (count >= LANES) return load(from);
     vec value = {0};
@@ -54,8 +55,8 @@ INLINE float sum_lanes(vec value) {
 
 INLINE vec to_floats(words sums) { return __builtin_convertvector((integers)sums, vec); }
 
-// Of a multiple of 8 floats. They are summed in eights, so every build gives the same bits.
-// Past 1e19 it is infinite, and the row that holds such a value fails as not finite.
+// The L2 norm of `count` floats, where `count` is a multiple of 8. It always uses 8 lanes, so every
+// build gives the same bits. A value over 1e19 overflows it, and that row's result is not finite.
 INLINE float length_of(const float *values, int count) {
     typedef float eight __attribute__((vector_size(32)));
     eight squares = {0}, some;
@@ -67,14 +68,14 @@ INLINE float length_of(const float *values, int count) {
                  ((squares[2] + squares[6]) + (squares[3] + squares[7])));
 }
 
-// To nearest, ties to even. Rounding could carry a NaN over into a zero, so NaN goes apart.
+// Rounds to nearest, ties to even. NaN is a special case, because the carry could turn it into 0.
 INLINE uint16_t to_bf16(float value) {
     uint32_t bits;
     memcpy(&bits, &value, sizeof bits);
     return value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 
-// Ties go to even. Adding 1.5 * 2^23 leaves the integer in the low bits.
+// Rounds to nearest, ties to even. Adding 1.5 * 2^23 leaves the integer in the low mantissa bits.
 INLINE int16_t nearest_integer(float value) {
     float shifted = value + 0x1.8p23f;
     uint32_t bits;
@@ -82,7 +83,7 @@ INLINE int16_t nearest_integer(float value) {
     return (int16_t)bits;
 }
 
-// Compared as bits, which order magnitudes as floats do, and put NaN above all.
+// max(abs(values)), by integer comparison. That order matches the floats', and it propagates NaN.
 INLINE float largest_magnitude(const float *values, int count) {
     int32_t peak = 0, bits;
     for (int i = 0; i < count; i++) {
@@ -94,7 +95,7 @@ INLINE float largest_magnitude(const float *values, int count) {
     return result;
 }
 
-// Runs CALL(n), with n a constant equal to `rows`.
+// Turns the run-time value `rows` into a compile-time constant n, and runs CALL(n).
 #define ROWS_CASE(n, CALL) case n: if (n <= TILE_ROWS) CALL(min(n, TILE_ROWS)); break;
 #define WITH_CONSTANT_ROWS(rows, CALL)                                              \
     switch (rows) {                                                                 \

@@ -1,30 +1,31 @@
-// A tower's attention, in which the patches of a window all attend to each other.
+// Non-causal attention for vision towers: all patches of a window attend to each other.
 //
-// Both products are in integers of 16 or 8 bits, scaled as in integers.h. Each lane owns one query,
-// so the softmax needs no sum across lanes. Keys are taken a group at a time, each with its own
-// peak. Without VNNI, 8-bit integers are multiplied as 16-bit ones, which gives the same sums.
+// Both Q K^T and P V run in int16 or int8, quantized as in integers.h. Each lane handles one query,
+// so the softmax needs no reduction across lanes. The softmax is online, as in FlashAttention, over
+// groups of GROUP_INPUTS keys. Without VNNI, int8 values are multiplied as int16, which gives the
+// same sums.
 #pragma once
 
-// Keys and dims are padded to a multiple of this, which the rows of a tile divide.
+// The numbers of keys and of dims are padded to a multiple of this. WINDOW_TILE_ROWS divides it.
 #define WINDOW_PADDING 8
 #define WINDOW_TILE_ROWS (TILE_ROWS / 4 * 4)
 #define WINDOW_TASK_QUERIES 64
 #define PATCHES_AHEAD 6
-// No weight is under 2 to this power, which is lost in any sum, and is no denormal.
+// Softmax weights are clamped to at least 2^-50: too small to change a sum, but not denormal.
 #define LEAST_POWER -50
 #define LOG2_E 1.44269504f
 
 typedef struct {
     const float *queries, *keys, *values;  // [windows * patches, heads, head_dim]
     float *out;
-    // The floats from one patch to the next, in each input. The output is dense.
+    // Strides are in floats, from one patch to the next. The output is contiguous.
     int32_t query_stride, key_stride, value_stride, windows, patches, heads, head_dim, bits;
 } Windows;
 
 // One head's keys and values for up to GROUP_INPUTS patches.
 typedef struct {
-    uint32_t *keys, *values;  // [key][dims / 2] and [dim][GROUP_INPUTS / 2]. Bytes fill half a row.
-    uint32_t *key_starts;     // What takes away the 128 that is added to a query's bytes.
+    uint32_t *keys, *values;  // [key][dims / 2] and [dim][GROUP_INPUTS / 2]. int8 fills half a row.
+    uint32_t *key_starts;     // -128 * sum(key), which cancels the offset of uint8 queries.
     float *key_scales, *value_scales;
 } KeyGroup;
 
@@ -44,7 +45,7 @@ INLINE bool multiplies_bytes(const Windows *op) {
 #endif
 }
 
-// As to_integers, in the form that is multiplied.
+// Quantizes a row and returns its scale. It stores int8 if VNNI multiplies bytes, or else int16.
 INLINE float stage_row(const Windows *op, const float *x, int count, uint32_t *staged) {
     if (!multiplies_bytes(op)) return to_integers(x, count, op->bits == 8 ? 127 : 32767, staged);
     int16_t rounded[count];
@@ -53,7 +54,7 @@ INLINE float stage_row(const Windows *op, const float *x, int count, uint32_t *s
     return scale;
 }
 
-// `head` counts through all the windows.
+// Here and below, `head` is window * heads + the head's index.
 INLINE KeyGroup key_group(const WindowsJob *job, int head, int group) {
     size_t half = job->dims * GROUP_INPUTS / 2, index = (size_t)head * job->groups + group;
     uint32_t *keys = job->staged + index * key_group_words(job->dims);
@@ -66,14 +67,14 @@ INLINE size_t head_at(const Windows *op, int head, int patch, int stride) {
            head % op->heads * op->head_dim;
 }
 
-// One head's patches lie too far apart for the CPU to guess the next.
+// The stride between a head's patches is too large for the hardware prefetcher.
 INLINE void prefetch_head(const Windows *op, const float *x, int stride, int head, int patch) {
     if (patch >= op->patches) return;
     x += head_at(op, head, patch, stride);
     for (int dim = 0; dim < op->head_dim; dim += 16) __builtin_prefetch(x + dim, 0, 2);
 }
 
-// Rounds one patch's head, or zeros if the window has no such patch.
+// Quantizes one head of one patch. A patch past the end of the window gives zeros.
 INLINE float stage_head(const WindowsJob *job, const float *x, int stride, int head, int patch,
                         uint32_t *staged) {
     const Windows *op = job->op;
@@ -91,7 +92,7 @@ static void stage_keys_task(const void *data, int index) {
     const Windows *op = job->op;
     int head = index / job->groups, first = index % job->groups * GROUP_INPUTS;
     KeyGroup group = key_group(job, head, index % job->groups);
-    // The padding keeps the dims in different cache sets.
+    // A buffer to transpose the values. Its padding avoids cache set conflicts.
     float(*by_dim)[GROUP_INPUTS + 16] = scratch(FOR_TASK, job->dims * sizeof *by_dim);
     if (!by_dim) return;
     memset(by_dim, 0, job->dims * sizeof *by_dim);
@@ -113,7 +114,8 @@ static void stage_keys_task(const void *data, int index) {
             stage_row(op, by_dim[dim], GROUP_INPUTS, group.values + dim * GROUP_INPUTS / 2);
 }
 
-// A tile of rows times a panel of queries, each result scaled as its row was.
+// The microkernel: a tile of keys times a panel of queries, or a tile of transposed values times a
+// panel of softmax weights. Each result is multiplied by its row's scale.
 INLINE void multiply_by_queries(int products, const uint32_t *x, int stride, const uint32_t *starts,
                                 const float *scales, const uint32_t *panel, int count,
                                 vec results[][2]) {
@@ -128,13 +130,14 @@ INLINE void multiply_by_queries(int products, const uint32_t *x, int stride, con
         results[i / 2][i % 2] = to_floats(sums[i]) * scales[i / 2];
 }
 
-// How far the softmax of LANES queries has come. A score times `scale` is a power of two.
+// The online softmax state of LANES queries. score * scale is the exponent, in base 2.
 typedef struct {
     vec scale, peak, total;
-    vec of_earlier, of_latest;  // What the results so far count for, and the latest group's.
+    vec of_earlier, of_latest;  // Factors for the accumulated results, and for the latest group's.
 } Softmax;
 
-// Turns one half of a group's scores into a panel of integer weights, `per_word` in each word.
+// One online softmax step, for LANES queries (one half of a panel) and one group of keys. It
+// quantizes the weights, and packs `per_word` of them in each word.
 INLINE void soften_group(int bits, int per_word, Softmax *state, vec scores[][2], int half,
                          int keys, uint32_t *weights) {
     vec even = splat(-INFINITY), odd = even, sum = {0};
@@ -145,14 +148,14 @@ INLINE void soften_group(int bits, int per_word, Softmax *state, vec scores[][2]
     for (int key = 0; key < keys; key++)
         sum += scores[key][half] = power_of_two(larger(floor, scores[key][half] - peak), scale);
 
-    // No weight is over 1, so their length is at most the root of their sum. Bytes fit anyway.
+    // Weights are at most 1, so their L2 norm is at most sqrt(sum). uint8 needs no norm limit.
     vec levels;
     for (int lane = 0; lane < LANES; lane++) levels[lane] = 32767 / sqrtf(sum[lane]);
     if (bits == 8) levels = splat(255);
     for (int key = 0; key < keys; key += per_word) {
         words packed = {0};
         UNROLLED for (int i = 0; i < per_word; i++) {
-            // Adding 2^23 leaves the integer in the low bits, and the rest in the top byte.
+            // Adding 2^23 rounds into the low bits. The shift or mask then drops the exponent.
             words rounded = (words)multiply_add(scores[key + i][half], levels, splat(0x1p23f));
             packed |= i ? rounded << 32 / per_word * i : rounded & 0xffff;
         }
@@ -219,7 +222,7 @@ INLINE void attend_with_panel(int products, const WindowsJob *job, int head, int
     }
 }
 
-// Apart, since GCC keeps some sums in memory if both are in one function.
+// These are not inlined, because GCC spills accumulators if both are in one function.
 static __attribute__((noinline)) void attend_in_pairs(const WindowsJob *job, int head, int query) {
     attend_with_panel(PAIR_BY_PAIR, job, head, query);
 }
