@@ -15,10 +15,10 @@ from pathlib import Path
 import httpx
 
 from benchmarks.common.served import serving
+from benchmarks.comparison.backends import Racer, library, server
+from benchmarks.comparison.results import Board, Entry
+from benchmarks.comparison.workloads import HEATS, Absence
 from benchmarks.floors import Floors, machine
-from benchmarks.racing.board import Board, Entry
-from benchmarks.racing.heats import HEATS, Absence
-from benchmarks.racing.racers import Racer, library, server
 from tandem_core.model.checkpoint import DEFAULT_MODEL, Checkpoint
 
 INT8 = "Tandem, int8"

@@ -12,8 +12,8 @@ from itertools import pairwise
 import httpx
 
 from benchmarks.common.chats import Chat, about_photo, about_video, story_request, user
+from benchmarks.comparison.backends import TIMEOUT_S, Outcome, Racer, Server
 from benchmarks.floors import Work
-from benchmarks.racing.racers import TIMEOUT_S, Outcome, Racer, Server
 
 PHOTO_TILES, VIDEO_FRAMES = 13, 8
 TURN_TOKENS, MEDIA_TOKENS, TEXT_TOKENS = 24, 64, 128
