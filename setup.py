@@ -1,4 +1,4 @@
-"""Builds the CPU kernels, once for each instruction set. All else is in pyproject.toml."""
+"""Builds the CPU kernels, once for each instruction set. pyproject.toml has all other settings."""
 
 import os
 import platform
@@ -7,9 +7,9 @@ from pathlib import Path
 from setuptools import Extension, setup
 
 SOURCES = Path("services/tandem_compute/csrc")
-# Contracting a * b + c in one tile shape and not in another would break batch invariance.
+# -ffp-contract=off: an FMA in one tile shape and not in another would break batch invariance.
 FLAGS = ["-std=gnu11", "-O3", "-g0", "-ffp-contract=off", "-fvisibility=hidden", "-pthread"]
-# The first lets square roots be vectorised. The second undoes Python's flag, which costs registers.
+# -fno-math-errno lets sqrt be vectorised. -fno-wrapv undoes Python's flag, which costs registers.
 FLAGS += ["-fno-math-errno", "-fno-wrapv"]
 VARIANTS = {"portable": []}
 if platform.machine().lower() in ("x86_64", "amd64"):
@@ -25,9 +25,9 @@ setup(
             depends=[str(header) for header in sorted(SOURCES.glob("*.h"))],
             extra_compile_args=[*FLAGS, *flags],
             libraries=["m", "pthread"],
-            # Plain libraries for ctypes, so any version of Python can load them.
+            # These are plain libraries for ctypes, so any version of Python can load them.
             py_limited_api=True,
-            # Without a compiler, Tandem runs on torch's ops and says so.
+            # Without a compiler, Tandem falls back to torch's ops and logs a warning.
             optional=True,
         )
         for name, flags in VARIANTS.items()

@@ -1,1 +1,1 @@
-"""A regular package, so that no installed package of the same name can hide it."""
+"""Benchmarks. This file stops an installed package named `benchmarks` from shadowing them."""

@@ -1,6 +1,7 @@
-"""What rounding costs: how often a server picks float32's next token, given float32's so far.
+"""Measures the accuracy of 16 bits and int8: how often the next token matches float32's.
 
-`--dtype float32` is the reference, as the tests hold its tokens equal to transformers'.
+Each token is predicted from float32's earlier tokens (teacher forcing). `--dtype float32` is the
+reference, because the tests check that its tokens equal transformers'.
 """
 
 import argparse
@@ -29,34 +30,34 @@ TEXTS = (
 )
 
 
-def question(text: str, picture: bytes | None = None, *, is_low: bool = False) -> pb.Completion:
+def question(text: str, picture: bytes | None = None, *, low_detail: bool = False) -> pb.Completion:
     parts = [pb.Part(media=pb.Media(data=picture))] if picture else []
     completion = pb.Completion(messages=[{"role": "user", "parts": [*parts, {"text": text}]}])
     completion.sampling.temperature, completion.sampling.max_tokens = 0, 128
     completion.return_token_ids = True
-    if is_low:
+    if low_detail:
         completion.image_options.detail = DETAIL_LOW
     return completion
 
 
-def going_on(server: GatewayStub, asked: pb.Completion, so_far: Sequence[int]) -> list[int]:
-    request = pb.ChatRequest(completion=asked)
-    if so_far:
+def generate(server: GatewayStub, completion: pb.Completion, prefix: Sequence[int]) -> list[int]:
+    request = pb.ChatRequest(completion=completion)
+    if prefix:
         resume = request.completion.resume
         resume.fingerprint = server.DescribeModel(pb.DescribeModelRequest()).fingerprint
-        resume.answers.add(token_ids=so_far)
+        resume.answers.add(token_ids=prefix)
     return [token for each in server.Chat(iter([request])) for token in each.delta.token_ids]
 
 
-def agreement(server: GatewayStub, asked: pb.Completion, truth: list[int]) -> int:
-    """After each token that differs, the server goes on from the right one."""
-    place = agreed = 0
-    while place < len(truth):
-        for token in going_on(server, asked, truth[:place]):
-            is_right = token == truth[place]
-            place, agreed = place + 1, agreed + is_right
-            if not is_right:
+def agreement(server: GatewayStub, completion: pb.Completion, expected: list[int]) -> int:
+    """Counts matching tokens. After a mismatch, the server resumes from the expected token."""
+    position = agreed = 0
+    while position < len(expected):
+        for token in generate(server, completion, expected[:position]):
+            position += 1
+            if token != expected[position - 1]:
                 break
+            agreed += 1
     return agreed
 
 
@@ -64,14 +65,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pictures", nargs="*", type=Path, help="By default, three are drawn.")
     parser.add_argument("--model", default=DEFAULT_MODEL)
-    parser.add_argument("--tiled", type=int, default=3, help="How many also go at full detail.")
+    parser.add_argument("--tiled", type=int, default=3, help="How many also run at full detail.")
     arguments = parser.parse_args()
     pictures = [path.read_bytes() for path in arguments.pictures]
     pictures = pictures or [drawing.picture(Random(seed), (1024, 768)) for seed in range(3)]
     describe = "Describe this image in detail."
     work = {
         "texts": [question(text) for text in TEXTS],
-        "pictures as one tile": [question(describe, each, is_low=True) for each in pictures],
+        "pictures as one tile": [question(describe, each, low_detail=True) for each in pictures],
         "pictures in tiles": [question(describe, each) for each in pictures[: arguments.tiled]],
     }
     with ExitStack() as stack:
@@ -83,9 +84,11 @@ def main() -> None:
         exact = start("--dtype=float32")
         servers = {name: start(*flags) for name, flags in PRECISIONS.items()}
         for kind, questions in work.items():
-            answered = [(asked, going_on(exact, asked, [])) for asked in questions]
-            total = sum(len(truth) for _, truth in answered)
-            for name, server in servers.items() if total else ():
+            answered = [(completion, generate(exact, completion, [])) for completion in questions]
+            total = sum(len(expected) for _, expected in answered)
+            if not total:
+                continue
+            for name, server in servers.items():
                 agreed = sum(agreement(server, *each) for each in answered)
                 print(f"{len(questions)} {kind}, {name}: {agreed} of {total}, {agreed / total:.1%}")
 

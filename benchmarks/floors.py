@@ -1,11 +1,11 @@
-"""The least time that SmolVLM's work can take on this machine.
+"""Computes floors: lower bounds on the time that SmolVLM's work takes on this machine.
 
-Tiles and prompt tokens cost their arithmetic, at the rate of the best matrix product. A decoding
-step costs one read of the 16-bit weights, or its rows' arithmetic if that takes longer. All else,
-the decoder's attention included, is taken to be free.
+Tiles and prompt tokens cost their FLOPs, at the best measured matmul rate. A decode step costs one
+read of the 16-bit weights, or its FLOPs if those take longer. Everything else counts as free,
+including the decoder's attention.
 
-There are two floors: by the best of the libraries' products, and by Tandem's own, which may be
-faster. Both are for 16-bit weights.
+There are two floors, both for 16-bit weights. One uses the fastest library matmul. The other uses
+Tandem's own kernel, which may be faster.
 """
 
 import argparse
@@ -13,17 +13,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Self
 
-import torch
 from transformers import AutoConfig
 
 from benchmarks.common import rates
+from benchmarks.common.machine import machine
 from tandem_compute.cpu import keep_freed_memory
 from tandem_core.model.checkpoint import DEFAULT_MODEL, Checkpoint
 
 
 @dataclass(frozen=True)
 class Costs:
-    tower_shapes: list[rates.Shape]  # Of one layer, for one tile.
+    tower_shapes: list[rates.Shape]  # The matmuls of one layer, for one tile.
     tile_flops: int
     tile_tokens: int
     prompt_token_flops: int
@@ -40,8 +40,10 @@ class Costs:
         layer = [(width, 3 * width), (width, width), (width, hidden), (hidden, width)]
         layer_weights = sum(inputs * outputs for inputs, outputs in layer)
         attention = 2 * patches * width
-        ends = 3 * tower.patch_size**2 * width + width * text.hidden_size
-        patch_products = tower.num_hidden_layers * (layer_weights + attention) + ends
+        embedding_and_connector = 3 * tower.patch_size**2 * width + width * text.hidden_size
+        patch_products = (
+            tower.num_hidden_layers * (layer_weights + attention) + embedding_and_connector
+        )
 
         heads = 2 * (text.num_attention_heads + text.num_key_value_heads)
         decoder_layer = text.hidden_size * (heads * text.head_dim + 3 * text.intermediate_size)
@@ -57,7 +59,7 @@ class Costs:
 
 @dataclass(frozen=True)
 class Work:
-    """What a workload cannot do without."""
+    """The minimum work in a workload."""
 
     tiles: int = 0
     prompt_tokens: int = 0
@@ -90,39 +92,35 @@ class Floor(NamedTuple):
 class Floors:
     def __init__(self, model: Path) -> None:
         self.costs = Costs.of(model)
-        keep_freed_memory()  # Page faults are no part of a product.
+        keep_freed_memory()  # So that page faults do not count as matmul time.
         self.meters = rates.meters(self.costs.tower_shapes)
 
     def measure(self) -> Rates:
         return Rates(*(value for meter in self.meters for value in meter.best()))
 
-    def seconds(self, work: Work, now: Rates) -> Floor:
+    def seconds(self, work: Work, measured: Rates) -> Floor:
         costs = self.costs
         flops = work.tiles * costs.tile_flops + work.prompt_tokens * costs.prompt_token_flops
-        read_s = 2 * costs.step_weights / now.bytes_a_second
+        read_s = 2 * costs.step_weights / measured.bytes_a_second
         step_flops = 2 * costs.step_weights * work.batch
 
         def at(rate: float) -> float:
             prompt_s = max(flops / rate, read_s) if flops else 0
             return prompt_s + work.steps * max(read_s, step_flops / rate)
 
-        return Floor(at(now.flops_a_second), at(now.own_flops_a_second))
-
-
-def machine() -> str:
-    return f"{torch.cpu.get_capabilities().get('cpu_name')} with {torch.get_num_threads()} threads"
+        return Floor(at(measured.flops_a_second), at(measured.own_flops_a_second))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=DEFAULT_MODEL)
     floors = Floors(Checkpoint.find(parser.parse_args().model).folder)
-    costs, now = floors.costs, floors.measure()
+    costs, measured = floors.costs, floors.measure()
     print(machine())
     for unit, meter in zip(("GB/s", "GFLOP/s", "GFLOP/s"), floors.meters, strict=True):
-        for name, rate in meter.survey.items():
+        for name, rate in meter.first_rates.items():
             print(f"{name:44}{rate / 1e9:8.1f} {unit}")
-    print(f"\nThe best, measured again: {now}")
+    print(f"\nThe best, measured again: {measured}")
     print(
         f"A tile is {costs.tile_flops / 1e9:.0f} GFLOP, a prompt token "
         f"{costs.prompt_token_flops / 1e9:.2f} GFLOP, and a step reads "
@@ -138,7 +136,7 @@ def main() -> None:
     }
     print(f"{'Floors in seconds, by the product of':44}{'libraries':>10}{'Tandem':>10}")
     for title, work in examples.items():
-        floor = floors.seconds(work, now)
+        floor = floors.seconds(work, measured)
         print(f"{title:44}{floor.libraries_s:10.3f}{floor.own_kernel_s:10.3f}")
 
 

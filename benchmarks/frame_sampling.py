@@ -5,8 +5,8 @@
 Draws a 60 s clip (30 frames a second, B-frames, a keyframe every 2 s), and one ten times as long.
 Exits with 1 if a target is missed.
 
-`keyframes` cannot cost less than its keyframes, so its ratio follows their share of the bits, which
-is printed. Without grain the clip is a perfect pan, and they hold more than half.
+The time of `keyframes` sampling depends on the keyframes' share of the clip's bits, which is
+printed. With --grain 0 the clip is a perfect pan, and that share is over half.
 """
 
 import argparse
@@ -59,7 +59,7 @@ def draw_clip(path: Path, grain: int) -> None:
         return np.asarray(blend * (1 - grain / 255), np.uint8)  # Leaves room to add the grain.
 
     width, height = SIZE
-    scenery, passer_by = texture(2 * width, 2 * height), texture(320, 320)
+    background, foreground = texture(2 * width, 2 * height), texture(320, 320)
     specks = random.integers(0, grain + 1, (height // 2, width // 2, 1), np.uint8)
     noise = specks.repeat(4, axis=0).repeat(4, axis=1).repeat(3, axis=2)
     group = str(2 * RATE)
@@ -70,9 +70,9 @@ def draw_clip(path: Path, grain: int) -> None:
         for number in range(SECONDS * RATE):
             left = round(width / 2 * (1 + np.sin(number / 200)))
             top = round(height / 2 * (1 + np.cos(number / 300)))
-            pixels = scenery[top : top + height, left : left + width].copy()
+            pixels = background[top : top + height, left : left + width].copy()
             at = 7 * number % (width - 320)
-            pixels[200:520, at : at + 320] = passer_by
+            pixels[200:520, at : at + 320] = foreground
             down, across = random.integers((height, width))
             pixels += noise[down : down + height, across : across + width]
             output.mux(stream.encode(av.VideoFrame.from_ndarray(pixels)))
@@ -115,7 +115,7 @@ def checksums(pictures: Pictures) -> dict[int, int]:
 
 
 def timed(read: Callable[..., Pictures], *args: Any) -> Measurement:
-    next(read(*args))  # A worker lives long, so what only a first call pays is left out.
+    next(read(*args))  # Warm up, because a real worker is long-lived.
     start = time.perf_counter()
     frames = sum(1 for _ in read(*args))
     seconds = time.perf_counter() - start
@@ -133,7 +133,7 @@ def describe(path: Path) -> str:
 
 def report(folder: Path, repeats: int, grain: int) -> bool:
     def measure(name: str, read: Callable[..., Pictures], *args: Any) -> Measurement:
-        """The median run by time. Each has a new process, so that its peak memory is its own."""
+        """Returns the median run. Each run has a new process, to measure its peak memory."""
         with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
             runs = [pool.submit(timed, read, *args).result() for _ in range(repeats)]
         run = sorted(runs, key=lambda run: run.seconds)[repeats // 2]
@@ -151,7 +151,7 @@ def report(folder: Path, repeats: int, grain: int) -> bool:
     uniform = measure("uniform", sample, short, FrameOptions(FRAMES))
     keyframes = measure("keyframes", sample, short, FrameOptions(FRAMES, sampling="keyframes"))
     everything = measure("decoding every frame", decode_everything, short, set(sampled))
-    # From 0 s, every frame chosen would happen to be a keyframe, which would flatter the result.
+    # Start at 2 s. From 0 s every sampled frame would be a keyframe, which is unrealistically fast.
     longer = measure("uniform, 600 s clip", sample, long, FrameOptions(FRAMES, start_s=2))
     opening = measure("first 10 s of the 600 s clip", sample, long, FrameOptions(fps=2, end_s=10))
     ending = measure("last 10 s of the 600 s clip", sample, long, FrameOptions(fps=2, start_s=590))

@@ -1,4 +1,4 @@
-"""Each process's peak resident memory, after a photo and with the KV cache full. Linux only."""
+"""Measures each process's peak resident memory, after a photo and with a full KV cache (Linux)."""
 
 import argparse
 
@@ -7,7 +7,7 @@ from benchmarks.common.served import serving
 from tandem_core.model.checkpoint import DEFAULT_MODEL, Checkpoint
 
 KV_CACHE_GB = 0.5
-SHARED_TOKENS = 32  # More than two prompts have in common, and so store once.
+SHARED_TOKENS = 32  # An upper bound on the prefix that prompts share, which is cached only once.
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""What Tandem spends on all but the model: starting, its tiers, the gateway and scheduling."""
+"""Measures Tandem's overheads outside the model: start-up, gRPC, the gateway and scheduling."""
 
 import argparse
 import asyncio
@@ -12,8 +12,8 @@ import httpx
 
 from benchmarks.common.bare_engine import BareEngine, scheduling_s
 from benchmarks.common.chats import GREEDY, about_photo, user
+from benchmarks.common.machine import machine
 from benchmarks.common.served import Served, address_of, serving
-from benchmarks.floors import machine
 from tandem.bench.targets.http_sender import HttpSender
 from tandem_core.model.checkpoint import DEFAULT_MODEL, Checkpoint
 from tandem_core.v1.decoder_pb2 import GenerateRequest, PromptSegment, TokenRun
@@ -21,7 +21,7 @@ from tandem_core.v1.decoder_pb2_grpc import DecoderStub
 from tandem_core.v1.sampling_pb2 import Sampling
 
 PARTS = ("scheduling", "start", "gateway", "token", "photo")
-# Shorter than a block, so that it is never cached, and its own time adds little noise.
+# This prompt is shorter than a KV block, so it is never cached. Its prefill adds little noise.
 GREETING = [user("Hi")]
 ANSWER_TOKENS = 128
 PAIRS = {"gateway": 100, "token": 8}  # For each round.
@@ -86,7 +86,7 @@ async def token(served: Served, sender: HttpSender, model: Path, pairs: int) -> 
 
 
 async def photo(sender: HttpSender, rounds: int) -> None:
-    """By the server's own clocks: two whole runs differ by far more than the tiers cost."""
+    """Uses the server's own timings, because the noise between two runs exceeds the overhead."""
     await sender.send(about_photo(detail="low"), 1, GREEDY)
     for _ in range(rounds):
         reply = await sender.send(about_photo(), 1, GREEDY)
@@ -101,11 +101,11 @@ async def photo(sender: HttpSender, rounds: int) -> None:
 
 
 async def compare(title: str, whole: Timer, part: Timer, pairs: int) -> None:
-    """They take turns to go first. The first pair only warms up."""
+    """Times both in alternating order. The first pair is a warm-up."""
     seconds: dict[Timer, list[float]] = {whole: [], part: []}
     for pair in range(pairs + 1):
         for timer in (whole, part) if pair % 2 else (part, whole):
-            await asyncio.sleep(0.02)  # The other's threads stop spinning.
+            await asyncio.sleep(0.02)  # Let the previous call's threads stop spinning.
             seconds[timer].append(await timer())
     wholes, parts = ([1e3 * each for each in seconds[timer][1:]] for timer in (whole, part))
     low, median, high = statistics.quantiles(a - b for a, b in zip(wholes, parts, strict=True))

@@ -1,9 +1,9 @@
-"""Offers the real model ten times what it can serve.
+"""Checks that throughput holds when the real model gets ten times the load that it can serve.
 
     python -m benchmarks.overload [--seconds N]
 
-The peak is the best rate of clients that wait for their answers. Then requests arrive at ten times
-that, at random, and are not tried again. Exits with 1 if the rate falls by more than a fifth.
+The peak is the best throughput with clients that each wait for their answer. Then requests arrive
+at random at ten times that rate, with no retries. Exits with 1 if throughput falls by over 20%.
 """
 
 import argparse
@@ -28,7 +28,7 @@ Ask = Callable[[], Awaitable[object]]
 
 
 def rate_of(times: list[float], since: float) -> float:
-    """Between the first and the last, since a count in a window jumps with each batch."""
+    """The rate between the first and last completion. A fixed window would jump with batches."""
     kept = [at for at in times if at >= since]
     return (len(kept) - 1) / (kept[-1] - kept[0])
 
@@ -44,7 +44,7 @@ async def cancel_after(seconds: float, tasks: list[asyncio.Task[None]], served: 
         await asyncio.sleep(0.2)
 
 
-async def waiting_clients(ask: Ask, clients: int, seconds: float, served: Served) -> float:
+async def closed_loop(ask: Ask, clients: int, seconds: float, served: Served) -> float:
     done: list[float] = []
 
     async def client() -> None:
@@ -57,7 +57,7 @@ async def waiting_clients(ask: Ask, clients: int, seconds: float, served: Served
     return rate_of(done, started_at + seconds / 5)
 
 
-async def flood(ask: Ask, rate: float, seconds: float, served: Served) -> float:
+async def open_loop(ask: Ask, rate: float, seconds: float, served: Served) -> float:
     done: list[float] = []
     refusals: list[float] = []
     megabytes: list[float] = []
@@ -72,7 +72,10 @@ async def flood(ask: Ask, rate: float, seconds: float, served: Served) -> float:
 
     rng, tasks = random.Random(0), []
     started_at = next_at = time.monotonic()
-    while (next_at := next_at + rng.expovariate(rate)) < started_at + seconds:
+    while True:
+        next_at += rng.expovariate(rate)
+        if next_at >= started_at + seconds:
+            break
         await asyncio.sleep(next_at - time.monotonic())
         tasks.append(asyncio.create_task(one()))
         if len(megabytes) < time.monotonic() - started_at:
@@ -100,14 +103,17 @@ async def measure(served: Served, seconds: float) -> bool:
             picture = scene(next(numbers))
             return client.ask("What is it?", picture, detail="low", max_tokens=16, ignore_eos=True)
 
-        for ask, crowds in ((text, (8, 32)), (photo, (4,))):
+        for ask, client_counts in ((text, (8, 32)), (photo, (4,))):
             print(f"{ask.__name__}:")
-            before, crowd = max(
-                [(await waiting_clients(ask, crowd, seconds, served), crowd) for crowd in crowds]
+            before, clients = max(
+                [
+                    (await closed_loop(ask, clients, seconds, served), clients)
+                    for clients in client_counts
+                ]
             )
-            flooded = await flood(ask, 10 * before, 1.5 * seconds, served)
-            # On both sides of the flood, as a shared machine's speed drifts.
-            peak = (before + await waiting_clients(ask, crowd, seconds, served)) / 2
+            flooded = await open_loop(ask, 10 * before, 1.5 * seconds, served)
+            # Average the peak from before and after, because a shared machine's speed drifts.
+            peak = (before + await closed_loop(ask, clients, seconds, served)) / 2
             print(
                 f"  {peak:.2f} a second at the peak, {flooded:.2f} flooded: {flooded / peak:.2f}x"
             )

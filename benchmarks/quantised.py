@@ -1,6 +1,6 @@
-"""Qwen2-VL-2B's shape with random weights, in AWQ and in 16 bits: decoding speed, and memory.
+"""Compares AWQ with bfloat16 for decode speed and memory, on Qwen2-VL-2B with random weights.
 
-It writes 7 GB to the temporary folder. Both servers are up at once, and take turns.
+It writes 7 GB to the temporary folder. Both servers run at once, and are measured in turn.
 """
 
 import argparse
@@ -14,6 +14,7 @@ from safetensors.torch import save_file
 from transformers import AutoModelForImageTextToText
 
 from benchmarks.common.chats import ask, story_request, user
+from benchmarks.common.machine import machine
 from benchmarks.common.served import Served, serving
 from tests.support.drawing import film
 from tests.support.messages import scene, video
@@ -32,12 +33,12 @@ DECODER = {
 TOWER = {"depth": 32, "embed_dim": 1280, "mlp_ratio": 4, "num_heads": 16}
 GROUP = 128
 DECODED_TOKENS = 64
-FRAMES, FRAME_SIZE = 30, (420, 280)  # 150 rows a pair.
+FRAMES, FRAME_SIZE = 30, (420, 280)  # 150 embedding rows for each pair of frames.
 _POOL = torch.randn(1_000_003, generator=torch.manual_seed(0))
 
 
 def noise(shape: torch.Size, deviation: float) -> torch.Tensor:
-    """A repeating pattern costs the same to multiply, and is far quicker to make."""
+    """Repeats one pool of random values, which is much faster than drawing them all."""
     count = shape.numel()
     return (_POOL * deviation).half().repeat(count // len(_POOL) + 1)[:count].view(shape)
 
@@ -49,7 +50,8 @@ def write(folder: Path, *, packed: bool) -> Path:
     tensors = {}
     for name, empty in recipe.as_published(tiny.weights.stored(model)).items():
         if empty.dim() == 1:
-            tensors[name] = noise(empty.shape, 0.02) + name.endswith("weight")
+            mean = 1 if name.endswith("weight") else 0  # A norm's weight, or a bias.
+            tensors[name] = noise(empty.shape, 0.02) + mean
         elif packed and name.startswith("model.layers."):
             (outputs, inputs), stem = empty.shape, name.removesuffix("weight")
             for part, rows in (("qweight", inputs), ("qzeros", inputs // GROUP)):
@@ -78,7 +80,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
     rounds = parser.parse_args().rounds
-    print(torch.cpu.get_capabilities().get("cpu_name"), f"with {torch.get_num_threads()} threads")
+    print(machine())
     with (
         tempfile.TemporaryDirectory() as folder,
         serving(write(Path(folder, "awq"), packed=True)) as packed,

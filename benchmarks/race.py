@@ -1,8 +1,8 @@
-"""Races Tandem, through its HTTP gateway, against other ways to run SmolVLM and against the floors.
+"""Compares Tandem's HTTP API with other ways to run SmolVLM, and with benchmarks.floors.
 
-They take turns, in an order that rotates. Every round has words and pixels that none has seen, so
-only the follow-up can use a cache. The machine's rates are measured anew before each of
-Tandem's turns.
+The backends run one at a time, in an order that rotates. Each round has new random inputs, so only
+the follow-up question can hit a cache. The machine's rates are measured again before each of
+Tandem's runs.
 """
 
 import argparse
@@ -14,11 +14,13 @@ from pathlib import Path
 
 import httpx
 
+from benchmarks.common.machine import machine
 from benchmarks.common.served import serving
-from benchmarks.comparison.backends import Racer, library, server
-from benchmarks.comparison.results import Board, Entry
-from benchmarks.comparison.workloads import HEATS, Absence
-from benchmarks.floors import Floors, machine
+from benchmarks.comparison.backends import Backend, library, server
+from benchmarks.comparison.results import Entry, Results
+from benchmarks.comparison.workloads import WORKLOADS, Skipped
+from benchmarks.floors import Floors
+from tandem_core import __version__
 from tandem_core.model.checkpoint import DEFAULT_MODEL, Checkpoint
 
 INT8 = "Tandem, int8"
@@ -41,34 +43,39 @@ def parse_arguments() -> argparse.Namespace:
     add("--rounds", type=int, default=3)
     add(
         "--only",
-        default=",".join(HEATS),
-        metavar="HEAT[=ROUNDS],...",
+        default=",".join(WORKLOADS),
+        metavar="WORKLOAD[=ROUNDS],...",
         help="of %(default)s. `photo` includes the follow-up",
     )
     add("--json", type=Path, metavar="FILE", help="rewritten after each measurement")
     arguments = parser.parse_args()
-    arguments.heats = {}
+    arguments.workloads = {}
     for wanted in arguments.only.split(","):
         name, _, rounds = wanted.partition("=")
-        if name not in HEATS or not (rounds or "0").isdecimal():
-            parser.error(f"--only takes {', '.join(HEATS)}, each alone or with =ROUNDS.")
-        arguments.heats[name] = int(rounds or arguments.rounds)
+        if name not in WORKLOADS or not (rounds or "0").isdecimal():
+            parser.error(f"--only takes {', '.join(WORKLOADS)}, each alone or with =ROUNDS.")
+        arguments.workloads[name] = int(rounds or arguments.rounds)
     return arguments
 
 
-async def line_up(arguments: argparse.Namespace, model: Path, stack: AsyncExitStack) -> list[Racer]:
-    entrants = []
-    ours = f"{version('tandem-vlm')}, torch {version('torch')}"
-    for name, flags in [("Tandem", []), *[(INT8, ["--quantization=int8"])] * arguments.int8]:
+async def start_backends(
+    arguments: argparse.Namespace, model: Path, stack: AsyncExitStack
+) -> list[Backend]:
+    starting = []
+    ours = f"{__version__}, torch {version('torch')}"
+    variants = {"Tandem": []}
+    if arguments.int8:
+        variants[INT8] = ["--quantization=int8"]
+    for name, flags in variants.items():
         served = stack.enter_context(serving(model, "--log-level=warning", *flags))
-        entrants.append(server(name, ours, served.url, is_tandem=True))
+        starting.append(server(name, ours, served.url, is_tandem=True))
     if url := arguments.llama_cpp:
-        entrants.append(server("llama.cpp", build_of(url), url, is_tandem=False))
+        starting.append(server("llama.cpp", build_of(url), url, is_tandem=False))
     if arguments.openvino:
-        entrants.append(library("OpenVINO", *arguments.openvino))
+        starting.append(library("OpenVINO", *arguments.openvino))
     if not arguments.no_transformers:
-        entrants.append(library("transformers", sys.executable, model))
-    return [await stack.enter_async_context(entrant) for entrant in entrants]
+        starting.append(library("transformers", sys.executable, model))
+    return [await stack.enter_async_context(each) for each in starting]
 
 
 def build_of(llama_cpp: str) -> str:
@@ -80,46 +87,53 @@ def build_of(llama_cpp: str) -> str:
     return f"{facts['build_info']}, {Path(facts['model_path']).name}, {facts['total_slots']} slots"
 
 
-async def run_heat(
-    name: str, number: int, racers: list[Racer], floors: Floors, board: Board, file: Path | None
+async def run_workload(
+    name: str,
+    number: int,
+    backends: list[Backend],
+    floors: Floors,
+    results: Results,
+    file: Path | None,
 ) -> None:
-    racers = [racer for racer in racers if racer.name != INT8 or name == "photo"]
-    heat, first = HEATS[name](), number % len(racers)
+    backends = [backend for backend in backends if backend.name != INT8 or name == "photo"]
+    workload, first = WORKLOADS[name](), number % len(backends)
     print(f"Round {number + 1}, {name}", flush=True)
-    for racer in racers[first:] + racers[:first]:
+    for backend in backends[first:] + backends[:first]:
         await asyncio.sleep(SETTLING_S)
-        if racer.is_tandem or racer is racers[first]:
+        if backend.is_tandem or backend is backends[first]:
             rates = floors.measure()
             print(f"  {rates}", flush=True)
             await asyncio.sleep(SETTLING_S)
-        async for result in heat.run(racer):
-            if isinstance(result, Absence):
-                board.absences[result.row][racer.name] = result.reason
+        async for result in workload.run(backend):
+            if isinstance(result, Skipped):
+                results.skipped[result.row][backend.name] = result.reason
                 continue
             floor, outcome = floors.seconds(result.work, rates), result.outcome
             facts = outcome.prompt_tokens, outcome.note, outcome.text, rates
-            board.add(Entry(result.row, number + 1, racer.name, result.seconds, *floor, *facts))
+            results.add(Entry(result.row, number + 1, backend.name, result.seconds, *floor, *facts))
             if file:
-                board.save(file)
+                results.save(file)
 
 
-async def race(arguments: argparse.Namespace) -> None:
+async def compare(arguments: argparse.Namespace) -> None:
     model = Checkpoint.find(arguments.model).folder
     floors = Floors(model)
     async with AsyncExitStack() as stack:
-        racers = await line_up(arguments, model, stack)
-        for racer in racers:
-            await racer.warm_up(tower=not set(arguments.heats) <= {"text", "texts"})
-        versions = {racer.name: racer.version for racer in racers}
-        board = Board(machine(), versions, [racer.name for racer in racers if racer.is_tandem])
-        for number in range(max(arguments.heats.values())):
-            for name, rounds in arguments.heats.items():
+        backends = await start_backends(arguments, model, stack)
+        for backend in backends:
+            await backend.warm_up(tower=not set(arguments.workloads) <= {"text", "texts"})
+        versions = {backend.name: backend.version for backend in backends}
+        results = Results(
+            machine(), versions, [backend.name for backend in backends if backend.is_tandem]
+        )
+        for number in range(max(arguments.workloads.values())):
+            for name, rounds in arguments.workloads.items():
                 if number < rounds:
-                    await run_heat(name, number, racers, floors, board, arguments.json)
-    board.show()
+                    await run_workload(name, number, backends, floors, results, arguments.json)
+    results.show()
     if arguments.json:
-        board.save(arguments.json)
+        results.save(arguments.json)
 
 
 if __name__ == "__main__":
-    asyncio.run(race(parse_arguments()))
+    asyncio.run(compare(parse_arguments()))

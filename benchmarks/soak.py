@@ -1,10 +1,10 @@
-"""Mixed requests on small caches, while replicas are killed and frozen (Linux only).
+"""Sends mixed requests to small caches, while replicas are killed and frozen (Linux only).
 
     python -m benchmarks.soak [--requests N] [--clients N] [--fault-every SECONDS]
 
-Two encoders and two decoders serve a tiny random model. Every answer is held against the one that
-the same request got alone beforehand. The first encoder and decoder are never harmed, so that a
-leak has the whole run to show in them. Exits with 1 if a promise is broken.
+Two encoders and two decoders serve a tiny random model. Every answer is compared with the answer
+that the same request got on an idle server. The first encoder and decoder get no faults, so a leak
+in them grows for the whole run. Exits with 1 on a wrong answer, a hang or a leak.
 """
 
 import argparse
@@ -32,12 +32,16 @@ from tests.support.drawing import encoded
 from tests.support.messages import clip, data_url, scene
 
 SMALL = (
-    *("--max-model-len=512", "--kv-cache-gb=0.001", "--max-num-batched-tokens=64"),
-    *("--embedding-cache-gb=0.0005", "--embedding-budget-gb=0.0005", "--spool-gb=0.004"),
+    "--max-model-len=512",
+    "--kv-cache-gb=0.001",
+    "--max-num-batched-tokens=64",
+    "--embedding-cache-gb=0.0005",
+    "--embedding-budget-gb=0.0005",
+    "--spool-gb=0.004",
 )
 HANG_S = 180
 SALTS = 40
-LEVEL_MB, LEVEL_FDS = 1.1, 16  # A ratio, and a difference.
+MAX_MEMORY_RATIO, MAX_NEW_FDS = 1.1, 16
 
 
 @dataclass(frozen=True)
@@ -59,7 +63,8 @@ def cases(count: int) -> list[Case]:
     made = []
     for seed, kind in zip(range(count), kinds, strict=False):
         options = {"max_tokens": 8 + seed * 7 % 48, "ignore_eos": True}
-        options |= {"temperature": 1, "seed": seed, "frequency_penalty": 1} if seed % 2 else {}
+        if seed % 2:
+            options |= {"temperature": 1, "seed": seed, "frequency_penalty": 1}
         made.append(Case(kind, f"Describe picture {seed}.", media(kind, seed), options))
     return made
 
@@ -72,7 +77,9 @@ class Soak:
         self.faults: Counter[str] = Counter()
         self.seconds: list[float] = []
         self.samples: list[dict[str, tuple[float, int]]] = []
-        self.spared = {tier: served.replicas(tier)[0] for tier in ("gateway", "encoder", "decoder")}
+        self.protected = {
+            tier: served.replicas(tier)[0] for tier in ("gateway", "encoder", "decoder")
+        }
         self._grpc = tandem.AsyncClient(served.address)
         self._numbers = iter(range(arguments.requests))
 
@@ -81,7 +88,10 @@ class Soak:
         expected = [await self._over_grpc(case, "alone") for case in chosen]
         for case, answer in zip(chosen, expected, strict=True):
             assert (answer == "invalid_media") == (case.kind == "bad file"), answer
-        side_tasks = [asyncio.create_task(self._harm()), asyncio.create_task(self._sample())]
+        side_tasks = [
+            asyncio.create_task(self._inject_faults()),
+            asyncio.create_task(self._sample()),
+        ]
         await asyncio.gather(
             *(self._client(chosen, expected) for _ in range(self.arguments.clients))
         )
@@ -98,12 +108,13 @@ class Soak:
             for number in self._numbers:
                 rng, started_at = random.Random(number), time.monotonic()
                 which, salt = rng.randrange(len(chosen)), str(rng.randrange(SALTS))
-                patience_s = rng.random() ** 2 * 2 if (is_fickle := rng.random() < 0.15) else HANG_S
+                cancel_after_s, will_cancel = rng.random() ** 2 * 2, rng.random() < 0.15
+                timeout_s = cancel_after_s if will_cancel else HANG_S
                 asking = self._ask(chosen[which], salt, http if number % 2 else None)
                 try:
-                    answer = await asyncio.wait_for(asking, patience_s)
+                    answer = await asyncio.wait_for(asking, timeout_s)
                 except TimeoutError:
-                    self.outcomes["cancelled" if is_fickle else "HUNG"] += 1
+                    self.outcomes["cancelled" if will_cancel else "HUNG"] += 1
                     continue
                 except httpx.TransportError as error:
                     answer = repr(error)
@@ -114,7 +125,7 @@ class Soak:
                     self.outcomes[f"LOST: {answer}" if isinstance(answer, str) else "WRONG"] += 1
 
     async def _ask(self, case: Case, salt: str, http: httpx.AsyncClient | None) -> object:
-        """Its tokens, or its error's code. A refusal for overload is tried again, and only that."""
+        """Returns the answer's tokens or an error code. Only "overloaded" is retried."""
         while True:
             asking = self._over_http(case, salt, http) if http else self._over_grpc(case, salt)
             if (answer := await asking) != "overloaded":
@@ -134,46 +145,48 @@ class Soak:
 
     async def _over_http(self, case: Case, salt: str, http: httpx.AsyncClient) -> object:
         file = {"file_data": data_url(case.media or b""), "num_frames": 8}
-        parts = [{"type": "file", "file": file}] * bool(case.media)
+        parts = [{"type": "file", "file": file}] if case.media else []
         parts.append({"type": "text", "text": case.prompt})
         body = {"messages": [{"role": "user", "content": parts}], "cache_salt": salt}
         body |= case.options | {"stream": True, "return_token_ids": True}
         tokens = []
         async with http.stream("POST", "/v1/chat/completions", json=body) as response:
             async for line in response.aiter_lines():
-                if (text := line.removeprefix("data: ")).startswith("{"):
-                    if error := (chunk := json.loads(text)).get("error"):
+                text = line.removeprefix("data: ")
+                if text.startswith("{"):
+                    chunk = json.loads(text)
+                    if error := chunk.get("error"):
                         return _code_of(error["code"], error["message"])
                     tokens += chunk["choices"][0]["token_ids"]
         return tokens
 
-    async def _harm(self) -> None:
-        """In turn: a kill, a freeze that ends in a kill, and a freeze that thaws."""
-        fates = itertools.cycle(
+    async def _inject_faults(self) -> None:
+        """Cycles through three faults: a kill, a freeze and then a kill, and a freeze that ends."""
+        faults = itertools.cycle(
             itertools.product(("kill", "freeze", "thaw"), ("decoder", "encoder"))
         )
         every_s, next_at = self.arguments.fault_every, time.monotonic()
-        for fate, tier in fates:
+        for fault, tier in faults:
             next_at += every_s
             await asyncio.sleep(next_at - time.monotonic())
             while not (victim := await asyncio.to_thread(self._next_victim, tier)):
                 await asyncio.sleep(0.2)
-            self.faults[f"{tier}s {'killed' if fate == 'kill' else 'frozen'}"] += 1
+            self.faults[f"{tier}s {'killed' if fault == 'kill' else 'frozen'}"] += 1
             try:
-                if fate != "kill":
+                if fault != "kill":
                     victim.suspend()
                     await asyncio.sleep(self.arguments.replica_timeout + 2)
             finally:
-                victim.send_signal(signal.SIGCONT if fate == "thaw" else signal.SIGKILL)
+                victim.send_signal(signal.SIGCONT if fault == "thaw" else signal.SIGKILL)
 
     def _next_victim(self, tier: str) -> psutil.Process | None:
-        """None until all replicas serve. The gateway can still count one that has just died."""
-        others = [each for each in self.served.replicas(tier) if each != self.spared[tier]]
+        """None until all replicas are ready. The gateway may still count one that just died."""
+        others = [each for each in self.served.replicas(tier) if each != self.protected[tier]]
         return others[0] if others and self.served.counts() == (2, 2) else None
 
     async def _sample(self) -> None:
         while True:
-            self.samples.append({tier: _usage(process) for tier, process in self.spared.items()})
+            self.samples.append({tier: _usage(process) for tier, process in self.protected.items()})
             await asyncio.sleep(1)
 
 
@@ -185,21 +198,21 @@ def _usage(process: psutil.Process) -> tuple[float, int]:
     return process.memory_info().rss / 1e6, process.num_fds()
 
 
-def report_levels(samples: list[dict[str, tuple[float, int]]]) -> bool:
-    """The medians of the second quarter of the run, against those of the last."""
-    quarter, is_level = len(samples) // 4, True
+def report_growth(samples: list[dict[str, tuple[float, int]]]) -> bool:
+    """Checks for leaks: compares the medians of the run's second and last quarters."""
+    quarter, is_stable = len(samples) // 4, True
     for tier in samples[0]:
         (mb, fds), (late_mb, late_fds) = (
             [statistics.median(sample[tier][at] for sample in part) for at in (0, 1)]
             for part in (samples[quarter : 2 * quarter], samples[-quarter:])
         )
         print(f"{tier}: {mb:.0f} then {late_mb:.0f} MB, {fds:.0f} then {late_fds:.0f} descriptors")
-        is_level &= late_mb <= LEVEL_MB * mb and late_fds <= fds + LEVEL_FDS
-    return is_level
+        is_stable &= late_mb <= MAX_MEMORY_RATIO * mb and late_fds <= fds + MAX_NEW_FDS
+    return is_stable
 
 
-def settled(served: Served) -> int:
-    """What is still held once every replica is back and has had time to let go."""
+def held_when_idle(served: Served) -> int:
+    """Waits up to a minute for all replicas to be ready and idle. Returns what they still hold."""
     give_up_at = time.monotonic() + 60
     while (served.counts() != (2, 2) or served.held()) and time.monotonic() < give_up_at:
         time.sleep(0.2)
@@ -230,21 +243,21 @@ def main() -> None:
                 time.sleep(0.2)
             soak, started_at = Soak(served, arguments), time.monotonic()
             asyncio.run(soak.run())
-            seconds, held = time.monotonic() - started_at, settled(served)
+            seconds, held = time.monotonic() - started_at, held_when_idle(served)
         logged = Path(log.name).read_text()
 
     print(f"{soak.outcomes.total()} requests from {arguments.clients} clients in {seconds:.0f} s")
     for name, count in sorted((soak.outcomes + soak.faults).items()):
         print(f"{count:8} {name}")
-    print(f"{logged.count('goes on after'):8} times a request went on after a setback")
+    print(f"{logged.count('goes on after'):8} failovers and retries")
     print(f"{held:8} requests, leases, blocks or bytes still held")
     print(f"Median {statistics.median(soak.seconds):.2f} s, longest {max(soak.seconds):.1f} s")
-    is_level = arguments.ignore_levels or report_levels(soak.samples)
+    is_stable = arguments.ignore_levels or report_growth(soak.samples)
     if "Traceback" in logged:
         print(logged[logged.index("Traceback") :][:5000])
     is_right = all(name.startswith(("right", "cancelled")) for name in soak.outcomes)
     was_tested = "goes on after" in logged
-    sys.exit(not (is_right and was_tested and is_level and not held and "Traceback" not in logged))
+    sys.exit(not (is_right and was_tested and is_stable and not held and "Traceback" not in logged))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Words and pixels that no server has seen, and answers of an exact length."""
+"""Builds random prompts that miss every cache, and asks for answers of an exact length."""
 
 import asyncio
 import base64
@@ -14,7 +14,7 @@ from tests.support.messages import scene
 Message = dict[str, Any]
 Chat = list[Message]
 
-# With ids, tokens that have no text are timed too.
+# With return_token_ids, tokens that have no text are streamed and timed too.
 GREEDY = {"temperature": 0, "ignore_eos": True, "return_token_ids": True}
 PHOTO_SIZE = (1024, 768)
 VIDEO_SIZE, VIDEO_SECONDS, VIDEO_RATE = (640, 360), 8, 15
@@ -29,8 +29,9 @@ def story_request() -> str:
 
 
 def about_photo(**options: Any) -> Chat:
-    """What it shows does not change the work."""
-    scene(random.getrandbits(64), PHOTO_SIZE).save(file := io.BytesIO(), "JPEG", quality=90)
+    """A chat about a random photo. The photo's content does not change the amount of work."""
+    file = io.BytesIO()
+    scene(random.getrandbits(64), PHOTO_SIZE).save(file, "JPEG", quality=90)
     photo = {"url": _data_url("image/jpeg", file.getvalue()), **options}
     return [user("Describe this image in detail.", {"type": "image_url", "image_url": photo})]
 
@@ -43,7 +44,7 @@ def about_video(frames: int) -> Chat:
 
 
 def ask(url: str, chat: Chat, tokens: int) -> Reply:
-    """Of Tandem, on a connection of its own."""
+    """Sends one chat to Tandem, on a new connection."""
 
     async def send() -> Reply:
         async with HttpSender(url, timeout_s=900) as sender:

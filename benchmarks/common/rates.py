@@ -1,4 +1,4 @@
-"""How fast this machine reads memory and multiplies matrices, on all cores, in several ways."""
+"""Measures this machine's memory bandwidth and matmul rate on all cores, by several methods."""
 
 import ctypes
 import os
@@ -19,12 +19,13 @@ from tandem_compute.cpu import choose_ops
 from tandem_compute.native.memory import Arena
 from tandem_compute.ops import Ops
 
-BUFFER_BYTES = 1 << 30  # Well past any cache that one process can use.
-CONTENDERS = 3
+BUFFER_BYTES = 1 << 30  # Much larger than any CPU cache.
+KEPT_METHODS = 3
 
 Shape = tuple[int, int, int]  # Rows, inputs, outputs.
 Call = Callable[[], object]
-Way = tuple[str, Callable[[Tensor, Tensor], Call], torch.dtype]  # It readies x and a weight.
+# A name, a function that prepares a call from x and a weight, and their dtype.
+Matmul = tuple[str, Callable[[Tensor, Tensor], Call], torch.dtype]
 
 
 class Method(NamedTuple):
@@ -32,44 +33,53 @@ class Method(NamedTuple):
     parts: Sequence[Call]
 
     def rate(self, tries: int) -> float:
-        """Others on the machine can only slow a try, so each part's quickest counts."""
+        """Uses each part's fastest try, because other processes can only slow a try down."""
         return self.amount / sum(min(_seconds(part) for _ in range(tries)) for part in self.parts)
 
 
 class Meter:
-    """Tries every method once, and keeps the quickest few to measure again."""
+    """Tries every method once, and keeps the fastest few to measure again."""
 
     def __init__(self, methods: dict[str, Method]) -> None:
-        self.survey = {name: method.rate(tries=2) for name, method in methods.items()}
-        ranked = sorted(self.survey, key=self.survey.__getitem__, reverse=True)[:CONTENDERS]
-        self._kept = {n: methods[n] for n in ranked if self.survey[n] > self.survey[ranked[0]] / 2}
+        self.first_rates = {name: method.rate(tries=2) for name, method in methods.items()}
+        ranked = sorted(methods, key=self.first_rates.__getitem__, reverse=True)[:KEPT_METHODS]
+        cutoff = self.first_rates[ranked[0]] / 2
+        self._kept = {name: methods[name] for name in ranked if self.first_rates[name] > cutoff}
 
     def best(self) -> tuple[float, str]:
         return max((method.rate(tries=5), name) for name, method in self._kept.items())
 
 
 def meters(shapes: Sequence[Shape]) -> tuple[Meter, Meter, Meter]:
-    """Of bytes read a second, and of FLOPs a second at these shapes: libraries', then Tandem's."""
+    """Meters for bytes/s, and for FLOP/s at `shapes` with libraries and with Tandem's kernel."""
     ops = choose_ops("auto", None)
-    ours = _products([(f"Tandem's {ops.name}", partial(_own, ops), torch.bfloat16)], shapes)
-    return Meter(_readings(ops)), Meter(_products(_library_ways(), shapes)), Meter(ours)
+    ours = _matmul_methods(
+        [(f"Tandem's {ops.name}", partial(_tandem_matmul, ops), torch.bfloat16)], shapes
+    )
+    return (
+        Meter(_read_methods(ops)),
+        Meter(_matmul_methods(_library_matmuls(), shapes)),
+        Meter(ours),
+    )
 
 
-def _readings(ops: Ops) -> dict[str, Method]:
+def _read_methods(ops: Ops) -> dict[str, Method]:
     threads, read = torch.get_num_threads(), _compiled_reader()
     pool = ThreadPoolExecutor(threads)
 
     def in_c(buffer: Tensor, streams: int, ahead: int) -> None:
-        shares = buffer.chunk(threads)
-        list(pool.map(lambda s: read(s.data_ptr(), s.nbytes, streams, ahead), shares))
+        chunks = buffer.chunk(threads)
+        list(pool.map(lambda s: read(s.data_ptr(), s.nbytes, streams, ahead), chunks))
 
     count, calls = BUFFER_BYTES // 4, {}
     for pages, buffer in (("usual", torch.empty(count)), ("huge", Arena().take(count))):
-        buffer.view(-1, 1 << 20).copy_(torch.rand(1 << 20))  # Unwritten pages are all one page.
+        # Unwritten pages all map to one zero page.
+        buffer.view(-1, 1 << 20).copy_(torch.rand(1 << 20))
         calls[f"torch.sum, {pages} pages"] = buffer.sum
-        # Odd counts, as streams a power of two apart would compete for the same cache sets.
+        # Odd counts, because streams that are a power of two apart compete for cache sets.
         for streams, ahead in product((1, 3, 7), (0, 1024)):
-            name = f"C, {streams} stream(s){', prefetched' * bool(ahead)}, {pages} pages"
+            prefetched = ", prefetched" if ahead else ""
+            name = f"C, {streams} stream(s){prefetched}, {pages} pages"
             calls[name] = partial(in_c, buffer, streams, ahead)
     weight = torch.rand(1024).bfloat16().repeat(BUFFER_BYTES // 2048, 1)
     calls["Tandem's product with one row"] = partial(ops.linear(weight), torch.rand(1, 1024))
@@ -83,40 +93,43 @@ def _compiled_reader() -> Callable[..., int]:
         flags = "-O2", "-march=native", "-shared", "-fPIC"
         subprocess.run([*compiler, *flags, source, "-o", library], check=True)
         read = ctypes.CDLL(str(library)).read_memory
-    read.argtypes = [ctypes.c_void_p, *[ctypes.c_size_t] * 3]
+    read.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_size_t]
     return read
 
 
-def _library_ways() -> list[Way]:
-    ways = [("torch", _plain, torch.float32)]
+def _library_matmuls() -> list[Matmul]:
+    matmuls = [("torch", _torch_matmul, torch.float32)]
     if torch.backends.mkldnn.is_available():
-        ways.append(("oneDNN, packed", _packed, torch.float32))
+        matmuls.append(("oneDNN, packed", _onednn_matmul, torch.float32))
         if torch.ops.mkldnn._is_mkldnn_bf16_supported():  # Without it, bf16 is far slower.
-            ways += [("torch", _plain, torch.bfloat16), ("oneDNN, packed", _packed, torch.bfloat16)]
-    return ways
+            matmuls += [
+                ("torch", _torch_matmul, torch.bfloat16),
+                ("oneDNN, packed", _onednn_matmul, torch.bfloat16),
+            ]
+    return matmuls
 
 
-def _plain(x: Tensor, weight: Tensor) -> Call:
+def _torch_matmul(x: Tensor, weight: Tensor) -> Call:
     return partial(torch.nn.functional.linear, x, weight)
 
 
-def _packed(x: Tensor, weight: Tensor) -> Call:
+def _onednn_matmul(x: Tensor, weight: Tensor) -> Call:
     weight = torch.ops.mkldnn._reorder_linear_weight(weight, len(x))
     return partial(torch.ops.mkldnn._linear_pointwise, x, weight, None, "none", [], "")
 
 
-def _own(ops: Ops, x: Tensor, weight: Tensor) -> Call:
+def _tandem_matmul(ops: Ops, x: Tensor, weight: Tensor) -> Call:
     return partial(ops.linear(weight), x.float())
 
 
-def _products(ways: Sequence[Way], shapes: Sequence[Shape]) -> dict[str, Method]:
+def _matmul_methods(matmuls: Sequence[Matmul], shapes: Sequence[Shape]) -> dict[str, Method]:
     operands = [(torch.randn(rows, ins), torch.randn(outs, ins)) for rows, ins, outs in shapes]
     flops = sum(2 * rows * inputs * outputs for rows, inputs, outputs in shapes)
     return {
         f"{name}, {str(dtype).removeprefix('torch.')}": Method(
             flops, [prepare(x.to(dtype), weight.to(dtype)) for x, weight in operands]
         )
-        for name, prepare, dtype in ways
+        for name, prepare, dtype in matmuls
     }
 
 

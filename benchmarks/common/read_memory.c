@@ -1,4 +1,4 @@
-// Reads every byte and does next to nothing with it. floors.py compiles it for the CPU at hand.
+// Reads a buffer with almost no arithmetic. rates.py compiles it for this CPU.
 #include <stddef.h>
 #include <stdint.h>
 

@@ -1,4 +1,4 @@
-"""`tandem serve` as a benchmark's subject: its processes, their memory and what they hold."""
+"""Runs `tandem serve` for a benchmark, and inspects its processes, memory and open work."""
 
 import subprocess
 import sys
@@ -24,15 +24,16 @@ class Served:
         self.address = f"127.0.0.1:{grpc_port}"
 
     def replicas(self, tier: str) -> list[psutil.Process]:
-        """Oldest first."""
+        """The processes of a tier, oldest first."""
         found = []
         for child in self.launcher.children():
             with suppress(psutil.Error):
-                found += [child] * (tier in child.cmdline())
+                if tier in child.cmdline():
+                    found.append(child)
         return sorted(found, key=lambda child: (child.create_time(), child.pid))
 
     def counts(self) -> tuple[int, int]:
-        """Of encoders and decoders that serve."""
+        """The numbers of encoders and of decoders that are ready."""
         with suppress(httpx.TransportError):
             # There is no TLS here, and loading certificates each time would slow a starting server.
             ready = httpx.get(f"{self.url}/ready", trust_env=False, verify=False).json()
@@ -43,7 +44,7 @@ class Served:
         return sum(each.memory_info().rss for each in self.launcher.children(True)) / 1e6
 
     def peak_gigabytes(self) -> dict[str, float]:
-        """Of resident memory, by command. Linux only."""
+        """Peak resident memory, by command. Linux only."""
         peaks: defaultdict[str, float] = defaultdict(float)
         for process in (self.launcher, *self.launcher.children(recursive=True)):
             name = {"serve", "gateway", "encoder", "decoder"} & set(process.cmdline())
@@ -53,7 +54,7 @@ class Served:
         return peaks
 
     def held(self) -> int:
-        """Requests, leases, blocks and reservations, in all replicas together."""
+        """The sum of all replicas' open requests, leases, blocks and reservations. 0 when idle."""
         total = 0
         for replica in self.replicas("encoder"):
             with grpc.insecure_channel(address_of(replica)) as channel:

@@ -1,1 +1,1 @@
-"""The parts of `benchmarks.race`."""
+"""The parts of `benchmarks.race`, which compares Tandem with other backends."""

@@ -1,4 +1,4 @@
-"""Who can race: an OpenAI-compatible server, or a library's `generate` in a worker process."""
+"""The backends: an OpenAI-compatible server, or a library's `generate` in a worker process."""
 
 import asyncio
 import json
@@ -18,7 +18,7 @@ TIMEOUT_S = 1800
 
 @dataclass(frozen=True)
 class Outcome:
-    """Of chats that were sent at once. The counts are their sums, and the text is the first's."""
+    """The result of chats that were sent at once: summed token counts, and the first one's text."""
 
     first_token_s: float
     total_s: float
@@ -36,7 +36,7 @@ class Server:
     is_tandem: bool
 
     def fields(self, tokens: int) -> dict[str, Any]:
-        """No racer may choose an end token: llama.cpp means that by ignore_eos."""
+        """Request fields that forbid the end token. llama.cpp's ignore_eos means that."""
         if self.is_tandem:
             return {"temperature": 0, "min_tokens": tokens, "return_token_ids": True}
         return {"temperature": 0, "ignore_eos": True}
@@ -68,22 +68,28 @@ class Library:
     version: str
     process: asyncio.subprocess.Process
     precisions: list[str]
-    quickest: dict[str, str] = field(default_factory=dict)  # For each kind of work.
+    best_precision: dict[str, str] = field(default_factory=dict)  # For each kind of work.
     is_tandem = False
 
     async def answer(self, chats: list[Chat], tokens: int) -> Outcome:
-        return await self._generate(self.quickest[_kind_of(chats)], chats, tokens)
+        return await self._generate(self.best_precision[_kind_of(chats)], chats, tokens)
 
     async def warm_up(self, *, tower: bool) -> None:
-        """Also chooses precisions. Without bf16 instructions, a whole photo could take minutes."""
-        trials = [([[user(story_request())] for _ in range(count)], 16) for count in (1, 8)]
-        for chats, tokens in trials + [([about_photo(detail="low")], 1)] * tower:
+        """Also finds the fastest precision for each kind of work.
+
+        It uses one tile, because a whole photo in bfloat16 can take minutes on some CPUs.
+        """
+        cases = [([[user(story_request())] for _ in range(count)], 16) for count in (1, 8)]
+        if tower:
+            cases.append(([about_photo(detail="low")], 1))
+        for chats, tokens in cases:
             seconds = {p: (await self._generate(p, chats, tokens)).total_s for p in self.precisions}
             close = [p for p in seconds if seconds[p] < 3 * min(seconds.values())]
-            for precision in close * (len(close) > 1):  # The first try was cold.
-                again = await self._generate(precision, chats, tokens)
-                seconds[precision] = min(seconds[precision], again.total_s)
-            self.quickest[_kind_of(chats)] = min(seconds, key=seconds.__getitem__)
+            if len(close) > 1:  # The first try was cold, so it cannot decide between these.
+                for precision in close:
+                    again = await self._generate(precision, chats, tokens)
+                    seconds[precision] = min(seconds[precision], again.total_s)
+            self.best_precision[_kind_of(chats)] = min(seconds, key=seconds.__getitem__)
 
     async def _generate(self, precision: str, chats: list[Chat], tokens: int) -> Outcome:
         request = {"precision": precision, "chats": chats, "tokens": tokens}
@@ -92,7 +98,7 @@ class Library:
         return Outcome(**await _reply_of(self.name, self.process), note=note)
 
 
-Racer = Server | Library
+Backend = Server | Library
 
 
 @asynccontextmanager
@@ -105,7 +111,10 @@ async def server(name: str, version: str, url: str, *, is_tandem: bool) -> Async
 @asynccontextmanager
 async def library(name: str, python: str | Path, folder: Path) -> AsyncIterator[Library]:
     process = await asyncio.create_subprocess_exec(
-        *(python, Path(__file__).with_name("worker.py"), name.lower(), folder),
+        python,
+        Path(__file__).with_name("worker.py"),
+        name.lower(),
+        folder,
         stdin=asyncio.subprocess.PIPE,
         stdout=asyncio.subprocess.PIPE,
         env=os.environ

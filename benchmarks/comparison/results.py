@@ -1,4 +1,4 @@
-"""A race's measurements, and what they add up to."""
+"""Collects the measurements, and summarises them as text and as JSON."""
 
 import json
 import statistics
@@ -12,7 +12,7 @@ from typing import Any
 
 from benchmarks.floors import Rates
 
-# Servers spell a template's ends a little differently, and cut a reply into other tokens.
+# Servers differ a little in the whitespace of a chat template, and in how they tokenize a reply.
 PROMPT_SLACK_SHARE, PROMPT_SLACK_TOKENS = 0.03, 2
 FLOORS = {
     "the floor by libraries": attrgetter("floor_s"),
@@ -24,7 +24,7 @@ FLOORS = {
 class Entry:
     row: str
     round: int
-    racer: str
+    racer: str  # The backend's name. This is its key in the JSON file.
     seconds: float
     floor_s: float
     own_kernel_floor_s: float
@@ -34,22 +34,24 @@ class Entry:
     rates: Rates
 
 
-class Board:
+class Results:
     def __init__(self, machine: str, versions: dict[str, str], ours: list[str]) -> None:
         self._machine, self._versions, self._ours = machine, versions, ours
         self._rows: dict[str, dict[str, list[Entry]]] = defaultdict(lambda: defaultdict(list))
-        self.absences: dict[str, dict[str, str]] = defaultdict(dict)
+        self.skipped: dict[str, dict[str, str]] = defaultdict(dict)
 
     def add(self, entry: Entry) -> None:
+        note = f"; {entry.note}" if entry.note else ""
         print(
             f"  {entry.row:38}{entry.racer:14}{entry.seconds:8.3f} s, "
             f"floors {entry.floor_s:.3f} and {entry.own_kernel_floor_s:.3f}; "
-            f"{entry.prompt_tokens} prompt tokens{f'; {entry.note}' * bool(entry.note)}",
+            f"{entry.prompt_tokens} prompt tokens{note}",
             flush=True,
         )
         for other in (each for entries in self._rows[entry.row].values() for each in entries):
             if other.round == entry.round and not isclose(
-                *(entry.prompt_tokens, other.prompt_tokens),
+                entry.prompt_tokens,
+                other.prompt_tokens,
                 rel_tol=PROMPT_SLACK_SHARE,
                 abs_tol=PROMPT_SLACK_TOKENS,
             ):
@@ -81,27 +83,27 @@ class Board:
             "rows": {row: self._summary(row) for row in self._rows},
             "measurements": [
                 asdict(entry)
-                for racers in self._rows.values()
-                for entries in racers.values()
+                for backends in self._rows.values()
+                for entries in backends.values()
                 for entry in entries
             ],
         }
         file.write_text(json.dumps(report, indent=1))
 
     def _summary(self, row: str) -> dict[str, Any]:
-        racers = self._rows[row]
-        medians = {n: statistics.median(e.seconds for e in racers[n]) for n in racers}
+        backends = self._rows[row]
+        medians = {n: statistics.median(e.seconds for e in backends[n]) for n in backends}
         best = min((n for n in medians if n not in self._ours), key=medians.get, default=None)
-        ours = {name: racers[name] for name in self._ours if name in racers}
-        longest = max(racers.values(), key=len)
+        ours = {name: backends[name] for name in self._ours if name in backends}
+        longest = max(backends.values(), key=len)
         return {
             "rounds": len(longest),
             "median_s": dict(sorted(medians.items(), key=lambda p: p[1])),
-            "absent": self.absences[row],
+            "absent": self.skipped[row],
             "best_peer": best,
-            # Not strict, as a round may be under way.
+            # The lengths differ while a round is running.
             "times_as_fast_as_best_peer": {
-                name: [b.seconds / a.seconds for a, b in zip(own, racers[best], strict=False)]
+                name: [b.seconds / a.seconds for a, b in zip(own, backends[best], strict=False)]
                 for name, own in ours.items()
                 if best
             },

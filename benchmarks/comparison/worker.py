@@ -1,8 +1,8 @@
-"""A library's `generate`, in a process of its own: a line of JSON in, and a line out.
+"""Runs a library's `generate` in its own process. Requests and replies are lines of JSON.
 
     python worker.py transformers|openvino FOLDER
 
-OpenVINO runs in an environment without Tandem, so each library is imported only when it is wanted.
+OpenVINO runs in an environment without Tandem, so each library is imported only when needed.
 """
 
 import base64
@@ -24,7 +24,7 @@ Json = dict[str, Any]
 
 
 def load_transformers(folder: Path) -> tuple[Any, Json, list[str]]:
-    """The processor, the model in each precision, and the packages whose versions matter."""
+    """Returns the processor, the model in each precision, and the packages to report."""
     from tandem.verify import models
     from tandem.verify.processors import Processor
     from tandem_core.model.checkpoint import Checkpoint
@@ -43,23 +43,23 @@ def load_openvino(folder: Path) -> tuple[Any, Json, list[str]]:
     return processor, {"its own choice": model}, ["openvino", "optimum-intel", "transformers"]
 
 
-class Stopwatch:
-    """A streamer. `generate` gives it the prompt, and then each step's tokens."""
+class TokenTimer:
+    """A streamer that records times. `generate` passes it the prompt, then each step's tokens."""
 
     def __init__(self) -> None:
         self._started = time.perf_counter()
-        self.laps_s: list[float] = []
+        self.times_s: list[float] = []
 
     def put(self, _: object) -> None:
-        self.laps_s.append(time.perf_counter() - self._started)
+        self.times_s.append(time.perf_counter() - self._started)
 
     def end(self) -> None:
         pass
 
 
 def answer(processor: Any, model: Any, chats: list[list[Json]], tokens: int) -> Json:
-    """The chats are one batch. Each has one turn, with at most one image or video."""
-    stopwatch, texts, pictures, splits = Stopwatch(), [], [], True
+    """Runs the chats as one batch. Each has one turn, with at most one image or video."""
+    timer, texts, pictures, splits = TokenTimer(), [], [], True
     for [message] in chats:
         *media, question = message["content"]
         parts = []
@@ -67,8 +67,8 @@ def answer(processor: Any, model: Any, chats: list[list[Json]], tokens: int) -> 
             options = item[item["type"]]
             file = io.BytesIO(base64.b64decode(options["url"].partition(",")[2]))
             if item["type"] == "video_url":
-                spelling, frames = sampled(file, options["num_frames"])
-                parts, splits = [{"type": "text", "text": spelling}], False
+                video_text, frames = sample_video(file, options["num_frames"])
+                parts, splits = [{"type": "text", "text": video_text}], False
                 pictures.append(frames)
             else:
                 parts, splits = [{"type": "image"}], options.get("detail") != "low"
@@ -84,20 +84,20 @@ def answer(processor: Any, model: Any, chats: list[list[Json]], tokens: int) -> 
         min_new_tokens=tokens,
         do_sample=False,
         use_cache=True,
-        streamer=stopwatch,
+        streamer=timer,
     )
     answers = output[:, inputs["input_ids"].shape[1] :]
     return {
-        "first_token_s": stopwatch.laps_s[1],
-        "total_s": stopwatch.laps_s[-1],
+        "first_token_s": timer.times_s[1],
+        "total_s": timer.times_s[-1],
         "prompt_tokens": int(inputs["attention_mask"].sum()),
         "answer_tokens": answers.numel(),
         "text": processor.decode(answers[0], skip_special_tokens=True),
     }
 
 
-def sampled(file: io.BytesIO, count: int) -> tuple[str, list[Image.Image]]:
-    """The frames that Tandem takes, as images, and SmolVLM's words for a video around them."""
+def sample_video(file: io.BytesIO, count: int) -> tuple[str, list[Image.Image]]:
+    """Returns SmolVLM's prompt text for a video, and the frames that Tandem would sample."""
     with av.open(file) as source:
         [stream] = source.streams.video
         stream.thread_type = "AUTO"
@@ -114,7 +114,7 @@ def sampled(file: io.BytesIO, count: int) -> tuple[str, list[Image.Image]]:
 
 def main() -> None:
     replies = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)  # The libraries print too.
+    os.dup2(2, 1)  # Keep what the libraries print out of the replies.
     load = {"transformers": load_transformers, "openvino": load_openvino}[sys.argv[1]]
     processor, models, packages = load(Path(sys.argv[2]))
     versions = ", ".join(f"{package} {version(package)}" for package in packages)

@@ -18,8 +18,8 @@ def main() -> None:
         signal.signal(stop, signal.default_int_handler)
     jobs = plan.jobs_of(flags.only)
     models = list(dict.fromkeys(job.model for job in jobs if job.model))
-    report = Report(flags.out, [plan.SETUP, *jobs], is_rehearsal=flags.rehearse)
-    parent = flags.scratch or plan.scratch_parent(models, is_rehearsal=flags.rehearse)
+    report = Report(flags.out, [plan.SETUP, *jobs], is_dry_run=flags.rehearse)
+    parent = flags.scratch or plan.scratch_parent(models, is_dry_run=flags.rehearse)
     with tempfile.TemporaryDirectory(prefix="tandem-gpu-report-", dir=parent) as scratch:
         options = plan.Options(scratch, models, flags.rehearse, flags.deterministic)
         try:
@@ -35,7 +35,7 @@ def main() -> None:
 def _run(
     jobs: list[plan.Job], options: plan.Options, report: Report, flags: argparse.Namespace
 ) -> None:
-    # A rehearsal's time depends on the CPU, so only each job's own deadline limits it.
+    # A dry run's time depends on the CPU, so only each job's own deadline limits it.
     seconds = float("inf") if flags.rehearse else 60 * flags.minutes
     scheduler, started_at = Scheduler(report, options), time.monotonic()
     scheduler.run([plan.SETUP], until=started_at + seconds)
@@ -43,7 +43,7 @@ def _run(
         return
     unwritten = [job for job in jobs if job.model and not options.has_checkpoint(job.model)]
     for job in unwritten:
-        report.leave_out(job, "not run", "The setup did not write its checkpoint.")
+        report.skip(job, "not run", "The setup did not write its checkpoint.")
     jobs = [job for job in jobs if job not in unwritten]
     scheduler.gpu_gigabytes = report.facts.get(plan.GPU_MEMORY)
     checks = [job for job in jobs if not job.is_timed]

@@ -1,7 +1,7 @@
-"""Writes a checkpoint of any size with random weights, about as fast as files can be written.
+"""Writes a checkpoint of any size with random weights, about as fast as the disk allows.
 
 Drawing billions of numbers would take minutes. So each tensor is copied from a pool of a few
-million, starting at a place of its own.
+million random values, from an offset that depends on its name.
 """
 
 import json
@@ -24,7 +24,7 @@ from tests.support.models.tiny.weights import stored
 
 _POOL = 4_194_301  # A prime, so that no two rows of a matrix start at the same place in it.
 _SHARD_BYTES = 1 << 29
-_MOST_WRITERS = 8
+_MAX_WRITERS = 8
 # Codes are uniform from 0 to 15 and zeros are 7 or 8, so this is the deviation of code - zero.
 _CODE_DEVIATION = 4.6
 _HEAD = "lm_head.weight"
@@ -32,7 +32,7 @@ _TOKEN_PIXELS = 28 * 28
 
 
 def write(shape: Shape, folder: Path) -> int:
-    """Returns the bytes of its tensors."""
+    """Writes the checkpoint, and returns the size of its tensors in bytes."""
     tiny.write_files(folder, files_of(shape))
     tensors = layout(shape)
     size = sum(tensor.nbytes for tensor in tensors.values())
@@ -49,10 +49,10 @@ def write(shape: Shape, folder: Path) -> int:
     names = {f"model-{n:05}-of-{len(shards):05}.safetensors": s for n, s in enumerate(shards, 1)}
 
     def write_shard(file: str) -> None:
-        drawn = {name: _drawn(name, tensors) for name in names[file]}
+        drawn = {name: _random_tensor(name, tensors) for name in names[file]}
         save_file(drawn, folder / file, metadata={"format": "pt"})
 
-    with ThreadPoolExecutor(min(os.cpu_count(), _MOST_WRITERS)) as writers:
+    with ThreadPoolExecutor(min(os.cpu_count(), _MAX_WRITERS)) as writers:
         list(writers.map(write_shard, names))
     weight_map = {name: file for file, shard in names.items() for name in shard}
     index = {"metadata": {"total_size": size}, "weight_map": weight_map}
@@ -79,7 +79,7 @@ def layout(shape: Shape) -> dict[str, Tensor]:
 
 
 def files_of(shape: Shape) -> dict:
-    """All but the weights. The tokenizer is a small one, and most of the vocabulary is blank."""
+    """Every file but the weights. The tokenizer is small, so most token ids have no text."""
     recipe = tiny.recipe(shape.family, shape.text, shape.vision)
     config = dict(recipe.published_config)
     config["dtype" if "dtype" in config else "torch_dtype"] = str(shape.dtype).split(".")[1]
@@ -89,13 +89,13 @@ def files_of(shape: Shape) -> dict:
     files = {**recipe.files, "config.json": config}
     for name in files.keys() & {"preprocessor_config.json", "video_preprocessor_config.json"}:
         if "size" in files[name]:  # GLM's limit counts both frames of a pair.
-            files[name]["size"]["longest_edge"] = 2 * shape.most_tokens * _TOKEN_PIXELS
+            files[name]["size"]["longest_edge"] = 2 * shape.max_image_tokens * _TOKEN_PIXELS
         else:
-            files[name]["max_pixels"] = shape.most_tokens * _TOKEN_PIXELS
+            files[name]["max_pixels"] = shape.max_image_tokens * _TOKEN_PIXELS
     return files
 
 
-def _drawn(name: str, tensors: dict[str, Tensor]) -> Tensor:
+def _random_tensor(name: str, tensors: dict[str, Tensor]) -> Tensor:
     like = tensors[name]
     if name.endswith("qweight"):
         pool = _words(zeros=False)
@@ -122,9 +122,9 @@ def _drawn(name: str, tensors: dict[str, Tensor]) -> Tensor:
 
 
 def _deviation(name: str, tensors: dict[str, Tensor]) -> float:
-    """A layer keeps the size of its input, and logits have a deviation of 2.
+    """A standard deviation with which a layer keeps its input's scale, and logits have std 2.
 
-    With larger weights, 28 layers amplify 16-bit rounding past the bound of `tandem verify`.
+    With larger weights, 28 layers amplify 16-bit rounding past the limit of `tandem verify`.
     """
     inputs, is_table = math.prod(tensors[name].shape[1:]), name.endswith("embed_tokens.weight")
     if name == _HEAD or (is_table and _HEAD not in tensors):

@@ -1,4 +1,4 @@
-"""The least time that a GPU can take for some work, from its memory's speed and its arithmetic."""
+"""Floors: lower bounds on a GPU's time for some work, from its bandwidth and its FLOP/s."""
 
 import math
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from typing import Self
 from tandem_compute.loading.weights import Weights
 from tandem_decoder.model.families import architecture_of
 
-# How many times its floor each kind of work should take at most.
+# The goals: the most time that each kind of work should take, as a multiple of its floor.
 DECODE_GOAL, AWQ_DECODE_GOAL, PREFILL_GOAL, TOWER_GOAL = 1.25, 1.6, 1.4, 1.7
 
 
@@ -28,7 +28,7 @@ class Work:
 
 @dataclass(frozen=True)
 class Costs:
-    """Of a Qwen2.5-VL checkpoint."""
+    """The bytes and FLOPs of each kind of work, for a Qwen2.5-VL checkpoint."""
 
     weights: Weights
     matrix_bytes: int  # What a decode step reads: the layers and the head.

@@ -1,4 +1,4 @@
-"""A job's process: what its stage is given, and how the stage records what it finds."""
+"""The entry point of a job's process. `Run` gives a stage its inputs and records its results."""
 
 import importlib
 import json
@@ -18,8 +18,8 @@ from benchmarks.gpu_report import plan, sizes
 class Run:
     def __init__(self, job: plan.Job, options: plan.Options, files: Path) -> None:
         self.job, self.model, self.options, self.files = job, job.model, options, files
-        self.is_rehearsal = options.is_rehearsal
-        self.device = "cpu" if self.is_rehearsal else "cuda:0"
+        self.is_dry_run = options.is_dry_run
+        self.device = "cpu" if self.is_dry_run else "cuda:0"
 
     @property
     def checkpoint(self) -> Path:
@@ -43,15 +43,15 @@ class Run:
         self._record("rows", {"table": table, "name": name, "cells": cells})
 
     def timed_row(self, table: str, name: str, cells: dict[str, Any]) -> None:
-        """Every speed goes through here. A rehearsal checks that it is a number, and drops it."""
+        """Records timings. A dry run checks that they are finite, and then discards them."""
         for column, value in cells.items():
             if isinstance(value, float) and not math.isfinite(value):
                 raise ValueError(f"{column} of {name} is {value}.")
-        self.row(table, name, dict.fromkeys(cells) if self.is_rehearsal else cells)
+        self.row(table, name, dict.fromkeys(cells) if self.is_dry_run else cells)
 
     @contextmanager
     def part(self, name: str) -> Iterator[None]:
-        """An exception in a part is a failed check, and the job goes on with its next part."""
+        """Records an exception as a failed check, so that the job continues with its next part."""
         try:
             yield
         except Exception as error:
@@ -64,16 +64,15 @@ class Run:
             results.write(json.dumps({kind: content}) + "\n")
 
 
-def main(orders: str) -> None:
+def main(arguments_json: str) -> None:
     # A job that passes its deadline is aborted, and a core file of a model would fill the disk.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    job, options, files = json.loads(orders)
+    job, options, files = json.loads(arguments_json)
     job = plan.Job(**job)
     run = Run(job, plan.Options(**options), Path(files))
     with run.part("The job runs to its end"):
-        importlib.import_module(f"benchmarks.gpu_report.stages.{job.program or job.stage}").main(
-            run
-        )
+        stage = importlib.import_module(f"benchmarks.gpu_report.stages.{job.program or job.stage}")
+        stage.main(run)
 
 
 if __name__ == "__main__":

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import psutil
 
-# A little under nine, since stopping the last job and deleting the checkpoints take time too.
+# Leaves time within nine minutes to stop the last job and delete the checkpoints.
 MINUTES = 8.7
-# The checks end by this share of the time, so that a slow check cannot cost all the timings.
+# The checks may use this share of the time, so that a slow check leaves time for the timings.
 SHARE_FOR_CHECKS = 0.6
 GPU_MEMORY = "Free GPU memory, GB"
 
@@ -17,7 +17,7 @@ DENSE, DENSE_AWQ = "qwen2.5-vl-7b", "qwen2.5-vl-7b-awq"
 SMALL_AWQ, EXPERTS = "qwen2-vl-2b-awq", "glm-4.5v"
 CHECKPOINT_GIGABYTES = {DENSE: 17, DENSE_AWQ: 7, SMALL_AWQ: 3, EXPERTS: 15}
 # On a smaller GPU the 7B models get fewer layers. GLM-4.5V has too few layers for that.
-LEAST_GPU_GIGABYTES = {EXPERTS: 40}
+MIN_GPU_GIGABYTES = {EXPERTS: 40}
 
 STAGES = {
     "kernels": "Each Triton kernel against torch in float32, by its worst row's relative error.",
@@ -33,16 +33,16 @@ STAGES = {
 
 @dataclass(frozen=True)
 class Job:
-    """One process."""
+    """A part of a stage, which runs as one process."""
 
     stage: str
     model: str | None
     deadline_s: float
     # An estimate of its GPU memory. Jobs that are not timed run together while the GPU has room.
     gigabytes: float = 0
-    program: str | None = None  # Its module in `stages`, if that is not the stage's own.
-    # The interpreter is slow, so a rehearsal uses it only where the kernels are what is checked.
-    rehearses_on_torch: bool = False
+    program: str | None = None  # Its module in `stages`, if that differs from the stage's name.
+    # Triton's interpreter is slow, so jobs that do not check kernels use torch in a dry run.
+    dry_run_on_torch: bool = False
 
     @property
     def name(self) -> str:
@@ -64,14 +64,14 @@ JOBS = (
     Job("graphs", SMALL_AWQ, 150, gigabytes=3),
     Job("graphs", EXPERTS, 150, gigabytes=10),
     Job("serve", DENSE, 200, gigabytes=32),
-    Job("serve", EXPERTS, 200, gigabytes=40, rehearses_on_torch=True),
-    Job("serve", SMALL_AWQ, 200, gigabytes=13, rehearses_on_torch=True),
+    Job("serve", EXPERTS, 200, gigabytes=40, dry_run_on_torch=True),
+    Job("serve", SMALL_AWQ, 200, gigabytes=13, dry_run_on_torch=True),
     Job("deterministic", DENSE, 150, gigabytes=24),
     Job("deterministic", EXPERTS, 150, gigabytes=21),
     Job("failover", SMALL_AWQ, 150, gigabytes=11),
     Job("tests", None, 200, gigabytes=8),
-    Job("speed", DENSE, 150, rehearses_on_torch=True),
-    Job("speed", DENSE_AWQ, 100, rehearses_on_torch=True),
+    Job("speed", DENSE, 150, dry_run_on_torch=True),
+    Job("speed", DENSE_AWQ, 100, dry_run_on_torch=True),
     Job("speed", DENSE, 80, program="transformers"),
     Job("profile", DENSE, 100),
 )
@@ -79,16 +79,16 @@ JOBS = (
 
 @dataclass(frozen=True)
 class Options:
-    """What every job is told."""
+    """The options that every job receives."""
 
     scratch: str
     models: list[str]
-    is_rehearsal: bool
+    is_dry_run: bool
     is_deterministic: bool
 
     @property
     def sizes_file(self) -> Path:
-        """The setup writes it, as the sizes depend on the GPU."""
+        """The setup job writes this file, because the sizes depend on the GPU."""
         return Path(self.scratch) / "sizes.json"
 
     def folder_of(self, model: str) -> Path:
@@ -103,10 +103,10 @@ def jobs_of(selection: Sequence[str] | None) -> list[Job]:
     return [job for job in JOBS if not selection or {job.stage, job.name} & set(selection)]
 
 
-def scratch_parent(models: Sequence[str], *, is_rehearsal: bool) -> Path | None:
-    """/dev/shm if it has room, since a disk can take minutes. None means the temporary folder."""
+def scratch_parent(models: Sequence[str], *, is_dry_run: bool) -> Path | None:
+    """/dev/shm if it has room, because a disk can take minutes. None means the default folder."""
     in_memory = Path("/dev/shm")
-    if is_rehearsal or not in_memory.is_dir():
+    if is_dry_run or not in_memory.is_dir():
         return None
     needed = 1e9 * sum(CHECKPOINT_GIGABYTES[model] for model in models)
     free_memory = psutil.virtual_memory().available

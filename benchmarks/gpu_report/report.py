@@ -1,4 +1,4 @@
-"""What the jobs have found so far. The three files are brought up to date at every change."""
+"""Collects the jobs' results, and updates report.md, report.json and report.log as they come."""
 
 import json
 import re
@@ -16,7 +16,7 @@ MISSED = "MISSED"
 
 _LAST_LINES = 25
 _CHECKPOINTS = "All weights are random."
-_REHEARSAL = (
+_DRY_RUN_NOTE = (
     "**This is a rehearsal.** It ran on a CPU at small sizes. Triton's interpreter or torch's ops "
     "stood in for the kernels, and plain calls for CUDA graphs. It records no speed, and says "
     "nothing about a GPU."
@@ -24,9 +24,9 @@ _REHEARSAL = (
 
 
 class Report:
-    def __init__(self, folder: Path, jobs: Sequence[plan.Job], *, is_rehearsal: bool) -> None:
+    def __init__(self, folder: Path, jobs: Sequence[plan.Job], *, is_dry_run: bool) -> None:
         self.facts: Json = {}
-        self._folder, self._is_rehearsal = folder, is_rehearsal
+        self._folder, self._is_dry_run = folder, is_dry_run
         self._jobs = {
             job.name: {"stage": job.stage, "outcome": "not run", "checks": [], "rows": []}
             for job in jobs
@@ -50,7 +50,7 @@ class Report:
     def start(self, job: plan.Job) -> None:
         self._change(job, outcome="running")
 
-    def leave_out(self, job: plan.Job, outcome: str, reason: str) -> None:
+    def skip(self, job: plan.Job, outcome: str, reason: str) -> None:
         self._change(job, outcome=outcome, reason=reason)
 
     def end(self, job: plan.Job, seconds: float, fault: str | None) -> None:
@@ -94,7 +94,7 @@ class Report:
 
     def _save(self) -> None:
         content = {
-            "rehearsal": self._is_rehearsal,
+            "rehearsal": self._is_dry_run,
             "passed": self.has_passed,
             "missed_goals": self.missed_goals,
             "seconds": self._seconds,
@@ -102,15 +102,15 @@ class Report:
             "jobs": self._jobs,
         }
         for name, text in (("json", json.dumps(content, indent=1)), ("md", self.markdown())):
-            # Renamed into place, so that a kill leaves a whole file.
+            # Write and then rename, so that a kill never leaves a partial file.
             draft = self._folder / ".draft"
             draft.write_text(text, encoding="utf-8")
             draft.replace(self._folder / f"report.{name}")
 
     def _paragraphs(self) -> Iterator[str]:
         yield "# GPU report"
-        if self._is_rehearsal:
-            yield _REHEARSAL
+        if self._is_dry_run:
+            yield _DRY_RUN_NOTE
         if self.facts:
             yield "\n".join(f"- {name}: {value}" for name, value in self.facts.items())
         for stage, purpose in {plan.SETUP.stage: _CHECKPOINTS, **plan.STAGES}.items():
@@ -122,7 +122,7 @@ class Report:
             if job.get("last_lines"):
                 yield f"## The last lines of {name}"
                 yield "\n".join(f"    {line}" for line in job["last_lines"])
-        # Last, as the end of a long output is the part that stays on the screen.
+        # The summary is last, because the end of a long output stays on the screen.
         yield "## Summary"
         yield _table(
             [
@@ -138,7 +138,7 @@ class Report:
 
 
 def _findings(jobs: dict[str, Json]) -> Iterator[str]:
-    # Rows of one name are joined, so that two jobs can each fill some of a table's columns.
+    # Rows with the same name are merged, so that two jobs can fill different columns.
     tables: defaultdict[str, defaultdict[str, Json]] = defaultdict(lambda: defaultdict(dict))
     for job in jobs.values():
         for row in job["rows"]:

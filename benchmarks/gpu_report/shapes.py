@@ -1,4 +1,4 @@
-"""The settings of the published models, and small ones of the same families for a rehearsal."""
+"""The configs of the published models, and small ones of the same families for a dry run."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,12 +10,12 @@ from benchmarks.gpu_report import plan
 
 @dataclass(frozen=True)
 class Shape:
-    family: str  # As tests/support/tiny names it.
+    family: str  # Its name in tests/support/models/tiny.
     text: dict[str, Any]
     vision: dict[str, Any]
     dtype: torch.dtype  # On disk.
     awq_group: int | None = None
-    most_tokens: int = 16384  # For one picture.
+    max_image_tokens: int = 16384
 
 
 _QWEN = {
@@ -77,4 +77,4 @@ def small(model: str) -> Shape:
     shape = real(model, 1)
     text = _SMALL | _SMALL_EXPERTS if model == plan.EXPERTS else _SMALL
     group = 32 if shape.awq_group else None
-    return replace(shape, text=text, vision={}, awq_group=group, most_tokens=12)
+    return replace(shape, text=text, vision={}, awq_group=group, max_image_tokens=12)

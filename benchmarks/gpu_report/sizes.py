@@ -1,12 +1,12 @@
-"""How much work each stage does: on a GPU, and in a rehearsal."""
+"""How much work each stage does: on a GPU, and in a dry run."""
 
 from dataclasses import dataclass, replace
 
 _LAYER_GIGABYTES = 0.467
 _TOKEN_GIGABYTES_IN_A_LAYER = 2048e-9
 # The 7B model's embeddings, head and tower, and the working memory of both tiers.
-_GIGABYTES_BESIDE_LAYERS = 11
-_TOKENS_OF_GROWTH = 700  # The first answers grow while the last prompts are computed.
+_OTHER_GIGABYTES = 11
+_GENERATED_TOKENS = 700  # The first answers grow while the last prompts are computed.
 
 
 @dataclass(frozen=True)
@@ -22,18 +22,18 @@ class Sizes:
     timed_batches: tuple[int, ...] = (1, 64, 256)
     served_sequences: int = 64
     answer_tokens: int = 16
-    load: int = 12  # Other requests, beside one whose bits must not change.
+    load: int = 12  # Concurrent requests in the checks under load.
     timed_steps: int = 48
     repeats: int = 5
     copied_bytes: int = 1 << 30
     product_side: int = 8192
 
 
-REHEARSAL = Sizes(
+DRY_RUN = Sizes(
     layers=1,
     context=34,
     step_tokens=32,
-    # Some answers must still be running when a stage has done with them, however slow it is.
+    # Long enough that an endless answer outlasts its stage, however slow the CPU is.
     max_model_len=1 << 19,
     photo=(84, 56),
     clip=(84, 56),
@@ -51,9 +51,9 @@ REHEARSAL = Sizes(
 
 def for_gpu(gigabytes: float, dtype: str) -> Sizes:
     """A GPU with less memory than an H100 gets fewer layers, and only the batches that fit."""
-    full, room = Sizes(dtype=dtype), 0.9 * gigabytes - _GIGABYTES_BESIDE_LAYERS
+    full, room = Sizes(dtype=dtype), 0.9 * gigabytes - _OTHER_GIGABYTES
     layers = max(1, min(full.layers, int(room / _LAYER_GIGABYTES)))
     room -= layers * _LAYER_GIGABYTES
-    each = (full.context + _TOKENS_OF_GROWTH) * layers * _TOKEN_GIGABYTES_IN_A_LAYER
+    each = (full.context + _GENERATED_TOKENS) * layers * _TOKEN_GIGABYTES_IN_A_LAYER
     batches = tuple(batch for batch in full.timed_batches if batch == 1 or batch * each <= room)
     return replace(full, layers=layers, timed_batches=batches)

@@ -1,4 +1,4 @@
-"""Timing work on a device, which runs behind the host."""
+"""Times work on a GPU, which runs asynchronously."""
 
 import statistics
 import time
@@ -11,8 +11,8 @@ from benchmarks.gpu_report.job import Run
 from tandem_compute.gpu.graphs import CudaCapture
 
 
-def wait_for(run: Run) -> None:
-    if not run.is_rehearsal:
+def synchronize(run: Run) -> None:
+    if not run.is_dry_run:
         torch.cuda.synchronize()
 
 
@@ -20,26 +20,26 @@ def median_s(run: Run, work: Callable[[], object], repeats: int) -> float:
     """The first call is not counted, as it may compile kernels."""
     times = []
     for _ in range(1 + repeats):
-        wait_for(run)
+        synchronize(run)
         started_at = time.perf_counter()
         work()
-        wait_for(run)
+        synchronize(run)
         times.append(time.perf_counter() - started_at)
     return statistics.median(times[1:])
 
 
 def device_s(run: Run, work: Callable[[], object]) -> float:
-    """From a graph of many calls, so that the host's launches are no part of the time."""
-    return _mean_s(run, work, as_graph=not run.is_rehearsal)
+    """GPU time for one call. It replays many calls as a CUDA graph, to exclude launch overhead."""
+    return _mean_s(run, work, as_graph=not run.is_dry_run)
 
 
 def measure_rates(run: Run) -> Rates:
-    """On random values, since a GPU multiplies zeros faster."""
+    """Measures bandwidth and FLOP/s on random values, because a GPU multiplies zeros faster."""
     source, target = torch.randn(2, run.sizes.copied_bytes // 4, device=run.device)
     side, dtype = run.sizes.product_side, getattr(torch, run.sizes.dtype)
     left, right, product = torch.randn(3, side, side, dtype=dtype, device=run.device)
 
-    # Without graphs, so that a fault in those cannot cost the floors. Each call is long.
+    # No CUDA graphs, so that a bug there cannot break the floors. Each call is long enough.
     copying = 2 * source.nbytes / _mean_s(run, lambda: target.copy_(source))
     reading = source.nbytes / _mean_s(run, source.sum)
     multiplying = 2 * side**3 / _mean_s(run, lambda: torch.mm(left, right.T, out=product))

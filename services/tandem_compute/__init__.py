@@ -1,1 +1,1 @@
-"""Ops, their CPU kernels, and reading weights. Internal."""
+"""The compute code that the encoder and the decoder share: ops, kernels and weight loading."""

@@ -1,4 +1,4 @@
-"""AWQ's 4-bit weights, and matrices that may be either those or plain tensors."""
+"""AWQ's 4-bit weights, and the Matrix type, which is either those or a plain tensor."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,25 +9,25 @@ from torch import Tensor
 
 from tandem_core.errors import StartupError
 
-# From a word's lowest bits up, which of its eight values each nibble holds.
+# AWQ packs eight values in an int32. Nibble i, from the lowest, holds value NIBBLE_ORDER[i].
 NIBBLE_ORDER = (0, 2, 4, 6, 1, 3, 5, 7)
 _NIBBLE_OF = [NIBBLE_ORDER.index(value) for value in range(8)]
 
 
 @dataclass(frozen=True, slots=True)
 class Quantized:
-    """weight = (code - zero) * scale, with one zero and one scale for each group of inputs.
+    """An AWQ weight: (code - zero) * scale, with one zero and scale for each group of inputs.
 
-    Outputs come first, as in a Linear's weight, so layers are cut and joined without unpacking.
+    The first dim is the outputs, as in nn.Linear. So a layer can be sliced or fused while packed.
     """
 
-    words: Tensor  # int32 [outputs, inputs / 8], eight inputs' codes each, in NIBBLE_ORDER
+    words: Tensor  # int32 [outputs, inputs / 8]. A word holds eight codes, in NIBBLE_ORDER.
     zeros: Tensor  # uint8 [outputs, groups]
     scales: Tensor  # float16 [outputs, groups]
 
     @classmethod
     def from_gemm(cls, qweight: Tensor, qzeros: Tensor, scales: Tensor) -> Self:
-        """From the checkpoint's layout, where inputs come first and a word holds eight outputs."""
+        """Converts from AWQ's GEMM layout, in which `qweight` is [inputs, outputs / 8]."""
         by_input = qweight.unflatten(0, (-1, 8)).transpose(0, 1)[list(NIBBLE_ORDER)]
         by_output = _transpose_nibbles(by_input)[_NIBBLE_OF]
         return cls(
@@ -64,30 +64,32 @@ Matrix = Tensor | Quantized  # [outputs, inputs]
 
 
 def unpack(words: Tensor) -> Tensor:
-    """[..., n] words to their [..., 8n] values."""
+    """Unpacks int32 [..., n] to uint8 [..., 8n]."""
     shifts = 4 * torch.tensor(_NIBBLE_OF, dtype=torch.int32, device=words.device)
     return (words[..., None] >> shifts & 15).flatten(-2).to(torch.uint8)
 
 
 def stacked(parts: Sequence[Matrix]) -> Matrix:
-    """One matrix with the outputs of all."""
+    """Fuses matrices along their outputs, such as q, k and v into qkv."""
     if len(parts) == 1:
         return parts[0]
     packed = [part for part in parts if isinstance(part, Quantized)]
     if len(packed) == len(parts):
-        fields = zip(*((part.words, part.zeros, part.scales) for part in packed), strict=True)
-        return Quantized(*map(joined, fields))
-    plain = [part for part in parts if isinstance(part, Tensor)]
+        return Quantized(
+            joined([part.words for part in packed]),
+            joined([part.zeros for part in packed]),
+            joined([part.scales for part in packed]),
+        )
     if packed:
         raise StartupError(
             "The model has both quantised and plain weights among a layer's q, k and v "
             "projections, or its gate and up projections. That is not supported."
         )
-    return joined(plain)
+    return joined([part for part in parts if isinstance(part, Tensor)])
 
 
 def joined(tensors: Sequence[Tensor]) -> Tensor:
-    """torch.cat, whose version for the meta device takes a second to import."""
+    """Like torch.cat, but avoids its meta kernel, which takes a second to import."""
     first = tensors[0]
     if first.is_meta:
         return torch.empty(
@@ -97,7 +99,8 @@ def joined(tensors: Sequence[Tensor]) -> Tensor:
 
 
 def _transpose_nibbles(words: Tensor) -> Tensor:
-    """Nibble j of words[i] swaps with nibble i of words[j], in place, by ever smaller squares."""
+    """Transposes 8x8 nibbles in place: nibble j of words[i] swaps with nibble i of words[j]."""
+    # Swap the off-diagonal 4x4 blocks, then the 2x2 blocks, and then single nibbles.
     for side, mask in ((4, 0x0000FFFF), (2, 0x00FF00FF), (1, 0x0F0F0F0F)):
         upper, lower = words.unflatten(0, (-1, 2, side)).unbind(1)
         difference = (upper >> 4 * side).bitwise_xor_(lower).bitwise_and_(mask)

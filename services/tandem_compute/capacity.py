@@ -1,4 +1,4 @@
-"""How much memory there is to plan with."""
+"""How much host memory and GPU memory a process may use."""
 
 import os
 from contextlib import suppress
@@ -10,7 +10,7 @@ _CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.
 
 
 def machine_bytes() -> int:
-    """Or the container's, if that has less."""
+    """The machine's physical memory, or the container's limit if that is lower."""
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     for path in _CONTAINER_LIMITS:
         with suppress(OSError, ValueError):
@@ -19,6 +19,6 @@ def machine_bytes() -> int:
 
 
 def gpu_bytes_left(device: torch.device, share: float) -> int:
-    """What this process may still take, if it is to keep to its share of the card."""
+    """The bytes that this process can still allocate within `share` of the GPU's memory."""
     free, total = torch.cuda.mem_get_info(device)
     return min(free, int(share * total) - torch.cuda.memory_reserved(device))

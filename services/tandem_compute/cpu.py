@@ -1,4 +1,4 @@
-"""Setting a process up to compute on this CPU."""
+"""Chooses the CPU kernels, and tunes malloc for them."""
 
 import contextlib
 import ctypes
@@ -14,9 +14,9 @@ from tandem_compute.reference import ReferenceOps
 from tandem_core.errors import StartupError
 
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
-# Every CPU that runs the one runs the other.
-_RENAMED = {"avx512_bf16": "avx512_vnni"}
-_INSTALL = "For the C kernels, install a C compiler and then Tandem again."
+# Other names that --kernels accepts. Every CPU with avx512_bf16 also has avx512_vnni.
+_KERNEL_ALIASES = {"avx512_bf16": "avx512_vnni"}
+_INSTALL_HINT = "For the C kernels, install a C compiler and then Tandem again."
 
 log = logging.getLogger(__name__)
 
@@ -24,11 +24,12 @@ log = logging.getLogger(__name__)
 def choose_ops(
     kernels: str, threads: int | None, dtype: str = "bfloat16", quantized: Precision | None = None
 ) -> Ops:
-    """`kernels` is "auto", "torch" or a build's name. `threads` defaults to the usable cores."""
+    """`kernels` is "auto", "torch" or the name of a C build. `threads` defaults to torch's."""
     threads = threads or torch.get_num_threads()
     torch.set_num_threads(threads)
     builds = usable_builds()
-    name = next(iter(builds), "torch") if kernels == "auto" else _RENAMED.get(kernels, kernels)
+    fastest = next(iter(builds), "torch")
+    name = fastest if kernels == "auto" else _KERNEL_ALIASES.get(kernels, kernels)
     if dtype == "float16" and name != "torch":
         if kernels != "auto":
             raise StartupError(f"--kernels {name} has no float16. Use --dtype bfloat16.")
@@ -37,22 +38,22 @@ def choose_ops(
         log.info("Using the %s kernels on %d threads", name, threads)
         return NativeOps(name, builds[name], threads, quantized)
     if quantized:
-        remedy = f"Use one of: {', '.join(builds)}." if builds else _INSTALL
+        remedy = f"Use one of: {', '.join(builds)}." if builds else _INSTALL_HINT
         raise StartupError(f"--quantization int8 needs C kernels that this CPU runs. {remedy}")
     if name != "torch":
         choices = ", ".join([*builds, "torch"])
         raise StartupError(f"--kernels {name} cannot run here. These can: {choices}.")
     log.warning(
         "Using torch's ops, which are slower, and whose results can vary with the batch.%s",
-        "" if builds else f" {_INSTALL}",
+        "" if builds else f" {_INSTALL_HINT}",
     )
     return ReferenceOps()
 
 
 def keep_freed_memory() -> None:
-    """Stops glibc from returning activations to the system, only to fault them in again.
+    """Makes glibc keep freed memory, so that each step's activations cause no page faults.
 
-    Call it after loading, whose large temporaries should go back.
+    Call it after loading the model, so that the loader's large temporaries are still released.
     """
     with contextlib.suppress(AttributeError):  # Other C libraries have neither function.
         libc = ctypes.CDLL(None)

@@ -1,4 +1,4 @@
-"""Choosing a tier's devices, its precision and the ops for them."""
+"""Chooses a tier's devices, its dtype, and the ops that run on those devices."""
 
 import logging
 from dataclasses import dataclass
@@ -12,14 +12,14 @@ from tandem_compute.native.panels import Precision
 from tandem_compute.ops import Ops
 from tandem_core.errors import StartupError
 
-_FIRST_SUPPORTED, _FIRST_WITH_BF16 = (7, 5), (8, 0)
+_MIN_CAPABILITY, _MIN_BF16_CAPABILITY = (7, 5), (8, 0)
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
 class Hardware:
-    devices: tuple[torch.device, ...]  # The CPU, or one GPU or more.
+    devices: tuple[torch.device, ...]  # The CPU, or one or more GPUs.
     dtype: str
     quantization: str | None = None
 
@@ -27,7 +27,10 @@ class Hardware:
     def choose(
         cls, device: str, dtype: str, quantization: str | None = None, *, wanted: int = 1
     ) -> Self:
-        """Takes those flags. Where no GPU is named, it is the first `wanted` of them."""
+        """Resolves --device, --dtype and --quantization.
+
+        If `device` is "auto" or "cuda", it takes the first `wanted` GPUs.
+        """
         if device == "cpu" or (device == "auto" and not _has_usable_gpu()):
             if quantization and dtype not in ("auto", "bfloat16"):
                 raise StartupError(
@@ -42,18 +45,22 @@ class Hardware:
                 f"--quantization {quantization} runs on CPUs alone. Add --device cpu, or serve an "
                 "AWQ checkpoint without it."
             )
-        named = [f"cuda:{n}" for n in range(wanted)] if device in ("auto", "cuda") else None
-        devices = tuple(map(torch.device, named or device.split(",")))
+        if device in ("auto", "cuda"):
+            devices = tuple(torch.device("cuda", index) for index in range(wanted))
+        else:
+            devices = tuple(torch.device(name) for name in device.split(","))
         _check_visible(device, devices)
-        # One rule for the machine, so that its tiers agree whichever cards they are on.
-        cards = range(torch.cuda.device_count()) if dtype == "auto" else devices
-        lacking = [c for c in cards if torch.cuda.get_device_capability(c) < _FIRST_WITH_BF16]
-        if dtype == "bfloat16" and lacking:
-            raise StartupError(
-                f"The {torch.cuda.get_device_name(lacking[0])} has no bfloat16. "
-                "Use --dtype float16 on all tiers."
-            )
-        return cls(devices, ("float16" if lacking else "bfloat16") if dtype == "auto" else dtype)
+        if dtype == "auto":
+            # Look at all GPUs of the machine, so that tiers on different GPUs choose one dtype.
+            has_bf16 = all(_has_bf16(index) for index in range(torch.cuda.device_count()))
+            return cls(devices, "bfloat16" if has_bf16 else "float16")
+        for gpu in devices:
+            if dtype == "bfloat16" and not _has_bf16(gpu):
+                raise StartupError(
+                    f"The {torch.cuda.get_device_name(gpu)} has no bfloat16. "
+                    "Use --dtype float16 on all tiers."
+                )
+        return cls(devices, dtype)
 
     @property
     def is_gpu(self) -> bool:
@@ -62,7 +69,8 @@ class Hardware:
     def ops(self, kernels: str, threads: int | None, *, deterministic: bool) -> Ops:
         """The decoder's ops, on the first device."""
         if self.quantization:
-            # Decoding is bound by reading the weights, so narrow inputs would lose for nothing.
+            # Quantize only the weights. Decoding is memory-bound, so int8 activations would lose
+            # accuracy and gain no speed.
             return cpu.choose_ops(kernels, threads, self.dtype, Precision.INT8_WEIGHTS)
         if not self.is_gpu and kernels != "triton":
             return cpu.choose_ops(kernels, threads, self.dtype)
@@ -86,7 +94,7 @@ class Hardware:
 
 
 def staged(tensor: Tensor, device: torch.device) -> Tensor:
-    """A host tensor on the device. From pinned memory, the copy makes the host wait for nothing."""
+    """Copies a host tensor to the device. It uses pinned memory, so the host does not wait."""
     return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
 
 
@@ -96,7 +104,7 @@ def use_in_this_thread(device: torch.device) -> None:
 
 
 def check_usable(device: torch.device) -> None:
-    """Raises after the kind of fault from which a GPU's context never recovers."""
+    """Raises if the GPU has had a sticky CUDA error, from which its context cannot recover."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
 
@@ -104,9 +112,14 @@ def check_usable(device: torch.device) -> None:
 def _has_usable_gpu() -> bool:
     if not torch.cuda.is_available():
         return False
-    if is_old := torch.cuda.get_device_capability(0) < _FIRST_SUPPORTED:
+    if torch.cuda.get_device_capability(0) < _MIN_CAPABILITY:
         log.warning("Using the CPU, as the %s is older than a T4", torch.cuda.get_device_name(0))
-    return not is_old
+        return False
+    return True
+
+
+def _has_bf16(gpu: torch.device | int) -> bool:
+    return torch.cuda.get_device_capability(gpu) >= _MIN_BF16_CAPABILITY
 
 
 def _check_visible(flag: str, devices: tuple[torch.device, ...]) -> None:

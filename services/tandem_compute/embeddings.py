@@ -1,4 +1,4 @@
-"""Embeddings between tensors and the bytes that travel."""
+"""Converts embeddings between tensors and the bytes that are sent over gRPC."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,7 @@
-"""The few ops that model code is written against. Activations are [rows, width] in float32."""
+"""The interface between model code and kernels. Activations are float32 [rows, width].
+
+A row is one token. reference.py implements the ops in torch, native/ in C, and gpu/ in Triton.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -14,16 +17,18 @@ from tandem_core.contract import BLOCK_TOKENS
 
 class Activation(IntEnum):
     IDENTITY = 0
-    SWIGLU = 1  # The weight is the gate's rows, then as many for the up projection.
+    SWIGLU = 1  # The weight has the gate projection's rows, and then the up projection's.
     GELU_TANH = 2
 
 
 @dataclass(frozen=True, slots=True)
 class LayerCache:
+    """One layer's paged KV cache."""
+
     keys: Tensor  # [blocks, kv_heads, head_dim, BLOCK_TOKENS]
     values: Tensor  # [blocks, kv_heads, BLOCK_TOKENS, head_dim]
-    # For int8 alone, [blocks, kv_heads, 2, BLOCK_TOKENS]: what to multiply a token's key by, and
-    # its value. Each is the largest magnitude among the head's dims, over 127.
+    # Only for int8: [blocks, kv_heads, 2, BLOCK_TOKENS], the scales of each token's key and value.
+    # A scale is max(abs(x)) / 127 over the head's dims.
     scales: Tensor | None = None
 
     @classmethod
@@ -35,7 +40,7 @@ class LayerCache:
         dtype: torch.dtype,
         device: torch.device | None = None,
     ) -> Self:
-        # Left unwritten, so that a block costs no memory until it is used.
+        # Uninitialised, so that a block takes no physical memory until it is used.
         def empty(*shape: int, dtype: torch.dtype = dtype) -> Tensor:
             return torch.empty(blocks, kv_heads, *shape, dtype=dtype, device=device)
 
@@ -44,12 +49,13 @@ class LayerCache:
 
     @staticmethod
     def token_bytes(kv_heads: int, head_dim: int, dtype: torch.dtype) -> int:
-        return 2 * kv_heads * (head_dim * dtype.itemsize + 4 * (dtype == torch.int8))
+        scale_bytes = torch.float32.itemsize if dtype == torch.int8 else 0
+        return 2 * kv_heads * (head_dim * dtype.itemsize + scale_bytes)
 
 
 @dataclass(frozen=True, slots=True)
 class HeadNorms:
-    """RMS norms over each head of the queries and of the keys, before they are rotated."""
+    """QK norm: an RMSNorm over each head of the queries and the keys, before RoPE."""
 
     queries: Tensor  # [head_dim]
     keys: Tensor
@@ -58,10 +64,10 @@ class HeadNorms:
 
 @dataclass(frozen=True, slots=True)
 class Routing:
-    """A row's scores are the sigmoids of its router logits.
+    """Top-k routing for a mixture of experts. A row's scores are sigmoid(router logits).
 
-    It goes to the `chosen` experts whose score + bias is highest, the first of any that tie. Their
-    results are weighted by the scores without the bias, over their sum if it `normalises`.
+    A row goes to the `chosen` experts with the highest score + bias. In a tie the lower index wins.
+    An expert's weight is its score * `scale`. If `normalises`, the chosen scores sum to 1 first.
     """
 
     bias: Tensor  # [experts]
@@ -72,7 +78,7 @@ class Routing:
 
 @dataclass(frozen=True, slots=True)
 class Extent:
-    """Tokens [start, end) of the sequence that is stored in `blocks`."""
+    """One sequence's tokens [start, end) in a step. `blocks` is the sequence's block table."""
 
     start: int
     end: int
@@ -81,15 +87,15 @@ class Extent:
 
 @dataclass(frozen=True, slots=True)
 class Batch:
-    """Where each row of a step stands in its sequence. A sequence's rows are adjacent."""
+    """Attention metadata for one step. The rows of a sequence are adjacent."""
 
-    slots: Tensor  # Its place in the cache: block * BLOCK_TOKENS + offset.
-    visible: Tensor  # How many tokens of its sequence it attends to.
-    table_starts: Tensor  # Where its sequence's blocks begin in `tables`.
-    tables: Tensor
+    slots: Tensor  # [rows] The KV cache slot: block * BLOCK_TOKENS + offset.
+    visible: Tensor  # [rows] The context length, including the row itself.
+    table_starts: Tensor  # [rows] The index in `tables` of the sequence's first block.
+    tables: Tensor  # The block tables of all sequences, concatenated.
     cos: Tensor  # [rows, rotated pairs]
     sin: Tensor
-    row_counts: tuple[int, ...]  # Of each sequence.
+    row_counts: tuple[int, ...]  # The number of rows of each sequence.
 
     @classmethod
     def of(cls, extents: Sequence[Extent], cos: Tensor, sin: Tensor) -> Self:
@@ -124,12 +130,12 @@ class Experts(Protocol):
         """residual + the weighted sum of down(swiglu(gate_up(x))) over each row's experts"""
 
 
-Lookup = Callable[[Tensor], Tensor]  # Token ids to their rows, in float32.
+Lookup = Callable[[Tensor], Tensor]  # An embedding lookup: token ids to float32 rows.
 Forward = Callable[[Tensor, Batch], Tensor]
 
 
 class Ops(Protocol):
-    """Weights are handed over from the host. All other tensors are on `device`."""
+    """A compute backend. Callers pass weights on the host, and all other tensors on `device`."""
 
     name: str
     device: torch.device
@@ -140,13 +146,13 @@ class Ops(Protocol):
         bias: Tensor | None = None,
         activation: Activation = Activation.IDENTITY,
     ) -> Linear:
-        """Makes a layer from an [outputs, inputs] weight, which keeps its precision."""
+        """Makes a linear layer from an [outputs, inputs] weight of any supported dtype."""
 
     def table(self, weight: Tensor) -> tuple[Lookup, Linear]:
-        """Embeddings and an output layer that share one copy of their weight."""
+        """Makes an embedding lookup and an LM head that are tied to one copy of the weight."""
 
     def experts(self, routing: Routing, weights: Iterable[tuple[Matrix, Matrix]]) -> Experts:
-        """Takes each expert's gate_up and down in turn, so that not all need be held twice."""
+        """`weights` yields each expert's (gate_up, down) lazily, to limit peak memory."""
 
     def rms_norm(
         self, x: Tensor, weight: Tensor, epsilon: float, residual: Tensor | None = None
@@ -154,7 +160,7 @@ class Ops(Protocol):
         """norm(x) * weight + residual"""
 
     def place(self, batch: Batch) -> Batch:
-        """Readies a batch that was built on the host for `attention`."""
+        """Moves a batch that was built on the host to `device`, for `attention`."""
 
     def attention(
         self,
@@ -165,17 +171,17 @@ class Ops(Protocol):
         batch: Batch,
         norms: HeadNorms | None = None,
     ) -> Tensor:
-        """Rotates the queries and keys, stores the keys and values, and attends to the cache."""
+        """Applies RoPE, writes the keys and values to the cache, and runs paged attention."""
 
     def compile(self, forward: Forward) -> Forward:
-        """An equal function that may record its ops once and replay them.
+        """Returns an equivalent function, which may record the ops once and replay them.
 
-        So `forward` must compute with ops alone, and a result lasts only until the next call.
+        So `forward` must use only these ops, and a result is valid only until the next call.
         """
 
 
 def checked(tensor: Tensor, *shape: int, row_stride: int | None = None) -> Tensor:
-    """A kernel trusts what it is told, so nothing reaches one unchecked."""
+    """Checks a tensor's shape, dtype and strides. Kernels take raw pointers and check nothing."""
     dense = tensor.is_contiguous() if row_stride is None else tensor.stride() == (row_stride, 1)
     if tensor.shape != shape or tensor.dtype != torch.float32 or not dense:
         raise ValueError(

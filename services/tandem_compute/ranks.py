@@ -1,4 +1,4 @@
-"""The processes that share one model, as one of them sees the group."""
+"""The tensor-parallel group, and the collectives that model code uses."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,22 +8,26 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Ranks:
-    """As it is, this serves a lone rank, and the rehearsal of any. distributed.py connects them."""
+    """A group that does not communicate, for a single rank or for a dry run of any rank.
+
+    distributed.py has the subclass that does communicate.
+    """
 
     rank: int = 0
     size: int = 1
 
     def sum(self, x: Tensor) -> Tensor:
-        """Every rank gets the sum of all their `x`, which may be overwritten."""
+        """All-reduce: returns the sum of every rank's `x`. It may overwrite `x`."""
         return x
 
     def joined(self, x: Tensor, widths: Sequence[int]) -> Tensor:
-        """All ranks' columns side by side. `widths` says how many each has."""
+        """All-gather: concatenates the ranks' columns. `widths` has each rank's column count."""
         return x
 
     def least(self, count: int) -> int:
+        """Returns the minimum of every rank's `count`."""
         return count
 
     def share(self, message: bytes = b"") -> bytes:
-        """Every rank gets the first rank's message."""
+        """Broadcast: returns rank 0's message on every rank."""
         return message

@@ -1,5 +1,6 @@
-"""Every op in plain torch: the definition that kernels are tested against, and the fallback."""
+"""The ops in plain torch. Tests compare kernels with these, and they run if no kernel can."""
 
+import math
 from collections.abc import Iterable
 
 import torch
@@ -31,12 +32,12 @@ class ReferenceOps:
         bias: Tensor | None = None,
         activation: Activation = Activation.IDENTITY,
     ) -> Linear:
-        # torch has no product of mixed types, and most CPUs are slow in bf16.
-        wide_weight = weight.dequantized() if isinstance(weight, Quantized) else weight.float()
-        wide_bias = None if bias is None else bias.float()
+        # Use float32: torch cannot multiply mixed dtypes, and most CPUs are slow in bfloat16.
+        weight_fp32 = weight.dequantized() if isinstance(weight, Quantized) else weight.float()
+        bias_fp32 = None if bias is None else bias.float()
 
         def apply(x: Tensor, residual: Tensor | None = None) -> Tensor:
-            out = functional.linear(x, wide_weight, wide_bias)
+            out = functional.linear(x, weight_fp32, bias_fp32)
             if activation is Activation.SWIGLU:
                 gate, up = out.chunk(2, dim=1)
                 out = functional.silu(gate) * up
@@ -47,8 +48,8 @@ class ReferenceOps:
         return apply
 
     def table(self, weight: Tensor) -> tuple[Lookup, Linear]:
-        wide = weight.float()
-        return lambda token_ids: wide[token_ids], self.linear(wide)
+        weight_fp32 = weight.float()
+        return lambda token_ids: weight_fp32[token_ids], self.linear(weight_fp32)
 
     def experts(self, routing: Routing, weights: Iterable[tuple[Matrix, Matrix]]) -> Experts:
         layers = [
@@ -60,14 +61,14 @@ class ReferenceOps:
             scores = router_logits.sigmoid()
             ranking = (scores + routing.bias).argsort(dim=1, descending=True, stable=True)
             chosen = ranking[:, : routing.chosen]
-            shares = scores.gather(1, chosen)
+            factors = scores.gather(1, chosen)
             if routing.normalises:
-                shares = shares / (shares.sum(1, keepdim=True) + 1e-20)
+                factors = factors / (factors.sum(1, keepdim=True) + 1e-20)
             out = residual.clone()
             for expert in chosen.unique().tolist():
                 rows, ranks = (chosen == expert).nonzero(as_tuple=True)
                 gate_up, down = layers[expert]
-                out[rows] += down(gate_up(x[rows])) * (routing.scale * shares[rows, ranks, None])
+                out[rows] += down(gate_up(x[rows])) * (routing.scale * factors[rows, ranks, None])
             return out
 
         return apply
@@ -133,7 +134,7 @@ def _store(keys: Tensor, values: Tensor, slots: Tensor, cache: LayerCache) -> No
 
 def _attend(queries: Tensor, visible: Tensor, table: Tensor, cache: LayerCache) -> Tensor:
     tokens = int(visible.max())
-    blocks = table[: -(-tokens // BLOCK_TOKENS)]
+    blocks = table[: math.ceil(tokens / BLOCK_TOKENS)]
     keys = cache.keys[blocks].permute(1, 0, 3, 2).flatten(1, 2)[:, :tokens]
     values = cache.values[blocks].transpose(0, 1).flatten(1, 2)[:, :tokens]
     if cache.scales is not None:

@@ -1,4 +1,4 @@
-"""How much memory a tier that computes holds, on the host and on its GPUs."""
+"""The memory use of an encoder or a decoder, on the host and on its GPUs."""
 
 from collections.abc import Callable
 
@@ -21,5 +21,5 @@ def readings() -> dict[str, float]:
 
 
 def _on_all_gpus(read: Callable[[int], int]) -> int:
-    """From torch's own books, so it waits for no device and starts none."""
+    """Sums a counter of torch's allocator. It neither synchronises nor initialises CUDA."""
     return sum(map(read, range(torch.cuda.device_count()))) if torch.cuda.is_initialized() else 0

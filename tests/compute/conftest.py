@@ -23,7 +23,7 @@ EMULATED = Path(__file__).parent / "emulated"
     ],
 )
 def build(request, tmp_path_factory):
-    """Makes ops on each build. Where the CPU lacks AVX-512, its intrinsics are emulated."""
+    """A factory of NativeOps for each C build. If the CPU lacks AVX-512, it is emulated."""
     variant = request.param
     if not shutil.which("cc"):
         pytest.skip("there is no C compiler")
@@ -43,5 +43,5 @@ def build(request, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def ops(build):
-    """With weights kept in floats. test_integers.py has the other precisions."""
+    """Ops that do not quantize weights. test_integers.py covers the other precisions."""
     return build(Precision.BF16)

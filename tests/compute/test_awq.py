@@ -1,4 +1,4 @@
-"""AWQ's layout, against words that no code of ours packed."""
+"""Checks AWQ's layout against words that were not packed by Tandem's code."""
 
 import pytest
 import torch
@@ -29,9 +29,14 @@ def test_a_word_worked_out_by_hand():
 def test_words_that_autoawq_packed():
     """WQLinear_GEMM.from_linear of AutoAWQ 0.2.9 gave these, for the codes and zeros below."""
     qweight = [
-        *([0x19914040, 0x2AA25151], [0xB1F5D793, 0x4A8E602C], [0x59596EE6, 0x6A6A7FF7]),
-        *([0xF1BDF539, 0x8A468EC2], [0x99118C8C, 0xAA229D9D], [0x317513DF, 0xCA0EAC68]),
-        *([0xD9D9AA22, 0xEAEABB33], [0x713D3175, 0x0AC6CA0E]),
+        [0x19914040, 0x2AA25151],
+        [0xB1F5D793, 0x4A8E602C],
+        [0x59596EE6, 0x6A6A7FF7],
+        [0xF1BDF539, 0x8A468EC2],
+        [0x99118C8C, 0xAA229D9D],
+        [0x317513DF, 0xCA0EAC68],
+        [0xD9D9AA22, 0xEAEABB33],
+        [0x713D3175, 0x0AC6CA0E],
     ]
     outputs, inputs = torch.arange(16)[:, None], torch.arange(8)
     codes = (outputs**2 + 3 * inputs + outputs * inputs + outputs // 8) % 16

@@ -1,4 +1,6 @@
-"""The integer kernels of every build: what they round, what they keep, and their limits."""
+"""The int16 and int8 kernels of every build: rounding error, overflow and batch invariance."""
+
+import math
 
 import pytest
 import torch
@@ -15,8 +17,8 @@ from tests.support.operands import random_weight
 
 REFERENCE, BF16 = ReferenceOps(), torch.bfloat16
 PRECISIONS = [Precision.INT16, Precision.INT8_WEIGHTS, Precision.INT8]
-# Inputs of length 32767 in groups of 128 are about 2900, and rounding moves them by 0.29 on
-# average: 1e-4. That leaves room for the weights. Rounding to bf16 alone costs 1.7e-3.
+# The error limit for int16. In a group of 128 with norm 32767, a value is about 2900, and rounding
+# moves it by 0.29 on average, or 1e-4. The rest is for the weights. bf16 rounding costs 1.7e-3.
 SIXTEEN_BITS = 2e-4
 
 
@@ -30,17 +32,17 @@ def error(result, wanted):
     return float((result.double() - wanted).norm() / wanted.double().norm())
 
 
-def kept_weights(weight, precision):
+def dequantized_weights(weight, precision):
     if precision is Precision.INT16:
-        levels, scales = integers.in_16_bits(weight)
+        levels, scales = integers.quantize_int16(weight)
         return levels * scales[:, None]
-    levels, scales = integers.in_8_bits(weight)
+    levels, scales = integers.quantize_int8(weight)
     return (levels.float() - 128) * scales[:, None]
 
 
-def unroundable(rows, inputs, precision):
-    """Inputs that are whole multiples of their group's scale, which is another in each group."""
-    groups = -(-inputs // 128)
+def exactly_quantizable(rows, inputs, precision):
+    """Inputs that quantize without error: multiples of a scale that differs in each group."""
+    groups = math.ceil(inputs / 128)
     levels = torch.randint(-127, 128, (rows, groups * 128)).double()
     levels[:, inputs:] = 0
     levels = levels.unflatten(1, (groups, 128))
@@ -55,9 +57,9 @@ def unroundable(rows, inputs, precision):
 def test_but_for_rounding_a_linear_is_the_reference(build, precision, activation, outputs, inputs):
     weight, bias = random_weight(outputs, inputs, BF16), torch.randn(outputs)
     ours = build(precision).linear(weight, bias, activation)
-    theirs = REFERENCE.linear(kept_weights(weight, precision), bias, activation)
+    theirs = REFERENCE.linear(dequantized_weights(weight, precision), bias, activation)
     for rows in (*range(1, 10), 67):
-        x = unroundable(rows, inputs, precision)
+        x = exactly_quantizable(rows, inputs, precision)
         residual = torch.randn_like(theirs(x))
         assert_close(ours(x, residual), theirs(x, residual), rtol=1e-5, atol=1e-5)
 
@@ -74,7 +76,7 @@ def test_rounding_costs_what_its_bits_predict(build, precision, bound):
 
 def test_nearly_all_bf16_weights_survive_in_16_bits_exactly():
     weight = random_weight(64, 1024, BF16)
-    assert (kept_weights(weight, Precision.INT16) == weight).float().mean() > 0.95
+    assert (dequantized_weights(weight, Precision.INT16) == weight).float().mean() > 0.95
 
 
 def test_a_huge_input_coarsens_only_its_own_group(build):
@@ -97,7 +99,7 @@ def test_its_group_is_finer_than_bf16_beside_an_unused_input_100_times_as_large(
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("spread", [1, 4, 128])
 def test_the_largest_possible_sums_do_not_overflow(build, precision, spread):
-    """Inputs that point along the weights, whose sizes pass every rounding of the scale."""
+    """The inputs are parallel to the weights, whose sizes cover every rounding of the scale."""
     weight = torch.zeros(257, 128, dtype=BF16)
     weight[:, :spread] = torch.linspace(0, 2, 257)[:, None]
     x = torch.tensor([1, -1, 1e15, 1e-12, 0])[:, None] * (torch.arange(128) < spread)
@@ -106,7 +108,7 @@ def test_the_largest_possible_sums_do_not_overflow(build, precision, spread):
 
 @pytest.mark.parametrize("sign", [1, -1])
 def test_the_largest_input_plus_the_largest_weight_does_not_overflow(build, sign):
-    """Winograd's identity adds them. Each lone input comes in each row of a tile."""
+    """Winograd's identity adds an input to a weight. Each one-hot input is in every tile row."""
     weight = torch.ones(4) * torch.linspace(1, 2, 256)[:, None]
     weight, x = (sign * weight).bfloat16(), sign * torch.eye(4).repeat_interleave(8, 0)
     assert_close(build(Precision.INT16).linear(weight)(x), x @ weight.float().T, rtol=1e-6, atol=0)
@@ -129,7 +131,7 @@ def test_a_row_has_the_same_bits_in_any_batch_and_any_build(build, precision):
     together = linear(x)
     for size in range(1, 18):
         assert torch.equal(torch.cat([linear(rows) for rows in x.split(size)]), together)
-    if build.args[0] != "portable":  # Which has no fused multiply-add.
+    if build.args[0] != "portable":  # The portable build has no FMA.
         best = NativeOps(*next(iter(usable_builds().items())), 1, precision)
         assert best.name == "portable" or torch.equal(best.linear(weight)(x), together)
 
@@ -138,7 +140,7 @@ def test_a_row_has_the_same_bits_in_any_batch_and_any_build(build, precision):
 def test_a_table_gives_back_the_rows_that_it_multiplies_by(build, precision):
     weight, token_ids = random_weight(9001, 37, BF16), torch.tensor([9000, 0, 33, 33, 7103])
     lookup, _ = build(precision).table(weight)
-    assert torch.equal(lookup(token_ids), kept_weights(weight, precision)[token_ids])
+    assert torch.equal(lookup(token_ids), dequantized_weights(weight, precision)[token_ids])
 
 
 def test_experts_run_on_integers_too(build):
@@ -165,11 +167,11 @@ def test_attention_in_windows_rounds_four_operands_to_16_bits(ops, shape):
 
 @pytest.mark.parametrize("shape", WINDOWS[1:])  # A lone patch's value is kept exactly.
 def test_in_int8_it_rounds_them_to_8_bits_and_alike_in_any_build(build, shape):
-    """A peak of 3 deviations is 127 levels, and rounding moves a value by 0.29: 0.007 for each."""
+    """A maximum of 3 std is 127 levels, and rounding moves a value by 0.29: 0.007 per operand."""
     qkv = torch.randn(*shape[:2], 3, *shape[2:]).unbind(2)
     result = build(Precision.INT8).attention_in_windows(*qkv)
     assert 2 * SIXTEEN_BITS < error(result, exact_attention(*qkv)) < 0.015
-    if build.args[0] != "portable":  # Which has no fused multiply-add.
+    if build.args[0] != "portable":  # The portable build has no FMA.
         best = NativeOps(*next(iter(usable_builds().items())), 1, Precision.INT8)
         assert best.name == "portable" or torch.equal(best.attention_in_windows(*qkv), result)
 

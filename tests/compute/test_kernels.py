@@ -1,4 +1,4 @@
-"""Every build of every kernel against the torch reference, and against itself in other batches."""
+"""Checks every C kernel of every build against the torch reference, and for batch invariance."""
 
 import pytest
 import torch
@@ -21,8 +21,8 @@ def _seeded():
     torch.manual_seed(0)
 
 
-def in_16_bits(x, group_size):
-    """Rounded as the quantised kernel rounds its input."""
+def rounded_to_int16(x, group_size):
+    """Rounds x as the AWQ kernel does."""
     groups = x.unflatten(1, (-1, group_size))
     scales = groups.abs().amax(2, keepdim=True) / 32767
     return ((groups * (1 / scales)).round() * scales).flatten(1)
@@ -52,7 +52,7 @@ def test_a_quantised_linear_matches_the_reference(ops, activation, outputs, inpu
     for rows in (*range(1, 10), 67):
         x = torch.randn(rows, inputs)
         residual = torch.randn_like(theirs(x))
-        assert_close(ours(x, residual), theirs(in_16_bits(x, group_size), residual), **CLOSE)
+        assert_close(ours(x, residual), theirs(rounded_to_int16(x, group_size), residual), **CLOSE)
 
 
 def test_a_quantised_linear_holds_at_the_ends_of_its_range(ops):
@@ -169,11 +169,11 @@ def test_attention_with_head_norms_matches_the_reference(ops):
 def test_an_8_bit_cache_stays_within_two_percent_of_a_full_one(ops):
     qkv, batch = torch.randn(3, 100, 128), batch_of([Extent(0, 100, range(7))], 32)
     qkv[1:, 5] = 0
-    narrow, full = (
+    quantized, full = (
         ops.attention(*qkv, poisoned_cache(7, 2, 64, dtype), batch)
         for dtype in (torch.int8, torch.float32)
     )
-    assert 0 < (narrow - full).norm() < 0.02 * full.norm()
+    assert 0 < (quantized - full).norm() < 0.02 * full.norm()
 
 
 @pytest.mark.parametrize("dtype", CACHE_DTYPES)

@@ -1,6 +1,6 @@
-"""These tests run on a GPU. tests/triton runs the same ones on a CPU, under Triton's interpreter.
+"""These tests need a GPU. tests/compute/triton runs them on a CPU, in Triton's interpreter.
 
-They need nothing of tests/conftest.py, so that `--confcutdir tests/gpu` spares them its imports.
+They do not use tests/conftest.py, so `--confcutdir tests/gpu` can skip its imports.
 """
 
 import os
@@ -48,11 +48,11 @@ def device():
 
 @pytest.fixture
 def make_ops(device):
-    from tandem_compute.gpu.card import Card
+    from tandem_compute.gpu.card import Gpu
     from tandem_compute.gpu.ops import TritonOps
 
     def make(dtype, *, deterministic=False):
-        if dtype == torch.bfloat16 and not Card.of(device).has_tensor_cores(dtype):
+        if dtype == torch.bfloat16 and not Gpu.of(device).has_tensor_cores(dtype):
             pytest.skip("this GPU has no bfloat16")
         return TritonOps(device, dtype, deterministic=deterministic)
 

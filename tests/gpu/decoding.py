@@ -1,4 +1,4 @@
-"""A decoder driven step by step, with no server round it."""
+"""Runs a decoder step by step, without a server."""
 
 import torch
 
@@ -18,10 +18,10 @@ from tandem_decoder.worker.runner import follow, run_step
 
 MEDIA_ROWS = 3
 BLOCKS = 6
-ALONE = Ranks()
+SINGLE_RANK = Ranks()
 
 
-def load(folder, ops, dtype="float32", ranks=ALONE):
+def load(folder, ops, dtype="float32", ranks=SINGLE_RANK):
     weights = Weights(Checkpoint(folder), dtype)
     model = Transformer(architecture_of(weights), weights, ops, ranks)
     model.allocate_cache(BLOCKS, weights.dtype)
@@ -29,7 +29,7 @@ def load(folder, ops, dtype="float32", ranks=ALONE):
 
 
 def sequences():
-    """One has media, and its answer crosses into a second block."""
+    """Three sequences. The first has media, and its answer crosses into a second block."""
     media = PromptSegment()
     media.span.handle, media.span.shape.rows, media.span.advance = b"media", MEDIA_ROWS, MEDIA_ROWS
     runs = [PromptSegment(tokens=TokenRun(token_ids=range(n, 2 * n))) for n in (5, 7, 2, 1)]
@@ -40,11 +40,11 @@ def sequences():
     return made
 
 
-def step(model, running, most_rows=100):
-    """The logits of those of `running` that reach their end."""
+def step(model, running, max_rows=100):
+    """Runs one step. Returns the logits of the sequences whose last token it computes."""
     shape = MEDIA_ROWS, model.arch.planes, model.arch.width
     media = {b"media": torch.linspace(0, 999, torch.Size(shape).numel()).sin().view(shape)}
-    chunks = [Chunk(s, s.computed, s.computed + min(s.pending, most_rows)) for s in running]
+    chunks = [Chunk(s, s.computed, s.computed + min(s.pending, max_rows)) for s in running]
     logits = run_step(model, chunks, lambda _: media)
     for chunk in chunks:
         chunk.sequence.computed = chunk.end
@@ -52,13 +52,13 @@ def step(model, running, most_rows=100):
 
 
 def decode(model, answers=None):
-    """Greedy tokens and their logits, after a step of prefill and one of prefill beside decode.
+    """Returns greedy tokens and their logits, from prefill, mixed and decode steps.
 
-    With `answers`, those tokens are fed back in the place of its own.
+    With `answers`, those tokens are fed back in place of the model's own (teacher forcing).
     """
     running, rows = sequences(), []
     for batch in (running, running, running, running[:1]):
-        logits = step(model, batch, most_rows=9).cpu()
+        logits = step(model, batch, max_rows=9).cpu()
         for sequence, row in zip([s for s in batch if not s.pending], logits, strict=True):
             sequence.token_ids.append(answers[len(rows)] if answers else int(row.argmax()))
             rows.append(row)
@@ -68,9 +68,9 @@ def decode(model, answers=None):
 def decode_as_rank(rank, folder, device_type, work):
     device = torch.device("cuda", rank) if device_type == "cuda" else torch.device("cpu")
     use_in_this_thread(device)
-    fate, place = distributed.Fate(), (work / "meeting").as_uri()
+    monitor, init_method = distributed.Fate(), (work / "meeting").as_uri()
     with distributed.connected(
-        Ranks(rank, 2), place, device, fate, silence_s=120, deterministic=False
+        Ranks(rank, 2), init_method, device, monitor, silence_s=120, deterministic=False
     ) as ranks:
         model = load(folder, TritonOps(device, torch.float32, deterministic=False), ranks=ranks)
         if rank:

@@ -1,4 +1,4 @@
-"""Replayed decode steps against eager ones. Without a GPU, a stand-in takes the graph's place."""
+"""Compares CUDA graph replays with eager steps. Without a GPU, the capture is faked."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +12,7 @@ from tandem_compute.ops import Extent, LayerCache
 from tests.support.operands import batch_of, random_weight
 
 
-def stand_in(step):
+def fake_capture(step):
     """Like a graph, it sees only what `step` closed over, and has one tensor for its results."""
     result = step()
     return lambda: result.copy_(step())
@@ -25,13 +25,13 @@ def captures():
 
 @pytest.fixture
 def replayed(device, captures):
-    capture = graphs.CudaCapture(device) if device.type == "cuda" else stand_in
+    capture = graphs.CudaCapture(device) if device.type == "cuda" else fake_capture
 
     def counted(step):
         captures.append(step)
         return capture(step)
 
-    return lambda forward: graphs.Replayed(forward, counted, device)
+    return lambda forward: graphs.GraphRunner(forward, counted, device)
 
 
 def decoding(count, length=0):

@@ -1,4 +1,4 @@
-"""Every Triton kernel against the torch reference, and against itself in other batches."""
+"""Checks every Triton kernel against the torch reference, and for batch invariance."""
 
 from dataclasses import replace
 
@@ -24,7 +24,7 @@ def slow(*values):
 
 
 def assert_matches(ours, theirs, dtype):
-    """Results are near 1. 16 bits get four roundings, and float32 another order of adding."""
+    """Results are near 1. 16 bits may be four roundings off. float32 differs in sum order."""
     tolerance = 1e-5 if dtype == F32 else 4 * torch.finfo(dtype).eps
     assert_close(ours.cpu(), theirs, rtol=tolerance, atol=tolerance, equal_nan=True)
 
@@ -190,7 +190,7 @@ SHORT = ([1, 66], [17, 1])
 
 
 @pytest.mark.parametrize(
-    ("dtype", "narrow", "heads", "kv_heads", "head_dim", "pairs", "steps"),
+    ("dtype", "int8_cache", "heads", "kv_heads", "head_dim", "pairs", "steps"),
     [
         (F32, False, 3, 1, 24, 8, SHORT),
         (F16, True, 2, 2, 16, 8, ([1, 17], [2, 1])),
@@ -201,10 +201,10 @@ SHORT = ([1, 66], [17, 1])
     ],
 )
 def test_attention_matches_the_reference(
-    make_ops, device, dtype, narrow, heads, kv_heads, head_dim, pairs, steps
+    make_ops, device, dtype, int8_cache, heads, kv_heads, head_dim, pairs, steps
 ):
     ops, tables = make_ops(dtype), [blocks.tolist() for blocks in torch.randperm(30).split(10)]
-    shape = 30, kv_heads, head_dim, torch.int8 if narrow else dtype
+    shape = 30, kv_heads, head_dim, torch.int8 if int8_cache else dtype
     ours, theirs = poisoned_cache(*shape, device), poisoned_cache(*shape)
     widths = [heads * head_dim, kv_heads * head_dim, kv_heads * head_dim]
     lengths = [0] * len(steps[0])
@@ -215,8 +215,8 @@ def test_attention_matches_the_reference(
         ]
         lengths = [extent.end for extent in extents]
         qkv, batch = torch.randn(sum(counts), sum(widths)), batch_of(extents, pairs)
-        if narrow:
-            # Exact products, or a fused multiply-add could tip a key over to the next of 255 codes.
+        if int8_cache:
+            # Make RoPE exact, or an FMA could round a key to the next int8 value.
             batch = replace(batch, cos=batch.cos.round(), sin=batch.sin.round())
             qkv[0] = 0
         expected = attend(REFERENCE, qkv, widths, theirs, batch)

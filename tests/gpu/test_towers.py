@@ -13,7 +13,7 @@ from tests.support.models import tiny as tiny_checkpoints
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
-# float32 adds up in another order. The others are given a few roundings, as on the CPU.
+# float32 differs only by the order of sums. 16 bits may differ by a few roundings, as on the CPU.
 TOLERANCES = {"float32": 1e-4, "float16": 4 * 2**-10, "bfloat16": 4 * 2**-7}
 
 
@@ -57,4 +57,4 @@ def test_a_large_picture_never_has_all_its_scores_in_memory(name, tmp_path):
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     assert runner([noise(checkpoint, cells=(100, 100))]).isfinite().all()
-    assert torch.cuda.max_memory_allocated() - before < patches**2  # Half of one head's.
+    assert torch.cuda.max_memory_allocated() - before < patches**2  # Half of one head's scores.

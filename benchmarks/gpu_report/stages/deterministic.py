@@ -8,7 +8,7 @@ from benchmarks.gpu_report import server
 from benchmarks.gpu_report.job import Run
 from tandem import Answer, Client
 
-_CACHE = "--kv-cache-gb=3"  # With room for the other answers to grow meanwhile.
+_CACHE = "--kv-cache-gb=3"  # Leaves room for the background answers to grow.
 
 
 def main(run: Run) -> None:
@@ -42,11 +42,11 @@ def main(run: Run) -> None:
 
 @contextmanager
 def _open_answers(client: Client, count: int) -> Iterator[None]:
-    """Each has begun, and would go on to the end of the context."""
+    """Keeps `count` endless answers running in the background."""
     with ExitStack() as stack:
         for number in range(count):
             stream = stack.enter_context(client.stream(f"Story {number}", ignore_eos=True))
-            # Held until the end, as an iterator that is dropped cancels its request.
+            # Keep a reference, because a dropped iterator cancels its request.
             deltas = iter(stream)
             stack.callback(deltas.close)
             next(deltas)

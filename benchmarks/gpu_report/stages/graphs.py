@@ -6,7 +6,7 @@ from torch import Tensor
 from benchmarks.gpu_report.job import Run
 from benchmarks.gpu_report.steps import Steps
 from tandem_compute.gpu.batches import BUCKETS
-from tandem_compute.gpu.graphs import Replayed, Step
+from tandem_compute.gpu.graphs import GraphRunner, Step
 from tandem_compute.gpu.ops import TritonOps
 from tandem_compute.ops import Batch, Forward
 
@@ -19,7 +19,7 @@ def main(run: Run) -> None:
     steps.compute_prompt(dtype)
 
     def hidden_states(rows: int, generated: int, *, is_eager: bool) -> Tensor:
-        """Before the head, which is no part of a graph, and whose kernel depends on the rows."""
+        """The output before the LM head, which is outside the graph and depends on the batch."""
         ops.is_eager = is_eager
         steps.run(steps.decodes(rows, generated))
         return ops.last_result
@@ -49,7 +49,9 @@ class SwitchedOps(TritonOps):
 
     def compile(self, forward: Forward) -> Forward:
         is_gpu = self.device.type == "cuda"
-        replayed = super().compile(forward) if is_gpu else Replayed(forward, _stand_in, self.device)
+        replayed = (
+            super().compile(forward) if is_gpu else GraphRunner(forward, _fake_capture, self.device)
+        )
 
         def switched(x: Tensor, batch: Batch) -> Tensor:
             result = (forward if self.is_eager else replayed)(x, batch)
@@ -59,6 +61,6 @@ class SwitchedOps(TritonOps):
         return switched
 
 
-def _stand_in(step: Step) -> Step:
-    """Like a graph, it sees only the buffers that `step` was made with."""
+def _fake_capture(step: Step) -> Step:
+    """Replaces CUDA graph capture on a CPU. Like a graph, it sees only the buffers of `step`."""
     return step

@@ -1,4 +1,4 @@
-"""Runs a model's layer on the Triton kernels, and gives each kernel's inputs to torch too."""
+"""Runs one layer of a model on the Triton kernels, and compares each op's result with torch's."""
 
 import gc
 from collections.abc import Iterable
@@ -16,7 +16,7 @@ from tandem_compute.reference import ReferenceOps
 from tests.support.operands import poisoned_cache
 
 _FLOAT32_TOLERANCE = 1e-5  # Only the order of the sums differs.
-# Nearer than this, the last bit of a sigmoid may choose between two experts.
+# If two experts' scores are this close, rounding may decide the routing. Such rows are skipped.
 _ROUTING_TIE = 1e-5
 
 
@@ -57,7 +57,7 @@ def _compare(run: Run, mode: str, ops: "ComparedOps") -> None:
 
 @dataclass
 class Errors:
-    """A row's error is the length of its difference from torch's row, over that row's length."""
+    """One op's errors. A row's error is the L2 norm of its difference, relative to torch's row."""
 
     tolerance: float
     worst: float = 0
@@ -80,7 +80,7 @@ class Errors:
 
 
 class ComparedOps:
-    """Gives the Triton kernels' results, and keeps each op's error against the reference."""
+    """Ops that return the Triton kernels' results, and record their errors against torch."""
 
     name = "triton"
 
@@ -111,36 +111,36 @@ class ComparedOps:
 
         def both(x: Tensor, router_logits: Tensor, residual: Tensor) -> Tensor:
             result = ours(x, router_logits, residual)
-            merits = (router_logits.sigmoid() + routing.bias).topk(routing.chosen + 1).values
-            clear = merits[:, -2] - merits[:, -1] > _ROUTING_TIE
+            biased_scores = (router_logits.sigmoid() + routing.bias).topk(routing.chosen + 1).values
+            clear = biased_scores[:, -2] - biased_scores[:, -1] > _ROUTING_TIE
             if clear.any():
                 expected = theirs(x, router_logits, residual)
-                self._note(name, self._tolerance, result[clear], expected[clear], residual[clear])
+                self._record(name, self._tolerance, result[clear], expected[clear], residual[clear])
             return result
 
         return both
 
     def rms_norm(self, x: Tensor, *settings, **named) -> Tensor:
         ours, theirs = (ops.rms_norm(x, *settings, **named) for ops in (self._ours, self._theirs))
-        return self._note(f"RMS norm of {x.shape[1]}", _FLOAT32_TOLERANCE, ours, theirs)
+        return self._record(f"RMS norm of {x.shape[1]}", _FLOAT32_TOLERANCE, ours, theirs)
 
     def attention(
         self, queries: Tensor, keys: Tensor, values: Tensor, cache: LayerCache, batch: Batch, norms
     ) -> Tensor:
         blocks, kv_heads, _, dim = cache.values.shape
         if id(cache) not in self._caches:
-            twin = poisoned_cache(blocks, kv_heads, dim, cache.keys.dtype, self.device)
+            reference_cache = poisoned_cache(blocks, kv_heads, dim, cache.keys.dtype, self.device)
             for tensor in (cache.keys, cache.values) if cache.scales is None else (cache.scales,):
-                tensor.fill_(torch.nan)  # A read of a place that was never written then shows.
-            self._caches[id(cache)] = cache, twin
+                tensor.fill_(torch.nan)  # So that reading an unwritten slot shows.
+            self._caches[id(cache)] = cache, reference_cache
         ours = self._ours.attention(queries, keys, values, cache, batch, norms)
         with self.device:
-            twin = self._caches[id(cache)][1]
-            theirs = self._theirs.attention(queries, keys, values, twin, batch, norms)
+            reference_cache = self._caches[id(cache)][1]
+            theirs = self._theirs.attention(queries, keys, values, reference_cache, batch, norms)
         name = (
             f"Attention, {queries.shape[1] // dim} heads on {kv_heads}, {_name(cache.keys)} cache"
         )
-        return self._note(name, self._tolerance, ours, theirs)
+        return self._record(name, self._tolerance, ours, theirs)
 
     def compile(self, forward: Forward) -> Forward:
         return forward
@@ -152,11 +152,11 @@ class ComparedOps:
         name = f"Product of {weight.shape[1]} inputs to {weight.shape[0]}, {kind}"
 
         def both(x: Tensor, residual: Tensor | None = None) -> Tensor:
-            return self._note(name, tolerance, ours(x, residual), theirs(x, residual), residual)
+            return self._record(name, tolerance, ours(x, residual), theirs(x, residual), residual)
 
         return both
 
-    def _note(
+    def _record(
         self,
         name: str,
         tolerance: float,
@@ -167,7 +167,7 @@ class ComparedOps:
         # A residual is often far larger than the op's own result, and would hide an error in it.
         added = 0 if residual is None else residual
         self.errors.setdefault(name, Errors(tolerance)).add(ours - added, theirs - added)
-        # A wrong result is not passed on, or every later kernel would seem to fail too.
+        # Replace a wrong result, or every later kernel would seem to fail too.
         return ours if self.errors[name].are_tolerable else theirs
 
 

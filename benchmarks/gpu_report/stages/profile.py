@@ -51,7 +51,10 @@ def main(run: Run) -> None:
 def _tower(run: Run) -> Callable[[], object]:
     checkpoint, hardware = Checkpoint(run.checkpoint), Hardware.choose(run.device, run.sizes.dtype)
     runner = loading.load_tower(
-        *(family_of(checkpoint), Weights(checkpoint, hardware.dtype), hardware, ReferenceOps()),
+        family_of(checkpoint),
+        Weights(checkpoint, hardware.dtype),
+        hardware,
+        ReferenceOps(),
         cache_bytes=0,
         deterministic=run.options.is_deterministic,
     )
@@ -61,18 +64,18 @@ def _tower(run: Run) -> Callable[[], object]:
 
 
 def _profile(run: Run, name: str, work: Callable[[], object]) -> None:
-    """The profiler slows the host, so the whole time comes from calls without it."""
+    """The profiler slows the host, so the wall time is measured in separate calls."""
     repeats = run.sizes.repeats
     whole_ms = 1e3 * timing.median_s(run, work, repeats)
-    activity = ProfilerActivity.CPU if run.is_rehearsal else ProfilerActivity.CUDA
+    activity = ProfilerActivity.CPU if run.is_dry_run else ProfilerActivity.CUDA
     with torch.profiler.profile(activities=[activity]) as profiler:
         for _ in range(repeats):
             work()
-        timing.wait_for(run)
+        timing.synchronize(run)
 
-    # In a rehearsal, torch's ops on the CPU stand in for the kernels.
-    kind = DeviceType.CPU if run.is_rehearsal else DeviceType.CUDA
-    total = "self_cpu_time_total" if run.is_rehearsal else "self_device_time_total"
+    # In a dry run, torch's ops on the CPU stand in for the kernels.
+    kind = DeviceType.CPU if run.is_dry_run else DeviceType.CUDA
+    total = "self_cpu_time_total" if run.is_dry_run else "self_device_time_total"
     kernels = sorted(
         (getattr(event, total) / 1e3 / repeats, event.count / repeats, event.key)
         for event in profiler.key_averages()
@@ -91,7 +94,7 @@ def _profile(run: Run, name: str, work: Callable[[], object]) -> None:
 
 @torch.inference_mode()
 def _time_attention(run: Run, model: Transformer, sequences: int, new: int) -> None:
-    """One layer's. Tandem's also rotates and stores, and reads a paged cache."""
+    """Times one layer's attention against torch's. Tandem's includes RoPE and the paged cache."""
     arch, ops, length = model.arch, model.ops, run.sizes.context
     dtype, heads = getattr(torch, run.sizes.dtype), (arch.heads, arch.kv_heads, arch.kv_heads)
     extents = extents_of([range(length - new, length)] * sequences, length)
@@ -105,7 +108,7 @@ def _time_attention(run: Run, model: Transformer, sequences: int, new: int) -> N
     parts = qkv.split([count * arch.head_dim for count in heads], 1)
     ours_s = timing.device_s(run, lambda: ops.attention(*parts, cache, batch))
 
-    # Not all of torch's fast kernels take grouped heads, so each case gets what suits it best.
+    # Some of torch's fast kernels do not support GQA, so pass shapes that need none.
     count, queries = (arch.kv_heads, arch.heads // arch.kv_heads) if new == 1 else (arch.heads, new)
     dense = [
         torch.randn(sequences, count, tokens, arch.head_dim, dtype=dtype, device=ops.device)

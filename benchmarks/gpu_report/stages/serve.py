@@ -1,4 +1,4 @@
-"""A whole server answers about text, images and a video, as transformers does."""
+"""Checks that a whole server answers about text, images and a video as transformers does."""
 
 import json
 import re
@@ -56,7 +56,7 @@ def _check_sampling(run: Run, client: Client) -> None:
 
 
 def _check_many(run: Run, client: Client, photo: Path, clip: Path) -> None:
-    """Prompts of many lengths, so that steps have many sizes and any missed kernel is compiled."""
+    """Sends prompts of many lengths, to reveal any kernel that the warm-up did not compile."""
     sizes = run.sizes
     lengths = [sizes.context >> halvings for halvings in range(sizes.load)]
     questions = [
@@ -71,7 +71,7 @@ def _check_many(run: Run, client: Client, photo: Path, clip: Path) -> None:
 
     with ThreadPoolExecutor(len(questions)) as threads:
         counts = list(threads.map(ask, range(len(questions))))
-    if not run.is_rehearsal:  # One at a time, each prompt is a step of its own size.
+    if not run.is_dry_run:  # Send them one at a time too, so that each is a step of its own size.
         questions += [[server.prompt_of(client, n)] for n in lengths]
         counts += map(ask, range(len(counts), len(questions)))
     are_whole = set(counts) == {sizes.answer_tokens}

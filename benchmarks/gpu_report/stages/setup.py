@@ -1,4 +1,4 @@
-"""Notes the machine, chooses the sizes for its GPU, and writes the checkpoints."""
+"""Records the machine's versions, chooses the sizes for its GPU, and writes the checkpoints."""
 
 import json
 import os
@@ -20,14 +20,14 @@ def main(run: Run) -> None:
     libraries = ", ".join(f"{m.__name__} {m.__version__}" for m in (torch, triton, transformers))
     versions = f"Tandem {__version__}, Python {platform.python_version()}, {libraries}"
     run.facts({"Versions": versions, "CPU cores": os.cpu_count()})
-    if not (run.is_rehearsal or torch.cuda.is_available()):
+    if not (run.is_dry_run or torch.cuda.is_available()):
         run.check(
             f"The report needs a GPU, and torch {torch.__version__} sees none",
             False,
             "Check nvidia-smi, and that torch is a CUDA build. To try it on a CPU, add --rehearse.",
         )
         return
-    chosen = sizes.REHEARSAL if run.is_rehearsal else _sizes_for_gpu(run)
+    chosen = sizes.DRY_RUN if run.is_dry_run else _sizes_for_gpu(run)
     run.options.sizes_file.write_text(json.dumps(asdict(chosen)))
     if run.options.is_deterministic:
         run.facts({"Timed with": "--deterministic"})
@@ -50,7 +50,7 @@ def _sizes_for_gpu(run: Run) -> sizes.Sizes:
 
 
 def _write(run: Run, model: str) -> None:
-    shape = shapes.small(model) if run.is_rehearsal else shapes.real(model, run.sizes.layers)
+    shape = shapes.small(model) if run.is_dry_run else shapes.real(model, run.sizes.layers)
     started_at = time.perf_counter()
     size = checkpoints.write(shape, run.options.folder_of(model))
     layers, seconds = shape.text["num_hidden_layers"], time.perf_counter() - started_at

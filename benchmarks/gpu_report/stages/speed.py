@@ -1,4 +1,4 @@
-"""Timings through the gateway, each beside the floor that this GPU's measured rates give."""
+"""Times requests through the gateway, and compares each with its floor on this GPU."""
 
 import asyncio
 import statistics
@@ -72,7 +72,7 @@ def _tower(run: Run, client: Client) -> tuple[float, int]:
 
 
 async def _decode(run: Run, served: Served, prompt: str, batch: int) -> tuple[float, float, int]:
-    """A step's seconds as clients see it and as the decoder counts it, and the mean context.
+    """Returns the step time that clients see, the decoder's own step time, and the mean context.
 
     The two times differ if the gateway cannot keep up with the decoder.
     """
@@ -100,11 +100,11 @@ async def _decode(run: Run, served: Served, prompt: str, batch: int) -> tuple[fl
     async with AsyncClient(served.address) as client, asyncio.TaskGroup() as group:
         readers = [group.create_task(read(client, number)) for number in range(batch)]
         # It starts after each answer's second token, because the first includes the prefill.
-        began_at, had, asked_at, first = await reading_after(lambda: min(received) > 1)
-        # A lone answer's steps are short, so more of them are needed for a steady time.
+        began_at, first_count, asked_at, first = await reading_after(lambda: min(received) > 1)
+        # Steps at batch 1 are short, so a stable time needs more of them.
         wanted = run.sizes.timed_steps * (batch if batch > 1 else run.sizes.repeats)
-        ended_at, has, answered_at, last = await reading_after(
-            lambda: sum(received) >= had + wanted
+        ended_at, last_count, answered_at, last = await reading_after(
+            lambda: sum(received) >= first_count + wanted
         )
         for reader in readers:
             reader.cancel()
@@ -112,5 +112,5 @@ async def _decode(run: Run, served: Served, prompt: str, batch: int) -> tuple[fl
         raise RuntimeError("The KV cache was too small, and requests were preempted.")
     generated = max(1, last.generated_tokens - first.generated_tokens)
     context = (first.used_blocks + last.used_blocks) * BLOCK_TOKENS // (2 * batch)
-    seen_s = (ended_at - began_at) * batch / (has - had)
+    seen_s = (ended_at - began_at) * batch / (last_count - first_count)
     return seen_s, (answered_at - asked_at) * batch / generated, context

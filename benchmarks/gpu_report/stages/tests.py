@@ -9,8 +9,8 @@ from xml.etree import ElementTree
 
 from benchmarks.gpu_report.job import Run
 
-_MOST_WORKERS = 6  # Each has a CUDA context. Nearly all their time goes to compiling kernels.
-_MOST_LISTED = 20
+_MAX_WORKERS = 6  # Each has a CUDA context. Nearly all their time goes to compiling kernels.
+_MAX_LISTED = 20
 _TIME_TO_REPORT_S = 15
 
 
@@ -22,11 +22,11 @@ def main(run: Run) -> None:
         f"--basetemp={run.files / 'tmp'}",
         f"--junitxml={results}",
     ]
-    if run.is_rehearsal:
-        # All are imported and one is run. tests/triton runs the others in the interpreter.
+    if run.is_dry_run:
+        # Import all and run one. tests/compute/triton runs the others in the interpreter.
         command += ["-k", "test_a_table_gives_back_its_rows"]
     else:
-        command += ["--require-gpu", f"--numprocesses={min(os.cpu_count(), _MOST_WORKERS)}"]
+        command += ["--require-gpu", f"--numprocesses={min(os.cpu_count(), _MAX_WORKERS)}"]
     with subprocess.Popen(command) as pytest:
         try:
             pytest.wait(run.job.deadline_s - _TIME_TO_REPORT_S)
@@ -37,8 +37,11 @@ def main(run: Run) -> None:
     counts: Counter[str] = Counter()
     for case in ElementTree.parse(results).iter("testcase"):
         faults = [*case.findall("failure"), *case.findall("error")]
-        counts["failed" if faults else "skipped" if case.findall("skipped") else "passed"] += 1
-        if faults and counts["failed"] <= _MOST_LISTED:
-            run.check(case.get("name"), False, faults[0].get("message", "")[:300])
+        if faults:
+            counts["failed"] += 1
+            if counts["failed"] <= _MAX_LISTED:
+                run.check(case.get("name"), False, faults[0].get("message", "")[:300])
+        else:
+            counts["skipped" if case.findall("skipped") else "passed"] += 1
     detail = ", ".join(f"{count} {outcome}" for outcome, count in counts.items())
     run.check("The tests pass", pytest.returncode == 0 and counts["passed"], detail)

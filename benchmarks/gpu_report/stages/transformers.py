@@ -1,4 +1,4 @@
-"""The speed table's work in transformers, in this process, on torch's attention."""
+"""Times the speed table's work in transformers, in this process and with torch's attention."""
 
 import torch
 
@@ -43,8 +43,8 @@ def _tower(run: Run, model):
 
 
 def _decoding(model, prefilled, batch: int):
-    """Each sequence gets a copy of one prompt's cache, which spares computing the prompt again."""
-    name = "cache" if "cache" in prefilled else "past_key_values"  # In older versions.
+    """Returns a decode step. Each sequence gets a copy of one prompt's KV cache, to save time."""
+    name = "cache" if "cache" in prefilled else "past_key_values"  # It varies by version.
     cache = prefilled[name]
     cache.batch_repeat_interleave(batch)
     tokens = prefilled.logits.argmax(-1).repeat(batch, 1)

@@ -1,4 +1,4 @@
-"""The ops on Triton kernels. Nothing imports this package unless it is to compute with them."""
+"""The ops for GPUs, as Triton kernels. CPU tiers never import this package."""
 
-# Here, so that a program can look for it in a log without importing torch.
+# Defined here, so that a program can search a log for it without importing torch.
 LATE_COMPILATION = "The warm-up missed a kernel, so this step waits for Triton to compile it"

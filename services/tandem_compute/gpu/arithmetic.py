@@ -1,4 +1,4 @@
-"""Arithmetic that kernels share. It also steps round what Triton's interpreter gets wrong."""
+"""Helpers for the Triton kernels, with workarounds for bugs in Triton's interpreter."""
 
 import triton
 import triton.language as tl
@@ -9,9 +9,9 @@ _INTERPRETED = tl.constexpr(INTERPRETED)
 
 
 @triton.jit
-def narrowed(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """The nearest value of DTYPE."""
-    if _INTERPRETED and tl.bfloat16 == DTYPE:  # Its conversion cuts bits off.
+def round_to(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Rounds to the nearest value of DTYPE."""
+    if _INTERPRETED and tl.bfloat16 == DTYPE:  # The interpreter would truncate.
         bits = x.to(tl.float32).to(tl.uint32, bitcast=True)
         nearest = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16
         result = nearest.to(tl.uint16).to(tl.bfloat16, bitcast=True)
@@ -24,7 +24,7 @@ def narrowed(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 def dot(left: tl.tensor, right: tl.tensor, total: tl.tensor) -> tl.tensor:
     """total + left @ right, summed in float32."""
     if _INTERPRETED:
-        # Its own product is wrong in bf16, and gives a row other bits in another place in a tile.
+        # The interpreter's tl.dot is wrong in bf16, and its bits depend on a row's position.
         total += tl.sum(left.to(tl.float32)[:, :, None] * right.to(tl.float32)[None, :, :], 1)
     else:
         total = tl.dot(left, right, total, input_precision="ieee")

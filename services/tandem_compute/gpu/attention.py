@@ -1,4 +1,4 @@
-"""Launches attention: decode rows split along their context, and prefill rows in large tiles."""
+"""Launches the attention kernels: split-KV for decode rows, and large tiles for prefill rows."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,12 +8,12 @@ from torch import Tensor
 
 from tandem_compute.gpu import attention_kernels as kernels
 from tandem_compute.gpu.batches import SPAN_ROWS, PlacedBatch
-from tandem_compute.gpu.card import Card, ceil_div, power_of_two
+from tandem_compute.gpu.card import Gpu, ceil_div, next_power_of_two
 from tandem_compute.ops import HeadNorms, LayerCache, checked
 
 MAX_HEAD_DIM = 128
 _MAX_SPLITS = 32
-_PROGRAMS_PER_PROCESSOR = 4
+_PROGRAMS_PER_SM = 4
 
 
 class Tile(NamedTuple):
@@ -25,7 +25,7 @@ class Tile(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Attention:
-    card: Card
+    gpu: Gpu
     dtype: torch.dtype
     deterministic: bool
 
@@ -39,7 +39,7 @@ class Attention:
         norms: HeadNorms | None,
     ) -> Tensor:
         rotated = self._rotate_and_store(queries, keys, values, cache, batch, norms)
-        out = self.card.empty(*queries.shape)
+        out = self.gpu.empty(*queries.shape)
         if len(batch.prefills):
             span_rows = min(max(batch.row_counts), SPAN_ROWS)
             self._attend(rotated, cache, batch, batch.prefills, span_rows, out)
@@ -67,20 +67,29 @@ class Attention:
             checked(x, rows, heads * dim, row_stride=x.stride(0)).stride(0)
             for x, heads in ((queries, kv_heads * group), (keys, kv_heads), (values, kv_heads))
         ]
-        rotated = self.card.empty(rows, kv_heads, group, dim, dtype=self.dtype)
-        self.card.launch(
+        rotated = self.gpu.empty(rows, kv_heads, group, dim, dtype=self.dtype)
+        self.gpu.launch(
             kernels.rotate_and_store,
             (rows, kv_heads),
-            *(queries, keys, values, *strides),
+            queries,
+            keys,
+            values,
+            *strides,
             checked(norms.queries, dim) if norms else None,
             checked(norms.keys, dim) if norms else None,
             float(norms.epsilon) if norms else 0.0,
-            *(batch.cos, batch.sin, batch.slots, rotated, cache.keys, cache.values, cache.scales),
+            batch.cos,
+            batch.sin,
+            batch.slots,
+            rotated,
+            cache.keys,
+            cache.values,
+            cache.scales,
             KV_HEADS=kv_heads,
             GROUP=group,
-            PADDED_GROUP=power_of_two(group),
+            PADDED_GROUP=next_power_of_two(group),
             DIM=dim,
-            PADDED_DIM=power_of_two(dim),
+            PADDED_DIM=next_power_of_two(dim),
             PAIRS=pairs,
         )
         return rotated
@@ -100,19 +109,27 @@ class Attention:
         tiles_per_span = ceil_div(span_rows * group, tile.queries)
         splits, parts, log_sums = 1, out, None
         if span_rows == 1 and not self.deterministic:
-            # A graph fixes the grid, so the kernel fits each split's length to its context.
-            wanted = _PROGRAMS_PER_PROCESSOR * self.card.processors // (count * kv_heads)
+            # A CUDA graph fixes the grid, so the kernel derives each split's length at run time.
+            wanted = _PROGRAMS_PER_SM * self.gpu.sm_count // (count * kv_heads)
             splits = min(max(wanted, 1), _MAX_SPLITS)
         if splits > 1:
-            parts = self.card.empty(count, heads, splits, dim)
-            log_sums = self.card.empty(count, heads, splits)
-        dims = {"DIM": dim, "PADDED_DIM": max(power_of_two(dim), 16)}
-        self.card.launch(
+            parts = self.gpu.empty(count, heads, splits, dim)
+            log_sums = self.gpu.empty(count, heads, splits)
+        dims = {"DIM": dim, "PADDED_DIM": max(next_power_of_two(dim), 16)}
+        self.gpu.launch(
             kernels.attend,
             (count * tiles_per_span, kv_heads, splits),
-            *(rotated, cache.keys, cache.values, cache.scales),
-            *(spans, batch.visible, batch.table_starts, batch.tables),
-            *(parts, log_sums, tiles_per_span),
+            rotated,
+            cache.keys,
+            cache.values,
+            cache.scales,
+            spans,
+            batch.visible,
+            batch.table_starts,
+            batch.tables,
+            parts,
+            log_sums,
+            tiles_per_span,
             KV_HEADS=kv_heads,
             GROUP=group,
             **dims,
@@ -122,21 +139,25 @@ class Attention:
             num_stages=tile.stages,
         )
         if splits > 1:
-            self.card.launch(
+            self.gpu.launch(
                 kernels.merge_splits,
                 (count, heads),
-                *(parts, log_sums, spans, out, splits),
+                parts,
+                log_sums,
+                spans,
+                out,
+                splits,
                 **dims,
                 MAX_SPLITS=_MAX_SPLITS,
             )
 
     def _tile(self, cache: LayerCache, *, decodes: bool) -> Tile:
-        """When deterministic, one tile and so one machine code serves decode and prefill."""
-        if not self.card.has_tensor_cores(self.dtype):
+        """In deterministic mode, decode and prefill use one tile, and so the same machine code."""
+        if not self.gpu.has_tensor_cores(self.dtype):
             return Tile(16 if decodes or self.deterministic else 32, 32, warps=8, stages=1)
         if decodes and not self.deterministic:
             return Tile(16, 64, warps=4, stages=3)
-        tokens = 64 if cache.scales is None else 32  # Widening 8 bits takes registers.
+        tokens = 64 if cache.scales is None else 32  # Dequantizing int8 needs more registers.
         if self.deterministic:
             return Tile(64, tokens, warps=4, stages=3)
         return Tile(128, tokens, warps=8, stages=3)

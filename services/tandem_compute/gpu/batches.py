@@ -1,4 +1,4 @@
-"""A batch on the device: one buffer, sent in one copy that the host does not wait for."""
+"""Uploads a batch's attention metadata to the GPU, as one buffer in one asynchronous copy."""
 
 from dataclasses import dataclass, replace
 from itertools import accumulate
@@ -10,24 +10,24 @@ from torch import Tensor
 from tandem_compute.gpu.card import round_up
 from tandem_compute.ops import Batch
 
-# The row counts that decode-only batches are padded to, so that a few graphs serve them all.
+# Decode-only batches are padded to one of these sizes, so that a few CUDA graphs serve them all.
 BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 SPAN_ROWS = 128
 NO_SLOT = -1
-_ALIGNMENT = 4  # Triton compiles a kernel again for a pointer that is no multiple of 16 bytes.
+_ALIGNMENT = 4  # In int32s. Triton recompiles a kernel if a pointer is not 16-byte aligned.
 
 
 @dataclass(frozen=True, slots=True)
-class Sections:
-    """How a batch's tensors follow each other in its buffer. The block tables come last."""
+class BufferLayout:
+    """The order and sizes of a batch's tensors in its int32 buffer. The block tables are last."""
 
     rows: int  # With padding.
     pairs: int
     decodes: int
     prefills: int
 
-    def cut(self, buffer: Tensor) -> list[Tensor]:
-        """slots, visible, table_starts, decodes, prefills, cos, sin and tables"""
+    def views(self, buffer: Tensor) -> list[Tensor]:
+        """Returns views of slots, visible, table_starts, decodes, prefills, cos, sin and tables."""
         starts = self._starts
         parts = [
             buffer.narrow(0, start, size) for start, size in zip(starts, self._sizes, strict=False)
@@ -36,13 +36,13 @@ class Sections:
         return [*parts[:5], *angles, buffer.narrow(0, starts[-1], len(buffer) - starts[-1])]
 
     @property
-    def before_tables(self) -> int:
+    def tables_offset(self) -> int:
         return self._starts[-1]
 
     @property
     def _sizes(self) -> list[int]:
-        angles = self.rows * self.pairs
-        return [*[self.rows] * 3, 2 * self.decodes, 2 * self.prefills, angles, angles]
+        rows, angles = self.rows, self.rows * self.pairs
+        return [rows, rows, rows, 2 * self.decodes, 2 * self.prefills, angles, angles]
 
     @property
     def _starts(self) -> list[int]:
@@ -51,12 +51,15 @@ class Sections:
 
 @dataclass(frozen=True, slots=True)
 class PlacedBatch(Batch):
-    """A span is a first row and an end row, of one sequence. A padding row sees no token."""
+    """A Batch on the GPU. A span is a (first row, end row) pair within one sequence.
 
-    decodes: Tensor  # Spans of sequences that have one row.
+    A padding row has no cache slot, and attends to no token.
+    """
+
+    decodes: Tensor  # The spans of the sequences that have one row.
     prefills: Tensor  # The other rows, in spans of up to SPAN_ROWS.
     buffer: Tensor
-    sections: Sections
+    layout: BufferLayout
 
     @classmethod
     def on(cls, device: torch.device, batch: Batch) -> Self:
@@ -64,30 +67,33 @@ class PlacedBatch(Batch):
         decodes: list[int] = []
         prefills: list[int] = []
         for count, end in zip(batch.row_counts, accumulate(batch.row_counts), strict=True):
+            target_spans = decodes if count == 1 else prefills
             for first in range(end - count, end, SPAN_ROWS):
-                (decodes if count == 1 else prefills).extend((first, min(first + SPAN_ROWS, end)))
+                target_spans += first, min(first + SPAN_ROWS, end)
         padded = rows if prefills else next((size for size in BUCKETS if size >= rows), rows)
         for row in range(rows, padded):
             decodes += row, row + 1
-        sections = Sections(padded, pairs, len(decodes) // 2, len(prefills) // 2)
+        layout = BufferLayout(padded, pairs, len(decodes) // 2, len(prefills) // 2)
 
-        # A new buffer each time: torch lends pinned memory again only once its copy has ended.
-        size = sections.before_tables + len(batch.tables)
-        staged = torch.zeros(size, dtype=torch.int32, pin_memory=device.type == "cuda")
-        targets = sections.cut(staged)
+        # Allocate on every call. torch reuses pinned memory only after its copy has finished.
+        size = layout.tables_offset + len(batch.tables)
+        host_buffer = torch.zeros(size, dtype=torch.int32, pin_memory=device.type == "cuda")
+        targets = layout.views(host_buffer)
         targets[0].fill_(NO_SLOT)
         spans = (torch.tensor(each, dtype=torch.int32) for each in (decodes, prefills))
         sources = batch.slots, batch.visible, batch.table_starts, *spans, batch.cos, batch.sin
         for target, source in zip(targets, (*sources, batch.tables), strict=True):
             target.narrow(0, 0, len(source)).copy_(source)
-        placed = cls.within(staged.to(device, non_blocking=True), sections, batch.row_counts)
+        placed = cls.from_buffer(
+            host_buffer.to(device, non_blocking=True), layout, batch.row_counts
+        )
         return placed if padded == rows else placed._without_padding()
 
     @classmethod
-    def within(cls, buffer: Tensor, sections: Sections, row_counts: tuple[int, ...]) -> Self:
-        slots, visible, table_starts, decodes, prefills, cos, sin, tables = sections.cut(buffer)
+    def from_buffer(cls, buffer: Tensor, layout: BufferLayout, row_counts: tuple[int, ...]) -> Self:
+        slots, visible, table_starts, decodes, prefills, cos, sin, tables = layout.views(buffer)
         per_row = slots, visible, table_starts
-        return cls(*per_row, tables, cos, sin, row_counts, decodes, prefills, buffer, sections)
+        return cls(*per_row, tables, cos, sin, row_counts, decodes, prefills, buffer, layout)
 
     def _without_padding(self) -> Self:
         rows = self.sequences

@@ -1,4 +1,4 @@
-"""The device that kernels are launched on, and what of it decides their tiles."""
+"""The GPU that kernels are launched on, and the properties that decide their tile sizes."""
 
 import logging
 from dataclasses import dataclass
@@ -25,10 +25,10 @@ if INTERPRETED:
 
 
 @dataclass(frozen=True, slots=True)
-class Card:
+class Gpu:
     device: torch.device
     capability: int  # 80 for sm_80.
-    processors: int
+    sm_count: int
 
     @classmethod
     def of(cls, device: torch.device) -> Self:
@@ -38,11 +38,11 @@ class Card:
                     "The Triton kernels need a GPU. To run them slowly on a CPU, set "
                     "TRITON_INTERPRET=1."
                 )
-            return cls(device, _AMPERE, processors=2)
+            return cls(device, _AMPERE, sm_count=2)
         index = torch.cuda.current_device() if device.index is None else device.index
-        found = torch.cuda.get_device_properties(index)
-        capability = 10 * found.major + found.minor
-        return cls(torch.device("cuda", index), capability, found.multi_processor_count)
+        properties = torch.cuda.get_device_properties(index)
+        capability = 10 * properties.major + properties.minor
+        return cls(torch.device("cuda", index), capability, properties.multi_processor_count)
 
     def require(self, dtype: torch.dtype) -> None:
         if self.capability < _TURING:
@@ -57,21 +57,21 @@ class Card:
             )
 
     def has_tensor_cores(self, dtype: torch.dtype) -> bool:
-        """For Triton, which leaves a T4's unused. cuBLAS does use those."""
+        """Whether Triton uses tensor cores. On a T4 it does not, though cuBLAS does."""
         return self.capability >= _AMPERE and dtype != torch.float32
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:
-        # Triton launches on the calling thread's device, wherever the tensors are.
+        # Triton launches on the calling thread's current device, and not on the tensors' device.
         if self.device.type == "cuda" and torch.cuda.current_device() != self.device.index:
             torch.cuda.set_device(self.device)
         kernel[grid](*arguments, **constants)
 
 
 def warn_of_compilations() -> None:
-    """From now on. A compilation takes seconds, and every open answer waits for it."""
+    """Logs every later Triton compilation. One takes seconds, and stalls all running requests."""
 
     def warn(*, fn: Any, **_: Any) -> None:
         log.warning("%s: %s", LATE_COMPILATION, fn.name)
@@ -80,12 +80,12 @@ def warn_of_compilations() -> None:
 
 
 def ceil_div(count: int, size: int) -> int:
-    return -(-count // size)
+    return (count + size - 1) // size
 
 
 def round_up(count: int, multiple: int) -> int:
     return ceil_div(count, multiple) * multiple
 
 
-def power_of_two(at_least: int) -> int:
+def next_power_of_two(at_least: int) -> int:
     return 1 << (at_least - 1).bit_length()

@@ -1,4 +1,4 @@
-"""A mixture of experts, routed on the device: the host never learns where a row went."""
+"""A mixture-of-experts layer. Routing stays on the GPU, so the host never waits for it."""
 
 from collections.abc import Iterable
 
@@ -9,9 +9,9 @@ from torch import Tensor
 
 from tandem_compute.awq import Matrix
 from tandem_compute.gpu.arithmetic import sigmoid
-from tandem_compute.gpu.card import ceil_div, power_of_two
+from tandem_compute.gpu.card import ceil_div, next_power_of_two
 from tandem_compute.gpu.packing import PackedLayer
-from tandem_compute.gpu.products import Grouping, Products
+from tandem_compute.gpu.products import Grouping, Matmul
 from tandem_compute.ops import Activation, Routing, checked
 
 _TILE = 1024
@@ -20,22 +20,23 @@ _TILE = 1024
 class StackedExperts:
     def __init__(
         self,
-        products: Products,
+        matmul: Matmul,
         dtype: torch.dtype,
         routing: Routing,
         weights: Iterable[tuple[Matrix, Matrix]],
     ) -> None:
-        self._products, self._card, self._routing = products, products.card, routing
+        self._matmul, self._gpu, self._routing = matmul, matmul.gpu, routing
         self._count = count = len(routing.bias)
         if not 0 < routing.chosen <= count:
             raise ValueError(f"{routing.chosen} of {count} experts cannot be chosen.")
         stacks: list[PackedLayer] = []
         for index, (gate_up, down) in zip(range(count), weights, strict=True):
             layers = (
-                PackedLayer.of(gate_up, None, Activation.SWIGLU, self._card.device, dtype),
-                PackedLayer.of(down, None, Activation.IDENTITY, self._card.device, dtype),
+                PackedLayer.of(gate_up, None, Activation.SWIGLU, self._gpu.device, dtype),
+                PackedLayer.of(down, None, Activation.IDENTITY, self._gpu.device, dtype),
             )
-            stacks = stacks or [layer.empty_stack(count) for layer in layers]
+            if not stacks:
+                stacks = [layer.empty_stack(count) for layer in layers]
             for stack, layer in zip(stacks, layers, strict=True):
                 stack.put(index, layer)
         self._gate_up, self._down = stacks
@@ -43,22 +44,25 @@ class StackedExperts:
             raise ValueError("An expert's down projection must undo the widths of its gate and up.")
 
     def __call__(self, x: Tensor, router_logits: Tensor, residual: Tensor) -> Tensor:
-        products, rows, width = self._products, len(x), self._gate_up.inputs
+        matmul, rows, width = self._matmul, len(x), self._gate_up.inputs
         checked(x, rows, width)
         expert_of, shares = self._route(checked(router_logits, rows, self._count))
-        # While few rows share an expert, grouping them would save little reading.
-        if not products.deterministic and (rows == 1 or 4 * len(expert_of) <= self._count):
-            hidden = products.by_vectors(self._gate_up, x, expert_of=expert_of)
-            results = products.by_vectors(self._down, hidden, expert_of=expert_of)
+        # If few rows share an expert, grouping rows by expert would save little memory traffic.
+        if not matmul.deterministic and (rows == 1 or 4 * len(expert_of) <= self._count):
+            hidden = matmul.gemv(self._gate_up, x, expert_of=expert_of)
+            results = matmul.gemv(self._down, hidden, expert_of=expert_of)
         else:
             grouping = self._group(expert_of)
-            hidden = products.by_tiles(self._gate_up, x, grouping=grouping)
-            results = products.by_tiles(self._down, hidden, grouping=grouping)
-        out = self._card.empty(rows, width)
-        self._card.launch(
+            hidden = matmul.gemm(self._gate_up, x, grouping=grouping)
+            results = matmul.gemm(self._down, hidden, grouping=grouping)
+        out = self._gpu.empty(rows, width)
+        self._gpu.launch(
             mix_results,
             (rows, ceil_div(width, _TILE)),
-            *(results, shares, checked(residual, rows, width), out),
+            results,
+            shares,
+            checked(residual, rows, width),
+            out,
             WIDTH=width,
             CHOSEN=self._routing.chosen,
             TILE=_TILE,
@@ -67,13 +71,17 @@ class StackedExperts:
 
     def _route(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         routing, choices = self._routing, len(logits) * self._routing.chosen
-        expert_of, shares = self._card.empty(choices, dtype=torch.int32), self._card.empty(choices)
-        self._card.launch(
+        expert_of, shares = self._gpu.empty(choices, dtype=torch.int32), self._gpu.empty(choices)
+        self._gpu.launch(
             choose_experts,
             (len(logits),),
-            *(logits, checked(routing.bias, self._count), expert_of, shares, float(routing.scale)),
+            logits,
+            checked(routing.bias, self._count),
+            expert_of,
+            shares,
+            float(routing.scale),
             EXPERTS=self._count,
-            PADDED_EXPERTS=power_of_two(self._count),
+            PADDED_EXPERTS=next_power_of_two(self._count),
             CHOSEN=routing.chosen,
             NORMALISES=routing.normalises,
             num_warps=1,
@@ -82,8 +90,8 @@ class StackedExperts:
 
     def _group(self, expert_of: Tensor) -> Grouping:
         order = torch.empty_like(expert_of)
-        counts = self._card.empty(power_of_two(self._count), dtype=torch.int32)
-        self._card.launch(
+        counts = self._gpu.empty(next_power_of_two(self._count), dtype=torch.int32)
+        self._gpu.launch(
             group_by_expert, (len(counts),), expert_of, order, counts, len(order), TILE=_TILE
         )
         return Grouping(order, counts)
@@ -102,17 +110,17 @@ def choose_experts(
     NORMALISES: tl.constexpr,
 ) -> None:
     row, experts = tl.program_id(0), tl.arange(0, PADDED_EXPERTS)
-    free = experts < EXPERTS
-    scores = sigmoid(tl.load(logits + row * EXPERTS + experts, free, other=0.0))
-    merits = scores + tl.load(bias + experts, free, other=0.0)
-    # A row of NaN must still name experts that exist.
-    merits = tl.where(merits == merits, merits, float("inf"))
+    available = experts < EXPERTS
+    scores = sigmoid(tl.load(logits + row * EXPERTS + experts, available, other=0.0))
+    biased_scores = scores + tl.load(bias + experts, available, other=0.0)
+    # A row of NaN must still choose valid experts.
+    biased_scores = tl.where(biased_scores == biased_scores, biased_scores, float("inf"))
     ranks = tl.full((PADDED_EXPERTS,), -1, tl.int32)
     for rank in range(CHOSEN):
-        best = tl.max(tl.where(free, merits, float("-inf")))
-        taken = experts == tl.min(tl.where(free & (merits == best), experts, EXPERTS))
+        best = tl.max(tl.where(available, biased_scores, float("-inf")))
+        taken = experts == tl.min(tl.where(available & (biased_scores == best), experts, EXPERTS))
         ranks = tl.where(taken, rank, ranks)
-        free &= ~taken
+        available &= ~taken
     chosen = ranks >= 0
     if NORMALISES:
         scores /= tl.sum(tl.where(chosen, scores, 0.0)) + 1e-20
@@ -124,7 +132,7 @@ def choose_experts(
 def group_by_expert(
     expert_of: tl.tensor, order: tl.tensor, counts: tl.tensor, rows: tl.tensor, TILE: tl.constexpr
 ) -> None:
-    """A counting sort with a program for each expert, and so without atomics."""
+    """Sorts rows by expert. It is a counting sort with one program per expert, and no atomics."""
     expert = tl.program_id(0)
     earlier = tl.zeros((TILE,), tl.int32)
     for start in range(0, rows, TILE):

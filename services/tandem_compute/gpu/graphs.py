@@ -1,22 +1,22 @@
-"""Decode steps as CUDA graphs, which spare the host a launch for each kernel."""
+"""Runs decode steps as CUDA graphs, which avoid the host's cost of launching each kernel."""
 
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from tandem_compute.gpu.batches import BUCKETS, PlacedBatch, Sections
+from tandem_compute.gpu.batches import BUCKETS, BufferLayout, PlacedBatch
 from tandem_compute.ops import Batch, Forward
 
 Step = Callable[[], Tensor]
-Capture = Callable[[Step], Step]  # From a step over fixed buffers to its replay.
+Capture = Callable[[Step], Step]  # Takes a step on fixed buffers, and returns its replay.
 
-# 8 MB, for the block tables of 30 million tokens. A batch with more runs without a graph.
+# 8 MB, enough for the block tables of 30 million tokens. A larger batch runs eagerly.
 _BUFFER_ENTRIES = 1 << 21
 
 
 class CudaCapture:
-    """Its graphs share their memory, since only one runs at a time."""
+    """Captures CUDA graphs. They share one memory pool, because only one runs at a time."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -31,7 +31,7 @@ class CudaCapture:
             with torch.cuda.stream(self._stream):
                 step()
             torch.cuda.current_stream().wait_stream(self._stream)
-            # By default, another thread that pinned memory meanwhile would break the capture.
+            # In the default mode, the capture would fail if another thread pinned memory.
             with torch.cuda.graph(
                 graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local"
             ):
@@ -44,36 +44,37 @@ class CudaCapture:
         return replay
 
 
-class Replayed:
-    """`forward`, captured the first time that a decode-only batch falls in each bucket.
+class GraphRunner:
+    """Runs `forward` from a CUDA graph if the batch is decode-only, and eagerly otherwise.
 
-    Only the batch decides what is captured, so ranks that run collectives stay in step.
+    Each bucket is captured on first use. That depends only on the batch, so all tensor-parallel
+    ranks capture at the same step, and their collectives match.
     """
 
     def __init__(self, forward: Forward, capture: Capture, device: torch.device) -> None:
         self._forward, self._capture = forward, capture
         self._buffer = torch.zeros(_BUFFER_ENTRIES, dtype=torch.int32, device=device)
         self._inputs: dict[torch.Size, Tensor] = {}
-        self._replays: dict[tuple[Sections, torch.Size], Step] = {}
+        self._replays: dict[tuple[BufferLayout, torch.Size], Step] = {}
 
     @torch.inference_mode()
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         if not isinstance(batch, PlacedBatch):
             batch = PlacedBatch.on(self._buffer.device, batch)
-        sections, rows, row_shape = batch.sections, len(x), x.shape[1:]
-        if sections.prefills or rows > BUCKETS[-1] or len(batch.buffer) > len(self._buffer):
+        layout, rows, row_shape = batch.layout, len(x), x.shape[1:]
+        if layout.prefills or rows > BUCKETS[-1] or len(batch.buffer) > len(self._buffer):
             return self._forward(x, batch)
 
         if row_shape not in self._inputs:
             self._inputs[row_shape] = x.new_zeros(BUCKETS[-1], *row_shape)
-        padded = self._inputs[row_shape].narrow(0, 0, sections.rows)
-        if rows < sections.rows:
-            padded.zero_()  # Rows left from another step would each call up experts of their own.
+        padded = self._inputs[row_shape].narrow(0, 0, layout.rows)
+        if rows < layout.rows:
+            padded.zero_()  # Stale padding rows would each be routed to more experts.
         padded.narrow(0, 0, rows).copy_(x)
         self._buffer.narrow(0, 0, len(batch.buffer)).copy_(batch.buffer)
-        if (sections, row_shape) not in self._replays:
-            fixed = PlacedBatch.within(self._buffer, sections, (1,) * sections.rows)
-            # From a copy, as the step runs more than once and `forward` may write to its input.
+        if (layout, row_shape) not in self._replays:
+            fixed = PlacedBatch.from_buffer(self._buffer, layout, (1,) * layout.rows)
+            # Clone, because capturing runs the step twice and `forward` may overwrite its input.
             replay = self._capture(lambda: self._forward(padded.clone(), fixed))
-            self._replays[sections, row_shape] = replay
-        return self._replays[sections, row_shape]().narrow(0, 0, rows)
+            self._replays[layout, row_shape] = replay
+        return self._replays[layout, row_shape]().narrow(0, 0, rows)

@@ -1,4 +1,4 @@
-"""Changes to Triton's interpreter, which runs the kernels on a CPU. A GPU never imports this."""
+"""Patches for Triton's interpreter, which runs the kernels on a CPU. Not imported on a GPU."""
 
 from dataclasses import replace
 from typing import Any
@@ -13,27 +13,28 @@ def adapt() -> None:
 
 def _allow_new_numpy() -> None:
     """Triton 3.6 calls int() on an array for a loop's bound, and NumPy refuses that from 2.4 on."""
-    usual = interpreter._patch_lang_tensor
+    original = interpreter._patch_lang_tensor
 
     def patch(tensor: Any, scope: Any) -> None:
-        usual(tensor, scope)
+        original(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
     interpreter._patch_lang_tensor = patch
 
 
 def _skip_needless_work() -> None:
-    """Most of its time goes on patching Triton in each helper, and on checks that it then drops."""
-    usual = interpreter.InterpretedFunction.__call__
+    """Skips the interpreter's slowest work: patching Triton in every call, and overflow checks."""
+    original = interpreter.InterpretedFunction.__call__
     patched: set[str] = set()
 
     def call(function: Any, *arguments: Any, **constants: Any) -> Any:
-        # The launch has patched Triton for our helpers. Its own need one patch, which then stays.
+        # The kernel launch has already patched Triton for Tandem's helpers. Each of Triton's own
+        # modules needs to be patched once.
         module = function.fn.__module__
         if module in patched or module.startswith("tandem_compute"):
             return function.rewrite()(*arguments, **constants)
         patched.add(module)
-        return usual(function, *arguments, **constants)
+        return original(function, *arguments, **constants)
 
     interpreter.InterpretedFunction.__call__ = call
     builder = interpreter.interpreter_builder

@@ -4,16 +4,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tandem_compute.gpu.card import Card, power_of_two
+from tandem_compute.gpu.card import Gpu, next_power_of_two
 from tandem_compute.ops import checked
 
 
 def rms_norm(
-    card: Card, x: Tensor, weight: Tensor, epsilon: float, residual: Tensor | None
+    gpu: Gpu, x: Tensor, weight: Tensor, epsilon: float, residual: Tensor | None
 ) -> Tensor:
     rows, width = len(x), len(weight)
-    out, padded = card.empty(rows, width), power_of_two(width)
-    card.launch(
+    out, padded = gpu.empty(rows, width), next_power_of_two(width)
+    gpu.launch(
         normalise_rows,
         (rows,),
         checked(x, rows, width),

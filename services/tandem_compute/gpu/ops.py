@@ -1,4 +1,4 @@
-"""The ops on Triton kernels. None of them waits for the device or reads a value from it."""
+"""Implements Ops with Triton kernels. No op synchronises with the GPU."""
 
 from collections.abc import Iterable
 from functools import partial
@@ -9,12 +9,12 @@ from torch import Tensor
 from tandem_compute.awq import Matrix
 from tandem_compute.gpu.attention import Attention
 from tandem_compute.gpu.batches import PlacedBatch
-from tandem_compute.gpu.card import INTERPRETED, Card
+from tandem_compute.gpu.card import INTERPRETED, Gpu
 from tandem_compute.gpu.experts import StackedExperts
-from tandem_compute.gpu.graphs import CudaCapture, Replayed
+from tandem_compute.gpu.graphs import CudaCapture, GraphRunner
 from tandem_compute.gpu.norm import rms_norm
 from tandem_compute.gpu.packing import PackedLayer
-from tandem_compute.gpu.products import Products
+from tandem_compute.gpu.products import Matmul
 from tandem_compute.ops import (
     Activation,
     Batch,
@@ -29,16 +29,16 @@ from tandem_compute.ops import (
 
 
 class TritonOps:
-    """For one thread at a time. With `deterministic`, a row has the same bits in any batch."""
+    """Not thread-safe. With `deterministic`, results are batch-invariant, bit for bit."""
 
     name = "triton"
 
     def __init__(self, device: torch.device, dtype: torch.dtype, *, deterministic: bool) -> None:
-        self._card, self._dtype = Card.of(device), dtype
-        self._card.require(dtype)
-        self.device = self._card.device
-        self._products = Products(self._card, deterministic)
-        self._attention = Attention(self._card, dtype, deterministic)
+        self._gpu, self._dtype = Gpu.of(device), dtype
+        self._gpu.require(dtype)
+        self.device = self._gpu.device
+        self._matmul = Matmul(self._gpu, deterministic)
+        self._attention = Attention(self._gpu, dtype, deterministic)
 
     def linear(
         self,
@@ -47,20 +47,20 @@ class TritonOps:
         activation: Activation = Activation.IDENTITY,
     ) -> Linear:
         layer = PackedLayer.of(weight, bias, activation, self.device, self._dtype)
-        return partial(self._products.linear, layer)
+        return partial(self._matmul.linear, layer)
 
     def table(self, weight: Tensor) -> tuple[Lookup, Linear]:
         layer = PackedLayer.of(weight, None, Activation.IDENTITY, self.device, self._dtype)
         rows = layer.weight.narrow(1, 0, layer.inputs)
-        return lambda ids: rows.index_select(0, ids).float(), partial(self._products.linear, layer)
+        return lambda ids: rows.index_select(0, ids).float(), partial(self._matmul.linear, layer)
 
     def experts(self, routing: Routing, weights: Iterable[tuple[Matrix, Matrix]]) -> Experts:
-        return StackedExperts(self._products, self._dtype, routing, weights)
+        return StackedExperts(self._matmul, self._dtype, routing, weights)
 
     def rms_norm(
         self, x: Tensor, weight: Tensor, epsilon: float, residual: Tensor | None = None
     ) -> Tensor:
-        return rms_norm(self._card, x, weight, epsilon, residual)
+        return rms_norm(self._gpu, x, weight, epsilon, residual)
 
     def place(self, batch: Batch) -> PlacedBatch:
         return batch if isinstance(batch, PlacedBatch) else PlacedBatch.on(self.device, batch)
@@ -79,4 +79,4 @@ class TritonOps:
     def compile(self, forward: Forward) -> Forward:
         if INTERPRETED:
             return forward
-        return Replayed(forward, CudaCapture(self.device), self.device)
+        return GraphRunner(forward, CudaCapture(self.device), self.device)

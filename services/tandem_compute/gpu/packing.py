@@ -1,10 +1,10 @@
-"""Weights as the kernels read them.
+"""Packs weights into the layout that the Triton kernels read.
 
-Both sides of a matrix are padded with zeros, so that every row is aligned whatever the widths.
-SwiGLU's gate and up rows alternate, so that a tile holds both halves of its outputs.
+Both dims of a matrix are padded with zeros, so that every row is aligned. SwiGLU's gate and up rows
+are interleaved, so that one tile has both operands of each output.
 
-4-bit weights go in chunks of 128 inputs, which are 16 words. Nibble j of word w is input 16j + w:
-one shift and mask then gives a *plane* of 16 adjacent inputs, with nothing to shuffle.
+4-bit weights are packed in chunks of 128 inputs, or 16 words. Nibble j of word w is input 16j + w.
+So one shift and mask extracts 16 adjacent inputs, called a plane, with no shuffle.
 """
 
 from dataclasses import dataclass, replace
@@ -27,18 +27,18 @@ _GROUP_SIZES = (32, 64, 128)
 
 @dataclass(frozen=True, slots=True)
 class PackedLayer:
-    """In a stack of experts, `weight` and `groups` have one more dim in front."""
+    """One linear layer. In a stack of experts, `weight` and `groups` have a leading expert dim."""
 
     weight: Tensor  # [columns, padded inputs], or int32 words of [columns, padded inputs / 8]
-    # int32 [columns, groups]: a scale's float32 bits, and its zero in the lowest four of them,
-    # which a float16 leaves empty.
+    # For AWQ, int32 [columns, groups]: the bits of a float32 scale, with the zero point in the
+    # lowest four. Those bits are free because the scale came from a float16.
     groups: Tensor | None
     group_size: int  # 0 for plain weights.
     bias: Tensor | None
     activation: Activation
     inputs: int
     outputs: int  # After the activation.
-    dtype: torch.dtype  # What a product of tiles rounds its operands to.
+    dtype: torch.dtype  # The GEMM rounds its operands to this dtype.
 
     @classmethod
     def of(
@@ -52,7 +52,7 @@ class PackedLayer:
         outputs, inputs = matrix.shape
         gated = activation is Activation.SWIGLU
 
-        def arranged(rows: Tensor, width: int) -> Tensor:
+        def interleave_and_pad(rows: Tensor, width: int) -> Tensor:
             if gated:
                 rows = torch.stack(rows.chunk(2), dim=1).flatten(0, 1)
             padding = (0, width - rows.shape[1], 0, -outputs % _ALIGNMENT)
@@ -66,20 +66,22 @@ class PackedLayer:
                     f"The model's AWQ groups have {group_size} inputs. The GPU kernels take "
                     f"{', '.join(map(str, _GROUP_SIZES))}."
                 )
-            weight = _in_planes(arranged(matrix.words, padded // 8))
-            both = matrix.scales.float().view(torch.int32) | matrix.zeros
-            groups = arranged(both, padded // group_size)
+            weight = _repack_as_planes(interleave_and_pad(matrix.words, padded // 8))
+            scales_and_zeros = matrix.scales.float().view(torch.int32) | matrix.zeros
+            groups = interleave_and_pad(scales_and_zeros, padded // group_size)
         else:
-            weight, groups, group_size = arranged(matrix, round_up(inputs, _ALIGNMENT)), None, 0
+            weight = interleave_and_pad(matrix, round_up(inputs, _ALIGNMENT))
+            groups, group_size = None, 0
             dtype = torch.promote_types(dtype, matrix.dtype)
         if bias is not None:
-            bias = arranged(bias.to(device).float()[:, None], 1).flatten()
-        outputs //= 1 + gated
+            bias = interleave_and_pad(bias.to(device).float()[:, None], 1).flatten()
+        if gated:
+            outputs //= 2
         return cls(weight, groups, group_size, bias, activation, inputs, outputs, dtype)
 
     @property
     def columns(self) -> int:
-        """Of a product before its activation, padding included."""
+        """The width of the matmul's result before the activation, including padding."""
         return self.weight.shape[-2]
 
     @property
@@ -93,18 +95,18 @@ class PackedLayer:
 
     def put(self, index: int, layer: Self) -> None:
         """Copies an expert into this stack."""
-        if layer._form != self._form:
+        if layer._signature != self._signature:
             raise ValueError("The routing needs experts of one shape and one precision.")
         self.weight[index].copy_(layer.weight)
         if self.groups is not None and layer.groups is not None:
             self.groups[index].copy_(layer.groups)
 
     @property
-    def _form(self) -> tuple[int, int, int, torch.dtype]:
+    def _signature(self) -> tuple[int, int, int, torch.dtype]:
         return self.inputs, self.outputs, self.group_size, self.weight.dtype
 
 
-def _in_planes(words: Tensor) -> Tensor:
+def _repack_as_planes(words: Tensor) -> Tensor:
     planes = words.unflatten(1, (-1, 8, PLANE_INPUTS // 8)).unbind(2)
     packed = unpack(planes[0]).int()
     for nibble in range(1, 8):

@@ -1,13 +1,13 @@
-"""Kernels for x W^T, with plain or 4-bit weights, of one layer or of a stack of experts.
+"""Triton kernels for x W^T, with plain or 4-bit weights, for one layer or a stack of experts.
 
-INPUTS and COLUMNS are the weight's padded sides, and GROUP is 0 for plain weights. With experts, a
-"row" is one of a token's choices, and FAN adjacent rows read the same row of x.
+INPUTS and COLUMNS are the weight's padded dims. GROUP is AWQ's group size, or 0 for plain weights.
+With experts, a row is one (token, chosen expert) pair, and FAN adjacent rows share one row of x.
 """
 
 import triton
 import triton.language as tl
 
-from tandem_compute.gpu.arithmetic import dot, narrowed, sigmoid
+from tandem_compute.gpu.arithmetic import dot, round_to, sigmoid
 from tandem_compute.gpu.packing import CHUNK_INPUTS, PLANE_INPUTS
 from tandem_compute.ops import Activation
 
@@ -15,7 +15,7 @@ _CHUNK = tl.constexpr(CHUNK_INPUTS)
 _PLANE = tl.constexpr(PLANE_INPUTS)
 _SWIGLU = tl.constexpr(int(Activation.SWIGLU))
 _GELU_TANH = tl.constexpr(int(Activation.GELU_TANH))
-_PAST_L1 = tl.constexpr(".cg")  # Weights are read once, and would push x out.
+_BYPASS_L1 = tl.constexpr(".cg")  # Weights are read once, and would evict x from L1.
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -37,23 +37,31 @@ def multiply_vectors(
     TILE_COLUMNS: tl.constexpr,
     TILE_INPUTS: tl.constexpr,
 ) -> None:
-    """One row by a few columns, all in float32: as fast as the weights can be read."""
+    """GEMV: one row times a few columns, in float32. It is bound by memory bandwidth."""
     row = tl.program_id(0) % rows
     first_column = tl.program_id(0) // rows * TILE_COLUMNS
     x += (row // FAN).to(tl.int64) * INPUTS
-    first_line = first_column.to(tl.int64)
+    first_weight_row = first_column.to(tl.int64)
     if expert_of is not None:
-        first_line += tl.load(expert_of + row).to(tl.int64) * COLUMNS
+        first_weight_row += tl.load(expert_of + row).to(tl.int64) * COLUMNS
 
     if GROUP:
-        weight += first_line * (INPUTS // 8)
-        groups += first_line * (INPUTS // GROUP)
+        weight += first_weight_row * (INPUTS // 8)
+        groups += first_weight_row * (INPUTS // GROUP)
         sums = _quantised_sums(x, weight, groups, INPUTS, GROUP, TILE_COLUMNS, TILE_INPUTS)
     else:
-        sums = _plain_sums(x, weight + first_line * INPUTS, INPUTS, TILE_COLUMNS, TILE_INPUTS)
-    only = row + tl.arange(0, 1)
+        sums = _plain_sums(x, weight + first_weight_row * INPUTS, INPUTS, TILE_COLUMNS, TILE_INPUTS)
+    row_ids = row + tl.arange(0, 1)
     _finish(
-        sums[None, :], only, only < rows, first_column, bias, residual, out, OUTPUTS, ACTIVATION
+        sums[None, :],
+        row_ids,
+        row_ids < rows,
+        first_column,
+        bias,
+        residual,
+        out,
+        OUTPUTS,
+        ACTIVATION,
     )
 
 
@@ -65,12 +73,12 @@ def _plain_sums(
     TILE_COLUMNS: tl.constexpr,
     TILE_INPUTS: tl.constexpr,
 ) -> tl.tensor:
-    lines = weight + tl.arange(0, TILE_COLUMNS)[:, None] * INPUTS
+    weight_rows = weight + tl.arange(0, TILE_COLUMNS)[:, None] * INPUTS
     totals = tl.zeros((TILE_COLUMNS, TILE_INPUTS), tl.float32)
     for start in range(0, INPUTS, TILE_INPUTS):
-        # A thread takes four weights at a time, as it does of x, so none need pass to another.
+        # Give each thread four adjacent weights, as for x, so that threads exchange no data.
         at = tl.max_contiguous(start + tl.arange(0, TILE_INPUTS), 4)[None, :]
-        weights = tl.load(lines + at, at < INPUTS, other=0.0, cache_modifier=_PAST_L1)
+        weights = tl.load(weight_rows + at, at < INPUTS, other=0.0, cache_modifier=_BYPASS_L1)
         totals += weights.to(tl.float32) * tl.load(x + at, at < INPUTS, other=0.0)
     return tl.sum(totals, 1)
 
@@ -85,7 +93,7 @@ def _quantised_sums(
     TILE_COLUMNS: tl.constexpr,
     TILE_INPUTS: tl.constexpr,
 ) -> tl.tensor:
-    """A thread holds the same four words of every column, which share their groups."""
+    """GEMV on 4-bit weights. A thread holds four words of each column, which share their groups."""
     WORDS: tl.constexpr = INPUTS // 8
     FOURS: tl.constexpr = TILE_INPUTS // 32
     PLANES: tl.constexpr = GROUP // _PLANE
@@ -93,8 +101,10 @@ def _quantised_sums(
     totals = tl.zeros((TILE_COLUMNS, FOURS), tl.float32)
     for start in range(0, WORDS, 4 * FOURS):
         at = start + tl.arange(0, 4 * FOURS)[None, :]
-        words = tl.load(weight + columns * WORDS + at, at < WORDS, other=0, cache_modifier=_PAST_L1)
-        tl.debug_barrier()  # Or ptxas puts some loads off to save registers, and memory idles.
+        words = tl.load(
+            weight + columns * WORDS + at, at < WORDS, other=0, cache_modifier=_BYPASS_L1
+        )
+        tl.debug_barrier()  # Without this, ptxas delays loads to save registers, and memory idles.
         words = tl.reshape(words, (TILE_COLUMNS, FOURS, 4))
         first_plane = x + at // _PLANE * _CHUNK + at % _PLANE
         chunks = (start + 4 * tl.arange(0, FOURS)[None, :]) // _PLANE
@@ -132,9 +142,9 @@ def multiply_tiles(
     TILE_COLUMNS: tl.constexpr,
     TILE_INPUTS: tl.constexpr,
 ) -> None:
-    """A tile of rows by columns, in x's type. The grid's third axis splits the inputs.
+    """GEMM: one tile of rows by columns, in x's dtype. The grid's third axis is split-K.
 
-    With experts, `order` lists the rows by expert, and `counts` says how many each one has.
+    With experts, `order` has the rows sorted by expert, and `counts` has each expert's row count.
     """
     # Programs that start together should read the same weights, which then come from L2.
     if order is None:
@@ -147,12 +157,12 @@ def multiply_tiles(
         expert, first, end = _find_tile(counts, tl.program_id(1), PADDED_EXPERTS, TILE_ROWS)
         if first >= end:
             return
-        places = first + tl.arange(0, TILE_ROWS)
-        live = places < end
-        tile_rows = tl.load(order + places, live, other=0)
+        positions = first + tl.arange(0, TILE_ROWS)
+        live = positions < end
+        tile_rows = tl.load(order + positions, live, other=0)
 
     columns = tl.minimum(first_column + tl.arange(0, TILE_COLUMNS), COLUMNS - 1)
-    lines = (expert * COLUMNS + columns).to(tl.int64)[:, None]
+    weight_rows = (expert * COLUMNS + columns).to(tl.int64)[:, None]
     x += (tile_rows // FAN).to(tl.int64)[None, :] * INPUTS
     STEPS: tl.constexpr = (INPUTS + TILE_INPUTS - 1) // TILE_INPUTS
     split, splits = tl.program_id(2), tl.num_programs(2)
@@ -162,19 +172,21 @@ def multiply_tiles(
     for step in range(STEPS * split // splits, STEPS * (split + 1) // splits):
         if GROUP:
             lanes = tl.arange(0, _PLANE)
-            words = tl.load(weight + lines * (INPUTS // 8) + step * _PLANE + lanes[None, :])
+            words = tl.load(weight + weight_rows * (INPUTS // 8) + step * _PLANE + lanes[None, :])
             for part in tl.static_range(_CHUNK // GROUP):
-                at_group = lines * (INPUTS // GROUP) + step * (_CHUNK // GROUP) + part
+                at_group = weight_rows * (INPUTS // GROUP) + step * (_CHUNK // GROUP) + part
                 scale, zero = _scale_and_zero(tl.load(groups + at_group))
                 for plane in tl.static_range(part * GROUP // _PLANE, (part + 1) * GROUP // _PLANE):
                     at = step * _CHUNK + plane * _PLANE + lanes[:, None]
                     inputs = tl.load(x + at, live[None, :], other=0.0)
-                    weights = narrowed(_centred(words, zero, plane) * scale, inputs.dtype)
+                    weights = round_to(_centred(words, zero, plane) * scale, inputs.dtype)
                     totals = dot(weights, inputs, totals)
         else:
             at = step * TILE_INPUTS + tl.arange(0, TILE_INPUTS)
             inside = (at < INPUTS) | (INPUTS % TILE_INPUTS == 0)
-            weights = tl.load(weight + lines * INPUTS + at[None, :], inside[None, :], other=0.0)
+            weights = tl.load(
+                weight + weight_rows * INPUTS + at[None, :], inside[None, :], other=0.0
+            )
             inputs = tl.load(x + at[:, None], inside[:, None] & live[None, :], other=0.0)
             totals = dot(weights.to(inputs.dtype), inputs, totals)
     tile_rows += split * rows
@@ -187,7 +199,7 @@ def multiply_tiles(
 def _find_tile(
     counts: tl.tensor, tile: tl.tensor, PADDED_EXPERTS: tl.constexpr, TILE_ROWS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """A tile's expert, and where in the order the tile starts and that expert's rows end."""
+    """Returns a tile's expert, the tile's start in `order`, and the end of that expert's rows."""
     experts = tl.arange(0, PADDED_EXPERTS)
     rows = tl.load(counts + experts)
     tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
@@ -209,7 +221,7 @@ def finish_sums(
     ACTIVATION: tl.constexpr,
     TILE_COLUMNS: tl.constexpr,
 ) -> None:
-    """Turns sums of [splits, rows, COLUMNS] into a layer's result."""
+    """Reduces partial sums of [splits, rows, COLUMNS], and applies the epilogue."""
     row, rows = tl.program_id(0) + tl.arange(0, 1), tl.num_programs(0)
     first_column = tl.program_id(1) * TILE_COLUMNS
     columns = first_column + tl.arange(0, TILE_COLUMNS)[None, :]
@@ -236,7 +248,7 @@ def dequantise(
     for plane in tl.static_range(8):
         at_group = chunks * (_CHUNK // GROUP) + plane * _PLANE // GROUP
         scale, zero = _scale_and_zero(tl.load(groups + at_group, inside))
-        weights = narrowed(_centred(words, zero, plane) * scale, out.dtype.element_ty)
+        weights = round_to(_centred(words, zero, plane) * scale, out.dtype.element_ty)
         tl.store(out + chunks * _CHUNK + plane * _PLANE + lanes, weights, inside)
 
 
@@ -247,14 +259,14 @@ def _scale_and_zero(group: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit
 def _centred(words: tl.tensor, zero: tl.tensor, PLANE: tl.constexpr) -> tl.tensor:
-    """code - zero, exactly, without the slow conversion of an integer to a float.
+    """Returns code - zero exactly, without a slow int-to-float conversion.
 
-    The nibble stays where it is, under an exponent that makes its lowest bit worth 1.
+    The nibble stays in place, and is ORed with a float exponent that makes its lowest bit worth 1.
     """
     DROPPED: tl.constexpr = 0 if PLANE < 5 else 12  # A mantissa has room for five nibbles.
     SHIFT: tl.constexpr = 4 * PLANE - DROPPED
     biased_zero = zero + 2 ** (23 - SHIFT)
-    # Taken from a register, so that masking and merging are one instruction.
+    # The exponent is not a constant, so that the AND and the OR compile to one instruction.
     exponent = biased_zero.to(tl.int32, bitcast=True) & -(1 << 23)
     biased_code = ((words >> DROPPED) & (15 << SHIFT)) | exponent
     return biased_code.to(tl.float32, bitcast=True) - biased_zero
@@ -272,7 +284,7 @@ def _finish(
     OUTPUTS: tl.constexpr,
     ACTIVATION: tl.constexpr,
 ) -> None:
-    """Stores activation(sums + bias) + residual."""
+    """The epilogue: stores activation(sums + bias) + residual."""
     ROWS: tl.constexpr = sums.shape[0]
     WIDTH: tl.constexpr = sums.shape[1]
     columns = first_column + tl.arange(0, WIDTH)[None, :]

@@ -1,4 +1,4 @@
-"""Loading a model with no values, to find what is wrong with a checkpoint and what it weighs."""
+"""Loads a model on the meta device, to validate its checkpoint and to measure its size."""
 
 import logging
 import math
@@ -19,21 +19,21 @@ from tandem_core.errors import StartupError
 
 Tier = Literal["encoder", "decoder"]
 
-# How each family's names begin. All other tensors are the decoder's.
-_VISION = re.compile(
+# The prefixes of the encoder's tensors, in all families. All other tensors are the decoder's.
+_ENCODER_PREFIX = re.compile(
     r"(model\.)?(visual|vision_model|vision_tower|connector|multi_modal_projector|mlp1)\."
 )
-# Older versions of transformers saved these, which follow from the config.
+# Older versions of transformers saved these buffers. Tandem computes them from the config.
 _DERIVED = ("rotary_emb.inv_freq", "embeddings.position_ids")
-_LISTED_FAULTS = 4
+_MAX_LISTED_FAULTS = 4
 
 
 def tier_of(name: str) -> Tier:
-    return "encoder" if _VISION.match(name) else "decoder"
+    return "encoder" if _ENCODER_PREFIX.match(name) else "decoder"
 
 
 class DryRunLoad(Weights):
-    """Hands out tensors on the meta device, and keeps the accounts."""
+    """Weights that return meta tensors, and that count each read, its size and any mismatch."""
 
     def __init__(self, weights: Weights) -> None:
         super().__init__(weights.checkpoint, weights.dtype_name, weights.stored)
@@ -51,15 +51,16 @@ class DryRunLoad(Weights):
         dtype: torch.dtype | None = None,
     ) -> Tensor:
         self._use(name, shape)
-        taken = list(shape)
+        read_shape = list(shape)
         for axis, part in enumerate((rows, columns)):
             if part is not None:
-                taken[axis] = len(part)
-        self.values += math.prod(taken)
-        return self._empty(dtype or self.dtype, *taken)
+                read_shape[axis] = len(part)
+        self.values += math.prod(read_shape)
+        return self._empty(dtype or self.dtype, *read_shape)
 
     def ignore(self, name: str) -> None:
-        self.uses[name] += name in self
+        if name in self:
+            self.uses[name] += 1
 
     def _quantized(self, shapes: GemmShapes, rows: Indices, columns: range) -> Quantized:
         for name, shape in shapes.items():
@@ -85,33 +86,35 @@ class DryRunLoad(Weights):
 def dry_run_load(
     tier: Tier, weights: Weights, load: Callable[[Weights, Ops], object]
 ) -> DryRunLoad:
-    """Refuses a checkpoint unless `load` reads all of the tier's tensors, and needs no other."""
-    rehearsal, silenced = DryRunLoad(weights), logging.root.manager.disable
+    """Runs `load` without data. Raises if a tensor of this tier is missing, wrong or unused."""
+    dry_run, disabled_level = DryRunLoad(weights), logging.root.manager.disable
+    ops = _DryRunOps()
     logging.disable(logging.INFO)
     try:
-        load(rehearsal, ops := _IdleOps())
+        load(dry_run, ops)
     finally:
-        logging.disable(silenced)
-    faults = rehearsal.faults + [
+        logging.disable(disabled_level)
+    faults = dry_run.faults + [
         f"{name} has no place in this architecture"
         for name in weights.stored
-        if tier_of(name) == tier and not rehearsal.uses[name] and not name.endswith(_DERIVED)
+        if tier_of(name) == tier and not dry_run.uses[name] and not name.endswith(_DERIVED)
     ]
     if faults:
-        if len(faults) > _LISTED_FAULTS:  # With the last, so that both kinds of fault show.
-            more = f"and {len(faults) - _LISTED_FAULTS} more like these"
-            faults = [*faults[: _LISTED_FAULTS - 1], faults[-1], more]
+        # Keep the last fault, so that the message shows both missing and unused tensors.
+        if len(faults) > _MAX_LISTED_FAULTS:
+            more = f"and {len(faults) - _MAX_LISTED_FAULTS} more like these"
+            faults = [*faults[: _MAX_LISTED_FAULTS - 1], faults[-1], more]
         raise StartupError(f"The model's tensors do not match its config: {'; '.join(faults)}.")
     if weights.quantization:
-        rehearsal.bytes -= ops.bf16_weights
-    return rehearsal
+        dry_run.bytes -= ops.bf16_weights
+    return dry_run
 
 
-class _IdleOps(ReferenceOps):
+class _DryRunOps(ReferenceOps):
     device = torch.device("meta")
 
     def __init__(self) -> None:
-        self.bf16_weights = 0  # In linear layers. Each is a byte smaller in int8.
+        self.bf16_weights = 0  # Values in linear layers. int8 saves one byte for each.
 
     def linear(
         self,
@@ -133,4 +136,4 @@ class _IdleOps(ReferenceOps):
 
 
 def _never_run(*_: object, **__: object) -> NoReturn:
-    raise RuntimeError("A rehearsed model has no values to compute with.")
+    raise RuntimeError("A model from a dry run has no values to compute with.")

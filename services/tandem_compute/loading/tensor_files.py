@@ -1,4 +1,4 @@
-"""Where each tensor lies in a checkpoint's safetensors or .bin files."""
+"""Finds each tensor's byte range in a checkpoint's safetensors or .bin files."""
 
 import json
 import mmap
@@ -37,19 +37,20 @@ class StoredTensor:
     dtype: torch.dtype
     start: int
     end: int
-    strides: tuple[int, ...] | None = None  # A .bin file keeps a transposed tensor as it was.
+    strides: tuple[int, ...] | None = None  # Only for a non-contiguous tensor in a .bin file.
 
     def mapped(self) -> Tensor:
-        """Only the pages that are touched get read. They count as this process's until it goes."""
-        skipped = self.start - self.start % mmap.ALLOCATIONGRANULARITY
+        """Memory-maps the tensor. Pages are read on use, and count in RSS until it is freed."""
+        page_start = self.start - self.start % mmap.ALLOCATIONGRANULARITY
         with self.file.open("rb") as file:
-            size = self.end - skipped
-            pages = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_COPY, offset=skipped)
-        flat = torch.frombuffer(pages, dtype=self.dtype, offset=self.start - skipped)
+            size = self.end - page_start
+            pages = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_COPY, offset=page_start)
+        flat = torch.frombuffer(pages, dtype=self.dtype, offset=self.start - page_start)
         return flat.as_strided(self.shape, self.strides) if self.strides else flat.view(self.shape)
 
-    def middle(self, most: int) -> bytes:
-        size = min(most, self.end - self.start)
+    def middle(self, max_bytes: int) -> bytes:
+        """Reads up to `max_bytes` from the middle of the tensor's data."""
+        size = min(max_bytes, self.end - self.start)
         with self.file.open("rb", buffering=0) as file:
             file.seek((self.start + self.end - size) // 2)
             return file.read(size)
@@ -57,13 +58,13 @@ class StoredTensor:
     def equals(self, other: Self) -> bool:
         if (self.shape, self.dtype, self.strides) != (other.shape, other.dtype, other.strides):
             return False
-        return all(a == b for a, b in zip(self._pieces(), other._pieces(), strict=True))
+        return all(a == b for a, b in zip(self._chunks(), other._chunks(), strict=True))
 
-    def _pieces(self) -> Iterator[bytes]:
+    def _chunks(self) -> Iterator[bytes]:
         with self.file.open("rb") as file:
             file.seek(self.start)
-            for at in range(self.start, self.end, _COMPARED_BYTES):
-                yield file.read(min(_COMPARED_BYTES, self.end - at))
+            for offset in range(self.start, self.end, _COMPARED_BYTES):
+                yield file.read(min(_COMPARED_BYTES, self.end - offset))
 
 
 def stored_tensors(checkpoint: Checkpoint) -> dict[str, StoredTensor]:
@@ -71,19 +72,21 @@ def stored_tensors(checkpoint: Checkpoint) -> dict[str, StoredTensor]:
     for path in checkpoint.weight_files():
         try:
             size = path.stat().st_size
-            found = _in_safetensors(path, size) if path.suffix == ".safetensors" else _in_bin(path)
+            is_safetensors = path.suffix == ".safetensors"
+            found = _index_safetensors(path, size) if is_safetensors else _index_bin(path)
         except (OSError, ValueError, KeyError, RuntimeError, zipfile.BadZipFile) as error:
             raise StartupError(
                 f"Cannot read the model's weights in {path.name}: {error}"
             ) from error
-        if (needed := max((tensor.end for tensor in found.values()), default=0)) > size:
+        needed = max((tensor.end for tensor in found.values()), default=0)
+        if needed > size:
             raise StartupError(f"{path} is cut short: it has {size:,} of {needed:,} bytes.")
         tensors |= found
     return tensors
 
 
-def _in_safetensors(path: Path, size: int) -> dict[str, StoredTensor]:
-    """The safetensors library does not say where in the file a tensor lies."""
+def _index_safetensors(path: Path, size: int) -> dict[str, StoredTensor]:
+    """Parses the header here, because the safetensors library does not give file offsets."""
     with path.open("rb") as file:
         data_start = 8 + int.from_bytes(file.read(8), "little")
         if data_start > size:
@@ -100,11 +103,11 @@ def _in_safetensors(path: Path, size: int) -> dict[str, StoredTensor]:
     return tensors
 
 
-def _in_bin(path: Path) -> dict[str, StoredTensor]:
+def _index_bin(path: Path) -> dict[str, StoredTensor]:
     if not zipfile.is_zipfile(path):
         raise ValueError("it is cut short, or is not in the format of torch 1.6 and later")
     try:
-        # On the meta device nothing is read, and each storage is told its place in the file.
+        # On the meta device torch reads no data, and records each storage's file offset.
         loaded = torch.load(path, map_location="meta", weights_only=True)
     except pickle.UnpicklingError:
         raise ValueError("it holds more than tensors, and reading it could run code") from None
@@ -114,9 +117,9 @@ def _in_bin(path: Path) -> dict[str, StoredTensor]:
     for name, tensor in loaded.items():
         shape, strides, size = tuple(tensor.shape), tensor.stride(), tensor.itemsize
         start = tensor.untyped_storage()._checkpoint_offset + tensor.storage_offset() * size
-        reach = 1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
-        unusual = None if tensor.is_contiguous() else strides
+        elements = 1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
+        end = start + elements * size
         tensors[name] = StoredTensor(
-            path, shape, tensor.dtype, start, start + reach * size, unusual
+            path, shape, tensor.dtype, start, end, None if tensor.is_contiguous() else strides
         )
     return tensors

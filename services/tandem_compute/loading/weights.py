@@ -1,4 +1,4 @@
-"""Reading a checkpoint's tensors, one at a time, so that a tier or a rank loads only its own."""
+"""Reads a checkpoint's tensors one at a time, so that a tier or a rank loads only its part."""
 
 import hashlib
 import logging
@@ -33,18 +33,18 @@ class Weights:
         quantization: str | None = None,
     ) -> None:
         self.checkpoint = checkpoint
-        self.quantization = quantization  # The ops apply it, to what is read here.
+        self.quantization = quantization  # The ops quantize, after this class has read a tensor.
         self.dtype_name = dtype
         self.dtype: torch.dtype = getattr(torch, dtype)
         self.stored = stored_tensors(checkpoint) if stored is None else stored
-        # Inputs that cannot be parted.
+        # Tensor parallelism may split a layer's inputs only at multiples of this.
         self.group_size = checkpoint.awq_group_size() if has_packed_layers(self.stored) else 1
 
     def __contains__(self, name: str) -> bool:
         return name in self.stored
 
     def fingerprint(self) -> str:
-        """Fine-tunes share their configs, so a little of every tensor goes in too."""
+        """Identifies the model. It samples every tensor, because fine-tunes share their configs."""
         precision = "+".join(filter(None, (self.dtype_name, self.quantization)))
         identity = f"{self.checkpoint.metadata_digest} {precision} {PREPROCESSING_VERSION}"
         digest = hashlib.sha256(identity.encode())
@@ -75,7 +75,7 @@ class Weights:
         rows: Indices | None = None,
         columns: range | None = None,
     ) -> Matrix:
-        """Part of a linear layer's weight, which stays packed if it is stored so."""
+        """Reads a linear layer's weight, or some rows and columns of it. AWQ stays packed."""
         if f"{layer}.qweight" not in self:
             return self.read(f"{layer}.weight", outputs, inputs, rows=rows, columns=columns)
         if inputs % self.group_size or outputs % 8:
@@ -92,18 +92,19 @@ class Weights:
         return self._quantized(shapes, rows or range(outputs), columns or range(inputs))
 
     def ignore(self, name: str) -> None:
-        """Declares that a tensor, if it is there, is rightly left unread."""
+        """Marks a tensor as unused on purpose, so that the dry run does not report it."""
 
     def _quantized(self, shapes: GemmShapes, rows: Indices, columns: range) -> Quantized:
         qweight, qzeros, scales = (self._mapped(name, shape) for name, shape in shapes.items())
         groups = slice(columns.start // self.group_size, columns.stop // self.group_size)
+        # A word packs eight outputs. Read the whole words that cover `rows`, and then select.
         first, end = min(rows) // 8, max(rows) // 8 + 1
-        nearby = Quantized.from_gemm(
+        covering = Quantized.from_gemm(
             qweight[columns.start : columns.stop, first:end],
             qzeros[groups, first:end],
             scales[groups, 8 * first : 8 * end],
         )
-        return nearby[_index(rows, origin=8 * first)]
+        return covering[_index(rows, origin=8 * first)]
 
     def _mapped(self, name: str, shape: tuple[int, ...]) -> Tensor:
         if fault := self._fault_in(name, shape):
@@ -116,8 +117,10 @@ class Weights:
         if stored.shape != shape:
             return f"{name} is {list(stored.shape)}, but its config implies {list(shape)}"
         is_packed = name.endswith((".qweight", ".qzeros"))
-        if not (stored.dtype == torch.int32 if is_packed else stored.dtype.is_floating_point):
-            return f"{name} holds {stored.dtype}, not {'int32' if is_packed else 'floats'}"
+        if is_packed and stored.dtype != torch.int32:
+            return f"{name} holds {stored.dtype}, not int32"
+        if not is_packed and not stored.dtype.is_floating_point:
+            return f"{name} holds {stored.dtype}, not floats"
         return None
 
 
@@ -132,7 +135,7 @@ def _index(rows: Indices, origin: int = 0) -> slice | Tensor:
 
 
 def with_progress(items: Sequence[T], what: str) -> Iterator[T]:
-    """Logs whole lines, since a bar would be torn by the other tiers on the same terminal."""
+    """Yields `items` and logs progress. Other tiers share the terminal, and would break a bar."""
     log.info("Loading %d %s", len(items), what)
     reported = time.monotonic()
     for done, item in enumerate(items):

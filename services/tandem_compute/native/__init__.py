@@ -1,1 +1,1 @@
-"""The C kernels, behind the same ops as the reference."""
+"""The ops for CPUs, which call the C kernels in csrc/."""

@@ -1,4 +1,4 @@
-"""Finding and calling a build of the kernels. The structs mirror those in csrc/."""
+"""Finds a build of the C kernels and calls it through ctypes. The structs mirror csrc/."""
 
 import ctypes
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from pathlib import Path
 from tandem_compute.cpu_flags import cpu_has
 from tandem_compute.ops import Batch
 
-# Fastest first, each with the CPU flags that it needs.
+# The builds, fastest first, and the CPU flags that each one needs.
 VARIANTS = {
     "avx512_vnni": ("avx512_f", "avx512_bw", "avx512_vnni"),
     "avx512": ("avx512_f", "avx512_bw"),
@@ -20,7 +20,7 @@ VARIANTS = {
 
 
 class Format(IntEnum):
-    """How weights or a cache are stored."""
+    """The storage format of weights or of a KV cache."""
 
     FLOAT32, BF16, INT8, INT16, AWQ = range(5)
 
@@ -36,6 +36,7 @@ def usable_builds() -> dict[str, Path]:
 
 
 def _fields(pointers: str, integers: str) -> list[tuple[str, type]]:
+    """Declares pointer fields and then int32 fields, from names that are separated by spaces."""
     return [(name, c_void_p) for name in pointers.split()] + [
         (name, c_int32) for name in integers.split()
     ]
@@ -111,7 +112,10 @@ class Library:
 
 
 class Program:
-    """Kernel calls that run back to back, without the GIL. Their tensors must outlive it."""
+    """A list of kernel calls that run in one C call, without the GIL.
+
+    It holds raw pointers, so the caller must keep the tensors alive.
+    """
 
     def __init__(self, library: Library, calls: Sequence[Structure]) -> None:
         self._run = library.run
@@ -120,10 +124,10 @@ class Program:
         self._table = (c_void_p * (2 * len(calls)))(*chain.from_iterable(pairs))
 
     def run(self, batch: Batch | None) -> None:
-        placement = BatchArguments()
+        metadata = BatchArguments()
         if batch is not None:
             arrays = batch.slots, batch.visible, batch.table_starts, batch.tables
             pointers = [tensor.data_ptr() for tensor in (*arrays, batch.cos, batch.sin)]
-            placement = BatchArguments(*pointers, batch.cos.shape[1], batch.sequences)
-        if not self._run(self._table, len(self._calls), ctypes.byref(placement)):
+            metadata = BatchArguments(*pointers, batch.cos.shape[1], batch.sequences)
+        if not self._run(self._table, len(self._calls), ctypes.byref(metadata)):
             raise MemoryError("A kernel could not allocate its working memory.")

@@ -1,4 +1,4 @@
-"""Long-lived memory for the kernels."""
+"""An allocator for packed weights, and for the activations of replayed steps."""
 
 import contextlib
 import math
@@ -12,14 +12,14 @@ _CACHE_LINE_BYTES = 64
 
 
 class Arena:
-    """Hands out tensors back to back on huge pages, which stream faster than small ones."""
+    """A bump allocator on huge pages, which are faster to read sequentially than small pages."""
 
     def __init__(self) -> None:
         self._slabs: list[Tensor] = []
         self.rewind()
 
     def rewind(self) -> None:
-        """Hands the same memory out again."""
+        """Starts again at the beginning. New tensors then overlap the earlier ones."""
         self._slab, self._used = 0, 0
 
     def take(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -29,7 +29,7 @@ class Arena:
         if self._slab == len(self._slabs):
             self._slabs.append(_huge_pages(max(size, _SLAB_BYTES)))
         taken = self._slabs[self._slab][self._used : self._used + size]
-        self._used += size + -size % _CACHE_LINE_BYTES
+        self._used += math.ceil(size / _CACHE_LINE_BYTES) * _CACHE_LINE_BYTES
         return taken.view(dtype).view(shape)
 
 

@@ -1,9 +1,10 @@
-"""The ops on C kernels: checking what goes to them, and recording whole steps to replay."""
+"""Implements Ops with the C kernels. It checks their arguments, and replays small steps."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from ctypes import Structure, addressof
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -42,12 +43,17 @@ _CACHE_FORMATS = {
     torch.bfloat16: Format.BF16,
     torch.int8: Format.INT8,
 }
-# With more rows than this, the time in Python is lost in the arithmetic.
+# Small steps are recorded and replayed, like CUDA graphs. In larger ones Python's time is minor.
 _MAX_REPLAYED_ROWS = 16
 
 
+class _Recording(NamedTuple):
+    calls: list[Structure]
+    arena: Arena  # Holds the activations that the calls point to.
+
+
 class NativeOps:
-    """For one thread at a time."""
+    """Not thread-safe."""
 
     device = torch.device("cpu")
 
@@ -55,11 +61,11 @@ class NativeOps:
         self, name: str, path: Path, threads: int, precision: Precision | None = None
     ) -> None:
         self.name = name
-        # The portable build has no instruction that makes integers quicker than floats.
+        # The portable build has no integer instructions that are faster than float ones.
         self.precision = precision or (Precision.BF16 if name == "portable" else Precision.INT16)
         self._library = Library(path, threads)
         self._packer = Packer(self._library.lanes, self.precision)
-        self._recording: tuple[list[Structure], Arena] | None = None
+        self._recording: _Recording | None = None
 
     def linear(
         self,
@@ -90,14 +96,20 @@ class NativeOps:
 
         def apply(x: Tensor, router_logits: Tensor, residual: Tensor) -> Tensor:
             rows = len(x)
-            out = self._new(rows, width)
+            out = self._empty(rows, width)
             arguments = ExpertsArguments(
                 _address(x, rows, width),
                 _address(router_logits, rows, count),
                 _address(routing.bias, count),
                 _address(residual, rows, width),
-                *(addressof(table), out.data_ptr(), rows, width, count),
-                *(routing.chosen, routing.normalises, routing.scale),
+                addressof(table),
+                out.data_ptr(),
+                rows,
+                width,
+                count,
+                routing.chosen,
+                routing.normalises,
+                routing.scale,
             )
             self._call(None, arguments)
             return out
@@ -108,16 +120,18 @@ class NativeOps:
         self, x: Tensor, weight: Tensor, epsilon: float, residual: Tensor | None = None
     ) -> Tensor:
         rows, width = x.shape
-        out = self._new(rows, width)
-        added = None if residual is None else _address(residual, rows, width)
-        pointers = _address(x, rows, width), _address(weight, width), None, added, out.data_ptr()
-        self._call(None, NormArguments(*pointers, rows, width, epsilon))
+        out = self._empty(rows, width)
+        call = NormArguments(x=_address(x, rows, width), weight=_address(weight, width))
+        call.out, call.rows, call.width, call.epsilon = out.data_ptr(), rows, width, epsilon
+        if residual is not None:
+            call.residual = _address(residual, rows, width)
+        self._call(None, call)
         return out
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, epsilon: float) -> Tensor:
-        """For towers."""
+        """Not part of Ops: only vision towers use it."""
         rows, width = x.shape
-        out = self._new(rows, width)
+        out = self._empty(rows, width)
         pointers = _address(x, rows, width), _address(weight, width), _address(bias, width)
         self._call(None, NormArguments(*pointers, None, out.data_ptr(), rows, width, epsilon))
         return out
@@ -139,11 +153,14 @@ class NativeOps:
         if head_dim % HEAD_DIM_MULTIPLE:
             raise ValueError(f"A head size of {head_dim} is no multiple of {HEAD_DIM_MULTIPLE}.")
         stride = queries.stride(0)
-        rotated, out = self._new(rows, heads * head_dim), self._new(rows, heads * head_dim)
-        stored = CacheArguments(
-            *(cache.keys.data_ptr(), cache.values.data_ptr()),
+        rotated, out = self._empty(rows, heads * head_dim), self._empty(rows, heads * head_dim)
+        cache_arguments = CacheArguments(
+            cache.keys.data_ptr(),
+            cache.values.data_ptr(),
             None if cache.scales is None else cache.scales.data_ptr(),
-            *(kv_heads, head_dim, _CACHE_FORMATS[cache.keys.dtype]),
+            kv_heads,
+            head_dim,
+            _CACHE_FORMATS[cache.keys.dtype],
         )
         rotate = RotaryArguments(
             _address(queries, rows, heads * head_dim, row_stride=stride),
@@ -151,30 +168,41 @@ class NativeOps:
             _address(values, rows, kv_heads * head_dim, row_stride=stride),
             _address(norms.queries, head_dim) if norms else None,
             _address(norms.keys, head_dim) if norms else None,
-            *(rotated.data_ptr(), stored, rows, heads, stride, head_dim**-0.5),
+            rotated.data_ptr(),
+            cache_arguments,
+            rows,
+            heads,
+            stride,
+            head_dim**-0.5,
             norms.epsilon if norms else 0,
         )
-        attend = AttentionArguments(rotated.data_ptr(), out.data_ptr(), stored, rows, heads)
+        attend = AttentionArguments(
+            rotated.data_ptr(), out.data_ptr(), cache_arguments, rows, heads
+        )
         self._call(batch, rotate, attend)
         return out
 
     def attention_in_windows(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        """For towers, in integers. All are [windows, patches, heads, head_dim]."""
+        """Quantized attention for vision towers. Tensors are [windows, patches, heads, dim]."""
         windows, patches, heads, head_dim = queries.shape
         shape = windows * patches, heads * head_dim
         inputs = [x.flatten(2).flatten(0, 1) for x in (queries, keys, values)]
-        out = self._new(*shape)
+        out = self._empty(*shape)
         arguments = WindowsArguments(
             *(_address(x, *shape, row_stride=x.stride(0)) for x in inputs),
             out.data_ptr(),
             *(x.stride(0) for x in inputs),
-            *(windows, patches, heads, head_dim, 8 if self.precision is Precision.INT8 else 16),
+            windows,
+            patches,
+            heads,
+            head_dim,
+            8 if self.precision is Precision.INT8 else 16,
         )
         self._call(None, arguments)
         return out.view(queries.shape)
 
     def compile(self, forward: Forward) -> Forward:
-        replays: dict[torch.Size, Callable[[Tensor, Batch], Tensor]] = {}
+        replays: dict[torch.Size, Forward] = {}
         activations = Arena()
 
         def run(x: Tensor, batch: Batch) -> Tensor:
@@ -188,7 +216,7 @@ class NativeOps:
 
     def _multiply(self, layer: PackedLayer, x: Tensor, residual: Tensor | None = None) -> Tensor:
         rows, call = len(x), layer.arguments()
-        out = self._new(rows, layer.outputs)
+        out = self._empty(rows, layer.outputs)
         call.x, call.rows, call.out = _address(x, rows, layer.inputs), rows, out.data_ptr()
         if residual is not None:
             call.residual = _address(residual, rows, layer.outputs)
@@ -196,10 +224,10 @@ class NativeOps:
         return out
 
     def _record(self, forward: Forward, example: Tensor, batch: Batch, arena: Arena) -> Forward:
-        arena.rewind()  # Only one replay runs at a time, so all share their activations.
+        arena.rewind()  # Only one replay runs at a time, so all can share one arena.
         fixed_input = arena.take(*example.shape)
         calls: list[Structure] = []
-        self._recording = calls, arena
+        self._recording = _Recording(calls, arena)
         try:
             result = forward(fixed_input, batch)
         finally:
@@ -213,12 +241,14 @@ class NativeOps:
 
         return replay
 
-    def _new(self, rows: int, width: int) -> Tensor:
-        return self._recording[1].take(rows, width) if self._recording else torch.empty(rows, width)
+    def _empty(self, rows: int, width: int) -> Tensor:
+        if self._recording:
+            return self._recording.arena.take(rows, width)
+        return torch.empty(rows, width)
 
     def _call(self, batch: Batch | None, *calls: Structure) -> None:
         if self._recording:
-            self._recording[0].extend(calls)
+            self._recording.calls.extend(calls)
         else:
             Program(self._library, calls).run(batch)
 

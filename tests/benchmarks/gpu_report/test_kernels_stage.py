@@ -36,7 +36,7 @@ class ExpertsWithoutScale(ReferenceOps):
 def scratch(tmp_path_factory):
     folder = tmp_path_factory.mktemp("scratch")
     checkpoints.write(shapes.small(plan.EXPERTS), folder / "checkpoints" / plan.EXPERTS)
-    (folder / "sizes.json").write_text(json.dumps(asdict(sizes.REHEARSAL)))
+    (folder / "sizes.json").write_text(json.dumps(asdict(sizes.DRY_RUN)))
     return folder
 
 

@@ -15,14 +15,14 @@ from packaging.requirements import Requirement
 from benchmarks.gpu_report import plan
 from tests import ROOT
 
-# docs/gpu.md lists these. A GPU machine may have no network, so each new one is a wheel to carry.
+# docs/gpu.md lists these. Keep the list short, because a GPU machine may have no network.
 LIBRARIES = """
     av click fastapi googleapis-common-protos grpcio grpcio-health-checking grpcio-reflection
     httptools httpx llguidance num2words opentelemetry-api pillow pillow-heif prometheus-client
     psutil pytest pytest-timeout pytest-xdist python-multipart sentencepiece torch transformers
     triton uvicorn uvloop
 """.split()  # noqa: SIM905
-# For time. Each runs the code of another job, on a checkpoint that some other job loads.
+# Skipped to save time. Other jobs run the same code and load the same checkpoints.
 REPEATS = {
     *(f"kernels:{model}" for model in (plan.DENSE, plan.DENSE_AWQ)),
     *(f"graphs:{model}" for model in (plan.SMALL_AWQ, plan.EXPERTS)),
@@ -31,7 +31,7 @@ REPEATS = {
 
 
 def distributions(names):
-    """With all that they require."""
+    """The named distributions and all their dependencies."""
     found, waiting = {}, [Requirement(name) for name in names]
     while waiting:
         wanted = waiting.pop()
@@ -46,7 +46,7 @@ def distributions(names):
 
 
 def link(distribution, site):
-    """Not a whole namespace package such as opentelemetry, which other distributions share."""
+    """Symlinks a distribution's own files, and not a shared namespace such as opentelemetry."""
     source = Path(distribution.locate_file(""))
     files = {file for file in distribution.files if file.parts[0] not in ("..", "__pycache__")}
     packages = {file.parent for file in files if file.name == "__init__.py"}

@@ -23,7 +23,7 @@ own, options, files = json.loads(sys.argv[1])
 run = job.Run(plan.Job(**own), plan.Options(**options), Path(files))
 """
 PASSES = "run.check('It works', True)"
-# As a tier does, the child has a session of its own.
+# The child starts a new session, as a tier does.
 HANGS = """
 child = subprocess.Popen(["sleep", "900"], start_new_session=True)
 run.check("It began", True, str(child.pid))
@@ -37,9 +37,9 @@ stuck_in_a_kernel()
 class Scripted(Scheduler):
     """Each job's `program` is the key of its code."""
 
-    def __init__(self, folder, programs, jobs, *, is_rehearsal=False):
-        self.report = Report(folder, jobs, is_rehearsal=is_rehearsal)
-        super().__init__(self.report, plan.Options(str(folder), [], is_rehearsal, False))
+    def __init__(self, folder, programs, jobs, *, is_dry_run=False):
+        self.report = Report(folder, jobs, is_dry_run=is_dry_run)
+        super().__init__(self.report, plan.Options(str(folder), [], is_dry_run, False))
         self._folder, self._programs, self.started = folder, programs, []
 
     def _command(self, job):

@@ -1,4 +1,4 @@
-// The AVX-512 intrinsics that the kernels use, lane by lane, so that any CPU can test those builds.
+// Scalar versions of the AVX-512 intrinsics in the kernels, so that any CPU can test those builds.
 #pragma once
 #include <math.h>
 #include <stdint.h>

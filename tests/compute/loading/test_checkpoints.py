@@ -1,4 +1,4 @@
-"""A model folder is read in each of its forms, or refused with the cause before it is loaded."""
+"""Every checkpoint format loads. A bad checkpoint is refused before loading, with the cause."""
 
 import json
 import os
@@ -105,13 +105,13 @@ def test_a_tier_answers_for_its_own_tensors_alone(copy, name, owner, other):
 
 
 def test_a_head_is_tied_only_if_it_is_absent_or_equal(copy):
-    apart, table = start_decoder(copy).weight_bytes, "model.text_model.embed_tokens.weight"
+    untied, table = start_decoder(copy).weight_bytes, "model.text_model.embed_tokens.weight"
     edit_config(copy, lambda config: config.update(tie_word_embeddings=True))
-    assert start_decoder(copy).weight_bytes == apart
+    assert start_decoder(copy).weight_bytes == untied
 
     edit_tensors(copy, lambda tensors: tensors.update({"lm_head.weight": tensors[table].clone()}))
     tied = start_decoder(copy).weight_bytes
-    assert tied == apart - load_file(copy / "model.safetensors")[table].nbytes
+    assert tied == untied - load_file(copy / "model.safetensors")[table].nbytes
     edit_tensors(copy, lambda tensors: tensors.pop("lm_head.weight"))
     assert start_decoder(copy).weight_bytes == tied
 

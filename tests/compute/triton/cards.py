@@ -1,4 +1,4 @@
-"""Cards that are not here: Triton compiles for them, and nothing is launched."""
+"""Mock GPUs: Triton compiles kernels for them, and launches nothing."""
 
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,23 +9,23 @@ from triton import knobs
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
-from tandem_compute.gpu.card import Card
+from tandem_compute.gpu.card import Gpu
 
 
 @dataclass(frozen=True)
-class Model:
+class GpuModel:
     capability: int
-    processors: int
+    sm_count: int
     shared_bytes: int  # The most that one program can have.
 
 
-T4 = Model(75, 40, 64 << 10)
-A100 = Model(80, 108, 163 << 10)
-H100 = Model(90, 132, 227 << 10)
-# These get the A100's tiles, and have less room for them.
+T4 = GpuModel(75, 40, 64 << 10)
+A100 = GpuModel(80, 108, 163 << 10)
+H100 = GpuModel(90, 132, 227 << 10)
+# These GPUs use the A100's tiles, but have less shared memory.
 A10_AND_L4_SHARED_BYTES = 99 << 10
 
-_OF_THE_LAYER = "INPUTS", "COLUMNS", "OUTPUTS", "FAN", "bias", "residual", "rows", "splits"
+_NOT_IN_TILING = "INPUTS", "COLUMNS", "OUTPUTS", "FAN", "bias", "residual", "rows", "splits"
 
 
 def _kind(value):
@@ -51,35 +51,35 @@ class _Driver:
 
 @contextmanager
 def compiling_for(model, *, each_tiling_once=False, reuses_kernels=True):
-    """Ops made within it take tensors on the meta device. It yields their launches' kernels.
+    """Ops made in this context take meta tensors. It yields the list of compiled kernels.
 
-    `each_tiling_once` skips a product that differs from an earlier one only in its layer's widths
-    and in what it adds at the end, neither of which changes its tiles.
+    `each_tiling_once` skips a matmul that differs from an earlier one only in its layer's widths
+    and its epilogue, because those do not change its tiles.
     """
     compiled, tilings = [], set()
 
-    def launch(card, kernel, grid, *arguments, **constants):
+    def launch(gpu, kernel, grid, *arguments, **constants):
         assert 0 < grid[0] < 2**31 and all(0 < size < 2**16 for size in grid[1:])
         named = dict(zip(kernel.arg_names, arguments, strict=False)) | constants
-        tiling = kernel.__name__, *(_kind(x) for n, x in named.items() if n not in _OF_THE_LAYER)
+        tiling = kernel.__name__, *(_kind(x) for n, x in named.items() if n not in _NOT_IN_TILING)
         if not (each_tiling_once and "COLUMNS" in named and tiling in tilings):
             compiled.append(kernel.warmup(*arguments, grid=grid, **constants))
         tilings.add(tiling)
 
-    card = Card(torch.device("meta"), model.capability, model.processors)
+    gpu = Gpu(torch.device("meta"), model.capability, model.sm_count)
     device = model.capability if reuses_kernels else object()
     with (
         mock.patch.object(driver, "_active", _Driver(model.capability, device)),
-        mock.patch.object(Card, "of", return_value=card),
-        mock.patch.object(Card, "launch", launch),
+        mock.patch.object(Gpu, "of", return_value=gpu),
+        mock.patch.object(Gpu, "launch", launch),
         without_pinning_or_graphs(),
     ):
         yield compiled
 
 
 @contextmanager
-def noting_variants(model):
-    """As `compiling_for`, but nothing is compiled. It yields what Triton would have compiled."""
+def recording_variants(model):
+    """Like `compiling_for`, but it only records the variants that Triton would compile."""
     variants = set()
 
     def note(*, fn, key, **_):

@@ -1,4 +1,4 @@
-"""Real models' steps, with each launch compiled for a card and not run."""
+"""Compiles the kernels of real models' steps for several GPUs, without running them."""
 
 import re
 from dataclasses import replace
@@ -22,7 +22,7 @@ from tests.compute.triton.cards import (
     H100,
     T4,
     compiling_for,
-    noting_variants,
+    recording_variants,
 )
 from tests.support.models.random_decoders import QWEN_7B, RandomWeights, extents_of, plan_of
 
@@ -49,15 +49,15 @@ SMOLVLM = replace(
     vocabulary=49280,
     rope=Rope(1e5, axes=(0,) * 32),
 )
-CARDS = pytest.mark.parametrize("card", [T4, A100, H100], ids=["sm_75", "sm_80", "sm_90"])
+GPUS = pytest.mark.parametrize("gpu", [T4, A100, H100], ids=["sm_75", "sm_80", "sm_90"])
 
 
 def decodes(count, length=700):
     return [range(length, length + 1)] * count
 
 
-def model_on(card, arch, *, group=1, dtype=None, cache=None, ranks=1, deterministic=False):
-    dtype = dtype or (torch.float16 if card is T4 else torch.bfloat16)
+def model_on(gpu, arch, *, group=1, dtype=None, cache=None, ranks=1, deterministic=False):
+    dtype = dtype or (torch.float16 if gpu is T4 else torch.bfloat16)
     ops = TritonOps(META, dtype, deterministic=deterministic)
     model = Transformer(arch, RandomWeights(dtype, META, group), ops, Ranks(0, ranks))
     model.allocate_cache(20_000, cache or dtype)
@@ -74,19 +74,19 @@ def distinct(compiled):
 
 
 @pytest.mark.slow
-@CARDS
-def test_every_kernel_compiles_within_the_cards_shared_memory(card):
+@GPUS
+def test_every_kernel_compiles_within_the_cards_shared_memory(gpu):
     mixed = [range(2000), *decodes(1)]
-    with compiling_for(card, each_tiling_once=True) as compiled:
-        run(model_on(card, DENSE), decodes(1), decodes(200), mixed)
-        run(model_on(card, DENSE, group=128), decodes(1), *map(decodes, (16, 32, 200)), mixed)
-        run(model_on(card, EXPERTS, cache=torch.int8, ranks=4), decodes(1), decodes(32), mixed)
-        run(model_on(card, EXPERTS, group=64, cache=torch.int8, ranks=4), decodes(1), mixed)
-        run(model_on(card, SMOLVLM, dtype=torch.float32), mixed)
+    with compiling_for(gpu, each_tiling_once=True) as compiled:
+        run(model_on(gpu, DENSE), decodes(1), decodes(200), mixed)
+        run(model_on(gpu, DENSE, group=128), decodes(1), *map(decodes, (16, 32, 200)), mixed)
+        run(model_on(gpu, EXPERTS, cache=torch.int8, ranks=4), decodes(1), decodes(32), mixed)
+        run(model_on(gpu, EXPERTS, group=64, cache=torch.int8, ranks=4), decodes(1), mixed)
+        run(model_on(gpu, SMOLVLM, dtype=torch.float32), mixed)
 
-    room = min(card.shared_bytes, A10_AND_L4_SHARED_BYTES) if card is A100 else card.shared_bytes
+    room = min(gpu.shared_bytes, A10_AND_L4_SHARED_BYTES) if gpu is A100 else gpu.shared_bytes
     for kernel in distinct(compiled).values():
-        assert f".target sm_{card.capability}" in kernel.asm["ptx"]
+        assert f".target sm_{gpu.capability}" in kernel.asm["ptx"]
         assert kernel.metadata.shared <= room, kernel.name
         assert not re.search(r"\.tf32|\batom\.|\bred\.", kernel.asm["ptx"]), kernel.name
     assert {kernel.name for kernel in compiled} == {
@@ -100,12 +100,12 @@ def test_every_kernel_compiles_within_the_cards_shared_memory(card):
 
 
 @pytest.mark.slow
-@CARDS
-def test_deterministic_steps_run_the_same_machine_code_whatever_the_batch(card, monkeypatch):
-    """The interpreter cannot see an order of adding that the compiler chose. This rules it out."""
+@GPUS
+def test_deterministic_steps_run_the_same_machine_code_whatever_the_batch(gpu, monkeypatch):
+    """The compiler chooses the order of sums, which tests in the interpreter cannot check."""
     monkeypatch.delattr(torch, "mm")
-    with compiling_for(card) as compiled:
-        model = model_on(card, EXPERTS, group=128, ranks=4, deterministic=True)
+    with compiling_for(gpu) as compiled:
+        model = model_on(gpu, EXPERTS, group=128, ranks=4, deterministic=True)
         kernels = []
         for ranges in (decodes(1), decodes(16), [range(5, 22)], [range(2000), *decodes(3)]):
             compiled.clear()
@@ -113,13 +113,13 @@ def test_deterministic_steps_run_the_same_machine_code_whatever_the_batch(card, 
             kernels.append(set(distinct(compiled)))
     assert kernels[0] and all(each == kernels[0] for each in kernels)
     assert max(kernel.metadata.shared for kernel in compiled) <= min(
-        card.shared_bytes, A10_AND_L4_SHARED_BYTES
+        gpu.shared_bytes, A10_AND_L4_SHARED_BYTES
     )
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("card", "arch", "group", "most_tokens", "most_sequences"),
+    ("gpu", "arch", "group", "max_tokens", "max_sequences"),
     [
         (H100, DENSE, 1, 2048, 256),
         (H100, DENSE, 128, 2048, 64),
@@ -129,17 +129,15 @@ def test_deterministic_steps_run_the_same_machine_code_whatever_the_batch(card, 
     ],
     ids=["dense", "AWQ", "experts", "AWQ experts in small steps", "AWQ on a T4"],
 )
-def test_no_step_compiles_anything_after_the_warm_up(
-    card, arch, group, most_tokens, most_sequences
-):
+def test_no_step_compiles_anything_after_the_warm_up(gpu, arch, group, max_tokens, max_sequences):
     # Every count up to 40, and then those on both sides of each multiple of 64.
-    counts = {*range(2, 41), *range(64, most_tokens, 64), *range(65, most_tokens, 64), most_tokens}
-    with noting_variants(card) as variants:
-        model = model_on(card, arch, group=group)
-        warm_up.compile_kernels(model, most_tokens, most_sequences)
+    counts = {*range(2, 41), *range(64, max_tokens, 64), *range(65, max_tokens, 64), max_tokens}
+    with recording_variants(gpu) as variants:
+        model = model_on(gpu, arch, group=group)
+        warm_up.compile_kernels(model, max_tokens, max_sequences)
         warm = set(variants)
         for rows in counts:
-            answers = min(rows - 2, rows * 7 % most_sequences)
+            answers = min(rows - 2, rows * 7 % max_sequences)
             run(model, [range(5, 5 + rows - answers), *decodes(answers, length=rows)])
     assert len(warm) > 10
     assert variants == warm
@@ -161,9 +159,9 @@ def test_a_kernel_that_the_warm_up_missed_is_logged_once(monkeypatch, caplog):
 
 
 @pytest.mark.parametrize(
-    ("card", "dtype", "remedy"),
+    ("gpu", "dtype", "remedy"),
     [(T4, torch.bfloat16, "--dtype float16"), (replace(T4, capability=70), torch.float16, "sm_75")],
 )
-def test_a_card_that_cannot_run_the_kernels_is_refused(card, dtype, remedy):
-    with compiling_for(card), pytest.raises(StartupError, match=remedy):
+def test_a_card_that_cannot_run_the_kernels_is_refused(gpu, dtype, remedy):
+    with compiling_for(gpu), pytest.raises(StartupError, match=remedy):
         TritonOps(META, dtype, deterministic=False)

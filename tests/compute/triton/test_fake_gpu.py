@@ -35,29 +35,29 @@ ARCH = replace(
 )
 
 
-class Waited(Exception):
+class HostSync(Exception):
     pass
 
 
-class NoWaiting(TorchDispatchMode):
-    """Allows only one way between devices: a copy to the GPU that the host does not wait for."""
+class NoHostSync(TorchDispatchMode):
+    """Raises on a host sync. The only transfer allowed is an asynchronous copy to the GPU."""
 
     def __torch_dispatch__(self, op, types, arguments=(), options=None):
         options = options or {}
         tensors = [x for x in tree_leaves((arguments, options)) if isinstance(x, torch.Tensor)]
         if op is torch.ops.aten._local_scalar_dense.default and tensors[0].device == GPU:
-            raise Waited(op)
+            raise HostSync(op)
         result = op(*arguments, **options)
         tensors += [x for x in tree_leaves(result) if isinstance(x, torch.Tensor)]
         is_mixed = len({x.device for x in tensors if x.dim()}) > 1
         is_upload = options.get("non_blocking") or any(x is True for x in arguments[1:])
         if is_mixed and not (is_upload and result.device == GPU):
-            raise Waited(op)
+            raise HostSync(op)
         return result
 
 
 class IndexingOnMeta(TorchFunctionMode):
-    """Indexing and a few methods ask for CUDA itself, which a CPU build of torch does not have."""
+    """Runs indexing on the meta device. Otherwise it needs CUDA, which a CPU build lacks."""
 
     def __torch_function__(self, function, types, arguments=(), options=None):
         try:
@@ -87,9 +87,9 @@ def launches(monkeypatch):
         assert {x.device for x in arguments if isinstance(x, torch.Tensor)} == {GPU}
         names.append(kernel.__name__)
 
-    card = SimpleNamespace(major=8, minor=0, multi_processor_count=108)
+    properties = SimpleNamespace(major=8, minor=0, multi_processor_count=108)
     monkeypatch.setattr(triton.JITFunction, "run", run)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: properties)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: current[0])
     monkeypatch.setattr(torch.cuda, "set_device", lambda to: current.__setitem__(0, to.index))
     rotary = Rotary(ARCH)  # Its tables are real, and stay on the host.
@@ -108,7 +108,7 @@ def loaded(group_size=1):
 @pytest.mark.parametrize("group_size", [1, 32])
 def test_a_step_mixes_no_devices_and_reads_nothing_back(launches, group_size):
     model, running = loaded(group_size), sequences()
-    with NoWaiting():
+    with NoHostSync():
         for batch in (running, running, running[:1]):
             logits = step(model, batch)
             assert (logits.device, logits.shape) == (GPU, (len(batch), ARCH.vocabulary))
@@ -131,7 +131,7 @@ def test_the_warm_up_and_the_sampler_wait_only_for_the_results(launches, monkeyp
         return [[0] * tensor.shape[1] if tensor.dim() > 1 else 0] * len(tensor)
 
     monkeypatch.setattr(FakeTensor, "tolist", read)
-    with NoWaiting():
+    with NoHostSync():
         warm_up.largest_step(model, torch.bfloat16, 300, 4)
         warm_up.compile_kernels(model, 20, 4)
         reads.clear()
@@ -150,5 +150,5 @@ def test_the_warm_up_and_the_sampler_wait_only_for_the_results(launches, monkeyp
     ids=["item", "download", "blocking upload", "indices on the host"],
 )
 def test_the_check_sees_each_kind_of_wait(launches, fault):
-    with NoWaiting(), pytest.raises(Waited):
+    with NoHostSync(), pytest.raises(HostSync):
         fault(torch.ones(2, device=GPU))

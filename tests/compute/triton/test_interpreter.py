@@ -12,7 +12,7 @@ from tests import ROOT
 pytestmark = pytest.mark.slow
 
 GPU_TESTS = "pytest", "-q", "-p", "no:cacheprovider", "--confcutdir", "tests/gpu"
-# The decoder's part must run without these.
+# The decoder's tests must run without the media libraries.
 WITHOUT_MEDIA = (
     "import runpy, sys; sys.modules.update(av=None, PIL=None, pillow_heif=None); "
     "runpy.run_module(sys.argv.pop(1), run_name='__main__')"
