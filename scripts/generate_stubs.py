@@ -22,8 +22,10 @@ def generate() -> dict[str, str]:
     plugins = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     with tempfile.TemporaryDirectory() as out:
         protoc = [sys.executable, "-m", "grpc_tools.protoc", f"-I{ROOT / 'proto'}"]
-        for kinds, files in (("python mypy", protos), ("grpc_python mypy_grpc", with_service)):
-            outputs = [f"--{kind}_out={'quiet:' * ('mypy' in kind)}{out}" for kind in kinds.split()]
+        for outputs, files in (
+            ([f"--python_out={out}", f"--mypy_out=quiet:{out}"], protos),
+            ([f"--grpc_python_out={out}", f"--mypy_grpc_out=quiet:{out}"], with_service),
+        ):
             subprocess.run([*protoc, *outputs, *files], check=True, env=os.environ | plugins)
         return {
             path.name: MODULE_PATH.sub("tandem_core.v1", path.read_text())

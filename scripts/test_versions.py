@@ -1,4 +1,4 @@
-"""`make test-versions`: runs a short set of tests at both ends of what pyproject.toml allows.
+"""`make test-versions`: runs a few tests on the oldest and the newest allowed dependencies.
 
 It uses only the standard library, so that CI can run --install-only before .venv exists.
 """
@@ -55,7 +55,7 @@ def floors() -> dict[str, str]:
 
 
 def missed_floors(wanted: dict[str, str], installed: dict[str, str]) -> list[str]:
-    """The floors that are not what is installed. A floor of 2 is met by 2.0.0, and not by 2.0.1."""
+    """Lists the oldest versions that did not get installed. 2.0.0 matches 2, and 2.0.1 does not."""
 
     def plain(version: str) -> str:
         return re.sub(r"(\.0)+$", "", version)
@@ -92,10 +92,18 @@ class Environment:
         excluded = self.prefix / "excluded.txt"
         excluded.write_text("torch\n")
         self._pip(
-            *("install", "--requirement", ROOT / "pyproject.toml", "--extra", "plot"),
-            *("--upgrade", "--resolution", self.resolution, "--excludes", excluded),
+            "install",
+            "--requirement",
+            ROOT / "pyproject.toml",
+            "--extra",
+            "plot",
+            "--upgrade",
+            "--resolution",
+            self.resolution,
+            "--excludes",
+            excluded,
         )
-        # In a call of their own, since they have no floors and should not be at their oldest.
+        # Install these separately, because they should not be at their oldest versions.
         self._pip("install", *TEST_TOOLS)
 
     def libraries(self) -> dict[str, str]:

@@ -1,8 +1,8 @@
 apiVersion: v2
 name: tandem
-description: A server for vision-language models, in three tiers that scale apart
+description: A server for vision-language models, in three tiers that scale independently
 type: application
 version: 0.1.0
 appVersion: 0.1.0
-# For the sleep before a gateway stops.
+# The gateway's preStop sleep needs 1.30.
 kubeVersion: ">=1.30.0-0"

@@ -3,30 +3,31 @@ image:
   repository: tandem
   tag: ""  # By default, the chart's appVersion.
   pullPolicy: IfNotPresent
-  pullSecrets: []  # Names.
+  pullSecrets: []  # The names of image pull Secrets.
 
 # A hub name, or a folder such as /models/my-model.
 model: HuggingFaceTB/SmolVLM2-256M-Video-Instruct
-# For encoders and decoders alike, which must agree. GPUs older than Ampere need float16.
+# The dtype of both encoders and decoders. GPUs older than Ampere need float16.
 dtype: bfloat16
-# int8 rounds the weights as they load. It is for CPUs.
+# int8 quantizes the weights as they load. It is only for CPUs.
 quantization: ""
 # A PersistentVolumeClaim that all tiers mount at /models. Without one, each pod downloads the model.
 modelClaim: ""
-modelClaimReadOnly: false  # For one that is ReadOnlyMany, and has the model already.
+modelClaimReadOnly: false  # For a ReadOnlyMany claim that already has the model.
 
-# The names of Secrets that you have made. Each one turns its feature on.
+# The names of Secrets that you have created. Setting one turns its feature on. Each comment gives
+# the keys that the Secret must have.
 secrets:
   hubToken: ""     # token
-  apiKeys: ""      # api-key: the keys that gateways accept, with commas
+  apiKeys: ""      # api-key: the keys that gateways accept, separated by commas
   batchApiKey: ""  # api-key: the one that the Job sends
   gatewayTls: ""   # tls.crt and tls.key; ca.crt too, for the Job or the ServiceMonitor
   tierTls: ""      # tls.crt, tls.key and ca.crt, for the name "tandem"
 
-startupSeconds: 3600  # For a tier to download and load the model.
-drainSeconds: 25      # For open requests to end when a pod stops.
+startupSeconds: 3600  # The time that a tier has to download and load the model.
+drainSeconds: 25      # The time that open requests have to finish when a pod stops.
 
-# For every pod. A variable's value is text, or else a valueFrom such as {secretKeyRef: ...}.
+# These apply to every pod. A value in env is text, or a valueFrom such as {secretKeyRef: ...}.
 env: {}
 serviceAccountName: ""
 podSecurityContext:
@@ -45,8 +46,8 @@ gateway:
   flags: {}  # Any flag of `tandem gateway`, such as {served-model-name: captioner}.
   resources:
     requests: {cpu: 500m, memory: 1Gi}
-  scratchGb: 20  # The most in /tmp, which holds uploads.
-  maxUnavailable: 1  # Pods that the draining of nodes may take at once.
+  scratchGb: 20  # The size limit of /tmp, which holds uploads.
+  maxUnavailable: 1  # How many pods a node drain may evict at once.
   autoscaling:
     enabled: false
     minReplicas: 1
@@ -60,7 +61,7 @@ gateway:
 
 encoder:
   replicas: 1
-  gpus: 0  # In each pod. With none, it computes on the CPU.
+  gpus: 0  # GPUs in each pod. With 0, the tier runs on the CPU.
   gpuResource: nvidia.com/gpu
   flags: {}
   resources:
@@ -76,7 +77,7 @@ encoder:
 
 decoder:
   replicas: 1
-  gpus: 0  # In each pod, and so also the tensor-parallel size.
+  gpus: 0  # GPUs in each pod. This is also the tensor-parallel size.
   gpuResource: nvidia.com/gpu
   flags: {}
   resources:
@@ -97,7 +98,7 @@ batch:
   input: ""      # A folder or a manifest, such as /data/videos.jsonl.
   output: ""     # For /data/F.jsonl, shard 3 of 8 writes /data/F.3-of-8.jsonl.
   shards: 1
-  retries: 20  # For each shard. Those made while the model loads count too.
+  retries: 20  # For each shard. Retries while the model is still loading count too.
   flags: {}
   resources:
     requests: {cpu: 250m, memory: 512Mi}
@@ -113,9 +114,9 @@ ingress:
 
 networkPolicy:
   enabled: true
-  # Who may call the gateways, as the `from` of an ingress rule. With none, anyone.
+  # Who may call the gateways, as the `from` of an ingress rule. If empty, anyone may.
   clients: []
-  # Who may read the tiers' metrics. With none, nobody but the gateways' clients.
+  # Who may read the tiers' metrics. The gateways' clients can always read the gateways' metrics.
   scrapers:
     - namespaceSelector:
         matchLabels: {kubernetes.io/metadata.name: monitoring}
@@ -135,4 +136,4 @@ monitoring:
   serviceMonitor: false
   prometheusRule: false
   dashboard: false  # A ConfigMap for Grafana's sidecar.
-  labels: {}  # Those by which your Prometheus selects such objects.
+  labels: {}  # The labels by which your Prometheus selects these objects.

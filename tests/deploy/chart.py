@@ -78,7 +78,7 @@ def expanded(text, env=None):
 
 
 def parsed(arguments):
-    """Files that only a pod has are passed over, but an unknown flag or a bad value raises."""
+    """Parses a command line. An unknown flag or a bad value raises, but paths need not exist."""
     command = commands.commands[arguments[0]]
     context = command.context_class(command)
     given, extra, _ = command.make_parser(context).parse_args(list(arguments[1:]))

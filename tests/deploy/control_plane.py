@@ -23,7 +23,7 @@ class ControlPlane:
         self.http, self.kubeconfig = http, kubeconfig
 
     def create(self, manifest, **options):
-        """An unknown field is an error."""
+        """Creates an object with strict validation, so an unknown field is an error."""
         version, kind = manifest["apiVersion"], manifest["kind"]
         group = f"/apis/{version}" if "/" in version else f"/api/{version}"
         resources = self.http.get(group).json()["resources"]
@@ -33,7 +33,7 @@ class ControlPlane:
         return self.http.post(f"{group}{scope}/{resource['name']}", json=manifest, params=options)
 
     def namespace(self):
-        """A new one, at the restricted level of Pod Security."""
+        """Creates a namespace with the restricted level of Pod Security."""
         name = f"test-{secrets.token_hex(4)}"
         labels = {
             f"pod-security.kubernetes.io/{mode}": "restricted" for mode in ("enforce", "warn")
@@ -51,7 +51,7 @@ class ControlPlane:
         return listed.raise_for_status().json()["items"]
 
     def report(self, pod, **status):
-        """Says of a pod what its kubelet would."""
+        """Sets a pod's status, as its kubelet would."""
         path = "/api/v1/namespaces/{namespace}/pods/{name}/status".format_map(pod["metadata"])
         self.http.patch(path, json={"status": status}, headers=_MERGE).raise_for_status()
 
@@ -77,7 +77,9 @@ def running(folder):
             return process
 
         start(
-            *("etcd", etcd, f"--data-dir={folder / 'etcd'}"),
+            "etcd",
+            etcd,
+            f"--data-dir={folder / 'etcd'}",
             f"--listen-client-urls=http://127.0.0.1:{store}",
             f"--advertise-client-urls=http://127.0.0.1:{store}",
             f"--listen-peer-urls=http://127.0.0.1:{peers}",
@@ -85,10 +87,16 @@ def running(folder):
             f"--initial-cluster=default=http://127.0.0.1:{peers}",
         )
         server = start(
-            *("apiserver", apiserver, f"--etcd-servers=http://127.0.0.1:{store}"),
-            *("--bind-address=127.0.0.1", "--advertise-address=127.0.0.1", f"--secure-port={port}"),
-            *("--endpoint-reconciler-type=none", "--service-cluster-ip-range=10.0.0.0/24"),
-            *(f"--cert-dir={folder}", f"--token-auth-file={folder / 'tokens.csv'}"),
+            "apiserver",
+            apiserver,
+            f"--etcd-servers=http://127.0.0.1:{store}",
+            "--bind-address=127.0.0.1",
+            "--advertise-address=127.0.0.1",
+            f"--secure-port={port}",
+            "--endpoint-reconciler-type=none",
+            "--service-cluster-ip-range=10.0.0.0/24",
+            f"--cert-dir={folder}",
+            f"--token-auth-file={folder / 'tokens.csv'}",
             f"--service-account-issuer={url}",
             f"--service-account-key-file={key}",
             f"--service-account-signing-key-file={key}",
@@ -107,8 +115,12 @@ def running(folder):
         plane = ControlPlane(http, kubeconfig)
         _define_monitoring_kinds(plane)
         start(
-            *("controllers", manager, f"--kubeconfig={kubeconfig}"),
-            *(f"--controllers={_CONTROLLERS}", "--secure-port=0", "--leader-elect=false"),
+            "controllers",
+            manager,
+            f"--kubeconfig={kubeconfig}",
+            f"--controllers={_CONTROLLERS}",
+            "--secure-port=0",
+            "--leader-elect=false",
             f"--flex-volume-plugin-dir={folder}",
         )
         yield plane
@@ -135,7 +147,7 @@ def _write_kubeconfig(file, url, authority, token):
 
 
 def _define_monitoring_kinds(plane):
-    """Of the Prometheus operator's kinds, the fields that a chart like this one has use for."""
+    """Defines the Prometheus operator's CRDs, with only the fields that a chart like this uses."""
 
     def fields(*texts, **others):
         return {"type": "object", "properties": dict.fromkeys(texts, text) | others}

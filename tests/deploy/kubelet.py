@@ -24,7 +24,7 @@ class Kubelet:
         """`secrets` and `claims` map names to folders. A Secret's has a file for each key."""
         self.release, self.secrets, self.claims = release, secrets, claims
         self._folder, self._pods = folder, []
-        # The ports are the chart's, so no other run of the tests may have these addresses.
+        # The chart fixes the ports, so use a random subnet that no other test run has.
         subnet = "127.{}.{}".format(*random.SystemRandom().sample(range(1, 255), 2))
         self.addresses = {part: f"{subnet}.{n}" for n, part in enumerate((*TIERS, "batch"), 1)}
 
@@ -79,7 +79,7 @@ class Pod:
         assert self.process.poll() is None, self.log.read_text()
         get = self.container[probe]["httpGet"]
         url = self.url(get["scheme"], get["port"]) + get["path"]
-        try:  # A kubelet checks no certificate, and has none and no key.
+        try:  # A kubelet verifies no certificate, and sends no certificate or key.
             return httpx.get(url, verify=False, trust_env=False, timeout=PATIENCE_S).is_success
         except httpx.TransportError:
             return False

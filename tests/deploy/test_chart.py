@@ -1,4 +1,4 @@
-"""What the chart renders, held against what Tandem's commands take and need."""
+"""Checks what the chart renders against what Tandem's commands accept and need."""
 
 import json
 
@@ -182,19 +182,19 @@ def test_an_upgrade_leaves_replicas_to_an_autoscaler():
 
 @pytest.mark.parametrize("tier", TIERS)
 def test_kubernetes_waits_longer_than_a_tier_does(tier):
-    patient = {"flags": {"watchdog-timeout": 333}}
-    release = Release({"drainSeconds": 600, "startupSeconds": 7201, tier: patient})
+    slow_watchdog = {"flags": {"watchdog-timeout": 333}}
+    release = Release({"drainSeconds": 600, "startupSeconds": 7201, tier: slow_watchdog})
     container = release.container(tier)
 
-    def patience(probe):
+    def seconds_to_fail(probe):
         return container[probe]["periodSeconds"] * (container[probe]["failureThreshold"] - 1)
 
     sleep = container["lifecycle"]["preStop"]["sleep"]["seconds"] if tier == "gateway" else 0
     grace = release.template(tier)["spec"]["terminationGracePeriodSeconds"]
     assert grace > sleep + release.settings(tier)["drain_timeout"] == sleep + 600
-    assert patience("livenessProbe") > 333
+    assert seconds_to_fail("livenessProbe") > 333
     deadline = release.spec("Deployment", tier)["progressDeadlineSeconds"]
-    assert deadline > patience("startupProbe") >= 7200
+    assert deadline > seconds_to_fail("startupProbe") >= 7200
 
 
 def test_an_encoder_that_drains_can_still_be_found(full):

@@ -1,4 +1,4 @@
-"""The chart in a real control plane. Its controllers make pods, which nothing schedules."""
+"""Installs the chart in a real control plane. Pods are created, but never scheduled."""
 
 import pytest
 
@@ -115,24 +115,27 @@ def test_a_shard_runs_again_only_if_it_stopped_before_its_end(plane, namespace, 
     ends = [(0, False), (1, False), (2, False), (3, False), (137, False), (143, True)]
     install(EXAMPLES["batch"], {"batch": {"shards": len(ends), "retries": 1}})
 
-    def noted(pod, name):
+    def annotation(pod, name):
         return int(pod["metadata"]["annotations"].get(f"batch.kubernetes.io/job-{name}", 0))
 
     eventually(lambda: len(pods("batch")) == len(ends))
     for pod in pods("batch"):
-        status, is_evicted = ends[noted(pod, "completion-index")]
+        status, is_evicted = ends[annotation(pod, "completion-index")]
         container = {"name": "batch", "image": "tandem", "imageID": "", "ready": False}
         container |= {"restartCount": 0, "state": {"terminated": {"exitCode": status}}}
+        evicted = {"type": "DisruptionTarget", "status": "True"}
         plane.report(
             pod,
             phase="Failed" if status else "Succeeded",
             containerStatuses=[container],
-            conditions=[{"type": "DisruptionTarget", "status": "True"}] * is_evicted,
+            conditions=[evicted] if is_evicted else [],
         )
 
     def retries_used():
         again = [pod for pod in pods("batch") if pod["status"]["phase"] == "Pending"]
-        used = {noted(p, "completion-index"): noted(p, "index-failure-count") for p in again}
+        used = {
+            annotation(p, "completion-index"): annotation(p, "index-failure-count") for p in again
+        }
         return len(used) >= 3 and used
 
     assert eventually(retries_used) == {3: 1, 4: 1, 5: 0}

@@ -21,7 +21,7 @@ from tests.support.tools import program
 
 IMAGE = os.environ.get("TANDEM_TEST_IMAGE")
 # Only a hang reaches this limit, even with a slow download of the model.
-IMAGE_PATIENCE_S = 1200
+IMAGE_TIMEOUT_S = 1200
 
 
 def instruction(name):
@@ -57,16 +57,27 @@ def podman(*arguments):
 
 @pytest.fixture
 def container():
-    """The built image, confined as the chart confines a pod. Gives its id and an HTTP client."""
+    """Runs the image with the chart's security settings. Yields its id and an HTTP client."""
     port, grpc_port = free_ports(2)
     name = podman(
-        *("run", "--detach", "--network=host", "--env=HF_HUB_*", f"--user={instruction('USER')}"),
-        *("--read-only", "--read-only-tmpfs=false", "--volume=/tmp", "--volume=/models"),
-        *("--cap-drop=ALL", "--security-opt=no-new-privileges"),
-        *(IMAGE, "serve", f"--port={port}", f"--grpc-port={grpc_port}"),
+        "run",
+        "--detach",
+        "--network=host",
+        "--env=HF_HUB_*",
+        f"--user={instruction('USER')}",
+        "--read-only",
+        "--read-only-tmpfs=false",
+        "--volume=/tmp",
+        "--volume=/models",
+        "--cap-drop=ALL",
+        "--security-opt=no-new-privileges",
+        IMAGE,
+        "serve",
+        f"--port={port}",
+        f"--grpc-port={grpc_port}",
     )
     url = f"http://127.0.0.1:{port}"
-    with httpx.Client(base_url=url, timeout=IMAGE_PATIENCE_S, trust_env=False) as http:
+    with httpx.Client(base_url=url, timeout=IMAGE_TIMEOUT_S, trust_env=False) as http:
         yield name, http
     print(log_of(name))
     podman("rm", "--force", "--volumes", name)
@@ -78,7 +89,7 @@ def log_of(container):
 
 
 @pytest.mark.skipif(not IMAGE, reason="`make test-image` builds an image for it")
-@pytest.mark.timeout(2 * IMAGE_PATIENCE_S)
+@pytest.mark.timeout(2 * IMAGE_TIMEOUT_S)
 def test_the_built_image_answers_about_a_video_on_a_read_only_root(container, tmp_path):
     name, http = container
 
@@ -100,7 +111,7 @@ def test_the_built_image_answers_about_a_video_on_a_read_only_root(container, tm
     assert re.search("ball|circle", answer.lower())
     assert podman("exec", name, "id", "--user") == instruction("USER").split(":")[0]
     assert "ro" in podman("exec", name, "findmnt", "--noheadings", "-o", "OPTIONS", "/").split(",")
-    podman("stop", f"--time={IMAGE_PATIENCE_S}", name)
+    podman("stop", f"--time={IMAGE_TIMEOUT_S}", name)
     assert podman("inspect", "--format={{.State.ExitCode}}", name) == "0"
     log = log_of(name)
     assert re.search(r"Using the \w+ kernels", log) and "Traceback" not in log

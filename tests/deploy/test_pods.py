@@ -1,4 +1,4 @@
-"""The rendered containers' own commands, environment and probes, as local processes."""
+"""Runs the rendered containers' commands, environment and probes as local processes."""
 
 import json
 import shutil

@@ -1,5 +1,5 @@
 # Captions a manifest in two shards, with keys and with TLS on every connection.
-# Give it after cpu-trial.yaml or gpu-pools.yaml.
+# Pass it to helm after cpu-trial.yaml or gpu-pools.yaml.
 secrets:
   apiKeys: tandem-api-keys
   batchApiKey: tandem-batch-key

@@ -1,5 +1,5 @@
 # A large model: towers on small GPUs, and decoders that each span four large ones.
-# The node labels, the Secrets, the claim and the host are yours to make.
+# You must create the node labels, the Secrets, the claim and the host name.
 model: Qwen/Qwen2.5-VL-72B-Instruct
 modelClaim: tandem-models  # ReadWriteMany
 drainSeconds: 120

@@ -1,8 +1,8 @@
-# Prometheus rules for Tandem. Sums go by namespace, so give each installation its own.
+# Prometheus rules for Tandem. They sum by namespace, so use one namespace per installation.
 groups:
   - name: tandem
     rules:
-      # A watchdog ends a tier that stalls. These catch what one tier cannot see by itself.
+      # A stalled tier's own watchdog stops it. These rules catch stalls that it cannot see.
       - alert: TandemWorkQueuedNoProgress
         expr: |
           sum by (namespace) (tandem_gateway_open_calls{tier="decoder"}) > 0
@@ -76,7 +76,7 @@ groups:
           description: Add replicas to the tier whose backlog is long.
 
       - alert: TandemFailingOver
-        # One death fails over many requests at once, so this looks for it going on.
+        # One lost replica fails over many requests at once, so alert only if failovers continue.
         expr: sum by (namespace, tier) (rate(tandem_gateway_failovers_total[5m])) > 0
         for: 15m
         labels: {severity: warning}

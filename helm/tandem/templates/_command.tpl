@@ -7,7 +7,7 @@ would expand $(NAME), and Helm would delete "<no value>".
 {{ $text | replace "$" "$$" | quote | replace "<no value>" "\\x3cno value>" }}
 {{- end }}
 
-{{/* Takes (list $ PART FLAGS ARGUMENT). The part's own `flags` are laid over FLAGS. */}}
+{{/* Takes (list $ PART FLAGS ARGUMENT). The part's own `flags` override FLAGS. */}}
 {{- define "tandem.command" -}}
 {{- $ := first . }}
 {{- $part := index . 1 }}
@@ -107,7 +107,7 @@ args:
   {{- $_ := set $env "TANDEM_API_KEY" (dict "secretKeyRef" (dict "name" . "key" "api-key")) }}
 {{- end }}
 {{- if has $part (list "encoder" "decoder") }}
-  {{- /* Or there would be a thread for each of the node's cores. */}}
+  {{- /* Without this, the tier would start a thread for each of the node's cores. */}}
   {{- range $kind := list "requests" "limits" }}
     {{- if (get ($own.resources | default dict) $kind | default dict).cpu }}
       {{- $cores := dict "resource" (printf "%s.cpu" $kind) "divisor" "1" }}

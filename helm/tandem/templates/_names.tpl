@@ -8,12 +8,12 @@
 {{ include "tandem.name" . }}.{{ (first .).Release.Namespace }}.svc
 {{- end }}
 
-{{/* Takes a tier alone. */}}
+{{/* Takes only a tier's name. */}}
 {{- define "tandem.grpcPort" -}}
 {{ get (dict "gateway" 50051 "encoder" 50052 "decoder" 50053) . }}
 {{- end }}
 
-{{/* Takes a tier alone. This port has /metrics, /health and /ready. */}}
+{{/* Takes only a tier's name. This port has /metrics, /health and /ready. */}}
 {{- define "tandem.httpPort" -}}
 {{ get (dict "gateway" 8000 "encoder" 9102 "decoder" 9103) . }}
 {{- end }}

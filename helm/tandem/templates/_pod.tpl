@@ -7,7 +7,7 @@ annotations: {{ toJson . }}
 {{- end }}
 {{- end }}
 
-{{/* All of a pod's spec that the parts share. It ends inside the container, which the caller completes. */}}
+{{/* The pod spec that all parts share. It ends inside the container, so the caller can add to that. */}}
 {{- define "tandem.podSpec" -}}
 {{- $ := first . }}
 {{- $part := last . }}
@@ -17,7 +17,7 @@ annotations: {{ toJson . }}
 {{- if $own.gpus }}
   {{- $_ := mergeOverwrite $resources (dict "limits" (dict $own.gpuResource $own.gpus)) }}
 {{- end -}}
-# A Service named tandem would set TANDEM_PORT, which is --port.
+# With service links, a Service named tandem would set TANDEM_PORT, and so --port.
 enableServiceLinks: false
 # As process 1, Tandem would not get a SIGTERM while it loads, and nothing would reap orphans.
 shareProcessNamespace: true

@@ -29,11 +29,12 @@ spec:
         metric: {name: {{ $metric }}}
         target: {type: AverageValue, averageValue: {{ int .target | quote }}}
   behavior:
-    # A queue stays long while new pods load the model.
+    # Scale up slowly, because the queue stays long while new pods load the model.
     scaleUp:
       stabilizationWindowSeconds: 30
       policies: [{type: Percent, value: 100, periodSeconds: 120}]
-    # An empty queue does not say how many pods are spare, and each takes its caches with it.
+    # Scale down one pod at a time. An empty queue does not show how many pods are unneeded, and
+    # each pod that stops loses its caches.
     scaleDown:
       stabilizationWindowSeconds: {{ int .scaleDownSeconds }}
       policies: [{type: Pods, value: 1, periodSeconds: {{ int .scaleDownSeconds }}}]

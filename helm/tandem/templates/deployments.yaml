@@ -18,7 +18,7 @@ spec:
   strategy: {{ toJson . }}
   {{- end }}
   {{- if not $isGateway }}
-  # An old pod stays until cached DNS answers have its successor.
+  # Keep an old pod until cached DNS answers include its replacement.
   minReadySeconds: 30
   {{- end }}
   progressDeadlineSeconds: {{ add $.Values.startupSeconds 600 }}
@@ -36,7 +36,7 @@ spec:
             - {name: grpc, containerPort: {{ include "tandem.grpcPort" $tier }}}
             - {name: http, containerPort: {{ include "tandem.httpPort" $tier }}}
           startupProbe:
-            {{- /* A gateway is ready only with the other tiers, and restarting it brings none back. */}}
+            {{- /* A gateway's /ready needs the other tiers, and restarting the gateway cannot fix those. */}}
             httpGet: {path: {{ ternary "/health" "/ready" $isGateway }}, port: http, scheme: {{ $scheme }}}
             periodSeconds: 5
             timeoutSeconds: 5
@@ -50,7 +50,7 @@ spec:
             httpGet: {path: /health, port: http, scheme: {{ $scheme }}}
             periodSeconds: 10
             timeoutSeconds: 5
-            {{- /* Later than the tier's own watchdog, which prints the stacks. */}}
+            {{- /* Fail later than the tier's own watchdog, which prints the stacks. */}}
             failureThreshold: {{ divf $watchdogSeconds 10 | ceil | add 3 }}
           {{- if $isGateway }}
           lifecycle:

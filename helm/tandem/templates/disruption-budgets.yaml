@@ -7,7 +7,7 @@ metadata:
   name: {{ include "tandem.name" $part }}
   {{- include "tandem.metadata" $part | nindent 2 }}
 spec:
-  # With these two, neither a tier's only pod nor a broken one holds its node for ever.
+  # With these two settings, neither a tier's only pod nor an unhealthy pod blocks a node drain.
   maxUnavailable: {{ toJson (get $.Values $tier).maxUnavailable }}
   unhealthyPodEvictionPolicy: AlwaysAllow
   selector:

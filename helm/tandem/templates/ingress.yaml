@@ -22,7 +22,7 @@ spec:
   rules:
     - host: {{ quote $host }}
       http:
-        # Not /metrics, which asks for no key.
+        # /metrics is left out, because it needs no API key.
         paths:
           {{- range $path := list "/" "/page" "/ready" "/tokenize" "/v1" }}
           - path: {{ $path }}

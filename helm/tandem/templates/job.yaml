@@ -25,10 +25,10 @@ parallelism: {{ int $batch.shards }}
 backoffLimitPerIndex: {{ int $batch.retries }}
 podFailurePolicy:
   rules:
-    # An evicted shard resumes, at no cost to its retries.
+    # An evicted shard resumes, and that does not count as a retry.
     - action: Ignore
       onPodConditions: [{type: DisruptionTarget, status: "True"}]
-    # It has finished with failed rows, or was refused. Another run would say the same.
+    # 1 means that some rows failed, and 2 that the job was refused. A retry would end the same way.
     - action: FailIndex
       onExitCodes: {containerName: batch, operator: In, values: [1, 2]}
 template:
@@ -45,7 +45,7 @@ template:
 apiVersion: batch/v1
 kind: Job
 metadata:
-  # A Job cannot be changed, so an upgrade that changes it makes another, which resumes.
+  # A Job is immutable. The hash makes an upgrade create a new Job, which resumes the work.
   name: {{ trunc 44 .Release.Name | trimSuffix "-" }}-batch-{{ fromYaml $spec | toJson | sha256sum | trunc 6 }}
   {{- include "tandem.metadata" (list . "batch") | nindent 2 }}
 spec:

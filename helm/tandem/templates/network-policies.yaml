@@ -40,7 +40,7 @@ spec:
     {{- end }}
   {{- end }}
   egress:
-    # To any address, as some clusters run a name server on each node.
+    # Allow DNS to any address, because some clusters run a name server on each node.
     - ports: [{port: 53, protocol: UDP}, {port: 53, protocol: TCP}]
     {{- range $callees }}
     - ports: [{port: {{ include "tandem.grpcPort" . }}}]

@@ -16,8 +16,8 @@ spec:
   sessionAffinity: {{ $.Values.gateway.service.sessionAffinity }}
   {{- else }}
   clusterIP: None
-  # Tiers ask each replica how it is. A decoder must find every encoder that a gateway may have
-  # chosen: one that is draining, and one that has only just become ready.
+  # Tiers check each replica's health themselves. A decoder must resolve every encoder that a
+  # gateway may have chosen, including one that is draining or has just become ready.
   publishNotReadyAddresses: true
   {{- end }}
   selector:
