@@ -15,7 +15,7 @@ from tandem_gateway.dispatch.crash_isolation import Quarantine
 from tandem_gateway.dispatch.generate_call import Generation
 from tandem_gateway.dispatch.replicas import ReplicaPools
 from tandem_gateway.inputs import context_length
-from tandem_gateway.inputs.preparation import Prepared, Preparer
+from tandem_gateway.inputs.processor import Prepared, Preparer
 from tandem_gateway.inputs.prompt import token_ids_of
 from tandem_gateway.media.items import ReadSource
 from tandem_gateway.outputs.choices import interleaved

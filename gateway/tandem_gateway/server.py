@@ -27,13 +27,13 @@ from tandem_core.v1.gateway_pb2 import Completion
 from tandem_core.v1.gateway_pb2_grpc import add_GatewayServicer_to_server
 from tandem_core.v1.media_pb2 import MEDIA_KIND_IMAGE, MEDIA_KIND_VIDEO
 from tandem_gateway.admission import AdmissionController
+from tandem_gateway.api.backend import Intake
 from tandem_gateway.api.grpc import GatewayService, KeyCheck
 from tandem_gateway.api.http.app import create_app
 from tandem_gateway.api.http.errors import first_fault
 from tandem_gateway.api.http.recording import Recording
 from tandem_gateway.api.http.requests import media_settings_of
 from tandem_gateway.api.http.schema import MediaSettings
-from tandem_gateway.api.intake import Intake
 from tandem_gateway.auth import Keys
 from tandem_gateway.chat import Chat
 from tandem_gateway.dispatch.replicas import ReplicaPools

@@ -17,7 +17,7 @@ from tandem_core.runtime.deadlines import Deadline, time_limit
 from tandem_core.v1 import gateway_pb2 as pb
 from tandem_core.v1.media_pb2 import Source, UploadRequest
 from tandem_gateway.admission import AdmissionController
-from tandem_gateway.api.intake import Intake
+from tandem_gateway.api.backend import Intake
 from tandem_gateway.auth import Keys, Tenant
 from tandem_gateway.chat import Chat
 from tandem_gateway.media.items import ReadSource

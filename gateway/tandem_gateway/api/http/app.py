@@ -15,6 +15,7 @@ from tandem_core.errors import InvalidRequest, ModelNotFound, TandemError
 from tandem_core.model.checkpoint import Json
 from tandem_core.runtime.health import METRICS_CONTENT_TYPE
 from tandem_gateway.admission import AdmissionController
+from tandem_gateway.api.backend import Intake
 from tandem_gateway.api.http.admission import Admitting
 from tandem_gateway.api.http.auth import KeyCheck
 from tandem_gateway.api.http.completions import CompletionResponse, TokenizeResponse
@@ -22,7 +23,6 @@ from tandem_gateway.api.http.errors import ErrorBody, error_response, first_faul
 from tandem_gateway.api.http.file_routes import file_routes
 from tandem_gateway.api.http.page_routes import page_routes
 from tandem_gateway.api.http.schema import ChatBody
-from tandem_gateway.api.intake import Intake
 from tandem_gateway.chat import Chat
 from tandem_gateway.telemetry.tier_metrics import Scraper
 

@@ -12,13 +12,13 @@ from starlette.types import Receive, Scope, Send
 from tandem_core.model.checkpoint import Json
 from tandem_core.rpc.status import as_tandem_error
 from tandem_core.v1 import gateway_pb2 as pb
+from tandem_gateway.api.backend import Intake
 from tandem_gateway.api.http.auth import tenant_of
 from tandem_gateway.api.http.errors import error_response
 from tandem_gateway.api.http.events import HEADERS, events_of, last_events
 from tandem_gateway.api.http.requests import completion_of, file_ids_in
 from tandem_gateway.api.http.responses import Reply, token_count
 from tandem_gateway.api.http.schema import ChatBody
-from tandem_gateway.api.intake import Intake
 from tandem_gateway.chat import Chat
 from tandem_gateway.media.items import ReadSource
 
