@@ -274,3 +274,10 @@ def test_a_bad_file_is_named_and_the_next_request_is_unharmed(server, part, word
     assert error["code"] == "invalid_media"
     assert error["message"].startswith("messages[0].content[2]: ") and words in error["message"]
     assert len(server.ask(user(image(PNG))).tokens) == 24
+
+
+def test_only_the_pages_own_files_are_served(server):
+    for name in ("app.js", "ui/dom.js"):
+        assert server.http.get(f"/page/{name}").headers["content-type"].startswith("text/javas")
+    for name in ("ui", "ui/missing.js", "%2e%2e/grpc.py", "ui/%2e%2e/app.js", "/app.js"):
+        assert server.http.get(f"/page/{name}").status_code == 404, name

@@ -1,16 +1,16 @@
 // Wires the page together, and sees each question through to its answer.
 
-import { complete } from "./api.js";
-import { Composer } from "./composer.js";
-import { Conversation } from "./conversation.js";
-import { CostMeter } from "./cost.js";
-import { announce, belongsToInputMethod, byId } from "./dom.js";
-import { receiveFiles } from "./intake.js";
-import { setProblem } from "./notice.js";
-import { headline, Problem } from "./problems.js";
-import { showModel } from "./status.js";
-import { clearTurns, showTurn } from "./transcript.js";
-import { Turn } from "./turn.js";
+import { Conversation } from "./chat/conversation.js";
+import { clearTurns, showTurn } from "./chat/transcript.js";
+import { Turn } from "./chat/turn.js";
+import { Composer } from "./composer/composer.js";
+import { CostMeter } from "./composer/cost.js";
+import { receiveFiles } from "./composer/file-input.js";
+import { complete } from "./server/api.js";
+import { headline, Problem } from "./server/problems.js";
+import { announce, belongsToInputMethod, byId } from "./ui/dom.js";
+import { setProblem } from "./ui/notice.js";
+import { showModel } from "./ui/status.js";
 
 const conversation = new Conversation();
 const meter = new CostMeter(conversation);

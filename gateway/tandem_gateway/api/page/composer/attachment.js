@@ -1,9 +1,9 @@
 // An attached file, and its card in the composer.
 
-import { byId } from "./dom.js";
-import { mediaSummary, number } from "./format.js";
+import { Upload } from "../server/upload.js";
+import { byId } from "../ui/dom.js";
+import { mediaSummary, number } from "../ui/format.js";
 import { Preview } from "./preview.js";
-import { Upload } from "./upload.js";
 
 export class Attachment {
   card = byId("attachment-card").content.firstElementChild.cloneNode(true);

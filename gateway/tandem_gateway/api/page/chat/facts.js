@@ -1,7 +1,7 @@
 // What is shown under an answer: what the model saw, and where the time went.
 
-import { element } from "./dom.js";
-import { counted, elapsed, mediaSummary, number } from "./format.js";
+import { element } from "../ui/dom.js";
+import { counted, elapsed, mediaSummary, number } from "../ui/format.js";
 
 const MOST_TIMES_UNFOLDED = 16;
 const STAGES = {

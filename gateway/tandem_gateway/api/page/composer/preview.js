@@ -1,6 +1,6 @@
 // A file as the browser shows it. The server reads many more formats than a browser does.
 
-import { element } from "./dom.js";
+import { element } from "../ui/dom.js";
 
 export class Preview {
   root = element("div", { className: "preview" });

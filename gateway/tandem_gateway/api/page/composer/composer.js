@@ -1,8 +1,8 @@
 // The message being written: its text, its attachments, and the button that sends or stops.
 
+import { announce, belongsToInputMethod, byId } from "../ui/dom.js";
+import { counted } from "../ui/format.js";
 import { Attachment } from "./attachment.js";
-import { announce, belongsToInputMethod, byId } from "./dom.js";
-import { counted } from "./format.js";
 
 const form = byId("composer");
 const box = byId("message");

@@ -1,6 +1,6 @@
 // The API key, held in memory, and the prompt for it.
 
-import { byId } from "./dom.js";
+import { byId } from "../ui/dom.js";
 
 const dialog = byId("key-dialog");
 const field = byId("key");

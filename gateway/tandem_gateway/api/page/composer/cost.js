@@ -1,10 +1,10 @@
 // What the message being written would cost, counted by the server.
 
-import { tokenize } from "./api.js";
-import { ownReports } from "./conversation.js";
-import { byId } from "./dom.js";
-import { number } from "./format.js";
-import { setProblem } from "./notice.js";
+import { ownReports } from "../chat/conversation.js";
+import { tokenize } from "../server/api.js";
+import { byId } from "../ui/dom.js";
+import { number } from "../ui/format.js";
+import { setProblem } from "../ui/notice.js";
 
 const TYPING_PAUSE_MS = 200;
 const label = byId("cost");

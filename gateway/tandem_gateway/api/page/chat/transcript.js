@@ -1,6 +1,6 @@
 // The list of turns, which follows a growing answer unless the reader has scrolled up.
 
-import { byId } from "./dom.js";
+import { byId } from "../ui/dom.js";
 
 const NEAR_END_PX = 24;
 const scroller = byId("scroller");

@@ -1,6 +1,6 @@
 // The ways in for a file: chosen, dropped or pasted.
 
-import { byId } from "./dom.js";
+import { byId } from "../ui/dom.js";
 
 export function receiveFiles(onFiles) {
   const picker = byId("picker");

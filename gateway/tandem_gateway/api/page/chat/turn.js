@@ -1,7 +1,7 @@
 // A question and its answer, on the page.
 
+import { element } from "../ui/dom.js";
 import { ownReports } from "./conversation.js";
-import { element } from "./dom.js";
 import { mediaFacts, timingFacts, usageFacts } from "./facts.js";
 
 export class Turn {

@@ -1,6 +1,6 @@
 // The header's line about the server.
 
-import { isReady, modelName } from "./api.js";
+import { isReady, modelName } from "../server/api.js";
 import { byId } from "./dom.js";
 
 const POLL_MS = 2000;

@@ -1,7 +1,7 @@
 // The one place where problems with a message are shown.
 
+import { headline } from "../server/problems.js";
 import { byId, element } from "./dom.js";
-import { headline } from "./problems.js";
 
 const box = byId("notice");
 const problems = { sending: null, counting: null };
