@@ -1,4 +1,4 @@
-// Wires the page together, and sees each question through to its answer.
+// Connects the parts of the page, and handles each question from sending to its answer.
 
 import { Conversation } from "./chat/conversation.js";
 import { clearTurns, showTurn } from "./chat/transcript.js";
@@ -20,7 +20,7 @@ const composer = new Composer({ onTextEdit, onMediaEdit, onSend: ask, onStop: st
 let pending = null;
 
 function recount() {
-  // The cost depends on the answer before it.
+  // The next message's token count includes the pending answer, so it waits for that.
   meter.update(pending ? null : composer.question());
 }
 
@@ -53,21 +53,21 @@ async function ask(question) {
   } catch (error) {
     problem = error;
   }
-  // Stopping has settled the turn already, and another may be pending by now.
+  // stop() has already ended this turn, and another turn may be pending.
   if (signal.aborted) return;
   if (turn.finishReason) keepTurn(noteOnFinished(turn));
   else fail(problem);
   showModel();
 }
 
-function noteOnFinished({ finishReason, answer, hasThought }) {
-  const onlyThought = hasThought && !answer.trim();
+function noteOnFinished({ finishReason, answer, hasReasoning }) {
+  const onlyReasoning = hasReasoning && !answer.trim();
   if (finishReason === "length") {
-    return onlyThought
+    return onlyReasoning
       ? "There is no answer: the context filled up while the model thought. Reset to start again."
       : "The answer was cut short, because the context is full. Reset to start again.";
   }
-  if (onlyThought) return "The model thought, but gave no answer.";
+  if (onlyReasoning) return "The model thought, but gave no answer.";
   return answer.trim() ? "" : "The model gave an empty answer.";
 }
 

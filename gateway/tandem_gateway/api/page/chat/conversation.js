@@ -1,7 +1,7 @@
-// The history, and the messages that it makes.
+// The history of the chat, and the `messages` of each request.
 //
 // A question is {text, media: [{attachment, options}]}. Its options are a copy made when it was
-// written, so that it reads the same in every later request and stays in the server's cache.
+// written. It is then the same in every later request, and hits the server's prefix cache.
 
 export class Conversation {
   #turns = [];

@@ -3,7 +3,7 @@
 import { element } from "../ui/dom.js";
 import { counted, elapsed, mediaSummary, number } from "../ui/format.js";
 
-const MOST_TIMES_UNFOLDED = 16;
+const MAX_TIMES_UNFOLDED = 16;
 const STAGES = {
   plan_s: "Planning",
   media_decode_s: "Reading media",
@@ -35,9 +35,9 @@ export function usageFacts(usage) {
   const cached = prompt_tokens_details.cached_tokens;
   const reuse = cached ? ` (${number(cached)} cached)` : "";
   const prompt = counted(prompt_tokens, "prompt token") + reuse;
-  const thought = usage.completion_tokens_details.reasoning_tokens;
-  const thinking = thought ? [counted(thought, "reasoning token")] : [];
-  const answer = counted(completion_tokens - thought, "answer token");
+  const reasoning = usage.completion_tokens_details.reasoning_tokens;
+  const thinking = reasoning ? [counted(reasoning, "reasoning token")] : [];
+  const answer = counted(completion_tokens - reasoning, "answer token");
   return row("Used", "usage", [prompt, ...thinking, answer].join(" · "));
 }
 
@@ -49,7 +49,7 @@ function sampledTimes(times, preview) {
     return element("li", {}, chip);
   });
   const list = element("ul", { className: "times", ariaLabel: "Sampled times" }, ...chips);
-  if (times.length <= MOST_TIMES_UNFOLDED) return list;
+  if (times.length <= MAX_TIMES_UNFOLDED) return list;
   const span = `From ${times[0].toFixed(2)} s to ${times.at(-1).toFixed(2)} s`;
   return element("details", {}, element("summary", {}, span), list);
 }

@@ -44,16 +44,16 @@ export class Turn {
     return this.#answer.data;
   }
 
-  get hasThought() {
+  get hasReasoning() {
     return this.#reasoning.length > 0;
   }
 
   take({ choices, media, timings, usage }) {
     const [choice] = choices;
     this.#answer.appendData(choice?.delta.content ?? "");
-    this.#think(choice?.delta.reasoning_content);
-    if (this.answer || this.hasThought) this.#stopWaiting();
-    if (this.answer) this.#endThinking();
+    this.#addReasoning(choice?.delta.reasoning_content);
+    if (this.answer || this.hasReasoning) this.#stopWaiting();
+    if (this.answer) this.#endReasoning();
     this.finishReason ??= choice?.finish_reason;
     if (media) {
       this.#facts.append(...ownReports(this.#question, media).map((pair) => mediaFacts(...pair)));
@@ -62,10 +62,10 @@ export class Turn {
     if (usage) this.#facts.append(usageFacts(usage));
   }
 
-  /** `note` says why the answer is not whole, if it is not. */
+  /** If the answer is incomplete, `note` says why. */
   end(note) {
     this.#stopWaiting();
-    this.#endThinking();
+    this.#endReasoning();
     this.root.setAttribute("aria-busy", "false");
     if (note) this.#facts.before(element("p", { className: "note" }, note));
   }
@@ -75,9 +75,9 @@ export class Turn {
     this.root.remove();
   }
 
-  #think(text) {
+  #addReasoning(text) {
     if (!text) return;
-    if (!this.hasThought) {
+    if (!this.hasReasoning) {
       // Open while there is nothing else to read.
       this.#fold.open = !this.answer;
       this.#answer.parentNode.before(this.#fold);
@@ -85,7 +85,7 @@ export class Turn {
     this.#reasoning.appendData(text);
   }
 
-  #endThinking() {
+  #endReasoning() {
     if (this.#foldLabel.textContent === "Reasoning") return;
     this.#foldLabel.textContent = "Reasoning";
     if (this.answer) this.#fold.open = false;

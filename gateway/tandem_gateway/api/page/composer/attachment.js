@@ -39,14 +39,14 @@ export class Attachment {
     list.append(this.card);
   }
 
-  /** The options as they are now, by their names in the API. Unset ones are the server's. */
+  /** The options that are set, by their names in the API. */
   options() {
     const fields = [...this.card.querySelectorAll("[name]:enabled")].filter(({ value }) => value);
     const valueOf = (field) => (field.type === "number" ? field.valueAsNumber : field.value);
     return Object.fromEntries(fields.map((field) => [field.name, valueOf(field)]));
   }
 
-  /** What the server says that the model would see. */
+  /** Shows the size and the token count that the server reported. */
   showReport(report) {
     this.#report = report;
     this.#offerOptionsFor(report.kind);
@@ -71,15 +71,15 @@ export class Attachment {
 
   #checkWindow() {
     const { start_s = 0, end_s = Infinity } = this.options();
-    const fault = end_s > start_s ? "" : "The end must come after the start.";
-    this.#part("[name=end_s]").setCustomValidity(fault);
+    const error = end_s > start_s ? "" : "The end must come after the start.";
+    this.#part("[name=end_s]").setCustomValidity(error);
   }
 
   #showState() {
-    const fault = this.#part("input:invalid")?.validationMessage;
-    this.#part(".state").textContent = fault ?? this.#state();
+    const error = this.#part("input:invalid")?.validationMessage;
+    this.#part(".state").textContent = error ?? this.#state();
     this.#part(".retry").hidden = !this.upload.failure;
-    this.card.classList.toggle("faulty", Boolean(fault || this.upload.failure));
+    this.card.classList.toggle("faulty", Boolean(error || this.upload.failure));
   }
 
   #state() {

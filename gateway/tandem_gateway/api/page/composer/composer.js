@@ -60,7 +60,7 @@ export class Composer {
     this.focus();
   }
 
-  /** Takes back a question that got no answer, ahead of anything written since. */
+  /** Puts back a question that got no answer, before anything that was typed since. */
   restore({ text, media }) {
     this.#attachments.unshift(...media.map(({ attachment }) => attachment));
     for (const attachment of this.#attachments) attachment.showIn(list);

@@ -1,4 +1,4 @@
-// What the message being written would cost, counted by the server.
+// Shows the token count of the conversation and the unsent message, from /tokenize.
 
 import { ownReports } from "../chat/conversation.js";
 import { tokenize } from "../server/api.js";
@@ -33,7 +33,7 @@ export class CostMeter {
     this.#timer = setTimeout(() => this.#count(), TYPING_PAUSE_MS);
   }
 
-  /** For when the media changes. Typing lets a count finish, since its survey may be long. */
+  /** Called when the media changes. Typing does not cancel, as probing a video can take long. */
   abandonCount() {
     this.#counting?.abort();
     this.#counting = null;

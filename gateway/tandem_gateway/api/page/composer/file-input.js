@@ -1,4 +1,4 @@
-// The ways in for a file: chosen, dropped or pasted.
+// Receives files that are chosen, dropped or pasted.
 
 import { byId } from "../ui/dom.js";
 
@@ -10,13 +10,13 @@ export function receiveFiles(onFiles) {
   for (const id of ["attach", "choose"]) byId(id).addEventListener("click", () => picker.click());
   picker.addEventListener("change", () => {
     offer(picker.files);
-    // Or choosing the same file again would not be a change.
+    // Without this, choosing the same file again would fire no change event.
     picker.value = "";
   });
 
   addEventListener("paste", (event) => {
     const { files, types } = event.clipboardData;
-    // Office programs put a picture of the copied text beside it.
+    // Office programs copy text together with a picture of it. Paste only the text.
     if (!files.length || (types.includes("text/plain") && types.includes("text/html"))) return;
     event.preventDefault();
     offer(files);

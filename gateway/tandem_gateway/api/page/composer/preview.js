@@ -16,7 +16,7 @@ export class Preview {
     const showNothing = () => this.root.replaceChildren(element("span", {}, "No preview"));
     this.#video.onerror = showNothing;
     this.#video.onloadedmetadata = () => {
-      // The browser may know the sound's codec and not the picture's.
+      // The browser may support the audio codec but not the video codec.
       if (!this.#video.videoWidth) showNothing();
     };
     this.#image.onerror = () => this.#show(this.#video);
@@ -34,7 +34,7 @@ export class Preview {
 
   seek(seconds) {
     this.#video.pause();
-    // A frame's time comes rounded, and just before it the previous frame is on show.
+    // Timestamps are rounded. One that was rounded down would show the previous frame.
     this.#video.currentTime = seconds + 0.001;
     this.root.scrollIntoView({ block: "nearest" });
   }

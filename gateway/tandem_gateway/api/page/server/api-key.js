@@ -14,7 +14,7 @@ export const keyHeaders = () => (key ? { Authorization: `Bearer ${key}` } : {});
 
 /**
  * Repeats `request(headers)` until its key is accepted or the user gives up.
- * A request that the user did not ask for (`background`) leaves them alone once they have.
+ * After the user has cancelled the prompt, a `background` request does not open it again.
  */
 export async function withKey(request, { background = false } = {}) {
   for (;;) {

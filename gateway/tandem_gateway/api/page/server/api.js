@@ -3,7 +3,7 @@
 import { keyHeaders, withKey } from "./api-key.js";
 import { Problem } from "./problems.js";
 
-// With less than this left to send, the server may have it all already.
+// With less than this left to send, the server may already have the whole file.
 const BUFFERED_BYTES = 8 << 20;
 
 export async function isReady() {
@@ -28,7 +28,7 @@ export async function complete(messages, signal) {
   return chunksOf(response.body);
 }
 
-/** Resolves with the file's id. One that is nearly sent ignores `signal`, to be deleted by id. */
+/** Resolves with the file's id. A nearly sent file ignores `signal`, so it can be deleted by id. */
 export async function uploadFile(file, signal, onProgress) {
   const response = await withKey((headers) => postFile(file, headers, signal, onProgress));
   if (!response.ok) throw await Problem.fromResponse(response);
@@ -87,7 +87,7 @@ async function* chunksOf(body) {
   const reader = body.pipeThrough(new TextDecoderStream()).getReader();
   let unfinishedLine = "";
   for (;;) {
-    // A broken connection ends the chunks too. The caller tells by the missing finish_reason.
+    // A broken connection also ends the chunks. The caller sees that finish_reason is missing.
     const { value, done } = await reader.read().catch(() => ({ done: true }));
     if (done) return;
     const lines = (unfinishedLine + value).split("\n");

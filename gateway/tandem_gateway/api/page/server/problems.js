@@ -1,4 +1,4 @@
-// What can go wrong, in plain words.
+// Errors, and the headline that the user sees for each.
 
 const HEADLINES = {
   context_length_exceeded: "This is more than the model can read at once.",
@@ -16,7 +16,7 @@ const HEADLINES = {
   504: "The server took too long. Try again.",
 };
 
-/** `message` is the server's own account, which has the numbers. */
+/** `message` is the server's error message, which has the details. */
 export class Problem extends Error {
   constructor({ code, message = "", status }) {
     super(message);
@@ -25,7 +25,7 @@ export class Problem extends Error {
   }
 
   static async fromResponse(response) {
-    // A proxy's refusal need not be JSON.
+    // An error from a proxy may not be JSON.
     const body = await response.json().catch(() => null);
     const { status } = response;
     return new Problem({ message: `HTTP status ${status}.`, ...body?.error, status });

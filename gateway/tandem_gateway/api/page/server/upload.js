@@ -4,11 +4,11 @@ import { deleteFile, uploadFile } from "./api.js";
 
 const held = new Set();
 
-// A page that the browser brings back from its history uploads what it needs again.
+// If the browser restores the page from its history, the files are uploaded again when needed.
 addEventListener("pagehide", () => held.forEach((upload) => upload.release()));
 
 export class Upload {
-  /** The share that is sent, or null when nothing is being sent. */
+  /** From 0 to 1, or null when nothing is being sent. */
   progress = null;
   failure = null;
   #file;
@@ -25,11 +25,11 @@ export class Upload {
   start() {
     if (this.#transfer) return;
     this.#transfer = this.#send();
-    // Nobody need be waiting for it, and `failure` keeps the reason.
+    // Avoids an unhandled rejection if nothing awaits it. `failure` keeps the error.
     this.#transfer.catch(() => {});
   }
 
-  /** `signal` ends the wait, not the upload. */
+  /** Resolves with the file's id. `signal` ends the wait, but not the upload. */
   id(signal) {
     this.start();
     return new Promise((resolve, reject) => {
@@ -39,7 +39,7 @@ export class Upload {
     });
   }
 
-  /** A failure stands until this is called, or each keystroke's count would send the file anew. */
+  /** Only this retries a failed upload. Otherwise each token count would send the file again. */
   retryIfFailed() {
     if (!this.failure) return;
     this.#transfer = null;

@@ -13,5 +13,5 @@ export function announce(text) {
   byId("announcer").textContent = text;
 }
 
-// Safari ends a composition before the keydown that confirms it, which only 229 gives away.
+// Safari ends an IME composition before the keydown that confirms it. That keydown has code 229.
 export const belongsToInputMethod = (event) => event.isComposing || event.keyCode === 229;

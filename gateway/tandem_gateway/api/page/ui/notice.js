@@ -6,7 +6,7 @@ import { byId, element } from "./dom.js";
 const box = byId("notice");
 const problems = { sending: null, counting: null };
 
-/** A null clears it. A failed send has priority, or the recount that follows would hide it. */
+/** null clears a problem. A failed send has priority, so that the next count cannot hide it. */
 export function setProblem(activity, problem) {
   problems[activity] = problem;
   const shown = problems.sending ?? problems.counting;

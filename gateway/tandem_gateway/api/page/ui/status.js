@@ -16,7 +16,7 @@ export async function showModel() {
     label.textContent = "Waiting for the server…";
     await new Promise((resolve) => setTimeout(resolve, POLL_MS));
   }
-  // Whatever is wrong, the first message will meet it and say so.
+  // An error is ignored here, because the first message will report it.
   label.textContent = await modelName().catch(() => "");
   named = Boolean(label.textContent);
   waiting = false;
