@@ -1,14 +1,16 @@
-"""The gateway's /metrics, with those of the tiers that it was told to show beside its own."""
+"""The text of /metrics: the gateway's metrics, and those of the replicas in --tier-metrics."""
 
 import asyncio
+import ssl
 from collections.abc import Iterable
-from contextlib import closing
+from dataclasses import dataclass
 
+import httpx
 import prometheus_client as prometheus
 from prometheus_client.core import Metric
 from prometheus_client.parser import text_string_to_metric_families
 
-from tandem_core.runtime.addresses import host_and_port
+from tandem_core.runtime.addresses import format_address, host_and_port
 from tandem_gateway.telemetry import metrics
 
 _PATIENCE_S = 2.0
@@ -16,41 +18,40 @@ _PATIENCE_S = 2.0
 
 class Scraper:
     def __init__(self, addresses: str | None) -> None:
-        self._ports = {
-            each: host_and_port(each.strip(), "--tier-metrics")
-            for each in (addresses or "").split(",")
-            if each
-        }
+        self._urls = {}
+        for address in filter(None, (addresses or "").split(",")):
+            host, port = host_and_port(address.strip(), "--tier-metrics")
+            self._urls[address] = f"http://{format_address(host, port)}/metrics"
+        # No scrape uses TLS. Without this, httpx would load the CA certificates for each client.
+        self._tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
     async def text(self) -> bytes:
-        scraped = await asyncio.gather(*(_scrape(*each) for each in self._ports.values()))
-        families = {family.name: family for family in metrics.ALL.registry.collect()}
-        for address, theirs in zip(self._ports, scraped, strict=True):
-            for family in theirs:
-                blank = Metric(family.name, family.documentation, family.type)
-                families.setdefault(family.name, blank).samples += [
+        async with httpx.AsyncClient(verify=self._tls, trust_env=False, timeout=None) as client:
+            scraped = await asyncio.gather(*(_scrape(client, url) for url in self._urls.values()))
+        merged = {family.name: family for family in metrics.ALL.registry.collect()}
+        for address, families in zip(self._urls, scraped, strict=True):
+            for family in families:
+                empty = Metric(family.name, family.documentation, family.type)
+                merged.setdefault(family.name, empty).samples += [
                     sample._replace(labels=sample.labels | {"replica": address})
                     for sample in family.samples
                 ]
-        return prometheus.generate_latest(_Collected(families.values()))
+        return prometheus.generate_latest(_Collector(merged.values()))
 
 
-class _Collected:
-    def __init__(self, families: Iterable[Metric]) -> None:
-        self._families = families
+@dataclass(frozen=True, slots=True)
+class _Collector:
+    families: Iterable[Metric]
 
     def collect(self) -> Iterable[Metric]:
-        return self._families
+        return self.families
 
 
-async def _scrape(host: str, port: int) -> list[Metric]:
-    """A tier that is dead or frozen has no series, as if Prometheus had asked it."""
+async def _scrape(client: httpx.AsyncClient, url: str) -> list[Metric]:
+    """A dead or frozen replica has no series, as when Prometheus scrapes it directly."""
     try:
-        async with asyncio.timeout(_PATIENCE_S):
-            reader, writer = await asyncio.open_connection(host, port)
-            with closing(writer):
-                writer.write(b"GET /metrics HTTP/1.0\r\n\r\n")
-                body = (await reader.read()).partition(b"\r\n\r\n")[2]
-        return list(text_string_to_metric_families(body.decode()))
-    except (OSError, ValueError):
+        async with asyncio.timeout(_PATIENCE_S):  # httpx's own timeout is for each read.
+            response = await client.get(url)
+        return list(text_string_to_metric_families(response.text))
+    except (TimeoutError, httpx.HTTPError, httpx.InvalidURL, ValueError):
         return []
