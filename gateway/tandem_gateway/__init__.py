@@ -1,1 +1,1 @@
-"""The gateway tier: HTTP and gRPC in front, prompts and text behind. Internal."""
+"""The gateway serves the HTTP and gRPC APIs. Start reading at `Chat.complete` in chat.py."""

@@ -1,4 +1,4 @@
-"""What both fronts let in."""
+"""Admission control for the HTTP and gRPC APIs."""
 
 from collections.abc import AsyncIterator
 from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
@@ -6,8 +6,8 @@ from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
 from tandem_core.runtime.admission import AdmissionLimit
 from tandem_core.runtime.health import Health
 
-# What any request costs in memory, beside its own bytes. It also bounds the number of requests.
-_BASE_BYTES = 256 << 10
+# The memory that a request needs beside its own bytes. This also limits the number of requests.
+_OVERHEAD_BYTES = 256 << 10
 
 
 class AdmissionController:
@@ -18,12 +18,12 @@ class AdmissionController:
         )
 
     @asynccontextmanager
-    async def admitting(self, size: int, *, is_admitted: bool = False) -> AsyncIterator[None]:
-        """Raises Overloaded or Draining at once, and Draining later if a drain runs out of time."""
+    async def admit(self, size: int, *, is_admitted: bool = False) -> AsyncIterator[None]:
+        """Raises Overloaded or Draining on entry, and Draining later if a drain times out."""
         async with self.health.call():
-            with self.in_flight.holding(_BASE_BYTES + size, is_admitted=is_admitted):
+            with self.in_flight.holding(_OVERHEAD_BYTES + size, is_admitted=is_admitted):
                 yield
 
-    def admitting_choices(self, count: int) -> AbstractContextManager[None]:
-        """Each answer past the first is a request to the decoders, which cannot refuse it."""
-        return self.in_flight.holding((count - 1) * _BASE_BYTES) if count > 1 else nullcontext()
+    def admit_choices(self, n: int) -> AbstractContextManager[None]:
+        """Counts each choice after the first as a request, because no decoder may refuse it."""
+        return self.in_flight.holding((n - 1) * _OVERHEAD_BYTES) if n > 1 else nullcontext()

@@ -1,4 +1,4 @@
-"""Who may call, and keeping callers with different keys apart."""
+"""API keys. Callers with different keys share no cache entry and no uploaded file."""
 
 import hashlib
 import hmac
@@ -7,43 +7,39 @@ from dataclasses import dataclass, field
 
 from tandem_core.api.api_keys import keys_in
 from tandem_core.errors import InvalidApiKey
-from tandem_core.v1.gateway_pb2 import Completion
 
 
 @dataclass(frozen=True, slots=True)
 class Tenant:
-    """All who call with one key, or everybody where there are no keys."""
+    """The callers that use one API key. A server without keys has a single tenant."""
 
     key_digest: bytes = field(default=b"", repr=False)
 
-    def scope(self, completion: Completion) -> None:
-        """Every cache goes by the salt, so it becomes one that only this key can arrive at."""
-        if self.key_digest:
-            salt = completion.cache_salt.encode()
-            completion.cache_salt = hmac.digest(self.key_digest, salt, "sha256").hex()
+    def private_salt(self, cache_salt: str) -> str:
+        """Every cache key includes the salt. No other tenant can produce the one returned."""
+        if not self.key_digest:
+            return cache_salt
+        return hmac.digest(self.key_digest, cache_salt.encode(), "sha256").hex()
 
 
-class Keys:
+class ApiKeys:
     def __init__(self, listed: str | None) -> None:
         self._digests = [] if listed is None else [_digest(key) for key in keys_in(listed)]
+        self.are_required = bool(self._digests)
 
-    @property
-    def are_needed(self) -> bool:
-        return bool(self._digests)
-
-    def tenant_of(self, authorizations: Sequence[str]) -> Tenant:
-        """Takes the values of a request's Authorization headers."""
-        if not self.are_needed:
+    def authenticate(self, authorization_headers: Sequence[str]) -> Tenant:
+        if not self.are_required:
             return Tenant()
-        words = authorizations[0].split() if len(authorizations) == 1 else []
+        words = authorization_headers[0].split() if len(authorization_headers) == 1 else []
         if len(words) != 2 or words[0].lower() != "bearer":
             raise InvalidApiKey(
                 "This server needs an API key, in one header: `Authorization: Bearer KEY`. "
                 "Tandem's own clients take it as api_key, --api-key or TANDEM_API_KEY."
             )
-        # Digests have one length, and all are compared, so the time taken tells nothing.
+        # Against timing attacks: all digests have one length, and every one is compared.
         given = _digest(words[1])
-        if not sum(hmac.compare_digest(given, known) for known in self._digests):
+        matches = [hmac.compare_digest(given, known) for known in self._digests]
+        if not any(matches):
             raise InvalidApiKey("The API key is not one of this server's. Ask its operator.")
         return Tenant(given)
 

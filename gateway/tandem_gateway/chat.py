@@ -1,25 +1,26 @@
-"""One request from end to end, the same for both fronts."""
+"""One request from start to finish. The HTTP and gRPC APIs both call this."""
 
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
 from tandem_core.model.checkpoint import Checkpoint
-from tandem_core.model.reasoning import Phase
+from tandem_core.model.reasoning import Phase, Reasoning
+from tandem_core.model.tokenizer import Tokenizer
 from tandem_core.runtime.deadlines import NEVER, Deadline
 from tandem_core.v1 import gateway_pb2 as pb
-from tandem_core.v1.decoder_pb2 import GenerateRequest
+from tandem_core.v1.media_pb2 import MediaReport
 from tandem_gateway.admission import AdmissionController
-from tandem_gateway.dispatch import routing
+from tandem_gateway.dispatch.context import DecoderInput
 from tandem_gateway.dispatch.crash_isolation import Quarantine
-from tandem_gateway.dispatch.generate_call import Generation
+from tandem_gateway.dispatch.encode_call import EncodeCall
+from tandem_gateway.dispatch.generate_call import GenerateCall
 from tandem_gateway.dispatch.replicas import ReplicaPools
-from tandem_gateway.inputs import context_length
-from tandem_gateway.inputs.processor import Prepared, Preparer
+from tandem_gateway.inputs.processor import CheckedRequest, InputProcessor
 from tandem_gateway.inputs.prompt import token_ids_of
-from tandem_gateway.media.items import ReadSource
-from tandem_gateway.outputs.choices import interleaved
-from tandem_gateway.outputs.processor import Answer
+from tandem_gateway.media.items import MediaDefaults, ReadSource, report_of
+from tandem_gateway.outputs.choices import interleave
+from tandem_gateway.outputs.processor import OutputProcessor
 from tandem_gateway.telemetry import request_record
 
 
@@ -27,138 +28,116 @@ class Chat:
     def __init__(
         self,
         checkpoint: Checkpoint,
-        name: str,
-        tiers: ReplicaPools,
+        model_name: str,
+        pools: ReplicaPools,
         admission: AdmissionController,
-        media_defaults: pb.Completion,
+        media_defaults: MediaDefaults,
     ) -> None:
-        self.name = name
-        self._tiers = tiers
+        self.model_name = model_name
+        self._pools = pools
         self._admission = admission
-        self._preparer = Preparer(checkpoint, name, tiers, media_defaults)
+        self._tokenizer = Tokenizer(checkpoint)
+        self._reasoning = Reasoning.of(checkpoint, self._tokenizer)
+        self._inputs = InputProcessor(
+            checkpoint, self._tokenizer, model_name, pools, media_defaults
+        )
         self._quarantine = Quarantine()
 
-    def describe(self) -> pb.DescribeModelResponse:
-        """Raises unless every tier can serve."""
-        described = self._tiers.describe()
-        described.name = self.name
-        return described
-
-    async def tokenize(
-        self, completion: pb.Completion, ask_client: ReadSource, deadline: Deadline = NEVER
-    ) -> pb.Tokenized:
-        record = self._received(completion)
-        with record.span.child("prepare"):
-            prepared = await self._preparer.prepare(completion, ask_client, deadline, record)
-        with prepared.lease as lease:
-            lease.offer.is_admitted = True  # It adds nothing to the tower's queue.
-            await lease.open()
-        with record.span.child("assemble"):
-            token_ids = list(token_ids_of(await prepared.prompt()))
-        record.usage.prompt_tokens = len(token_ids)
-        record.note_success()
-        return pb.Tokenized(
-            token_ids=token_ids,
-            max_model_len=prepared.journey.model.max_model_len,
-            media=prepared.reports,
-        )
-
     async def complete(
-        self, completion: pb.Completion, ask_client: ReadSource, deadline: Deadline = NEVER
+        self, completion: pb.Completion, read_source: ReadSource, deadline: Deadline = NEVER
     ) -> AsyncGenerator[pb.ChatResponse, None]:
-        """Yields Started, deltas and Finished. Closing it at any point frees all that it holds."""
-        record = self._received(completion)
-        if not completion.HasField("resume"):
-            self._tiers.check_room()
+        """Yields Started, the Deltas and Finished. Closing the generator cancels the request."""
+        record = request_record.current.get()
+        record.note_received(self.model_name, completion)
+        is_resumed = completion.HasField("resume")
+        # 1. Admit. The API has already counted the request against the gateway's own limit.
+        if not is_resumed:
+            self._pools.refuse_if_decoders_are_full()
+        # 2. Check all that can be checked without decoding the media.
         with record.span.child("prepare"):
-            prepared = await self._preparer.prepare(completion, ask_client, deadline, record)
-        with self._admission.admitting_choices(completion.n), prepared.lease as lease:
+            request = await self._inputs.check(completion, read_source, deadline, record)
+        encode_call = EncodeCall(request.context, request.media, is_admitted=is_resumed)
+        with self._admission.admit_choices(request.n), encode_call:
+            # 3. Plan the media on an encoder. A layout says which tokens an item needs.
             planning_at = time.perf_counter()
-            lease.offer.is_admitted = completion.HasField("resume")
-            await lease.open()
-            record.timings.plan_s = time.perf_counter() - planning_at if lease.plan.layouts else 0
-            with record.span.child("assemble"):
-                request, record.usage = await prepared.assemble()
-            record.note_sampling(request.sampling, completion.n or 1)
-            context_length.check_resumption(completion.resume, request.sampling)
-            answers = self._answers_to(completion, request)
-            answering = _Answering(prepared, request, answers)
-            with self._quarantine.guarding(request):
-                async with aclosing(answering.deltas()) as deltas:
+            layouts = await encode_call.open()
+            record.plan_s = time.perf_counter() - planning_at if layouts else 0.0
+            reports = [report_of(layout) for layout in layouts]
+            # 4. Build the prompt, and check that the answer fits in the context.
+            decoder_input = await self._inputs.decoder_input(request, layouts, reports)
+            outputs = self._output_processors(request, decoder_input)
+            streams: list[AsyncGenerator[pb.Delta, None]] = []
+            for output in outputs:
+                if output.finish_reason:
+                    continue  # This choice had ended before the request was resumed.
+                # 5. Generate the choice on a decoder, which fetches the embeddings itself.
+                call = GenerateCall(request.context, decoder_input, output.choice, output.token_ids)
+                responses = call.responses(encode_call, is_first_choice=not streams)
+                # 6. Turn its tokens into text.
+                streams.append(output.deltas(responses, record))
+            with self._quarantine.guard(record.id, decoder_input):
+                async with aclosing(interleave(streams)) as deltas:
+                    # Started waits for the first token, so that every refusal comes before it.
                     first = await anext(deltas, None)
-                    yield pb.ChatResponse(started=answering.started(self.name))
+                    yield pb.ChatResponse(started=self._started(request, decoder_input, reports))
                     if first:
                         yield pb.ChatResponse(delta=first)
                     async for delta in deltas:
                         yield pb.ChatResponse(delta=delta)
-        yield pb.ChatResponse(finished=answering.finished())
+        # 7. Finish.
+        record.usage.reasoning_tokens = sum(output.reasoning_tokens for output in outputs)
+        record.note_success(output.finish_reason for output in outputs)
+        yield pb.ChatResponse(finished=record.finished(outputs[0].finish_reason))
 
-    def _received(self, completion: pb.Completion) -> request_record.RequestRecord:
+    async def tokenize(
+        self, completion: pb.Completion, read_source: ReadSource, deadline: Deadline = NEVER
+    ) -> pb.Tokenized:
         record = request_record.current.get()
-        record.note_received(self.name, completion)
-        return record
+        record.note_received(self.model_name, completion)
+        with record.span.child("prepare"):
+            request = await self._inputs.check(completion, read_source, deadline, record)
+        # This request will not run the vision tower, so a full queue must not refuse it.
+        with EncodeCall(request.context, request.media, is_admitted=True) as encode_call:
+            layouts = await encode_call.open()
+        with record.span.child("assemble"):
+            prompt = await self._inputs.prompt(completion, layouts, request.template_variables)
+            token_ids = list(token_ids_of(prompt))
+        record.usage.prompt_tokens = len(token_ids)
+        record.note_success()
+        return pb.Tokenized(
+            token_ids=token_ids,
+            max_model_len=request.context.model.max_model_len,
+            media=[report_of(layout) for layout in layouts],
+        )
 
-    def _answers_to(self, completion: pb.Completion, request: GenerateRequest) -> list[Answer]:
-        tokenizer, reasoning = self._preparer.tokenizer, self._preparer.reasoning
+    def describe(self) -> pb.DescribeModelResponse:
+        """Raises unless an encoder and a decoder can serve."""
+        return self._pools.describe(self.model_name)
+
+    def _output_processors(
+        self, request: CheckedRequest, decoder_input: DecoderInput
+    ) -> list[OutputProcessor]:
         phase = Phase.ANSWERING
-        if reasoning:
-            phase = reasoning.phase_after_prompt(list(token_ids_of(request.prompt)))
-        choices = range(completion.n or 1)
-        return [Answer(tokenizer, completion, choice, reasoning, phase) for choice in choices]
+        if self._reasoning:
+            phase = self._reasoning.phase_after_prompt(list(token_ids_of(decoder_input.prompt)))
+        outputs = [
+            OutputProcessor(self._tokenizer, request.completion, choice, self._reasoning, phase)
+            for choice in range(request.n)
+        ]
+        # The choices of a resumed request have tokens already.
+        request.context.record.usage.completion_tokens = sum(len(o.token_ids) for o in outputs)
+        return outputs
 
-
-class _Answering:
-    """A request's n answers while they are generated."""
-
-    def __init__(self, prepared: Prepared, request: GenerateRequest, answers: list[Answer]) -> None:
-        self._prepared = prepared
-        self._request = request
-        self._answers = answers
-        self._record = prepared.journey.record
-        self._usage, self._timings = self._record.usage, self._record.timings
-        self._usage.completion_tokens = sum(len(answer.token_ids) for answer in answers)
-        self._conversation = routing.conversation_key(prepared.completion, prepared.lease.offer)
-
-    def started(self, model_name: str) -> pb.Started:
+    def _started(
+        self, request: CheckedRequest, decoder_input: DecoderInput, reports: list[MediaReport]
+    ) -> pb.Started:
         started = pb.Started(
-            request_id=self._request.request_id,
-            model=model_name,
-            fingerprint=self._request.fingerprint,
-            seed=self._request.sampling.seed,
-            media=self._prepared.reports,
+            request_id=request.context.record.id,
+            model=self.model_name,
+            fingerprint=request.context.model.fingerprint,
+            seed=decoder_input.sampling.seed,
+            media=reports,
         )
-        if self._prepared.completion.return_token_ids:
-            started.prompt_token_ids.extend(token_ids_of(self._request.prompt))
+        if request.completion.return_token_ids:
+            started.prompt_token_ids.extend(token_ids_of(decoder_input.prompt))
         return started
-
-    def deltas(self) -> AsyncGenerator[pb.Delta, None]:
-        """The others begin once the first has put the prompt in the prefix cache."""
-        unfinished = [answer for answer in self._answers if not answer.finish_reason]
-        return interleaved([self._deltas_of(each, each is unfinished[0]) for each in unfinished])
-
-    def finished(self) -> pb.Finished:
-        self._usage.reasoning_tokens = sum(answer.reasoning_tokens for answer in self._answers)
-        self._record.note_success(answer.finish_reason for answer in self._answers)
-        reason = self._answers[0].finish_reason
-        return pb.Finished(finish_reason=reason, usage=self._usage, timings=self._timings)
-
-    async def _deltas_of(self, answer: Answer, is_first: bool) -> AsyncGenerator[pb.Delta, None]:
-        prepared = self._prepared
-        request = GenerateRequest(
-            choice=answer.choice,
-            resume_token_ids=answer.token_ids,
-            is_admitted=prepared.completion.HasField("resume") or not is_first,
-        )
-        request.MergeFrom(self._request)
-        lease = prepared.lease if is_first else prepared.lease.closed_copy()
-        generation = Generation(prepared.journey, request, lease, self._conversation)
-        last_at = 0.0
-        async with aclosing(generation.responses()) as responses:
-            async for response in responses:
-                if not self._timings.first_token_s:
-                    self._record.note_first_token(response)
-                delta = answer.extend(response)
-                last_at = self._record.note_delta(delta, last_at)
-                yield delta
-                if answer.finish_reason:
-                    return

@@ -1,24 +1,31 @@
-"""What both fronts do with a request before it is answered."""
+"""The objects behind both the HTTP API and the gRPC API."""
 
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 
 from tandem_core.v1.gateway_pb2 import Completion
-from tandem_gateway.auth import Keys, Tenant
-from tandem_gateway.media.files import Files
+from tandem_gateway.admission import AdmissionController
+from tandem_gateway.auth import ApiKeys, Tenant
+from tandem_gateway.chat import Chat
+from tandem_gateway.media.files import FileStore
 from tandem_gateway.media.items import ReadSource
 from tandem_gateway.media.urls.reader import UrlReader
 
 
 @dataclass(frozen=True, slots=True)
-class Intake:
-    keys: Keys
-    files: Files
+class Backend:
+    chat: Chat
+    admission: AdmissionController
+    keys: ApiKeys
+    files: FileStore
     urls: UrlReader
 
-    def taking(
-        self, completion: Completion, tenant: Tenant, ask_client: ReadSource
+    def resolve(
+        self, completion: Completion, tenant: Tenant, read_upload: ReadSource
     ) -> AbstractAsyncContextManager[ReadSource]:
-        """Gives the request its tenant's caches, and yields what reads any of its sources."""
-        tenant.scope(completion)
-        return self.urls.reading(completion, self.files, ask_client)
+        """Replaces the cache salt and the URLs, and yields a reader for the request's files.
+
+        It works in place, because a copy would include all inline media. `Chat` only reads it.
+        """
+        completion.cache_salt = tenant.private_salt(completion.cache_salt)
+        return self.urls.resolve(completion, self.files, read_upload)

@@ -1,8 +1,8 @@
-"""The Gateway service."""
+"""The gRPC API: tandem.v1.Gateway."""
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing, asynccontextmanager, closing, nullcontext, suppress
+from contextlib import aclosing, asynccontextmanager, closing, suppress
 from functools import partial
 from typing import Any
 
@@ -16,10 +16,8 @@ from tandem_core.rpc.status import reporting_errors
 from tandem_core.runtime.deadlines import Deadline, time_limit
 from tandem_core.v1 import gateway_pb2 as pb
 from tandem_core.v1.media_pb2 import Source, UploadRequest
-from tandem_gateway.admission import AdmissionController
-from tandem_gateway.api.backend import Intake
-from tandem_gateway.auth import Keys, Tenant
-from tandem_gateway.chat import Chat
+from tandem_gateway.api.backend import Backend
+from tandem_gateway.auth import ApiKeys, Tenant
 from tandem_gateway.media.items import ReadSource
 from tandem_gateway.telemetry.request_record import Operation, recording
 
@@ -29,10 +27,10 @@ _OPERATIONS: dict[str, Operation] = {
 }
 
 
-class KeyCheck(ServerInterceptor):
-    """Refuses all calls but health checks without a right key, before any message is read."""
+class ApiKeyInterceptor(ServerInterceptor):
+    """Refuses a call without a valid API key, before reading it. Health checks need no key."""
 
-    def __init__(self, keys: Keys) -> None:
+    def __init__(self, keys: ApiKeys) -> None:
         self._keys = keys
 
     async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
@@ -49,66 +47,65 @@ async def _refuse(
     error: TandemError, operation: Operation | None, _: object, context: ServicerContext[Any, Any]
 ) -> None:
     async with reporting_errors(context):
-        headers = context.invocation_metadata()
-        with recording(operation, "grpc", headers) if operation else nullcontext():
+        if operation is None:
+            raise error
+        with recording(operation, "grpc", context.invocation_metadata()):
             raise error
 
 
-def _tenant_of(metadata: Any, keys: Keys) -> Tenant:
-    return keys.tenant_of([value for name, value in metadata or () if name == "authorization"])
+def _tenant_of(metadata: Any, keys: ApiKeys) -> Tenant:
+    return keys.authenticate([value for name, value in metadata or () if name == "authorization"])
 
 
-class GatewayService:
-    def __init__(self, chat: Chat, admission: AdmissionController, intake: Intake) -> None:
-        self._chat = chat
-        self._admission = admission
-        self._intake = intake
+class GatewayServicer:
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
 
     async def DescribeModel(
         self, _: object, context: ServicerContext[Any, Any]
     ) -> pb.DescribeModelResponse:
         async with reporting_errors(context):
-            self._admission.health.check_not_draining()
-            return self._chat.describe()
+            self._backend.admission.health.check_not_draining()
+            return self._backend.chat.describe()
 
     async def Chat(self, _: object, context: ServicerContext[Any, pb.ChatResponse]) -> None:
-        caller = _Caller(context, pb.ChatResponse)
-        async with self._admitted("chat", context, caller) as (completion, read):
-            answering = self._chat.complete(completion, read, caller.deadline)
-            async with aclosing(answering) as responses:
+        stream = _ClientStream(context, pb.ChatResponse)
+        async with self._receive("chat", context, stream) as (completion, read):
+            events = self._backend.chat.complete(completion, read, stream.deadline)
+            async with aclosing(events) as responses:
                 async for response in responses:
-                    await caller.write(response)
+                    await stream.write(response)
 
     async def Tokenize(self, _: object, context: ServicerContext[Any, pb.TokenizeResponse]) -> None:
-        caller = _Caller(context, pb.TokenizeResponse)
-        async with self._admitted("tokenize", context, caller) as (completion, read):
-            tokenized = await self._chat.tokenize(completion, read, caller.deadline)
-            await caller.write(pb.TokenizeResponse(tokenized=tokenized))
+        stream = _ClientStream(context, pb.TokenizeResponse)
+        async with self._receive("tokenize", context, stream) as (completion, read):
+            tokenized = await self._backend.chat.tokenize(completion, read, stream.deadline)
+            await stream.write(pb.TokenizeResponse(tokenized=tokenized))
 
     @asynccontextmanager
-    async def _admitted(
-        self, operation: Operation, context: ServicerContext[Any, Any], caller: "_Caller"
+    async def _receive(
+        self, operation: Operation, context: ServicerContext[Any, Any], stream: "_ClientStream"
     ) -> AsyncIterator[tuple[pb.Completion, ReadSource]]:
         async with reporting_errors(context):
             with recording(operation, "grpc", context.invocation_metadata()):
                 completion: pb.Completion = await uploads.read_message(context, "completion")
-                tenant = _tenant_of(context.invocation_metadata(), self._intake.keys)
+                tenant = _tenant_of(context.invocation_metadata(), self._backend.keys)
                 is_resumed = completion.HasField("resume")
                 async with (
-                    self._admission.admitting(completion.ByteSize(), is_admitted=is_resumed),
-                    self._intake.taking(completion, tenant, caller.upload) as read,
+                    self._backend.admission.admit(completion.ByteSize(), is_admitted=is_resumed),
+                    self._backend.resolve(completion, tenant, stream.upload) as read,
                 ):
-                    with closing(caller):
+                    with closing(stream):
                         yield completion, read
 
 
-class _Caller:
-    """A client's stream. Any of a request's answers may need its media again, at any time."""
+class _ClientStream:
+    """A client's stream. It has locks, because any choice may need an upload at any time."""
 
-    def __init__(self, context: ServicerContext[Any, Any], envelope: Any) -> None:
+    def __init__(self, context: ServicerContext[Any, Any], response_type: Any) -> None:
         self.deadline = Deadline.after(context.time_remaining())
         self._context = context
-        self._envelope = envelope
+        self._response_type = response_type
         self._writing = asyncio.Lock()
         self._uploading = asyncio.Lock()
         self._discarding: asyncio.Task[None] | None = None
@@ -121,13 +118,13 @@ class _Caller:
         async with self._uploading:
             if self._discarding:
                 await self._discarding
-            await self.write(self._envelope(upload=UploadRequest(source=source)))
+            await self.write(self._response_type(upload=UploadRequest(source=source)))
             chunks = uploads.read_chunks(self._context, source)
             try:
                 async for chunk in chunks:
                     yield chunk
             except GeneratorExit:
-                # The client sends all of a file, even if the encoder that asked for it has gone.
+                # The encoder has gone, but the client still sends the rest of the file.
                 self._discarding = asyncio.create_task(_discard(chunks))
                 raise
 
@@ -137,6 +134,6 @@ class _Caller:
 
 
 async def _discard(chunks: AsyncGenerator[bytes, None]) -> None:
-    with suppress(TandemError, BaseError):  # Whoever next uses the stream will find that out.
+    with suppress(TandemError, BaseError):  # The next use of the stream reports the error.
         async for _ in chunks:
             pass

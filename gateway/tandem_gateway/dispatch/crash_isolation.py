@@ -1,41 +1,106 @@
-"""Requests that crashed replicas, remembered so that sending one again crashes no more."""
+"""Finds the request that crashes replicas, so that the other requests can finish.
+
+When a decoder crashes, any of its requests may be the cause. Each one is retried, and runs alone
+for some tokens. A request that is running alone in a second crash fails with CrashedReplica. The
+vision tower always runs one request at a time, so two crashes there also fail the request.
+`Quarantine` then refuses the same request if a client sends it again.
+"""
 
 import hashlib
 import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
-from tandem_core.errors import CrashedReplica
-from tandem_core.v1.decoder_pb2 import GenerateRequest
+from tandem_core import contract
+from tandem_core.errors import CrashedReplica, EmbeddingGone, TandemError
+from tandem_core.rpc.connection_errors import is_crash
+from tandem_core.rpc.notices import acknowledge
+from tandem_core.rpc.pool import Replica
+from tandem_core.v1.decoder_pb2 import GenerateRequest, GenerateResponse
+from tandem_gateway.dispatch.context import DecoderInput
 
-# Not for ever: two deaths from other causes can fall on an innocent request.
-_KEPT_S = 600
+# How many tokens a request runs alone after its 1st, 2nd, 3rd and any later crash. It must pass
+# the point of the crash, which can be far ahead of the last token that a slow client has read.
+# All other requests pause meanwhile, so the number starts small. It is still small after the 2nd
+# crash, because the innocent requests usually see that one too.
+_FEW_TOKENS = 8 + contract.MOST_HELD_TOKENS
+_TOKENS_TO_RUN_ALONE = (_FEW_TOKENS, _FEW_TOKENS, 128, 2**31)
+# The quarantine ends, because two unrelated crashes can put the blame on an innocent request.
+_QUARANTINE_S = 600
 
 log = logging.getLogger(__name__)
 
 
-class Quarantine:
+class CrashIsolation:
+    """The crashes that one choice has seen. The public attributes go into its next call."""
+
     def __init__(self) -> None:
-        self._verdicts: dict[bytes, tuple[float, str]] = {}
+        self.tokens_to_run_alone = 0
+        self.is_suspect_in_encoder = False  # The encoder then reports when the tower runs it.
+        self._is_alone = False
+        self._decoder_crashes = 0
+        self._has_crashed_an_encoder = False
+
+    async def note_response(self, decoder: Replica, response: GenerateResponse) -> None:
+        self._is_alone = response.is_alone
+        if response.tokens and not response.is_alone:
+            self.tokens_to_run_alone = 0
+        # The decoder starts after this, so a crash cannot come before `_is_alone` is set.
+        if response.notice_id:
+            await acknowledge(decoder.channel, response.notice_id)
+
+    def note_failure(self, error: TandemError) -> TandemError:
+        """Raises CrashedReplica if this request is the cause. Returns the error to recover from."""
+        if is_crash(error):
+            if self._is_alone:
+                raise CrashedReplica.of("decoder")
+            step = min(self._decoder_crashes, len(_TOKENS_TO_RUN_ALONE) - 1)
+            self.tokens_to_run_alone = _TOKENS_TO_RUN_ALONE[step]
+            self._decoder_crashes += 1
+        self._is_alone = False
+        if isinstance(error, CrashedReplica):  # The decoder reports that the encoder crashed.
+            if self._has_crashed_an_encoder:
+                raise error
+            self._has_crashed_an_encoder = self.is_suspect_in_encoder = True
+            return EmbeddingGone("The encoder died while its tower ran this request.")
+        return error
+
+    def note_embeddings_lost_again(self) -> None:
+        """The encoder may be crashing before it can report that the tower runs this request."""
+        self.is_suspect_in_encoder = True
+
+
+class _Entry(NamedTuple):
+    expires_at: float
+    message: str
+
+
+class Quarantine:
+    """The requests that recently failed with CrashedReplica."""
+
+    def __init__(self) -> None:
+        self._entries: dict[bytes, _Entry] = {}
 
     @contextmanager
-    def guarding(self, request: GenerateRequest) -> Iterator[None]:
+    def guard(self, request_id: str, request: DecoderInput) -> Iterator[None]:
+        """Refuses a request that is in quarantine, and adds one that raises CrashedReplica."""
         now = time.monotonic()
-        self._verdicts = {key: kept for key, kept in self._verdicts.items() if kept[0] > now}
-        if self._verdicts and (verdict := self._verdicts.get(_identity(request))):
-            raise CrashedReplica(f"The same request failed a short while ago. {verdict[1]}")
+        self._entries = {key: each for key, each in self._entries.items() if each.expires_at > now}
+        if self._entries and (entry := self._entries.get(_key_of(request))):
+            raise CrashedReplica(f"The same request failed a short while ago. {entry.message}")
         try:
             yield
         except CrashedReplica as error:
-            log.error("Request %s failed: %s", request.request_id, error)
-            self._verdicts[_identity(request)] = time.monotonic() + _KEPT_S, str(error)
+            log.error("Request %s failed: %s", request_id, error)
+            self._entries[_key_of(request)] = _Entry(time.monotonic() + _QUARANTINE_S, str(error))
             raise
 
 
-def _identity(request: GenerateRequest) -> bytes:
-    same = GenerateRequest(
+def _key_of(request: DecoderInput) -> bytes:
+    message = GenerateRequest(
         namespace=request.namespace, prompt=request.prompt, sampling=request.sampling
     )
-    same.sampling.ClearField("seed")  # The gateway picks another each time.
-    return hashlib.sha256(same.SerializeToString(deterministic=True)).digest()
+    message.sampling.ClearField("seed")  # The gateway may pick a new seed each time.
+    return hashlib.sha256(message.SerializeToString(deterministic=True)).digest()

@@ -1,5 +1,6 @@
-"""A request's media, planned by an encoder and pinned there while the decoder may need it."""
+"""Calls Encoder.Encode, which plans a request's media. Retries on other encoders."""
 
+from collections.abc import Sequence
 from contextlib import ExitStack, aclosing
 from typing import Any, Self
 
@@ -7,57 +8,60 @@ from tandem_core import contract
 from tandem_core.errors import ContractViolation, Overloaded, Unavailable, naming
 from tandem_core.rpc import uploads
 from tandem_core.rpc.pool import Replica
-from tandem_core.v1.encoder_pb2 import EncodeRequest, EncodeResponse, Offer, Plan
+from tandem_core.v1.encoder_pb2 import EncodeRequest, EncodeResponse, Offer, OfferedItem, Plan
+from tandem_core.v1.layout_pb2 import Layout
 from tandem_core.v1.media_pb2 import Source, UploadChunk
 from tandem_gateway.dispatch import routing
-from tandem_gateway.dispatch.retry import RequestContext, RetryState
-from tandem_gateway.media.items import OfferedMedia
+from tandem_gateway.dispatch.context import RequestContext
+from tandem_gateway.dispatch.retry import RetryState
+from tandem_gateway.media.items import RequestMedia
 
 
-class Lease:
-    def __init__(self, journey: RequestContext, media: OfferedMedia) -> None:
+class EncodeCall:
+    """The open stream is a lease: the encoder keeps the media for a decoder until `close`."""
+
+    def __init__(self, context: RequestContext, media: RequestMedia, *, is_admitted: bool) -> None:
         self.plan = Plan()
-        self._journey = journey
+        self._context = context
         self._media = media
+        self._is_admitted = is_admitted
         self._encoder: Replica | None = None
-        self._held = ExitStack()
+        self._stream = ExitStack()
 
-    @property
-    def offer(self) -> Offer:
-        return self._media.offer
-
-    def closed_copy(self) -> "Lease":
-        copy = Lease(self._journey, self._media)
+    def closed_copy(self) -> "EncodeCall":
+        """Has the same plan, and can be opened and closed independently."""
+        copy = EncodeCall(self._context, self._media, is_admitted=self._is_admitted)
         copy.plan = self.plan
         return copy
 
-    async def open(self, *, elsewhere: bool = False) -> None:
-        """Plans the media, or plans it again. Its handles can be fetched until `close`."""
-        if not self.offer.items:
-            return
-        leg = RetryState(self._journey, self._journey.tiers.encoders)
-        if elsewhere and self._encoder:
-            leg.avoid(self._encoder)
+    async def open(self, *, avoid_last_encoder: bool = False) -> Sequence[Layout]:
+        """Returns a layout for each item. Call it again if the encoder has lost the media."""
+        if not self._media.items:
+            return []
+        retry = RetryState(self._context, self._context.pools.encoders)
+        if avoid_last_encoder and self._encoder:
+            retry.avoid(self._encoder)
         while True:
             self.close()
-            encoder = routing.encoder_for(routing.media_key(self.offer), await leg.candidates())
+            encoder = routing.encoder_for(routing.media_key(self._media), await retry.candidates())
             try:
-                plan = await self._plan_at(encoder)
+                plan = await self._call(encoder)
                 break
             except Overloaded as error:
                 self.close()
-                await leg.note_refusal(encoder, error, is_admitted=bool(self.plan.layouts))
+                await retry.note_refusal(encoder, error, is_admitted=bool(self.plan.layouts))
             except Unavailable as error:
                 self.close()
-                leg.avoid(encoder)
-                await leg.note_failover(error)
-        _check_plan(plan, self.offer)
+                retry.avoid(encoder)
+                await retry.note_failover(error)
+        _check_plan(plan, self._media.items)
         if self.plan.layouts and self.plan.layouts != plan.layouts:
             raise ContractViolation("Planned a second time, the media has another layout.")
-        self.plan, self._encoder, self.offer.is_admitted = plan, encoder, True
+        self.plan, self._encoder, self._is_admitted = plan, encoder, True
+        return plan.layouts
 
     def close(self) -> None:
-        self._held.close()
+        self._stream.close()
 
     def __enter__(self) -> Self:
         return self
@@ -65,18 +69,28 @@ class Lease:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    async def _plan_at(self, encoder: Replica) -> Plan:
-        self._held.enter_context(encoder.counted())
-        journey = self._journey
-        with journey.record.span.call("plan", encoder.address) as span, encoder.calling():
-            call = encoder.stub.Encode(timeout=journey.deadline.timeout, metadata=span.headers)
-            self._held.callback(call.cancel)
-            await uploads.write_quietly(call, EncodeRequest(offer=self.offer))
-            while isinstance(reply := await call.read(), EncodeResponse):
-                if not reply.HasField("upload"):
-                    return reply.plan
-                with naming(_name_of(reply.upload.source, self.offer)):
-                    await self._upload(call, reply.upload.source)
+    async def _call(self, encoder: Replica) -> Plan:
+        context = self._context
+        offer = Offer(
+            request_id=context.record.id,
+            namespace=self._media.namespace,
+            items=self._media.items,
+            max_media_tokens=self._media.max_media_tokens,
+            max_model_len=context.model.max_model_len,
+            is_admitted=self._is_admitted,
+            text_tokens=self._media.text_tokens,
+            answer_tokens=self._media.answer_tokens,
+        )
+        self._stream.enter_context(encoder.counted())
+        with context.record.span.call("plan", encoder.address) as span, encoder.calling():
+            call = encoder.stub.Encode(timeout=context.deadline.timeout, metadata=span.headers)
+            self._stream.callback(call.cancel)
+            await uploads.write_quietly(call, EncodeRequest(offer=offer))
+            while isinstance(response := await call.read(), EncodeResponse):
+                if not response.HasField("upload"):
+                    return response.plan
+                with naming(_name_of(response.upload.source, self._media.items)):
+                    await self._upload(call, response.upload.source)
         return Plan()
 
     async def _upload(self, call: Any, source: Source) -> None:
@@ -87,19 +101,19 @@ class Lease:
                     return
 
 
-def _name_of(source: Source, offer: Offer) -> str:
-    for item in offer.items:
+def _name_of(source: Source, items: Sequence[OfferedItem]) -> str:
+    for item in items:
         if item.source == source:
             return item.name
     raise ContractViolation(f"The encoder asked for {source.digest.hex()}, which was not offered.")
 
 
-def _check_plan(plan: Plan, offer: Offer) -> None:
-    if len(plan.layouts) != len(offer.items):
+def _check_plan(plan: Plan, items: Sequence[OfferedItem]) -> None:
+    if len(plan.layouts) != len(items):
         raise ContractViolation(
-            f"The encoder sent {len(plan.layouts)} layouts for {len(offer.items)} media items."
+            f"The encoder sent {len(plan.layouts)} layouts for {len(items)} media items."
         )
-    for item, layout in zip(offer.items, plan.layouts, strict=True):
+    for item, layout in zip(items, plan.layouts, strict=True):
         with naming(item.name):
             if not (spans := contract.spans_of(layout)):
                 raise ContractViolation("The layout has 0 spans, and needs at least 1.")

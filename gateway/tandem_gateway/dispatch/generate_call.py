@@ -1,8 +1,8 @@
-"""One answer's tokens as an unbroken stream, however many replicas that takes."""
+"""Calls Decoder.Generate for one choice. If a replica fails, another continues the choice."""
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing, suppress
 
 from tandem_core import contract
@@ -14,87 +14,93 @@ from tandem_core.errors import (
     TandemError,
     Unavailable,
 )
-from tandem_core.rpc.connection_errors import is_crash
-from tandem_core.rpc.notices import acknowledge
 from tandem_core.rpc.pool import Replica
 from tandem_core.rpc.status import translating_errors
 from tandem_core.v1.decoder_pb2 import GenerateRequest, GenerateResponse, MatchPrefixRequest
 from tandem_gateway.dispatch import routing
-from tandem_gateway.dispatch.encode_call import Lease
-from tandem_gateway.dispatch.retry import RequestContext, RetryState
+from tandem_gateway.dispatch.context import DecoderInput, RequestContext
+from tandem_gateway.dispatch.crash_isolation import CrashIsolation
+from tandem_gateway.dispatch.encode_call import EncodeCall
+from tandem_gateway.dispatch.retry import RetryState
 
-# By how many decoders have died under a request. A trial must get past the point of the crash,
-# which for a slow reader can lie far beyond its last token. Others pause meanwhile, so it starts
-# short, and stays so for the second death, which a poisonous request's neighbours all see.
-_SHORT_TRIAL_TOKENS = 8 + contract.MOST_HELD_TOKENS
-_TRIAL_TOKENS = (_SHORT_TRIAL_TOKENS, _SHORT_TRIAL_TOKENS, 128, 2**31)
 _MATCH_TIMEOUT_S = 1.0
 
 log = logging.getLogger(__name__)
 
 
-class Generation:
+class GenerateCall:
     def __init__(
-        self, journey: RequestContext, request: GenerateRequest, lease: Lease, conversation: bytes
+        self, context: RequestContext, inputs: DecoderInput, choice: int, token_ids: Sequence[int]
     ) -> None:
-        """It keeps `request` up to date, so that any decoder can go on from it."""
-        self._journey = journey
-        self._request = request
-        self._lease = lease
-        self._conversation = conversation
-        self._leg = RetryState(journey, journey.tiers.decoders)
-        self._deaths_seen = 0
-        self._fruitless_plans = 0
-        self._has_crashed_an_encoder = False
-        self._is_alone = False
+        self._context = context
+        self._inputs = inputs
+        self._choice = choice
+        self._token_ids = list(token_ids)  # The answer so far.
+        self._is_admitted = inputs.is_resumed
+        self._replans_since_last_token = 0
+        self._retry = RetryState(context, context.pools.decoders)
+        self._isolation = CrashIsolation()
 
-    async def responses(self) -> AsyncGenerator[GenerateResponse, None]:
-        with self._lease:
+    async def responses(
+        self, encode_call: EncodeCall, *, is_first_choice: bool
+    ) -> AsyncGenerator[GenerateResponse, None]:
+        """Yields the responses that have tokens, with no gap and no repeat after a failover."""
+        if not is_first_choice:  # It starts when the first choice has a token.
+            encode_call = encode_call.closed_copy()
+            self._is_admitted = True
+        with encode_call:
             while True:
-                self._request.encoder.CopyFrom(self._lease.plan.encoder)
-                decoder = await self._choose_decoder()
+                request = self._request(encode_call)
+                decoder = await self._choose_decoder(request)
                 try:
-                    async with aclosing(self._responses_of(decoder)) as responses:
+                    async with aclosing(self._call(decoder, request)) as responses:
                         async for response in responses:
+                            encode_call.close()  # The embeddings are in the KV cache.
                             yield response
                     return
                 except (CrashedReplica, EmbeddingGone, Overloaded, Unavailable) as error:
-                    await self._recover(decoder, error)
+                    await self._recover(decoder, encode_call, error)
 
-    async def _choose_decoder(self) -> Replica:
-        replicas = await self._leg.candidates()
-        if len(replicas) == 1:
-            return replicas[0]
-        homes = routing.homes_of(self._conversation, replicas)
-        length = contract.length_of(self._request.prompt)
-        matches = await asyncio.gather(*map(self._cached_tokens, homes))
-        # Asking took a moment, in which loads and members may have changed.
-        replicas = await self._leg.candidates()
-        return routing.decoder_for(replicas, dict(zip(homes, matches, strict=True)), length)
+    def _request(self, encode_call: EncodeCall) -> GenerateRequest:
+        return GenerateRequest(
+            request_id=self._context.record.id,
+            namespace=self._inputs.namespace,
+            prompt=self._inputs.prompt,
+            encoder=encode_call.plan.encoder,
+            sampling=self._inputs.sampling,
+            choice=self._choice,
+            resume_token_ids=self._token_ids,
+            fingerprint=self._context.model.fingerprint,
+            is_admitted=self._is_admitted,
+            trial_tokens=self._isolation.tokens_to_run_alone,
+            is_suspect_in_encoder=self._isolation.is_suspect_in_encoder,
+        )
 
-    async def _cached_tokens(self, decoder: Replica) -> int:
-        question = MatchPrefixRequest(request=self._request)
-        with suppress(TandemError), translating_errors(decoder.name):
-            match = await decoder.stub.MatchPrefix(question, timeout=_MATCH_TIMEOUT_S)
-            decoder.set_open_requests(match.open_requests)
-            return int(match.cached_tokens)
-        return 0
+    async def _choose_decoder(self, request: GenerateRequest) -> Replica:
+        decoders = await self._retry.candidates()
+        if len(decoders) == 1:
+            return decoders[0]
+        preferred = routing.preferred_decoders(self._inputs.conversation_key, decoders)
+        counts = await asyncio.gather(*(_cached_tokens(each, request) for each in preferred))
+        cached = dict(zip(preferred, counts, strict=True))
+        decoders = await self._retry.candidates()  # The pool may have changed during the calls.
+        return routing.decoder_for(decoders, cached, contract.length_of(request.prompt))
 
-    async def _responses_of(self, decoder: Replica) -> AsyncGenerator[GenerateResponse, None]:
-        self._is_alone = False
-        with self._journey.record.span.call("generate", decoder.address) as span:
-            span.set({"tandem.choice": self._request.choice})
-            span.set({"tandem.resumed_tokens": len(self._request.resume_token_ids)})
-            timeout = self._journey.deadline.timeout
-            call = decoder.stub.Generate(self._request, timeout=timeout, metadata=span.headers)
+    async def _call(
+        self, decoder: Replica, request: GenerateRequest
+    ) -> AsyncGenerator[GenerateResponse, None]:
+        with self._context.record.span.call("generate", decoder.address) as span:
+            span.set({"tandem.choice": self._choice, "tandem.resumed_tokens": len(self._token_ids)})
+            timeout = self._context.deadline.timeout
+            call = decoder.stub.Generate(request, timeout=timeout, metadata=span.headers)
             try:
                 with decoder.counted(), decoder.calling():
                     while isinstance(response := await call.read(), GenerateResponse):
-                        self._note(decoder, response)
-                        if response.notice_id:
-                            await acknowledge(decoder.channel, response.notice_id)
+                        self._note_response(decoder, response)
+                        await self._isolation.note_response(decoder, response)
                         if response.finish_reason:
-                            span.end()  # Its reader closes this, which would look like giving up.
+                            # The caller closes this generator, which would mark the span cancelled.
+                            span.end()
                         if response.tokens:
                             yield response
                         if response.finish_reason:
@@ -103,50 +109,44 @@ class Generation:
             finally:
                 call.cancel()
 
-    def _note(self, decoder: Replica, response: GenerateResponse) -> None:
-        self._is_alone = response.is_alone
-        if response.HasField("timings"):  # It has left the queue.
+    def _note_response(self, decoder: Replica, response: GenerateResponse) -> None:
+        if response.HasField("timings"):  # The request has left the decoder's queue.
             decoder.forget_refusal()
         if response.HasField("decoder_peak"):
-            self._journey.record.note_peaks(response)
+            self._context.record.note_peak_memory(response)
         if response.tokens:
-            self._note_progress(response)
+            self._token_ids.extend(token.token_id for token in response.tokens)
+            self._is_admitted = True
+            self._replans_since_last_token = 0
+            self._retry.note_progress()
 
-    def _note_progress(self, response: GenerateResponse) -> None:
-        self._lease.close()
-        self._leg.note_progress()
-        self._fruitless_plans = 0
-        self._request.resume_token_ids.extend(token.token_id for token in response.tokens)
-        self._request.is_admitted = True
-        if not response.is_alone:
-            self._request.trial_tokens = 0
-
-    async def _recover(self, decoder: Replica, error: TandemError) -> None:
-        """Gets ready to try again, or raises."""
-        request = self._request
+    async def _recover(self, decoder: Replica, encode_call: EncodeCall, error: TandemError) -> None:
+        """Prepares the next attempt. Raises if there must be none."""
+        error = self._isolation.note_failure(error)
         if isinstance(error, Overloaded):
-            await self._leg.note_refusal(decoder, error, is_admitted=request.is_admitted)
+            await self._retry.note_refusal(decoder, error, is_admitted=self._is_admitted)
             return
-        if is_crash(error):
-            if self._is_alone:
-                raise CrashedReplica.of("decoder")
-            request.trial_tokens = _TRIAL_TOKENS[min(self._deaths_seen, len(_TRIAL_TOKENS) - 1)]
-            self._deaths_seen += 1
-        if isinstance(error, CrashedReplica):
-            # An encoder died while its tower ran this request. Once may be chance.
-            if self._has_crashed_an_encoder:
-                raise error
-            self._has_crashed_an_encoder = request.is_suspect_in_encoder = True
-            error = EmbeddingGone("The encoder died while its tower ran this request.")
-        # What an encoder said can name the caller's file.
-        told = "Its embeddings are gone." if isinstance(error, EmbeddingGone) else error
-        log.info("Request %s goes on after: %s", request.request_id, told)
-        request.is_admitted = True
-        await self._leg.note_failover(error)
-        if isinstance(error, EmbeddingGone):
-            request.is_suspect_in_encoder |= self._fruitless_plans > 0
-            # The same encoder has the upload, but after a second time the decoder cannot reach it.
-            await self._lease.open(elsewhere=self._fruitless_plans > 0)
-            self._fruitless_plans += 1
-        else:
-            self._leg.avoid(decoder)
+        # An encoder's message can have the name of a user's file, which must not be logged.
+        cause = "Its embeddings are gone." if isinstance(error, EmbeddingGone) else error
+        log.info("Request %s goes on after: %s", self._context.record.id, cause)
+        self._is_admitted = True
+        await self._retry.note_failover(error)
+        if not isinstance(error, EmbeddingGone):
+            self._retry.avoid(decoder)
+            return
+        # The same encoder is tried first, because it has the upload. If that fails too, the
+        # decoder probably cannot reach it.
+        is_repeated = self._replans_since_last_token > 0
+        if is_repeated:
+            self._isolation.note_embeddings_lost_again()
+        await encode_call.open(avoid_last_encoder=is_repeated)
+        self._replans_since_last_token += 1
+
+
+async def _cached_tokens(decoder: Replica, request: GenerateRequest) -> int:
+    with suppress(TandemError), translating_errors(decoder.name):
+        query = MatchPrefixRequest(request=request)
+        match = await decoder.stub.MatchPrefix(query, timeout=_MATCH_TIMEOUT_S)
+        decoder.set_open_requests(match.open_requests)
+        return int(match.cached_tokens)
+    return 0

@@ -1,4 +1,4 @@
-"""The gateway's two pools: which model it serves from them, and waiting for a replica of it."""
+"""The pools of encoders and decoders: which model they serve, and waiting for a replica."""
 
 import logging
 from collections import Counter
@@ -10,18 +10,18 @@ from tandem_core.rpc.pool import Pool, Replica
 from tandem_core.runtime.deadlines import Deadline
 from tandem_core.v1.gateway_pb2 import DescribeModelResponse
 
-# Before the caller's deadline, so that it learns why and not only that time ran out.
-_TIME_TO_EXPLAIN_S = 0.25
+# A wait ends this long before the client's deadline, so the client gets the cause, not a timeout.
+_DEADLINE_MARGIN_S = 0.25
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
-class Model:
-    """What a request is tied to from its start, whichever replicas it then meets."""
+class ServedModel:
+    """Fixed when a request starts. Every replica that the request uses must match it."""
 
     fingerprint: str
-    max_model_len: int
+    max_model_len: int = 0  # 0 matches every decoder.
 
 
 class ReplicaPools:
@@ -32,49 +32,47 @@ class ReplicaPools:
         self._wait_s = wait_s
         self._fingerprint = ""
 
-    def describe(self) -> DescribeModelResponse:
-        """Raises unless every tier can serve now."""
-        fingerprint, counts = self._choose_fingerprint(), {}
-        for pool in (self.decoders, self.encoders):
-            counts[pool] = len(self._replicas(pool, Model(fingerprint, 0)))
-            if not counts[pool]:
-                raise self._why_none(pool, fingerprint)
+    def describe(self, model_name: str) -> DescribeModelResponse:
+        """Raises unless an encoder and a decoder can serve."""
+        model = ServedModel(self._choose_fingerprint())
+        if not (decoders := self.serving(self.decoders, model)):
+            raise self._no_replica_error(self.decoders, model.fingerprint)
+        if not (encoders := self.serving(self.encoders, model)):
+            raise self._no_replica_error(self.encoders, model.fingerprint)
         return DescribeModelResponse(
-            max_model_len=self._model_of(fingerprint).max_model_len,
-            fingerprint=fingerprint,
-            encoders=counts[self.encoders],
-            decoders=counts[self.decoders],
+            name=model_name,
+            max_model_len=_shortest_context(decoders),
+            fingerprint=model.fingerprint,
+            encoders=len(encoders),
+            decoders=len(decoders),
         )
 
     def counts(self) -> dict[str, int]:
-        model = Model(self._choose_fingerprint(), 0)
-        return {p.tier: len(self._replicas(p, model)) for p in (self.encoders, self.decoders)}
+        model, pools = ServedModel(self._choose_fingerprint()), (self.encoders, self.decoders)
+        return {pool.tier: len(self.serving(pool, model)) for pool in pools}
 
-    def check_room(self) -> None:
-        """Spares all tiers the work of a refusal, which in a flood would slow the rest."""
-        decoders = self._replicas(self.decoders, Model(self._fingerprint, 0))
+    def refuse_if_decoders_are_full(self) -> None:
+        """Under overload, preparing requests that will be refused would slow the admitted ones."""
+        decoders = self.serving(self.decoders, ServedModel(self._fingerprint))
         refusals = [refusal for each in decoders if (refusal := each.recent_refusal())]
         if refusals and len(refusals) == len(decoders):
             raise refusals[0]
 
-    async def model(self, deadline: Deadline) -> Model:
-        """For a new request, which needs only a decoder so far."""
-        while not self._replicas(
-            self.decoders, Model(fingerprint := self._choose_fingerprint(), 0)
-        ):
-            await self._wait(self.decoders, fingerprint, deadline)
-        return self._model_of(fingerprint)
+    async def wait_for_model(self, deadline: Deadline) -> ServedModel:
+        """The model for a new request. Waits only for a decoder, as text needs no encoder."""
+        while True:
+            fingerprint = self._choose_fingerprint()
+            if decoders := self.serving(self.decoders, ServedModel(fingerprint)):
+                return ServedModel(fingerprint, _shortest_context(decoders))
+            await self._wait_for_probe(self.decoders, fingerprint, deadline)
 
-    def has(self, pool: Pool, model: Model) -> bool:
-        return bool(self._replicas(pool, model))
+    async def wait_for(self, pool: Pool, model: ServedModel, deadline: Deadline) -> list[Replica]:
+        """Raises if the pool has had no replica of this model for --replica-wait."""
+        while not (replicas := self.serving(pool, model)):
+            await self._wait_for_probe(pool, model.fingerprint, deadline)
+        return replicas
 
-    async def replicas(self, pool: Pool, model: Model, deadline: Deadline) -> list[Replica]:
-        """At least one. If the last has only just gone, this waits for its successor."""
-        while not (replicas := self._replicas(pool, model)):
-            await self._wait(pool, model.fingerprint, deadline)
-        return [replica for replica in replicas if not replica.is_slow] or replicas
-
-    def _replicas(self, pool: Pool, model: Model) -> list[Replica]:
+    def serving(self, pool: Pool, model: ServedModel) -> list[Replica]:
         return [
             replica
             for replica in self._compatible(pool)
@@ -83,46 +81,43 @@ class ReplicaPools:
         ]
 
     def _compatible(self, pool: Pool) -> list[Replica]:
-        return [m for m in pool.serving() if m.info.metadata_digest == self._metadata_digest]
-
-    def _model_of(self, fingerprint: str) -> Model:
-        decoders = self._replicas(self.decoders, Model(fingerprint, 0))
-        return Model(fingerprint, min(replica.state.max_model_len for replica in decoders))
+        """The replicas that have the same configs and tokenizer as this gateway."""
+        digest = self._metadata_digest
+        return [replica for replica in pool.serving() if replica.info.metadata_digest == digest]
 
     def _choose_fingerprint(self) -> str:
-        """The gateway has no weights, so it goes by its pools, and keeps to what it chose."""
-        encoders_missed, decoders_missed = (
-            pool.absent_for_s(self._fingerprint) >= self._wait_s
-            for pool in (self.encoders, self.decoders)
-        )
-        if not (encoders_missed or decoders_missed):
+        """The gateway has no weights, so it takes the most common fingerprint in its pools.
+
+        It chooses again only when a pool has had no such replica for --replica-wait.
+        """
+        lost_encoders = self.encoders.absent_for_s(self._fingerprint) >= self._wait_s
+        lost_decoders = self.decoders.absent_for_s(self._fingerprint) >= self._wait_s
+        if not (lost_encoders or lost_decoders):
             return self._fingerprint
-        encoders, decoders = (
-            Counter(replica.info.fingerprint for replica in self._compatible(pool))
-            for pool in (self.encoders, self.decoders)
-        )
-        if pairs := sorted(encoders.keys() & decoders.keys()):
-            chosen = max(pairs, key=(encoders + decoders).__getitem__)
+        encoders = Counter(each.info.fingerprint for each in self._compatible(self.encoders))
+        decoders = Counter(each.info.fingerprint for each in self._compatible(self.decoders))
+        if in_both := sorted(encoders.keys() & decoders.keys()):
+            chosen = max(in_both, key=lambda each: encoders[each] + decoders[each])
             if self._fingerprint:
                 log.warning("Now serving the model %s, as %s has gone", chosen, self._fingerprint)
             self._fingerprint = chosen
-        elif decoders and decoders_missed:
-            return max(sorted(decoders), key=decoders.__getitem__)  # Enough for text.
+        elif decoders and lost_decoders:  # Decoders alone can still answer text.
+            return max(sorted(decoders), key=lambda each: decoders[each])
         return self._fingerprint
 
-    async def _wait(self, pool: Pool, fingerprint: str, deadline: Deadline) -> None:
+    async def _wait_for_probe(self, pool: Pool, fingerprint: str, deadline: Deadline) -> None:
         absent_s = pool.absent_for_s(fingerprint)
-        patience_s = min(self._wait_s - absent_s, deadline.remaining_s - _TIME_TO_EXPLAIN_S)
         if not absent_s:
             raise Unavailable(
                 "The decoders that are left have a shorter context than this request began with.",
                 retry_after_s=1,
             )
-        if patience_s <= 0:
-            raise self._why_none(pool, fingerprint)
-        await pool.next_probe(patience_s)
+        timeout_s = min(self._wait_s - absent_s, deadline.remaining_s - _DEADLINE_MARGIN_S)
+        if timeout_s <= 0:
+            raise self._no_replica_error(pool, fingerprint)
+        await pool.next_probe(timeout_s)
 
-    def _why_none(self, pool: Pool, fingerprint: str) -> TandemError:
+    def _no_replica_error(self, pool: Pool, fingerprint: str) -> TandemError:
         if pool.absent_for_s(fingerprint) >= self._wait_s:
             for info in (replica.info for replica in pool.serving()):
                 if info.metadata_digest != self._metadata_digest:
@@ -134,3 +129,7 @@ class ReplicaPools:
                 if pool is self.encoders:
                     return contract.other_fingerprints(info.fingerprint, fingerprint)
         return Unavailable(f"No {pool.tier} can serve. {pool.problems()}", retry_after_s=1)
+
+
+def _shortest_context(decoders: list[Replica]) -> int:
+    return int(min(decoder.state.max_model_len for decoder in decoders))

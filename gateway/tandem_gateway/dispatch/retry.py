@@ -1,78 +1,65 @@
-"""One request's way through the pools: where it goes next, and when it stops trying."""
+"""Which replicas a request may try next, how long it waits first, and when it gives up."""
 
 import asyncio
 from collections.abc import Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass
 
 from tandem_core.errors import EmbeddingGone, Overloaded, TandemError, Unavailable
 from tandem_core.rpc.pool import Pool, Replica
-from tandem_core.runtime.deadlines import Deadline
-from tandem_gateway.dispatch.replicas import Model, ReplicaPools
-from tandem_gateway.telemetry.request_record import RequestRecord
+from tandem_gateway.dispatch.context import RequestContext
 
-_MOST_SETBACKS_IN_A_ROW = 8
-_PAUSE_S = 0.05
-
-
-@dataclass(frozen=True, slots=True)
-class RequestContext:
-    tiers: ReplicaPools
-    model: Model
-    deadline: Deadline
-    record: RequestRecord
+_MAX_FAILURES_IN_A_ROW = 8
+_BACKOFF_STEP_S = 0.05
 
 
 class RetryState:
-    """Tries at one tier."""
+    """One request's attempts in one pool."""
 
-    def __init__(self, journey: RequestContext, pool: Pool) -> None:
-        self._journey = journey
+    def __init__(self, context: RequestContext, pool: Pool) -> None:
+        self._context = context
         self._pool = pool
         self._avoided: set[Replica] = set()
-        self._setbacks = 0
+        self._failures = 0
 
     async def candidates(self) -> Sequence[Replica]:
-        journey = self._journey
-        waiting = (
-            nullcontext()
-            if journey.tiers.has(self._pool, journey.model)
-            else journey.record.span.child(f"wait for {self._pool.tier}")
-        )
-        with waiting:
-            replicas = await journey.tiers.replicas(self._pool, journey.model, journey.deadline)
-        return [replica for replica in replicas if replica not in self._avoided] or replicas
+        """Returns at least one replica. Waits if the pool has none."""
+        context, pool = self._context, self._pool
+        replicas = context.pools.serving(pool, context.model)
+        if not replicas:
+            with context.record.span.child(f"wait for {pool.tier}"):
+                replicas = await context.pools.wait_for(pool, context.model, context.deadline)
+        responsive = [replica for replica in replicas if not replica.is_slow] or replicas
+        return [replica for replica in responsive if replica not in self._avoided] or responsive
 
     def avoid(self, replica: Replica) -> None:
-        """Unless there is no other."""
+        """Skips this replica on retries, unless there is no other."""
         self._avoided.add(replica)
 
     def note_progress(self) -> None:
-        self._setbacks = 0
+        self._failures = 0
         self._avoided.clear()
 
     async def note_refusal(self, replica: Replica, error: Overloaded, *, is_admitted: bool) -> None:
-        """Raises once all have refused. A request that is under way waits instead."""
+        """If every replica has refused, a new request fails and an admitted request waits."""
         self.avoid(replica)
         if self._avoided.issuperset(await self.candidates()):
             if not is_admitted:
                 raise error
-            await self._note_setback(error)
+            await self._back_off(error)
             await asyncio.sleep(error.retry_after_s)
-        self._journey.record.note_retry(self._pool.tier, error)
+        self._context.record.note_retry(self._pool.tier, error)
 
     async def note_failover(self, error: TandemError) -> None:
-        """Raises after too many in a row."""
-        await self._note_setback(error)
+        await self._back_off(error)
         tier = "encoder" if isinstance(error, EmbeddingGone) else self._pool.tier
-        self._journey.record.note_failover(tier, error)
+        self._context.record.note_failover(tier, error)
 
-    async def _note_setback(self, error: TandemError) -> None:
-        self._setbacks += 1
-        if self._setbacks < _MOST_SETBACKS_IN_A_ROW:
-            await asyncio.sleep(_PAUSE_S * (self._setbacks - 1))
+    async def _back_off(self, error: TandemError) -> None:
+        """Raises after too many failures in a row."""
+        self._failures += 1
+        if self._failures < _MAX_FAILURES_IN_A_ROW:
+            await asyncio.sleep(_BACKOFF_STEP_S * (self._failures - 1))
         elif isinstance(error, Unavailable):
-            # As it is, it would tell the client that this gateway was the one to go.
-            raise Unavailable(f"After {self._setbacks} tries: {error}", retry_after_s=1)
+            # A subclass such as Draining would tell the client that this gateway is stopping.
+            raise Unavailable(f"After {self._failures} tries: {error}", retry_after_s=1)
         else:
             raise error

@@ -1,4 +1,4 @@
-"""Whether a prompt and its answer fit the context. Nothing is ever cut to make them."""
+"""Refuses a prompt and an answer that do not fit in the context. Nothing is ever truncated."""
 
 from collections.abc import Sequence
 
@@ -6,11 +6,11 @@ from tandem_core.errors import ContextLengthExceeded
 from tandem_core.v1.gateway_pb2 import Completion, Resumption
 from tandem_core.v1.sampling_pb2 import Sampling
 
-_LISTED_ITEMS = 16
+_MAX_ITEMS_IN_MESSAGE = 16
 
 
-def refuse_hopeless_text(completion: Completion, longest_token: int, limit: int) -> None:
-    """Spares the tokenizer megabytes that cannot fit however well they compress."""
+def check_characters(completion: Completion, longest_token: int, limit: int) -> None:
+    """Refuses, without tokenizing it, text that is too long even if every token is the longest."""
     characters = sum(len(part.text) for turn in completion.messages for part in turn.parts)
     characters += sum(len(turn.reasoning_content) for turn in completion.messages)
     characters += len(completion.chat_template_kwargs)
@@ -22,13 +22,11 @@ def refuse_hopeless_text(completion: Completion, longest_token: int, limit: int)
         )
 
 
-def check_resumption(resume: Resumption, sampling: Sampling) -> None:
-    if (longest := max((len(each.token_ids) for each in resume.answers), default=0)) > (
-        sampling.max_tokens
-    ):
+def check_resumption(resume: Resumption, max_tokens: int) -> None:
+    longest = max((len(answer.token_ids) for answer in resume.answers), default=0)
+    if longest > max_tokens:
         raise ContextLengthExceeded(
-            f"resume has an answer of {longest} tokens, but there is room for only "
-            f"{sampling.max_tokens}.",
+            f"resume has an answer of {longest} tokens, but there is room for only {max_tokens}.",
             param="resume",
         )
 
@@ -36,7 +34,7 @@ def check_resumption(resume: Resumption, sampling: Sampling) -> None:
 def answer_room(
     text_tokens: int, media_tokens: Sequence[int], sampling: Sampling, limit: int
 ) -> int:
-    """The answer's max_tokens: what was asked for, or else all that is left."""
+    """Returns max_tokens. If the request does not set it, it is the rest of the context."""
     prompt = text_tokens + sum(media_tokens)
     room = limit - prompt
     name = "max_tokens" if sampling.HasField("max_tokens") else "min_tokens"
@@ -44,16 +42,18 @@ def answer_room(
     if max(asked, 1) <= room:
         return sampling.max_tokens or room
 
-    makeup = f"{text_tokens} of text"
+    breakdown = f"{text_tokens} of text"
     remedies = [f"lower {name} to {room}"] if room > 0 else []
     remedies.append("shorten the text")
     if media_tokens:
-        listed = " + ".join(map(str, media_tokens[:_LISTED_ITEMS]))
-        makeup += f", and {listed}{' + ...' * (len(media_tokens) > _LISTED_ITEMS)} of media"
+        counts = " + ".join(map(str, media_tokens[:_MAX_ITEMS_IN_MESSAGE]))
+        if len(media_tokens) > _MAX_ITEMS_IN_MESSAGE:
+            counts += " + ..."
+        breakdown += f", and {counts} of media"
         remedies.append("make the media smaller (max_media_tokens, detail, num_frames)")
     answer = f"{name} is {asked}" if asked else "an answer needs at least 1"
     raise ContextLengthExceeded(
-        f"The prompt has {prompt} tokens ({makeup}) and {answer}. That is "
+        f"The prompt has {prompt} tokens ({breakdown}) and {answer}. That is "
         f"{prompt + max(asked, 1)} in all, but the context holds {limit} (--max-model-len). "
         f"To fit, {', or '.join(remedies)}.",
         param=name if room > 0 else "messages",

@@ -1,10 +1,10 @@
-"""A request's sampling, completed from the checkpoint's generation config."""
+"""Checks a request's sampling parameters, and fills in the defaults of generation_config.json."""
 
 import secrets
 
 from tandem_core import contract
 from tandem_core.errors import InvalidRequest
-from tandem_core.model.checkpoint import Checkpoint, Json
+from tandem_core.model.checkpoint import Checkpoint
 from tandem_core.model.template import end_token_ids
 from tandem_core.model.tokenizer import Tokenizer
 from tandem_core.v1.gateway_pb2 import Completion
@@ -18,17 +18,23 @@ class SamplingDefaults:
     def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
         config = checkpoint.json("generation_config.json")
         self._end_tokens = end_token_ids(checkpoint, tokenizer)
-        # What the model can write, which may be more than the tokenizer can spell.
-        self.vocabulary: int = checkpoint.text_config.get("vocab_size") or tokenizer.size
+        # The model's vocabulary can be larger than the tokenizer's.
+        self.vocab_size: int = checkpoint.text_config.get("vocab_size") or tokenizer.size
         self._defaults = Sampling(
             temperature=0, repetition_penalty=config.get("repetition_penalty")
         )
         if config.get("do_sample"):
-            shape: Json = {name: config.get(name) for name in ("top_p", "top_k", "min_p")}
-            self._defaults.MergeFrom(Sampling(temperature=config.get("temperature", 1), **shape))
+            self._defaults.MergeFrom(
+                Sampling(
+                    temperature=config.get("temperature", 1),
+                    top_p=config.get("top_p"),
+                    top_k=config.get("top_k"),
+                    min_p=config.get("min_p"),
+                )
+            )
 
-    def complete(self, completion: Completion) -> Sampling:
-        """All but max_tokens, which depends on the prompt."""
+    def apply_to(self, completion: Completion) -> Sampling:
+        """Fills in everything except max_tokens, which depends on the length of the prompt."""
         stops = completion.stop
         if len(stops) > MAX_STOPS or not all(0 < len(s) <= MAX_STOP_CHARACTERS for s in stops):
             raise InvalidRequest(
@@ -42,5 +48,5 @@ class SamplingDefaults:
             sampling.seed = completion.resume.seed
         if not sampling.ignore_eos:
             sampling.stop_token_ids.extend(self._end_tokens)
-        contract.check_sampling(sampling, self.vocabulary)
+        contract.check_sampling(sampling, self.vocab_size)
         return sampling

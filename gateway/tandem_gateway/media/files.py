@@ -1,4 +1,4 @@
-"""Files on this gateway's disk: those that clients upload and name by id, and downloads."""
+"""Files on this gateway's disk: uploads to /v1/files, and downloads of URLs."""
 
 import asyncio
 import hashlib
@@ -14,8 +14,8 @@ from tandem_core.errors import FileNotFound, InvalidMedia, MediaTooLarge, Overlo
 from tandem_core.v1.media_pb2 import Source
 from tandem_gateway.auth import Tenant
 
-# What even a tiny file takes of a disk. It also bounds the number of files.
-_LEAST_BYTES = 64 << 10
+# Every file counts as at least this size. This also limits the number of files.
+_MIN_FILE_BYTES = 64 << 10
 _RETRY_AFTER_S = 10
 
 
@@ -28,9 +28,9 @@ class StoredFile:
     source: Source = field(default_factory=Source)
     created_at: float = field(default_factory=time.time)
     expires_at: float = 0
-    lifetime_s: float | None = None  # If the client chose one. Use does not lengthen it.
-    cost: int = 0
-    holders: int = 0  # The store while it lists the file, and each request that names it.
+    lifetime_s: float | None = None  # Set by the client. If None, each use restarts the TTL.
+    counted_bytes: int = 0
+    ref_count: int = 0  # One for the store's list, and one for each request that uses the file.
     expiry: asyncio.TimerHandle | None = None
 
     @property
@@ -43,8 +43,8 @@ class StoredFile:
                 yield chunk
 
 
-class Files:
-    """A file is kept until it expires or is deleted, so a full store refuses rather than evicts."""
+class FileStore:
+    """Keeps a file until it expires or is deleted. A full store refuses, and never evicts."""
 
     def __init__(self, folder: Path, capacity: int, ttl_s: float) -> None:
         self._folder = folder
@@ -54,39 +54,39 @@ class Files:
         self._listed: dict[str, StoredFile] = {}
 
     @contextmanager
-    def lending(self) -> Iterator[StoredFile]:
-        """Yields a file to `fill` that nobody else can find, and then frees it."""
-        file = StoredFile(self._folder / f"file-{secrets.token_hex(16)}", holders=1)
+    def temporary(self) -> Iterator[StoredFile]:
+        """Yields an empty file to `fill`. No other request can find it, and it is deleted after."""
+        file = StoredFile(self._folder / f"file-{secrets.token_hex(16)}", ref_count=1)
         try:
             yield file
         finally:
             self._release(file)
 
     @contextmanager
-    def adding(self, owner: Tenant) -> Iterator[StoredFile]:
-        """Yields a file to `fill` and describe, and lists it unless that fails."""
-        with self.lending() as file:
+    def add(self, owner: Tenant) -> Iterator[StoredFile]:
+        """Yields an empty file to `fill`. If the block succeeds, its owner can find it by id."""
+        with self.temporary() as file:
             yield file
             file.owner = owner
-            file.holders += 1
+            file.ref_count += 1
         self._listed[file.id] = file
         self._expire_in(file, file.lifetime_s or self._ttl_s)
 
     async def fill(self, file: StoredFile, chunks: AsyncIterable[bytes]) -> None:
         digest, size = hashlib.sha256(), 0
         try:
-            # A cleaner of temporary files may have taken the folder.
+            # A cleaner of temporary files may have removed the folder.
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             with file.path.open("wb") as stream:
 
-                def absorb(chunk: bytes) -> None:
+                def write(chunk: bytes) -> None:
                     digest.update(chunk)
                     stream.write(chunk)
 
                 async for chunk in chunks:
                     size += len(chunk)
-                    self._grow(file, max(size, _LEAST_BYTES))
-                    await asyncio.to_thread(absorb, chunk)
+                    self._reserve(file, max(size, _MIN_FILE_BYTES))
+                    await asyncio.to_thread(write, chunk)
         except OSError as error:
             raise Overloaded(
                 f"The gateway cannot store the upload: {error.strerror}.",
@@ -97,7 +97,7 @@ class Files:
         file.source = Source(digest=digest.digest(), size_bytes=size)
 
     def find(self, file_id: str, tenant: Tenant) -> StoredFile:
-        """To one tenant, another's file is as one that never was."""
+        """Another tenant's file gives the same error as a file that does not exist."""
         if (file := self._listed.get(file_id)) and not file.path.exists():
             self._unlist(file)
         if file_id not in self._listed or self._listed[file_id].owner != tenant:
@@ -112,11 +112,11 @@ class Files:
         self._unlist(self.find(file_id, tenant))
 
     @contextmanager
-    def using(self, file_ids: Iterable[str], tenant: Tenant) -> Iterator[dict[str, StoredFile]]:
-        """They stay readable meanwhile, even if they expire or are deleted."""
+    def use(self, file_ids: Iterable[str], tenant: Tenant) -> Iterator[dict[str, StoredFile]]:
+        """The files stay readable inside the block, even if they expire or are deleted."""
         files = {file_id: self.find(file_id, tenant) for file_id in file_ids}
         for file in files.values():
-            file.holders += 1
+            file.ref_count += 1
             if file.lifetime_s is None:
                 self._expire_in(file, self._ttl_s)
         try:
@@ -125,21 +125,21 @@ class Files:
             for file in files.values():
                 self._release(file)
 
-    def _grow(self, file: StoredFile, cost: int) -> None:
-        if cost > self._capacity:
+    def _reserve(self, file: StoredFile, size: int) -> None:
+        if size > self._capacity:
             raise MediaTooLarge(
                 f"The file is over the limit of {self._capacity:,} bytes. Send it over gRPC, or "
                 "raise --files-gb.",
                 param="file",
             )
-        if self._used + cost - file.cost > self._capacity:
+        if self._used + size - file.counted_bytes > self._capacity:
             raise Overloaded(
                 f"The gateway's {self._capacity:,} bytes for files are full. Delete the files that "
                 "you are done with, wait for some to expire, or raise --files-gb.",
                 retry_after_s=_RETRY_AFTER_S,
             )
-        self._used += cost - file.cost
-        file.cost = cost
+        self._used += size - file.counted_bytes
+        file.counted_bytes = size
 
     def _expire_in(self, file: StoredFile, seconds: float) -> None:
         if file.expiry:
@@ -154,7 +154,7 @@ class Files:
         self._release(file)
 
     def _release(self, file: StoredFile) -> None:
-        file.holders -= 1
-        if not file.holders:
+        file.ref_count -= 1
+        if not file.ref_count:
             file.path.unlink(missing_ok=True)
-            self._used -= file.cost
+            self._used -= file.counted_bytes

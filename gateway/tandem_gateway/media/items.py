@@ -1,53 +1,72 @@
-"""The media of a request, as it is offered to an encoder."""
+"""Collects a request's media items, each with the options that apply to it."""
 
 import asyncio
 import hashlib
-from collections.abc import AsyncGenerator, Callable, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from tandem_core import contract
 from tandem_core.api import media_options
 from tandem_core.errors import InvalidRequest, naming
 from tandem_core.rpc import uploads
-from tandem_core.v1.encoder_pb2 import Offer, OfferedItem
+from tandem_core.v1.encoder_pb2 import OfferedItem
 from tandem_core.v1.gateway_pb2 import Completion, Media
-from tandem_core.v1.media_pb2 import MEDIA_KIND_IMAGE, MEDIA_KIND_VIDEO, MediaKind, Source
+from tandem_core.v1.layout_pb2 import Layout
+from tandem_core.v1.media_pb2 import (
+    MEDIA_KIND_IMAGE,
+    MEDIA_KIND_VIDEO,
+    MediaKind,
+    MediaOptions,
+    MediaReport,
+    Source,
+)
 
+# Yields a file's bytes. It is called only if the encoder does not have the file.
 ReadSource = Callable[[Source], AsyncGenerator[bytes, None]]
 
 
 @dataclass(frozen=True, slots=True)
-class OfferedMedia:
-    offer: Offer
+class MediaDefaults:
+    """The server's options. A request's options override them, and an item's override both."""
+
+    image_options: MediaOptions
+    video_options: MediaOptions
+    max_media_tokens: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class RequestMedia:
+    """What an encoder needs to plan the media. `Offer` in encoder.proto describes the fields."""
+
+    namespace: bytes
+    items: Sequence[OfferedItem]
+    max_media_tokens: int | None
     read_source: ReadSource
+    text_tokens: int = 0
+    answer_tokens: int = 0
 
 
-async def offer_media(
-    completion: Completion, defaults: Completion, request_id: str, ask_client: ReadSource
-) -> OfferedMedia:
-    """`defaults` holds the server's media options."""
+async def collect_media(
+    completion: Completion, defaults: MediaDefaults, read_other: ReadSource
+) -> RequestMedia:
+    """`read_other` reads the files whose bytes are not in the Completion itself."""
     media_options.check(completion.image_options, MEDIA_KIND_IMAGE)
     media_options.check(completion.video_options, MEDIA_KIND_VIDEO)
-    namespace = hashlib.sha256(completion.cache_salt.encode()).digest()
-    offer = Offer(request_id=request_id, namespace=namespace)
-    for layer in (defaults, completion):
-        if layer.HasField("max_media_tokens"):
-            if layer.max_media_tokens < 1:
-                raise InvalidRequest(
-                    f"max_media_tokens must be 1 or more, not {layer.max_media_tokens}.",
-                    param="max_media_tokens",
-                )
-            offer.max_media_tokens = layer.max_media_tokens
+    max_media_tokens = _checked_token_limit(defaults.max_media_tokens)
+    if completion.HasField("max_media_tokens"):
+        max_media_tokens = _checked_token_limit(completion.max_media_tokens)
 
-    inline: dict[bytes, bytes] = {}
-    for name, media in media_in(completion):
+    items = []
+    inline: dict[bytes, bytes] = {}  # By digest.
+    for name, media in named_media(completion):
         with naming(name):
             item = _item(media, name, completion, defaults)
         if media.HasField("data"):
-            data = media.data
+            data = media.data  # Each access to the field copies it.
             item.source.digest = (await asyncio.to_thread(hashlib.sha256, data)).digest()
             item.source.size_bytes = len(data)
             inline[item.source.digest] = data
-        offer.items.append(item)
+        items.append(item)
 
     async def read_inline(source: Source) -> AsyncGenerator[bytes, None]:
         for chunk in uploads.in_chunks(inline[source.digest]):
@@ -55,34 +74,56 @@ async def offer_media(
 
     def read_source(source: Source) -> AsyncGenerator[bytes, None]:
         is_inline = source.digest in inline and len(inline[source.digest]) == source.size_bytes
-        return read_inline(source) if is_inline else ask_client(source)
+        return read_inline(source) if is_inline else read_other(source)
 
-    return OfferedMedia(offer, read_source)
+    namespace = hashlib.sha256(completion.cache_salt.encode()).digest()
+    return RequestMedia(namespace, items, max_media_tokens, read_source)
 
 
-def media_in(completion: Completion) -> Iterator[tuple[str, Media]]:
-    """Each with what errors call it."""
+def named_media(completion: Completion) -> Iterator[tuple[str, Media]]:
+    """Yields each media item with the name that error messages use for it."""
     for turn, message in enumerate(completion.messages):
-        for place, part in enumerate(message.parts):
+        for index, part in enumerate(message.parts):
             if part.HasField("media"):
-                yield part.media.name or f"messages[{turn}].parts[{place}]", part.media
+                yield part.media.name or f"messages[{turn}].parts[{index}]", part.media
 
 
-def _item(media: Media, name: str, completion: Completion, defaults: Completion) -> OfferedItem:
+def report_of(layout: Layout) -> MediaReport:
+    """Tells the client what the model saw of an item."""
+    return MediaReport(
+        kind=layout.kind,
+        tokens=contract.rows_of(contract.spans_of(layout)),
+        width=layout.width,
+        height=layout.height,
+        timestamps_s=layout.timestamps_s,
+        duration_s=layout.duration_s if layout.HasField("duration_s") else None,
+    )
+
+
+def _checked_token_limit(limit: int | None) -> int | None:
+    if limit is not None and limit < 1:
+        raise InvalidRequest(
+            f"max_media_tokens must be 1 or more, not {limit}.", param="max_media_tokens"
+        )
+    return limit
+
+
+def _item(media: Media, name: str, completion: Completion, defaults: MediaDefaults) -> OfferedItem:
     if media.WhichOneof("content") is None:
         raise InvalidRequest("The media has neither data nor a source.")
     if media.kind not in MediaKind.values():
         raise InvalidRequest(f"{media.kind} is not a kind of media.", param="kind")
     media_options.check(media.options, media.kind)
-    own_image = media_options.only_for(MEDIA_KIND_IMAGE, media.options)
-    own_video = media_options.only_for(MEDIA_KIND_VIDEO, media.options)
     item = OfferedItem(
         name=name, source=media.source, kind=media.kind, frame_sizes=media.frame_sizes
     )
+    # An item of unknown kind gets both sets of options. The encoder finds the kind from the bytes.
     if media.kind != MEDIA_KIND_VIDEO:
-        layers = defaults.image_options, completion.image_options, own_image
+        own = media_options.only_for(MEDIA_KIND_IMAGE, media.options)
+        layers = defaults.image_options, completion.image_options, own
         item.image_options.CopyFrom(media_options.layered(layers))
     if media.kind != MEDIA_KIND_IMAGE:
-        layers = defaults.video_options, completion.video_options, own_video
+        own = media_options.only_for(MEDIA_KIND_VIDEO, media.options)
+        layers = defaults.video_options, completion.video_options, own
         item.video_options.CopyFrom(media_options.layered(layers))
     return item

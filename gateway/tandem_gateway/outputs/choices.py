@@ -1,34 +1,37 @@
-"""Several answers to one prompt, as one stream."""
+"""Merges the streams of a request's n choices."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Sequence
-from typing import TypeVar
 
-MAX_CHOICES = 128
+from tandem_core.v1.gateway_pb2 import Delta
 
-T = TypeVar("T")
+_Stream = AsyncGenerator[Delta, None]
 
 
-async def interleaved(streams: Sequence[AsyncGenerator[T, None]]) -> AsyncGenerator[T, None]:
-    """Items as they come. No other stream is started until the first has given one."""
-    waiting: dict[asyncio.Future[T | None], AsyncGenerator[T, None]] = {}
+async def interleave(streams: Sequence[_Stream]) -> _Stream:
+    """Yields deltas in the order in which they arrive.
+
+    The other streams start after the first has a delta. The prompt is then in the prefix cache.
+    """
+    reads: dict[asyncio.Future[Delta | None], _Stream] = {}
     try:
         if not streams:
             return
-        async for item in streams[0]:
-            yield item
+        async for first in streams[0]:  # A single stream stays in this loop, and needs no tasks.
+            yield first
             if len(streams) > 1:
-                waiting = {asyncio.ensure_future(anext(stream, None)): stream for stream in streams}
+                reads = {asyncio.ensure_future(anext(stream, None)): stream for stream in streams}
                 break
-        while waiting:
-            for done in (await asyncio.wait(waiting, return_when=asyncio.FIRST_COMPLETED))[0]:
-                stream = waiting.pop(done)
-                if (following := done.result()) is not None:
-                    yield following
-                    waiting[asyncio.ensure_future(anext(stream, None))] = stream
+        while reads:
+            done, _ = await asyncio.wait(reads, return_when=asyncio.FIRST_COMPLETED)
+            for read in done:
+                stream = reads.pop(read)
+                if (delta := read.result()) is not None:
+                    yield delta
+                    reads[asyncio.ensure_future(anext(stream, None))] = stream
     finally:
-        for pending in waiting:
-            pending.cancel()
-        await asyncio.gather(*waiting, return_exceptions=True)
+        for read in reads:
+            read.cancel()
+        await asyncio.gather(*reads, return_exceptions=True)
         for stream in streams:
             await stream.aclose()

@@ -1,4 +1,4 @@
-"""Tokens to text as they come: whole characters only, and nothing of a stop string."""
+"""Incremental detokenizing. No partial character and no part of a stop string is sent."""
 
 import codecs
 from collections.abc import Sequence
@@ -10,31 +10,34 @@ class Detokenizer:
     def __init__(self, tokenizer: Tokenizer, *, skip_special_tokens: bool) -> None:
         self._tokenizer = tokenizer
         self._skip_special_tokens = skip_special_tokens
-        self._characters = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     def add(self, token_id: int) -> str:
         if self._skip_special_tokens and self._tokenizer.is_special(token_id):
             return ""
-        return self._characters.decode(self._tokenizer.piece(token_id))
+        return self._utf8.decode(self._tokenizer.piece(token_id))
 
     def flush(self) -> str:
-        """What `add` has held back: the start of a character that was never finished."""
-        return self._characters.decode(b"", final=True)
+        """Returns U+FFFD if the last token ended inside a character."""
+        return self._utf8.decode(b"", final=True)
 
 
-class StopStrings:
+class StopChecker:
     def __init__(self, stops: Sequence[str]) -> None:
         self.found = False
-        self.held = ""  # The end of the text, where it could be the start of a stop string.
+        self.held = ""  # The end of the text, if it could be the start of a stop string.
         self._stops = stops
 
-    def let_through(self, text: str) -> str:
+    def add(self, text: str) -> str:
+        """Returns the text that is safe to send."""
+        if not self._stops:
+            return text
         text, self.held = self.held + text, ""
-        if starts := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
+        if starts := [text.index(stop) for stop in self._stops if stop in text]:
             self.found = True
             return text[: min(starts)]
-        for at in range(len(text) if self._stops else 0):
-            if any(stop.startswith(text[at:]) for stop in self._stops):
-                text, self.held = text[:at], text[at:]
-                break
+        for start in range(len(text)):
+            if any(stop.startswith(text[start:]) for stop in self._stops):
+                self.held = text[start:]
+                return text[:start]
         return text

@@ -1,9 +1,11 @@
-"""What the gateway exports."""
+"""The gateway's Prometheus metrics."""
 
+from collections.abc import Sequence
+
+from tandem_core.rpc.pool import Pool
 from tandem_core.runtime import memory
-from tandem_core.telemetry.metrics import ERROR_CODES, SECONDS, SHORT_SECONDS, Metrics
+from tandem_core.telemetry.metrics import ERROR_CODES, SECONDS, SHORT_SECONDS, Metrics, Reading
 from tandem_gateway.admission import AdmissionController
-from tandem_gateway.dispatch.replicas import ReplicaPools
 
 TOKEN_KINDS = ("prompt", "cached", "image", "video", "completion")
 STAGES = ("plan", "fetch", "media_decode", "tower", "queue", "prefill", "decode")
@@ -27,9 +29,8 @@ STAGE_SECONDS = ALL.histogram(
 )
 
 
-def watch(admission: AdmissionController, tiers: ReplicaPools) -> None:
-    """Pools change as they are read, so these are read on the event loop."""
-    pools = tiers.encoders, tiers.decoders
+def add_gauges(admission: AdmissionController, pools: Sequence[Pool], replicas: Reading) -> None:
+    """Collect these only on the event loop, because the pools are not thread-safe."""
     ALL.gauge("open_requests", "Requests that have not ended.", lambda: admission.health.open_calls)
     ALL.gauge(
         "in_flight_bytes", "What counts to --max-inflight-mb.", lambda: admission.in_flight.used
@@ -40,5 +41,5 @@ def watch(admission: AdmissionController, tiers: ReplicaPools) -> None:
         lambda: {pool.tier: sum(pool.calls().values()) for pool in pools},
         "tier",
     )
-    ALL.gauge("replicas", "Replicas that serve this gateway's model.", tiers.counts, "tier")
+    ALL.gauge("replicas", "Replicas that serve this gateway's model.", replicas, "tier")
     ALL.gauge("memory_bytes", "The process's memory.", memory.readings, "kind")

@@ -31,7 +31,7 @@ def write(line: Json) -> None:
 
 @asynccontextmanager
 async def writing() -> AsyncIterator[None]:
-    """On a thread, so that a pipe which nobody reads costs lines and not requests."""
+    """A thread writes the lines. If standard error blocks, lines are lost but no request waits."""
     thread = threading.Thread(target=_write_lines, name="request log", daemon=True)
     thread.start()
     try:
@@ -45,6 +45,6 @@ async def writing() -> AsyncIterator[None]:
 def _write_lines() -> None:
     while line := _lines.get():
         try:
-            os.write(_STDERR, line)  # In one write, as tiers may share a log.
+            os.write(_STDERR, line)  # One write, so lines of other processes cannot mix in.
         except OSError:
             metrics.DROPPED_LINES.inc()

@@ -1,10 +1,11 @@
-"""What became of one request: its trace's root, its part in the metrics, and its log line."""
+"""Collects the facts about one request, for its root trace span, the metrics and its log line."""
 
 import time
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, Literal
 
@@ -17,13 +18,14 @@ from tandem_core.telemetry import tracing
 from tandem_core.telemetry.tracing import TraceSpan
 from tandem_core.v1 import gateway_pb2 as pb
 from tandem_core.v1.decoder_pb2 import GenerateResponse
-from tandem_core.v1.sampling_pb2 import Sampling, Timings
+from tandem_core.v1.media_pb2 import MEDIA_KIND_IMAGE, MEDIA_KIND_VIDEO, MediaReport
+from tandem_core.v1.sampling_pb2 import FinishReason, Sampling, Timings
 from tandem_gateway.telemetry import metrics, request_log
 from tandem_gateway.telemetry.transcript import Transcript
 
 Operation = Literal["chat", "tokenize"]
 
-_SAMPLING = ("max_tokens", "temperature", "top_p", "top_k", "seed")
+_TRACED_SAMPLING = ("max_tokens", "temperature", "top_p", "top_k", "seed")
 
 current: ContextVar["RequestRecord"] = ContextVar("record")
 
@@ -32,7 +34,7 @@ current: ContextVar["RequestRecord"] = ContextVar("record")
 def recording(
     operation: Operation, protocol: Literal["http", "grpc"], headers: Iterable[Any] | None
 ) -> Iterator["RequestRecord"]:
-    """Around all that a front does for a request, so that refusals are recorded too."""
+    """An API wraps all of its work on a request in this, so that refusals are recorded too."""
     record = RequestRecord(operation, protocol, TraceSpan.of_caller(headers))
     token = current.set(record)
     try:
@@ -46,9 +48,21 @@ def recording(
 
 
 def note_error(error: TandemError) -> None:
-    """For an error that is answered, and so never raised as far as `recording`."""
+    """For an error that becomes an HTTP response, and so is not raised through `recording`."""
     if record := current.get(None):
         record.note_error(error)
+
+
+@dataclass
+class TokenCounts:
+    """Has the fields of `Usage` in gateway.proto."""
+
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    cached_tokens: int = 0
+    image_tokens: int = 0
+    video_tokens: int = 0
+    reasoning_tokens: int = 0
 
 
 class RequestRecord:
@@ -59,17 +73,21 @@ class RequestRecord:
             {"gen_ai.operation.name": operation, "gen_ai.provider.name": "tandem"}
             | {"tandem.request_id": self.id, "tandem.protocol": protocol},
         )
-        self.usage = pb.Usage()
-        self.timings = Timings()
+        self.usage = TokenCounts()
+        self.plan_s = 0.0
+        self.has_first_token = False
         self._transcript: Transcript | None = None
         self._operation = operation
         self._protocol = protocol
         self._arrived_at = time.perf_counter()
-        self._received_at = 0.0  # When all of it had come, from which the API's timings count.
-        self._ending: BaseException | None = GeneratorExit()  # Cancelled, unless told otherwise.
+        self._received_at = 0.0  # When the whole request had arrived. Timings count from here.
+        self._first_token_s = 0.0
+        self._total_s = 0.0
+        self._decoder_timings = Timings()
+        self._error: BaseException | None = GeneratorExit()  # The default outcome: "cancelled".
         self._failovers = 0
         self._retries = 0
-        self._peaks = GenerateResponse()
+        self._peak_bytes = dict.fromkeys(("encoder", "encoder_gpu", "decoder", "decoder_gpu"), 0)
         self._finish_reasons: list[str] = []
 
     def note_received(self, model_name: str, completion: pb.Completion) -> None:
@@ -81,29 +99,46 @@ class RequestRecord:
         if self.span.is_recording and tracing.captures_content():
             self._transcript = Transcript(completion)
 
+    def note_prompt(self, text_tokens: int, media: Sequence[MediaReport]) -> None:
+        self.usage.prompt_tokens = text_tokens + sum(item.tokens for item in media)
+        for item in media:
+            if item.kind == MEDIA_KIND_IMAGE:
+                self.usage.image_tokens += item.tokens
+            elif item.kind == MEDIA_KIND_VIDEO:
+                self.usage.video_tokens += item.tokens
+
     def note_sampling(self, sampling: Sampling, choices: int) -> None:
-        self.span.set({f"gen_ai.request.{name}": getattr(sampling, name) for name in _SAMPLING})
+        self.span.set(
+            {f"gen_ai.request.{name}": getattr(sampling, name) for name in _TRACED_SAMPLING}
+        )
         self.span.set({"gen_ai.request.choice.count": choices})
 
     def note_first_token(self, response: GenerateResponse) -> None:
-        self.timings.MergeFrom(response.timings)
-        self.timings.first_token_s = time.perf_counter() - self._received_at
+        self.has_first_token = True
+        self._first_token_s = time.perf_counter() - self._received_at
+        self._decoder_timings = response.timings
         self.usage.cached_tokens = response.cached_tokens
-        metrics.FIRST_TOKEN_SECONDS.observe(self._receive_s + self.timings.first_token_s)
+        metrics.FIRST_TOKEN_SECONDS.observe(self._receive_s + self._first_token_s)
 
-    def note_delta(self, delta: pb.Delta, last_at: float) -> float:
-        """Returns the time, which is `last_at` for the same answer's next."""
+    def note_delta(self, delta: pb.Delta, previous_at: float) -> float:
+        """Returns the time. Pass it as `previous_at` with the next delta of the same choice."""
         now, count = time.perf_counter(), len(delta.token_ids)
         self.usage.completion_tokens += count
-        for _ in range(count if last_at else count - 1):
-            metrics.BETWEEN_TOKENS_SECONDS.observe((now - (last_at or now)) / count)
+        if previous_at:
+            gaps, elapsed_s = count, now - previous_at
+        else:  # No gap comes before a choice's first token.
+            gaps, elapsed_s = count - 1, 0.0
+        for _ in range(gaps):
+            metrics.BETWEEN_TOKENS_SECONDS.observe(elapsed_s / count)
         if self._transcript:
             self._transcript.add(delta)
         return now
 
-    def note_peaks(self, response: GenerateResponse) -> None:
-        self._peaks.encoder_peak.MergeFrom(response.encoder_peak)
-        self._peaks.decoder_peak.MergeFrom(response.decoder_peak)
+    def note_peak_memory(self, response: GenerateResponse) -> None:
+        for tier, peak in (("encoder", response.encoder_peak), ("decoder", response.decoder_peak)):
+            for name, size in ((tier, peak.resident_bytes), (f"{tier}_gpu", peak.gpu_bytes)):
+                if size:
+                    self._peak_bytes[name] = size
 
     def note_failover(self, tier: Tier, error: TandemError) -> None:
         self._failovers += 1
@@ -117,23 +152,28 @@ class RequestRecord:
 
     def note_success(self, finish_reasons: Iterable[int] = ()) -> None:
         self._stop_clock()
-        self._ending = None
+        self._error = None
         self._finish_reasons = [reports.FINISH_REASONS[reason] for reason in finish_reasons]
 
     def note_error(self, error: BaseException) -> None:
-        """A caller that leaves after the end, or after an error, changes nothing."""
+        """A cancellation does not replace a success or an earlier error."""
         if tracing.code_of(error) != tracing.CANCELLED:
-            self._ending = error
+            self._error = error
+
+    def finished(self, finish_reason: FinishReason.ValueType) -> pb.Finished:
+        usage = pb.Usage(**vars(self.usage))
+        return pb.Finished(finish_reason=finish_reason, usage=usage, timings=self._timings())
 
     def close(self) -> None:
-        outcome = tracing.code_of(self._ending) if self._ending else "ok"
-        if not self.timings.total_s:
+        outcome = tracing.code_of(self._error) if self._error else "ok"
+        if not self._total_s:
             self._stop_clock()
-        self._count(outcome)
+        timings = self._timings()
+        self._update_metrics(outcome, timings)
         self._end_span()
         if request_log.is_on():
-            request_log.write(self._line(outcome))
-        self._ending = None  # Its traceback holds the request's frames, and they hold this.
+            request_log.write(self._log_line(outcome, timings))
+        self._error = None  # Breaks a reference cycle: error, traceback, frames, this record.
 
     @property
     def _receive_s(self) -> float:
@@ -142,21 +182,27 @@ class RequestRecord:
     def _stop_clock(self) -> None:
         now = time.perf_counter()
         self._received_at = self._received_at or now
-        self.timings.total_s = now - self._received_at
-        if self.timings.first_token_s:
-            self.timings.decode_s = self.timings.total_s - self.timings.first_token_s
+        self._total_s = now - self._received_at
 
-    def _count(self, outcome: str) -> None:
+    def _timings(self) -> Timings:
+        timings = Timings(plan_s=self.plan_s, total_s=self._total_s)
+        if self.has_first_token:
+            timings.MergeFrom(self._decoder_timings)
+            timings.first_token_s = self._first_token_s
+            timings.decode_s = self._total_s - self._first_token_s
+        return timings
+
+    def _update_metrics(self, outcome: str, timings: Timings) -> None:
         metrics.REQUESTS.labels(outcome).inc()
-        if not self.timings.first_token_s:
+        if not self.has_first_token:
             return
         for kind in metrics.TOKEN_KINDS:
             metrics.TOKENS.labels(kind).inc(getattr(self.usage, f"{kind}_tokens"))
         if outcome == "ok":
-            metrics.REQUEST_SECONDS.observe(self._receive_s + self.timings.total_s)
+            metrics.REQUEST_SECONDS.observe(self._receive_s + timings.total_s)
             metrics.STAGE_SECONDS.labels("receive").observe(self._receive_s)
             for stage in metrics.STAGES:
-                metrics.STAGE_SECONDS.labels(stage).observe(getattr(self.timings, f"{stage}_s"))
+                metrics.STAGE_SECONDS.labels(stage).observe(getattr(timings, f"{stage}_s"))
 
     def _end_span(self) -> None:
         self.span.set(
@@ -173,19 +219,12 @@ class RequestRecord:
         )
         if self._transcript:
             self.span.set(self._transcript.attributes())
-        self.span.end(self._ending)
+        self.span.end(self._error)
 
-    def _line(self, outcome: str) -> Json:
-        # The first token comes out of the prefill.
-        decoded, decode_s = self.usage.completion_tokens - 1, self.timings.decode_s
-        encoder, decoder = self._peaks.encoder_peak, self._peaks.decoder_peak
-        peaks = {
-            "gateway": memory.peak_resident_bytes(),
-            "encoder": encoder.resident_bytes,
-            "encoder_gpu": encoder.gpu_bytes,
-            "decoder": decoder.resident_bytes,
-            "decoder_gpu": decoder.gpu_bytes,
-        }
+    def _log_line(self, outcome: str, timings: Timings) -> Json:
+        # The first token comes from the prefill.
+        decoded, decode_s = self.usage.completion_tokens - 1, timings.decode_s
+        peaks = {"gateway": memory.peak_resident_bytes(), **self._peak_bytes}
         return {
             "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
             "event": "request",
@@ -194,10 +233,10 @@ class RequestRecord:
             "operation": self._operation,
             "protocol": self._protocol,
             "outcome": outcome,
-            **{name: getattr(self.usage, name) for name in pb.Usage.DESCRIPTOR.fields_by_name},
+            **vars(self.usage),
             "tokens_per_s": round(decoded / decode_s, 2) if decoded > 0 and decode_s else None,
             "receive_s": round(self._receive_s, 4),
-            **reports.timings(self.timings),
+            **reports.timings(timings),
             "failovers": self._failovers,
             "retries": self._retries,
             "peak_memory_bytes": {name: size for name, size in peaks.items() if size},

@@ -1,37 +1,45 @@
-"""A request's text and its answers, for a trace that was asked to hold them."""
+"""The text of a request and of its choices, for a trace that captures message content."""
 
 import json
 from collections import defaultdict
+from dataclasses import dataclass
 
 from tandem_core.api import reports
 from tandem_core.model.checkpoint import Json
 from tandem_core.v1 import gateway_pb2 as pb
 
-# For the prompt, and again for the answers. A collector refuses a whole batch that is too large.
-_MOST_CHARACTERS = 32_000
+# One limit for the prompt and one for the output. A collector refuses a batch that is too large.
+_MAX_CHARACTERS = 32_000
+
+
+@dataclass(slots=True)
+class _Choice:
+    reasoning: str = ""
+    text: str = ""
+    finish_reason: int = 0
 
 
 class Transcript:
-    """In the form of OpenTelemetry's gen_ai conventions. Of media, it keeps only the name."""
+    """Follows OpenTelemetry's gen_ai conventions. For a media item, it keeps only the name."""
 
     def __init__(self, completion: pb.Completion) -> None:
-        self._room = _MOST_CHARACTERS
+        self._room = _MAX_CHARACTERS
         self._input: list[Json] = []
         for message in reversed(completion.messages):  # The latest turns matter most.
             if self._room > 0:
                 parts = [self._part(part) for part in message.parts if self._room > 0]
-                self._input.insert(0, {"role": self._fitted(message.role), "parts": parts})
-        self._room = _MOST_CHARACTERS
-        self._answers: defaultdict[int, pb.Delta] = defaultdict(pb.Delta)
+                self._input.insert(0, {"role": self._truncated(message.role), "parts": parts})
+        self._room = _MAX_CHARACTERS
+        self._choices: defaultdict[int, _Choice] = defaultdict(_Choice)
 
     def add(self, delta: pb.Delta) -> None:
-        answer = self._answers[delta.choice]
-        answer.reasoning_content += self._fitted(delta.reasoning_content)
-        answer.text += self._fitted(delta.text)
-        answer.finish_reason = delta.finish_reason
+        choice = self._choices[delta.choice]
+        choice.reasoning += self._truncated(delta.reasoning_content)
+        choice.text += self._truncated(delta.text)
+        choice.finish_reason = delta.finish_reason
 
     def attributes(self) -> dict[str, str]:
-        output = [_output(answer) for _, answer in sorted(self._answers.items())]
+        output = [_output(choice) for _, choice in sorted(self._choices.items())]
         return {
             "gen_ai.input.messages": json.dumps(self._input, ensure_ascii=False),
             "gen_ai.output.messages": json.dumps(output, ensure_ascii=False),
@@ -40,19 +48,19 @@ class Transcript:
     def _part(self, part: pb.Part) -> Json:
         self._room -= len('{"type": "text", "content": ""}')
         if part.HasField("media"):
-            return {"type": "media", "name": self._fitted(part.media.name)}
-        return {"type": "text", "content": self._fitted(part.text)}
+            return {"type": "media", "name": self._truncated(part.media.name)}
+        return {"type": "text", "content": self._truncated(part.text)}
 
-    def _fitted(self, text: str) -> str:
+    def _truncated(self, text: str) -> str:
         kept = text[: max(0, self._room)]
         self._room -= len(text)
         return kept + " [...]" if 0 < len(kept) < len(text) else kept
 
 
-def _output(answer: pb.Delta) -> Json:
-    texts = {"reasoning": answer.reasoning_content, "text": answer.text}
+def _output(choice: _Choice) -> Json:
+    texts = {"reasoning": choice.reasoning, "text": choice.text}
     return {
         "role": "assistant",
         "parts": [{"type": kind, "content": text} for kind, text in texts.items() if text],
-        "finish_reason": reports.FINISH_REASONS.get(answer.finish_reason, "error"),
+        "finish_reason": reports.FINISH_REASONS.get(choice.finish_reason, "error"),
     }

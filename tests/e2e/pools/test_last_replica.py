@@ -32,12 +32,12 @@ def test_the_error_names_the_dead_tier_and_nothing_stays_held(lone, salt, meanwh
     check_the_error_names_the_tier(lone, salt, meanwhile, name, stage, signal.SIGKILL)
 
 
-def check_the_error_names_the_tier(lone, salt, meanwhile, name, stage, fate):
+def check_the_error_names_the_tier(lone, salt, meanwhile, name, stage, stop_signal):
     lone.faults.arm(stage)
     with lone.client() as client:
         asking = meanwhile(client.ask, "Hi", scene(114), cache_salt=salt, ignore_eos=True)
         lone.faults.struck()
-        (lost := lone.busy(name, client)).process.send_signal(fate)
+        (lost := lone.busy(name, client)).process.send_signal(stop_signal)
         try:
             lone.faults.release()
             with pytest.raises(tandem.Unavailable, match=f"The {name} at {lost.address}"):
@@ -64,22 +64,22 @@ def test_without_a_decoder_a_stream_ends_in_an_error_and_new_requests_get_503(lo
 
 
 def test_a_caller_learns_why_before_its_deadline_ends_the_wait(tiers, lone):
-    front = tiers.gateway(lone.servers[0], replica_wait=3600, prepare=_explain_early)
+    gateway = tiers.gateway(lone.servers[0], replica_wait=3600, prepare=_widen_deadline_margin)
     kill(lone.decoders[0])
     with (
-        tandem.Client(front.tiers[0].address) as client,
+        tandem.Client(gateway.tiers[0].address) as client,
         pytest.raises(tandem.Unavailable, match="No decoder can serve"),
     ):
         client.ask("Hi", timeout=PATIENCE_S)
-    front.tiers[0].stop()
+    gateway.tiers[0].stop()
 
 
-def _explain_early():
-    """A busy machine can hold a gateway up for longer than its own margin."""
+def _widen_deadline_margin():
+    """A busy machine can delay a gateway for longer than its usual margin."""
     from tandem_gateway.dispatch import replicas
 
-    assert replicas._TIME_TO_EXPLAIN_S > 0
-    replicas._TIME_TO_EXPLAIN_S = PATIENCE_S - 1
+    assert replicas._DEADLINE_MARGIN_S > 0
+    replicas._DEADLINE_MARGIN_S = PATIENCE_S - 1
 
 
 def test_text_is_answered_without_an_encoder(lone):
@@ -174,16 +174,16 @@ def test_a_decoders_drain_that_runs_out_of_time_moves_the_answer(tiers, tiny, pa
     wiring = {"encoder": pair.encoders[0].address, "prepare": pair.faults}
     hasty = tiers.start("decoder", tiny, drain_timeout=0.1, **wiring)
     hasty.wait_until_listening()
-    front = tiers.gateway(pair.servers[0], decoder=hasty.address, **wiring)
+    gateway = tiers.gateway(pair.servers[0], decoder=hasty.address, **wiring)
     fields = {"max_tokens": 60}
     with ExitStack() as stack:
         with holding() as held:
-            chunks = stack.enter_context(front.stream(MESSAGE, cache_salt=held, **fields))
+            chunks = stack.enter_context(gateway.stream(MESSAGE, cache_salt=held, **fields))
             hasty.process.terminate()
             assert hasty.process.wait(PATIENCE_S) == 0
         hasty.stop()
         hasty.start()
         assert streamed_tokens(chunks) == server.ask(MESSAGE, **fields).tokens
-    assert "goes on after: The decoder is stopping." in front.tiers[0].log.read_text()
-    for tier in (hasty, front.tiers[0]):
+    assert "goes on after: The decoder is stopping." in gateway.tiers[0].log.read_text()
+    for tier in (hasty, gateway.tiers[0]):
         tier.stop()

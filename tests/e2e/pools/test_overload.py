@@ -68,7 +68,7 @@ def test_a_decoder_that_is_full_is_not_asked_again_until_it_has_room(lone, meanw
     lone.faults.arm("prefill")
     queued = [meanwhile(server.ask, user("Hi")) for _ in range(6)]
     eventually(lambda: server.decoder_state().open_requests == 6)
-    # Only a refusal that comes before the request is even checked can hide this mistake.
+    # top_p=0 is invalid. A 429 and not a 400 shows that the refusal came before the checks.
     eventually(lambda: server.post(user("Hi")) and server.post(top_p=0).status_code == 429)
     lone.faults.release()
     assert all(each.result(PATIENCE_S) for each in queued)
@@ -82,7 +82,7 @@ def test_bodies_are_counted_before_they_are_read_and_a_stalled_one_is_dropped(lo
         for _ in range(3):
             stalled = socket.create_connection(("127.0.0.1", server.http.base_url.port))
             stack.enter_context(stalled).sendall(head)
-        # Not by posting: a post that came before the third would take its room.
+        # Wait on the metric. A POST that arrived before the third body would take its room.
         eventually(lambda: value_of(lone.gateways[0], "tandem_gateway_in_flight_bytes") >= 6e6)
         refused(server, user("Hi"), "--max-inflight-mb", user="x" * 10**6)
         assert len(server.ask(user("Hi")).tokens) == 24
@@ -229,8 +229,8 @@ def test_running_out_of_memory_fails_that_request_and_not_its_batch(lone, server
     with ExitStack() as stack:
         with holding() as held:
             neighbour = stack.enter_context(strained.stream(user("Hi"), cache_salt=held, **fields))
-            glutton = {"cache_salt": faults.NEEDS_TOO_MUCH_MEMORY}
-            error = strained.refusal(user("Hi"), status=500, **glutton)
+            too_large = {"cache_salt": faults.NEEDS_TOO_MUCH_MEMORY}
+            error = strained.refusal(user("Hi"), status=500, **too_large)
         assert streamed_tokens(neighbour) == server.ask(user("Hi"), **fields).tokens
     assert "ran out of memory" in error["message"]
     assert "A step of 2 requests failed" in lone.decoders[0].log.read_text()

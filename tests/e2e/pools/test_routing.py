@@ -24,7 +24,7 @@ def test_any_gateway_sends_media_to_the_encoder_that_has_it(pair, salt):
     before = pair.total("encoded_units")
     for number in range(16):
         picture = image(scene(200 + number), detail="low")
-        # The words differ before the picture, so the prefix cache cannot spare the tower.
+        # The words differ before the picture, so the prefix cache cannot skip the tower.
         for words, server in zip(("A", "B"), pair.servers, strict=True):
             server.ask(user(words, picture), cache_salt=salt, max_tokens=1)
     runs = [now - then for now, then in zip(pair.total("encoded_units"), before, strict=True)]
@@ -41,29 +41,29 @@ def test_any_gateway_sends_a_follow_up_to_its_decoder_though_the_other_is_idle(p
         assert follow_up.cached_tokens > 208
         eventually(lambda: sum(pair.total("open_requests")) == 1)
 
-        # And one with no prefix anywhere goes to the least loaded.
+        # A request with no cached prefix goes to the least loaded decoder.
         with pair.servers[0].stream(user(salt), max_tokens=3000, cache_salt=held):
             assert pair.total("open_requests") == [1, 1]
 
 
-class Stand(SimpleNamespace):
+class FakeReplica(SimpleNamespace):
     __hash__ = object.__hash__
 
 
-def members(*loads):
-    return [Stand(address=f"10.0.0.{n}:1", load=load) for n, load in enumerate(loads)]
+def replicas_with(*loads):
+    return [FakeReplica(address=f"10.0.0.{n}:1", load=load) for n, load in enumerate(loads)]
 
 
 def test_a_replica_that_leaves_moves_only_its_own_media_and_a_busy_one_is_passed_over():
-    pool, keys = members(0, 0, 0, 0), [str(number).encode() for number in range(400)]
-    homes = {key: routing.encoder_for(key, pool) for key in keys}
-    assert min(Counter(homes.values()).values()) > 70
-    for key, home in homes.items():
-        assert home is pool[0] or routing.encoder_for(key, pool[1:]) is home
-    homes[b"0"].load = 2
-    assert routing.encoder_for(b"0", pool) is homes[b"0"]
-    homes[b"0"].load = 3
-    assert routing.encoder_for(b"0", pool) is not homes[b"0"]
+    pool, keys = replicas_with(0, 0, 0, 0), [str(number).encode() for number in range(400)]
+    chosen = {key: routing.encoder_for(key, pool) for key in keys}
+    assert min(Counter(chosen.values()).values()) > 70
+    for key, encoder in chosen.items():
+        assert encoder is pool[0] or routing.encoder_for(key, pool[1:]) is encoder
+    chosen[b"0"].load = 2
+    assert routing.encoder_for(b"0", pool) is chosen[b"0"]
+    chosen[b"0"].load = 3
+    assert routing.encoder_for(b"0", pool) is not chosen[b"0"]
 
 
 @pytest.mark.parametrize(
@@ -75,10 +75,10 @@ def test_a_replica_that_leaves_moves_only_its_own_media_and_a_busy_one_is_passed
         ((5, 2, 0, 0), (900, 880, 0), 1),
         ((20, 20, 20, 0), (900, 0, 0), 3),
     ],
-    ids=["its prefix", "too busy", "a trifle", "two have it", "all homes busy"],
+    ids=["its prefix", "too busy", "a short prefix", "two have it", "all preferred busy"],
 )
 def test_a_prefix_is_worth_some_load_but_not_any(loads, cached, chosen):
-    pool = members(*loads)
+    pool = replicas_with(*loads)
     assert routing.decoder_for(pool, dict(zip(pool, cached, strict=False)), 1000) is pool[chosen]
 
 
@@ -87,20 +87,20 @@ def test_replicas_join_and_leave_through_dns(tiers, tiny, pair):
     wiring = {"encoder": addresses_of(pair.encoders), "prepare": pair.faults}
     old, new = (tiers.start("decoder", tiny, host=host, port=port, **wiring) for host in hosts)
     pair.faults.name(hosts[0])
-    front = tiers.gateway(pair.servers[0], decoder=f"pool.test:{port}", **wiring)
+    gateway = tiers.gateway(pair.servers[0], decoder=f"pool.test:{port}", **wiring)
 
     new.wait_until_listening()
-    with holding() as held, front.stream(user("Hi"), max_tokens=3000, cache_salt=held):
+    with holding() as held, gateway.stream(user("Hi"), max_tokens=3000, cache_salt=held):
         pair.faults.name(hosts[1])
-        eventually(lambda: uses(front.tiers[0], new))
-        eventually(lambda: front.ask(user("Hi")) and new.state().generated_tokens)
-        assert front.http.get("/ready").json()["decoders"] == 1
+        eventually(lambda: uses(gateway.tiers[0], new))
+        eventually(lambda: gateway.ask(user("Hi")) and new.state().generated_tokens)
+        assert gateway.http.get("/ready").json()["decoders"] == 1
         assert old.state().open_requests == 1, "an answer stays on a replica that has left"
 
     pair.faults.name()
-    eventually(lambda: "Cannot look up pool.test" in front.tiers[0].log.read_text())
-    assert len(front.ask(user(image(scene()))).tokens) == 24
-    for tier in (old, new, front.tiers[0]):
+    eventually(lambda: "Cannot look up pool.test" in gateway.tiers[0].log.read_text())
+    assert len(gateway.ask(user(image(scene()))).tokens) == 24
+    for tier in (old, new, gateway.tiers[0]):
         tier.stop()
 
 
@@ -136,11 +136,14 @@ def test_an_encoder_that_was_frozen_and_unlisted_is_found_again(pair, monkeypatc
 
 def test_a_name_server_that_hangs_takes_one_thread_and_none_of_the_requests(monkeypatch):
     answered, asked = threading.Event(), []
+
+    def hang(*_, **__):
+        asked.append(threading.current_thread().name)
+        answered.wait()
+        return []
+
     monkeypatch.setattr("tandem_core.rpc.discovery._LOOKUP_TIMEOUT_S", 0.01)
-    monkeypatch.setattr(
-        "socket.getaddrinfo",
-        lambda *_, **__: asked.append(threading.current_thread().name) or answered.wait() * [],
-    )
+    monkeypatch.setattr("socket.getaddrinfo", hang)
 
     async def scenario():
         discovery = Discovery("pool.test:1", "--decoder")
@@ -155,23 +158,23 @@ def test_replicas_of_another_model_are_not_used_even_while_the_right_ones_are_aw
     tiers, tiny, pair, server, tmp_path
 ):
     other = tiny_model.write(tmp_path, seed=1)
-    strangers = [tiers.start("encoder", other, media_workers=1)]
-    strangers.append(tiers.start("decoder", other, encoder=strangers[0].address))
-    for stranger in strangers:
-        stranger.wait_until_listening()
-    front = tiers.gateway(
+    others = [tiers.start("encoder", other, media_workers=1)]
+    others.append(tiers.start("decoder", other, encoder=others[0].address))
+    for tier in others:
+        tier.wait_until_listening()
+    gateway = tiers.gateway(
         pair.servers[0],
         prepare=pair.faults,
-        encoder=addresses_of([strangers[0], *pair.encoders]),
-        decoder=addresses_of([strangers[1], *pair.decoders]),
+        encoder=addresses_of([others[0], *pair.encoders]),
+        decoder=addresses_of([others[1], *pair.decoders]),
     )
     messages = [user(image(scene(230 + number), detail="low")) for number in range(8)]
-    assert [front.ask(m).tokens for m in messages] == [server.ask(m).tokens for m in messages]
+    assert [gateway.ask(m).tokens for m in messages] == [server.ask(m).tokens for m in messages]
 
     for decoder in pair.decoders:
         kill(decoder)
-    eventually(lambda: not front.http.get("/ready").is_success)
-    assert "has another model" in front.http.get("/ready").json()["error"]["message"]
-    assert not strangers[0].state().encoded_units and not strangers[1].state().generated_tokens
-    for tier in (*strangers, front.tiers[0]):
+    eventually(lambda: not gateway.http.get("/ready").is_success)
+    assert "has another model" in gateway.http.get("/ready").json()["error"]["message"]
+    assert not others[0].state().encoded_units and not others[1].state().generated_tokens
+    for tier in (*others, gateway.tiers[0]):
         tier.stop()

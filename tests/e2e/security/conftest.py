@@ -12,13 +12,13 @@ def authority():
 
 
 @pytest.fixture(scope="session")
-def inner(authority, tmp_path_factory):
-    return issue(tmp_path_factory.mktemp("inner"), authority)
+def tier_tls(authority, tmp_path_factory):
+    return issue(tmp_path_factory.mktemp("tier_tls"), authority)
 
 
 @pytest.fixture(scope="session")
 def origin():
-    """A web server that is listed."""
+    """A web server that is in --allowed-media-domains."""
     with Origin() as serving:
         yield serving
 
@@ -32,20 +32,24 @@ def unlisted():
 
 @pytest.fixture(scope="session")
 def media(tmp_path_factory):
-    """The listed folder. Its parent is the tests' own too."""
+    """The --allowed-local-media-path. Its parent folder also belongs to the tests."""
     (folder := tmp_path_factory.mktemp("disk") / "media").mkdir()
     return folder
 
 
 @pytest.fixture(scope="module")
-def _guarded(tiny, inner, origin, media, tmp_path_factory):
+def _guarded(tiny, tier_tls, origin, media, tmp_path_factory):
     logs = tmp_path_factory.mktemp("guarded")
-    shared = {"tier_tls_dir": inner, "log_level": "debug"}
+    shared = {"tier_tls_dir": tier_tls, "log_level": "debug"}
     with Tiers(logs) as tiers:
         encoder = start(tiers, "encoder", tiny, **shared)
         decoder = start(tiers, "decoder", tiny, encoder=encoder.address, **shared)
         yield Guarded(
-            *(tiers, tiny, encoder, decoder, tmp_path_factory.mktemp("front")),
+            tiers,
+            tiny,
+            encoder,
+            decoder,
+            tmp_path_factory.mktemp("api"),
             allowed_media_domains=origin.address,
             allowed_local_media_path=media,
             max_url_mb=3,
@@ -58,6 +62,6 @@ def _guarded(tiny, inner, origin, media, tmp_path_factory):
 
 @pytest.fixture
 def guarded(_guarded):
-    """Every guard at once: two keys, TLS in front, mutual TLS inside, and URLs from a list."""
+    """A server with two API keys, TLS for clients, mutual TLS between tiers, and allowed URLs."""
     yield _guarded
     eventually(lambda: _guarded.holds_nothing() and not _guarded.spooled())

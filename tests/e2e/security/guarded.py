@@ -56,10 +56,10 @@ def gateway_for(tiers, model, encoder, decoder, **flags):
 
 
 class Guarded(Server):
-    """Keys and TLS in front of the given tiers. Calls are Alice's unless they say otherwise."""
+    """A gateway with API keys and TLS, for the given tiers. Calls use Alice's key by default."""
 
     def __init__(self, tiers, model, encoder, decoder, folder, **flags):
-        self.front = issue(folder, trustme.CA(), "127.0.0.1")
+        self.api_tls = issue(folder, trustme.CA(), "127.0.0.1")
         files = {"ssl_certfile": folder / "tls.crt", "ssl_keyfile": folder / "tls.key"}
         gateway = gateway_for(
             tiers, model, encoder, decoder, api_key=f"{ALICE}, {BOB}", **files, **flags
@@ -76,7 +76,7 @@ class Guarded(Server):
         return list(self.tiers[0].flags["spool_dir"].glob("*/file-*"))
 
     def context(self):
-        return ssl.create_default_context(cafile=self.front / "ca.crt")
+        return ssl.create_default_context(cafile=self.api_tls / "ca.crt")
 
     @contextmanager
     def connection(self):
@@ -102,4 +102,4 @@ class Guarded(Server):
         return httpx.Client(base_url=self.url, headers=headers, **options)
 
     def client(self, key=ALICE, kind=tandem.Client):
-        return kind(self.address, api_key=key, ssl_ca_certs=self.front / "ca.crt")
+        return kind(self.address, api_key=key, ssl_ca_certs=self.api_tls / "ca.crt")

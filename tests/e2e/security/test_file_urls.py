@@ -13,7 +13,7 @@ from tandem_core.errors import DeadlineExceeded, InvalidMedia, StartupError
 from tandem_core.rpc import uploads
 from tandem_core.v1 import gateway_pb2 as pb
 from tandem_gateway.media.urls import folder
-from tandem_gateway.media.urls.reader import Limits, UrlReader
+from tandem_gateway.media.urls.reader import UrlLimits, UrlReader
 from tests.support.drawing import encoded
 from tests.support.messages import image, scene, user
 from tests.support.tiers.cluster import PATIENCE_S, eventually
@@ -90,7 +90,7 @@ def test_a_link_put_in_after_the_check_is_not_followed(tmp_path, monkeypatch, sw
         (tmp_path / side / "sub").mkdir(parents=True)
         (tmp_path / side / "sub/a.png").write_text(side)
     file = tmp_path / "in/sub/a.png"
-    listed = folder.Folder(str(tmp_path / "in"))
+    listed = folder.LocalFolder(str(tmp_path / "in"))
     assert asyncio.run(_read(listed.chunks(file.as_uri()))) == b"in"
 
     def resolve_then_swap(path):
@@ -108,12 +108,12 @@ def test_a_link_put_in_after_the_check_is_not_followed(tmp_path, monkeypatch, sw
 @pytest.mark.parametrize("later", [b"12", b"12345"])
 def test_a_file_that_changes_length_between_its_readings_is_refused(tmp_path, later):
     (file := tmp_path / "a.png").write_bytes(b"123")
-    reader = UrlReader(None, folder.Folder(str(tmp_path)), Limits(100, 100))
+    reader = UrlReader(None, folder.LocalFolder(str(tmp_path)), UrlLimits(100, 100))
     completion = pb.Completion()
     part = completion.messages.add().parts.add(media=pb.Media(url=file.as_uri()))
 
     async def read_twice():
-        async with reader.reading(completion, None, None) as read:
+        async with reader.resolve(completion, None, None) as read:
             assert await _read(read(part.media.source)) == b"123"
             file.write_bytes(later)
             await _read(read(part.media.source))
@@ -138,11 +138,11 @@ def test_a_disk_that_hangs_holds_up_only_the_requests_that_read_it(tmp_path, mon
     async def read_and_go_on():
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(1))
         with pytest.raises(DeadlineExceeded, match="disk did not answer"):
-            await _read(folder.Folder(str(tmp_path)).chunks(file.as_uri()))
+            await _read(folder.LocalFolder(str(tmp_path)).chunks(file.as_uri()))
         await asyncio.to_thread(eventually, lambda: opened)
         is_back.set()
 
-    monkeypatch.setattr(folder.Folder, "_open", open_hanging)
+    monkeypatch.setattr(folder.LocalFolder, "_open", open_hanging)
     monkeypatch.setattr(uploads, "IDLE_TIMEOUT_S", 1)
     asyncio.run(read_and_go_on())
     eventually(lambda: opened[0].closed)
@@ -150,8 +150,8 @@ def test_a_disk_that_hangs_holds_up_only_the_requests_that_read_it(tmp_path, mon
 
 
 def test_the_folder_may_itself_be_a_link_but_must_exist(media, disk):
-    linked = folder.Folder(str(media.parent / "way-in"))
+    linked = folder.LocalFolder(str(media.parent / "way-in"))
     for url in (f"{disk}/inner.png", (media.parent / "way-in/inner.png").as_uri()):
         assert asyncio.run(_read(linked.chunks(url))) == PNG
     with pytest.raises(StartupError, match="not a folder"):
-        folder.Folder(str(media / "nothing"))
+        folder.LocalFolder(str(media / "nothing"))

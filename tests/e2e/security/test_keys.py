@@ -12,7 +12,7 @@ from tandem.cli.tiers import gateway
 from tandem_core.errors import StartupError
 from tandem_core.v1 import gateway_pb2 as pb
 from tandem_core.v1.media_pb2 import Source
-from tandem_gateway.auth import Keys
+from tandem_gateway.auth import ApiKeys
 from tests.e2e.security.guarded import ALICE, BOB, bearer
 from tests.support.drawing import encoded
 from tests.support.messages import image, scene, user
@@ -164,9 +164,7 @@ def test_another_keys_file_is_as_one_that_does_not_exist(guarded):
 
 def test_no_salt_leads_into_the_namespace_of_another_key():
     def scoped(keys, key, salt):
-        completion = pb.Completion(cache_salt=salt)
-        Keys(keys).tenant_of([f"Bearer {key}"]).scope(completion)
-        return completion.cache_salt
+        return ApiKeys(keys).authenticate([f"Bearer {key}"]).private_salt(salt)
 
     pairs = [("a", "bc"), ("ab", "c"), ("abc", ""), ("a", ""), ("ab", scoped("a", "a", ""))]
     assert len({scoped("a,ab,abc", *pair) for pair in pairs}) == len(pairs)
@@ -177,7 +175,7 @@ def test_no_salt_leads_into_the_namespace_of_another_key():
 @pytest.mark.parametrize("listed", ["", " \n", "hunter2,", "hunter2,,x", "hunter2 x", "hunter2é"])
 def test_a_key_that_is_empty_or_cannot_be_sent_is_refused_without_being_quoted(listed):
     with pytest.raises(StartupError, match=r"is empty|Use ASCII") as raised:
-        Keys(listed)
+        ApiKeys(listed)
     assert "hunter2" not in str(raised.value)
 
 

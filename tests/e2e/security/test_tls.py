@@ -29,7 +29,7 @@ def call(address, trust, method=HEALTH):
         return channel.unary_unary(method)(b"", timeout=PATIENCE_S)
 
 
-def test_the_front_serves_nothing_without_tls(guarded):
+def test_the_gateway_serves_nothing_without_tls(guarded):
     with pytest.raises(httpx.TransportError):
         plain_get(f"{guarded.url.replace('https', 'http')}/health")
     plain = tandem.Client(guarded.tiers[0].address, api_key=ALICE)
@@ -37,11 +37,11 @@ def test_the_front_serves_nothing_without_tls(guarded):
         plain.describe()
 
 
-def test_a_client_says_why_it_does_not_trust_a_server(guarded, server, inner):
-    ours, plain = guarded.front / "ca.crt", f"grpcs://{server.tiers[0].address}"
+def test_a_client_says_why_it_does_not_trust_a_server(guarded, server, tier_tls):
+    ours, plain = guarded.api_tls / "ca.crt", f"grpcs://{server.tiers[0].address}"
     for address, options, complaint in (
         (guarded.address, {}, "CERTIFICATE_VERIFY_FAILED"),
-        (guarded.address, {"ssl_ca_certs": inner / "ca.crt"}, "CERTIFICATE_VERIFY_FAILED"),
+        (guarded.address, {"ssl_ca_certs": tier_tls / "ca.crt"}, "CERTIFICATE_VERIFY_FAILED"),
         (guarded.address, {"ssl_ca_certs": ours, "ssl_server_name": "x.test"}, "Hostname"),
         (plain, {}, "does not use TLS"),
     ):
@@ -54,12 +54,12 @@ def test_a_client_says_why_it_does_not_trust_a_server(guarded, server, inner):
         assert not is_crash(raised.value)
 
 
-def test_a_client_never_falls_back_to_plain_text(inner):
+def test_a_client_never_falls_back_to_plain_text(tier_tls):
     for address, options, complaint in (
-        ("127.0.0.1:1", {"ssl_ca_certs": inner / "ca.crt"}, "Write grpcs://127.0.0.1:1"),
+        ("127.0.0.1:1", {"ssl_ca_certs": tier_tls / "ca.crt"}, "Write grpcs://127.0.0.1:1"),
         ("grpcs://127.0.0.1:1,127.0.0.1:2", {}, "Write grpcs://127.0.0.1:2"),
-        ("grpcs://127.0.0.1:1", {"ssl_ca_certs": inner / "tls.key"}, "holds no certificate"),
-        ("grpcs://127.0.0.1:1", {"ssl_ca_certs": inner / "nothing"}, "Cannot read"),
+        ("grpcs://127.0.0.1:1", {"ssl_ca_certs": tier_tls / "tls.key"}, "holds no certificate"),
+        ("grpcs://127.0.0.1:1", {"ssl_ca_certs": tier_tls / "nothing"}, "Cannot read"),
         ("grpcs://127.0.0.1:1", {"api_key": "hunter\n2"}, "^The API key cannot go in a header"),
     ):
         with pytest.raises(tandem.InvalidRequest, match=complaint):
@@ -68,7 +68,7 @@ def test_a_client_never_falls_back_to_plain_text(inner):
 
 @pytest.mark.parametrize("place", [1, 2], ids=["encoder", "decoder"])
 def test_a_tier_answers_no_call_of_a_peer_without_a_right_certificate(
-    guarded, authority, inner, place
+    guarded, authority, tier_tls, place
 ):
     def presenting(issued):
         chain, key = issued.cert_chain_pems[0].bytes(), issued.private_key_pem.bytes()
@@ -77,7 +77,7 @@ def test_a_tier_answers_no_call_of_a_peer_without_a_right_certificate(
     address = guarded.tiers[place].address
     [service] = (encoder_pb2, decoder_pb2)[place - 1].DESCRIPTOR.services_by_name.values()
     assert call(address, presenting(authority.issue_cert("tandem")))
-    assert call(address, trust_of(inner), f"/{service.full_name}/Describe{service.name}")
+    assert call(address, trust_of(tier_tls), f"/{service.full_name}/Describe{service.name}")
     for trust in (
         None,
         Trust(authority.cert_pem.bytes(), "tandem"),
@@ -123,7 +123,7 @@ def test_unusable_files_stop_the_start_but_not_a_running_tier(tmp_path, caplog, 
     assert caplog.text.count("Keeping the old certificate") == 1
 
 
-def test_a_fronts_key_may_share_its_file_and_its_chain_may_have_links(tmp_path):
+def test_the_apis_key_may_share_its_file_and_its_chain_may_have_links(tmp_path):
     issued = trustme.CA().create_child_ca().issue_cert("*.tandem.test")
     issued.private_key_and_cert_chain_pem.write_to_path(both := tmp_path / "both.pem")
     assert Certificate.of_front(both, None).trust().server_name == "tandem.tandem.test"
@@ -148,10 +148,10 @@ def test_a_gateway_that_the_tiers_shut_out_says_why(guarded, tiers, tmp_path, ha
 @pytest.mark.slow
 def test_certificates_and_their_authority_are_replaced_under_running_tiers(tiers, tiny, tmp_path):
     old, new = trustme.CA(), trustme.CA()
-    shared = {"tier_tls_dir": (folder := issue(tmp_path / "inner", old))}
+    shared = {"tier_tls_dir": (folder := issue(tmp_path / "tier_tls", old))}
     encoder = start(tiers, "encoder", tiny, **shared)
     decoder = start(tiers, "decoder", tiny, encoder=encoder.address, **shared)
-    server = Guarded(tiers, tiny, encoder, decoder, tmp_path / "front", **shared)
+    server = Guarded(tiers, tiny, encoder, decoder, tmp_path / "api_tls", **shared)
     message, old_trust, old_context = user(image(scene(930))), trust_of(folder), server.context()
     expected = server.ask(message, max_tokens=100).tokens
 
@@ -160,7 +160,7 @@ def test_certificates_and_their_authority_are_replaced_under_running_tiers(tiers
         server.stream(message, max_tokens=100, cache_salt=hold.enter_context(holding())) as chunks,
     ):
         issue(folder, new)
-        issue(server.front, new, "127.0.0.1")
+        issue(server.api_tls, new, "127.0.0.1")
         for tier in (encoder, decoder):
             assert call(tier.address, trust_of(folder))
             with pytest.raises(HandshakeFailed):
@@ -177,13 +177,13 @@ def test_certificates_and_their_authority_are_replaced_under_running_tiers(tiers
     encoder.start()
     eventually(lambda: server.post(user(image(scene(931)))).is_success)
 
-    # Nor may a handshake that is never finished hold up a stop. It would time out in 60 s.
+    # An unfinished handshake must not delay a stop. Its own timeout is 60 s.
     with socket.create_connection(("127.0.0.1", server.http.base_url.port)), server.connection():
         server.tiers[0].process.terminate()
         assert server.tiers[0].process.wait(30) == 0
     encoder.stop()
 
-    # A real crash is still told from a refused handshake.
+    # A real crash is still reported as a crash, and not as a refused handshake.
     with open_blocking_channel(decoder.address, trust_of(folder)) as channel:
         watching = channel.unary_stream(HEALTH.replace("Check", "Watch"))(b"")
         next(watching)

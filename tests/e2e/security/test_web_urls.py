@@ -13,7 +13,7 @@ import trustme
 
 import tandem
 from tandem_core.errors import InvalidRequest, StartupError
-from tandem_gateway.media.urls.web import Web
+from tandem_gateway.media.urls.web import WebFetcher
 from tests.e2e.security.guarded import SIGNATURE
 from tests.e2e.security.origin import Origin
 from tests.support.drawing import encoded
@@ -199,7 +199,7 @@ def test_https_is_verified_time_is_capped_and_no_proxy_is_used(tiers, server, un
     assert unlisted.requests == []
 
 
-# `allowed` only judges text. Nothing below is looked up or dialled.
+# `check_url` only reads the text. Nothing below is looked up or dialled.
 LISTED = "Media.Test, *.cdn.test, store.test:9000, *.edge.test:80, [0:0::1]:81, xn--bcher-kva.test"
 
 
@@ -212,7 +212,7 @@ LISTED = "Media.Test, *.cdn.test, store.test:9000, *.edge.test:80, [0:0::1]:81, 
     ],
 )
 def test_a_listed_host_is_allowed(url):
-    assert Web(LISTED).allowed(url).host
+    assert WebFetcher(LISTED).check_url(url).host
 
 
 @pytest.mark.parametrize(
@@ -228,7 +228,7 @@ def test_a_listed_host_is_allowed(url):
 )
 def test_a_host_that_only_looks_listed_is_refused(url):
     with pytest.raises(InvalidRequest):
-        Web(LISTED).allowed(url)
+        WebFetcher(LISTED).check_url(url)
 
 
 @pytest.mark.parametrize(
@@ -236,4 +236,4 @@ def test_a_host_that_only_looks_listed_is_refused(url):
 )
 def test_a_list_that_could_be_misread_stops_the_start(listed):
     with pytest.raises(StartupError, match="--allowed-media-domains takes"):
-        Web(listed)
+        WebFetcher(listed)

@@ -20,7 +20,10 @@ def _traced(tiers, tiny, collector, tmp_path_factory):
     ports = free_ports(2)
     small = {"max_model_len": 400, "kv_cache_gb": 0.00011, "max_queued_requests": 4}
     fleet = Fleet(
-        *(tiers, tiny, tmp_path_factory.mktemp("faults"), 1),
+        tiers,
+        tiny,
+        tmp_path_factory.mktemp("faults"),
+        1,
         environment=collector.environment,
         encoder={"metrics_port": ports[0]},
         decoder={"metrics_port": ports[1], **small},

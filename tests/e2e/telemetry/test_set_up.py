@@ -1,4 +1,4 @@
-"""The OTEL_* variables, a collector in trouble, and the processes around the telemetry."""
+"""The OTEL_* variables, a frozen or dead collector, a blocked log, and the probes."""
 
 import json
 import os
@@ -47,7 +47,7 @@ def gateway_with(tiers, traced):
         server.tiers[0].stop()
 
 
-def remarks_of(server):
+def other_log_lines(server):
     """What a gateway logs besides its start, its requests and its stop."""
     lines = server.tiers[0].log.read_text().split("Listening")[1].splitlines()[1:]
     # An answer can reach its caller before its call is closed, and a stop then waits for that.
@@ -100,7 +100,7 @@ def test_a_frozen_collector_holds_up_neither_requests_nor_stopping(gateway_with,
             assert server.tiers[0].process.wait(25) == 0
 
     assert len(lines_of(server)) == 11
-    assert not remarks_of(server)
+    assert not other_log_lines(server)
 
 
 @slow
@@ -118,7 +118,7 @@ def test_a_dead_collector_costs_one_warning(gateway_with, protocol):
             time.sleep(0.15)
         server.tiers[0].stop()
 
-    [warning] = remarks_of(server)
+    [warning] = other_log_lines(server)
     assert "no reason given" not in warning
 
 
@@ -248,7 +248,7 @@ def test_the_probes_follow_a_decoder_from_loading_to_draining(tiers, tiny, fleet
         watchdog_timeout=3,
     )
 
-    def comes_to(status, word):
+    def wait_for_state(status, word):
         def probes():
             try:
                 return [
@@ -264,18 +264,18 @@ def test_the_probes_follow_a_decoder_from_loading_to_draining(tiers, tiny, fleet
             )
         )
 
-    comes_to(503, "loading")
+    wait_for_state(503, "loading")
     cue.touch()
-    comes_to(200, "serving")
+    wait_for_state(200, "serving")
     behind = Server(tiny, fleet.gateways[0], encoder, decoder)
     server = tiers.gateway(behind)
     fleet.faults.arm("prefill")
     with fleet.faults.sparing_the_stalled(), ThreadPoolExecutor() as threads:
         asking = threads.submit(server.ask, user("Hi"), max_tokens=40)
         fleet.faults.struck()
-        comes_to(503, "stalled")
+        wait_for_state(503, "stalled")
         decoder.process.terminate()
-        comes_to(503, "draining")
+        wait_for_state(503, "draining")
         fleet.faults.release()
         assert len(asking.result().tokens) == 40
     server.tiers[0].stop()

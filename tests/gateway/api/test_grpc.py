@@ -75,14 +75,18 @@ def test_an_upload_that_is_not_what_was_offered_is_refused(server, chunks, words
         ([{}], {}, InvalidRequest, "messages[0].parts[0]: The media has neither"),
         (
             [{"data": b"x", "kind": MEDIA_KIND_IMAGE, "options": {"fps": 1}}],
-            *({}, InvalidRequest, "fps applies to videos only"),
+            {},
+            InvalidRequest,
+            "fps applies to videos only",
         ),
         ([{"source": {"digest": b"short"}}], {}, InvalidRequest, "5 bytes"),
         ([{"data": b"xy", "frame_sizes": [1, 2]}], {}, InvalidRequest, "add up to 3"),
         ([{"data": b"x"}] * 257, {}, MediaTooLarge, "257 media items, over the limit of 256"),
         (
             [{"source": {"digest": bytes(32), "size_bytes": 10**10}}],
-            *({}, MediaTooLarge, "10,000,000,000 bytes, over the limit of 8,000,000,000"),
+            {},
+            MediaTooLarge,
+            "10,000,000,000 bytes, over the limit of 8,000,000,000",
         ),
     ],
 )

@@ -27,7 +27,7 @@ def test_a_stream_has_no_usage_chunk_unless_asked(server):
 
 
 def test_an_idle_connection_stays_open_for_longer_than_a_client_would_reuse_it(server):
-    """Or a request could be sent just as it closes. The openai package is built on httpx."""
+    """Otherwise a request could be sent just as it closes. The openai package uses httpx."""
     port = server.http.base_url.port
     with closing(HTTPConnection("127.0.0.1", port, timeout=PATIENCE_S)) as connection:
         for idle_s in (0, httpx.Limits().keepalive_expiry + 1):
@@ -278,6 +278,7 @@ def test_a_bad_file_is_named_and_the_next_request_is_unharmed(server, part, word
 
 def test_only_the_pages_own_files_are_served(server):
     for name in ("app.js", "ui/dom.js"):
-        assert server.http.get(f"/page/{name}").headers["content-type"].startswith("text/javas")
+        response = server.http.get(f"/page/{name}")
+        assert response.headers["content-type"].startswith("text/javascript")
     for name in ("ui", "ui/missing.js", "%2e%2e/grpc.py", "ui/%2e%2e/app.js", "/app.js"):
         assert server.http.get(f"/page/{name}").status_code == 404, name

@@ -9,7 +9,7 @@ from tandem_core.model.tokenizer import Tokenizer
 from tandem_core.v1.decoder_pb2 import GenerateResponse
 from tandem_core.v1.gateway_pb2 import Completion
 from tandem_core.v1.sampling_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
-from tandem_gateway.outputs.processor import Answer
+from tandem_gateway.outputs.processor import OutputProcessor
 from tests.support.models.tiny_model import SPECIAL_TOKENS
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=300)
@@ -21,13 +21,13 @@ def tokenizer(tiny):
 
 
 def stream(tokenizer, token_ids, per_message=1, ending=FINISH_REASON_LENGTH, **completion):
-    answer, pieces = Answer(tokenizer, Completion(**completion)), []
+    answer, pieces = OutputProcessor(tokenizer, Completion(**completion)), []
     for at in range(0, len(token_ids), per_message):
         response = GenerateResponse(
             tokens=[{"token_id": token_id} for token_id in token_ids[at : at + per_message]],
             finish_reason=ending if at + per_message >= len(token_ids) else 0,
         )
-        pieces.append(answer.extend(response).text)
+        pieces.append(answer.process(response).text)
         if answer.finish_reason:
             break
     return pieces, answer

@@ -1,1 +1,1 @@
-"""The OpenAI-compatible front."""
+"""The OpenAI-compatible HTTP API."""

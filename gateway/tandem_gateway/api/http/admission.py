@@ -1,4 +1,4 @@
-"""Admits requests that have a body, and bounds it while it arrives."""
+"""Admission control for POST requests, and limits on the size and the pauses of their bodies."""
 
 import asyncio
 from collections.abc import Callable
@@ -17,7 +17,7 @@ from tandem_gateway.api.http.events import last_events
 from tandem_gateway.api.http.file_routes import FILES_PATH
 
 
-class Admitting:
+class AdmissionMiddleware:
     def __init__(self, app: ASGIApp, admission: AdmissionController, max_body_bytes: int) -> None:
         self._app = app
         self._admission = admission
@@ -27,18 +27,19 @@ class Admitting:
         if scope["method"] != "POST":
             await self._app(scope, receive, send)
             return
-        limit = None if scope["path"] == FILES_PATH else self._max_body_bytes  # Those go to disk.
+        # An upload goes to disk, so it has no limit here and does not count as memory.
+        limit = None if scope["path"] == FILES_PATH else self._max_body_bytes
         length = Headers(scope=scope).get("content-length")
         counted = ExitStack()
 
         def count(size: int) -> None:
-            """For a body that does not say its length, as it arrives."""
+            """A body without a Content-Length is counted as it arrives."""
             if limit and length is None:
                 counted.enter_context(self._admission.in_flight.holding(size))
 
         exchange = _Exchange(receive, send, limit, count)
         try:
-            async with self._admission.admitting(min(int(length or 0), limit or 0)):
+            async with self._admission.admit(min(int(length or 0), limit or 0)):
                 with counted:
                     await self._app(scope, exchange.receive, exchange.send)
         except (Overloaded, Draining) as error:
@@ -49,6 +50,8 @@ class Admitting:
 
 
 class _Exchange:
+    """Wraps the ASGI `receive` and `send` of one request."""
+
     def __init__(
         self, receive: Receive, send: Send, limit: int | None, count: Callable[[int], None]
     ) -> None:
@@ -71,7 +74,8 @@ class _Exchange:
                 f"No more of the body came for {uploads.IDLE_TIMEOUT_S:g} s.",
             ) from None
         self._has_more = message.get("more_body", False)
-        self._received += len(message.get("body", b""))
+        size = len(message.get("body", b""))
+        self._received += size
         if self._limit is not None and self._received > self._limit:
             raise HTTPException(
                 HTTPStatus.REQUEST_ENTITY_TOO_LARGE,
@@ -79,8 +83,8 @@ class _Exchange:
                 f"{FILES_PATH} or over gRPC, or raise --max-body-mb.",
             )
         try:
-            self._count(len(message.get("body", b"")))
-        except Overloaded as error:  # FastAPI lets only its own exception out of reading a body.
+            self._count(size)
+        except Overloaded as error:  # FastAPI turns any other exception here into a 400.
             raise HTTPException(error.http_status) from error
         return message
 
@@ -90,5 +94,6 @@ class _Exchange:
         self.has_responded = True
         self.is_streaming = message.get("more_body", False)
         if is_last:
-            # This waits for the buffer to empty, so that a drain does not take the answer for sent.
+            # An extra, empty send waits until the write buffer drains. Without it, a shutdown
+            # could count the response as sent too early.
             await self._send({"type": "http.response.body"})

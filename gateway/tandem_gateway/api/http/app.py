@@ -14,47 +14,41 @@ from tandem_core import __version__
 from tandem_core.errors import InvalidRequest, ModelNotFound, TandemError
 from tandem_core.model.checkpoint import Json
 from tandem_core.runtime.health import METRICS_CONTENT_TYPE
-from tandem_gateway.admission import AdmissionController
-from tandem_gateway.api.backend import Intake
-from tandem_gateway.api.http.admission import Admitting
-from tandem_gateway.api.http.auth import KeyCheck
+from tandem_gateway.api.backend import Backend
+from tandem_gateway.api.http.admission import AdmissionMiddleware
+from tandem_gateway.api.http.auth import ApiKeyMiddleware
 from tandem_gateway.api.http.completions import CompletionResponse, TokenizeResponse
-from tandem_gateway.api.http.errors import ErrorBody, error_response, first_fault
+from tandem_gateway.api.http.errors import ErrorBody, error_response, from_validation_errors
 from tandem_gateway.api.http.file_routes import file_routes
 from tandem_gateway.api.http.page_routes import page_routes
 from tandem_gateway.api.http.schema import ChatBody
-from tandem_gateway.chat import Chat
 from tandem_gateway.telemetry.tier_metrics import Scraper
 
 
-def create_app(
-    chat: Chat,
-    admission: AdmissionController,
-    scraper: Scraper,
-    intake: Intake,
-    max_body_bytes: int,
-) -> FastAPI:
+def create_app(backend: Backend, scraper: Scraper, max_body_bytes: int) -> FastAPI:
+    chat, admission = backend.chat, backend.admission
     app = FastAPI(
         title="Tandem",
         version=__version__,
         redoc_url=None,
-        # Only so that /docs offers a field for the key.
-        dependencies=[Depends(HTTPBearer(auto_error=False))] * intake.keys.are_needed,
+        # This checks nothing. It only makes /docs show a field for the key.
+        dependencies=[Depends(HTTPBearer(auto_error=False))] if backend.keys.are_required else [],
         responses={status: {"model": ErrorBody} for status in ("4XX", "5XX")},
     )
-    app.add_middleware(Admitting, admission=admission, max_body_bytes=max_body_bytes)
-    app.add_middleware(KeyCheck, keys=intake.keys)  # The last to be added is the first to run.
-    model = {"id": chat.name, "object": "model", "created": int(time.time()), "owned_by": "tandem"}
+    app.add_middleware(AdmissionMiddleware, admission=admission, max_body_bytes=max_body_bytes)
+    app.add_middleware(ApiKeyMiddleware, keys=backend.keys)  # Added last, so it runs first.
+    served = chat.model_name
+    model = {"id": served, "object": "model", "created": int(time.time()), "owned_by": "tandem"}
 
     @app.post("/v1/chat/completions")
     async def chat_completions(body: ChatBody) -> Response:
         """Answers a conversation, which may hold images and videos."""
-        return CompletionResponse(chat, intake, body)
+        return CompletionResponse(backend, body)
 
     @app.post("/tokenize")
     async def tokenize(body: ChatBody) -> Response:
         """Counts a conversation's tokens, in all and for each media item, without answering."""
-        return TokenizeResponse(chat, intake, body)
+        return TokenizeResponse(backend, body)
 
     @app.get("/v1/models")
     async def list_models() -> Json:
@@ -63,9 +57,9 @@ def create_app(
 
     @app.get("/v1/models/{name:path}")
     async def describe_model(name: str) -> Json:
-        """The model that is served, if that is its name."""
-        if name != chat.name:
-            raise ModelNotFound.instead_of(name, chat.name)
+        """Describes the model that is served. Any other name gets 404."""
+        if name != served:
+            raise ModelNotFound.instead_of(name, served)
         return model
 
     @app.get("/health")
@@ -93,28 +87,28 @@ def create_app(
             "decoders": described.decoders,
         }
 
-    app.include_router(file_routes(intake.files))
+    app.include_router(file_routes(backend.files))
     app.include_router(page_routes())
-    _answer_errors_as_openai_does(app)
+    _add_error_handlers(app)
     return app
 
 
-def _answer_errors_as_openai_does(app: FastAPI) -> None:
+def _add_error_handlers(app: FastAPI) -> None:
     @app.exception_handler(TandemError)
-    async def failed(request: Request, error: TandemError) -> Response:
+    async def tandem_error(request: Request, error: TandemError) -> Response:
         return error_response(error)
 
     @app.exception_handler(RequestValidationError)
-    async def bad_body(request: Request, error: RequestValidationError) -> Response:
-        return error_response(first_fault(error.errors()))
+    async def invalid_body(request: Request, error: RequestValidationError) -> Response:
+        return error_response(from_validation_errors(error.errors()))
 
     @app.exception_handler(ClientDisconnect)
-    async def abandoned(request: Request, error: ClientDisconnect) -> Response:
+    async def client_disconnected(request: Request, error: ClientDisconnect) -> Response:
         return error_response(InvalidRequest("The body is cut short."))
 
     @app.exception_handler(HTTPException)
-    async def refused(request: Request, error: HTTPException) -> Response:
-        if isinstance(error.__cause__, TandemError):
+    async def http_error(request: Request, error: HTTPException) -> Response:
+        if isinstance(error.__cause__, TandemError):  # From AdmissionMiddleware.
             return error_response(error.__cause__)
         message = error.detail
         if error.status_code in (HTTPStatus.NOT_FOUND, HTTPStatus.METHOD_NOT_ALLOWED):

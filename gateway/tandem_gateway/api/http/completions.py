@@ -1,4 +1,4 @@
-"""Working on a conversation over HTTP, for as long as somebody is there to read the result."""
+"""The responses of /v1/chat/completions and /tokenize. A disconnect cancels the work."""
 
 import asyncio
 from abc import ABC, abstractmethod
@@ -12,25 +12,23 @@ from starlette.types import Receive, Scope, Send
 from tandem_core.model.checkpoint import Json
 from tandem_core.rpc.status import as_tandem_error
 from tandem_core.v1 import gateway_pb2 as pb
-from tandem_gateway.api.backend import Intake
+from tandem_gateway.api.backend import Backend
 from tandem_gateway.api.http.auth import tenant_of
 from tandem_gateway.api.http.errors import error_response
 from tandem_gateway.api.http.events import HEADERS, events_of, last_events
 from tandem_gateway.api.http.requests import completion_of, file_ids_in
-from tandem_gateway.api.http.responses import Reply, token_count
+from tandem_gateway.api.http.responses import Reply, WholeChoice, tokenize_body
 from tandem_gateway.api.http.schema import ChatBody
-from tandem_gateway.chat import Chat
 from tandem_gateway.media.items import ReadSource
 
-# Converting such a body takes less time than handing it to a thread.
+# A body up to this size is converted on the event loop, because a thread would take longer.
 _SMALL_BODY_BYTES = 4096
 
 
-class _CancelledByHangingUp(Response, ABC):
-    def __init__(self, chat: Chat, intake: Intake, body: ChatBody) -> None:
+class _CancellableResponse(Response, ABC):
+    def __init__(self, backend: Backend, body: ChatBody) -> None:
         super().__init__()
-        self._chat = chat
-        self._intake = intake
+        self._backend = backend
         self._request = body
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -43,17 +41,15 @@ class _CancelledByHangingUp(Response, ABC):
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         tenant = tenant_of(scope)
         try:
-            with self._intake.files.using(file_ids_in(self._request), tenant) as files:
-                completion = (
-                    completion_of(self._request, files)
-                    if _is_small(scope)
-                    else await asyncio.to_thread(completion_of, self._request, files)
-                )
+            with self._backend.files.use(file_ids_in(self._request), tenant) as files:
+                if _is_small(scope):
+                    completion = completion_of(self._request, files)
+                else:
+                    completion = await asyncio.to_thread(completion_of, self._request, files)
                 by_digest = {file.source.digest: file for file in files.values()}
-                taking = self._intake.taking(
-                    completion, tenant, lambda s: by_digest[s.digest].chunks()
-                )
-                async with taking as read:
+                async with self._backend.resolve(
+                    completion, tenant, lambda source: by_digest[source.digest].chunks()
+                ) as read:
                     result = await self._work(completion, read, send)
         except Exception as error:
             await error_response(as_tandem_error(error))(scope, receive, send)
@@ -63,19 +59,19 @@ class _CancelledByHangingUp(Response, ABC):
 
     @abstractmethod
     async def _work(self, completion: pb.Completion, read: ReadSource, send: Send) -> Json | None:
-        """The response's body, or None if it has been sent."""
+        """Returns the JSON body, or None if it has streamed the response itself."""
 
 
-class TokenizeResponse(_CancelledByHangingUp):
+class TokenizeResponse(_CancellableResponse):
     async def _work(self, completion: pb.Completion, read: ReadSource, send: Send) -> Json:
-        return token_count(await self._chat.tokenize(completion, read))
+        return tokenize_body(await self._backend.chat.tokenize(completion, read))
 
 
-class CompletionResponse(_CancelledByHangingUp):
-    """The status line waits for the first token, so that a refusal has its own, streamed or not."""
+class CompletionResponse(_CancellableResponse):
+    """Sends the HTTP status after the first token, so a refused stream gets an error status."""
 
     async def _work(self, completion: pb.Completion, read: ReadSource, send: Send) -> Json | None:
-        async with aclosing(self._chat.complete(completion, read)) as events:
+        async with aclosing(self._backend.chat.complete(completion, read)) as events:
             reply = Reply(self._request, (await anext(events)).started)
             if not self._request.stream:
                 return await _whole(reply, events)
@@ -94,16 +90,10 @@ async def _until_disconnected(receive: Receive) -> None:
 
 
 async def _whole(reply: Reply, events: AsyncIterator[pb.ChatResponse]) -> Json:
-    answers = [pb.Delta(choice=choice) for choice in range(reply.choices)]
-    texts: list[list[str]] = [[] for _ in answers]
-    thoughts: list[list[str]] = [[] for _ in answers]
+    choices = [WholeChoice() for _ in range(reply.n)]
     while (event := await anext(events)).HasField("delta"):
-        answers[event.delta.choice].MergeFrom(event.delta)
-        texts[event.delta.choice].append(event.delta.text)
-        thoughts[event.delta.choice].append(event.delta.reasoning_content)
-    for answer, text, thought in zip(answers, texts, thoughts, strict=True):
-        answer.text, answer.reasoning_content = "".join(text), "".join(thought)
-    return reply.whole(answers, event.finished)
+        choices[event.delta.choice].add(event.delta)
+    return reply.whole(choices, event.finished)
 
 
 async def _stream(reply: Reply, events: AsyncIterator[pb.ChatResponse], send: Send) -> None:
@@ -113,7 +103,7 @@ async def _stream(reply: Reply, events: AsyncIterator[pb.ChatResponse], send: Se
     await send({"type": "http.response.start", "status": 200, "headers": HEADERS})
     failure = None
     try:
-        opening = reply.first_chunks()  # The first token is here already, so one write takes both.
+        opening = reply.first_chunks()  # Sent in one write with the first token.
         while (event := await anext(events)).HasField("delta"):
             await emit(*opening, *reply.chunks(event.delta))
             opening = []

@@ -1,4 +1,4 @@
-"""Reading data: URLs. Their media type is not trusted: the bytes say what a file is."""
+"""Decodes data: URLs. Their media type is ignored, as the encoder finds it from the bytes."""
 
 import base64
 import io
@@ -7,8 +7,8 @@ from urllib.parse import unquote, unquote_to_bytes
 from tandem_core.errors import InvalidRequest
 
 _TO_STANDARD = str.maketrans("-_", "+/", " \t\r\n")
-# A little at a time: each step on a whole video would copy it, and hold the GIL meanwhile.
-_SLICE = 1 << 20
+# Base64 is decoded in slices. Each step on a whole video would copy it and hold the GIL.
+_SLICE_CHARACTERS = 1 << 20
 
 
 def as_url(file_data: str) -> str:
@@ -21,7 +21,7 @@ def is_one(url: str) -> bool:
 
 
 def decode(url: str) -> list[bytes]:
-    """One file, or a video's frames where commas part several."""
+    """Returns one file, or several if commas separate them. Several are the frames of a video."""
     start = url.find(",") + 1
     if not start:
         raise InvalidRequest("The data: URL has no comma. Write data:<type>;base64,<bytes>.")
@@ -43,11 +43,12 @@ def decode(url: str) -> list[bytes]:
 
 def _from_base64(text: str, start: int, end: int) -> bytes:
     file, digits = io.BytesIO(), ""
-    for at in range(start, end, _SLICE):
-        digits += text[at : min(end, at + _SLICE)].translate(_TO_STANDARD)
+    for at in range(start, end, _SLICE_CHARACTERS):
+        digits += text[at : min(end, at + _SLICE_CHARACTERS)].translate(_TO_STANDARD)
         whole = len(digits.rstrip("=")) // 4 * 4
         file.write(base64.b64decode(digits[:whole], validate=True))
         digits = digits[whole:]
     digits = digits.rstrip("=")
-    file.write(base64.b64decode(digits + "=" * (-len(digits) % 4), validate=True))
+    padding = "=" * (-len(digits) % 4)
+    file.write(base64.b64decode(digits + padding, validate=True))
     return file.getvalue()

@@ -1,7 +1,8 @@
-"""Errors in OpenAI's shape, and pydantic's complaints in the caller's words."""
+"""Errors in OpenAI's format."""
 
 import math
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import Any, Literal
 
 from pydantic import BaseModel
@@ -38,30 +39,35 @@ def error_body(error: TandemError) -> Json:
 
 def error_response(error: TandemError, status: int | None = None) -> JSONResponse:
     headers = {"Retry-After": str(math.ceil(error.retry_after_s))} if error.retry_after_s else {}
-    if isinstance(error, Draining):  # Or a load balancer would bring the next try here again.
+    if isinstance(error, Draining):  # A retry on this connection would reach this gateway again.
         headers["Connection"] = "close"
     return JSONResponse(error_body(error), status or error.http_status, headers)
 
 
-def first_fault(faults: Sequence[Mapping[str, Any]]) -> InvalidRequest:
-    """One of pydantic's complaints, naming the field as the caller wrote it."""
-    fault, path = faults[0], ""
-    if fault["type"] == "json_invalid":
-        return InvalidRequest(f"The body is not valid JSON: {fault['ctx']['error']}.")
-    steps = [step for step in fault["loc"] if step != "body"]
-    if fault["type"] == "refused_field":
-        steps.append(fault["ctx"]["field"])
-    for before, step in zip([None, *steps], steps, strict=False):
+def from_validation_errors(errors: Sequence[Mapping[str, Any]]) -> InvalidRequest:
+    """Reports the first of pydantic's errors, with a path such as messages[0].content."""
+    error = errors[0]
+    if error["type"] == "json_invalid":
+        return InvalidRequest(f"The body is not valid JSON: {error['ctx']['error']}.")
+    steps = [step for step in error["loc"] if step != "body"]
+    separator = ": "
+    if error["type"] == "refused_field":  # From schema.py. The field is its sentence's subject.
+        steps.append(error["ctx"]["field"])
+        separator = " "
+    path = ""
+    for previous, step in pairwise([None, *steps]):
         if isinstance(step, int):
             path += f"[{step}]"
-        elif not (isinstance(before, int) and step in _PART_TYPES):  # Pydantic's name for a type.
-            path += f".{step}" if path else step
+        elif isinstance(previous, int) and step in _PART_TYPES:
+            continue  # Pydantic adds the tag of a union, which is not a field of the request.
+        else:
+            path += f".{step}" if path else str(step)
     if not path:
         return InvalidRequest("The body must be a JSON object, sent as application/json.")
-    message = f"{path}{' ' if fault['type'] == 'refused_field' else ': '}{fault['msg']}"
+    message = f"{path}{separator}{error['msg']}"
     return InvalidRequest(message if message.endswith("?") else f"{message}.", param=path)
 
 
 def _encodable(text: str) -> str:
-    """A message may quote the caller, whose JSON can hold half of a surrogate pair."""
+    """A message may quote the request, whose JSON can contain a lone surrogate."""
     return text.encode(errors="replace").decode()

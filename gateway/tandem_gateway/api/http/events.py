@@ -11,12 +11,13 @@ HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
+_DONE = b"data: [DONE]\n\n"
 
 
 def events_of(*chunks: Json) -> bytes:
-    # Escaped to ASCII: some clients also split lines at U+2028 and its like.
+    # The JSON is escaped to ASCII, because some clients split lines at characters like U+2028.
     return "".join(f"data: {json.dumps(c, separators=(',', ':'))}\n\n" for c in chunks).encode()
 
 
 def last_events(error: TandemError | None = None) -> bytes:
-    return (events_of(error_body(error)) if error else b"") + b"data: [DONE]\n\n"
+    return events_of(error_body(error)) + _DONE if error else _DONE

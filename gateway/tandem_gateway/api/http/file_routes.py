@@ -5,46 +5,46 @@ from pydantic import ValidationError
 
 from tandem_core.model.checkpoint import Json
 from tandem_gateway.api.http.auth import tenant_of
-from tandem_gateway.api.http.errors import first_fault
+from tandem_gateway.api.http.errors import from_validation_errors
 from tandem_gateway.api.http.multipart import UploadForm
 from tandem_gateway.api.http.schema import UploadFields
-from tandem_gateway.media.files import Files, StoredFile
+from tandem_gateway.media.files import FileStore, StoredFile
 
 FILES_PATH = "/v1/files"
 
 
-def file_routes(files: Files) -> APIRouter:
+def file_routes(files: FileStore) -> APIRouter:
     routes = APIRouter(prefix=FILES_PATH)
 
-    @routes.post("", openapi_extra={"requestBody": _described_form()})
+    @routes.post("", openapi_extra={"requestBody": _form_schema()})
     async def upload_file(request: Request) -> Json:
         """Stores an image or a video, which messages can then name by its id."""
         form = UploadForm(request)
-        with files.adding(tenant_of(request.scope)) as file:
+        with files.add(tenant_of(request.scope)) as file:
             await files.fill(file, form.file_chunks())
             try:
                 fields = UploadFields.model_validate(form.fields)
             except ValidationError as error:
-                raise first_fault(error.errors()) from None
+                raise from_validation_errors(error.errors()) from None
             file.name, file.purpose = form.filename or file.id, fields.purpose
             file.lifetime_s = fields.lifetime_s
-        return _described(file)
+        return _file_object(file)
 
     @routes.get("/{file_id}")
     async def describe_file(file_id: str, request: Request) -> Json:
-        """A stored file's name, size and time of expiry."""
-        return _described(files.find(file_id, tenant_of(request.scope)))
+        """Returns a stored file's name, size and time of expiry."""
+        return _file_object(files.find(file_id, tenant_of(request.scope)))
 
     @routes.delete("/{file_id}")
     async def delete_file(file_id: str, request: Request) -> Json:
-        """Frees a file's room. Requests that are already using it go on."""
+        """Deletes a file. Requests that are already using it continue."""
         files.delete(file_id, tenant_of(request.scope))
         return {"id": file_id, "object": "file", "deleted": True}
 
     return routes
 
 
-def _described(file: StoredFile) -> Json:
+def _file_object(file: StoredFile) -> Json:
     return {
         "id": file.id,
         "object": "file",
@@ -57,7 +57,8 @@ def _described(file: StoredFile) -> Json:
     }
 
 
-def _described_form() -> Json:
+def _form_schema() -> Json:
+    """FastAPI cannot derive this, because the route reads the form itself."""
     form: Json = UploadFields.model_json_schema() | {"required": ["file"]}
     form["properties"]["file"] = {"type": "string", "format": "binary"}
     return {"required": True, "content": {"multipart/form-data": {"schema": form}}}

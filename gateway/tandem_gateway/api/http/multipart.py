@@ -1,4 +1,4 @@
-"""A multipart upload, read as it arrives, so that its file is never held in memory."""
+"""Parses a multipart upload as it arrives, so that the file is never whole in memory."""
 
 from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING
@@ -13,11 +13,11 @@ from tandem_core.errors import InvalidRequest
 if TYPE_CHECKING:
     from python_multipart.multipart import MultipartCallbacks
 
-_MOST_BYTES_BESIDE_THE_FILE = 16 << 10
+_MAX_NON_FILE_BYTES = 16 << 10
 
 
 class UploadForm:
-    """One part called `file`, and a few short fields. All are known once the chunks have ended."""
+    """One part called `file`, and a few short fields. Read `fields` after `file_chunks` ends."""
 
     def __init__(self, request: Request) -> None:
         kind, parameters = parse_options_header(request.headers.get("content-type"))
@@ -28,8 +28,8 @@ class UploadForm:
         self._boundary = parameters[b"boundary"]
         self._fields: dict[str, bytearray] = {}
         self._header_name, self._header_value = bytearray(), bytearray()
-        self._unsent = bytearray()
-        self._current: bytearray | None = None
+        self._file_data = bytearray()
+        self._current: bytearray | None = None  # Receives the data of the current part.
         self._has_ended = False
 
     @property
@@ -37,19 +37,19 @@ class UploadForm:
         return {name: value.decode(errors="replace") for name, value in self._fields.items()}
 
     async def file_chunks(self) -> AsyncIterator[bytes]:
-        beside_the_file = 0
+        non_file_bytes = 0
         try:
             parser = MultipartParser(self._boundary, self._callbacks())
             async for data in self._request.stream():
                 parser.write(data)
-                beside_the_file += len(data) - len(self._unsent)
-                if beside_the_file > _MOST_BYTES_BESIDE_THE_FILE:
+                non_file_bytes += len(data) - len(self._file_data)
+                if non_file_bytes > _MAX_NON_FILE_BYTES:
                     raise InvalidRequest(
                         "The form has too much beside its file. Is that part called file?"
                     )
-                if self._unsent:
-                    yield bytes(self._unsent)
-                    self._unsent.clear()
+                if self._file_data:
+                    yield bytes(self._file_data)
+                    self._file_data.clear()
         except FormParserError as error:
             raise InvalidRequest(f"The body is not a valid multipart form: {error}") from None
         if not self._has_ended:
@@ -75,7 +75,7 @@ class UploadForm:
                 self._current = self._fields[name] = bytearray()
             elif self.filename is None:
                 self.filename = parameters.get(b"filename", b"").decode(errors="replace")
-                self._current = self._unsent
+                self._current = self._file_data
             else:
                 raise InvalidRequest("The form has two files. Upload one at a time.", param="file")
         self._header_name.clear()

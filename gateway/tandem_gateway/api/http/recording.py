@@ -1,4 +1,4 @@
-"""Keeps a record of each conversation that comes over HTTP, and tells the caller its id."""
+"""Opens a RequestRecord for each chat or tokenize request, and sends its id as x-request-id."""
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -8,7 +8,7 @@ from tandem_gateway.telemetry.request_record import Operation, recording
 _OPERATIONS: dict[str, Operation] = {"/v1/chat/completions": "chat", "/tokenize": "tokenize"}
 
 
-class Recording:
+class RecordingMiddleware:
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
 

@@ -1,15 +1,18 @@
-"""The contract's events as OpenAI's JSON."""
+"""Converts the messages of tandem.v1 to OpenAI's JSON."""
 
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 from tandem_core.api import reports
 from tandem_core.model.checkpoint import Json
 from tandem_core.v1 import gateway_pb2 as pb
 from tandem_gateway.api.http.schema import ChatBody
 
+_NO_TOKENS = pb.Delta()
 
-def token_count(tokenized: pb.Tokenized) -> Json:
+
+def tokenize_body(tokenized: pb.Tokenized) -> Json:
     return {
         "count": len(tokenized.token_ids),
         "max_model_len": tokenized.max_model_len,
@@ -18,11 +21,29 @@ def token_count(tokenized: pb.Tokenized) -> Json:
     }
 
 
+@dataclass(slots=True)
+class WholeChoice:
+    """Collects the deltas of one choice, for a response that is not streamed."""
+
+    texts: list[str] = field(default_factory=list)
+    reasoning: list[str] = field(default_factory=list)
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[pb.TokenLogprobs] = field(default_factory=list)
+    finish_reason: int = 0
+
+    def add(self, delta: pb.Delta) -> None:
+        self.texts.append(delta.text)
+        self.reasoning.append(delta.reasoning_content)
+        self.token_ids.extend(delta.token_ids)
+        self.logprobs.extend(delta.logprobs)
+        self.finish_reason = delta.finish_reason
+
+
 class Reply:
-    """A request's answers, as a whole or in chunks."""
+    """Builds a chat.completion, or its chunks for a stream."""
 
     def __init__(self, body: ChatBody, started: pb.Started) -> None:
-        self.choices = body.n
+        self.n = body.n
         self._body = body
         self._started = started
         self._endings: list[Json] = []
@@ -34,33 +55,33 @@ class Reply:
             "system_fingerprint": started.fingerprint,
         }
 
-    def whole(self, answers: Sequence[pb.Delta], finished: pb.Finished) -> Json:
-        choices = [
-            self._choice(
-                answer,
-                message={"role": "assistant", "content": answer.text} | _reasoning(answer),
-                finish_reason=reports.FINISH_REASONS[answer.finish_reason],
-            )
-            for answer in answers
-        ]
+    def whole(self, choices: Sequence[WholeChoice], finished: pb.Finished) -> Json:
+        entries = []
+        for index, choice in enumerate(choices):
+            message = {"role": "assistant", "content": "".join(choice.texts)}
+            if reasoning := "".join(choice.reasoning):
+                message["reasoning_content"] = reasoning
+            reason = reports.FINISH_REASONS[choice.finish_reason]
+            entries.append(self._choice(index, choice, message=message, finish_reason=reason))
         totals = {"usage": _usage(finished.usage), "timings": reports.timings(finished.timings)}
-        return self._envelope | {"choices": choices} | self._prompt_facts() | totals
+        return self._envelope | {"choices": entries} | self._prompt_fields() | totals
 
     def first_chunks(self) -> list[Json]:
-        first, *others = (
-            self._chunk(pb.Delta(choice=choice), delta={"role": "assistant", "content": ""})
-            for choice in range(self.choices)
-        )
-        return [first | self._prompt_facts(), *others]
+        role = {"role": "assistant", "content": ""}
+        chunks = [self._chunk(index, _NO_TOKENS, delta=role) for index in range(self.n)]
+        chunks[0] |= self._prompt_fields()
+        return chunks
 
     def chunks(self, delta: pb.Delta) -> list[Json]:
-        # Some clients take any `content`, even an empty one, for the end of the reasoning.
-        content = {"content": delta.text} if delta.text or not delta.reasoning_content else {}
-        chunks = [self._chunk(delta, delta=_reasoning(delta) | content)]
+        texts = {"reasoning_content": delta.reasoning_content} if delta.reasoning_content else {}
+        # Some clients treat any `content`, even an empty one, as the end of the reasoning.
+        if delta.text or not texts:
+            texts["content"] = delta.text
+        chunks = [self._chunk(delta.choice, delta, delta=texts)]
         if reason := reports.FINISH_REASONS.get(delta.finish_reason):
-            ending = self._chunk(pb.Delta(choice=delta.choice), delta={}, finish_reason=reason)
+            ending = self._chunk(delta.choice, _NO_TOKENS, delta={}, finish_reason=reason)
             self._endings.append(ending)
-            if len(self._endings) < self.choices:  # The last one waits for the timings.
+            if len(self._endings) < self.n:  # `last_chunks` sends the last one, with the timings.
                 chunks.append(ending)
         return chunks
 
@@ -70,17 +91,17 @@ class Reply:
             chunks.append(self._envelope | {"choices": [], "usage": _usage(finished.usage)})
         return chunks
 
-    def _prompt_facts(self) -> Json:
-        facts: Json = {"media": list(map(reports.media, self._started.media))}
+    def _prompt_fields(self) -> Json:
+        fields: Json = {"media": list(map(reports.media, self._started.media))}
         if self._body.return_token_ids:
-            facts["prompt_token_ids"] = list(self._started.prompt_token_ids)
-        return facts
+            fields["prompt_token_ids"] = list(self._started.prompt_token_ids)
+        return fields
 
-    def _chunk(self, tokens: pb.Delta, /, **fields: object) -> Json:
-        return self._envelope | {"choices": [self._choice(tokens, **fields)]}
+    def _chunk(self, index: int, tokens: pb.Delta, **fields: object) -> Json:
+        return self._envelope | {"choices": [self._choice(index, tokens, **fields)]}
 
-    def _choice(self, tokens: pb.Delta, /, **fields: object) -> Json:
-        choice: Json = {"index": tokens.choice, "logprobs": None, "finish_reason": None, **fields}
+    def _choice(self, index: int, tokens: pb.Delta | WholeChoice, **fields: object) -> Json:
+        choice: Json = {"index": index, "logprobs": None, "finish_reason": None, **fields}
         if tokens.logprobs:
             choice["logprobs"] = {
                 "content": [
@@ -91,10 +112,6 @@ class Reply:
         if self._body.return_token_ids:
             choice["token_ids"] = list(tokens.token_ids)
         return choice
-
-
-def _reasoning(delta: pb.Delta) -> Json:
-    return {"reasoning_content": delta.reasoning_content} if delta.reasoning_content else {}
 
 
 def _scored(token: pb.ScoredToken) -> Json:

@@ -1,4 +1,4 @@
-"""Turns a request's URLs into sources, within its limits of bytes and time."""
+"""Reads a request's URLs, within limits of size and time, and replaces each with a Source."""
 
 import asyncio
 import hashlib
@@ -6,7 +6,6 @@ from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, 
 from contextlib import ExitStack, aclosing, asynccontextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import httpx
 
@@ -14,22 +13,23 @@ from tandem_core.errors import InvalidMedia, InvalidRequest, MediaTooLarge, nami
 from tandem_core.runtime.deadlines import time_limit
 from tandem_core.v1.gateway_pb2 import Completion, Media
 from tandem_core.v1.media_pb2 import Source
-from tandem_gateway.media.files import Files
-from tandem_gateway.media.items import ReadSource, media_in
-from tandem_gateway.media.urls.folder import Folder
-from tandem_gateway.media.urls.web import Web
+from tandem_gateway.media.files import FileStore
+from tandem_gateway.media.items import ReadSource, named_media
+from tandem_gateway.media.urls.folder import LocalFolder
+from tandem_gateway.media.urls.web import WebFetcher
 from tandem_gateway.telemetry import request_record
 
 _MAX_URLS = 1024
-_AT_ONCE = 4
+_CONCURRENT_READS = 4
 _SEND_BYTES = "Send the file's bytes (over HTTP as data:<type>;base64,<bytes>, or to /v1/files)"
 
 _Chunks = AsyncGenerator[bytes, None]
+_Read = Callable[[], Awaitable["_Content"]]
 
 
 @dataclass(frozen=True, slots=True)
-class Limits:
-    """For all the URLs of one request together."""
+class UrlLimits:
+    """These apply to all the URLs of one request together."""
 
     size_bytes: int
     timeout_s: float
@@ -42,38 +42,43 @@ class _Content:
 
 
 class UrlReader:
-    def __init__(self, web: Web | None, folder: Folder | None, limits: Limits) -> None:
+    def __init__(
+        self, web: WebFetcher | None, folder: LocalFolder | None, limits: UrlLimits
+    ) -> None:
         self._web = web
         self._folder = folder
         self._limits = limits
 
     @asynccontextmanager
-    async def reading(
-        self, completion: Completion, files: Files, others: ReadSource
+    async def resolve(
+        self, completion: Completion, files: FileStore, read_other: ReadSource
     ) -> AsyncIterator[ReadSource]:
-        """Puts a source in each URL's place. Yields what reads those, and `others` the rest."""
-        items = [(name, media) for name, media in media_in(completion) if media.HasField("url")]
+        """Changes `completion` in place. Yields a `read_other` that can also read the URLs."""
+        items = [(name, media) for name, media in named_media(completion) if media.HasField("url")]
         if not items:
-            yield others
+            yield read_other
             return
         with ExitStack() as held:
-            reading = _Reading(self._limits.size_bytes, files, held)
+            downloads = _Downloads(self._limits.size_bytes, files, held)
             record = request_record.current.get(None)
             with record.span.child("download") if record else nullcontext():
-                contents = await self._read_all(items, reading)
+                contents = await self._read_all(items, downloads)
             by_digest = {content.source.digest: content for content in contents.values()}
             for _, media in items:
                 media.source.CopyFrom(contents[media.url].source)
 
             def read_source(source: Source) -> _Chunks:
                 content = by_digest.get(source.digest)
-                return content.chunks() if content and content.source == source else others(source)
+                if content and content.source == source:
+                    return content.chunks()
+                return read_other(source)
 
             yield read_source
 
     async def _read_all(
-        self, items: list[tuple[str, Media]], reading: "_Reading"
+        self, items: list[tuple[str, Media]], downloads: "_Downloads"
     ) -> dict[str, _Content]:
+        # A URL that appears twice is read once. Errors use the name of its first item.
         names = {media.url: name for name, media in reversed(items)}
         if len(names) > _MAX_URLS:
             raise InvalidRequest(
@@ -81,38 +86,40 @@ class UrlReader:
             )
         contents: dict[str, _Content] = {}
 
-        async def work(ways: Iterator[tuple[str, Callable[[], Awaitable[_Content]]]]) -> None:
-            for url, read in ways:
+        async def worker(queue: Iterator[tuple[str, _Read]]) -> None:
+            for url, read in queue:
                 with naming(names[url]):
                     contents[url] = await read()
 
         late = "The request's URLs have reached --url-timeout, after being read"
         async with (
             time_limit(self._limits.timeout_s, late),
-            self._web.session() if self._web else nullcontext() as session,
+            self._web.transport() if self._web else nullcontext() as transport,
         ):
-            # Every URL is judged before any is fetched.
-            ways = iter([(u, self._way_to(u, names[u], reading, session)) for u in reversed(names)])
+            reads = {}
+            for url in reversed(names):  # Check every URL before any is fetched.
+                with naming(names[url]):
+                    reads[url] = self._checked_read(url, downloads, transport)
+            queue = iter(reads.items())
             try:
                 async with asyncio.TaskGroup() as workers:
-                    for _ in range(_AT_ONCE):
-                        workers.create_task(work(ways))
+                    for _ in range(_CONCURRENT_READS):
+                        workers.create_task(worker(queue))
             except ExceptionGroup as failures:
                 raise failures.exceptions[0] from None
         return contents
 
-    def _way_to(
-        self, url: str, name: str, reading: "_Reading", session: Any
-    ) -> Callable[[], Awaitable[_Content]]:
+    def _checked_read(
+        self, url: str, downloads: "_Downloads", transport: httpx.AsyncHTTPTransport | None
+    ) -> _Read:
         scheme = url[:8].partition(":")[0].lower()
-        with naming(name):
-            if scheme in ("http", "https") and self._web:
-                return partial(reading.download, self._web, session, self._web.allowed(url))
-            if scheme == "file" and self._folder:
-                return partial(reading.look_at, self._folder, url)
-            raise InvalidRequest(self._why_not(scheme))
+        if scheme in ("http", "https") and self._web and transport:
+            return partial(downloads.download, self._web, transport, self._web.check_url(url))
+        if scheme == "file" and self._folder:
+            return partial(downloads.hash_file, self._folder, url)
+        raise InvalidRequest(self._refusal_message(scheme))
 
-    def _why_not(self, scheme: str) -> str:
+    def _refusal_message(self, scheme: str) -> str:
         if not (self._web or self._folder):
             return (
                 f"This server does not fetch URLs or read paths. {_SEND_BYTES}, or start it with "
@@ -121,29 +128,31 @@ class UrlReader:
         if scheme in ("http", "https", "file"):
             flag = "--allowed-local-media-path" if scheme == "file" else "--allowed-media-domains"
             return f"This server reads no {scheme}: URLs. {_SEND_BYTES}, or start it with {flag}."
-        known = ["http://", "https://"] * bool(self._web) + ["file:///"] * bool(self._folder)
+        known = ["http://", "https://"] if self._web else []
+        if self._folder:
+            known.append("file:///")
         return f"The URL does not start with {' or '.join(known)}. {_SEND_BYTES}, or such a URL."
 
 
-class _Reading:
-    """What one request has read, and the disk that it holds."""
+class _Downloads:
+    """Counts the bytes that one request reads. Its downloads stay on disk until `held` closes."""
 
-    def __init__(self, limit: int, files: Files, held: ExitStack) -> None:
+    def __init__(self, limit: int, files: FileStore, held: ExitStack) -> None:
         self._limit = limit
         self._files = files
         self._held = held
         self._size = 0
 
     async def download(
-        self, web: Web, session: httpx.AsyncHTTPTransport, url: httpx.URL
+        self, web: WebFetcher, transport: httpx.AsyncHTTPTransport, url: httpx.URL
     ) -> _Content:
-        file = self._held.enter_context(self._files.lending())
-        async with aclosing(web.chunks(session, url, self._check_room)) as chunks:
+        file = self._held.enter_context(self._files.temporary())
+        async with aclosing(web.chunks(transport, url, self._check_room)) as chunks:
             await self._files.fill(file, (self._counted(chunk) async for chunk in chunks))
         return _Content(file.source, file.chunks)
 
-    async def look_at(self, folder: Folder, url: str) -> _Content:
-        """The file is not copied. If the encoder lacks it, it is read a second time."""
+    async def hash_file(self, folder: LocalFolder, url: str) -> _Content:
+        """Makes no copy. If the encoder does not have the file, it is read a second time."""
         digest, size = hashlib.sha256(), 0
         async with aclosing(folder.chunks(url, self._check_room)) as chunks:
             async for chunk in chunks:
@@ -152,7 +161,7 @@ class _Reading:
         if not size:
             raise InvalidMedia("The file is empty.")
         source = Source(digest=digest.digest(), size_bytes=size)
-        return _Content(source, lambda: _as_long_as(size, folder.chunks(url)))
+        return _Content(source, lambda: _expect_size(size, folder.chunks(url)))
 
     def _counted(self, chunk: bytes) -> bytes:
         self._check_room(len(chunk))
@@ -167,11 +176,12 @@ class _Reading:
             )
 
 
-async def _as_long_as(size: int, chunks: _Chunks) -> _Chunks:
-    """Or the encoder would wait for the rest of a file that has become shorter."""
+async def _expect_size(size: int, chunks: _Chunks) -> _Chunks:
+    """Raises if the size has changed. The encoder would wait for the rest of a shorter file."""
     async with aclosing(chunks):
         async for chunk in chunks:
-            if (size := size - len(chunk)) < 0:
+            size -= len(chunk)
+            if size < 0:
                 break
             yield chunk
     if size:

@@ -1,4 +1,4 @@
-"""Fetching http: and https: URLs from listed hosts."""
+"""Downloads http: and https: URLs from the hosts in --allowed-media-domains."""
 
 import ipaddress
 import re
@@ -14,10 +14,10 @@ from tandem_core.errors import InvalidMedia, InvalidRequest, StartupError
 
 _MAX_REDIRECTS = 5
 _REDIRECTS = (301, 302, 303, 307, 308)
-_USUAL_PORTS = {"http": 80, "https": 443}
+_DEFAULT_PORTS = {"http": 80, "https": 443}
 _HEADERS = {"Accept": "*/*", "Accept-Encoding": "identity", "User-Agent": "tandem"}
 _NAME = r"[a-z0-9_-]+(?:\.[a-z0-9_-]+)*"
-# A suffix ends in a word, or it could be the end of an address.
+# A suffix's last label must start with a letter. Otherwise it could match an IP address.
 _RULE = re.compile(
     rf"(?:\*\.(?P<suffix>(?:{_NAME}\.)?[a-z][a-z0-9-]*)|(?P<name>{_NAME})|\[(?P<v6>[0-9a-f:.]+)\])"
     r"(?::(?P<port>[1-9][0-9]{0,4}))?"
@@ -28,93 +28,94 @@ _RULE = re.compile(
 class _Rule:
     host: str
     is_suffix: bool
-    port: int | None  # Without one, only the scheme's usual port.
+    port: int | None  # None allows only the scheme's default port.
 
     def allows(self, url: httpx.URL) -> bool:
-        host, usual = _spelled_one_way(url.raw_host.decode()), _USUAL_PORTS[url.scheme]
-        if (usual if url.port is None else url.port) != (self.port or usual):
+        host, default_port = _canonical_host(url.raw_host.decode()), _DEFAULT_PORTS[url.scheme]
+        port = default_port if url.port is None else url.port
+        if port != (self.port or default_port):
             return False
         if self.is_suffix:
             return bool(re.fullmatch(_NAME, host)) and host.endswith(f".{self.host}")
         return host == self.host
 
 
-class Web:
+class WebFetcher:
     def __init__(self, domains: str) -> None:
-        self._rules = [_rule(entry.strip().lower()) for entry in domains.split(",")]
+        self._rules = [_parse_rule(entry.strip().lower()) for entry in domains.split(",")]
         self._tls = ssl.create_default_context()
 
-    def session(self) -> httpx.AsyncHTTPTransport:
-        """Not a client, which would keep cookies, log URLs and take proxies from variables."""
+    def transport(self) -> httpx.AsyncHTTPTransport:
+        """An httpx client would keep cookies, log URLs and read proxies from the environment."""
         return httpx.AsyncHTTPTransport(verify=self._tls)
 
-    def allowed(self, text: str, redirected_by: httpx.URL | None = None) -> httpx.URL:
-        """Messages name the host alone, since the rest may hold a signature."""
+    def check_url(self, text: str, redirected_by: httpx.URL | None = None) -> httpx.URL:
+        """Errors name only the host, because the rest of a URL may contain a signature."""
         subject = "The URL redirects to one that" if redirected_by else "The URL"
         try:
             url = redirected_by.join(text) if redirected_by else httpx.URL(text)
-            is_on_the_web = url.scheme in _USUAL_PORTS and bool(url.raw_host.decode("ascii"))
+            is_http = url.scheme in _DEFAULT_PORTS and bool(url.raw_host.decode("ascii"))
         except (httpx.InvalidURL, ValueError):
             raise InvalidRequest(f"{subject} is malformed.") from None
-        if not is_on_the_web:
+        if not is_http:
             raise InvalidRequest(f"{subject} does not start with http://HOST or https://HOST.")
         if url.userinfo:
             raise InvalidRequest(f"{subject} has a user name, which is not sent. Use a signed URL.")
         if not any(rule.allows(url) for rule in self._rules):
             raise InvalidRequest(
-                f"{subject} is at {_place_of(url)}, which this server does not fetch from. Send "
+                f"{subject} is at {_host_of(url)}, which this server does not fetch from. Send "
                 "the file's bytes, or have that added to --allowed-media-domains."
             )
         return url
 
     async def chunks(
-        self, session: httpx.AsyncHTTPTransport, url: httpx.URL, check_size: Callable[[int], None]
+        self, transport: httpx.AsyncHTTPTransport, url: httpx.URL, check_size: Callable[[int], None]
     ) -> AsyncGenerator[bytes, None]:
-        """`check_size` is given the length that the host declares, before any of it is read."""
+        """Calls `check_size` with the Content-Length before it reads the body."""
         try:
             for _ in range(1 + _MAX_REDIRECTS):
                 request = httpx.Request("GET", url, headers=_HEADERS)
-                async with aclosing(await session.handle_async_request(request)) as response:
+                async with aclosing(await transport.handle_async_request(request)) as response:
                     if response.status_code in _REDIRECTS and "location" in response.headers:
-                        url = self.allowed(response.headers["location"], redirected_by=url)
+                        url = self.check_url(response.headers["location"], redirected_by=url)
                         continue
-                    _check(response, url)
+                    _check_response(response, url)
                     check_size(int(response.headers.get("content-length", 0)))
                     async for chunk in response.aiter_raw():
                         yield chunk
                     return
         except (httpx.HTTPError, OSError, UnicodeError) as error:
             reason = str(error)[:200].rstrip(".") or type(error).__name__
-            raise InvalidMedia(f"Fetching from {_place_of(url)} failed: {reason}.") from None
+            raise InvalidMedia(f"Fetching from {_host_of(url)} failed: {reason}.") from None
         raise InvalidMedia(f"The URL redirects more than {_MAX_REDIRECTS} times.")
 
 
-def _check(response: httpx.Response, url: httpx.URL) -> None:
+def _check_response(response: httpx.Response, url: httpx.URL) -> None:
     if response.status_code != HTTPStatus.OK:
-        raise InvalidMedia(f"{_place_of(url)} answered with status {response.status_code}.")
-    # Media is compressed already, and what is never unpacked cannot grow past a limit.
+        raise InvalidMedia(f"{_host_of(url)} answered with status {response.status_code}.")
+    # Media is already compressed, and decompressing a body could exceed the size limit.
     if response.headers.get("content-encoding", "").lower() not in ("", "identity"):
         raise InvalidMedia(
-            f"{_place_of(url)} sent the file with a Content-Encoding, though asked not to. Store "
+            f"{_host_of(url)} sent the file with a Content-Encoding, though asked not to. Store "
             "it as it is, or send its bytes."
         )
 
 
-def _rule(entry: str) -> _Rule:
+def _parse_rule(entry: str) -> _Rule:
     if not (found := _RULE.fullmatch(entry)) or int(found["port"] or 0) > 65535:
         raise StartupError(
             "--allowed-media-domains takes HOST or *.SUFFIX in ASCII, each with an optional "
             f":PORT, not {entry!r}."
         )
-    host = _spelled_one_way(found["suffix"] or found["name"] or found["v6"])
+    host = _canonical_host(found["suffix"] or found["name"] or found["v6"])
     return _Rule(host, bool(found["suffix"]), int(found["port"]) if found["port"] else None)
 
 
-def _spelled_one_way(host: str) -> str:
+def _canonical_host(host: str) -> str:
     with suppress(ValueError):
         return str(ipaddress.IPv6Address(host))
     return host
 
 
-def _place_of(url: httpx.URL) -> str:
+def _host_of(url: httpx.URL) -> str:
     return url.netloc.decode(errors="replace")[:300]

@@ -15,7 +15,7 @@ QUIET = [
 ]
 
 
-# Playwright keeps an event loop running in this thread, which would break later tests' own.
+# Playwright keeps an event loop running in this thread, which would break asyncio in later tests.
 @pytest.fixture(scope="module")
 def browser():
     path = program(*BROWSERS)
@@ -33,7 +33,7 @@ def context(browser):
 
 @pytest.fixture
 def visitor(context):
-    """A fresh tab. Whatever a test did, the page's scripts may not have thrown."""
+    """A fresh tab. The test fails if a script of the page throws."""
     with context.new_page() as page:
         visitor = Visitor(page)
         yield visitor

@@ -47,7 +47,7 @@ def test_reset_leaves_a_working_chat_and_no_error_whenever_it_is_pressed(visitor
     visitor.ask_until_mid_answer("Tell a story.")
     reset.click()
     reset.click()
-    assert visitor.gave_up_the_answer()
+    assert visitor.aborted_the_request()
     expect(visitor.turns).to_have_count(0)
 
     held_count = visitor.hold_next(TOKENIZE)
@@ -78,7 +78,7 @@ def test_follow_ups_upload_nothing_again_and_cost_what_was_shown(visitor, server
     page = visitor.page
     visitor.open(server)
     expect(page.get_by_role("banner")).to_contain_text(server.model.name)
-    visitor.hand_over("drop", "clip.mp4", clip(), "video/mp4")
+    visitor.drop_or_paste("drop", "clip.mp4", clip(), "video/mp4")
     page.get_by_label("Frames", exact=True).fill("2")
     page.get_by_label("From (s)").fill("1")
     page.get_by_label("To (s)").fill("0.5")
@@ -94,7 +94,7 @@ def test_follow_ups_upload_nothing_again_and_cost_what_was_shown(visitor, server
 
     # The picture's options change while a count with the old ones is under way.
     held_count = visitor.hold_next(TOKENIZE)
-    visitor.hand_over("paste", "shapes.png", PICTURE, "image/png")
+    visitor.drop_or_paste("paste", "shapes.png", PICTURE, "image/png")
     visitor.box.fill("And this?")
     stale_count = held_count()
     page.get_by_label("Detail").select_option("low")
@@ -104,7 +104,7 @@ def test_follow_ups_upload_nothing_again_and_cost_what_was_shown(visitor, server
     assert prompt_tokens(second) == shown
     expect(second.locator(".seen")).to_have_text(re.compile("shapes.png · 64.64 · 16 tokens"))
 
-    # And now the text does.
+    # The text changes while a count is under way.
     held_count = visitor.hold_next(TOKENIZE)
     visitor.box.fill("Why")
     stale_count = held_count()
@@ -153,7 +153,7 @@ def test_only_a_plain_enter_sends_and_stopping_leaves_a_valid_history(visitor, s
 
     stopped = visitor.ask_until_mid_answer("Tell a story.")
     visitor.button("Stop").click()
-    assert visitor.gave_up_the_answer()
+    assert visitor.aborted_the_request()
     expect(stopped.locator(".note")).to_have_text("Stopped.")
     expect(visitor.ask("Go on.").locator(".usage")).to_be_visible()
     assert visitor.chats == [

@@ -1,4 +1,4 @@
-"""Somebody using the chat page, and a record of what the page did meanwhile."""
+"""Drives the chat page as a user would, and records its requests and errors."""
 
 import json
 import re
@@ -10,12 +10,12 @@ from tests.support.tiers.cluster import eventually
 
 CHAT, TOKENIZE, FILES = "/v1/chat/completions", "/tokenize", "/v1/files"
 
-# Random weights do not know when to stop, so the page's requests are given these on their way.
+# A random model does not stop by itself, so these fields are added to the page's requests.
 BRIEF = {"min_tokens": 12, "logit_bias": {END_TOKEN: 100}}
 ENDLESS = {"ignore_eos": True}
 
 # Passes on the next answer up to its first text, and holds back the rest. However fast the model
-# is, the page is then in mid-answer until it gives the request up.
+# is, the page is then in mid-answer until it aborts the request.
 _STALL_NEXT_ANSWER = """() => {
   const realFetch = fetch;
   window.fetch = async (url, options) => {
@@ -42,7 +42,7 @@ _STALL_NEXT_ANSWER = """() => {
   };
 }"""
 
-_HAND_OVER = """(target, [how, name, type, bytes]) => {
+_DROP_OR_PASTE = """(target, [how, name, type, bytes]) => {
   const data = new DataTransfer();
   data.items.add(new File([new Uint8Array(bytes)], name, { type }));
   const init = { bubbles: true, cancelable: true, dataTransfer: data, clipboardData: data };
@@ -78,9 +78,9 @@ class Visitor:
             self.button("Attach").click()
         chooser.value.set_files({"name": name, "mimeType": label, "buffer": data})
 
-    def hand_over(self, how, name, data, label):
+    def drop_or_paste(self, how, name, data, label):
         """`how` is "drop" or "paste"."""
-        self.box.evaluate(_HAND_OVER, [how, name, label, list(data)])
+        self.box.evaluate(_DROP_OR_PASTE, [how, name, label, list(data)])
 
     def send(self, text):
         self.box.fill(text)
@@ -102,7 +102,7 @@ class Visitor:
         self.added_fields = BRIEF
         return turn
 
-    def gave_up_the_answer(self):
+    def aborted_the_request(self):
         return self.page.evaluate("stalledRequest.aborted")
 
     def cost(self):
