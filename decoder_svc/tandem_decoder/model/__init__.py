@@ -1,1 +1,1 @@
-"""The language model: shared layers, and each family's entry onto them."""
+"""The language model: one set of layers, and each family's config for them."""

@@ -1,4 +1,4 @@
-"""A language model, in the terms of the shared layers."""
+"""Describes a language model in the same way for every family."""
 
 from dataclasses import dataclass
 
@@ -6,21 +6,21 @@ from dataclasses import dataclass
 @dataclass(frozen=True, slots=True)
 class Rope:
     theta: float
-    # For each rotated pair of dims, the axis of a position that turns it: time, height or width.
+    # For each rotated pair of dims, the position axis that it uses: time, height or width.
     axes: tuple[int, ...]
-    # Whether a pair is dims 2i and 2i + 1, and not one from each half of those that rotate.
+    # True if a pair is dims 2i and 2i + 1 (GPT-J style), and not one from each half (NeoX style).
     pairs_neighbours: bool = False
-    # Dynamic NTK: how many times its own context the model may take, by raising theta.
-    stretch: float = 1
+    # The factor of dynamic NTK scaling, which extends the context by raising theta.
+    scaling_factor: float = 1
 
 
 @dataclass(frozen=True, slots=True)
 class Mixture:
-    """Routed experts beside a shared one, in all layers after the first few."""
+    """A mixture of experts: routed experts and a shared one, in all layers after `dense_layers`."""
 
     dense_layers: int
     experts: int
-    chosen: int
+    experts_per_token: int
     expert_width: int
     shared_width: int
     normalises: bool
@@ -29,22 +29,22 @@ class Mixture:
 
 @dataclass(frozen=True, slots=True)
 class Names:
-    """What a checkpoint calls its tensors, without the last `.weight`. These are Llama's."""
+    """A checkpoint's tensor names, without the final `.weight`. The defaults are Llama's."""
 
-    prefix: str  # Of all but the head.
+    prefix: str  # Comes before every name except `head`.
     head: str = "lm_head"
     embeddings: str = "embed_tokens"
     attention_norm: str = "input_layernorm"
-    # Three layers, or one whose outputs go by KV head: its queries, its key, its value.
+    # Three layers, or one fused layer that is ordered by KV head: its queries, key and value.
     qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
     attention_out: str = "self_attn.o_proj"
     mlp_norm: str = "post_attention_layernorm"
     mlp: str = "mlp"
     gate_up: tuple[str, ...] = ("gate_proj", "up_proj")  # Two layers, or one with the gate first.
     down: str = "down_proj"
-    # Of each head of the queries, and of the keys.
+    # The per-head norms of the queries and of the keys (QK norm).
     head_norms: tuple[str, str] | None = None
-    # Sandwich norms, of each branch's result before it is added.
+    # Sandwich norms, which apply to a sublayer's output before the residual is added.
     after_attention_norm: str | None = None
     after_mlp_norm: str | None = None
 
@@ -63,10 +63,10 @@ class Architecture:
     rope: Rope
     names: Names
     has_qkv_bias: bool
-    may_tie: bool  # Whether the embeddings stand in for a head that is not stored.
-    planes: int = 1  # In an embedding row. Plane j + 1 is added after layer j.
+    may_tie: bool  # Whether the config allows the head to be tied to the embeddings.
+    planes: int = 1  # Vectors per embedding row. DeepStack adds plane j + 1 after layer j.
     mixture: Mixture | None = None
 
     @property
     def longest_context(self) -> int:
-        return int(self.context * self.rope.stretch)
+        return int(self.context * self.rope.scaling_factor)

@@ -1,4 +1,4 @@
-"""Each family's entry: its config and tensor names, onto the shared layers."""
+"""Converts each family's config and tensor names to an Architecture."""
 
 from dataclasses import replace
 from functools import partial
@@ -8,7 +8,7 @@ from tandem_core.errors import StartupError
 from tandem_core.model.checkpoint import Checkpoint, Json
 from tandem_decoder.model.architecture import Architecture, Mixture, Names, Rope
 
-# Where a checkpoint keeps the language model goes by its family, and by what saved it.
+# The language model's prefix depends on the family, and on the library that saved the checkpoint.
 _PREFIXES = ("model.language_model.", "language_model.model.", "model.text_model.", "model.")
 _QWEN3_NORMS = ("self_attn.q_norm", "self_attn.k_norm")
 
@@ -32,6 +32,7 @@ def _qwen3(checkpoint: Checkpoint, names: Names) -> Architecture:
 
 def _qwen3_vl(checkpoint: Checkpoint, names: Names) -> Architecture:
     sections = _sections(checkpoint, 24, 20, 20)
+    # Interleaved M-RoPE: pairs take the three axes in turn, and the remaining pairs take time.
     axes = [pair % 3 if pair < 3 * sections[pair % 3] else 0 for pair in range(sum(sections))]
     deep_stack = checkpoint.config["vision_config"]["deepstack_visual_indexes"]
     return replace(_with_axes(_qwen3(checkpoint, names), axes), planes=1 + len(deep_stack))
@@ -83,7 +84,7 @@ def _glm4v_moe(checkpoint: Checkpoint, names: Names) -> Architecture:
     mixture = Mixture(
         dense_layers=text["first_k_dense_replace"],
         experts=text["n_routed_experts"],
-        chosen=text["num_experts_per_tok"],
+        experts_per_token=text["num_experts_per_tok"],
         expert_width=text["moe_intermediate_size"],
         shared_width=text["moe_intermediate_size"] * text["n_shared_experts"],
         normalises=text["norm_topk_prob"],
@@ -106,8 +107,8 @@ _FAMILIES = {
 
 
 def architecture_of(weights: Weights) -> Architecture:
-    found = (p for p in _PREFIXES for name in weights.stored if name.startswith(f"{p}layers."))
-    prefix = next(found, _PREFIXES[0])
+    found = [p for p in _PREFIXES if any(name.startswith(f"{p}layers.") for name in weights.stored)]
+    prefix = found[0] if found else _PREFIXES[0]
     head = "language_model.lm_head" if prefix.startswith("language_model.") else "lm_head"
     names = Names(prefix, head)
     return weights.checkpoint.as_family(
@@ -116,7 +117,7 @@ def architecture_of(weights: Weights) -> Architecture:
 
 
 def _shared(checkpoint: Checkpoint, names: Names, *, has_qkv_bias: bool) -> Architecture:
-    """What all families spell alike."""
+    """Reads the settings that have the same names in all families."""
     text, rope = checkpoint.text_config, _rope_settings(checkpoint)
     _require("hidden_act", text.get("hidden_act", "silu"), "silu")
     for setting in ("mlp_bias", "use_sliding_window"):
@@ -124,7 +125,8 @@ def _shared(checkpoint: Checkpoint, names: Names, *, has_qkv_bias: bool) -> Arch
     scaling = rope.get("rope_type") or rope.get("type") or "default"
     _require("rotary scaling", scaling, "default", "mrope", "dynamic")
     heads = text.get("num_attention_heads", 32)
-    if heads % (kv_heads := text.get("num_key_value_heads") or heads):
+    kv_heads = text.get("num_key_value_heads") or heads
+    if heads % kv_heads:
         raise StartupError(f"The model's {heads} heads cannot share {kv_heads} KV heads evenly.")
     head_dim = text.get("head_dim") or text["hidden_size"] // heads
     ties = [level.get("tie_word_embeddings") for level in (checkpoint.config, text)]
@@ -141,7 +143,7 @@ def _shared(checkpoint: Checkpoint, names: Names, *, has_qkv_bias: bool) -> Arch
         rope=Rope(
             theta=rope["rope_theta"],
             axes=(0,) * int(head_dim * (rope.get("partial_rotary_factor") or 1) // 2),
-            stretch=rope["factor"] if scaling == "dynamic" else 1,
+            scaling_factor=rope["factor"] if scaling == "dynamic" else 1,
         ),
         names=names,
         has_qkv_bias=has_qkv_bias,
@@ -150,14 +152,14 @@ def _shared(checkpoint: Checkpoint, names: Names, *, has_qkv_bias: bool) -> Arch
 
 
 def _rope_settings(checkpoint: Checkpoint) -> Json:
-    """Older configs have some of them beside the other settings."""
+    """Older configs have some RoPE settings at the top level of the text config."""
     text = checkpoint.text_config
     return text | (text.get("rope_scaling") or {}) | (text.get("rope_parameters") or {})
 
 
-def _sections(checkpoint: Checkpoint, *usual: int) -> list[int]:
-    """How many pairs of dims each axis turns."""
-    return list(_rope_settings(checkpoint).get("mrope_section", usual))
+def _sections(checkpoint: Checkpoint, *default: int) -> list[int]:
+    """How many pairs of dims use each position axis."""
+    return list(_rope_settings(checkpoint).get("mrope_section", default))
 
 
 def _in_blocks(sections: list[int]) -> list[int]:
@@ -170,8 +172,8 @@ def _with_axes(arch: Architecture, axes: list[int]) -> Architecture:
             f"The model's mrope_section adds up to {len(axes)}, but its heads have "
             f"{len(arch.rope.axes)} pairs of dims to rotate."
         )
-    # The reference stretches by the largest position, which media would set apart from the length.
-    _require("rotary scaling factor", arch.rope.stretch, 1)
+    # transformers scales by the largest position and Tandem by the length. With M-RoPE they differ.
+    _require("rotary scaling factor", arch.rope.scaling_factor, 1)
     return replace(arch, rope=replace(arch.rope, axes=tuple(axes)))
 
 

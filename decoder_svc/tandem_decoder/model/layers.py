@@ -1,4 +1,4 @@
-"""The layers that all families share, each loading its own rank's part of its weights."""
+"""The layers that all families share. Each loads only this rank's shard of its weights."""
 
 from dataclasses import dataclass, replace
 from typing import Self
@@ -15,8 +15,8 @@ from tandem_decoder.model.shard import Shard
 
 
 @dataclass(frozen=True, slots=True)
-class Source:
-    """What a layer is built from."""
+class LayerSource:
+    """Everything that a layer needs to load its weights."""
 
     arch: Architecture
     shard: Shard
@@ -29,7 +29,7 @@ class Source:
         return replace(self, prefix=f"{self.prefix}{name}.")
 
     def floats(self, name: str, *shape: int, rows: Indices | None = None) -> Tensor:
-        """Small tensors keep all their precision."""
+        """Reads a small tensor in float32, whatever the model's dtype."""
         return self.weights.read(self.prefix + name, *shape, rows=rows, dtype=torch.float32)
 
     def norm(self, name: str, width: int, order: Indices | None = None) -> Tensor:
@@ -37,7 +37,7 @@ class Source:
 
 
 class Layer:
-    def __init__(self, source: Source, index: int) -> None:
+    def __init__(self, source: LayerSource, index: int) -> None:
         arch, names = source.arch, source.arch.names
         source = source.within(f"layers.{index}")
         self._attention = _Attention(source)
@@ -46,40 +46,46 @@ class Layer:
             if arch.mixture and index >= arch.mixture.dense_layers
             else _Mlp(source.within(names.mlp), arch.mlp_width, source.shard.mlp)
         )
-        self._first = _Branch(source, names.attention_norm, names.after_attention_norm)
-        self._second = _Branch(source, names.mlp_norm, names.after_mlp_norm)
+        self._attention_residual = _Residual(
+            source, names.attention_norm, names.after_attention_norm
+        )
+        self._mlp_residual = _Residual(source, names.mlp_norm, names.after_mlp_norm)
 
     def __call__(self, x: Tensor, cache: LayerCache, batch: Batch) -> Tensor:
-        x = self._first.join(x, self._attention(*self._first.fork(x), cache, batch))
-        return self._second.join(x, self._mlp(*self._second.fork(x)))
+        normed, residual = self._attention_residual.before(x)
+        x = self._attention_residual.after(x, self._attention(normed, residual, cache, batch))
+        normed, residual = self._mlp_residual.before(x)
+        return self._mlp_residual.after(x, self._mlp(normed, residual))
 
 
-class _Branch:
-    """The way off the residual stream and back: norms, and the sum over the ranks."""
+class _Residual:
+    """What surrounds a sublayer: its norms, the all-reduce and the residual connection."""
 
-    def __init__(self, source: Source, before: str, after: str | None) -> None:
+    def __init__(self, source: LayerSource, before: str, after: str | None) -> None:
         self._ops, self._ranks, self._epsilon = source.ops, source.ranks, source.arch.norm_epsilon
-        self._before = source.norm(before, source.arch.width)
-        self._after = source.norm(after, source.arch.width) if after else None
+        self._input_norm = source.norm(before, source.arch.width)
+        self._output_norm = source.norm(after, source.arch.width) if after else None
 
-    def fork(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The branch's input, and the residual if its last product is to add that."""
-        adds = self._after is None and self._ranks.rank == 0
-        return self._ops.rms_norm(x, self._before, self._epsilon), x if adds else None
+    def before(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Returns the sublayer's input, and the residual if its last matmul should add it."""
+        # Only one rank adds the residual, because the all-reduce sums the outputs of all ranks.
+        adds = self._output_norm is None and self._ranks.rank == 0
+        return self._ops.rms_norm(x, self._input_norm, self._epsilon), x if adds else None
 
-    def join(self, x: Tensor, result: Tensor) -> Tensor:
+    def after(self, x: Tensor, result: Tensor) -> Tensor:
         total = self._ranks.sum(result)
-        if self._after is None:
+        if self._output_norm is None:
             return total
-        return self._ops.rms_norm(total, self._after, self._epsilon, residual=x)
+        return self._ops.rms_norm(total, self._output_norm, self._epsilon, residual=x)
 
 
 class _Attention:
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: LayerSource) -> None:
         arch, heads, names = source.arch, source.shard.heads, source.arch.names
         dims = arch.head_dim
         self._ops = source.ops
-        self._widths = [len(own) * dims for own in (heads, *[source.shard.kv_heads] * 2)]
+        kv_width = len(source.shard.kv_heads) * dims
+        self._widths = [len(heads) * dims, kv_width, kv_width]
         weights, biases = [], []
         for name, (outputs, rows) in zip(names.qkv, _qkv_rows(arch, source.shard), strict=True):
             weights.append(source.weights.matrix(source.prefix + name, outputs, arch.width, rows))
@@ -105,32 +111,34 @@ class _Attention:
 
 
 def _rotary_order(arch: Architecture) -> list[int]:
-    """The ops pair a dim from each half. Moving queries' and keys' dims alike changes no score."""
+    """Reorders a head's dims to NeoX style for the ops. Doing so to q and k changes no score."""
     rotated = 2 * len(arch.rope.axes) if arch.rope.pairs_neighbours else 0
     return [*range(0, rotated, 2), *range(1, rotated, 2), *range(rotated, arch.head_dim)]
 
 
 def _qkv_rows(arch: Architecture, shard: Shard) -> list[tuple[int, list[int]]]:
-    """For each stored layer, its number of outputs and those to take."""
-    dims, sharing, turned = arch.head_dim, arch.heads // arch.kv_heads, _rotary_order(arch)
+    """For each stored q, k, v layer: its number of output rows, and the rows for this rank."""
+    dims, rotary_order = arch.head_dim, _rotary_order(arch)
 
     def rows(heads: Indices, order: Indices) -> list[int]:
         return [head * dims + dim for head in heads for dim in order]
 
     if len(arch.names.qkv) == 3:
         return [
-            (arch.heads * dims, rows(shard.heads, turned)),
-            (arch.kv_heads * dims, rows(shard.kv_heads, turned)),
+            (arch.heads * dims, rows(shard.heads, rotary_order)),
+            (arch.kv_heads * dims, rows(shard.kv_heads, rotary_order)),
             (arch.kv_heads * dims, rows(shard.kv_heads, range(dims))),
         ]
-    queries = [head + 2 * (head // sharing) for head in shard.heads]
-    keys = [kv_head * (sharing + 2) + sharing for kv_head in shard.kv_heads]
-    taken = rows([*queries, *keys], turned) + rows([key + 1 for key in keys], range(dims))
+    # The fused layer has `group` query heads, a key head and a value head for each KV head.
+    group = arch.heads // arch.kv_heads
+    queries = [head + 2 * (head // group) for head in shard.heads]
+    keys = [kv_head * (group + 2) + group for kv_head in shard.kv_heads]
+    taken = rows([*queries, *keys], rotary_order) + rows([key + 1 for key in keys], range(dims))
     return [((arch.heads + 2 * arch.kv_heads) * dims, taken)]
 
 
 class _Mlp:
-    def __init__(self, source: Source, width: int, own: range) -> None:
+    def __init__(self, source: LayerSource, width: int, own: range) -> None:
         gate_up, down = _mlp_weights(source, width, own)
         self._gate_up = source.ops.linear(gate_up, activation=Activation.SWIGLU)
         self._down = source.ops.linear(down)
@@ -140,12 +148,12 @@ class _Mlp:
 
 
 class _MixtureOfExperts:
-    def __init__(self, source: Source, mixture: Mixture) -> None:
+    def __init__(self, source: LayerSource, mixture: Mixture) -> None:
         ops, shard, count = source.ops, source.shard, mixture.experts
         bias = source.floats("gate.e_score_correction_bias", count).to(ops.device)
         self._router = ops.linear(source.floats("gate.weight", count, source.arch.width))
         self._routed = ops.experts(
-            Routing(bias, mixture.chosen, mixture.normalises, mixture.scale),
+            Routing(bias, mixture.experts_per_token, mixture.normalises, mixture.scale),
             (
                 _mlp_weights(source.within(f"experts.{n}"), mixture.expert_width, shard.expert)
                 for n in range(count)
@@ -158,7 +166,7 @@ class _MixtureOfExperts:
         return self._routed(x, self._router(x), self._shared(x, residual))
 
 
-def _mlp_weights(source: Source, width: int, own: range) -> tuple[Matrix, Matrix]:
+def _mlp_weights(source: LayerSource, width: int, own: range) -> tuple[Matrix, Matrix]:
     names, outer, matrix = source.arch.names, source.arch.width, source.weights.matrix
     layers = [source.prefix + name for name in names.gate_up]
     if len(layers) == 2:

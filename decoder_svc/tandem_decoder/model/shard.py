@@ -7,7 +7,7 @@ from itertools import pairwise
 from tandem_core.errors import StartupError
 from tandem_decoder.model.architecture import Architecture
 
-_LARGEST_SUGGESTED = 16
+_MAX_SUGGESTED_RANKS = 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,23 +15,23 @@ class Shard:
     heads: range
     kv_heads: range
     mlp: range
-    expert: range  # Of each routed expert's width.
+    expert: range  # This rank's part of every routed expert.
     shared_expert: range
     vocabulary: range
 
 
 class _Indivisible(Exception):
-    pass
+    """Its message names the part of the model that cannot be split."""
 
 
 def shards_of(arch: Architecture, ranks: int, group_size: int) -> list[Shard]:
-    """As even as whole heads and whole groups of quantised inputs allow."""
+    """Splits the model as evenly as possible, without cutting a head or a quantisation group."""
     try:
         return _shards(arch, ranks, group_size)
-    except _Indivisible as obstacle:
-        usable = [n for n in range(1, _LARGEST_SUGGESTED + 1) if _divides(arch, n, group_size)]
+    except _Indivisible as part:
+        usable = [n for n in range(1, _MAX_SUGGESTED_RANKS + 1) if _divides(arch, n, group_size)]
         raise StartupError(
-            f"This model cannot be split {ranks} ways, because of its {obstacle}. "
+            f"This model cannot be split {ranks} ways, because of its {part}. "
             f"These values of --tensor-parallel-size work: {', '.join(map(str, usable))}."
         ) from None
 
@@ -45,20 +45,20 @@ def _divides(arch: Architecture, ranks: int, group_size: int) -> bool:
 
 def _shards(arch: Architecture, ranks: int, group_size: int) -> list[Shard]:
     group_size = group_size if ranks > 1 else 1
-    grouping = f", in AWQ groups of {group_size}" * (group_size > 1)
+    grouping = f", in AWQ groups of {group_size}" if group_size > 1 else ""
 
     def width(count: int) -> list[range]:
         if not count:
             return [range(0)] * ranks
-        # A width that is not whole groups, such as GLM-4.5V's first, is one that AWQ left plain.
+        # AWQ does not quantise a layer whose width is not whole groups, as in GLM-4.5V's first MLP.
         step = math.gcd(count, group_size)
         return _split(range(count), ranks, step, f"MLP width of {count}{grouping}")
 
-    sharing, mixture = arch.heads // arch.kv_heads, arch.mixture
+    heads_per_kv, mixture = arch.heads // arch.kv_heads, arch.mixture
     heads = _heads(arch, ranks, math.lcm(group_size, arch.head_dim) // arch.head_dim, grouping)
     parts = zip(
         heads,
-        [range(own.start // sharing, -(-own.stop // sharing)) for own in heads],
+        [range(own.start // heads_per_kv, math.ceil(own.stop / heads_per_kv)) for own in heads],
         width(arch.mlp_width),
         width(mixture.expert_width if mixture else 0),
         width(mixture.shared_width if mixture else 0),
@@ -69,18 +69,16 @@ def _shards(arch: Architecture, ranks: int, group_size: int) -> list[Shard]:
 
 
 def _heads(arch: Architecture, ranks: int, step: int, grouping: str) -> list[range]:
-    """A rank has all the queries of some KV heads, or some queries of one that is replicated."""
-    sharing = arch.heads // arch.kv_heads
+    """Each rank's query heads. With more ranks than KV heads, the KV heads are replicated."""
+    heads_per_kv = arch.heads // arch.kv_heads
     what = f"{arch.heads} heads of {arch.head_dim} on {arch.kv_heads} KV heads{grouping}"
     if ranks <= arch.kv_heads:
-        return _split(range(arch.heads), ranks, math.lcm(sharing, step), what)
-    return [
-        part
-        for kv_head, sharers in enumerate(_split(range(ranks), arch.kv_heads, 1, what))
-        for part in _split(
-            range(kv_head * sharing, (kv_head + 1) * sharing), len(sharers), step, what
-        )
-    ]
+        return _split(range(arch.heads), ranks, math.lcm(heads_per_kv, step), what)
+    parts = []
+    for kv_head, its_ranks in enumerate(_split(range(ranks), arch.kv_heads, 1, what)):
+        queries = range(kv_head * heads_per_kv, (kv_head + 1) * heads_per_kv)
+        parts += _split(queries, len(its_ranks), step, what)
+    return parts
 
 
 def _split(whole: range, parts: int, step: int, what: str) -> list[range]:

@@ -1,4 +1,4 @@
-"""A decoder-only transformer, written once against the ops."""
+"""A decoder-only transformer. It runs on any implementation of `Ops`."""
 
 from collections.abc import Callable, Sequence
 
@@ -9,46 +9,46 @@ from tandem_compute.loading.weights import Weights, with_progress
 from tandem_compute.ops import Batch, LayerCache, Linear, Lookup, Ops
 from tandem_compute.ranks import Ranks
 from tandem_decoder.model.architecture import Architecture
-from tandem_decoder.model.layers import Layer, Source
+from tandem_decoder.model.layers import Layer, LayerSource
 from tandem_decoder.model.rotary import Rotary
 from tandem_decoder.model.shard import shards_of
 
-NO_TOKEN = -1  # For a row that media fills.
+NO_TOKEN = -1  # The token id of a row that an embedding fills.
 
 
 class Transformer:
-    """It can run once it has a cache."""
+    """Call `allocate_cache` before the first `forward`."""
 
     def __init__(self, arch: Architecture, weights: Weights, ops: Ops, ranks: Ranks) -> None:
         shards = shards_of(arch, ranks.size, weights.group_size)
-        source = Source(arch, shards[ranks.rank], ranks, ops, weights, arch.names.prefix)
+        source = LayerSource(arch, shards[ranks.rank], ranks, ops, weights, arch.names.prefix)
         self.arch, self.ops, self.ranks, self.shard = arch, ops, ranks, source.shard
         self.rotary = Rotary(arch)
         self.after_each_layer: Callable[[], None] = lambda: None
         self._vocabularies = [len(shard.vocabulary) for shard in shards]
-        self._lookup, self._head = _ends(source)
+        self._lookup, self._head = _load_embeddings_and_head(source)
         self._norm = source.norm("norm", arch.width)
         self._layers = [Layer(source, n) for n in with_progress(range(arch.layers), "layers")]
 
     def allocate_cache(self, blocks: int, dtype: torch.dtype) -> None:
-        """In place of any that it had."""
+        """Replaces any earlier KV cache."""
         shape = blocks, len(self.shard.kv_heads), self.arch.head_dim
         self._caches = [LayerCache.allocate(*shape, dtype, self.ops.device) for _ in self._layers]
-        # A CUDA graph records the sums over ranks too, but the CPU's replay only its kernels.
+        # A CUDA graph records all-reduces too. The CPU's replay records only its own kernels.
         can_compile = self.ranks.size == 1 or self.ops.device.type == "cuda"
         self._compiled = self.ops.compile(self._forward) if can_compile else self._forward
 
     def embed(self, token_ids: Tensor) -> Tensor:
-        """Zeros for a token that is not in this rank's part of the vocabulary."""
+        """Returns zeros for a token that is not in this rank's part of the vocabulary."""
         own = self.shard.vocabulary
         nearest = token_ids.clamp(own.start, own.stop - 1)
         return self._lookup(nearest - own.start) * (nearest == token_ids)[:, None]
 
     def forward(self, x: Tensor, batch: Batch, deeper_planes: Sequence[Tensor] = ()) -> Tensor:
         placed = self.ops.place(batch)
-        return (
-            self._forward(x, placed, deeper_planes) if deeper_planes else self._compiled(x, placed)
-        )
+        if deeper_planes:
+            return self._forward(x, placed, deeper_planes)
+        return self._compiled(x, placed)
 
     def logits(self, x: Tensor) -> Tensor:
         own = self._head(self.ops.rms_norm(x, self._norm, self.arch.norm_epsilon))
@@ -63,14 +63,14 @@ class Transformer:
         return x
 
 
-def _ends(source: Source) -> tuple[Lookup, Linear]:
-    """The embeddings and the head, which share their memory if they are equal."""
+def _load_embeddings_and_head(source: LayerSource) -> tuple[Lookup, Linear]:
+    """The two share their memory if they are tied or equal."""
     arch, weights, own = source.arch, source.weights, source.shard.vocabulary
     embeddings, head = f"{source.prefix}{arch.names.embeddings}.weight", f"{arch.names.head}.weight"
     shape = arch.vocabulary, arch.width
     stored = [weights.stored[name] for name in (embeddings, head) if name in weights]
     if arch.may_tie and (len(stored) < 2 or stored[0].equals(stored[1])):
-        # Of two tied tensors, a checkpoint may have kept either.
+        # A checkpoint may store either one of two tied tensors.
         kept = head if head in weights else embeddings
         weights.ignore(embeddings if kept == head else head)
         return source.ops.table(weights.read(kept, *shape, rows=own))

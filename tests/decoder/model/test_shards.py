@@ -10,7 +10,17 @@ from tandem_decoder.model.shard import shards_of
 from tests.support.models.shapes import internvl_awq, rehearsed_decoder
 
 QWEN2_VL_2B = Architecture(
-    *(28, 1536, 8960, 12, 2, 128, 151_936, 32_768, 1e-6, Rope(1e6, ()), Names("")),
+    layers=28,
+    width=1536,
+    mlp_width=8960,
+    heads=12,
+    kv_heads=2,
+    head_dim=128,
+    vocabulary=151_936,
+    context=32_768,
+    norm_epsilon=1e-6,
+    rope=Rope(1e6, ()),
+    names=Names(""),
     has_qkv_bias=True,
     may_tie=True,
 )
@@ -53,14 +63,14 @@ def test_seventy_groups_go_four_ways_unevenly_and_two_kv_heads_are_replicated():
     assert [list(shard.kv_heads) for shard in shards] == [[0], [0], [1], [1]]
 
 
-def test_a_width_that_awq_must_leave_plain_does_not_keep_the_experts_from_splitting():
+def test_a_width_that_awq_cannot_quantise_does_not_keep_the_experts_from_splitting():
     experts = Mixture(1, 128, 8, expert_width=1408, shared_width=1408, normalises=True, scale=1)
     shards = shards_of(replace(QWEN2_VL_2B, mlp_width=10_944, mixture=experts), 2, 128)
     assert [shard.mlp for shard in shards] == [range(5440), range(5440, 10_944)]
     assert [shard.expert for shard in shards] == [range(640), range(640, 1408)]
 
 
-def test_heads_that_would_part_a_group_are_refused():
+def test_heads_that_would_cut_an_awq_group_are_refused():
     internvl2_1b = replace(QWEN2_VL_2B, heads=14, head_dim=64)
     with pytest.raises(StartupError, match=r"14 heads of 64.*groups of 128.*work: 1\.$"):
         shards_of(internvl2_1b, 2, 128)
