@@ -25,21 +25,21 @@ PROMPT_TOKENS, TIMED_STEPS = 128, 128
 
 
 def decoder_settings(model: Path, *arguments: str) -> Settings:
-    """As `tandem decoder` reads them."""
+    """Parses the arguments as `tandem decoder` does."""
     given = decoder.make_context("decoder", [str(model), *arguments]).params
     given["device"] = flags.device_for(given["device"], given["kernels"])
     return Settings(**{field.name: given[field.name] for field in fields(Settings)})
 
 
 class BareEngine:
-    """With the settings that `tandem decoder` has by default."""
+    """Uses the default settings of `tandem decoder`."""
 
     def __init__(self, model: Path) -> None:
         settings = decoder_settings(model)
         place = Place.of(settings)
         loader = Loader(settings, place.ranks, place.local)
         self._model, blocks = loader.load(place.ranks)
-        self._scheduler = Scheduler(BlockPool(blocks), loader.step_tokens, settings.max_num_seqs)
+        self._scheduler = Scheduler(BlockPool(blocks), loader.token_budget, settings.max_num_seqs)
 
     def generate(self, prompt: list[int], tokens: int) -> tuple[list[int], float]:
         """The greedy answer, and the mean time from one of its tokens to the next."""
@@ -58,7 +58,7 @@ class BareEngine:
 
 
 def scheduling_s(sequences: int) -> float:
-    """A decoding step's schedule, plan and commit. A mean, as only some steps fill a block."""
+    """The mean time to schedule, plan and commit a decode step. Only some steps fill a block."""
     blocks = sequences * ((PROMPT_TOKENS + TIMED_STEPS) // BLOCK_TOKENS + 1)
     scheduler = Scheduler(BlockPool(blocks), sequences * PROMPT_TOKENS, sequences)
     for number in range(sequences):
@@ -72,7 +72,7 @@ def scheduling_s(sequences: int) -> float:
             scheduler.commit(chunk)
             chunk.sequence.token_ids.append(0)
 
-    step()  # All the prompts.
+    step()  # Prefills all the prompts.
     started = time.perf_counter()
     for _ in range(TIMED_STEPS):
         step()

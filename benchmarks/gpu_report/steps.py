@@ -1,5 +1,6 @@
-"""A decoder's first layers in this process, and made-up steps for them."""
+"""A decoder's first layers in this process, and dummy steps for them."""
 
+import math
 from dataclasses import replace
 
 import torch
@@ -21,7 +22,7 @@ class Steps:
     """One long prompt. Each other sequence shares a prefix of it, and has one block of its own."""
 
     def __init__(self, run: Run, ops: Ops, layers: int) -> None:
-        """`layers` counts those after any dense layers that come before a model's experts."""
+        """`layers` does not count the dense layers at the start of a mixture-of-experts model."""
         self._sizes = run.sizes
         weights = Weights(Checkpoint(run.checkpoint), run.sizes.dtype)
         arch = architecture_of(weights)
@@ -29,23 +30,23 @@ class Steps:
         self.model = Transformer(
             replace(arch, layers=min(layers, arch.layers)), weights, ops, Ranks()
         )
-        self._prompt_blocks = -(-run.sizes.context // BLOCK_TOKENS)
-        # Shuffled, as a server's blocks are in no order.
+        self._prompt_blocks = math.ceil(run.sizes.context / BLOCK_TOKENS)
+        # Shuffled, because a server's blocks are not in order either.
         count = self._prompt_blocks + max(run.sizes.checked_batches)
         self._blocks = torch.randperm(count, generator=torch.Generator().manual_seed(0)).tolist()
 
     def compute_prompt(self, cache_dtype: torch.dtype) -> None:
-        """In a new cache."""
+        """Prefills the prompt into a new KV cache."""
         self.model.allocate_cache(len(self._blocks), cache_dtype)
-        context, most = self._sizes.context, self._sizes.step_tokens
-        for start in range(0, context, most):
-            self.run([self.of_prompt(start, min(start + most, context))])
+        context, budget = self._sizes.context, self._sizes.step_tokens
+        for start in range(0, context, budget):
+            self.run([self.of_prompt(start, min(start + budget, context))])
 
     def of_prompt(self, start: int, end: int) -> Extent:
         return Extent(start, end, self._blocks[: self._prompt_blocks])
 
     def decodes(self, count: int, generated: int = 0) -> list[Extent]:
-        """Contexts have many lengths. A sequence's earlier tokens must have been run."""
+        """Decodes at varied context lengths. Each sequence's earlier tokens must be computed."""
         whole_blocks, extents = self._sizes.context // BLOCK_TOKENS, []
         for number in range(count):
             shared = whole_blocks - number * 37 % (whole_blocks + 1)

@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 
 from torch import Tensor
@@ -15,10 +16,10 @@ from torch import Tensor
 from tandem_compute import devices
 from tandem_core.rpc.status import as_tandem_error
 from tandem_core.runtime.health import Progress
-from tandem_core.v1.decoder_pb2 import GeneratedToken, GenerateResponse
+from tandem_core.v1.decoder_pb2 import GeneratedToken
 from tandem_core.v1.sampling_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
 from tandem_decoder.engine.outbox import Call, Outbox
-from tandem_decoder.engine.request_state import RequestState
+from tandem_decoder.engine.request_state import Output, RequestState
 from tandem_decoder.model.transformer import Transformer
 from tandem_decoder.sampling import cpu, gpu
 from tandem_decoder.scheduling.scheduler import Chunk, Scheduler
@@ -28,28 +29,35 @@ from tandem_decoder.worker.runner import run_step
 log = logging.getLogger(__name__)
 
 
+@dataclass(slots=True)
+class _StepResult:
+    computed_chunks: list[Chunk]
+    outcomes: dict[RequestState, cpu.Outcome]  # The next token, or an error.
+
+
 class Engine:
+    """The event loop calls the public methods. They reach the engine's thread through the inbox."""
+
     def __init__(self, model: Transformer, scheduler: Scheduler, stream_interval: int) -> None:
         self.scheduler = scheduler
         self.generated_tokens = 0
         self.busy_s = 0.0
-        # A job that waits for rows is not here, so waiting on an encoder is no stall.
+        # The engine does not have requests that wait for an encoder, so that wait is not a stall.
         self.progress = Progress("engine", lambda: not (self._is_idle and self._inbox.empty()))
         model.after_each_layer = self.progress.tick
-        scheduler.on_preemption = lambda sequence: self._jobs[sequence].stages.enter("preempted")
+        scheduler.on_preemption = self._record_preemption
         self._model = model
-        # By the kernels and not the device, so that Triton's interpreter runs the GPU's sampler.
-        self._sample_all = (gpu if model.ops.name == "triton" else cpu).sample_all
+        # Chosen by the kernels, not the device, so that Triton's interpreter runs the GPU sampler.
+        self._sample_all = gpu.sample_all if model.ops.name == "triton" else cpu.sample_all
         self._is_idle = True
-        self._paused_for: RequestState | None = None
-        self._jobs: dict[Sequence, RequestState] = {}
+        self._requests: dict[Sequence, RequestState] = {}
         self._inbox: queue.SimpleQueue[Call | None] = queue.SimpleQueue()
         self._outbox = Outbox(stream_interval)
 
     @contextmanager
     def running(self) -> Iterator[None]:
         loop = asyncio.get_running_loop()
-        thread = threading.Thread(target=self._run, args=[loop], name="engine")
+        thread = threading.Thread(target=self._loop, args=[loop], name="engine")
         thread.start()
         try:
             yield
@@ -57,174 +65,172 @@ class Engine:
             self._inbox.put(None)
             thread.join()
 
-    def submit(self, job: RequestState) -> None:
-        self._inbox.put(lambda: self._accept(job))
+    def submit(self, request: RequestState) -> None:
+        """The engine answers on the request's `outputs` and `handles_to_fetch`."""
+        self._inbox.put(partial(self._add, request))
 
-    def pause_for(self, job: RequestState) -> None:
-        """No step runs from `others_paused` until the job is submitted or cancelled."""
-        self._inbox.put(lambda: self._pause(job))
+    def cancel(self, request: RequestState) -> None:
+        """Safe to call at any time, and more than once."""
+        self._inbox.put(partial(self._remove, request))
 
-    def cancel(self, job: RequestState) -> None:
-        """Safe at any time, and more than once."""
-        self._inbox.put(lambda: self._drop(job))
+    async def call_between_steps(self, call: Call) -> None:
+        """Makes the call in the engine's thread, and waits until it has returned."""
+        done = asyncio.Event()
+        self._inbox.put(call)
+        self._inbox.put(partial(self._outbox.put, done.set))
+        await done.wait()
 
-    def _run(self, loop: asyncio.AbstractEventLoop) -> None:
+    def _loop(self, event_loop: asyncio.AbstractEventLoop) -> None:
         try:
             devices.use_in_this_thread(self._model.ops.device)
             while self._read_inbox():
                 began_at = time.perf_counter()
-                chunks = self._schedule() if self._can_step else []
-                # Tokens wait only for a step that is all answers, and so as quick as the last.
-                is_quick = chunks and all(chunk.end - chunk.start == 1 for chunk in chunks)
-                if self._outbox.is_due or not is_quick:
-                    self._flush(loop)
+                chunks = self._schedule()
+                self._flush_outbox(event_loop, chunks)
                 if chunks:
-                    self._step(chunks)
-                    self._outbox.note_step(seconds := time.perf_counter() - began_at)
-                    self.busy_s += seconds
+                    result = self._run_model(chunks)
+                    self._commit(result)
+                    step_s = time.perf_counter() - began_at
+                    self._outbox.record_step(step_s)
+                    self.busy_s += step_s
         except BaseException:
-            # The cache's books cannot be trusted now, and a decoder that lived on would only hang.
+            # The block pool may be inconsistent, and without this thread every request would hang.
             log.critical("The engine failed outside any request", exc_info=True)
             os._exit(1)
 
-    @property
-    def _can_step(self) -> bool:
-        return self.scheduler.has_work and not self._paused_for
-
     def _read_inbox(self) -> bool:
-        """Sleeps while there is nothing to do. False means stop."""
-        while not self._inbox.empty() or not (self._can_step or self._outbox):
-            if not self._can_step:
+        """Sleeps while there is nothing to do. Returns False when the engine must stop."""
+        while not self._inbox.empty() or not (self.scheduler.has_work or self._outbox):
+            if not self.scheduler.has_work:
                 self._is_idle = True
                 self.progress.tick()
-            command = self._inbox.get()
+            call = self._inbox.get()
             self._is_idle = False
-            if command is None:
+            if call is None:
                 return False
-            command()
+            call()
         return True
 
-    def _flush(self, loop: asyncio.AbstractEventLoop) -> None:
+    def _flush_outbox(self, event_loop: asyncio.AbstractEventLoop, next_step: list[Chunk]) -> None:
+        # Tokens may wait for a step that has only decodes. A prefill could delay them too long.
+        is_decode_only = next_step and all(chunk.end - chunk.start == 1 for chunk in next_step)
+        if is_decode_only and not self._outbox.is_due:
+            return
         if calls := self._outbox.take():
-            loop.call_soon_threadsafe(_deliver, calls)
-
-    def _pause(self, job: RequestState) -> None:
-        self._paused_for = job
-        self._outbox.put(job.others_paused.set)
-
-    def _end_pause(self, job: RequestState) -> None:
-        if self._paused_for is job:
-            self._paused_for = None
-
-    def _accept(self, job: RequestState) -> None:
-        self._end_pause(job)
-        if spans := self.scheduler.spans_to_fetch(job.sequence):
-            handles = list(dict.fromkeys(span.handle for span in spans))
-            self._outbox.put(partial(job.needs.put_nowait, handles))
-        else:
-            self._jobs[job.sequence] = job
-            self.scheduler.add(job.sequence)
-
-    def _drop(self, job: RequestState) -> None:
-        self._end_pause(job)
-        if self._jobs.pop(job.sequence, None):
-            self.scheduler.remove(job.sequence)
-            self._outbox.put(job.trial_ended.set)
-            self._outbox.put(partial(job.needs.put_nowait, []))
-        job.rows.clear()
-
-    def _fail(self, job: RequestState, error: Exception) -> None:
-        self._drop(job)
-        self._outbox.put(partial(job.output.put_nowait, as_tandem_error(error)))
+            event_loop.call_soon_threadsafe(_call_all, calls)
 
     def _schedule(self) -> list[Chunk]:
         step = self.scheduler.schedule()
-        for sequence in step.lacking_rows:
-            self._accept(self._jobs.pop(sequence))
+        for sequence in step.missing_embeddings:
+            self._add(self._requests.pop(sequence))
         return step.chunks
 
-    def _step(self, chunks: list[Chunk]) -> None:
-        self._note_first_steps(chunks)
-        if not self._compute(chunks):
-            # One may be at fault, or together they were too large for the memory.
-            for chunk in chunks:
-                self._compute([chunk])
-
-    def _compute(self, chunks: list[Chunk]) -> bool:
-        """False if several failed together, and none has been blamed."""
-        jobs = [self._jobs[chunk.sequence] for chunk in chunks if chunk.reaches_the_end]
+    def _run_model(self, chunks: list[Chunk]) -> _StepResult:
+        self._record_prefill_starts(chunks)
+        sampled = [self._requests[chunk.sequence] for chunk in chunks if chunk.needs_logits]
         try:
-            logits = run_step(self._model, chunks, lambda sequence: self._jobs[sequence].rows)
-            outcomes = {} if logits is None else self._sample(jobs, logits)
+            logits = run_step(self._model, chunks, lambda each: self._requests[each].embeddings)
+            return _StepResult(chunks, {} if logits is None else self._sample(sampled, logits))
         except Exception as error:
             devices.check_usable(self._model.ops.device)
-            if len(chunks) > 1:
-                log.warning("A step of %d requests failed, so each runs alone", len(chunks))
-                return False
-            self._fail(self._jobs[chunks[0].sequence], error)
-            return True
+            if len(chunks) == 1:
+                return _StepResult([], {self._requests[chunks[0].sequence]: as_tandem_error(error)})
         finally:
             self.progress.tick()
+        # One request may be the cause, or the whole batch may not have fitted in memory.
+        log.warning("A step of %d requests failed, so each runs alone", len(chunks))
+        result = _StepResult([], {})
         for chunk in chunks:
-            self.scheduler.commit(chunk)
-        for job, outcome in outcomes.items():
-            if isinstance(outcome, cpu.NotFinite):
-                # A masked NaN still spoils the earlier rows of its chunk, which others may share.
-                self.scheduler.pool.withdraw(job.sequence.blocks)
-            try:
-                if isinstance(outcome, Exception):
-                    raise outcome
-                self._extend(job, outcome)
-            except Exception as error:
-                self._fail(job, error)
-        return True
+            retried = self._run_model([chunk])
+            result.computed_chunks += retried.computed_chunks
+            result.outcomes |= retried.outcomes
+        return result
 
     def _sample(
-        self, jobs: list[RequestState], logits: Tensor
-    ) -> dict[RequestState, GeneratedToken | Exception]:
-        draws, failures = [], {}
-        for job in jobs:
+        self, requests: list[RequestState], logits: Tensor
+    ) -> dict[RequestState, cpu.Outcome]:
+        draws, errors = [], {}
+        for request in requests:
             try:
-                allowed = job.grammar.allowed() if job.grammar else None
+                allowed = request.grammar.allowed() if request.grammar else None
             except Exception as error:
-                allowed, failures[job] = None, error
-            draws.append(cpu.Draw(job.sampling, job.request.choice, job.sequence, allowed))
-        return {**dict(zip(jobs, self._sample_all(logits, draws), strict=True)), **failures}
+                allowed = None
+                errors[request] = as_tandem_error(error)
+            inputs = request.inputs
+            draws.append(cpu.Draw(inputs.sampling, inputs.choice, request.sequence, allowed))
+        return dict(zip(requests, self._sample_all(logits, draws), strict=True)) | errors
 
-    def _note_first_steps(self, chunks: list[Chunk]) -> None:
-        for chunk in chunks:
-            job = self._jobs[chunk.sequence]
-            if job.stages.now not in ("prefill", "decode"):
-                left = chunk.sequence.pending
-                tokens = {"tandem.cached_tokens": chunk.start, "tandem.computed_tokens": left}
-                job.stages.enter("prefill", tokens)
-            if job.first_step_at is None:
-                job.first_step_at = time.perf_counter()
-                job.cached_tokens = min(chunk.start, len(chunk.sequence.prompt))
+    def _commit(self, result: _StepResult) -> None:
+        for chunk in result.computed_chunks:
+            self.scheduler.commit(chunk)
+        for request, outcome in result.outcomes.items():
+            if isinstance(outcome, cpu.NotFinite):
+                # A NaN passes through the causal mask to its chunk's earlier rows. So other
+                # requests must not reuse any of these blocks.
+                self.scheduler.pool.uncache(request.sequence.blocks)
+            if isinstance(outcome, Exception):
+                self._fail(request, outcome)
+                continue
+            try:
+                self._append_token(request, outcome)
+            except Exception as error:
+                self._fail(request, error)
 
-    def _extend(self, job: RequestState, token: GeneratedToken) -> None:
-        sequence, was_alone = job.sequence, job.sequence.is_alone
+    def _append_token(self, request: RequestState, token: GeneratedToken) -> None:
+        sequence = request.sequence
+        was_alone = self.scheduler.is_alone(sequence)
         sequence.token_ids.append(token.token_id)
         self.generated_tokens += 1
-        response = GenerateResponse(tokens=[token], is_alone=sequence.is_alone)
-        if token.token_id in job.stop_token_ids:
-            response.finish_reason = FINISH_REASON_STOP
-        elif sequence.answer_length >= job.sampling.max_tokens:
-            response.finish_reason = FINISH_REASON_LENGTH
-        elif job.grammar:
-            job.grammar.advance([token.token_id])
-        # A trial's tokens show how far it came before a crash.
-        can_wait = job.stages.now == "decode" and not (was_alone or response.finish_reason)
-        if not response.finish_reason:
-            job.stages.enter("decode")
-        self._outbox.put(partial(job.output.put_nowait, response), can_wait=can_wait)
-        if response.finish_reason:
-            job.stages.end()
-            self._drop(job)
-        elif was_alone and not sequence.is_alone:
-            self._outbox.put(job.trial_ended.set)
+        output = Output(token, is_alone=was_alone and self.scheduler.is_alone(sequence))
+        if token.token_id in request.stop_token_ids:
+            output.finish_reason = FINISH_REASON_STOP
+        elif sequence.num_output_tokens >= request.inputs.sampling.max_tokens:
+            output.finish_reason = FINISH_REASON_LENGTH
+        elif request.grammar:
+            request.grammar.advance([token.token_id])
+        send = partial(request.outputs.put_nowait, output)
+        if output.finish_reason:
+            self._outbox.put(send)
+            request.stages.end()
+            self._remove(request)
+        else:
+            # The first token is sent at once. So is each token of a request that runs alone,
+            # because the caller must know how far the request came if the decoder crashes.
+            self._outbox.put(send, can_wait=request.stages.current == "decode" and not was_alone)
+            request.stages.enter("decode")
+
+    def _add(self, request: RequestState) -> None:
+        if handles := self.scheduler.handles_to_fetch(request.sequence):
+            self._outbox.put(partial(request.handles_to_fetch.put_nowait, handles))
+        else:
+            self._requests[request.sequence] = request
+            self.scheduler.add(request.sequence)
+
+    def _remove(self, request: RequestState) -> None:
+        self.scheduler.remove(request.sequence)
+        if self._requests.pop(request.sequence, None):
+            self._outbox.put(partial(request.handles_to_fetch.put_nowait, []))
+        request.embeddings.clear()
+
+    def _fail(self, request: RequestState, error: Exception) -> None:
+        self._remove(request)
+        self._outbox.put(partial(request.outputs.put_nowait, as_tandem_error(error)))
+
+    def _record_prefill_starts(self, chunks: list[Chunk]) -> None:
+        for chunk in chunks:
+            request = self._requests[chunk.sequence]
+            if request.stages.current not in ("prefill", "decode"):
+                pending = chunk.sequence.pending
+                tokens = {"tandem.cached_tokens": chunk.start, "tandem.computed_tokens": pending}
+                request.stages.enter("prefill", tokens)
+            if request.first_step_at is None:
+                request.first_step_at = time.perf_counter()
+                request.num_cached_tokens = min(chunk.start, len(chunk.sequence.prompt))
+
+    def _record_preemption(self, sequence: Sequence) -> None:
+        self._requests[sequence].stages.enter("preempted")
 
 
-def _deliver(calls: list[Call]) -> None:
+def _call_all(calls: list[Call]) -> None:
     for call in calls:
         call()

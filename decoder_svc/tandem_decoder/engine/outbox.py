@@ -1,18 +1,18 @@
-"""Calls that the engine's thread leaves for the event loop, and when to hand them over."""
+"""Buffers the calls that the engine's thread makes to the event loop."""
 
 from collections.abc import Callable
 
 Call = Callable[[], None]
 
-# Text that is renewed this often looks as smooth as text that comes token by token.
-LONGEST_WAIT_S = 0.05
+# To a reader, text that arrives this often looks as smooth as text that arrives token by token.
+_MAX_WAIT_S = 0.05
 
 
 class Outbox:
-    """Each message costs three processes some Python, so the tokens of quick steps go together."""
+    """Groups the tokens of fast steps, because each message costs CPU time in three processes."""
 
-    def __init__(self, most_steps: int) -> None:
-        self._most_steps = most_steps
+    def __init__(self, max_steps: int) -> None:
+        self._max_steps = max_steps
         self._calls: list[Call] = []
         self._is_urgent = False
         self._steps, self._waited_s, self._last_step_s = 0, 0.0, 0.0
@@ -22,20 +22,21 @@ class Outbox:
 
     def put(self, call: Call, *, can_wait: bool = False) -> None:
         self._calls.append(call)
-        self._is_urgent |= not can_wait
+        if not can_wait:
+            self._is_urgent = True
 
-    def note_step(self, seconds: float) -> None:
+    def record_step(self, seconds: float) -> None:
         self._steps += 1
         self._waited_s += seconds
         self._last_step_s = seconds
 
     @property
     def is_due(self) -> bool:
-        """Whether another step like the last one would be too long to wait."""
+        """True if the calls cannot wait for another step as long as the last one."""
         return (
             self._is_urgent
-            or self._steps >= self._most_steps
-            or self._waited_s + self._last_step_s > LONGEST_WAIT_S
+            or self._steps >= self._max_steps
+            or self._waited_s + self._last_step_s > _MAX_WAIT_S
         )
 
     def take(self) -> list[Call]:

@@ -1,46 +1,74 @@
-"""One request, as shared between the event loop and the engine's thread."""
+"""The state of one request, which the event loop and the engine's thread share."""
 
 import asyncio
 import time
+from dataclasses import dataclass
 
 from torch import Tensor
 
 from tandem_core.errors import TandemError
-from tandem_core.runtime.deadlines import Deadline
-from tandem_core.v1.decoder_pb2 import GenerateRequest, GenerateResponse
-from tandem_core.v1.replica_pb2 import PeakMemory
-from tandem_core.v1.sampling_pb2 import Timings
+from tandem_core.v1.decoder_pb2 import GeneratedToken
+from tandem_core.v1.layout_pb2 import EmbeddingShape
+from tandem_core.v1.sampling_pb2 import FINISH_REASON_UNSPECIFIED, FinishReason, Sampling
 from tandem_decoder.engine.stages import Stages
 from tandem_decoder.sampling.grammar import Grammar
+from tandem_decoder.scheduling.prompt import Prompt
 from tandem_decoder.scheduling.sequence import Sequence
-from tandem_decoder.service.validation import CheckedRequest
+
+
+@dataclass(frozen=True, slots=True)
+class RequestInputs:
+    """The parts of a GenerateRequest that the engine needs, after validation."""
+
+    prompt: Prompt
+    shapes: dict[bytes, EmbeddingShape]  # The shape of each embedding, by its handle.
+    namespace: bytes  # Only requests with the same namespace share KV cache blocks.
+    sampling: Sampling
+    choice: int = 0
+    resume_token_ids: tuple[int, ...] = ()
+
+
+@dataclass(slots=True)
+class Output:
+    """A token or a notice for the caller. decoder.proto describes the fields."""
+
+    token: GeneratedToken | None
+    finish_reason: FinishReason.ValueType = FINISH_REASON_UNSPECIFIED
+    is_alone: bool = False
+    notice_id: str = ""
+
+
+@dataclass(slots=True)
+class FetchStats:
+    # The times count only the fetches before the request's first step.
+    fetch_s: float = 0
+    media_decode_s: float = 0
+    tower_s: float = 0
+    encoder_resident_bytes: int = 0
+    encoder_gpu_bytes: int = 0
 
 
 class RequestState:
-    def __init__(
-        self, request: GenerateRequest, checked: CheckedRequest, deadline: Deadline, stages: Stages
-    ) -> None:
-        self.request = request
-        self.shapes = checked.shapes
-        self.deadline = deadline
-        self.sampling = request.sampling
-        self.stop_token_ids = frozenset(request.sampling.stop_token_ids)
-        self.grammar: Grammar | None = None
-        # Kept to the end, so that recomputing after preemption needs no second fetch.
-        self.rows: dict[bytes, Tensor] = {}
-        self.sequence = Sequence(
-            checked.prompt, checked.namespace, self.rows, request.resume_token_ids
-        )
-        # For the caller.
-        self.output: asyncio.Queue[GenerateResponse | TandemError] = asyncio.Queue()
-        # Each time the engine lets go: the handles to fetch before it goes on, or none at the end.
-        self.needs: asyncio.Queue[list[bytes]] = asyncio.Queue()
-        self.others_paused = asyncio.Event()
-        self.trial_ended = asyncio.Event()
-
+    def __init__(self, inputs: RequestInputs, stages: Stages) -> None:
+        self.inputs = inputs
+        self.stop_token_ids = frozenset(inputs.sampling.stop_token_ids)
         self.stages = stages
-        self.encoder_peak = PeakMemory()
-        self.timings = Timings()
         self.arrived_at = time.perf_counter()
+
+        # The event loop sets these while the engine does not have the request.
+        self.grammar: Grammar | None = None
+        # Kept until the request ends, so that a preempted request does not fetch them again.
+        self.embeddings: dict[bytes, Tensor] = {}
+        self.fetch_stats = FetchStats()
+
+        # The engine's thread changes these.
+        self.sequence = Sequence(
+            inputs.prompt, inputs.namespace, self.embeddings, inputs.resume_token_ids
+        )
         self.first_step_at: float | None = None
-        self.cached_tokens = 0
+        self.num_cached_tokens = 0
+
+        # The event loop reads these queues.
+        self.outputs: asyncio.Queue[Output | TandemError] = asyncio.Queue()
+        # The embeddings that the engine needs before it goes on. An empty list means it is done.
+        self.handles_to_fetch: asyncio.Queue[list[bytes]] = asyncio.Queue()

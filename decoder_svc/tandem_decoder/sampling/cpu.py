@@ -1,4 +1,4 @@
-"""Choosing a token from one row of logits. It keeps no state, so any replica can take over."""
+"""The CPU sampler. It keeps no state, so any replica can continue a request."""
 
 import math
 from collections import Counter
@@ -24,37 +24,37 @@ _NO_TOKENS = np.empty(0, np.int64)
 
 @dataclass(frozen=True, slots=True)
 class Draw:
-    """All that bears on one choice, but the logits."""
+    """Everything that the next token depends on, except the logits."""
 
     sampling: Sampling
-    choice: int
+    choice: int  # Which of the request's `n` choices this is.
     sequence: Sequence
-    allowed: NDArray[np.bool_] | None = None
+    allowed: NDArray[np.bool_] | None = None  # A grammar's mask over the vocabulary.
 
     @property
     def is_greedy(self) -> bool:
-        # Some checkpoints ask for greedy choices as top_k 1, which needs no sorting either.
+        # Some checkpoints ask for greedy sampling with top_k 1. That needs no sorting either.
         return self.sampling.temperature < _GREEDY_BELOW or self.sampling.top_k == 1
 
     def uniform(self) -> float:
-        key = [self.sampling.seed % 2**64, self.choice, self.sequence.answer_length]
+        key = [self.sampling.seed % 2**64, self.choice, self.sequence.num_output_tokens]
         return np.random.default_rng(key).random()
 
-    def repeated(self) -> NDArray[np.int64]:
+    def seen_tokens(self) -> NDArray[np.int64]:
         """The tokens that repetition_penalty applies to."""
         if self.sampling.repetition_penalty in (0, 1):
             return _NO_TOKENS
         return np.unique(np.array(self.sequence.token_ids, np.int64))
 
     def offsets(self) -> dict[int, float]:
-        """What to add to some tokens' scores."""
+        """What logit_bias, the additive penalties and min_tokens add to each token's logit."""
         sampling, sequence = self.sampling, self.sequence
         offsets = dict(sampling.logit_bias)
         if sampling.presence_penalty or sampling.frequency_penalty:
             for token_id, times in Counter(sequence.token_ids[len(sequence.prompt) :]).items():
                 penalty = sampling.presence_penalty + sampling.frequency_penalty * times
                 offsets[token_id] = offsets.get(token_id, 0) - penalty
-        if sequence.answer_length < sampling.min_tokens:
+        if sequence.num_output_tokens < sampling.min_tokens:
             offsets |= dict.fromkeys(sampling.stop_token_ids, -math.inf)
         return offsets
 
@@ -85,14 +85,14 @@ def sample(logits: Scores, draw: Draw) -> GeneratedToken:
         shifted = logits.astype(np.float64) - logits.max()
         logprobs = shifted - np.log(np.exp(shifted).sum())
         token.logprob = logprobs[token.token_id]
-        for likely in _best(logprobs, sampling.top_logprobs):
+        for likely in _top_indices(logprobs, sampling.top_logprobs):
             token.top_logprobs.add(token_id=int(likely), logprob=logprobs[likely])
     return token
 
 
 def _adjusted(logits: Scores, draw: Draw) -> Scores:
-    seen, offsets = draw.repeated(), draw.offsets()
-    if not (len(seen) or offsets or draw.allowed is not None):
+    seen, offsets = draw.seen_tokens(), draw.offsets()
+    if len(seen) == 0 and not offsets and draw.allowed is None:
         return logits
     scores = logits.copy()
     if len(seen):
@@ -109,23 +109,23 @@ def _weights(scores: Scores, sampling: Sampling) -> Scores:
     """Unnormalised probabilities, after top_k, top_p and min_p in that order."""
     weights: Scores = np.exp((scores.astype(np.float64) - scores.max()) / sampling.temperature)
     if sampling.top_k > 0:
-        weights = _only(weights, _best(scores, sampling.top_k))
+        weights = _keep_only(weights, _top_indices(scores, sampling.top_k))
     if sampling.HasField("top_p") and sampling.top_p < 1:
-        running = np.cumsum(np.sort(weights)[::-1])
-        count = int(np.searchsorted(running, sampling.top_p * running[-1])) + 1
-        weights = _only(weights, _best(scores, count))
+        cumulative = np.cumsum(np.sort(weights)[::-1])
+        count = int(np.searchsorted(cumulative, sampling.top_p * cumulative[-1])) + 1
+        weights = _keep_only(weights, _top_indices(scores, count))
     weights[weights < sampling.min_p] = 0  # The likeliest token's weight is 1.
     return weights
 
 
-def _only(weights: Scores, kept: NDArray[np.intp]) -> Scores:
+def _keep_only(weights: Scores, kept: NDArray[np.intp]) -> Scores:
     result = np.zeros_like(weights)
     result[kept] = weights[kept]
     return result
 
 
-def _best(values: Scores, count: int) -> NDArray[np.intp]:
-    """Where the largest values are, largest first. Ties go to the lower index, as in argmax."""
+def _top_indices(values: Scores, count: int) -> NDArray[np.intp]:
+    """Largest value first. Ties go to the lower index, as in argmax."""
     count = min(count, len(values))
     if count == 0:
         return np.empty(0, np.intp)
@@ -134,5 +134,5 @@ def _best(values: Scores, count: int) -> NDArray[np.intp]:
 
 
 def _pick(weights: Scores, uniform: float) -> int:
-    running = np.cumsum(weights)
-    return int(np.searchsorted(running, uniform * running[-1], side="right"))
+    cumulative = np.cumsum(weights)
+    return int(np.searchsorted(cumulative, uniform * cumulative[-1], side="right"))

@@ -1,4 +1,4 @@
-"""Holding an answer to a JSON Schema, by ruling out the tokens that could not continue it."""
+"""Structured output: masks the tokens that would make the output violate a JSON Schema."""
 
 import asyncio
 import threading
@@ -17,23 +17,23 @@ from tandem_core.model.template import end_token_ids
 from tandem_core.model.tokenizer import Tokenizer
 from tandem_core.runtime.deadlines import time_limit
 
-# Free to choose its white space, a model can write nothing else until max_tokens.
+# If white space is flexible, a model may write only white space until max_tokens.
 _FIXED_SPACING: Any = {
     "whitespace_flexible": False,
     "item_separator": ", ",
     "key_separator": ": ",
 }
-# Room for the markers and the line breaks that a model puts around its reasoning.
+# How many markers and line breaks a model may put before or after its reasoning.
 _MAX_LEAD_IN = 4
 _COMPILE_TIMEOUT_S = 60
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
-# The compiler recurses along a schema's references, and overflowing a stack ends the process.
-# This holds the deepest schema that the contract's size limit allows. Only used pages cost memory.
+# The compiler recurses along a schema's references, and a stack overflow kills the process. This
+# is enough for the deepest schema within MAX_SCHEMA_CHARACTERS. Unused pages take no memory.
 _COMPILER_STACK_BYTES = 512 << 20
 
 
 class Grammar:
-    """One answer's place in its schema."""
+    """Tracks how far one request's output has come in its schema."""
 
     def __init__(self, matcher: llguidance.LLMatcher, vocabulary: int) -> None:
         self._matcher = matcher
@@ -51,30 +51,30 @@ class Grammar:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            raise _unusable(self._matcher.get_error())
+            raise _schema_error(self._matcher.get_error())
 
 
-class _Tokens:
-    """The model's tokens, in the form that llguidance takes a tokenizer in."""
+class _GrammarTokenizer:
+    """The model's tokenizer, with the attributes that llguidance.TokenizerWrapper reads."""
 
     def __init__(self, checkpoint: Checkpoint, vocabulary: int) -> None:
         self._tokenizer = tokenizer = Tokenizer(checkpoint)
         self.reasoning = Reasoning.of(checkpoint, tokenizer)
-        self.ends = end_token_ids(checkpoint, tokenizer)
-        if not self.ends:
-            raise _unusable("the model's configs name no token that ends its turn")
-        self.bos_token_id, self.eos_token_id = None, self.ends[0]
+        self.end_token_ids = end_token_ids(checkpoint, tokenizer)
+        if not self.end_token_ids:
+            raise _schema_error("the model's configs name no token that ends its turn")
+        self.bos_token_id, self.eos_token_id = None, self.end_token_ids[0]
         self.tokens = [tokenizer.piece(at) for at in range(vocabulary)]
-        self.blanks = [at for at, piece in enumerate(self.tokens) if piece.isspace()]
+        self.whitespace_ids = [at for at, piece in enumerate(self.tokens) if piece.isspace()]
         self.special_token_ids = [at for at in tokenizer.markers.values() if at < vocabulary]
         self.compiled = llguidance.LLTokenizer(
-            llguidance.TokenizerWrapper(self), eos_token=self.ends
+            llguidance.TokenizerWrapper(self), eos_token=self.end_token_ids
         )
 
     def __call__(self, text: str) -> list[int]:
-        """How the model would spell text that a schema leaves it no choice about.
+        """Tokenizes text that the schema forces, as the model would write it.
 
-        llguidance tries bytes first, and gives strings once that has raised.
+        llguidance first calls this with bytes. That raises, and it then passes strings.
         """
         token_ids = self._tokenizer.encode(self._tokenizer.escape(text))
         if self._tokenizer.decode(token_ids, skip_special_tokens=False) == text:
@@ -83,26 +83,30 @@ class _Tokens:
 
 
 class _GrammarAfterReasoning(Grammar):
-    """Leaves a thinking model free until its answer begins."""
+    """Applies the schema only after a thinking model's reasoning."""
 
     def __init__(
-        self, matcher: llguidance.LLMatcher, tokens: _Tokens, reasoning: Reasoning, phase: Phase
+        self,
+        matcher: llguidance.LLMatcher,
+        tokens: _GrammarTokenizer,
+        reasoning: Reasoning,
+        phase: Phase,
     ) -> None:
         super().__init__(matcher, len(tokens.tokens))
         self._tokens = tokens
         self._reasoning = reasoning
         self._phase = phase
-        self._lead_in: list[int] = []  # The tokens since the phase began, if it is a brief one.
-        super().allowed()  # A schema that nothing matches is refused before any thinking.
+        self._lead_in: list[int] = []  # The tokens since the start, or since the reasoning ended.
+        super().allowed()  # Refuses a schema that nothing matches, before the model reasons.
 
     def allowed(self) -> NDArray[np.bool_]:
         if self._phase is Phase.THINKING:
             allowed = np.ones(self._vocabulary, np.bool_)
-            allowed[self._tokens.ends] = False  # To end here would leave no JSON.
+            allowed[self._tokens.end_token_ids] = False  # Ending here would give no JSON.
             return allowed
         allowed = super().allowed()
         if self._phase is not Phase.ANSWERING:
-            allowed[self._tokens.blanks] = len(self._lead_in) < _MAX_LEAD_IN
+            allowed[self._tokens.whitespace_ids] = len(self._lead_in) < _MAX_LEAD_IN
             is_undecided = self._phase is Phase.UNDECIDED
             opener = self._reasoning.opener if is_undecided else self._reasoning.answer_opener
             if opener is not None and opener not in self._lead_in:
@@ -122,21 +126,23 @@ class _GrammarAfterReasoning(Grammar):
 
 
 class Grammars:
+    """Compiles JSON Schemas in worker threads."""
+
     def __init__(self, checkpoint: Checkpoint, vocabulary: int) -> None:
         self._checkpoint = checkpoint
         self._vocabulary = vocabulary
         self._compilers = ThreadPoolExecutor(4, "grammar")
         self._loading = threading.Lock()
-        self._tokens: _Tokens | None = None
+        self._tokens: _GrammarTokenizer | None = None
 
     async def compile(
         self, json_schema: str, prompt: Sequence[int], answer_so_far: Iterable[int]
     ) -> Grammar:
-        usual = threading.stack_size(_COMPILER_STACK_BYTES)
+        previous_size = threading.stack_size(_COMPILER_STACK_BYTES)
         try:
             compiling = self._compilers.submit(self._compile, json_schema, prompt, answer_so_far)
         finally:
-            threading.stack_size(usual)
+            threading.stack_size(previous_size)
         async with time_limit(_COMPILE_TIMEOUT_S, "The JSON schema was still compiling"):
             return await asyncio.wrap_future(compiling)
 
@@ -146,8 +152,8 @@ class Grammars:
         try:
             source = llguidance.LLMatcher.grammar_from_json_schema(json_schema, _FIXED_SPACING)
         except ValueError as error:
-            raise _unusable(str(error)) from None
-        tokens = self._loaded()
+            raise _schema_error(str(error)) from None
+        tokens = self._load_tokenizer()
         matcher = llguidance.LLMatcher(tokens.compiled, source, log_level=0, limits=_LIMITS)
         if reasoning := tokens.reasoning:
             phase = reasoning.phase_after_prompt(prompt)
@@ -157,13 +163,14 @@ class Grammars:
         grammar.advance(answer_so_far)
         return grammar
 
-    def _loaded(self) -> _Tokens:
-        with self._loading:  # At first use, since many servers never get a schema.
-            self._tokens = self._tokens or _Tokens(self._checkpoint, self._vocabulary)
+    def _load_tokenizer(self) -> _GrammarTokenizer:
+        with self._loading:  # Loaded at first use, because many servers never get a schema.
+            if self._tokens is None:
+                self._tokens = _GrammarTokenizer(self._checkpoint, self._vocabulary)
             return self._tokens
 
 
-def _unusable(reason: str) -> InvalidRequest:
+def _schema_error(reason: str) -> InvalidRequest:
     reason = reason.replace("<non-verbose/>", "").replace("NoExtensionBias", "nothing matches it")
     return InvalidRequest(
         f"The JSON schema cannot be enforced: {reason.strip()[:500]}", param="response_format"

@@ -1,1 +1,1 @@
-"""Decides which tokens each step computes, and who holds each KV cache block."""
+"""Decides which tokens each step computes, and which KV cache blocks each sequence uses."""

@@ -1,67 +1,68 @@
-"""Who holds each block of the KV cache, and which ones can be found again by their content."""
+"""Allocates the blocks of the KV cache, and finds them by their hash for prefix caching."""
 
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
 
 
 class BlockPool:
-    """Every block is in exactly one of `blank`, `idle` and `holders`."""
+    """Every block is in exactly one of `free_blocks`, `cached_blocks` and `ref_counts`."""
 
     def __init__(self, size: int) -> None:
         self.size = size
-        # A stack, so that memory which is already resident is used before any that is not.
-        self.blank = list(reversed(range(size)))
-        self.idle: OrderedDict[int, None] = OrderedDict()  # Reusable, least recently used first.
-        self.holders: Counter[int] = Counter()
+        # A stack, so that blocks whose memory is already resident are used first.
+        self.free_blocks = list(reversed(range(size)))
+        # No sequence uses these, but a new one may reuse them. Least recently used first.
+        self.cached_blocks: OrderedDict[int, None] = OrderedDict()
+        self.ref_counts: Counter[int] = Counter()
         self._block_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
 
     def longest_prefix(self, hashes: Iterable[bytes]) -> list[int]:
         blocks = []
-        for content in hashes:
-            # One look-up, since the event loop also asks while the engine evicts.
-            if (block := self._block_of.get(content)) is None:
+        for block_hash in hashes:
+            # A single look-up, because the event loop calls this while the engine evicts blocks.
+            if (block := self._block_of.get(block_hash)) is None:
                 break
             blocks.append(block)
         return blocks
 
-    def has_room(self, reused: Sequence[int], fresh: int) -> bool:
-        revived = sum(block in self.idle for block in reused)
-        return fresh + revived <= len(self.blank) + len(self.idle)
+    def can_allocate(self, reused: Sequence[int], num_new: int) -> bool:
+        num_reused = sum(block in self.cached_blocks for block in reused)
+        return num_new + num_reused <= len(self.free_blocks) + len(self.cached_blocks)
 
-    def take(self, reused: Sequence[int], fresh: int) -> list[int]:
+    def allocate(self, reused: Sequence[int], num_new: int) -> list[int]:
         for block in reused:
-            self.idle.pop(block, None)
-        blocks = [*reused, *(self._vacate() for _ in range(fresh))]
-        self.holders.update(blocks)
+            self.cached_blocks.pop(block, None)
+        blocks = list(reused) + [self._pop_free_or_evict() for _ in range(num_new)]
+        self.ref_counts.update(blocks)
         return blocks
 
-    def publish(self, block: int, content: bytes) -> None:
-        """Offers a full block for reuse, unless an equal one already is."""
-        if self._block_of.setdefault(content, block) == block:
-            self._hash_of[block] = content
+    def cache(self, block: int, block_hash: bytes) -> None:
+        """Adds a full block to the prefix cache, unless a block with this hash is there."""
+        if self._block_of.setdefault(block_hash, block) == block:
+            self._hash_of[block] = block_hash
 
-    def withdraw(self, held: Sequence[int]) -> None:
-        """Takes back what `publish` offered."""
-        for block in held:
+    def uncache(self, blocks: Sequence[int]) -> None:
+        """Removes allocated blocks from the prefix cache."""
+        for block in blocks:
             if block in self._hash_of:
                 del self._block_of[self._hash_of.pop(block)]
 
-    def release(self, blocks: Sequence[int]) -> None:
-        # Last block first: it is evicted first, since it is of no use without those before it.
+    def free(self, blocks: Sequence[int]) -> None:
+        # The last block should be evicted first, because it is useless without the earlier ones.
         for block in reversed(blocks):
-            self.holders[block] -= 1
-            if self.holders[block] > 0:
+            self.ref_counts[block] -= 1
+            if self.ref_counts[block] > 0:
                 continue
-            del self.holders[block]
+            del self.ref_counts[block]
             if block in self._hash_of:
-                self.idle[block] = None
+                self.cached_blocks[block] = None
             else:
-                self.blank.append(block)
+                self.free_blocks.append(block)
 
-    def _vacate(self) -> int:
-        if self.blank:
-            return self.blank.pop()
-        block, _ = self.idle.popitem(last=False)
-        del self._block_of[self._hash_of.pop(block)]
+    def _pop_free_or_evict(self) -> int:
+        if self.free_blocks:
+            return self.free_blocks.pop()
+        block, _ = self.cached_blocks.popitem(last=False)
+        self.uncache([block])
         return block

@@ -22,7 +22,7 @@ class Prompt:
     token_ids: tuple[int, ...]
     positions: tuple[Position, ...]
     spans: tuple[PlacedSpan, ...]
-    # Where the answer begins. Media with 3-D positions makes this differ from the length.
+    # The position of the first output token. With 3-D positions, it differs from the length.
     next_position: int
 
     @classmethod
@@ -35,17 +35,18 @@ class Prompt:
             if not segment.HasField("span"):
                 run = segment.tokens.token_ids
                 token_ids += run
-                positions += _counting_from(origin, len(run))
+                positions += _text_positions(origin, len(run))
                 origin += len(run)
                 continue
             span, rows = segment.span, segment.span.shape.rows
             spans.append(PlacedSpan(span.handle, len(token_ids), len(token_ids) + rows))
             token_ids += [span.placeholder_token_id] * rows
-            placed = [origin + offset for offset in span.positions]
-            positions += [
-                tuple(placed[at : at + POSITION_AXES])
-                for at in range(0, len(placed), POSITION_AXES)
-            ] or _counting_from(origin, rows)
+            if span.positions:
+                flat = [origin + offset for offset in span.positions]
+                for at in range(0, len(flat), POSITION_AXES):
+                    positions.append(tuple(flat[at : at + POSITION_AXES]))
+            else:
+                positions += _text_positions(origin, rows)
             origin += span.advance
         return cls(tuple(token_ids), tuple(positions), tuple(spans), origin)
 
@@ -53,10 +54,10 @@ class Prompt:
         return len(self.token_ids)
 
     def positions_of(self, start: int, end: int) -> list[Position]:
-        """For tokens [start, end), which may run on into the answer."""
+        """The positions of tokens [start, end). The range may include output tokens."""
         first = max(start, len(self))
-        in_answer = _counting_from(self.next_position + first - len(self), end - first)
-        return [*self.positions[start:end], *in_answer]
+        in_output = _text_positions(self.next_position + first - len(self), end - first)
+        return [*self.positions[start:end], *in_output]
 
     def spans_within(self, start: int, end: int) -> list[PlacedSpan]:
         if start >= len(self):
@@ -64,5 +65,5 @@ class Prompt:
         return [span for span in self.spans if span.start < end and span.end > start]
 
 
-def _counting_from(origin: int, count: int) -> list[Position]:
+def _text_positions(origin: int, count: int) -> list[Position]:
     return [(position,) * POSITION_AXES for position in range(origin, origin + count)]

@@ -1,4 +1,4 @@
-"""Which tokens each step computes: continuous batching, chunked prefill and preemption."""
+"""Chooses the tokens of each step: continuous batching, chunked prefill and preemption."""
 
 from collections import deque
 from collections.abc import Callable
@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from tandem_core.contract import BLOCK_TOKENS
 from tandem_decoder.scheduling.block_pool import BlockPool
-from tandem_decoder.scheduling.prompt import PlacedSpan
 from tandem_decoder.scheduling.sequence import Sequence
 
 
@@ -17,21 +16,30 @@ class Chunk:
     end: int
 
     @property
-    def reaches_the_end(self) -> bool:
+    def needs_logits(self) -> bool:
         return self.end == len(self.sequence.token_ids)
 
 
 @dataclass(frozen=True, slots=True)
 class Step:
     chunks: list[Chunk]
-    # They counted on a prefix that has been evicted since. The scheduler has let go of them.
-    lacking_rows: list[Sequence]
+    # Sequences whose cached prefix was evicted while they waited, so that they lack embeddings.
+    # The scheduler has removed them. Add them again after the fetch.
+    missing_embeddings: list[Sequence]
+
+
+@dataclass(slots=True)
+class _RunAlone:
+    sequence: Sequence  # It is neither in `waiting` nor in `running`.
+    until_length: int
+    on_end: Callable[[], object]
+    is_added: bool = False
 
 
 class Scheduler:
-    """First come, first served, but that a short prompt may go beside a long one.
+    """First come, first served, except that a short prompt may run beside a long one.
 
-    Each sequence, at its longest, must fit the pool on its own.
+    The pool must be large enough for any one sequence at its maximum length.
     """
 
     def __init__(
@@ -39,134 +47,159 @@ class Scheduler:
         pool: BlockPool,
         token_budget: int,
         max_running: int,
-        beside_answers: int | None = None,
+        mixed_prefill_budget: int | None = None,
     ) -> None:
-        """`beside_answers` is the most prompt tokens in a step that an answer is waiting for."""
+        """`mixed_prefill_budget` limits the prefill tokens of a step that also has decodes."""
         self.pool = pool
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # Oldest first.
         self.preemptions = 0
         self.on_preemption: Callable[[Sequence], None] = lambda _: None
-        self._on_trial: Sequence | None = None  # It is in neither list, and may hold blocks.
+        self._alone: _RunAlone | None = None
         self._token_budget = token_budget
-        self._beside_answers = beside_answers or token_budget
+        self._mixed_prefill_budget = mixed_prefill_budget or token_budget
         self._max_running = min(max_running, token_budget)
 
     @property
     def has_work(self) -> bool:
-        return bool(self.running or self.waiting or self._on_trial)
+        if self._alone:
+            return self._alone.is_added
+        return bool(self.running or self.waiting)
 
     @property
     def queued_tokens(self) -> int:
-        """Prompt tokens that are left to compute. Any thread may ask, so the lists are copied."""
-        prefills = sum(left for each in list(self.running) if (left := each.pending) > 1)
-        return prefills + sum(each.uncached for each in list(self.waiting))
+        """Prompt tokens left to compute. Other threads read this, so it copies the lists."""
+        pending = [sequence.pending for sequence in list(self.running)]
+        waiting = sum(sequence.num_uncached_tokens for sequence in list(self.waiting))
+        return waiting + sum(count for count in pending if count > 1)
 
-    def cached_tokens(self, sequence: Sequence) -> int:
+    def num_cached_tokens(self, sequence: Sequence) -> int:
         return len(self._cached_prefix(sequence)) * BLOCK_TOKENS
 
-    def spans_to_fetch(self, sequence: Sequence) -> list[PlacedSpan]:
-        return sequence.unfetched_from(self.cached_tokens(sequence))
+    def handles_to_fetch(self, sequence: Sequence) -> list[bytes]:
+        spans = sequence.unfetched_spans(self.num_cached_tokens(sequence))
+        return list(dict.fromkeys(span.handle for span in spans))
 
     def add(self, sequence: Sequence) -> None:
-        """One that is to run alone must have all its rows, and come after the last such trial."""
-        sequence.uncached = len(sequence.token_ids) - self.cached_tokens(sequence)
-        if sequence.is_alone:
-            self._end_trial()
-            self._on_trial = sequence
+        sequence.num_uncached_tokens = len(sequence.token_ids) - self.num_cached_tokens(sequence)
+        if self._alone and self._alone.sequence is sequence:
+            self._alone.is_added = True
         else:
             self.waiting.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        """Harmless for a sequence that has already left."""
-        if sequence is self._on_trial:
-            self._on_trial = None
+        """Does nothing if the scheduler does not have the sequence."""
+        if self._alone and self._alone.sequence is sequence:
+            self._alone.on_end()
+            self._alone = None
         elif sequence in self.running:
             self.running.remove(sequence)
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
-        self._release(sequence)
+        self._free(sequence)
+
+    def run_alone(self, sequence: Sequence, num_tokens: int, on_end: Callable[[], object]) -> None:
+        """Pauses all other sequences until this one has `num_tokens` more tokens, or is removed.
+
+        Call this before `add`, for one sequence at a time. The sequence needs all its embeddings.
+        """
+        self._alone = _RunAlone(sequence, len(sequence.token_ids) + num_tokens, on_end)
+
+    def is_alone(self, sequence: Sequence) -> bool:
+        if not self._alone or self._alone.sequence is not sequence:
+            return False
+        return len(sequence.token_ids) < self._alone.until_length
 
     def schedule(self) -> Step:
-        if self._on_trial and self._on_trial.is_alone:
-            return Step([self._chunk_alone(self._on_trial)], [])
-        self._end_trial()
+        if not self.has_work:
+            return Step([], [])
+        if self._alone:
+            if self.is_alone(self._alone.sequence):
+                return Step([self._schedule_alone(self._alone.sequence)], [])
+            self._resume_others(self._alone)
         self._grow_running()
-        lacking_rows = self._admit_waiting()
-        return Step(self._chunks(), lacking_rows)
+        missing_embeddings = self._start_waiting()
+        return Step(self._divide_token_budget(), missing_embeddings)
 
     def commit(self, chunk: Chunk) -> None:
+        """Records that the chunk is computed, and adds its full blocks to the prefix cache."""
         sequence = chunk.sequence
         sequence.computed = chunk.end
         for index in range(chunk.start // BLOCK_TOKENS, chunk.end // BLOCK_TOKENS):
-            self.pool.publish(sequence.blocks[index], sequence.block_hash(index))
+            self.pool.cache(sequence.blocks[index], sequence.block_hash(index))
 
     def _grow_running(self) -> None:
-        grown = 0
-        while grown < len(self.running):
-            if self._grow(self.running[grown]):
-                grown += 1
+        index = 0
+        while index < len(self.running):
+            if self._try_grow(self.running[index]):
+                index += 1
             else:
-                self._preempt_youngest()
+                self._preempt_newest()
 
-    def _grow(self, sequence: Sequence) -> bool:
-        if missing := sequence.blocks_needed - len(sequence.blocks):
-            if not self.pool.has_room([], missing):
+    def _try_grow(self, sequence: Sequence) -> bool:
+        if num_new := sequence.num_blocks_needed - len(sequence.blocks):
+            if not self.pool.can_allocate([], num_new):
                 return False
-            sequence.blocks += self.pool.take([], missing)
+            sequence.blocks += self.pool.allocate([], num_new)
         return True
 
-    def _preempt_youngest(self) -> None:
+    def _preempt_newest(self) -> None:
         sequence = self.running.pop()
-        self._release(sequence)
+        self._free(sequence)
         self.waiting.appendleft(sequence)
         self.preemptions += 1
         self.on_preemption(sequence)
 
-    def _admit_waiting(self) -> list[Sequence]:
-        lacking_rows: list[Sequence] = []
-        # Blocks are taken only for a prompt that can start now. Until then its prefix may yet grow.
+    def _start_waiting(self) -> list[Sequence]:
+        """Moves sequences from `waiting` to `running`. Returns those that lack embeddings."""
+        missing_embeddings: list[Sequence] = []
+        # A prompt gets blocks only when a step has room for it. Its cached prefix may still grow.
         pending = [sequence.pending for sequence in self.running]
-        room = self._token_budget - sum(pending)
-        if answers := pending.count(1):
-            room -= max(0, self._token_budget - answers - self._beside_answers)
+        num_decodes = pending.count(1)
+        budget = self._prefill_budget(num_decodes) - (sum(pending) - num_decodes)
         while self.waiting and len(self.running) < self._max_running:
-            sequence = self.waiting[0] if room > 0 else self._short_enough_to_pass()
+            sequence = self.waiting[0] if budget > 0 else self._short_prompt_to_start_early()
             if sequence is None:
                 break
             prefix = self._cached_prefix(sequence)
-            if sequence.unfetched_from(len(prefix) * BLOCK_TOKENS):
-                lacking_rows.append(sequence)
-            elif self._start(sequence, prefix):
+            if sequence.unfetched_spans(len(prefix) * BLOCK_TOKENS):
+                missing_embeddings.append(sequence)
+            elif self._try_start(sequence, prefix):
                 self.running.append(sequence)
-                room -= sequence.pending
+                budget -= sequence.pending
             else:
                 break
             self.waiting.remove(sequence)
-        return lacking_rows
+        return missing_embeddings
 
-    def _short_enough_to_pass(self) -> Sequence | None:
-        """One at a time, and each at most half the last, so that they cannot hold up the queue."""
+    def _short_prompt_to_start_early(self) -> Sequence | None:
+        """One short prompt may skip the queue, if it is at most half of the running prefill.
+
+        These limits keep a stream of short prompts from starving the long ones.
+        """
         prefills = [sequence for sequence in self.running if sequence.pending > 1]
         if len(prefills) != 1:
             return None
-        shortest = min(self.waiting, key=lambda sequence: sequence.uncached)
-        return shortest if 2 * shortest.uncached <= prefills[0].pending else None
+        shortest = min(self.waiting, key=lambda sequence: sequence.num_uncached_tokens)
+        return shortest if 2 * shortest.num_uncached_tokens <= prefills[0].pending else None
 
-    def _start(self, sequence: Sequence, prefix: list[int]) -> bool:
-        fresh = sequence.blocks_needed - len(prefix)
-        if not self.pool.has_room(prefix, fresh):
+    def _try_start(self, sequence: Sequence, prefix: list[int]) -> bool:
+        num_new = sequence.num_blocks_needed - len(prefix)
+        if not self.pool.can_allocate(prefix, num_new):
             return False
-        sequence.blocks = self.pool.take(prefix, fresh)
+        sequence.blocks = self.pool.allocate(prefix, num_new)
         sequence.computed = len(prefix) * BLOCK_TOKENS
         return True
 
-    def _chunks(self) -> list[Chunk]:
-        """Decodes go first, then the shortest prompts, but the oldest gets half of what is left."""
+    def _prefill_budget(self, num_decodes: int) -> int:
+        if not num_decodes:
+            return self._token_budget
+        return min(self._token_budget - num_decodes, self._mixed_prefill_budget)
+
+    def _divide_token_budget(self) -> list[Chunk]:
+        """Decodes go first. The oldest prefill gets half of the rest, and then the shortest go."""
         counts = {sequence: 1 for sequence in self.running if sequence.pending == 1}
-        budget = self._token_budget - len(counts)
-        if counts:
-            budget = min(budget, self._beside_answers)
+        budget = self._prefill_budget(len(counts))
         if prefills := [sequence for sequence in self.running if sequence.pending > 1]:
             counts[prefills[0]] = min(prefills[0].pending, (budget + 1) // 2)
             budget -= counts[prefills[0]]
@@ -176,26 +209,27 @@ class Scheduler:
             budget -= more
         return [Chunk(s, s.computed, s.computed + count) for s, count in counts.items() if count]
 
-    def _chunk_alone(self, sequence: Sequence) -> Chunk:
-        while not (sequence.blocks or self._start(sequence, self._cached_prefix(sequence))):
-            self._preempt_youngest()
-        while not self._grow(sequence):
-            self._preempt_youngest()
+    def _schedule_alone(self, sequence: Sequence) -> Chunk:
+        while not (sequence.blocks or self._try_start(sequence, self._cached_prefix(sequence))):
+            self._preempt_newest()
+        while not self._try_grow(sequence):
+            self._preempt_newest()
         end = sequence.computed + min(sequence.pending, self._token_budget)
         return Chunk(sequence, sequence.computed, end)
 
-    def _end_trial(self) -> None:
-        if self._on_trial:
-            self.running.append(self._on_trial)
-            self._on_trial = None
-            if len(self.running) > self._max_running:
-                self._preempt_youngest()
+    def _resume_others(self, alone: _RunAlone) -> None:
+        self._alone = None
+        self.running.append(alone.sequence)
+        if len(self.running) > self._max_running:
+            self._preempt_newest()
+        alone.on_end()
 
     def _cached_prefix(self, sequence: Sequence) -> list[int]:
-        # The last token is always computed, as its logits are needed.
+        # The last token is always computed, because its logits are needed.
         reusable = (len(sequence.token_ids) - 1) // BLOCK_TOKENS
         return self.pool.longest_prefix(map(sequence.block_hash, range(reusable)))
 
-    def _release(self, sequence: Sequence) -> None:
-        self.pool.release(sequence.blocks)
-        sequence.blocks, sequence.computed = [], 0
+    def _free(self, sequence: Sequence) -> None:
+        self.pool.free(sequence.blocks)
+        sequence.blocks = []
+        sequence.computed = 0

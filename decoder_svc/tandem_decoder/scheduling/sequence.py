@@ -1,6 +1,7 @@
-"""One request's progress through the KV cache."""
+"""A request's tokens and KV cache blocks, as the scheduler sees them."""
 
 import hashlib
+import math
 from collections.abc import Container, Iterable
 
 from tandem_core.contract import BLOCK_TOKENS
@@ -11,37 +12,34 @@ class Sequence:
     def __init__(
         self, prompt: Prompt, namespace: bytes, fetched: Container[bytes], answer: Iterable[int]
     ) -> None:
+        """`fetched` is a live view of the handles whose embeddings the decoder has."""
         self.prompt = prompt
         self.token_ids = [*prompt.token_ids, *answer]
         self.blocks: list[int] = []
-        self.computed = 0  # Tokens whose keys and values are in `blocks`.
-        self.alone_until = 0  # On trial, no other sequence runs until it has this many tokens.
-        self.uncached = 0  # Tokens that it had left to compute when it joined the queue.
+        self.computed = 0  # The number of tokens whose keys and values are in `blocks`.
+        self.num_uncached_tokens = 0  # Measured once, when the sequence is added to the scheduler.
         self._fetched = fetched
         self._hashes = [hashlib.sha256(namespace).digest()]
 
     @property
     def pending(self) -> int:
+        """The number of tokens left to compute. It is 1 during decode."""
         return len(self.token_ids) - self.computed
 
     @property
-    def is_alone(self) -> bool:
-        return len(self.token_ids) < self.alone_until
-
-    @property
-    def answer_length(self) -> int:
+    def num_output_tokens(self) -> int:
         return len(self.token_ids) - len(self.prompt)
 
     @property
-    def blocks_needed(self) -> int:
-        return -(-len(self.token_ids) // BLOCK_TOKENS)
+    def num_blocks_needed(self) -> int:
+        return math.ceil(len(self.token_ids) / BLOCK_TOKENS)
 
-    def unfetched_from(self, start: int) -> list[PlacedSpan]:
+    def unfetched_spans(self, start: int) -> list[PlacedSpan]:
         spans = self.prompt.spans_within(start, len(self.prompt))
         return [span for span in spans if span.handle not in self._fetched]
 
     def block_hash(self, block: int) -> bytes:
-        """Covers all that a full block's keys and values depend on, its predecessors included."""
+        """Hashes everything that a full block's keys and values depend on, with earlier blocks."""
         while len(self._hashes) <= block + 1:
             start = (len(self._hashes) - 1) * BLOCK_TOKENS
             end = start + BLOCK_TOKENS

@@ -1,28 +1,24 @@
-"""Fetching embeddings from an encoder, and trusting none of what it sends."""
+"""Fetches embeddings from an encoder, and checks everything that the encoder sends."""
 
+import time
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
 from tandem_compute import embeddings
 from tandem_core import contract
-from tandem_core.errors import (
-    ContractViolation,
-    CrashedReplica,
-    DeadlineExceeded,
-    EmbeddingGone,
-    Unavailable,
-)
-from tandem_core.rpc.connection_errors import is_crash
+from tandem_core.errors import ContractViolation, DeadlineExceeded, EmbeddingGone, Unavailable
 from tandem_core.rpc.pool import LOOK_UP_EVERY_S, PROBE_EVERY_S, Pool, Replica
 from tandem_core.runtime.deadlines import Deadline, time_limit
-from tandem_core.telemetry.tracing import TraceSpan
 from tandem_core.v1 import encoder_pb2 as pb
 from tandem_core.v1.decoder_pb2 import GenerateRequest
 from tandem_core.v1.layout_pb2 import EmbeddingShape
+from tandem_decoder.engine.crash_isolation import EncoderCrashDetector
+from tandem_decoder.engine.request_state import RequestState
 
-_SILENCE_S = 15 * contract.HEARTBEAT_S
+_READ_TIMEOUT_S = 15 * contract.HEARTBEAT_S
 
 
 class EmbeddingFetcher:
@@ -32,62 +28,81 @@ class EmbeddingFetcher:
 
     async def fetch(
         self,
-        request: GenerateRequest,
-        shapes: Mapping[bytes, EmbeddingShape],
+        message: GenerateRequest,
         deadline: Deadline,
-        span: TraceSpan,
-    ) -> tuple[dict[bytes, Tensor], pb.FetchSummary]:
-        """Losing the encoder is EmbeddingGone, which has the gateway plan the media elsewhere."""
-        encoder = await self._find(request.encoder.instance_id)
-        asking = pb.FetchRequest(
-            request_id=request.request_id,
-            namespace=request.namespace,
+        request: RequestState,
+        handles: list[bytes],
+    ) -> None:
+        """Adds the embeddings of `handles` to the request.
+
+        Raises EmbeddingGone if the encoder is lost. The gateway then plans the media again.
+        """
+        started_at = time.perf_counter()
+        shapes = {handle: request.inputs.shapes[handle] for handle in handles}
+        request.stages.enter("fetch", {"tandem.embeddings": len(shapes)})
+        encoder = await self._find(message.encoder.instance_id)
+        fetch_request = pb.FetchRequest(
+            request_id=message.request_id,
+            namespace=message.namespace,
             handles=shapes,
-            is_suspect=request.is_suspect_in_encoder,
+            is_suspect=message.is_suspect_in_encoder,
         )
-        call = encoder.stub.Fetch(asking, timeout=deadline.timeout, metadata=span.headers)
-        reader = _Reader(call, encoder.name, self._fingerprint)
+        headers = request.stages.span.headers
+        call = encoder.stub.Fetch(fetch_request, timeout=deadline.timeout, metadata=headers)
+        crash_detector = EncoderCrashDetector(encoder.channel)
+        reader = _Reader(call, encoder.name, self._fingerprint, crash_detector)
         try:
             with encoder.counted(), encoder.calling():
-                return await reader.receive(shapes)
+                fetched, summary = await reader.receive(shapes)
         except (Unavailable, DeadlineExceeded) as error:
-            if is_crash(error) and reader.is_in_tower:
-                raise CrashedReplica.of("encoder") from None
+            crash_detector.raise_if_crashed(error)
             raise EmbeddingGone(str(error)) from None
         finally:
             call.cancel()
+        request.stages.enter("queue")
+        request.embeddings.update(fetched)
+        stats = request.fetch_stats
+        stats.encoder_resident_bytes = summary.peak.resident_bytes
+        stats.encoder_gpu_bytes = summary.peak.gpu_bytes
+        if request.first_step_at is None:
+            stats.fetch_s += time.perf_counter() - started_at
+            stats.media_decode_s += summary.media_decode_s
+            stats.tower_s += summary.tower_s
 
     async def _find(self, instance_id: str) -> Replica:
-        """The gateway may have heard of a new encoder a moment before this decoder does."""
-        pool, patience = self._encoders, Deadline.after(LOOK_UP_EVERY_S + PROBE_EVERY_S)
+        """Waits a moment if needed, because the gateway may discover a new encoder first."""
+        pool, deadline = self._encoders, Deadline.after(LOOK_UP_EVERY_S + PROBE_EVERY_S)
         while True:
-            if known := [m for m in pool.replicas.values() if m.info.instance_id == instance_id]:
+            known = [r for r in pool.replicas.values() if r.info.instance_id == instance_id]
+            if known:
                 return max(known, key=lambda replica: replica.is_reachable)
-            if instance_id in pool.replaced or not patience.remaining_s:
+            if instance_id in pool.replaced or not deadline.remaining_s:
                 break
-            await pool.next_probe(patience.remaining_s)
+            await pool.next_probe(deadline.remaining_s)
         raise EmbeddingGone(
             f"The media was planned by encoder {instance_id[:64]}, which the decoder cannot find. "
             "Give the gateway and the decoder the same --encoder."
         )
 
 
+@dataclass(frozen=True, slots=True)
 class _Reader:
-    def __init__(self, call: Any, peer: str, fingerprint: str) -> None:
-        self.is_in_tower = False
-        self._call = call
-        self._peer = peer
-        self._fingerprint = fingerprint
+    """Reads a Fetch stream: a header and data for each handle, and then a summary."""
+
+    call: Any
+    peer: str
+    fingerprint: str
+    crash_detector: EncoderCrashDetector
 
     async def receive(
         self, shapes: Mapping[bytes, EmbeddingShape]
     ) -> tuple[dict[bytes, Tensor], pb.FetchSummary]:
-        rows: dict[bytes, Tensor] = {}
+        tensors: dict[bytes, Tensor] = {}
         message = await self._read()
         for handle, shape in shapes.items():
             if not message.HasField("header"):
                 raise ContractViolation(
-                    f"The encoder sent {len(rows)} embeddings, but {len(shapes)} were asked for."
+                    f"The encoder sent {len(tensors)} embeddings, but {len(shapes)} were asked for."
                 )
             self._check_header(message.header, handle, shape)
             data, size = bytearray(), contract.bytes_of(shape)
@@ -100,19 +115,19 @@ class _Reader:
                     f"An embedding has {len(data) / size * shape.rows:g} rows ({len(data)} bytes), "
                     f"but the layout has {shape.rows} rows ({size} bytes)."
                 )
-            rows[handle] = embeddings.from_bytes(data, shape)
-            embeddings.check_finite(rows[handle])
+            tensors[handle] = embeddings.from_bytes(data, shape)
+            embeddings.check_finite(tensors[handle])
         if not message.HasField("summary"):
             raise ContractViolation(
                 f"After the {len(shapes)} embeddings that were asked for, the encoder sent "
                 f"{message.WhichOneof('message') or 'nothing'} instead of its summary."
             )
-        return rows, message.summary
+        return tensors, message.summary
 
     def _check_header(
         self, header: pb.EmbeddingHeader, handle: bytes, shape: EmbeddingShape
     ) -> None:
-        contract.check_fingerprint(header.fingerprint, self._fingerprint)
+        contract.check_fingerprint(header.fingerprint, self.fingerprint)
         if header.handle != handle:
             raise ContractViolation(
                 f"The encoder sent handle {header.handle.hex()}, but {handle.hex()} was due."
@@ -120,13 +135,12 @@ class _Reader:
         contract.check_shape(header.shape, shape, by="the layout")
 
     async def _read(self) -> pb.FetchResponse:
-        """The next message but for heartbeats, or an empty one at the stream's end."""
+        """Returns the next message that is not a heartbeat, or an empty one at the stream's end."""
         while True:
-            async with time_limit(_SILENCE_S, f"{self._peer} sent nothing"):
-                message = await self._call.read()
+            async with time_limit(_READ_TIMEOUT_S, f"{self.peer} sent nothing"):
+                message = await self.call.read()
             if not isinstance(message, pb.FetchResponse):
                 return pb.FetchResponse()
             if not message.HasField("heartbeat"):
                 return message
-            if message.heartbeat.HasField("is_in_tower"):
-                self.is_in_tower = message.heartbeat.is_in_tower
+            await self.crash_detector.on_heartbeat(message.heartbeat)

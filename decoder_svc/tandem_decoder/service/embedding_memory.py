@@ -1,4 +1,4 @@
-"""Bounds the embeddings that open requests hold."""
+"""Limits the memory that the embeddings of open requests use."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -9,18 +9,18 @@ from tandem_core.errors import MediaTooLarge
 
 
 @dataclass(slots=True, eq=False)
-class _Claim:
+class _Reservation:
     size: int
     granted: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class EmbeddingMemory:
-    """Reservations are all or nothing, and in order, but for those that delay nobody by passing."""
+    """Grants whole reservations in order. One may skip the queue if that delays no other."""
 
     def __init__(self, capacity: int) -> None:
         self.reserved = 0
         self._capacity = capacity
-        self._claims: list[_Claim] = []  # Oldest first, granted or not.
+        self._reservations: list[_Reservation] = []  # Granted and waiting ones, oldest first.
 
     @asynccontextmanager
     async def reserve(self, size: int) -> AsyncIterator[None]:
@@ -32,31 +32,36 @@ class EmbeddingMemory:
         if not size:
             yield
             return
-        self._claims.append(claim := _Claim(size))
+        reservation = _Reservation(size)
+        self._reservations.append(reservation)
         try:
-            self._grant()
-            await claim.granted.wait()
+            self._grant_waiting()
+            await reservation.granted.wait()
             yield
         finally:
-            self._claims.remove(claim)
-            self.reserved -= size * claim.granted.is_set()
-            self._grant()
+            self._reservations.remove(reservation)
+            if reservation.granted.is_set():
+                self.reserved -= size
+            self._grant_waiting()
 
-    def _grant(self) -> None:
-        waiting = [claim for claim in self._claims if not claim.granted.is_set()]
-        while waiting and self._take(waiting[0], self._capacity):
+    def _grant_waiting(self) -> None:
+        waiting = [each for each in self._reservations if not each.granted.is_set()]
+        while waiting and self._try_grant(waiting[0]):
             del waiting[0]
         if not waiting:
             return
-        # Those that pass must leave the first one room, for when all before it have ended.
+        # The first waiting reservation must fit as soon as all older ones have ended. So the newer
+        # ones may use only the capacity that it leaves.
         first, *others = waiting
-        passed = self._claims[self._claims.index(first) :]
-        spare = self._capacity - first.size - sum(c.size for c in passed if c.granted.is_set())
-        for claim in others:
-            spare -= claim.size * self._take(claim, spare)
+        newer = self._reservations[self._reservations.index(first) :]
+        room = self._capacity - first.size - sum(r.size for r in newer if r.granted.is_set())
+        for reservation in others:
+            if reservation.size <= room and self._try_grant(reservation):
+                room -= reservation.size
 
-    def _take(self, claim: _Claim, most: int) -> bool:
-        if claim.size <= min(most, self._capacity - self.reserved):
-            self.reserved += claim.size
-            claim.granted.set()
-        return claim.granted.is_set()
+    def _try_grant(self, reservation: _Reservation) -> bool:
+        if self.reserved + reservation.size > self._capacity:
+            return False
+        self.reserved += reservation.size
+        reservation.granted.set()
+        return True

@@ -1,4 +1,4 @@
-"""What the decoder exports."""
+"""The decoder's Prometheus metrics."""
 
 from tandem_compute import usage
 from tandem_core.runtime.health import Health
@@ -18,7 +18,7 @@ def count_prompt(tokens: int, cached: int) -> None:
     _PROMPT_TOKENS.labels("computed").inc(tokens - cached)
 
 
-def watch(health: Health, engine: Engine, budget: EmbeddingMemory) -> None:
+def register(health: Health, engine: Engine, memory: EmbeddingMemory) -> None:
     scheduler, pool = engine.scheduler, engine.scheduler.pool
     ALL.gauge(
         "queued_tokens",
@@ -35,10 +35,14 @@ def watch(health: Health, engine: Engine, budget: EmbeddingMemory) -> None:
     ALL.gauge(
         "kv_blocks",
         "Blocks of the KV cache. Cached ones are free too.",
-        lambda: {"held": len(pool.holders), "cached": len(pool.idle), "blank": len(pool.blank)},
+        lambda: {
+            "held": len(pool.ref_counts),
+            "cached": len(pool.cached_blocks),
+            "blank": len(pool.free_blocks),
+        },
         "state",
     )
-    ALL.gauge("embedding_bytes", "What counts to --embedding-budget-gb.", lambda: budget.reserved)
+    ALL.gauge("embedding_bytes", "What counts to --embedding-budget-gb.", lambda: memory.reserved)
     ALL.gauge("memory_bytes", "The process's memory.", usage.readings, "kind")
     ALL.total("generated_tokens", "Tokens generated.", lambda: engine.generated_tokens)
     ALL.total("preemptions", "Times that a request lost its blocks.", lambda: scheduler.preemptions)

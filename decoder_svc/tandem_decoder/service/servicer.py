@@ -1,156 +1,154 @@
-"""The Decoder service."""
+"""The Decoder gRPC service. `_generate` is one request, from start to end."""
 
 import asyncio
-import time
 from contextlib import ExitStack
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from grpc.aio import ServicerContext
 
-from tandem_compute import usage
 from tandem_core import contract
-from tandem_core.errors import TandemError
-from tandem_core.rpc.status import reporting_errors
+from tandem_core.rpc.notices import Notices
+from tandem_core.rpc.pool import Pool
+from tandem_core.rpc.server import new_replica_info
+from tandem_core.rpc.status import as_tandem_error, reporting_errors
 from tandem_core.runtime.admission import AdmissionLimit
 from tandem_core.runtime.deadlines import Deadline
 from tandem_core.runtime.health import Health
 from tandem_core.telemetry.metrics import counting
 from tandem_core.telemetry.tracing import TraceSpan
 from tandem_core.v1 import decoder_pb2 as pb
-from tandem_core.v1.replica_pb2 import Replica as ReplicaInfo
+from tandem_decoder.engine.crash_isolation import CrashIsolation
 from tandem_decoder.engine.engine import Engine
 from tandem_decoder.engine.request_state import RequestState
 from tandem_decoder.engine.stages import Stages
+from tandem_decoder.sampling.grammar import Grammars
 from tandem_decoder.scheduling.sequence import Sequence
 from tandem_decoder.service import metrics
-from tandem_decoder.service.lifecycle import RequestLifecycle
-from tandem_decoder.service.validation import RequestCheck
+from tandem_decoder.service.embedding_fetcher import EmbeddingFetcher
+from tandem_decoder.service.embedding_memory import EmbeddingMemory
+from tandem_decoder.service.streaming import stream_outputs
+from tandem_decoder.service.validation import RequestValidator
+from tandem_decoder.settings import Settings
+from tandem_decoder.worker.loading import Loader
 
-
-@dataclass(frozen=True, slots=True)
-class Queue:
-    """The requests that have no first token yet, counted both ways."""
-
-    requests: AdmissionLimit
-    tokens: AdmissionLimit
+Context = ServicerContext[Any, Any]
 
 
 class DecoderService:
     def __init__(
-        self,
-        replica: ReplicaInfo,
-        health: Health,
-        check: RequestCheck,
-        queue: Queue,
-        keeper: RequestLifecycle,
-        engine: Engine,
+        self, settings: Settings, loader: Loader, encoders: Pool, engine: Engine, health: Health
     ) -> None:
-        self._replica = replica
+        weights, fingerprint = loader.weights, loader.weights.fingerprint()
+        self.notices = Notices()
+        self._replica = new_replica_info(weights.checkpoint, fingerprint)
         self._health = health
-        self._check = check
-        self._queue = queue
-        self._keeper = keeper
         self._engine = engine
-
-    def queues(self) -> str:
-        scheduler = self._engine.scheduler
-        return (
-            f"{self._health.open_calls} requests open, {self._queue.requests.used} before their "
-            f"first token ({self._queue.tokens.used} tokens), {len(scheduler.waiting)} waiting, "
-            f"{len(scheduler.running)} running, {len(scheduler.pool.holders)} of "
-            f"{scheduler.pool.size} blocks held, {self._keeper.budget.reserved} embedding bytes"
+        self._queued_requests = AdmissionLimit(
+            settings.max_queued_requests, "requests queued", "--max-queued-requests"
         )
+        self._queued_tokens = AdmissionLimit(
+            settings.max_queued_tokens, "prompt tokens queued", "--max-queued-tokens"
+        )
+        self._validator = RequestValidator(
+            loader.arch, weights.dtype_name, fingerprint, loader.needs.max_model_len
+        )
+        self._embedding_memory = EmbeddingMemory(int(settings.embedding_budget_gb * contract.GB))
+        self._fetcher = EmbeddingFetcher(encoders, fingerprint)
+        self._grammars = Grammars(weights.checkpoint, loader.arch.vocabulary)
+        self._crash_isolation = CrashIsolation(engine, self.notices)
+        metrics.register(health, engine, self._embedding_memory)
 
-    async def DescribeDecoder(self, request: object, context: object) -> pb.DescribeDecoderResponse:
+    async def Generate(self, message: pb.GenerateRequest, context: Context) -> None:
+        caller = TraceSpan.of_caller(context.invocation_metadata())
+        async with reporting_errors(context):
+            with counting(metrics.ERRORS), Stages(caller) as stages:
+                async with self._health.call():
+                    await self._generate(message, context, stages)
+
+    async def _generate(
+        self, message: pb.GenerateRequest, context: Context, stages: Stages
+    ) -> None:
+        # 1. Admit. The request counts as queued until its first token.
+        with self._admit(message) as queued:
+            deadline = Deadline.after(context.time_remaining())
+
+            # 2. Validate.
+            inputs = self._validator.validate(message)
+            request = RequestState(inputs, stages)
+            fetch = partial(self._fetcher.fetch, message, deadline, request)
+
+            async def run_in_engine() -> None:
+                try:
+                    # 3. Reserve memory for the embeddings.
+                    size = sum(map(contract.bytes_of, inputs.shapes.values()))
+                    async with self._embedding_memory.reserve(size):
+                        # 4. Submit to the engine, which looks the prompt up in the prefix cache.
+                        isolating = self._crash_isolation.isolating
+                        async with isolating(request, message.trial_tokens, fetch):
+                            if schema := inputs.sampling.json_schema:
+                                request.grammar = await self._grammars.compile(
+                                    schema, inputs.prompt.token_ids, inputs.resume_token_ids
+                                )
+                            self._engine.submit(request)
+
+                        # 5. Fetch the embeddings that the cache does not cover, and submit again.
+                        # This repeats if the cached prefix is evicted before the request runs.
+                        while handles := await request.handles_to_fetch.get():
+                            await fetch(handles)
+                            self._engine.submit(request)
+                except Exception as error:
+                    request.outputs.put_nowait(as_tandem_error(error))
+                finally:
+                    self._engine.cancel(request)
+
+            # 6. Stream the tokens. Steps 3 to 5 have their own task, so that a caller who stops
+            # reading does not keep the memory of a finished request reserved.
+            running = asyncio.create_task(run_in_engine())
+            try:
+                await stream_outputs(request, context, on_first_token=queued.close)
+            finally:
+                running.cancel()
+
+    def _admit(self, message: pb.GenerateRequest) -> ExitStack:
+        num_tokens, is_admitted = contract.length_of(message.prompt), message.is_admitted
+        with ExitStack() as queued:
+            queued.enter_context(self._queued_requests.holding(1, is_admitted=is_admitted))
+            queued.enter_context(self._queued_tokens.holding(num_tokens, is_admitted=is_admitted))
+            return queued.pop_all()
+
+    async def MatchPrefix(
+        self, message: pb.MatchPrefixRequest, context: Context
+    ) -> pb.MatchPrefixResponse:
+        async with reporting_errors(context):
+            inputs = self._validator.validate(message.request)
+            sequence = Sequence(inputs.prompt, inputs.namespace, (), ())
+            return pb.MatchPrefixResponse(
+                cached_tokens=self._engine.scheduler.num_cached_tokens(sequence),
+                open_requests=self._health.open_calls,
+            )
+
+    async def DescribeDecoder(self, message: object, context: object) -> pb.DescribeDecoderResponse:
         scheduler = self._engine.scheduler
         return pb.DescribeDecoderResponse(
             replica=self._replica,
             condition=self._health.condition,
-            max_model_len=self._check.max_model_len,
+            max_model_len=self._validator.max_model_len,
             total_blocks=scheduler.pool.size,
-            used_blocks=len(scheduler.pool.holders),
+            used_blocks=len(scheduler.pool.ref_counts),
             open_requests=self._health.open_calls,
-            queued_tokens=self._queue.tokens.used,
-            reserved_embedding_bytes=self._keeper.budget.reserved,
+            queued_tokens=self._queued_tokens.used,
+            reserved_embedding_bytes=self._embedding_memory.reserved,
             preemptions=scheduler.preemptions,
             generated_tokens=self._engine.generated_tokens,
         )
 
-    async def MatchPrefix(
-        self, question: pb.MatchPrefixRequest, context: ServicerContext[Any, Any]
-    ) -> pb.MatchPrefixResponse:
-        async with reporting_errors(context):
-            checked = self._check(question.request)
-            sequence = Sequence(checked.prompt, checked.namespace, (), ())
-            return pb.MatchPrefixResponse(
-                cached_tokens=self._engine.scheduler.cached_tokens(sequence),
-                open_requests=self._health.open_calls,
-            )
-
-    async def Generate(
-        self, request: pb.GenerateRequest, context: ServicerContext[Any, pb.GenerateResponse]
-    ) -> None:
-        caller = TraceSpan.of_caller(context.invocation_metadata())
-        async with reporting_errors(context):
-            with counting(metrics.ERRORS), Stages(caller) as stages:
-                await self._generate(request, context, stages)
-
-    async def _generate(
-        self,
-        request: pb.GenerateRequest,
-        context: ServicerContext[Any, pb.GenerateResponse],
-        stages: Stages,
-    ) -> None:
-        async with self._health.call():
-            with ExitStack() as queued:
-                for admission, cost in (
-                    (self._queue.requests, 1),
-                    (self._queue.tokens, contract.length_of(request.prompt)),
-                ):
-                    queued.enter_context(admission.holding(cost, is_admitted=request.is_admitted))
-                deadline = Deadline.after(context.time_remaining())
-                job = RequestState(request, self._check(request), deadline, stages)
-                # Apart from the writing, so that a caller who stops reading holds nothing but text.
-                keeping = asyncio.create_task(self._keeper.keep(job))
-                try:
-                    await _stream(job, context, queued)
-                finally:
-                    keeping.cancel()
-
-
-async def _stream(
-    job: RequestState, context: ServicerContext[Any, pb.GenerateResponse], queued: ExitStack
-) -> None:
-    is_first = True
-    while True:
-        response, failure = await _gather(job)
-        if response.tokens and is_first and job.first_step_at:
-            queued.close()
-            job.timings.queue_s = job.first_step_at - job.arrived_at - job.timings.fetch_s
-            job.timings.prefill_s = time.perf_counter() - job.first_step_at
-            response.timings.CopyFrom(job.timings)
-            response.cached_tokens, is_first = job.cached_tokens, False
-            metrics.count_prompt(len(job.sequence.prompt), job.cached_tokens)
-        if response.HasField("timings") or response.finish_reason:
-            response.encoder_peak.CopyFrom(job.encoder_peak)
-            response.decoder_peak.CopyFrom(usage.peak_memory())
-        if response.tokens or response.is_alone:
-            await context.write(response)
-        if failure:
-            raise failure
-        if response.finish_reason:
-            return
-
-
-async def _gather(job: RequestState) -> tuple[pb.GenerateResponse, TandemError | None]:
-    """Waits for the engine, then takes all that it has produced, and whatever stopped it."""
-    response = pb.GenerateResponse()
-    event = await job.output.get()
-    while isinstance(event, pb.GenerateResponse):
-        response.MergeFrom(event)
-        response.is_alone = event.is_alone
-        if job.output.empty():
-            return response, None
-        event = job.output.get_nowait()
-    return response, event
+    def describe_queues(self) -> str:
+        """For the watchdog's report."""
+        scheduler = self._engine.scheduler
+        return (
+            f"{self._health.open_calls} requests open, {self._queued_requests.used} before their "
+            f"first token ({self._queued_tokens.used} tokens), {len(scheduler.waiting)} waiting, "
+            f"{len(scheduler.running)} running, {len(scheduler.pool.ref_counts)} of "
+            f"{scheduler.pool.size} blocks held, {self._embedding_memory.reserved} embedding bytes"
+        )

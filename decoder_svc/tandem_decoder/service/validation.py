@@ -1,38 +1,28 @@
-"""What a request must pass before the engine sees it."""
+"""Validates a GenerateRequest, and converts it to the engine's inputs."""
 
 from dataclasses import dataclass
 
 from tandem_core import contract
-from tandem_core.errors import (
-    ContextLengthExceeded,
-    ContractViolation,
-    InvalidRequest,
-    Unavailable,
-)
+from tandem_core.errors import ContextLengthExceeded, ContractViolation, InvalidRequest, Unavailable
 from tandem_core.v1.decoder_pb2 import GenerateRequest
 from tandem_core.v1.layout_pb2 import EmbeddingShape
+from tandem_decoder.engine.request_state import RequestInputs
 from tandem_decoder.model.architecture import Architecture
 from tandem_decoder.scheduling.prompt import Prompt
 
-# Past this, float32 cannot tell positions apart. A long video's may well pass the context's length.
+# float32 cannot tell larger positions apart. The context length is not the limit, because the
+# positions of a long video can exceed it.
 _LAST_POSITION = 2**24
 
 
 @dataclass(frozen=True, slots=True)
-class CheckedRequest:
-    prompt: Prompt
-    shapes: dict[bytes, EmbeddingShape]  # By handle.
-    namespace: bytes  # Of its blocks in the KV cache.
-
-
-@dataclass(frozen=True, slots=True)
-class RequestCheck:
+class RequestValidator:
     arch: Architecture
     dtype: str
     fingerprint: str
     max_model_len: int
 
-    def __call__(self, request: GenerateRequest) -> CheckedRequest:
+    def validate(self, request: GenerateRequest) -> RequestInputs:
         if request.fingerprint not in ("", self.fingerprint):
             raise Unavailable(
                 f"The decoder holds the model {self.fingerprint}, not {request.fingerprint}."
@@ -46,7 +36,7 @@ class RequestCheck:
                 param="max_tokens",
             )
         shapes = self._check_spans(request)
-        # Counted before the prompt is built, as a span may claim billions of rows.
+        # Check the length before building the prompt, because a span may claim billions of rows.
         length = contract.length_of(request.prompt)
         if length == 0:
             raise InvalidRequest("The prompt is empty.", param="prompt")
@@ -63,9 +53,12 @@ class RequestCheck:
             raise ContractViolation(
                 f"The request reaches position {last}, but the last is {_LAST_POSITION}."
             )
-        # Past the model's own context, a prompt's length bears on the rotation of all its keys.
-        stretch = f" at {length}".encode() if length > self.arch.context else b""
-        return CheckedRequest(prompt, shapes, request.namespace + stretch)
+        namespace = request.namespace
+        if length > self.arch.context:
+            # With dynamic RoPE scaling, all keys of such a prompt depend on its length.
+            namespace += f" at {length}".encode()
+        resumed = tuple(request.resume_token_ids)
+        return RequestInputs(prompt, shapes, namespace, sampling, request.choice, resumed)
 
     def _check_spans(self, request: GenerateRequest) -> dict[bytes, EmbeddingShape]:
         spans = [segment.span for segment in request.prompt if segment.HasField("span")]

@@ -1,4 +1,4 @@
-"""From a checkpoint to a model with its cache. All that can be refused is refused first."""
+"""Loads a checkpoint and allocates the KV cache. It checks what it can before reading weights."""
 
 import logging
 from dataclasses import replace
@@ -22,25 +22,26 @@ from tandem_decoder.model.shard import shards_of
 from tandem_decoder.model.transformer import Transformer
 from tandem_decoder.settings import Settings
 from tandem_decoder.worker import warm_up
-from tandem_decoder.worker.memory_plan import Needs
+from tandem_decoder.worker.memory_plan import MemoryNeeds
 
-# For CUDA's context, the graphs, and steps of other shapes than the profiled one.
+# Kept free for the CUDA context, CUDA graphs, and steps with other shapes than the profiled one.
 GPU_MARGIN_BYTES = 1 * GB
-# A generous guess at a step's working memory, for advice that is given before it is measured.
+# A high estimate of a step's working memory, for error messages given before it is measured.
 _UNMEASURED_STEP_BYTES = 2 * GB
 # Free memory differs a little from one start to the next.
 _DRIFT_BYTES = GB // 10
-_CPU_SHARE = 0.85
-_CPU_STEP_TOKENS, _GPU_STEP_TOKENS = 256, 2048
-# A CPU takes these as efficiently as more, and open answers pause for a quarter as long.
-_CPU_PROMPT_TOKENS_BESIDE_ANSWERS = 64
+_CPU_MEMORY_UTILIZATION = 0.85
+_CPU_TOKEN_BUDGET = 256
+_GPU_TOKEN_BUDGET = 2048
+# A CPU prefills 64 tokens as efficiently as 256, and the step's decodes wait a quarter as long.
+_CPU_MIXED_PREFILL_BUDGET = 64
 
 log = logging.getLogger(__name__)
 
 
 class Loader:
     def __init__(self, settings: Settings, ranks: Ranks, local: Ranks) -> None:
-        """`local` is this rank's place among those on its own machine."""
+        """`ranks` counts all ranks, and `local` counts only those on this machine."""
         hardware = Hardware.choose(
             settings.device, settings.dtype, settings.quantization, wanted=local.size
         )
@@ -53,22 +54,27 @@ class Loader:
         checkpoint = Checkpoint.find(settings.model)
         self.weights = Weights(checkpoint, hardware.dtype, quantization=hardware.quantization)
         self.arch = architecture_of(self.weights)
-        usual_tokens = _GPU_STEP_TOKENS if hardware.is_gpu else _CPU_STEP_TOKENS
-        self.step_tokens = settings.max_num_batched_tokens or usual_tokens
-        is_usual_cpu_step = not (hardware.is_gpu or settings.max_num_batched_tokens)
-        self.beside_answers = _CPU_PROMPT_TOKENS_BESIDE_ANSWERS if is_usual_cpu_step else None
+        self.token_budget = settings.max_num_batched_tokens or _GPU_TOKEN_BUDGET
+        self.mixed_prefill_budget: int | None = None
+        if not hardware.is_gpu and not settings.max_num_batched_tokens:
+            self.token_budget = _CPU_TOKEN_BUDGET
+            self.mixed_prefill_budget = _CPU_MIXED_PREFILL_BUDGET
         self._settings, self._local = settings, local
         self._hardware = replace(hardware, devices=(self.device,))
         self._ops = self._choose_ops()
         self.needs = needs_of(
-            *(self.arch, self.weights, ranks, settings.max_model_len, settings.kv_cache_dtype),
-            is_widened=isinstance(self._ops, ReferenceOps),
+            self.arch,
+            self.weights,
+            ranks,
+            settings.max_model_len,
+            settings.kv_cache_dtype,
+            in_float32=isinstance(self._ops, ReferenceOps),
         )
-        self._cache_dtype = torch.int8 if self.needs.is_cache_narrow else self.weights.dtype
-        self._blocks(loaded_bytes=0)
+        self._cache_dtype = torch.int8 if self.needs.is_cache_int8 else self.weights.dtype
+        self._blocks(loaded_bytes=0)  # Raises now if the model cannot fit.
 
     def load(self, ranks: Ranks) -> tuple[Transformer, int]:
-        """The model, and how many blocks its cache has."""
+        """Returns the model, and the number of blocks in its KV cache."""
         try:
             return self._load(ranks)
         except torch.OutOfMemoryError as error:
@@ -80,33 +86,33 @@ class Loader:
 
     def _load(self, ranks: Ranks) -> tuple[Transformer, int]:
         model = Transformer(self.arch, self.weights, self._ops, ranks)
-        sequences = min(self._settings.max_num_seqs, self.step_tokens)
+        sequences = min(self._settings.max_num_seqs, self.token_budget)
         if self._hardware.is_gpu:
             torch.cuda.empty_cache()
-            # torch keeps what this step allocates, so what is left afterwards is really spare.
-            warm_up.largest_step(model, self._cache_dtype, self.step_tokens, sequences)
+            # torch's allocator keeps this step's memory, so the KV cache can take what is left.
+            warm_up.largest_step(model, self._cache_dtype, self.token_budget, sequences)
         blocks = ranks.least(self._blocks(loaded_bytes=self.needs.weight_bytes))
         model.allocate_cache(blocks, self._cache_dtype)
         if self._hardware.is_gpu:
             from tandem_compute.gpu.card import warn_of_compilations
 
             log.info("Compiling kernels and capturing CUDA graphs")
-            warm_up.compile_kernels(model, self.step_tokens, min(sequences, blocks))
+            warm_up.compile_kernels(model, self.token_budget, min(sequences, blocks))
             warn_of_compilations()
         cpu.keep_freed_memory()
-        each = f" in each of {ranks.size} ranks" * (ranks.size > 1)
-        log.info("Memory%s: %s", each, self.needs.described(blocks))
+        each = f" in each of {ranks.size} ranks" if ranks.size > 1 else ""
+        log.info("Memory%s: %s", each, self.needs.describe(blocks))
         return model, blocks
 
     def _blocks(self, loaded_bytes: int) -> int:
         settings = self._settings
         if not self._hardware.is_gpu:
-            room = int(_CPU_SHARE * capacity.machine_bytes()) // self._local.size
-            return self.needs.blocks_on_cpu(room, settings.kv_cache_gb)
+            available = int(_CPU_MEMORY_UTILIZATION * capacity.machine_bytes()) // self._local.size
+            return self.needs.blocks_on_cpu(available, settings.kv_cache_gb)
         left = capacity.gpu_bytes_left(self.device, settings.gpu_memory_utilization)
-        doubt = _DRIFT_BYTES if loaded_bytes else _UNMEASURED_STEP_BYTES
+        uncertain = _DRIFT_BYTES if loaded_bytes else _UNMEASURED_STEP_BYTES
         return self.needs.blocks_on_gpu(
-            left + loaded_bytes - GPU_MARGIN_BYTES, settings.kv_cache_gb, doubt
+            left + loaded_bytes - GPU_MARGIN_BYTES, settings.kv_cache_gb, uncertain
         )
 
     def _choose_ops(self) -> Ops:
@@ -120,7 +126,7 @@ class Loader:
                     f"The C kernels need a head size that is a multiple of {HEAD_DIM_MULTIPLE}, "
                     f"and this model's is {self.arch.head_dim}. Use --kernels torch."
                 )
-            torch.set_num_threads(1)  # What is left to torch is too small to share out.
+            torch.set_num_threads(1)  # torch's remaining work is too small for more threads.
         if self.weights.quantization and ops.name == "portable":
             log.warning("With the portable kernels, int8 makes the decoder smaller but no faster")
         if self.weights.quantization and self.weights.group_size > 1:
@@ -135,11 +141,11 @@ def needs_of(
     max_model_len: int | None,
     cache_dtype: str,
     *,
-    is_widened: bool = False,
-) -> Needs:
-    """Checks the split and every tensor's name and shape, without reading one.
+    in_float32: bool = False,
+) -> MemoryNeeds:
+    """Also checks the sharding and every tensor's name and shape. It reads no weights.
 
-    `is_widened` is for ops that keep weights in float32, however they are stored.
+    `in_float32` is for ops that convert all weights to float32.
     """
     if max_model_len and max_model_len > arch.longest_context:
         raise StartupError(
@@ -147,10 +153,10 @@ def needs_of(
             f"{arch.longest_context}."
         )
     shard = shards_of(arch, ranks.size, weights.group_size)[ranks.rank]
-    rehearsal = dry_run_load(
+    dry_run = dry_run_load(
         "decoder", weights, lambda empty, ops: Transformer(arch, empty, ops, ranks)
     )
     dtype = torch.int8 if cache_dtype == "int8" else weights.dtype
     token_bytes = arch.layers * LayerCache.token_bytes(len(shard.kv_heads), arch.head_dim, dtype)
-    size = rehearsal.values * torch.float32.itemsize if is_widened else rehearsal.bytes
-    return Needs(size, token_bytes, max_model_len or arch.context, dtype == torch.int8)
+    size = dry_run.values * torch.float32.itemsize if in_float32 else dry_run.bytes
+    return MemoryNeeds(size, token_bytes, max_model_len or arch.context, dtype == torch.int8)

@@ -1,84 +1,90 @@
-"""What the weights leave for the KV cache, and whether a whole context fits in that."""
+"""Sizes the KV cache from the memory that the weights leave. One full context must fit in it."""
 
+import math
 from dataclasses import dataclass
 
 from tandem_core.contract import BLOCK_TOKENS, GB
 from tandem_core.errors import StartupError
 
-_USUAL_CPU_CACHE_BYTES = 2 * GB
+_DEFAULT_CPU_CACHE_BYTES = 2 * GB
+_GPU_FLAGS = "--tensor-parallel-size or --gpu-memory-utilization"
 
 
 @dataclass(frozen=True, slots=True)
-class Needs:
-    """Of one rank."""
+class MemoryNeeds:
+    """What one rank needs. In the methods, `available` is the bytes for weights and KV cache."""
 
     weight_bytes: int
-    token_bytes: int
+    token_bytes: int  # The KV cache of one token.
     max_model_len: int
-    is_cache_narrow: bool
+    is_cache_int8: bool
 
     @property
     def context_bytes(self) -> int:
-        return -(-self.max_model_len // BLOCK_TOKENS) * BLOCK_TOKENS * self.token_bytes
+        return math.ceil(self.max_model_len / BLOCK_TOKENS) * BLOCK_TOKENS * self.token_bytes
 
-    def blocks_on_cpu(self, room: int, asked_gb: float | None) -> int:
-        """`room` is for weights and cache. Memory is taken only as the cache fills."""
-        if self.weight_bytes > room:
-            raise self._too_heavy(room, "Use a machine with more memory")
-        if asked_gb is not None:
-            return self._asked(asked_gb)
-        size = min(self.context_bytes, room - self.weight_bytes)
-        return self._blocks(max(size, _USUAL_CPU_CACHE_BYTES), [])
+    def blocks_on_cpu(self, available: int, kv_cache_gb: float | None) -> int:
+        """`kv_cache_gb` may exceed what is available, because unused blocks take no memory."""
+        if self.weight_bytes > available:
+            raise self._weights_too_large(available, "Use a machine with more memory")
+        if kv_cache_gb is not None:
+            return self._blocks_from_flag(kv_cache_gb)
+        size = min(self.context_bytes, available - self.weight_bytes)
+        return self._blocks(max(size, _DEFAULT_CPU_CACHE_BYTES), [])
 
-    def blocks_on_gpu(self, room: int, asked_gb: float | None, doubt: int = 0) -> int:
-        """`room` is for weights and cache, which takes all that is left.
+    def blocks_on_gpu(self, available: int, kv_cache_gb: float | None, uncertain: int = 0) -> int:
+        """Without `kv_cache_gb`, the cache takes all the memory that the weights leave.
 
-        Up to `doubt` of it may yet turn out to be taken, so no remedy counts on that.
+        Up to `uncertain` bytes may prove to be in use, so an error's advice does not count on them.
         """
-        more = ["raise --tensor-parallel-size or --gpu-memory-utilization"]
-        if (left := room - self.weight_bytes) <= 0:
-            raise self._too_heavy(room, more[0].replace("raise", "Raise"))
-        if asked_gb is None:
-            return self._blocks(left, more, min(doubt, left // 2))
-        if asked_gb * GB > left:
+        left = available - self.weight_bytes
+        if left <= 0:
+            raise self._weights_too_large(available, f"Raise {_GPU_FLAGS}")
+        if kv_cache_gb is None:
+            return self._blocks(left, [f"raise {_GPU_FLAGS}"], min(uncertain, left // 2))
+        if kv_cache_gb * GB > left:
             raise StartupError(
-                f"--kv-cache-gb is {asked_gb:g}, but the weights and a step's working memory leave "
-                f"{amount(left)}. Lower it, leave it out, or {more[0]}."
+                f"--kv-cache-gb is {kv_cache_gb:g}, but the weights and a step's working memory "
+                f"leave {_format_bytes(left)}. Lower it, leave it out, or raise {_GPU_FLAGS}."
             )
-        return self._asked(asked_gb)
+        return self._blocks_from_flag(kv_cache_gb)
 
-    def described(self, blocks: int) -> str:
+    def describe(self, blocks: int) -> str:
         tokens = blocks * BLOCK_TOKENS
-        requests = tokens // self.max_model_len
+        count = tokens // self.max_model_len
+        requests = "1 request" if count == 1 else f"{count:,} requests"
         return (
-            f"{amount(self.weight_bytes)} of weights and a KV cache of "
-            f"{amount(tokens * self.token_bytes)}. That holds {tokens:,} tokens, or {requests:,} "
-            f"request{'s' * (requests != 1)} at the full context of {self.max_model_len:,}"
+            f"{_format_bytes(self.weight_bytes)} of weights and a KV cache of "
+            f"{_format_bytes(tokens * self.token_bytes)}. That holds {tokens:,} tokens, or "
+            f"{requests} at the full context of {self.max_model_len:,}"
         )
 
-    def _asked(self, gigabytes: float) -> int:
+    def _blocks_from_flag(self, kv_cache_gb: float) -> int:
         needed = f"{self.context_bytes / GB * 1.01:.3g}"
-        return self._blocks(int(gigabytes * GB), [f"raise --kv-cache-gb to {needed}"])
+        return self._blocks(int(kv_cache_gb * GB), [f"raise --kv-cache-gb to {needed}"])
 
-    def _blocks(self, size: int, ways_to_more: list[str], doubt: int = 0) -> int:
+    def _blocks(self, size: int, remedies: list[str], uncertain: int = 0) -> int:
         blocks = size // (BLOCK_TOKENS * self.token_bytes)
         if (tokens := blocks * BLOCK_TOKENS) >= self.max_model_len:
             return blocks
-        sure = (size - doubt) // (BLOCK_TOKENS * self.token_bytes) * BLOCK_TOKENS
-        remedies = [f"lower --max-model-len to {sure}"] * (sure > 0) + ways_to_more
-        remedies += ["store it in 8 bits with --kv-cache-dtype int8"] * (not self.is_cache_narrow)
+        safe_length = (size - uncertain) // (BLOCK_TOKENS * self.token_bytes) * BLOCK_TOKENS
+        if safe_length > 0:
+            remedies.insert(0, f"lower --max-model-len to {safe_length}")
+        if not self.is_cache_int8:
+            remedies.append("store it in 8 bits with --kv-cache-dtype int8")
         raise StartupError(
-            f"Beside {amount(self.weight_bytes)} of weights, a KV cache of {amount(size)} holds "
-            f"{tokens:,} tokens. One context of {self.max_model_len:,} needs "
-            f"{amount(self.context_bytes)}. To fit, {', or '.join(remedies)}."
+            f"Beside {_format_bytes(self.weight_bytes)} of weights, a KV cache of "
+            f"{_format_bytes(size)} holds {tokens:,} tokens. One context of {self.max_model_len:,} "
+            f"needs {_format_bytes(self.context_bytes)}. To fit, {', or '.join(remedies)}."
         )
 
-    def _too_heavy(self, room: int, remedy: str) -> StartupError:
+    def _weights_too_large(self, available: int, remedy: str) -> StartupError:
         return StartupError(
-            f"The decoder's weights take {amount(self.weight_bytes)}, and there is room for "
-            f"{amount(max(room, 0))}. {remedy}, or take a smaller or a quantised checkpoint."
+            f"The decoder's weights take {_format_bytes(self.weight_bytes)}, and there is room for "
+            f"{_format_bytes(max(available, 0))}. {remedy}, or take a smaller or a quantised "
+            "checkpoint."
         )
 
 
-def amount(size: int) -> str:
+def _format_bytes(size: int) -> str:
     return f"{size / GB:.2f} GB" if size >= GB / 10 else f"{size / 1e6:.3g} MB"

@@ -1,4 +1,7 @@
-"""A decoder's ranks: starting them or finding them under torchrun, and loading the model on all."""
+"""Tensor parallelism: starts the ranks, or joins those of torchrun, and loads the model on each.
+
+Rank 0 serves requests and sends each step to the other ranks, its followers.
+"""
 
 import ctypes
 import gc
@@ -30,19 +33,19 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, slots=True)
 class Place:
+    """This process's rank, and how it finds the other ranks."""
+
     ranks: Ranks
     local: Ranks  # Among the ranks on this machine.
-    meeting_place: str | None = None  # None while the others are yet to be started.
+    init_method: str | None = None  # For torch.distributed. None if rank 0 must start the others.
 
     @classmethod
     def of(cls, settings: Settings) -> Self:
         asked = settings.tensor_parallel_size
         if "TORCHELASTIC_RUN_ID" not in os.environ:
             return cls(Ranks(0, asked or 1), Ranks(0, asked or 1))
-        ranks, local = (
-            Ranks(int(os.environ[f"{scope}RANK"]), int(os.environ[f"{scope}WORLD_SIZE"]))
-            for scope in ("", "LOCAL_")
-        )
+        ranks = Ranks(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
+        local = Ranks(int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"]))
         if asked not in (None, ranks.size):
             raise StartupError(
                 f"--tensor-parallel-size is {asked}, but torchrun started {ranks.size} ranks."
@@ -51,34 +54,35 @@ class Place:
 
 
 @contextmanager
-def leading(settings: Settings, place: Place, loader: Loader) -> Iterator[tuple[Transformer, int]]:
-    """The first rank's model and its number of blocks, while the others follow it."""
+def lead(settings: Settings, place: Place, loader: Loader) -> Iterator[tuple[Transformer, int]]:
+    """Runs on rank 0. Yields its model and the number of KV cache blocks."""
     if place.ranks.size == 1:
         yield loader.load(place.ranks)
         return
-    fate = distributed.Fate()
+    monitor = distributed.Fate()
     with ExitStack() as stack:
-        if place.meeting_place is None:
+        if place.init_method is None:
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="tandem-ranks-"))
-            place = replace(place, meeting_place=f"file://{folder}/store")
-            # A model that is found by name could be found to be another by then.
+            place = replace(place, init_method=f"file://{folder}/store")
+            # Followers get the folder, because the name could resolve to another revision later.
             found = replace(settings, model=str(loader.weights.checkpoint.folder))
-            stack.enter_context(_followers(found, place, fate))
-        ranks = stack.enter_context(_connected(settings, place, loader, fate))
+            stack.enter_context(_followers(found, place, monitor))
+        ranks = stack.enter_context(_connected(settings, place, loader, monitor))
         yield loader.load(ranks)
-        ranks.share(b"")
+        ranks.share(b"")  # Tells the followers to stop.
 
 
 def follow(settings: Settings, place: Place) -> NoReturn:
-    """The whole life of any rank but the first."""
+    """The main function of every rank except rank 0."""
     for stop in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(stop, signal.SIG_IGN)  # The first rank drains, and then says when to stop.
-    logging.disable(logging.INFO)  # It would repeat the first rank's lines.
+        signal.signal(stop, signal.SIG_IGN)  # Rank 0 drains, and then stops the followers.
+    logging.disable(logging.INFO)  # These lines would repeat those of rank 0.
     try:
-        loader, fate = Loader(settings, place.ranks, place.local), distributed.Fate()
-        with _connected(settings, place, loader, fate) as ranks:
+        loader = Loader(settings, place.ranks, place.local)
+        monitor = distributed.Fate()
+        with _connected(settings, place, loader, monitor) as ranks:
             model, _ = loader.load(ranks)
-            gc.enable()  # The command turned it off to start sooner.
+            gc.enable()  # The command line disables garbage collection to start faster.
             runner.follow(model)
             os._exit(0)
     except Exception as error:
@@ -88,39 +92,42 @@ def follow(settings: Settings, place: Place) -> NoReturn:
 
 
 def _connected(
-    settings: Settings, place: Place, loader: Loader, fate: distributed.Fate
+    settings: Settings, place: Place, loader: Loader, monitor: distributed.Fate
 ) -> AbstractContextManager[Ranks]:
-    assert place.meeting_place is not None
+    assert place.init_method is not None
     return distributed.connected(
-        *(place.ranks, place.meeting_place, loader.device, fate),
+        place.ranks,
+        place.init_method,
+        loader.device,
+        monitor,
         silence_s=settings.replica_timeout,
         deterministic=settings.deterministic,
     )
 
 
 @contextmanager
-def _followers(settings: Settings, place: Place, fate: distributed.Fate) -> Iterator[None]:
+def _followers(settings: Settings, place: Place, monitor: distributed.Fate) -> Iterator[None]:
     def watch(rank: int, process: subprocess.Popen[bytes]) -> None:
         status = process.wait()
-        fate.lose(f"Rank {rank} ended with {'signal' if status < 0 else 'status'} {abs(status)}")
+        monitor.lose(f"Rank {rank} ended with {'signal' if status < 0 else 'status'} {abs(status)}")
 
-    if sys.platform == "linux":  # Ranks on one machine have no cause to listen to the network.
+    if sys.platform == "linux":  # Ranks on one machine do not need to listen on the network.
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     with ExitStack() as stack:
         for rank in range(1, place.ranks.size):
-            orders = json.dumps([asdict(settings), rank, place.meeting_place, os.getpid()])
-            command = [sys.executable, "-P", "-m", __name__, orders]
+            arguments = json.dumps([asdict(settings), rank, place.init_method, os.getpid()])
+            command = [sys.executable, "-P", "-m", __name__, arguments]
             process = stack.enter_context(subprocess.Popen(command, stdin=subprocess.DEVNULL))
             stack.callback(process.kill)
             threading.Thread(target=watch, args=(rank, process), daemon=True).start()
-        stack.callback(fate.is_stopping.set)
+        stack.callback(monitor.is_stopping.set)
         yield
 
 
-def _follow_parent(orders: str) -> None:
-    flags, rank, meeting_place, parent = json.loads(orders)
-    # Even a frozen rank must let go of its GPU when the first one ends. Only Linux can see to it.
+def _follow_parent(arguments: str) -> None:
+    flags, rank, init_method, parent = json.loads(arguments)
+    # Even a frozen rank must release its GPU when rank 0 exits. Only Linux has prctl.
     with suppress(AttributeError):
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
@@ -128,7 +135,7 @@ def _follow_parent(orders: str) -> None:
     logging.basicConfig(format="%(asctime)s decoder: %(message)s", datefmt="%H:%M:%S")
     settings = Settings(**flags)
     ranks = Ranks(rank, settings.tensor_parallel_size or 1)
-    follow(settings, Place(ranks, ranks, meeting_place))
+    follow(settings, Place(ranks, ranks, init_method))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,6 @@
-"""Made-up steps for a GPU, which compile its kernels and claim its working memory."""
+"""Dummy steps that compile a GPU's kernels and allocate its working memory."""
+
+import math
 
 import torch
 
@@ -13,41 +15,41 @@ from tandem_decoder.scheduling.prompt import Prompt
 from tandem_decoder.scheduling.sequence import Sequence
 from tandem_decoder.worker.runner import StepPlan, execute
 
-_DEAREST_SAMPLING = Sampling(temperature=1, top_p=0.5, top_logprobs=MAX_TOP_LOGPROBS)
+_COSTLIEST_SAMPLING = Sampling(temperature=1, top_p=0.5, top_logprobs=MAX_TOP_LOGPROBS)
 
 
 def largest_step(model: Transformer, cache_dtype: torch.dtype, tokens: int, sequences: int) -> None:
-    """Media, the most rows and the most sampling that one step can have, in a cache of its own."""
-    blocks = range(-(-tokens // BLOCK_TOKENS))
+    """Runs the step that needs the most memory, with media and sampling, in a temporary cache."""
+    blocks = range(math.ceil(tokens / BLOCK_TOKENS))
     model.allocate_cache(len(blocks), cache_dtype)
     plan = _plan([NO_TOKEN] + [0] * (tokens - 1), [Extent(0, tokens, blocks)], sequences)
     logits = execute(model, plan, [])
     if logits is not None and model.ranks.rank == 0:
         sequence = Sequence(Prompt.of([PromptSegment(tokens=TokenRun(token_ids=[0]))]), b"", (), ())
-        gpu.sample_all(logits, [Draw(_DEAREST_SAMPLING, 0, sequence)] * sequences)
+        gpu.sample_all(logits, [Draw(_COSTLIEST_SAMPLING, 0, sequence)] * sequences)
 
 
-def compile_kernels(model: Transformer, most_tokens: int, most_sequences: int) -> None:
+def compile_kernels(model: Transformer, max_tokens: int, max_sequences: int) -> None:
     """Compiles every kernel and captures every graph that a step within these limits can need.
 
     The model's cache must have a block for each sequence.
     """
-    _prefill_steps(model, most_tokens)
-    _decoding_steps(model, most_sequences)
+    _prefill_steps(model, max_tokens)
+    _decode_steps(model, max_sequences)
 
 
-def _prefill_steps(model: Transformer, most_tokens: int) -> None:
-    """A product's tile follows from its rows, and each tile's range includes a power of two."""
-    powers_of_two = {2**exponent for exponent in range(1, most_tokens.bit_length())}
-    for tokens in sorted(powers_of_two | {most_tokens}, reverse=True):
-        # The results are not used, so all tokens can share a block. The cache may have few.
-        blocks = [0] * -(-tokens // BLOCK_TOKENS)
+def _prefill_steps(model: Transformer, max_tokens: int) -> None:
+    """A matmul's tile size depends on its rows. The powers of two cover every tile size."""
+    powers_of_two = {2**exponent for exponent in range(1, max_tokens.bit_length())}
+    for tokens in sorted(powers_of_two | {max_tokens}, reverse=True):
+        # The cache may be small. All tokens can share one block, because the results are unused.
+        blocks = [0] * math.ceil(tokens / BLOCK_TOKENS)
         execute(model, _plan([0] * tokens, [Extent(0, tokens, blocks)], sampled=1), [])
 
 
-def _decoding_steps(model: Transformer, most_sequences: int) -> None:
-    """The largest goes first, so that the graphs which follow can use its memory."""
-    for count in range(most_sequences, 0, -1):
+def _decode_steps(model: Transformer, max_sequences: int) -> None:
+    """The largest batch goes first, so that the smaller CUDA graphs can reuse its memory."""
+    for count in range(max_sequences, 0, -1):
         extents = [Extent(0, 1, [block]) for block in range(count)]
         execute(model, _plan([0] * count, extents, count), [])
 
@@ -55,5 +57,5 @@ def _decoding_steps(model: Transformer, most_sequences: int) -> None:
 def _plan(token_ids: list[int], extents: list[Extent], sampled: int) -> StepPlan:
     rows = len(token_ids)
     return StepPlan(
-        token_ids, [(0,) * POSITION_AXES] * rows, [1] * rows, extents, [*range(sampled)]
+        token_ids, [(0,) * POSITION_AXES] * rows, [1] * rows, extents, list(range(sampled))
     )

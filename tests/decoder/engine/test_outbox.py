@@ -6,13 +6,13 @@ from tandem_decoder.engine.outbox import Outbox
 
 
 @pytest.mark.parametrize(
-    ("most_steps", "step_s", "together"), [(4, 0.001, 4), (1, 0.001, 1), (4, 0.02, 2), (4, 0.03, 1)]
+    ("max_steps", "step_s", "together"), [(4, 0.001, 4), (1, 0.001, 1), (4, 0.02, 2), (4, 0.03, 1)]
 )
-def test_tokens_go_together_only_while_steps_are_quick(most_steps, step_s, together):
-    outbox, sent = Outbox(most_steps), []
+def test_tokens_go_together_only_while_steps_are_quick(max_steps, step_s, together):
+    outbox, sent = Outbox(max_steps), []
     for token in range(12):
         outbox.put(token, can_wait=True)
-        outbox.note_step(step_s)
+        outbox.record_step(step_s)
         if outbox.is_due:
             sent.append(outbox.take())
     assert sent == [list(range(first, first + together)) for first in range(0, 12, together)]

@@ -1,4 +1,4 @@
-"""The scheduler and the block pool, with a pretend model whose cache records what it was given."""
+"""The scheduler and the block pool, with a fake model whose KV cache records its inputs."""
 
 import random
 from collections import Counter
@@ -38,21 +38,24 @@ class Request(Sequence):
 
 
 class Simulation:
-    def __init__(self, blocks, token_budget=256, max_running=8, beside_answers=None):
-        self.scheduler = Scheduler(BlockPool(blocks), token_budget, max_running, beside_answers)
+    def __init__(self, blocks, token_budget=256, max_running=8, mixed_prefill_budget=None):
+        self.scheduler = Scheduler(
+            BlockPool(blocks), token_budget, max_running, mixed_prefill_budget
+        )
         self.token_budget, self.max_running = token_budget, max_running
-        self.cache, self.open, self.seen = {}, [], Counter()
+        self.cache, self.open, self.alone, self.seen = {}, [], [], Counter()
 
     def submit(self, request):
-        request.fetched.update(span.handle for span in self.scheduler.spans_to_fetch(request))
+        request.fetched.update(self.scheduler.handles_to_fetch(request))
         self.scheduler.add(request)
         if request not in self.open:
             self.open.append(request)
         return request
 
-    def put_on_trial(self, request):
+    def submit_alone(self, request):
         request.fetched.update(span.handle for span in request.prompt.spans)
-        request.alone_until = len(request.token_ids) + 3
+        self.alone.append(request)
+        self.scheduler.run_alone(request, 3, on_end=self.alone.clear)
         self.submit(request)
 
     def close(self, request):
@@ -61,10 +64,12 @@ class Simulation:
 
     def step(self):
         step = self.scheduler.schedule()
-        assert step.chunks or step.lacking_rows or not self.open, "there is work, but no progress"
+        assert step.chunks or step.missing_embeddings or not self.open, (
+            "there is work, but no progress"
+        )
         assert sum(chunk.end - chunk.start for chunk in step.chunks) <= self.token_budget
         assert len(self.scheduler.running) <= self.max_running
-        for request in filter(lambda request: request.is_alone, self.open):
+        for request in filter(self.scheduler.is_alone, self.open):
             assert [chunk.sequence for chunk in step.chunks] == [request]
             self.seen["ran alone"] += 1
         for chunk in step.chunks:
@@ -72,12 +77,12 @@ class Simulation:
         for chunk in step.chunks:
             self.scheduler.commit(chunk)
             request = chunk.sequence
-            if chunk.reaches_the_end:
+            if chunk.needs_logits:
                 request.token_ids.append(list(request.histories())[-1] % 3)
-                if request.answer_length == request.answer_tokens:
+                if request.num_output_tokens == request.answer_tokens:
                     self.seen["finished"] += 1
                     self.close(request)
-        for request in step.lacking_rows:
+        for request in step.missing_embeddings:
             self.seen["fetched again"] += 1
             self.submit(request)
         return step
@@ -92,10 +97,12 @@ class Simulation:
 
     def check_every_block_is_accounted_for(self):
         pool = self.scheduler.pool
-        assert sorted([*pool.blank, *pool.idle, *pool.holders]) == list(range(pool.size))
-        assert pool.holders == Counter(b for request in self.open for b in request.blocks)
+        assert sorted([*pool.free_blocks, *pool.cached_blocks, *pool.ref_counts]) == list(
+            range(pool.size)
+        )
+        assert pool.ref_counts == Counter(b for request in self.open for b in request.blocks)
         assert not any(request.blocks for request in self.scheduler.waiting)
-        self.seen["shared"] += any(count > 1 for count in pool.holders.values())
+        self.seen["shared"] += any(count > 1 for count in pool.ref_counts.values())
 
     def _compute(self, chunk):
         request = chunk.sequence
@@ -104,13 +111,13 @@ class Simulation:
         for at, history in zip(range(chunk.end), request.histories(), strict=False):
             block, offset = request.blocks[at // BLOCK_TOKENS], at % BLOCK_TOKENS
             if at >= chunk.start:
-                assert self.scheduler.pool.holders[block] == 1, "a shared block was written"
+                assert self.scheduler.pool.ref_counts[block] == 1, "a shared block was written"
                 self.cache[block, offset] = history
             assert self.cache[block, offset] == history, "a token attends to another's keys"
 
 
 def random_request(rng):
-    """From few enough pieces that prompts often share prefixes, and often nearly do."""
+    """There are few pieces, so prompts often have equal or nearly equal prefixes."""
     pieces = [
         *(text(*[token] * count) for token in (0, 1) for count in (3, 16)),
         *(span(handle, 20) for handle in (b"cat", b"dog")),
@@ -128,8 +135,10 @@ def test_every_block_is_accounted_for_and_holds_what_its_readers_expect():
         simulation = Simulation(rng.randint(8, 30), *limits)
         for step in range(150 * 100):
             if step < 150 and len(simulation.open) < 8 and rng.random() < 0.4:
-                is_suspect = rng.random() < 0.1 and not any(r.is_alone for r in simulation.open)
-                (simulation.put_on_trial if is_suspect else simulation.submit)(random_request(rng))
+                if rng.random() < 0.1 and not simulation.alone:
+                    simulation.submit_alone(random_request(rng))
+                else:
+                    simulation.submit(random_request(rng))
             if simulation.open and rng.random() < 0.03:
                 simulation.close(cancelled := rng.choice(simulation.open))
                 simulation.scheduler.remove(cancelled)
@@ -137,7 +146,7 @@ def test_every_block_is_accounted_for_and_holds_what_its_readers_expect():
             simulation.check_every_block_is_accounted_for()
             if step >= 150 and not simulation.open:
                 break
-        assert not simulation.open and not simulation.scheduler.pool.holders, f"seed {seed}"
+        assert not simulation.open and not simulation.scheduler.pool.ref_counts, f"seed {seed}"
         seen += simulation.seen + Counter(preempted=simulation.scheduler.preemptions)
     events = "finished", "shared", "preempted", "fetched again", "ran alone"
     assert min(seen[event] for event in events) > 0
@@ -183,7 +192,7 @@ def test_a_live_stream_gets_a_token_in_every_step_of_a_long_prefill():
     long = simulation.submit(Request(text(*[2] * 300)))
     for _ in range(20):
         simulation.step()
-    assert (live.answer_length, long.computed) == (21, 180)
+    assert (live.num_output_tokens, long.computed) == (21, 180)
 
 
 def test_a_short_prompt_passes_a_queue_of_long_ones_which_a_stream_of_them_cannot_starve():
@@ -193,13 +202,33 @@ def test_a_short_prompt_passes_a_queue_of_long_ones_which_a_stream_of_them_canno
     photo = simulation.submit(Request(text(*[4] * 64)))
     for _ in range(4):
         simulation.step()
-    assert (photo.answer_length, videos[0].computed) == (1, 96)
+    assert (photo.num_output_tokens, videos[0].computed) == (1, 96)
 
     for step in range(3 * 640 // 16):
         if len(simulation.open) < 6:
             simulation.submit(Request(text(*[10 + step] * 40)))
         simulation.step()
-    assert [video.answer_length for video in videos] == [1, 1, 1]
+    assert [video.num_output_tokens for video in videos] == [1, 1, 1]
+
+
+def test_others_pause_from_run_alone_until_the_sequence_has_its_tokens_or_is_removed():
+    simulation = Simulation(16)
+    scheduler, ended = simulation.scheduler, []
+    other = simulation.submit(Request(text(1), answer_tokens=9))
+
+    def scheduled():
+        return [chunk.sequence for chunk in simulation.step().chunks]
+
+    alone = Request(text(2), answer_tokens=9)
+    scheduler.run_alone(alone, 2, lambda: ended.append("finished"))
+    assert not scheduler.has_work and not scheduler.schedule().chunks
+    simulation.submit(alone)
+    assert [scheduled(), scheduled()] == [[alone], [alone]] and not ended
+    assert set(scheduled()) == {other, alone} and ended == ["finished"]
+
+    scheduler.run_alone(never_added := Request(text(3)), 2, lambda: ended.append("removed"))
+    scheduler.remove(never_added)
+    assert set(scheduled()) == {other, alone} and ended == ["finished", "removed"]
 
 
 def test_positions_follow_a_spans_grid_and_its_advance():
@@ -213,7 +242,7 @@ def test_positions_follow_a_spans_grid_and_its_advance():
 
 
 def test_a_prompt_goes_in_small_chunks_only_while_an_answer_waits_for_them():
-    simulation = Simulation(64, beside_answers=10)
+    simulation = Simulation(64, mixed_prefill_budget=10)
 
     def sizes():
         return [chunk.end - chunk.start for chunk in simulation.step().chunks]
@@ -225,7 +254,7 @@ def test_a_prompt_goes_in_small_chunks_only_while_an_answer_waits_for_them():
 
 
 def test_a_prompt_that_no_step_has_room_for_takes_no_blocks_yet():
-    simulation = Simulation(64, beside_answers=10)
+    simulation = Simulation(64, mixed_prefill_budget=10)
     simulation.submit(Request(text(1, 2), answer_tokens=9))
     simulation.step()
     first, second = (simulation.submit(Request(text(*[3] * 40))) for _ in range(2))

@@ -3,12 +3,12 @@ import asyncio
 from tandem_decoder.service.embedding_memory import EmbeddingMemory
 
 
-def test_media_passes_only_where_it_delays_nobody_and_cancelling_returns_everything():
+def test_a_reservation_skips_the_queue_only_if_it_delays_nobody_and_cancelling_frees_all():
     async def scenario():
-        budget, holders = EmbeddingMemory(10), []
+        memory, holders = EmbeddingMemory(10), []
 
         async def hold(name, size):
-            async with budget.reserve(size):
+            async with memory.reserve(size):
                 holders.append(name)
                 await asyncio.Event().wait()
 
@@ -18,13 +18,13 @@ def test_media_passes_only_where_it_delays_nobody_and_cancelling_returns_everyth
             for _ in range(3):
                 await asyncio.sleep(0)
 
-        sizes = {"first": 6, "large": 8, "small": 3, "tiny": 1, "text": 0, "mite": 2, "last": 9}
+        sizes = {"first": 6, "large": 8, "small": 3, "tiny": 1, "text": 0, "late": 2, "last": 9}
         tasks = {name: asyncio.create_task(hold(name, size)) for name, size in sizes.items()}
         await cancel()
         assert holders == ["first", "tiny", "text"]
         await cancel("large")
-        assert (holders[3:], budget.reserved) == (["small"], 10)
+        assert (holders[3:], memory.reserved) == (["small"], 10)
         await cancel(*sizes)
-        assert budget.reserved == 0
+        assert memory.reserved == 0
 
     asyncio.run(scenario())

@@ -9,14 +9,14 @@ from tandem_core.contract import BLOCK_TOKENS, GB
 from tandem_core.errors import StartupError
 from tandem_decoder.model.families import architecture_of
 from tandem_decoder.worker.loading import GPU_MARGIN_BYTES, needs_of
-from tandem_decoder.worker.memory_plan import Needs
+from tandem_decoder.worker.memory_plan import MemoryNeeds
 from tests.support.models.shapes import internvl_awq
 
-QWEN3_VL_4B = Needs(8 * GB, token_bytes=147_456, max_model_len=262_144, is_cache_narrow=False)
+QWEN3_VL_4B = MemoryNeeds(8 * GB, token_bytes=147_456, max_model_len=262_144, is_cache_int8=False)
 
 
 def test_the_plan_in_words():
-    assert replace(QWEN3_VL_4B, max_model_len=8192).described(1600) == (
+    assert replace(QWEN3_VL_4B, max_model_len=8192).describe(1600) == (
         "8.00 GB of weights and a KV cache of 3.77 GB. That holds 25,600 tokens, or 3 requests at "
         "the full context of 8,192"
     )
@@ -34,21 +34,21 @@ def test_a_gpus_cache_takes_what_is_left_unless_told():
         needs.blocks_on_gpu(10 * GB, 3)
 
 
-@pytest.mark.parametrize("plan", [Needs.blocks_on_cpu, Needs.blocks_on_gpu])
-@pytest.mark.parametrize("asked_gb", [None, 5])
-def test_the_remedies_for_a_context_that_does_not_fit_work(plan, asked_gb):
+@pytest.mark.parametrize("plan", [MemoryNeeds.blocks_on_cpu, MemoryNeeds.blocks_on_gpu])
+@pytest.mark.parametrize("kv_cache_gb", [None, 5])
+def test_the_remedies_for_a_context_that_does_not_fit_work(plan, kv_cache_gb):
     with pytest.raises(StartupError, match=r"262,144 needs 38\.65 GB.*dtype int8") as refusal:
-        plan(QWEN3_VL_4B, 20 * GB, asked_gb)
+        plan(QWEN3_VL_4B, 20 * GB, kv_cache_gb)
     length = int(re.search(r"--max-model-len to (\d+)", str(refusal.value))[1])
-    assert plan(replace(QWEN3_VL_4B, max_model_len=length), 20 * GB, asked_gb) == length // 16
-    if asked_gb:
+    assert plan(replace(QWEN3_VL_4B, max_model_len=length), 20 * GB, kv_cache_gb) == length // 16
+    if kv_cache_gb:
         larger = float(re.search(r"--kv-cache-gb to ([\d.]+)", str(refusal.value))[1])
         assert plan(QWEN3_VL_4B, 64 * GB, larger) * BLOCK_TOKENS >= 262_144
 
 
 def test_the_context_that_is_advised_before_loading_still_fits_beside_a_step():
     with pytest.raises(StartupError) as refusal:
-        QWEN3_VL_4B.blocks_on_gpu(20 * GB, None, doubt=2 * GB)
+        QWEN3_VL_4B.blocks_on_gpu(20 * GB, None, uncertain=2 * GB)
     length = int(re.search(r"--max-model-len to (\d+)", str(refusal.value))[1])
     assert replace(QWEN3_VL_4B, max_model_len=length).blocks_on_gpu(18 * GB, None) == length // 16
 
@@ -56,11 +56,11 @@ def test_the_context_that_is_advised_before_loading_still_fits_beside_a_step():
 def test_the_plan_counts_weights_as_torchs_ops_keep_them(tmp_path):
     shape = {"layers": 2, "width": 1024, "mlp_width": 512, "heads": 8, "vocabulary": 100}
     weights = internvl_awq(tmp_path, "llama", **shape)
-    needs = needs_of(architecture_of(weights), weights, Ranks(), None, "auto", is_widened=True)
+    needs = needs_of(architecture_of(weights), weights, Ranks(), None, "auto", in_float32=True)
     assert needs.weight_bytes == 4 * 1024 * (2 * (4 * 1024 + 3 * 512 + 2) + 2 * 100 + 1)
 
 
-@pytest.mark.parametrize("plan", [Needs.blocks_on_cpu, Needs.blocks_on_gpu])
+@pytest.mark.parametrize("plan", [MemoryNeeds.blocks_on_cpu, MemoryNeeds.blocks_on_gpu])
 def test_weights_that_do_not_fit(plan):
     with pytest.raises(StartupError, match=r"take 8\.00 GB, and there is room for 7\.00 GB"):
         plan(QWEN3_VL_4B, 7 * GB, None)
@@ -69,7 +69,7 @@ def test_weights_that_do_not_fit(plan):
 def test_internvl_chat_v1_5_awq_fits_four_16_gb_cards_and_not_one(tmp_path):
     shape = {"layers": 48, "width": 6144, "mlp_width": 16_384, "heads": 48, "vocabulary": 92_553}
     weights = internvl_awq(tmp_path, "internlm2", **shape)
-    card, largest_step = int(15.6 * GB), 1 * GB  # A T4 shows less than its name says.
+    card, largest_step = int(15.6 * GB), 1 * GB  # A "16 GB" T4 reports 15.6 GB.
 
     def contexts(cards):
         machine = Machine([card] * cards, "float16", tower_bytes=int(11.4 * GB))

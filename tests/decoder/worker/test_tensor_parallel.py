@@ -93,21 +93,21 @@ def test_the_real_model_split_three_ways_matches_the_whole(own_tiers):
 @slow
 def test_four_ranks_give_the_same_bits_alone_and_under_load(own_tiers, tiny):
     encoder, flags = own_tiers.start("encoder", tiny), {"tp": 4, "deterministic": True}
-    roomy = own_tiers.server(tiny, encoder, **flags)
-    cramped = own_tiers.server(
+    large_cache = own_tiers.server(tiny, encoder, **flags)
+    small_cache = own_tiers.server(
         tiny, encoder, max_model_len=192, kv_cache_gb=0.000027, max_num_batched_tokens=7, **flags
     )
     message = user(image(scene(4), max_dynamic_patch=4), "What is this?")
-    check_invariance(roomy, cramped, message, temperature=0.9, seed=7)
+    check_invariance(large_cache, small_cache, message, temperature=0.9, seed=7)
 
 
 @slow
 @pytest.mark.parametrize("rank", [0, 1])
-@pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.parametrize("stop_signal", [signal.SIGKILL, signal.SIGSTOP])
 def test_losing_a_rank_mid_answer_ends_its_group_and_the_answer_goes_on(
-    own_tiers, tiny, encoder, rank, blow
+    own_tiers, tiny, encoder, rank, stop_signal
 ):
-    limit = {"replica_timeout": OUTLASTS_A_STALL_S} if blow == signal.SIGSTOP else {}
+    limit = {"replica_timeout": OUTLASTS_A_STALL_S} if stop_signal == signal.SIGSTOP else {}
     flags = {"encoder": encoder.address, **limit}
     decoders = [own_tiers.start("decoder", tiny, tp=2, **flags) for _ in range(2)]
     server = own_tiers.before(tiny, encoder, decoders, **limit)
@@ -118,10 +118,10 @@ def test_losing_a_rank_mid_answer_ends_its_group_and_the_answer_goes_on(
             tokens = streamed_tokens([next(chunks), next(chunks)])
             [busy] = [decoder for decoder in decoders if decoder.state().open_requests]
             ranks = ranks_of(busy)
-            ranks[rank].send_signal(blow)
+            ranks[rank].send_signal(stop_signal)
         tokens += streamed_tokens(chunks)
     assert tokens == expected
-    if (rank, blow) == (0, signal.SIGSTOP):
+    if (rank, stop_signal) == (0, signal.SIGSTOP):
         eventually(lambda: have_ended(ranks[1:]))
         ranks[0].resume()
     eventually(lambda: have_ended(ranks))
@@ -129,8 +129,8 @@ def test_losing_a_rank_mid_answer_ends_its_group_and_the_answer_goes_on(
 
 @slow
 def test_an_idle_group_ends_with_a_frozen_rank_and_callers_are_told(own_tiers, tiny, encoder):
-    patience = {"gateway_flags": {"replica_wait": 1}, "replica_timeout": OUTLASTS_A_STALL_S}
-    server = own_tiers.server(tiny, encoder, tp=2, **patience)
+    timeouts = {"gateway_flags": {"replica_wait": 1}, "replica_timeout": OUTLASTS_A_STALL_S}
+    server = own_tiers.server(tiny, encoder, tp=2, **timeouts)
     ranks = ranks_of(server.tiers[2])
     ranks[1].suspend()
     eventually(lambda: have_ended(ranks))
@@ -160,7 +160,7 @@ def test_torchrun_starts_the_ranks_and_stops_them_in_order(own_tiers, tiny, enco
 
 @slow
 def test_a_group_that_fails_to_start_does_not_wait_for_libraries_to_wind_down(tiny):
-    # As NCCL's destructor may, this never returns.
+    # This never returns, like NCCL's destructor when a rank is missing.
     stuck = "import atexit, threading; atexit.register(threading.Event().wait)"
     command = [sys.executable, "-c", f"{stuck}; from tandem.__main__ import main; main()"]
     with socket.create_server(("127.0.0.1", 0)) as taken:

@@ -18,13 +18,16 @@ def _pair(tiers, tiny, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def _lone(tiers, tiny, tmp_path_factory):
-    brief = {"drain_timeout": 0.3}
+    short_drain = {"drain_timeout": 0.3}
     fleet = Fleet(
-        *(tiers, tiny, tmp_path_factory.mktemp("faults"), 1),
+        tiers,
+        tiny,
+        tmp_path_factory.mktemp("faults"),
+        1,
         drops_idlers_on_cue=True,
-        gateway={"replica_wait": 0.5, "max_inflight_mb": 8, **brief},
-        encoder={"max_queued_tiles": 100, **brief},
-        decoder={"max_queued_requests": 6, "max_queued_tokens": 5000, **brief},
+        gateway={"replica_wait": 0.5, "max_inflight_mb": 8, **short_drain},
+        encoder={"max_queued_tiles": 100, **short_drain},
+        decoder={"max_queued_requests": 6, "max_queued_tokens": 5000, **short_drain},
     )
     yield fleet
     fleet.stop()
@@ -44,7 +47,7 @@ def pair(_pair):
 
 @pytest.fixture
 def lone(_lone):
-    """One of each tier, with short queues and little patience."""
+    """One of each tier, with short queues and short timeouts."""
     yield from _healed_afterwards(_lone)
 
 

@@ -1,4 +1,4 @@
-"""With a second replica, a dead one costs time but no answer."""
+"""With a second replica, a dead replica delays answers but loses none."""
 
 import asyncio
 import os
@@ -12,6 +12,7 @@ from PIL import Image
 
 import tandem
 from tandem_core.v1.decoder_pb2_grpc import DecoderStub
+from tests.decoder.engine.test_crash_isolation import acknowledge
 from tests.support.drawing import encoded
 from tests.support.messages import clip, image, scene, user
 from tests.support.tiers import faults
@@ -21,7 +22,7 @@ from tests.support.tiers.fleet import kill
 from tests.support.tiers.inner_calls import generate_request
 
 QUESTION = "What happens?", clip(seed=110)
-# Every kind of state that has to be rebuilt elsewhere: draws, penalties, held-back text.
+# Uses all state that another replica must rebuild: random draws, penalties and buffered text.
 SAMPLED = {"max_tokens": 60, "ignore_eos": True, "temperature": 1, "seed": 7, "logprobs": True}
 SAMPLED |= {"frequency_penalty": 0.5, "stop": [f"{letter}never" for letter in "aeiou"]}
 
@@ -40,7 +41,7 @@ def test_kill_9(pair, expected, salt, meanwhile, name, stage):
         asking = meanwhile(client.ask, *QUESTION, cache_salt=salt, **SAMPLED)
         pair.faults.struck()
         if (name, stage) in (("decoder", "plan"), ("encoder", "decode")):
-            # The request is at neither of them, but may be about to need either.
+            # No replica of this tier has the request at this stage, so both are killed.
             for replica in getattr(pair, f"{name}s"):
                 kill(replica)
         else:
@@ -56,13 +57,13 @@ def test_an_encoder_is_killed_halfway_through_a_large_upload(pair, client, meanw
     check_a_large_upload_survives(pair, client, meanwhile, signal.SIGKILL)
 
 
-def check_a_large_upload_survives(pair, client, meanwhile, fate):
+def check_a_large_upload_survives(pair, client, meanwhile, stop_signal):
     large = encoded(Image.frombytes("RGB", (4000, 4000), os.urandom(48_000_000)), "BMP")
     question = {"detail": "low", "max_tokens": 8, "ignore_eos": True}
     pair.faults.arm("fill")
     with pair.client() as failing_over:
         asking = meanwhile(failing_over.ask, "", large, **question)
-        (lost := pair.by_pid(pair.faults.struck())).process.send_signal(fate)
+        (lost := pair.by_pid(pair.faults.struck())).process.send_signal(stop_signal)
         try:
             assert asking.result(PATIENCE_S).choices == client.ask("", large, **question).choices
         finally:
@@ -80,7 +81,7 @@ def test_the_rest_of_an_upload_that_is_no_longer_needed_does_not_hold_up_the_ans
             return await client.ask("", large, max_tokens=300, **question)
 
     with tandem.Client(address) as client:
-        # It leaves the file with the encoder that is second choice for it.
+        # Upload the file to its second-choice encoder, by killing the first choice.
         spooled = [encoder.state().spooled_source_bytes for encoder in pair.encoders]
         client.tokenize("", large, **question)
         grown = [
@@ -99,7 +100,7 @@ def test_the_rest_of_an_upload_that_is_no_longer_needed_does_not_hold_up_the_ans
 
 
 def test_nothing_else_runs_once_a_request_is_said_to_be_alone(pair, server):
-    """Or it would be blamed for a crash that another request caused."""
+    """Otherwise it could be blamed for a crash that another request caused."""
     decoder = DecoderStub(pair.decoders[0].channel)
     slowly = namespace_of(faults.IS_SLOW_IN_STEPS)
     with generate_request(server, user("Hi"), max_tokens=4000) as request:
@@ -107,12 +108,14 @@ def test_nothing_else_runs_once_a_request_is_said_to_be_alone(pair, server):
         next(other := decoder.Generate(request))
         request.trial_tokens, request.namespace = 100, b""
         pair.faults.arm("prefill")
-        suspect = decoder.Generate(request)
-        assert next(suspect).is_alone
+        isolated = decoder.Generate(request)
+        notice = next(isolated)
+        assert notice.is_alone
         announced = pair.decoders[0].state().generated_tokens
+        acknowledge(pair.decoders[0], notice)
         pair.faults.struck()
         assert pair.decoders[0].state().generated_tokens == announced
-    for call in (other, suspect):
+    for call in (other, isolated):
         call.cancel()
 
 
@@ -178,7 +181,7 @@ def test_a_request_that_crashes_replicas_fails_alone_and_only_once(pair, client,
     is_for_encoders, gateway = poison == faults.KILLS_ENCODERS, pair.gateways[0]
     log_start = len(gateway.log.read_text())
     with tandem.Client(gateway.address) as failing_over, pair.supervised() as restarted:
-        # The neighbours are held, so that they are still in the tier when the poison strikes it.
+        # The other requests are held, so that they are still in the tier when it crashes.
         pair.faults.keep_from_tower()
         with holding(faults.WAITS_FOR_TOWER if is_for_encoders else None) as held:
             ask = partial(failing_over.ask, QUESTION[0], cache_salt=held, **long)

@@ -53,7 +53,7 @@ def test_sigstop(pair, expected, salt, meanwhile, monkeypatch, name, stage):
             kill(frozen)
 
 
-def test_an_answer_that_is_there_at_two_freezes_is_not_blamed(pair, expected, salt, meanwhile):
+def test_a_request_is_not_blamed_when_two_replicas_freeze_under_it(pair, expected, salt, meanwhile):
     pair.faults.arm("fetch")
     with pair.client() as client:
         asking = meanwhile(client.ask, *QUESTION, cache_salt=salt, **SAMPLED)

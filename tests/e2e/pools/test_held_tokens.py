@@ -1,4 +1,4 @@
-"""Tokens that wait to be sent together, seen while a step is held still."""
+"""The decoder buffers a few tokens. Pausing a step shows how many."""
 
 import pytest
 

@@ -9,14 +9,14 @@ def test_a_killed_tiers_folder_goes_at_the_next_start_and_a_live_ones_stays(tier
     alive = tiers.start("encoder", tiny, spool_dir=tmp_path, media_workers=1)
     alive.wait_until_listening()
     kept = folders()
-    doomed = tiers.start("encoder", tiny, spool_dir=tmp_path, media_workers=1)
-    doomed.wait_until_listening()
-    kill(doomed)
+    killed = tiers.start("encoder", tiny, spool_dir=tmp_path, media_workers=1)
+    killed.wait_until_listening()
+    kill(killed)
     [left] = folders() - kept
 
-    doomed.start()
-    doomed.wait_until_listening()
+    killed.start()
+    killed.wait_until_listening()
     assert kept < folders() and left not in folders()
-    for tier in (alive, doomed):
+    for tier in (alive, killed):
         tier.stop()
     assert folders() == {tmp_path / "tandem-results"}

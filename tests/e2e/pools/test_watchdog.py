@@ -17,8 +17,8 @@ QUESTION = {"max_tokens": 40, "ignore_eos": True, "detail": "low"}
 
 @pytest.fixture(scope="module")
 def _pair(tiers, tiny, tmp_path_factory):
-    hasty = {"watchdog_timeout": 3}
-    fleet = Fleet(tiers, tiny, tmp_path_factory.mktemp("faults"), 2, every=hasty)
+    short_timeout = {"watchdog_timeout": 3}
+    fleet = Fleet(tiers, tiny, tmp_path_factory.mktemp("faults"), 2, every=short_timeout)
     yield fleet
     fleet.stop()
 
@@ -26,10 +26,10 @@ def _pair(tiers, tiny, tmp_path_factory):
 @pytest.mark.parametrize(
     ("stage", "action", "where", "queues"),
     [
-        ("decode", "wedge", "in _compute", "1 running"),
+        ("decode", "wedge", "in _run_model", "1 running"),
         ("fetch", "wedge", "in _worker", "1 fetches waiting for the tower"),
         ("assemble", "wedge", "in assemble", "requests open"),
-        ("decode", "hog", "in _compute", "blocks held"),
+        ("decode", "hog", "in _run_model", "blocks held"),
     ],
     ids=["engine", "tower", "gateway's event loop", "holding the GIL"],
 )
@@ -54,7 +54,7 @@ def test_a_stalled_tier_exits_with_its_stacks_and_queues_and_the_answer_comes_an
 
 
 def test_a_slow_step_a_slow_tower_and_the_wait_for_it_are_no_stall(pair, server, salt, meanwhile):
-    """Both layers of each together take as long as the watchdog's timeout, and a little more."""
+    """Each model has two layers, which together take a little longer than the watchdog timeout."""
     picture, words = user(image(scene(113), detail="low")), user("Tell a long story. " * 3)
     encoded = sum(pair.total("encoded_units"))
     pair.faults.slow_each_layer(1.7)
@@ -68,25 +68,27 @@ def test_a_slow_step_a_slow_tower_and_the_wait_for_it_are_no_stall(pair, server,
 
 
 def test_requests_outlive_the_only_decoder_however_long_it_was_stalled(tiers, tiny, pair, server):
-    """It is unhealthy for longer than the gateway would wait for one that had gone."""
+    """The decoder is stalled for longer than the gateway's --replica-wait."""
     wiring = {"encoder": pair.encoders[0].address, "prepare": pair.faults}
     only = tiers.start("decoder", tiny, watchdog_timeout=3, **wiring)
-    spare = tiers.start("decoder", tiny, host="127.0.0.2", port=only.flags["port"], **wiring)
+    replacement = tiers.start("decoder", tiny, host="127.0.0.2", port=only.flags["port"], **wiring)
     pair.faults.name("127.0.0.1")
     only.wait_until_listening()
     name = f"pool.test:{only.flags['port']}"
-    front = tiers.gateway(pair.servers[0], decoder=name, replica_wait=OUTLASTS_A_STALL_S, **wiring)
+    gateway = tiers.gateway(
+        pair.servers[0], decoder=name, replica_wait=OUTLASTS_A_STALL_S, **wiring
+    )
     pair.faults.arm("decode", "wedge")
-    spare.wait_until_listening()
+    replacement.wait_until_listening()
     with ExitStack() as stack:
         with pair.faults.sparing_the_stalled():
-            chunks = stack.enter_context(front.stream(user("Hi"), max_tokens=60))
-            eventually(lambda: "has stalled" in front.tiers[0].log.read_text())
+            chunks = stack.enter_context(gateway.stream(user("Hi"), max_tokens=60))
+            eventually(lambda: "has stalled" in gateway.tiers[0].log.read_text())
             time.sleep(OUTLASTS_A_STALL_S)
         only.process.wait(PATIENCE_S)
         pair.faults.name("127.0.0.2")
         assert streamed_tokens(chunks) == server.ask(user("Hi"), max_tokens=60).tokens
-    for tier in (only, spare, front.tiers[0]):
+    for tier in (only, replacement, gateway.tiers[0]):
         tier.stop()
 
 

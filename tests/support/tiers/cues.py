@@ -1,4 +1,4 @@
-"""Files through which a test process and all of its forked tiers tell each other things.
+"""Files that carry signals between a test process and its forked tiers.
 
 A test can hold answers open, so that it never needs one that is "long enough" to still be running.
 """
@@ -36,10 +36,10 @@ def root_hash_of(salt):
 
 @contextmanager
 def holding(salt=None, *, until_there_are=0):
-    """Yields a cache_salt. Answers with it begin, and then advance only beside other requests.
+    """Yields a cache_salt. Answers with it start, and then advance only in other requests' steps.
 
-    So they are in every batch of those requests, and they outlast them however slow the test is.
-    The hold ends with the block, or when `until_there_are` such answers have reached one scheduler.
+    So they are in every batch of the other requests, and end after them, however slow the test is.
+    The hold ends with the block, or when one scheduler has `until_there_are` such answers.
     """
     salt = salt or secrets.token_hex(8)
     cue = folder() / root_hash_of(salt).hex()
@@ -51,7 +51,7 @@ def holding(salt=None, *, until_there_are=0):
 
 
 def uses(tier, replica):
-    """Whether that gateway or decoder has found this very process of the replica to be serving."""
+    """Whether the gateway or decoder `tier` has seen the replica's current process serving."""
     return (folder() / f"{tier.process.pid} uses {replica.state().replica.instance_id}").exists()
 
 
@@ -68,13 +68,15 @@ def _hold_answers(shared):
 
     def is_held(engine, sequence):
         root = sequence.block_hash(-1)
-        # One that runs alone after a crash would keep all others from running.
-        if sequence.answer_length >= TOKENS_BEFORE_A_HOLD and not sequence.is_alone:
-            with suppress(FileNotFoundError):
-                awaited = int((shared / root.hex()).read_text())
-                if not 0 < awaited <= sum(each.block_hash(-1) == root for each in engine._jobs):
-                    return True
-                (shared / root.hex()).unlink()
+        # Holding a sequence that runs alone would stop all the others too.
+        if sequence.num_output_tokens < TOKENS_BEFORE_A_HOLD or engine.scheduler.is_alone(sequence):
+            return False
+        with suppress(FileNotFoundError):
+            awaited = int((shared / root.hex()).read_text())
+            arrived = sum(each.block_hash(-1) == root for each in engine._requests)
+            if not awaited or arrived < awaited:
+                return True
+            (shared / root.hex()).unlink()
         return False
 
     def patched(engine):
@@ -97,6 +99,9 @@ def _report_replicas_in_use(shared):
         note(replica, problem, **options)
         file = shared / f"{os.getpid()} uses {replica.info.instance_id}"
         with suppress(FileNotFoundError):
-            file.unlink() if problem else file.touch()
+            if problem:
+                file.unlink()
+            else:
+                file.touch()
 
     Replica.note = patched

@@ -1,4 +1,4 @@
-"""Faults on cue. Nothing of this is in the product: it is patched into a forked tier."""
+"""Fault injection. The product has none of this code: tests patch it into a forked tier."""
 
 import asyncio
 import ctypes
@@ -14,11 +14,15 @@ from pathlib import Path
 from tests.support.patience import PATIENCE_S, eventually
 from tests.support.tiers.cues import namespace_of, root_hash_of
 
-# Requests with these cache salts do harm wherever they run. The killers need `Fleet.supervised`.
-KILLS_DECODERS, KILLS_DECODERS_LATE, KILLS_ENCODERS = "poison", "late poison", "tower poison"
-NEEDS_TOO_MUCH_MEMORY, IS_SLOW_IN_STEPS, WAITS_FOR_TOWER = "glutton", "slow steps", "no tower yet"
+# A request with one of these cache salts triggers its fault. KILLS_* need `Fleet.supervised`.
+KILLS_DECODERS = "poison"
+KILLS_DECODERS_LATE = "late poison"
+KILLS_ENCODERS = "tower poison"
+NEEDS_TOO_MUCH_MEMORY = "too much memory"
+IS_SLOW_IN_STEPS = "slow steps"
+WAITS_FOR_TOWER = "no tower yet"
 
-# No other limit in a tier has this length, which is how the patch below knows the idle timers.
+# The patch below recognises idle timers by this value, so no other timeout may have it.
 IDLE_TIMEOUT_S = 1.25
 _LONGEST_MACHINE_STALL_S = 30
 _hog_is_coming, _timers_await_the_hog = threading.Event(), threading.Event()
@@ -26,13 +30,17 @@ _hog_is_coming, _timers_await_the_hog = threading.Event(), threading.Event()
 
 @dataclass(frozen=True)
 class Faults:
-    """Shared with the tiers through a folder. The first to reach an armed stage takes the cue."""
+    """Controls the tiers through files in a folder. A test arms a stage with a fault."""
 
     folder: Path
     drops_idlers_on_cue: bool = False
 
     def arm(self, stage, action="hold"):
-        """`hold` waits for `release`. `wedge` and `hog` never end, and `hog` keeps the GIL."""
+        """The first process that reaches `stage` stops there.
+
+        With "hold", it waits for `release`. With "wedge" it never goes on, and with "hog" it also
+        keeps the GIL.
+        """
         (self.folder / "arming").write_text(action)
         (self.folder / "arming").rename(self.folder / stage)
 
@@ -40,11 +48,11 @@ class Faults:
         self.arm("layers", str(seconds))
 
     def keep_from_tower(self):
-        """Until `release`, requests with WAITS_FOR_TOWER stay in the encoder, in nobody's way."""
+        """Until `release`, requests with WAITS_FOR_TOWER wait in the encoder and block nobody."""
         self.arm("no tower")
 
     def start_idle_timers(self):
-        """Until then, a caller can be idle for any time. So only the intended ones are dropped."""
+        """Before this call no idle caller is dropped, so a slow machine cannot fail the test."""
         self.arm("idle timers")
 
     @contextmanager
@@ -57,20 +65,20 @@ class Faults:
             (self.folder / "spare").unlink(missing_ok=True)
 
     def tower_order(self, *salts):
-        """For each unit that a tower has run with one of these cache salts, that salt."""
+        """The salt of each unit that a tower has run, in order. Other salts are left out."""
         salt_of = {namespace_of(salt).hex(): salt for salt in salts}
         ran = (self.folder / "tower log").read_text().split()
         return [salt_of[namespace] for namespace in ran if namespace in salt_of]
 
     def crashing(self):
-        """Takes the ids of the processes that a request has frozen, to be killed by the test."""
+        """The ids of processes that a request froze since the last call. The test kills them."""
         files = list(self.folder.glob("*.crashing"))
         for file in files:
             file.unlink()
         return [int(file.stem) for file in files]
 
     def struck(self):
-        """Waits for the cue to be taken, and returns the id of the process that took it."""
+        """Waits until a process reaches the armed stage, and returns its id."""
         return int(eventually(lambda: list(self.folder.glob("*.taken")))[0].stem)
 
     def release(self):
@@ -94,8 +102,8 @@ class Faults:
 
         _before(engine, "run_step", self._step)
         _before(Pipeline, "_run_tower", self._tower)
-        _before(Layer, "__call__", self._dawdle)
-        _before(tower.Layer, "forward", self._dawdle)
+        _before(Layer, "__call__", self._slow_layer)
+        _before(tower.Layer, "forward", self._slow_layer)
         _before(context_length, "answer_room", lambda *_: self._reach("assemble"))
         self._before_coroutine(Planner, "plan")
         self._before_coroutine(SourceCache, "fill")
@@ -118,25 +126,22 @@ class Faults:
             while action == "wedge" or taken.exists():
                 time.sleep(0.01)
 
-    def _dawdle(self, *_):
+    def _slow_layer(self, *_):
         with suppress(FileNotFoundError):
             time.sleep(float((self.folder / "layers").read_text()))
 
-    def _step(self, model, chunks, rows_of):
+    def _step(self, model, chunks, embeddings_of):
         sequences = [chunk.sequence for chunk in chunks]
-        if any(
-            _has_salt(s, salt)
-            for s in sequences
-            for salt in (IS_SLOW_IN_STEPS, KILLS_DECODERS_LATE)
-        ):
+        slow_salts = IS_SLOW_IN_STEPS, KILLS_DECODERS_LATE
+        if any(_has_salt(sequence, salt) for sequence in sequences for salt in slow_salts):
             time.sleep(0.004)
         for sequence in sequences:
-            is_late = sequence.answer_length >= 30
+            is_late = sequence.num_output_tokens >= 30
             if _has_salt(sequence, KILLS_DECODERS_LATE if is_late else KILLS_DECODERS):
                 self._crash()
             if _has_salt(sequence, NEEDS_TOO_MUCH_MEMORY):
                 bytearray(1 << 60)
-            if not sequence.answer_length or is_late:
+            if not sequence.num_output_tokens or is_late:
                 self._reach("decode" if is_late else "prefill")
 
     def _tower(self, pipeline, units, abandoned):
@@ -148,7 +153,7 @@ class Faults:
             log.writelines(f"{namespace.hex()}\n" for namespace in namespaces)
 
     def _crash(self):
-        """Nothing more leaves the process, but its peers can still read what it has sent."""
+        """Freezes the process. It sends nothing more, but its peers can read what it has sent."""
         (self.folder / f"{os.getpid()}.crashing").touch()
         while True:
             os.kill(os.getpid(), signal.SIGSTOP)
@@ -221,7 +226,7 @@ class Faults:
 
 
 def _keep_short_timers_for_a_hog():
-    """The watchdog counts its own looks, but its timers for a held GIL go by the clock."""
+    """The watchdog's timers for a held GIL use the clock, so a busy machine could fire them."""
     from tandem.process.watchdog import _Watchdog
 
     set_timers = _Watchdog._set_timers
@@ -229,7 +234,7 @@ def _keep_short_timers_for_a_hog():
     def patched(watchdog):
         if _hog_is_coming.is_set():
             set_timers(watchdog)
-            # This timer is the last resort. After a stall of the machine, it could come first.
+            # This timer must fire last. If the machine stalls, a short one could fire first.
             signal.setitimer(signal.ITIMER_REAL, PATIENCE_S)
             _timers_await_the_hog.set()
         elif watchdog._timeout_s > _LONGEST_MACHINE_STALL_S:
