@@ -8,7 +8,7 @@ from PIL import Image
 from tandem_core.model.checkpoint import Json
 from tandem_core.v1.encoder_pb2 import OfferedItem
 from tandem_encoder.inspection.sheet import ContactSheet, Picture
-from tandem_encoder.media.views import View
+from tandem_encoder.media.preprocessing import View
 from tandem_encoder.planning.planner import FRAMES_PER_BATCH, PlannedItem, Planner
 from tandem_encoder.planning.resolution import Budget
 

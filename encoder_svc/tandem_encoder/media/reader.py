@@ -6,7 +6,7 @@ from PIL import Image
 
 from tandem_core.errors import InvalidMedia
 from tandem_encoder.media import formats
-from tandem_encoder.media.image import reader as stills
+from tandem_encoder.media.image import image_reader
 from tandem_encoder.media.types import (
     Colour,
     Frame,
@@ -16,7 +16,7 @@ from tandem_encoder.media.types import (
     MediaLimits,
     MediaProbe,
 )
-from tandem_encoder.media.video import reader as video
+from tandem_encoder.media.video import video_reader
 
 
 def probe(
@@ -26,7 +26,7 @@ def probe(
     if file.frame_sizes:
         if kind == "image":
             raise InvalidMedia("A list of frames is not an image. Send it as a video (video_url).")
-        return stills.survey_sampled_frames(file, options, limits)
+        return image_reader.survey_sampled_frames(file, options, limits)
     try:
         with file.path.open("rb") as stream:
             formats.check_complete(stream)
@@ -36,10 +36,10 @@ def probe(
     except OSError as error:
         raise InvalidMedia(f"The file cannot be read: {error.strerror}.") from error
     if image_format:
-        return stills.survey_image_file(file, kind, options, limits)
+        return image_reader.survey_image_file(file, kind, options, limits)
     if kind == "image":
-        raise video.refuse_as_image(file.path)
-    return video.survey_video(file.path, options, limits)
+        raise video_reader.refuse_as_image(file.path)
+    return video_reader.survey_video(file.path, options, limits)
 
 
 def read_frames(
@@ -47,5 +47,5 @@ def read_frames(
 ) -> Iterator[Image.Image]:
     """One upright RGB picture of the surveyed size for each of `frames`, which ascend."""
     if probe.video_shape is None:
-        return stills.read_stills(file, probe, frames, background)
-    return video.read_video(file.path, probe, frames, background)
+        return image_reader.read_stills(file, probe, frames, background)
+    return video_reader.read_video(file.path, probe, frames, background)

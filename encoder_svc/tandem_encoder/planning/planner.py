@@ -11,6 +11,7 @@ from tandem_core.v1 import layout_pb2, media_pb2
 from tandem_core.v1.encoder_pb2 import OfferedItem
 from tandem_encoder.families.common.base import Arrangement, Family
 from tandem_encoder.media import reader
+from tandem_encoder.media.preprocessing import Pixels, View, render
 from tandem_encoder.media.types import (
     WHITE,
     Colour,
@@ -21,7 +22,6 @@ from tandem_encoder.media.types import (
     MediaProbe,
     Sampling,
 )
-from tandem_encoder.media.views import Pixels, View, render
 from tandem_encoder.media.workers import Workers
 from tandem_encoder.planning.resolution import Budget, Claim
 

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from tandem_core.v1.layout_pb2 import EmbeddingShape
-from tandem_encoder.media.views import View
+from tandem_encoder.media.preprocessing import View
 from tandem_encoder.planning.planner import PlannedItem
 from tandem_encoder.storage.embedding_cache import Key
 from tandem_encoder.storage.source_cache import CachedSource

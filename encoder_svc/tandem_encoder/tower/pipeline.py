@@ -22,7 +22,7 @@ from tandem_compute import embeddings
 from tandem_core import contract
 from tandem_core.errors import ContractViolation, naming
 from tandem_core.runtime.health import Progress
-from tandem_encoder.media.views import Pixels
+from tandem_encoder.media.preprocessing import Pixels
 from tandem_encoder.planning.planner import FRAMES_PER_BATCH, Planner
 from tandem_encoder.storage.embedding_cache import Embedding, EmbeddingCache
 from tandem_encoder.storage.leases import Recipe

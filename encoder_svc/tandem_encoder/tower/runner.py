@@ -12,8 +12,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tandem_compute.devices import check_usable
 from tandem_encoder.families.common.base import Devices, Tower
+from tandem_encoder.media.preprocessing import Pixels
 from tandem_encoder.media.types import Size
-from tandem_encoder.media.views import Pixels
 
 _PIXELS_PER_GPU_CALL = 16384 * 14 * 14  # So many patches, or fewer of the larger ones.
 # Without cuDNN's, which stops to plan for each new number of patches.

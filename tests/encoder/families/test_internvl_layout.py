@@ -10,7 +10,7 @@ from transformers.models.got_ocr2.image_processing_pil_got_ocr2 import (
 )
 
 from tandem_core.errors import InvalidRequest, StartupError
-from tandem_encoder.media.views import render
+from tandem_encoder.media.preprocessing import render
 from tests.encoder.layouts import arranged, family_with, ladder, movie, photo, size_of, spelled
 from tests.support.drawing import WHITE, Upload, encoded
 from tests.support.messages import scene

@@ -9,7 +9,7 @@ from tandem_core.api.media_options import from_names
 from tandem_core.errors import InvalidRequest
 from tandem_core.model.checkpoint import Checkpoint
 from tandem_encoder.families.registry import family_of
-from tandem_encoder.media.views import render
+from tandem_encoder.media.preprocessing import render
 from tests.support.drawing import WHITE, Upload, encoded
 from tests.support.messages import scene
 

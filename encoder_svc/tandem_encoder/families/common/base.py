@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Protocol
 
 from tandem_core.v1.layout_pb2 import TemplateSlot
 from tandem_core.v1.media_pb2 import MediaOptions
+from tandem_encoder.media.preprocessing import View
 from tandem_encoder.media.types import MediaProbe, Size
-from tandem_encoder.media.views import View
 
 if TYPE_CHECKING:
     from torch import Tensor, device

@@ -15,8 +15,8 @@ from tandem_core.v1.media_pb2 import MediaOptions
 from tandem_encoder.families.common.base import Arrangement, ResolutionCandidate, Unit
 from tandem_encoder.families.common.processor import Normalisation, image_settings, video_settings
 from tandem_encoder.families.dynamic_resolution.smart_resize import Bounds, sizes_of
+from tandem_encoder.media.preprocessing import View
 from tandem_encoder.media.types import Frame, MediaProbe, Size
-from tandem_encoder.media.views import View
 
 Pair = tuple[Frame, ...]
 

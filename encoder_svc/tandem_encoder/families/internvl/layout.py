@@ -24,8 +24,8 @@ from tandem_encoder.families.common.processor import (
     unmet_bounds,
 )
 from tandem_encoder.families.internvl.settings import Settings
+from tandem_encoder.media.preprocessing import View
 from tandem_encoder.media.types import Frame, MediaProbe, Size
-from tandem_encoder.media.views import View
 
 if TYPE_CHECKING:
     from tandem_compute.loading.weights import Weights
