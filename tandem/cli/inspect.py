@@ -1,4 +1,4 @@
-"""`tandem inspect`: what a model would see of some files, and what that costs."""
+"""`tandem inspect`: shows how a model would see media files, and how many tokens they take."""
 
 import asyncio
 import json
@@ -15,11 +15,10 @@ from tandem.flags import Flag
 from tandem.process import lifecycle
 from tandem_core.errors import TandemError
 from tandem_core.model.checkpoint import Checkpoint, Json
-from tandem_core.v1.encoder_pb2 import OfferedItem
 
 if TYPE_CHECKING:
     from tandem_encoder.inspection.inspector import Inspector
-    from tandem_encoder.media.workers import Workers
+    from tandem_encoder.media.workers import WorkerPool
 
 _OUTPUTS = (
     flags.MODEL,
@@ -51,17 +50,17 @@ def inspect(files: tuple[Path, ...], **settings: Any) -> None:
     try:
         all_readable = asyncio.run(_inspect(files, settings))
     except BrokenPipeError:
-        raise  # click ends quietly.
+        raise  # click handles this error, and exits without a message.
     except OSError as error:
         raise click.ClickException(f"Cannot write {error.filename}: {error.strerror}.") from error
     sys.exit(0 if all_readable else 1)
 
 
 async def _inspect(files: Sequence[Path], settings: dict[str, Any]) -> bool:
-    from tandem_encoder.media.workers import Workers
+    from tandem_encoder.media.workers import WorkerPool
 
-    workers = Workers(1, settings["media_timeout"])
-    # The worker and this process each have much to import, so they do it side by side.
+    workers = WorkerPool(1, settings["media_timeout"])
+    # The worker and this process both have slow imports, so run them at the same time.
     preparing = asyncio.ensure_future(asyncio.to_thread(_inspector, workers, settings))
     all_readable = True
     async with workers:
@@ -70,28 +69,29 @@ async def _inspect(files: Sequence[Path], settings: dict[str, Any]) -> bool:
             click.echo(_ROW.format(*_TITLES))
         for file in files:
             report = await _report(inspector, file)
-            all_readable &= "error" not in report
+            if "error" in report:
+                all_readable = False
             click.echo(json.dumps(report, ensure_ascii=False) if settings["json"] else _row(report))
     if inspector.sheet:
         inspector.sheet.save()
     return all_readable
 
 
-def _inspector(workers: "Workers", settings: dict[str, Any]) -> "Inspector":
+def _inspector(workers: "WorkerPool", settings: dict[str, Any]) -> "Inspector":
     from tandem_encoder.families.registry import family_of
     from tandem_encoder.inspection.inspector import Inspector
     from tandem_encoder.inspection.sheet import ContactSheet
     from tandem_encoder.media.types import MediaLimits
     from tandem_encoder.planning.planner import Planner
-    from tandem_encoder.planning.resolution import Budget
+    from tandem_encoder.planning.resolution import MediaTokenLimit
 
     checkpoint = Checkpoint.find(settings["model"], weights=False)
     context = settings["max_model_len"] or checkpoint.text_config.get("max_position_embeddings")
     limits = MediaLimits(settings["max_media_pixels"], settings["max_media_frames"])
     return Inspector(
         Planner(family_of(checkpoint), workers, limits),
-        OfferedItem(**options_by_kind(settings)),
-        Budget(settings["max_media_tokens"], context, refuses=False),
+        options_by_kind(settings),
+        MediaTokenLimit(settings["max_media_tokens"], context, refuses_far_over_context=False),
         settings["save_frames"],
         ContactSheet(settings["sheet"]) if settings["sheet"] else None,
     )
@@ -109,7 +109,7 @@ async def _report(inspector: "Inspector", file: Path) -> Json:
 def _row(report: Json) -> str:
     name = "".join(c if c.isprintable() else "?" for c in report["file"])
     if "error" in report:
-        return _ROW.format("error", *[""] * 5, f"{name}: {report['error']}")
+        return _ROW.format("error", "", "", "", "", "", f"{name}: {report['error']}")
     times = report["timestamps_s"]
     row = _ROW.format(
         report["kind"],

@@ -9,7 +9,7 @@ from tests.support.models import tiny as tiny_checkpoints
 
 @pytest.fixture(scope="session")
 def written(tmp_path_factory, tiny):
-    """Writes each tiny checkpoint once."""
+    """A function that returns a tiny checkpoint by its name. Each is written only once."""
 
     @functools.cache
     def write(name, settings):

@@ -15,10 +15,10 @@ IMAGE_ID, VIDEO_ID = 7, 8
 
 def family_with(config, **files):
     """Each of `files` is written as NAME.json."""
-    usual = {"hidden_size": 64, "vision_config": {}}
+    defaults = {"hidden_size": 64, "vision_config": {}}
     ids = {"image_token_id": IMAGE_ID, "video_token_id": VIDEO_ID}
     with tempfile.TemporaryDirectory() as folder:
-        for name, content in {"config": usual | ids | config, **files}.items():
+        for name, content in {"config": defaults | ids | config, **files}.items():
             Path(folder, f"{name}.json").write_text(json.dumps(content))
         return family_of(Checkpoint(Path(folder)))
 
@@ -41,17 +41,19 @@ def movie(frames, width=896, height=504, duration_s=10.0):
     )
 
 
-def ladder(model, probe, **options):
-    return (family(model) if isinstance(model, str) else model).ladder(probe, from_names(options))
+def resolution_candidates(model, probe, **options):
+    if isinstance(model, str):
+        model = family(model)
+    return model.resolution_candidates(probe, from_names(options))
 
 
-def arranged(model, probe, **options):
-    return ladder(model, probe, **options)[0].arrange()
+def first_layout(model, probe, **options):
+    return resolution_candidates(model, probe, **options)[0].build_layout()
 
 
 def size_of(model, probe, **options):
-    return arranged(model, probe, **options).sizes[-1]
+    return first_layout(model, probe, **options).sizes[-1]
 
 
-def spelled(arrangement):
-    return "".join(s if isinstance(s, str) else f"[{s.rows}]" for s in arrangement.segments)
+def prompt_text(layout):
+    return "".join(s if isinstance(s, str) else f"[{s.rows}]" for s in layout.segments)

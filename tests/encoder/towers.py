@@ -1,4 +1,4 @@
-"""Our towers, and what transformers makes of the same pixels."""
+"""Loads our towers, and computes transformers' output for the same pixels."""
 
 import numpy as np
 import torch

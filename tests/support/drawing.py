@@ -16,7 +16,7 @@ _BARS = 12
 
 
 def numbered(number=0, size=SIZE):
-    """Differs under every turn and mirror, and has `number` in binary along its bottom half."""
+    """A picture with `number` in binary along its bottom half. Any rotation or flip changes it."""
     picture = Image.new("RGB", SIZE, (40, 60, 190))
     picture.paste((210, 50, 40), (0, 0, 32, 32))
     picture.paste((60, 170, 70), (32, 0, 64, 32))
@@ -32,7 +32,7 @@ def number_on(picture):
 
 
 def distance(picture, other):
-    """The mean difference in levels: under 8 after lossy coding, over 30 after a wrong turn."""
+    """The mean pixel difference: under 8 after lossy coding, over 30 after a wrong rotation."""
     assert picture.size == other.size
     return np.abs(np.asarray(picture, int) - np.asarray(other, int)).mean()
 
@@ -55,7 +55,7 @@ def film(
     muxing=None,
     prepare=lambda stream: None,
 ):
-    """`pictures` may be a count of numbered ones. `ticks` are their times, in 1/`rate` s."""
+    """Encodes a video. `pictures` can be a count. `ticks` are frame times, in 1/`rate` seconds."""
     if isinstance(pictures, int):
         pictures = [numbered(number) for number in range(pictures)]
     buffer = io.BytesIO()
@@ -76,7 +76,7 @@ def film(
 
 
 def remuxed(data, container, edit):
-    """The same coded pictures, after `edit` has changed the list of packets."""
+    """Copies a video's packets into `container`, after `edit` has changed the list of them."""
     buffer = io.BytesIO()
     with av.open(io.BytesIO(data)) as source, av.open(buffer, "w", container) as output:
         stream = output.add_stream_from_template(source.streams.video[0])
@@ -97,10 +97,10 @@ class Upload:
     def probe(self, kind=None, limits=None, **options):
         return probe(self.file, kind, FrameOptions(**options), limits or MediaLimits())
 
-    def read(self, plan, frames=None, background=WHITE):
-        frames = frames or plan.frames
-        pictures = list(read_frames(self.file, plan, frames, background))
-        expected = [("RGB", (plan.width, plan.height))] * len(frames)
+    def read(self, probed, frames=None, background=WHITE):
+        frames = frames or probed.frames
+        pictures = list(read_frames(self.file, probed, frames, background))
+        expected = [("RGB", (probed.width, probed.height))] * len(frames)
         assert [(picture.mode, picture.size) for picture in pictures] == expected
         return pictures
 

@@ -1,1 +1,1 @@
-"""Model families. Each lays media out without torch, and loads its tower only when asked."""
+"""Model families. A family builds layouts without torch, and imports its tower only to load it."""

@@ -14,8 +14,8 @@ _FAMILIES: dict[str, Callable[[Checkpoint], Family]] = {
     "qwen2_vl": Qwen2VL,
     "qwen2_5_vl": Qwen25VL,
     "qwen3_vl": Qwen3VL,
-    "internvl": InternVL.converted,
-    "internvl_chat": InternVL.original,
+    "internvl": InternVL,
+    "internvl_chat": InternVL,
     "glm4v": GLM,
     "glm4v_moe": GLM,
 }

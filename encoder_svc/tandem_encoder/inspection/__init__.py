@@ -1,1 +1,1 @@
-"""Looking at what the tower would get, without loading it."""
+"""`tandem inspect`: shows the pixels that the tower would get, without loading the tower."""

@@ -1,82 +1,79 @@
-"""Plans and decodes one file after another, as the service would."""
+"""Plans and decodes files for `tandem inspect`, with the same code as the service."""
 
 from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from PIL import Image
 
 from tandem_core.model.checkpoint import Json
 from tandem_core.v1.encoder_pb2 import OfferedItem
 from tandem_encoder.inspection.sheet import ContactSheet, Picture
-from tandem_encoder.media.preprocessing import View
+from tandem_encoder.media.preprocessing import PixelSpec
 from tandem_encoder.planning.planner import FRAMES_PER_BATCH, PlannedItem, Planner
-from tandem_encoder.planning.resolution import Budget
+from tandem_encoder.planning.resolution import MediaTokenLimit
 
 
+@dataclass
 class Inspector:
-    def __init__(
-        self,
-        planner: Planner,
-        options: OfferedItem,
-        budget: Budget,
-        frames_folder: Path | None,
-        sheet: ContactSheet | None,
-    ) -> None:
-        self._planner = planner
-        self._options = options
-        self._budget = budget
-        self._frames_folder = frames_folder
-        self.sheet = sheet
-        self._names_used: Counter[str] = Counter()
+    planner: Planner
+    options: Mapping[str, Any]  # The image_options and video_options of an OfferedItem.
+    token_limit: MediaTokenLimit
+    frames_folder: Path | None
+    sheet: ContactSheet | None
+    _names_used: Counter[str] = field(default_factory=Counter)
 
     async def inspect(self, path: Path, name: str) -> Json:
-        offered = OfferedItem(name=name)
-        offered.MergeFrom(self._options)
-        [item] = await self._planner.plan([(offered, path)], self._budget)
-        probe, arrangement = item.probe, item.arrangement
-        report = {
+        offered = OfferedItem(name=name, **self.options)
+        [item] = await self.planner.plan([(offered, path)], self.token_limit)
+        probe, layout = item.probe, item.layout
+        report: Json = {
             "kind": probe.kind,
             "width": probe.width,
             "height": probe.height,
             "duration_s": probe.duration_s,
-            "timestamps_s": item.timestamps_s,
-            "resized_width": arrangement.sizes[-1][0],
-            "resized_height": arrangement.sizes[-1][1],
-            "tokens": arrangement.rows,
+            "timestamps_s": probe.timestamps_s,
+            "resized_width": layout.sizes[-1][0],
+            "resized_height": layout.sizes[-1][1],
+            "tokens": layout.rows,
         }
         saved = await self._decode(item)
-        return report | ({"frames": saved} if self._frames_folder else {})
+        if self.frames_folder:
+            report["frames"] = saved
+        return report
 
     async def _decode(self, item: PlannedItem) -> list[str]:
-        """Also when no picture is wanted, since damage shows only here."""
-        units, is_video = item.arrangement.units, item.probe.kind == "video"
-        sizes, resample = item.arrangement.sizes, units[0].view.resample
-        if not (self._frames_folder or self.sheet):
+        """Returns the paths of the saved frames. Always decodes, as only that finds damage."""
+        units, is_video = item.layout.units, item.probe.kind == "video"
+        sizes, resample = item.layout.sizes, units[0].pixel_spec.resample
+        if not (self.frames_folder or self.sheet):
             sizes, resample = ((1, 1),), Image.Resampling.NEAREST
-        views = [View((frame,), sizes, resample) for frame in item.probe.frames]
-        tiles = [unit.view.crop for unit in units if unit.view.crop]
-        stem = self._unused_name(Path(item.offered.name).name[:50])
+        specs = [PixelSpec((frame,), sizes, resample) for frame in item.probe.frames]
+        tiles = [unit.pixel_spec.crop for unit in units if unit.pixel_spec.crop]
+        stem = self._unused_name(Path(item.name).name[:50])
         saved: list[str] = []
         pictures = []
-        for first in range(0, len(views), FRAMES_PER_BATCH):
-            batch = views[first : first + FRAMES_PER_BATCH]
-            for view, pixels in zip(batch, await self._planner.pixels_of(item, batch), strict=True):
+        for first in range(0, len(specs), FRAMES_PER_BATCH):
+            batch = specs[first : first + FRAMES_PER_BATCH]
+            for spec, pixels in zip(batch, await self.planner.pixels_of(item, batch), strict=True):
                 image = Image.fromarray(pixels[0])
-                if self._frames_folder:
-                    self._frames_folder.mkdir(parents=True, exist_ok=True)
-                    saved.append(str(self._frames_folder / f"{stem}-{len(saved):04}.png"))
+                if self.frames_folder:
+                    self.frames_folder.mkdir(parents=True, exist_ok=True)
+                    saved.append(str(self.frames_folder / f"{stem}-{len(saved):04}.png"))
                     image.save(saved[-1], compress_level=1)
                 if self.sheet:
-                    label = f"{view.frames[0].time_s:.2f} s" if is_video else ""
+                    label = f"{spec.frames[0].time_s:.2f} s" if is_video else ""
                     pictures.append(Picture.of(image, tiles, label))
         if self.sheet:
-            width, height = item.arrangement.sizes[-1]
-            title = f"{item.offered.name}: seen at {width}x{height}, {item.arrangement.rows} tokens"
+            width, height = item.layout.sizes[-1]
+            title = f"{item.name}: seen at {width}x{height}, {item.layout.rows} tokens"
             self.sheet.add(title, pictures)
         return saved
 
     def _unused_name(self, name: str) -> str:
-        """Files from two folders may share a name."""
+        """Adds a number to a repeated name. Files from two folders can have the same name."""
         self._names_used[name.casefold()] += 1
         count = self._names_used[name.casefold()]
         return name if count == 1 else self._unused_name(f"{name}-{count}")

@@ -1,1 +1,1 @@
-"""Reads images and videos, and chooses their frames. Nothing here knows a model."""
+"""Reads images and videos, and chooses their frames. It is the same for every model."""

@@ -1,4 +1,4 @@
-"""Tells a file's format by its bytes, and whether it is as long as it says."""
+"""Detects a file's format from its first bytes, and detects truncated files."""
 
 import io
 import re
@@ -9,7 +9,7 @@ from tandem_core.errors import InvalidMedia
 
 SUPPORTED_IMAGES = "JPEG, PNG, WebP, AVIF, HEIC, TIFF, BMP or GIF"
 
-# By Pillow's name for each. AVIF comes before HEIF, whose generic brand it may share.
+# The keys are Pillow's format names. AVIF comes before HEIF, because it can have HEIF's brand.
 _IMAGE_SIGNATURES = {
     "JPEG": rb"\xff\xd8\xff",
     "PNG": rb"\x89PNG\r\n\x1a\n",
@@ -38,7 +38,7 @@ def image_format(stream: BinaryIO) -> str | None:
 
 
 def refuse_bare_mjpeg(stream: BinaryIO) -> None:
-    """It would pass for its first frame. Photos append JPEGs too, but few, and list them (MPF)."""
+    """MJPEG would be read as one JPEG. Photos can also hold JPEGs, but few, or an MPF index."""
     stream.seek(0)
     start = stream.read(_MJPEG_SEARCH_BYTES)
     if start.count(b"\xff\xd9\xff\xd8\xff") >= 3 and b"MPF\0" not in start:
@@ -48,26 +48,27 @@ def refuse_bare_mjpeg(stream: BinaryIO) -> None:
         )
 
 
-def unreadable(stream: BinaryIO) -> InvalidMedia:
-    """The error for bytes that are no image and that FFmpeg could not open."""
+def unreadable_error(stream: BinaryIO) -> InvalidMedia:
+    """The error for a file that is not an image and that FFmpeg could not open."""
     if re.match(rb"(?s)....(ftyp|moov|mdat)|RIFF....AVI |" + _MATROSKA_MAGIC, _head(stream)):
         return InvalidMedia("The video is truncated or damaged: its index is missing or unusable.")
     mistake = _first_match(_COMMON_MISTAKES, stream)
+    looks_like = f"{mistake}, " if mistake else ""
     return InvalidMedia(
-        f"The file is {f'{mistake}, ' if mistake else ''}not a supported image "
+        f"The file is {looks_like}not a supported image "
         f"({SUPPORTED_IMAGES}) or video (MP4, MOV, MKV, WebM, AVI, MPEG-TS and the like)."
     )
 
 
 def check_complete(stream: BinaryIO) -> None:
-    """Refuses a file that was cut short, since FFmpeg would quietly play what is left."""
+    """Refuses a truncated file. FFmpeg would play the part that is there, with no error."""
     length = stream.seek(0, io.SEEK_END)
     if length == 0:
         raise InvalidMedia("The file is empty (0 bytes).")
-    promised = _promised_length(stream, length)
-    if promised > length:
+    declared = _declared_length(stream, length)
+    if declared > length:
         raise InvalidMedia(
-            f"The file is truncated: it has {length:,} of at least {promised:,} bytes."
+            f"The file is truncated: it has {length:,} of at least {declared:,} bytes."
         )
 
 
@@ -81,12 +82,12 @@ def _first_match(signatures: dict[str, bytes], stream: BinaryIO) -> str | None:
     return next((name for name, start in signatures.items() if re.match(start, head, re.S)), None)
 
 
-def _promised_length(stream: BinaryIO, length: int) -> int:
-    """Zero if the file does not say, like one that was written to a pipe."""
+def _declared_length(stream: BinaryIO, length: int) -> int:
+    """The length in the file's headers. Zero if they have none, as in a file written to a pipe."""
     head = _head(stream)
     if head.startswith(b"RIFF"):
         size = int.from_bytes(head[4:8], "little")
-        # Some writers count the 8 bytes of this header, so they are not added.
+        # The size should exclude this 8-byte header, but some writers include it. So add nothing.
         return size if size < 0x7FFFFFFF else 0
     if head.startswith(_MATROSKA_MAGIC):
         return _matroska_length(head)
@@ -106,8 +107,8 @@ def _matroska_length(head: bytes) -> int:
 
 
 def _boxes_length(stream: BinaryIO, length: int) -> int:
-    """Where the last essential box of an MP4 or HEIF file ends. Phones append other data."""
-    offset = promised = 0
+    """The end of the last essential box of an MP4 or HEIF file. Phones append data after it."""
+    offset = declared = 0
     while offset + 8 <= length:
         stream.seek(offset)
         size, name, large_size = struct.unpack(">I4sQ", stream.read(16).ljust(16, b"\0"))
@@ -116,5 +117,5 @@ def _boxes_length(stream: BinaryIO, length: int) -> int:
             break
         offset += size
         if name in _ESSENTIAL_BOXES:
-            promised = offset + (8 if name == b"moof" else 0)  # Its pictures' box must follow.
-    return promised
+            declared = offset + (8 if name == b"moof" else 0)  # An mdat box must follow a moof.
+    return declared

@@ -5,7 +5,7 @@ from PIL import Image, ImageOps
 
 from tandem_encoder.media.types import Colour, Size
 
-Turn = Image.Transpose | None
+Transpose = Image.Transpose | None
 
 _SIDEWAYS = (
     Image.Transpose.ROTATE_90,
@@ -15,20 +15,20 @@ _SIDEWAYS = (
 )
 
 
-def turned_size(size: Size, turn: Turn) -> Size:
-    return (size[1], size[0]) if turn in _SIDEWAYS else size
+def transposed_size(size: Size, transpose: Transpose) -> Size:
+    return (size[1], size[0]) if transpose in _SIDEWAYS else size
 
 
-def turned(picture: Image.Image, turn: Turn) -> Image.Image:
-    return picture if turn is None else picture.transpose(turn)
+def transposed(picture: Image.Image, transpose: Transpose) -> Image.Image:
+    return picture if transpose is None else picture.transpose(transpose)
 
 
-def fitted(picture: Image.Image, size: Size, background: Colour) -> Image.Image:
-    """Brings a frame to the size of its video, with bars rather than distortion."""
+def letterbox(picture: Image.Image, size: Size, background: Colour) -> Image.Image:
+    """Resizes a frame to `size`. Pads it with bars to keep its aspect ratio."""
     if picture.size == size:
         return picture
     scale = min(size[0] / picture.width, size[1] / picture.height)
-    if min(picture.size) * scale < 1:  # A sliver, which padding would round away.
+    if min(picture.size) * scale < 1:  # Padding would round so thin a picture to zero pixels.
         return picture.resize(size)
     return ImageOps.pad(picture, size, color=background)
 
@@ -45,7 +45,7 @@ def to_rgb(picture: Image.Image, background: Colour) -> Image.Image:
 
 
 def _to_8_bits(picture: Image.Image) -> Image.Image:
-    """Scales deep greys, which Pillow's own conversion would clip to white."""
+    """Scales 16-bit, 32-bit and float greyscale. Pillow's own conversion would clip it to white."""
     samples = np.asarray(picture)
     levels = samples.astype(np.float32)
     black, white = (0.0, 65535.0) if picture.mode.startswith("I;16") else _likely_range(levels)
@@ -59,12 +59,12 @@ def _to_8_bits(picture: Image.Image) -> Image.Image:
 
 
 def _likely_range(levels: np.ndarray) -> tuple[float, float]:
-    """Floats and 32-bit integers declare no white: take the first usual range that fits."""
+    """Float and 32-bit images do not declare a range. Uses the first common one that fits."""
     finite = np.isfinite(levels)
     low = float(levels.min(where=finite, initial=0))
     high = float(levels.max(where=finite, initial=0))
     for white in (1.0, 255.0, 65535.0):
-        # Resampling and sharpening ring a little past either end.
+        # Resampling and sharpening can overshoot either end of the range a little.
         if low >= -0.1 * high and high <= 1.1 * white:
             return 0.0, white
     return low, high

@@ -1,4 +1,4 @@
-"""Recipes for the tower's pixels. A handle is the hash of one, so no setting can be left out."""
+"""Decodes, resizes and crops frames into the tower's input."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,34 +14,39 @@ Pixels = NDArray[np.uint8]  # [frames, height, width, RGB]
 
 
 @dataclass(frozen=True, slots=True)
-class View:
+class PixelSpec:
+    """How to make the pixels of one tile, image or frame pair."""
+
     # One frame, or several that the tower takes together. A frame may repeat to fill a pair.
     frames: tuple[Frame, ...]
-    # Resized to each in turn, since a model expects the very pixels that its processor makes.
+    # The frame is resized to each size in order, to get exactly the pixels of the HF processor.
     sizes: tuple[Size, ...]
     resample: Image.Resampling
     crop: tuple[int, int, int, int] | None = None
 
     @property
     def identity(self) -> object:
+        """Its repr is hashed into the unit's handle, so it must cover every field."""
         return [frame.key for frame in self.frames], self.sizes, int(self.resample), self.crop
 
 
-def render(
-    file: MediaFile, probe: MediaProbe, background: Colour, views: Sequence[View]
+def preprocess(
+    file: MediaFile, probe: MediaProbe, background: Colour, specs: Sequence[PixelSpec]
 ) -> list[Pixels]:
     """Runs in a media worker. Each frame is decoded once, and held at full size only briefly."""
-    frames = sorted({frame for view in views for frame in view.frames}, key=lambda f: f.time_s)
-    pixels: dict[tuple[View, Frame], NDArray[np.uint8]] = {}
+    frames = sorted({frame for spec in specs for frame in spec.frames}, key=lambda f: f.time_s)
+    pixels: dict[tuple[PixelSpec, Frame], NDArray[np.uint8]] = {}
     pictures = reader.read_frames(file, probe, frames, background)
     for frame, picture in zip(frames, pictures, strict=True):
-        resized: dict[object, Image.Image] = {}  # Tiles of one picture share their resizing.
-        for view in (view for view in views if frame in view.frames):
+        resized: dict[object, Image.Image] = {}  # The tiles of a picture share one resize.
+        for spec in specs:
+            if frame not in spec.frames:
+                continue
             current = picture
-            for step, size in enumerate(view.sizes, start=1):
-                key = view.sizes[:step], view.resample
+            for step, size in enumerate(spec.sizes, start=1):
+                key = spec.sizes[:step], spec.resample
                 if key not in resized:
-                    resized[key] = current.resize(size, view.resample)
+                    resized[key] = current.resize(size, spec.resample)
                 current = resized[key]
-            pixels[view, frame] = np.asarray(current.crop(view.crop))
-    return [np.stack([pixels[view, frame] for frame in view.frames]) for view in views]
+            pixels[spec, frame] = np.asarray(current.crop(spec.crop))
+    return [np.stack([pixels[spec, frame] for frame in spec.frames]) for spec in specs]

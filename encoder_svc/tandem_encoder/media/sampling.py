@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from tandem_encoder.media.motion import Look, where_it_changes
-from tandem_encoder.media.timeline import Indices, Timeline, Window, distinct
+from tandem_encoder.media.motion import FrameReader, choose_by_motion
+from tandem_encoder.media.timeline import Indices, Timeline, Window, take_distinct
 from tandem_encoder.media.types import FrameOptions, MediaLimits
 
 EVERY_FRAME = -1
@@ -13,40 +13,41 @@ DEFAULT_MAX_FRAMES = 32
 
 
 def choose_frames(
-    timeline: Timeline, options: FrameOptions, limits: MediaLimits, look: Look
+    timeline: Timeline, options: FrameOptions, limits: MediaLimits, read_frames: FrameReader
 ) -> Indices:
-    """Ascending and distinct. Only `motion` calls `look`."""
+    """Returns distinct frame indices in order. Only motion sampling calls `read_frames`."""
     window = timeline.window(options.start_s, options.end_s)
     chosen = _uniform(window, options, limits)
     if options.sampling == "keyframes":
         chosen = _nearest_keyframes(window, chosen)
     limits.check_frame_count(len(chosen))
     if options.sampling == "motion":
-        chosen = where_it_changes(window, chosen, look)
+        chosen = choose_by_motion(window, chosen, read_frames)
     return chosen
 
 
 def _uniform(window: Window, options: FrameOptions, limits: MediaLimits) -> Indices:
-    offers = []
+    """Each option proposes a set of frames, and the smallest set wins."""
+    proposals = []
     if options.num_frames is not None:
         every = options.num_frames == EVERY_FRAME
-        offers.append(window.frames if every else window.evenly(options.num_frames))
+        proposals.append(window.frames if every else window.evenly(options.num_frames))
     if options.fps is not None:
         every = options.fps == EVERY_FRAME
-        offers.append(window.frames if every else _on_grid(window, options.fps))
-    ceiling = options.max_frames
-    if not offers:
+        proposals.append(window.frames if every else _on_grid(window, options.fps))
+    max_frames = options.max_frames
+    if not proposals:
         grid = _on_grid(window, DEFAULT_FPS)
-        offers.append(max(grid, window.evenly(DEFAULT_MIN_FRAMES), key=len))
-        ceiling = ceiling or min(DEFAULT_MAX_FRAMES, limits.max_frames)
-    if ceiling is not None:
-        offers.append(window.evenly(ceiling))
-    return min(offers, key=len)
+        proposals.append(max(grid, window.evenly(DEFAULT_MIN_FRAMES), key=len))
+        max_frames = max_frames or min(DEFAULT_MAX_FRAMES, limits.max_frames)
+    if max_frames is not None:
+        proposals.append(window.evenly(max_frames))
+    return min(proposals, key=len)
 
 
 def _on_grid(window: Window, fps: float) -> Indices:
-    """The frames shown at multiples of 1/fps, so that overlapping windows agree."""
-    # Counting the ticks before each edge costs the same however high the rate is.
+    """The frames shown at multiples of 1/fps. Overlapping windows then choose the same frames."""
+    # Count the ticks before each frame. Listing the ticks would be slow for a very high fps.
     ticks_before = np.ceil(window.edges_s * min(fps, 1e6) * (1 - 1e-12))
     chosen = window.frames[np.diff(ticks_before) > 0]
     return chosen if len(chosen) else window.evenly(1)
@@ -60,4 +61,4 @@ def _nearest_keyframes(window: Window, wanted: Indices) -> Indices:
         return keyframes
     times_s = window.timeline.times_s
     halfway_s = (times_s[keyframes[:-1]] + times_s[keyframes[1:]]) / 2
-    return distinct(keyframes, np.searchsorted(halfway_s, times_s[wanted]))
+    return take_distinct(keyframes, np.searchsorted(halfway_s, times_s[wanted]))

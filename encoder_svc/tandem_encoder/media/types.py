@@ -1,11 +1,12 @@
-"""What passes between the encoder and its media workers."""
+"""The values that the encoder and its media workers send each other."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Literal
+from typing import Literal, Self
 
 from tandem_core.api.media_options import DEFAULT_FRAME_LIMIT, DEFAULT_PIXEL_LIMIT
 from tandem_core.errors import MediaTooLarge
+from tandem_core.v1.media_pb2 import FrameSampling, MediaOptions
 
 Kind = Literal["image", "video"]
 Sampling = Literal["uniform", "keyframes", "motion"]
@@ -24,12 +25,27 @@ class MediaFile:
 
 @dataclass(frozen=True, slots=True)
 class FrameOptions:
+    """The options that choose a video's frames. Each has its name in MediaOptions."""
+
     num_frames: int | None = None  # -1 is every frame.
-    fps: float | None = None  # So is -1 here.
+    fps: float | None = None  # -1 is every frame.
     max_frames: int | None = None
     start_s: float | None = None
     end_s: float | None = None
     sampling: Sampling = "uniform"
+
+    @classmethod
+    def from_message(cls, options: MediaOptions) -> Self:
+        names = {each.name for each in fields(cls)}
+        given = {each.name: value for each, value in options.ListFields() if each.name in names}
+        if options.sampling:
+            name = FrameSampling.Name(options.sampling)
+            given["sampling"] = name.removeprefix("FRAME_SAMPLING_").lower()
+        return cls(**given)
+
+    @property
+    def sets_frame_count(self) -> bool:
+        return bool(self.num_frames or self.fps or self.max_frames)
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,7 +71,7 @@ class MediaLimits:
 
 @dataclass(frozen=True, slots=True)
 class SeekPoint:
-    """A keyframe's packet, described well enough to be recognised after a seek."""
+    """Identifies a keyframe's packet, so that it can be recognised after a seek."""
 
     offset: int | None
     size: int
@@ -64,37 +80,43 @@ class SeekPoint:
 
 
 @dataclass(frozen=True, slots=True)
-class Route:
-    """How a decoder reaches one frame of a video."""
+class SeekPlan:
+    """Where to seek in order to decode one frame of a video, and how to recognise the frame."""
 
     keyframe: SeekPoint
-    earlier_keyframe: SeekPoint  # For when `keyframe` alone is not enough to start from.
-    pts: int | None  # None where timestamps are unreliable, and the frame is found by counting.
-    probe: bool  # Whether opening the file must decode a picture to set the decoder up.
+    earlier_keyframe: SeekPoint  # Used if decoding from `keyframe` does not produce the frame.
+    pts: int | None  # None if timestamps are unreliable. The frame is then found by counting.
+    needs_codec_probe: bool  # True if FFmpeg must decode a picture when it opens the file.
 
 
 @dataclass(frozen=True, slots=True)
 class Frame:
-    key: int  # The picture's number in the file, whatever options chose it.
-    time_s: float  # From the first frame shown.
-    route: Route | None = None  # Only in video containers.
+    key: int  # The frame's index in the file. It does not depend on the sampling options.
+    time_s: float  # Measured from the first frame shown.
+    seek_plan: SeekPlan | None = None  # Only in video containers.
 
 
 @dataclass(frozen=True, slots=True)
 class VideoShape:
-    """What a player does to a decoded picture: it makes the pixels square, then turns it."""
+    """How to display a decoded frame: resize it so its pixels are square, then rotate or flip."""
 
     stored_size: Size
     square_size: Size
-    matrix: tuple[int, ...]
+    matrix: tuple[int, ...]  # The signs of the 2x2 part of FFmpeg's display matrix.
 
 
 @dataclass(frozen=True, slots=True)
 class MediaProbe:
+    """What is known of a file before it is decoded: its size, and the frames to use."""
+
     kind: Kind
     width: int  # As displayed.
     height: int
-    duration_s: float | None  # Of the whole source, whatever the window.
+    duration_s: float | None  # Of the whole video, even with start_s or end_s.
     frames: tuple[Frame, ...]
     limits: MediaLimits = field(default_factory=MediaLimits)  # Pictures can grow mid-stream.
     video_shape: VideoShape | None = None  # Only in video containers.
+
+    @property
+    def timestamps_s(self) -> list[float]:
+        return [frame.time_s for frame in self.frames] if self.kind == "video" else []

@@ -16,9 +16,9 @@ _PR_SET_PDEATHSIG = 1
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     if sys.platform == "linux":
-        # The kernel does the killing, so it works even while a decoder is stuck in C code.
+        # Die with the parent. The kernel sends the signal, so this works even when stuck in C code.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    # Whatever a library prints goes to stderr, and not into an answer.
+    # Redirect stdout to stderr, so that a library's output cannot corrupt an answer.
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     sys.modules["torch"] = None  # type: ignore[assignment]  # Makes importing it an error.
@@ -34,7 +34,7 @@ def main() -> None:
 
 
 def _answer(call: bytes) -> bytes:
-    """A pickled pair of a result and an error, one of which is None."""
+    """Runs a pickled call. Returns a pickled (result, None) or (None, error)."""
     failure: Exception
     try:
         return pickle.dumps((pickle.loads(call)(), None), pickle.HIGHEST_PROTOCOL)
@@ -43,7 +43,7 @@ def _answer(call: bytes) -> bytes:
     except MemoryError:
         failure = MediaTooLarge("There is not enough memory to read it. Send a smaller one.")
     except Exception as error:
-        # Not every exception survives pickling, and no traceback does.
+        # Some exceptions cannot be pickled, and pickling always drops the traceback.
         failure = RuntimeError(f"A media worker raised {type(error).__name__}.")
         failure.add_note(traceback.format_exc())
     return pickle.dumps((None, failure))

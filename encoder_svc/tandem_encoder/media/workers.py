@@ -1,6 +1,6 @@
-"""Processes that read media, each of which can be killed without harming the others.
+"""A pool of processes that read media. Each can be killed without harming the others.
 
-The standard pools break as a whole when one process dies, and import the parent's `__main__`.
+The standard library's pools break when one process dies, and they import the parent's `__main__`.
 """
 
 import asyncio
@@ -20,12 +20,12 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _START_TIMEOUT_S = 60
-# An abandoned call gets about as long to end as a new process would take to start.
+# After this time, the process of a cancelled call is killed. A restart takes about as long.
 _GRACE_S = 0.5
 _PIPE_CLOSED = (EOFError, OSError, pickle.UnpicklingError)
 
 
-class Workers:
+class WorkerPool:
     def __init__(self, count: int, timeout_s: float) -> None:
         self._timeout_s = timeout_s
         self._workers = [_Worker() for _ in range(count)]
@@ -37,7 +37,7 @@ class Workers:
             for worker in self._workers:
                 worker.restart()
             for worker in self._workers:
-                await worker.until_ready()
+                await worker.wait_until_ready()
                 self._idle.put_nowait(worker)
         except BaseException:
             await self.__aexit__()
@@ -50,13 +50,13 @@ class Workers:
         await asyncio.gather(*(worker.close() for worker in self._workers))
 
     async def run(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        """Calls a module-level function in a worker. Waiting for a free one is not timed."""
+        """Calls a module-level function in a worker. The timeout starts when one is free."""
         call = pickle.dumps(partial(function, *args, **kwargs))
         self._check_open()
         worker = await self._idle.get()
         try:
             self._check_open()
-            await worker.until_ready()
+            await worker.wait_until_ready()
             result, error = await self._exchange(worker, call)
         finally:
             self._idle.put_nowait(worker)
@@ -86,7 +86,7 @@ class Workers:
 
 
 class _Worker:
-    """One process at a time, and the thread that does all the blocking on its pipes, in order."""
+    """A process that can be replaced, and one thread that does all the blocking I/O with it."""
 
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, "media-worker")
@@ -97,28 +97,29 @@ class _Worker:
     def restart(self) -> None:
         self._kill()
         self._process = _Process()
-        self._greeting = self._thread.submit(self._process.receive)
+        self._ready_message = self._thread.submit(self._process.receive)
 
-    async def until_ready(self) -> None:
+    async def wait_until_ready(self) -> None:
         if self._abandoned and not self._abandoned.done():
             ending = asyncio.wrap_future(self._abandoned)
+            # Retrieve any exception, so that asyncio does not log it as unhandled.
             ending.add_done_callback(lambda ended: ended.cancelled() or ended.exception())
             await asyncio.wait([ending])
         self._end_abandoned()
-        # A process that died while idle is not the next file's fault.
+        # Replace a process that died while idle, so that the next file is not blamed for it.
         if self._process is None or self._process.has_exited():
             self.restart()
-        if self._greeting.done() and self._greeting.exception() is None:
+        if self._ready_message.done() and self._ready_message.exception() is None:
             return
         try:
             async with asyncio.timeout(_START_TIMEOUT_S):
-                await asyncio.shield(asyncio.wrap_future(self._greeting))
+                await asyncio.shield(asyncio.wrap_future(self._ready_message))
         except (TimeoutError, *_PIPE_CLOSED):
             self._kill()
             raise Unavailable("A media worker did not start.") from None
 
     async def exchange(self, call: bytes) -> Any:
-        """Without an answer, the process is replaced."""
+        """Sends a call and returns the answer. If no answer comes, the process is replaced."""
         process = self._process
         assert process is not None
         answer = self._thread.submit(process.exchange, call)
@@ -136,7 +137,9 @@ class _Worker:
         answer, self._abandoned = self._abandoned, None
         if self._grace:
             self._grace.cancel()
-        if answer and not (answer.cancelled() or (answer.done() and not answer.exception())):
+        if answer is None or answer.cancelled():
+            return  # A cancelled call was never sent to the process.
+        if not answer.done() or answer.exception():
             self.restart()
 
     async def close(self) -> None:
@@ -153,13 +156,13 @@ class _Worker:
 
 class _Process:
     def __init__(self) -> None:
-        # Not the event loop's own subprocesses: uvloop forks, which is slow under a large heap.
+        # asyncio's subprocesses are not used: uvloop forks, which is slow with a large heap.
         self._popen = subprocess.Popen(
             [sys.executable, "-P", "-m", "tandem_encoder.media.worker_main"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"},
-            process_group=0,  # Out of reach of Ctrl-C, even while Python is starting.
+            process_group=0,  # So Ctrl-C does not reach it, even while Python is starting.
         )
         assert self._popen.stdin is not None and self._popen.stdout is not None
         self._calls, self._answers = self._popen.stdin, self._popen.stdout
@@ -170,7 +173,7 @@ class _Process:
         return self.receive()
 
     def receive(self) -> Any:
-        # Reads large arrays straight into place, with the interpreter lock released.
+        # Unpickling from the pipe reads large arrays with no extra copy, and releases the GIL.
         return pickle.load(self._answers)
 
     def has_exited(self) -> bool:

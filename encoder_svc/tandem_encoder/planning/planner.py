@@ -1,4 +1,4 @@
-"""From media and options to layouts. `tandem inspect` plans with the same code as the service."""
+"""Turns media files and options into layouts. The service and `tandem inspect` both use it."""
 
 import hashlib
 from collections.abc import Sequence
@@ -9,9 +9,9 @@ from tandem_core.api import media_options
 from tandem_core.errors import naming
 from tandem_core.v1 import layout_pb2, media_pb2
 from tandem_core.v1.encoder_pb2 import OfferedItem
-from tandem_encoder.families.common.base import Arrangement, Family
+from tandem_encoder.families.common.base import Family, MediaLayout
 from tandem_encoder.media import reader
-from tandem_encoder.media.preprocessing import Pixels, View, render
+from tandem_encoder.media.preprocessing import Pixels, PixelSpec, preprocess
 from tandem_encoder.media.types import (
     WHITE,
     Colour,
@@ -20,87 +20,79 @@ from tandem_encoder.media.types import (
     MediaFile,
     MediaLimits,
     MediaProbe,
-    Sampling,
 )
-from tandem_encoder.media.workers import Workers
-from tandem_encoder.planning.resolution import Budget, Claim
+from tandem_encoder.media.workers import WorkerPool
+from tandem_encoder.planning.resolution import MediaTokenLimit, ResolutionChoice
 
-FRAMES_PER_BATCH = 8  # For one call to a worker, which bounds its memory and its time.
+FRAMES_PER_BATCH = 8  # Bounds the memory and the time of one call to a media worker.
 
 _KINDS: dict[int, Kind] = {media_pb2.MEDIA_KIND_IMAGE: "image", media_pb2.MEDIA_KIND_VIDEO: "video"}
-_SAMPLINGS: dict[int, Sampling] = {
-    media_pb2.FRAME_SAMPLING_KEYFRAMES: "keyframes",
-    media_pb2.FRAME_SAMPLING_MOTION: "motion",
-}
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class PlannedItem:
-    offered: OfferedItem
+    """An image or a video whose frames and resolution have been chosen."""
+
+    name: str
+    digest: bytes
+    background: Colour
     file: MediaFile
     probe: MediaProbe
-    arrangement: Arrangement
-
-    @property
-    def background(self) -> Colour:
-        options = _options_of(self.offered, self.probe)
-        chosen = options.background
-        return (chosen.red, chosen.green, chosen.blue) if options.HasField("background") else WHITE
-
-    @property
-    def timestamps_s(self) -> list[float]:
-        return [frame.time_s for frame in self.probe.frames if self.probe.kind == "video"]
-
-    def identity(self, scope: bytes) -> bytes:
-        """What all its handles have in common. `scope` stands for the namespace and the model."""
-        return _digest(scope, self.offered.source.digest, self.file.frame_sizes, self.background)
+    layout: MediaLayout
 
 
 class Planner:
-    def __init__(self, family: Family, workers: Workers, limits: MediaLimits) -> None:
+    def __init__(self, family: Family, workers: WorkerPool, limits: MediaLimits) -> None:
         self._family = family
         self._workers = workers
         self._limits = limits
 
     async def plan(
-        self, items: Sequence[tuple[OfferedItem, Path]], budget: Budget
+        self, items: Sequence[tuple[OfferedItem, Path]], token_limit: MediaTokenLimit
     ) -> list[PlannedItem]:
-        surveyed, claims = [], []
+        probed, choices = [], []
         for item, path in items:
             with naming(item.name):
                 file = MediaFile(path, tuple(item.frame_sizes))
                 probe = await self._probe(item, file)
-                options = _options_of(item, probe)
-                claims.append(Claim.of(item.name, self._family, probe, options))
-                surveyed.append((item, file, probe))
-            budget.refuse_hopeless(claims)
-        chosen = budget.fit(claims)
-        return [PlannedItem(*found, best) for found, best in zip(surveyed, chosen, strict=True)]
+                options = item.video_options if probe.kind == "video" else item.image_options
+                choices.append(ResolutionChoice.of(item.name, self._family, probe, options))
+                probed.append((item.name, item.source.digest, _background(options), file, probe))
+            # If these items cannot fit at their lowest resolution, the others need not be read.
+            token_limit.check_context(sum(choice.candidates[-1].rows for choice in choices))
+        layouts = token_limit.fit(choices)
+        return [PlannedItem(*item, layout) for item, layout in zip(probed, layouts, strict=True)]
 
-    async def pixels_of(self, item: PlannedItem, views: Sequence[View]) -> list[Pixels]:
-        with naming(item.offered.name):
-            return await self._workers.run(render, item.file, item.probe, item.background, views)
+    async def pixels_of(self, item: PlannedItem, specs: Sequence[PixelSpec]) -> list[Pixels]:
+        with naming(item.name):
+            return await self._workers.run(
+                preprocess, item.file, item.probe, item.background, specs
+            )
 
-    def layout_of(
+    def layout_message(
         self, item: PlannedItem, scope: bytes, dtype: layout_pb2.DType.ValueType
     ) -> layout_pb2.Layout:
+        """Gives each unit a handle: a hash of everything that affects the unit's embedding.
+
+        `scope` identifies the namespace and the model.
+        """
         family, is_video = self._family, item.probe.kind == "video"
-        width, height = item.arrangement.sizes[-1]
-        layout = layout_pb2.Layout(
-            slot=item.arrangement.slot,
+        item_hash = _digest(scope, item.digest, item.file.frame_sizes, item.background)
+        width, height = item.layout.sizes[-1]
+        message = layout_pb2.Layout(
+            slot=item.layout.slot,
             kind=media_pb2.MEDIA_KIND_VIDEO if is_video else media_pb2.MEDIA_KIND_IMAGE,
             width=width,
             height=height,
-            timestamps_s=item.timestamps_s,
+            timestamps_s=item.probe.timestamps_s,
             duration_s=item.probe.duration_s if is_video else None,
         )
-        identity = item.identity(scope)
-        for segment in item.arrangement.segments:
+        for segment in item.layout.segments:
             if isinstance(segment, str):
-                layout.segments.add(text=segment)
+                message.segments.add(text=segment)
                 continue
             span = layout_pb2.Span(
-                handle=_digest(identity, segment.view.identity),
+                handle=_digest(item_hash, segment.pixel_spec.identity),
                 shape=layout_pb2.EmbeddingShape(
                     rows=segment.rows, planes=family.planes, width=family.width, dtype=dtype
                 ),
@@ -108,28 +100,21 @@ class Planner:
                 positions=segment.positions,
                 advance=segment.rows if segment.advance is None else segment.advance,
             )
-            layout.segments.add(span=span)
-        return layout
+            message.segments.add(span=span)
+        return message
 
     async def _probe(self, item: OfferedItem, file: MediaFile) -> MediaProbe:
         media_options.check(item.image_options, media_pb2.MEDIA_KIND_IMAGE)
         media_options.check(item.video_options, media_pb2.MEDIA_KIND_VIDEO)
-        given = {field.name: value for field, value in item.video_options.ListFields()}
-        frames = FrameOptions(
-            num_frames=given.get("num_frames"),
-            fps=given.get("fps"),
-            max_frames=given.get("max_frames"),
-            start_s=given.get("start_s"),
-            end_s=given.get("end_s"),
-            sampling=_SAMPLINGS.get(item.video_options.sampling, "uniform"),
-        )
-        kind = _KINDS.get(item.kind)
-        return await self._workers.run(reader.probe, file, kind, frames, self._limits)
+        kind, options = _KINDS.get(item.kind), FrameOptions.from_message(item.video_options)
+        return await self._workers.run(reader.probe, file, kind, options, self._limits)
 
 
 def _digest(*parts: object) -> bytes:
+    """Hashes a repr, so changing a part's type, even from list to tuple, changes every handle."""
     return hashlib.sha256(repr(parts).encode()).digest()
 
 
-def _options_of(item: OfferedItem, probe: MediaProbe) -> media_pb2.MediaOptions:
-    return item.video_options if probe.kind == "video" else item.image_options
+def _background(options: media_pb2.MediaOptions) -> Colour:
+    colour = options.background
+    return (colour.red, colour.green, colour.blue) if options.HasField("background") else WHITE

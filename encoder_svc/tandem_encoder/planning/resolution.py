@@ -1,4 +1,4 @@
-"""Chooses each item's resolution, so that a request's media fits what it may cost."""
+"""Chooses each item's resolution, so that a request's media fits its token limits."""
 
 import heapq
 import re
@@ -7,105 +7,115 @@ from dataclasses import dataclass
 from typing import Self
 
 from tandem_core.errors import ContextLengthExceeded, InvalidRequest, naming
+from tandem_core.v1.encoder_pb2 import Offer
 from tandem_core.v1.media_pb2 import MediaOptions
-from tandem_encoder.families.common.base import Arrangement, Family, ResolutionCandidate
-from tandem_encoder.media.types import MediaProbe
+from tandem_encoder.families.common.base import Family, MediaLayout, ResolutionCandidate
+from tandem_encoder.media.types import FrameOptions, MediaProbe
 
-_HOPELESS_CONTEXTS = 4
-# Text and answer get at least one part in so many of the context. While they need no more, a
-# video's size does not change from turn to turn, and its cached rows stay of use.
-_SPARE_PARTS = 8
-_TOKENS_AROUND_AN_ITEM = 16  # For what a template may write, such as "Video 1: ".
-_COST_OPTIONS = {"num_frames", "fps", "max_frames", "min_pixels", "max_pixels"}
-_AT_MOST_ONE_TOKEN = re.compile(r"<\|\w+\|>|.", re.DOTALL)
+# The encoder refuses media of more than this many context lengths. The gateway refuses a smaller
+# excess, because its error can also give the number of text tokens.
+_MAX_CONTEXT_LENGTHS = 4
+# At least 1/8 of the context is kept for the text and the answer. While they need no more, a video
+# has the same size in each turn of a chat, so its cached embeddings can be reused.
+_RESERVED_CONTEXT_DIVISOR = 8
+_TOKENS_AROUND_AN_ITEM = 16  # For text that the chat template may add, such as "Video 1: ".
+_SPECIAL_TOKEN_OR_CHARACTER = re.compile(r"<\|\w+\|>|.", re.DOTALL)
 
 
 @dataclass(slots=True)
-class Claim:
-    """What an item would cost, on the rung that it has been brought down to so far."""
+class ResolutionChoice:
+    """An item's candidates, from the most tokens to the fewest, and the one chosen so far."""
 
     name: str
-    ladder: list[ResolutionCandidate]
-    yields_to_context: bool  # A video whose cost no option has set.
-    step: int = 0
+    candidates: list[ResolutionCandidate]
+    shrinks_to_fit_context: bool  # True for a video with no option on its frame count or size.
+    index: int = 0
 
     @classmethod
     def of(cls, name: str, family: Family, probe: MediaProbe, options: MediaOptions) -> Self:
-        is_set = any(field.name in _COST_OPTIONS for field, _ in options.ListFields())
-        return cls(name, family.ladder(probe, options), probe.kind == "video" and not is_set)
+        sets_size = options.HasField("min_pixels") or options.HasField("max_pixels")
+        sets_tokens = sets_size or FrameOptions.from_message(options).sets_frame_count
+        shrinks = probe.kind == "video" and not sets_tokens
+        return cls(name, family.resolution_candidates(probe, options), shrinks)
 
     @property
     def rows(self) -> int:
-        return self.ladder[self.step].rows
+        return self.candidates[self.index].rows
 
     @property
     def is_lowest(self) -> bool:
-        return self.step == len(self.ladder) - 1
+        return self.index == len(self.candidates) - 1
 
     @property
-    def most_text_tokens(self) -> int:
-        """The family's own text, which is the same on every rung wherever a video has several."""
-        text = "".join(each for each in self.arrange(-1).segments if isinstance(each, str))
-        return len(_AT_MOST_ONE_TOKEN.findall(text)) + _TOKENS_AROUND_AN_ITEM
+    def max_text_tokens(self) -> int:
+        """A bound on the family's text for the item. A video has the same text at every size."""
+        text = "".join(each for each in self.build_layout(-1).segments if isinstance(each, str))
+        return len(_SPECIAL_TOKEN_OR_CHARACTER.findall(text)) + _TOKENS_AROUND_AN_ITEM
 
-    def arrange(self, step: int) -> Arrangement:
+    def build_layout(self, index: int) -> MediaLayout:
         with naming(self.name):
-            return self.ladder[step].arrange()
+            return self.candidates[index].build_layout()
 
 
 @dataclass(frozen=True, slots=True)
-class Budget:
+class MediaTokenLimit:
+    """The limits on a request's media tokens. Each token is one row of an embedding."""
+
     max_media_tokens: int | None = None
-    context: int | None = None
+    context_length: int | None = None
     text_tokens: int = 0
     answer_tokens: int = 0
-    refuses: bool = True  # Media that is far beyond the context.
+    refuses_far_over_context: bool = True
 
-    def refuse_hopeless(self, claims: Sequence[Claim]) -> None:
-        """Spares reading the other items, once those so far cannot fit on any rung."""
-        self._refuse_far_over(sum(claim.ladder[-1].rows for claim in claims))
+    @classmethod
+    def from_offer(cls, offer: Offer) -> Self:
+        limit = offer.max_media_tokens if offer.HasField("max_media_tokens") else None
+        return cls(limit, offer.max_model_len or None, offer.text_tokens, offer.answer_tokens)
 
-    def fit(self, claims: Sequence[Claim]) -> list[Arrangement]:
+    def fit(self, choices: Sequence[ResolutionChoice]) -> list[MediaLayout]:
+        """Lowers resolutions until the items fit, and returns each item's layout."""
         if self.max_media_tokens is not None:
-            _lower(claims, by=_rows(claims) - self.max_media_tokens)
-            if _rows(claims) > self.max_media_tokens:
+            _lower(choices, excess=_total_rows(choices) - self.max_media_tokens)
+            if _total_rows(choices) > self.max_media_tokens:
                 raise InvalidRequest(
-                    f"At its lowest resolution the media has {_rows(claims)} tokens, over "
+                    f"At its lowest resolution the media has {_total_rows(choices)} tokens, over "
                     f"max_media_tokens of {self.max_media_tokens}. Raise that, or send fewer "
                     "items or frames.",
                     param="max_media_tokens",
                 )
-        yielding = [claim for claim in claims if claim.yields_to_context and not claim.is_lowest]
-        if self.context and yielding:
-            spare = self.context // _SPARE_PARTS
-            others = max(spare, self.text_tokens + (self.answer_tokens or spare // 2))
-            others += sum(claim.most_text_tokens for claim in claims)
-            _lower(yielding, by=_rows(claims) + others - self.context)
-        self._refuse_far_over(_rows(claims))
-        return [claim.arrange(claim.step) for claim in claims]
+        videos = [each for each in choices if each.shrinks_to_fit_context and not each.is_lowest]
+        if self.context_length and videos:
+            reserved = self.context_length // _RESERVED_CONTEXT_DIVISOR
+            other_tokens = max(reserved, self.text_tokens + (self.answer_tokens or reserved // 2))
+            other_tokens += sum(choice.max_text_tokens for choice in choices)
+            _lower(videos, excess=_total_rows(choices) + other_tokens - self.context_length)
+        self.check_context(_total_rows(choices))
+        return [choice.build_layout(choice.index) for choice in choices]
 
-    def _refuse_far_over(self, rows: int) -> None:
-        """A nearer miss is left to the gateway, which can give the text's numbers too."""
-        if self.refuses and self.context and rows > _HOPELESS_CONTEXTS * self.context:
+    def check_context(self, rows: int) -> None:
+        """Refuses media that is far longer than the context."""
+        context = self.context_length
+        if self.refuses_far_over_context and context and rows > _MAX_CONTEXT_LENGTHS * context:
             raise ContextLengthExceeded(
-                f"The media has at least {rows} tokens, but the context holds {self.context} "
+                f"The media has at least {rows} tokens, but the context holds {context} "
                 "(--max-model-len). Send fewer items or fewer frames (num_frames), or lower the "
                 "resolution (max_media_tokens).",
                 param="messages",
             )
 
 
-def _rows(claims: Sequence[Claim]) -> int:
-    return sum(claim.rows for claim in claims)
+def _total_rows(choices: Sequence[ResolutionChoice]) -> int:
+    return sum(choice.rows for choice in choices)
 
 
-def _lower(claims: Sequence[Claim], by: int) -> None:
-    """Steps the dearest item down its ladder, again and again, until `by` rows are saved."""
-    dearest = [(-claim.rows, place) for place, claim in enumerate(claims)]
-    heapq.heapify(dearest)
-    while by > 0 and dearest:
-        _, place = heapq.heappop(dearest)
-        if not (claim := claims[place]).is_lowest:
-            by -= claim.rows - claim.ladder[claim.step + 1].rows
-            claim.step += 1
-            heapq.heappush(dearest, (-claim.rows, place))
+def _lower(choices: Sequence[ResolutionChoice], excess: int) -> None:
+    """Lowers the resolution of the item with the most tokens, until `excess` tokens are saved."""
+    largest_first = [(-choice.rows, number) for number, choice in enumerate(choices)]
+    heapq.heapify(largest_first)
+    while excess > 0 and largest_first:
+        _, number = heapq.heappop(largest_first)
+        choice = choices[number]
+        if not choice.is_lowest:
+            excess -= choice.rows - choice.candidates[choice.index + 1].rows
+            choice.index += 1
+            heapq.heappush(largest_first, (-choice.rows, number))

@@ -1,8 +1,8 @@
-"""Writing one Fetch call's responses."""
+"""Writes the responses of one Fetch call."""
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import suppress
 from typing import Any
 
 from grpc.aio import BaseError, ServicerContext
@@ -14,20 +14,17 @@ from tandem_encoder.storage.embedding_cache import Embedding
 
 
 class FetchStream:
-    def __init__(
-        self, context: ServicerContext[Any, pb.FetchResponse], fingerprint: str, is_suspect: bool
-    ) -> None:
+    def __init__(self, context: ServicerContext[Any, pb.FetchResponse], fingerprint: str) -> None:
         self._context = context
         self._fingerprint = fingerprint
-        self._is_suspect = is_suspect
-        self._writing = asyncio.Lock()
-        self._notices: set[asyncio.Task[None]] = set()
+        self._write_lock = asyncio.Lock()  # gRPC allows one write at a time.
+        self._queued_writes: set[asyncio.Task[None]] = set()
 
     async def write(self, response: pb.FetchResponse) -> None:
-        async with self._writing:
+        async with self._write_lock:
             await self._context.write(response)
 
-    async def send(self, handle: bytes, embedding: Embedding) -> None:
+    async def send_embedding(self, handle: bytes, embedding: Embedding) -> None:
         header = pb.EmbeddingHeader(
             handle=handle, shape=embedding.shape, fingerprint=self._fingerprint
         )
@@ -36,35 +33,30 @@ class FetchStream:
             await self.write(pb.FetchResponse(data=chunk))
 
     async def next_with_heartbeats(self, embeddings: AsyncIterator[Embedding]) -> Embedding:
+        """Waits for the next embedding. Heartbeats show the decoder that the encoder is alive."""
         upcoming = asyncio.ensure_future(anext(embeddings))
         try:
-            while not (await asyncio.wait([upcoming], timeout=contract.HEARTBEAT_S))[0]:
+            while True:
+                await asyncio.wait([upcoming], timeout=contract.HEARTBEAT_S)
+                if upcoming.done():
+                    return upcoming.result()
                 await self.write(pb.FetchResponse(heartbeat=pb.Heartbeat()))
-            return upcoming.result()
         finally:
             upcoming.cancel()
             await asyncio.gather(upcoming, return_exceptions=True)
 
-    @asynccontextmanager
-    async def in_tower(self) -> AsyncIterator[None]:
-        """Should the encoder die in here, the decoder then knows whose doing that was."""
-        await self._announce(is_in_tower=True)
-        if self._is_suspect:
-            await asyncio.sleep(contract.NOTICE_S)
-        yield
-        await self._announce(is_in_tower=False)
+    def queue_heartbeat(self, heartbeat: pb.Heartbeat) -> asyncio.Task[None]:
+        """Writes a heartbeat in the background, after any writes that have already begun."""
+
+        async def write() -> None:
+            with suppress(BaseError):  # The call has ended. Its next write will raise the error.
+                await self.write(pb.FetchResponse(heartbeat=heartbeat))
+
+        task = asyncio.create_task(write())
+        self._queued_writes.add(task)
+        task.add_done_callback(self._queued_writes.discard)
+        return task
 
     def close(self) -> None:
-        for notice in self._notices:
-            notice.cancel()
-
-    async def _announce(self, *, is_in_tower: bool) -> None:
-        """The tower is held meanwhile, so a decoder that has stopped reading is not waited for."""
-        response = pb.FetchResponse(heartbeat=pb.Heartbeat(is_in_tower=is_in_tower))
-        self._notices.add(notice := asyncio.create_task(self._write_quietly(response)))
-        notice.add_done_callback(self._notices.discard)
-        await asyncio.wait([notice], timeout=contract.NOTICE_S)
-
-    async def _write_quietly(self, response: pb.FetchResponse) -> None:
-        with suppress(BaseError):  # The call has ended, as its own next write will find.
-            await self.write(response)
+        for task in self._queued_writes:
+            task.cancel()

@@ -1,4 +1,4 @@
-"""What the encoder exports."""
+"""The encoder's Prometheus metrics."""
 
 from tandem_compute import usage
 from tandem_core.runtime.health import Health
@@ -16,12 +16,14 @@ EMBEDDINGS = ALL.counter(
 )
 
 
-def watch(health: Health, pipeline: Pipeline, store: EmbeddingCache, spool: SourceCache) -> None:
+def watch(
+    health: Health, pipeline: Pipeline, embedding_cache: EmbeddingCache, source_cache: SourceCache
+) -> None:
     ALL.gauge(
         "queued_tiles", "Tiles and frames that decoders wait for.", lambda: pipeline.queued_tiles
     )
-    ALL.gauge("cache_bytes", "What counts to --embedding-cache-gb.", lambda: store.used)
-    ALL.gauge("spool_bytes", "What counts to --spool-gb.", lambda: spool.used)
+    ALL.gauge("cache_bytes", "What counts to --embedding-cache-gb.", lambda: embedding_cache.used)
+    ALL.gauge("spool_bytes", "What counts to --spool-gb.", lambda: source_cache.used)
     ALL.gauge("memory_bytes", "The process's memory.", usage.readings, "kind")
     ALL.total("busy_seconds", "Time spent in each stage.", lambda: pipeline.busy_s, "stage")
     ALL.total("progress", "Rises with each layer that is run.", lambda: pipeline.progress.ticks)

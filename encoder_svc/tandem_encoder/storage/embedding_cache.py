@@ -1,4 +1,4 @@
-"""Embeddings by handle, bounded by bytes. Nothing is pinned: rows can be computed again."""
+"""An LRU cache of embeddings. No entry is pinned, because an embedding can be computed again."""
 
 from collections import OrderedDict
 from dataclasses import dataclass
@@ -31,4 +31,5 @@ class EmbeddingCache:
         self._entries[key] = embedding
         self.used += len(embedding.data)
         while self.used > self._capacity:
-            self.used -= len(self._entries.popitem(last=False)[1].data)
+            _, oldest = self._entries.popitem(last=False)
+            self.used -= len(oldest.data)

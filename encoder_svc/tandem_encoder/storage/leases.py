@@ -1,11 +1,14 @@
-"""The handles of requests that are under way, and how to compute each one's rows."""
+"""A lease keeps what is needed to compute a request's embeddings, while its Encode call is open."""
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from tandem_core.v1.layout_pb2 import EmbeddingShape
-from tandem_encoder.media.preprocessing import View
+from tandem_core import contract
+from tandem_core.errors import EmbeddingGone
+from tandem_core.v1.layout_pb2 import EmbeddingShape, Layout
+from tandem_encoder.media.preprocessing import PixelSpec
 from tandem_encoder.planning.planner import PlannedItem
 from tandem_encoder.storage.embedding_cache import Key
 from tandem_encoder.storage.source_cache import CachedSource
@@ -14,40 +17,60 @@ _ROWS_PER_TILE = 256
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Recipe:
+class LeasedUnit:
+    """A tile, frame or frame pair, with all that is needed to compute its embedding."""
+
     key: Key
-    view: View
+    pixel_spec: PixelSpec
     shape: EmbeddingShape
     item: PlannedItem
     source: CachedSource
 
     @property
     def tiles(self) -> int:
-        """Its weight in queues, where a whole picture must count for more than a small tile."""
-        return -(-self.shape.rows // _ROWS_PER_TILE)
+        """The unit's cost in queues. A large image that is not tiled counts as several tiles."""
+        return math.ceil(self.shape.rows / _ROWS_PER_TILE)
+
+
+def units_by_key(
+    namespace: bytes,
+    items: Sequence[PlannedItem],
+    layouts: Sequence[Layout],
+    files: Sequence[CachedSource],
+) -> dict[Key, LeasedUnit]:
+    units = {}
+    for item, layout, file in zip(items, layouts, files, strict=True):
+        for unit, span in zip(item.layout.units, contract.spans_of(layout), strict=True):
+            key = namespace, span.handle
+            units[key] = LeasedUnit(key, unit.pixel_spec, span.shape, item, file)
+    return units
 
 
 class Leases:
     def __init__(self) -> None:
-        self._open: list[tuple[str, Mapping[Key, Recipe]]] = []
+        self._open: list[tuple[str, Mapping[Key, LeasedUnit]]] = []
 
     def __len__(self) -> int:
         return len(self._open)
 
     @contextmanager
-    def hold(self, request_id: str, recipes: Mapping[Key, Recipe]) -> Iterator[None]:
-        lease = request_id, recipes
+    def hold(self, request_id: str, units: Mapping[Key, LeasedUnit]) -> Iterator[None]:
+        lease = request_id, units
         self._open.append(lease)
         try:
             yield
         finally:
             self._open.remove(lease)
 
-    def of(self, request_id: str) -> dict[Key, Recipe]:
-        """A request's own recipes only, so that an error never names another caller's item."""
-        return {
-            key: recipe
-            for holder, recipes in self._open
-            if holder == request_id
-            for key, recipe in recipes.items()
-        }
+    def look_up(self, request_id: str, keys: Sequence[Key]) -> list[LeasedUnit]:
+        """Searches only this request's leases, so that no error names another caller's item."""
+        leased: dict[Key, LeasedUnit] = {}
+        for holder, units in self._open:
+            if holder == request_id:
+                leased.update(units)
+        if gone := [key[1] for key in keys if key not in leased]:
+            raise EmbeddingGone(
+                f"{len(gone)} of the handles are neither stored nor leased, such as "
+                f"{gone[0].hex()}."
+            )
+        return [leased[key] for key in keys]

@@ -1,4 +1,4 @@
-"""Uploaded sources, kept on bounded disk for as long as they are pinned or there is room."""
+"""An LRU cache of uploaded media files on disk. A file in use is pinned and is never evicted."""
 
 import asyncio
 import hashlib
@@ -15,10 +15,11 @@ from tandem_core.errors import InvalidRequest, MediaTooLarge, Overloaded
 from tandem_core.v1.media_pb2 import Source
 
 _Key = tuple[bytes, bytes, int]  # Namespace, digest, size.
-# What even a tiny file takes of a disk. It also bounds the number of files.
-_LEAST_BYTES = 64 << 10
-# Files that are merely kept give way before the disk fills, however large the capacity.
-_SPARE_DISK_BYTES = 256 << 20
+# Every file counts as at least this large, which also bounds the number of files.
+_MIN_FILE_BYTES = 64 << 10
+# Files are evicted to keep this much of the disk free, however large the capacity is.
+_MIN_FREE_DISK_BYTES = 256 << 20
+# Another request's upload counts as slow if it sends less than one chunk in this time.
 _UPLOAD_PATIENCE_S = 2.0
 
 
@@ -28,7 +29,7 @@ class CachedSource:
     path: Path
     is_complete: bool = False
     received: int = 0
-    settled: asyncio.Event = field(default_factory=asyncio.Event)  # Complete, or given up.
+    upload_ended: asyncio.Event = field(default_factory=asyncio.Event)  # Also set on failure.
     pins: int = 0
 
 
@@ -38,47 +39,48 @@ class SourceCache:
         self._folder = folder
         self._capacity = capacity
         self._paths = (folder / str(number) for number in itertools.count())
-        self._kept: OrderedDict[_Key, CachedSource] = OrderedDict()  # Least recently used first.
-        self._arriving: dict[_Key, CachedSource] = {}
+        self._cached: OrderedDict[_Key, CachedSource] = OrderedDict()  # Least recently used first.
+        self._uploading: dict[_Key, CachedSource] = {}
 
-    async def let_uploads_end(self, namespace: bytes, sources: Sequence[Source]) -> None:
-        """Waits for others who are uploading these, so that a file sent by many goes up once.
+    async def wait_for_other_uploads(self, namespace: bytes, sources: Sequence[Source]) -> None:
+        """Waits while other requests upload these files, so that each file is uploaded once.
 
-        A slow one is not waited for: the caller then uploads a copy of its own.
+        Returns early if such an upload is slow. The caller then uploads its own copy.
         """
         for source in sources:
-            while file := self._arriving.get((namespace, source.digest, source.size_bytes)):
+            while file := self._uploading.get((namespace, source.digest, source.size_bytes)):
                 before = file.received
                 try:
-                    await asyncio.wait_for(file.settled.wait(), _UPLOAD_PATIENCE_S)
+                    await asyncio.wait_for(file.upload_ended.wait(), _UPLOAD_PATIENCE_S)
                 except TimeoutError:
                     if file.received - before < CHUNK_BYTES:
                         return
 
     @contextmanager
     def reserve(self, namespace: bytes, sources: Sequence[Source]) -> Iterator[list[CachedSource]]:
-        """Pins a file for every source, or for none. Incomplete ones are the caller's to fill."""
+        """Pins a file for every source, or for none. The caller must `fill` the incomplete ones."""
         keys = [(namespace, source.digest, source.size_bytes) for source in sources]
-        if (total := sum(map(_cost, set(keys)))) > self._capacity:
+        total = sum(map(_counted_bytes, set(keys)))
+        if total > self._capacity:
             raise MediaTooLarge(
                 f"The media is {total:,} bytes in all, over the limit of {self._capacity:,}. "
                 "Send less at once, or raise --spool-gb."
             )
         for key in keys:
-            if key in self._kept and not self._kept[key].path.exists():
-                self._forget(self._kept[key])
-        known = {key: self._kept[key] for key in keys if key in self._kept}
+            if key in self._cached and not self._cached[key].path.exists():
+                self._evict(self._cached[key])
+        known = {key: self._cached[key] for key in keys if key in self._cached}
         with self.pin(list(known.values())):
-            fresh = {key: CachedSource(key, next(self._paths)) for key in set(keys) - set(known)}
-            self._claim(sum(map(_cost, fresh)))
-            with self.pin(list(fresh.values())):
-                files = known | fresh
-                self._arriving |= fresh
+            new = {key: CachedSource(key, next(self._paths)) for key in set(keys) - set(known)}
+            self._make_room(sum(map(_counted_bytes, new)))
+            with self.pin(list(new.values())):
+                files = known | new
+                self._uploading |= new
                 try:
                     yield [files[key] for key in keys]
                 finally:
-                    for file in fresh.values():
-                        self._settle(file)
+                    for file in new.values():
+                        self._end_upload(file)
 
     @contextmanager
     def pin(self, files: Sequence[CachedSource]) -> Iterator[None]:
@@ -89,8 +91,8 @@ class SourceCache:
         finally:
             for file in files:
                 file.pins -= 1
-                if self._kept.get(file.key) is file:
-                    self._kept.move_to_end(file.key)
+                if self._cached.get(file.key) is file:
+                    self._cached.move_to_end(file.key)
                 elif not file.pins:
                     self._delete(file)
 
@@ -99,12 +101,12 @@ class SourceCache:
         try:
             with file.path.open("wb") as stream:
 
-                def absorb(chunk: bytes) -> None:
+                def write(chunk: bytes) -> None:
                     digest.update(chunk)
                     stream.write(chunk)
 
                 async for chunk in chunks:
-                    await asyncio.to_thread(absorb, chunk)
+                    await asyncio.to_thread(write, chunk)
                     file.received += len(chunk)
         except OSError as error:
             raise Overloaded(
@@ -116,43 +118,46 @@ class SourceCache:
                 f"{file.key[1].hex()}. Did the file change meanwhile?"
             )
         file.is_complete = True
-        self._kept.setdefault(file.key, file)
-        self._settle(file)
+        self._cached.setdefault(file.key, file)
+        self._end_upload(file)
 
-    def _settle(self, file: CachedSource) -> None:
-        file.settled.set()
-        if self._arriving.get(file.key) is file:
-            del self._arriving[file.key]
+    def _end_upload(self, file: CachedSource) -> None:
+        file.upload_ended.set()
+        if self._uploading.get(file.key) is file:
+            del self._uploading[file.key]
 
-    def _claim(self, size: int) -> None:
-        # A cleaner of temporary files may have taken the folder.
+    def _make_room(self, size: int) -> None:
+        """Evicts unpinned files until `size` more bytes fit, and counts those bytes as used."""
+        # A cleaner of temporary files may have deleted the folder.
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         over_capacity = self.used + size - self._capacity
-        over_disk = size + _SPARE_DISK_BYTES - shutil.disk_usage(self._folder).free if size else 0
+        over_disk = 0
+        if size:
+            over_disk = size + _MIN_FREE_DISK_BYTES - shutil.disk_usage(self._folder).free
         freed, evicted = 0, []
-        for file in self._kept.values():
+        for file in self._cached.values():
             if freed >= max(over_capacity, over_disk):
                 break
             if not file.pins:
-                freed += _cost(file.key)
+                freed += _counted_bytes(file.key)
                 evicted.append(file)
         if freed < over_capacity:
             raise Overloaded(
                 "The encoder's spool is full of other requests' media.", retry_after_s=5
             )
         for file in evicted:
-            self._forget(file)
+            self._evict(file)
         self.used += size
 
-    def _forget(self, file: CachedSource) -> None:
-        del self._kept[file.key]
+    def _evict(self, file: CachedSource) -> None:
+        del self._cached[file.key]
         if not file.pins:
             self._delete(file)
 
     def _delete(self, file: CachedSource) -> None:
         file.path.unlink(missing_ok=True)
-        self.used -= _cost(file.key)
+        self.used -= _counted_bytes(file.key)
 
 
-def _cost(key: _Key) -> int:
-    return max(key[2], _LEAST_BYTES)
+def _counted_bytes(key: _Key) -> int:
+    return max(key[2], _MIN_FILE_BYTES)

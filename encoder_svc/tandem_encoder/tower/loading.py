@@ -1,4 +1,4 @@
-"""From a checkpoint to a tower that is ready to run. All that can be refused is refused first."""
+"""Loads the tower from a checkpoint. Memory is checked before any weights are read."""
 
 import logging
 
@@ -30,9 +30,9 @@ log = logging.getLogger(__name__)
 
 
 def choose_ops(hardware: Hardware, kernels: str, threads: int | None) -> Ops:
-    """Towers have no Triton kernels. On a GPU they run on torch's own."""
+    """The tower has no Triton kernels. On a GPU it uses torch's kernels."""
     if not hardware.is_gpu:
-        # A tower is bound by arithmetic, so it gains only if its inputs are narrow too.
+        # The tower is compute-bound, so int8 weights help only if the activations are int8 too.
         precision = Precision.INT8 if hardware.quantization else None
         kernels = "torch" if kernels == "triton" else kernels
         return cpu.choose_ops(kernels, threads, hardware.dtype, precision)
@@ -60,7 +60,7 @@ def load_tower(
     if hardware.is_gpu:
         runner = _load_on_gpus(family, weights, hardware, ops, size, deterministic)
     else:
-        _check_machine(size, cache_bytes)
+        _check_host_memory(size, cache_bytes)
         runner = Runner(family.load_tower(weights, ops), weights.dtype)
     cpu.keep_freed_memory()
     log.info(
@@ -87,13 +87,14 @@ def _say_what_int8_gains(kernels: str) -> None:
         )
 
 
-def _check_machine(size: int, cache_bytes: int) -> None:
-    if size + cache_bytes + _WORKING_BYTES > (room := capacity.machine_bytes()):
+def _check_host_memory(size: int, cache_bytes: int) -> None:
+    available = capacity.machine_bytes()
+    if size + cache_bytes + _WORKING_BYTES > available:
         raise StartupError(
             f"The tower's weights take {size / GB:.2f} GB, stored embeddings up to "
             f"{cache_bytes / GB:.2f} GB and its work about {_WORKING_BYTES / GB:g} GB, but this "
-            f"machine has {room / GB:.2f} GB. Lower --embedding-cache-gb, or use a GPU (--device, "
-            "or --encoder-devices for `tandem serve`) or a larger machine."
+            f"machine has {available / GB:.2f} GB. Lower --embedding-cache-gb, or use a GPU "
+            "(--device, or --encoder-devices for `tandem serve`) or a larger machine."
         )
 
 
@@ -102,10 +103,10 @@ def _load_on_gpus(
 ) -> Runner:
     devices = hardware.devices
     use_in_this_thread(devices[0])
+    share = size / len(devices)
     for device in devices:
-        if (share := size / len(devices)) + _WORKING_BYTES > (
-            free := capacity.gpu_bytes_left(device, 1)
-        ):
+        free = capacity.gpu_bytes_left(device, 1)
+        if share + _WORKING_BYTES > free:
             raise StartupError(
                 f"The tower needs {share / GB:.2f} GB on {device} for weights and about "
                 f"{_WORKING_BYTES / GB:g} GB to work in, but {free / GB:.2f} GB are free. "
@@ -123,7 +124,8 @@ def _load_on_gpus(
 
 
 def warm_up(family: Family, runner: Runner) -> None:
-    """A full call, so that a fault shows at once, and torch takes its memory before others do."""
+    """Runs a full-size call, to fail early and to take GPU memory before other processes do."""
     picture = MediaProbe("image", 448, 448, None, (Frame(0, 0.0),))
-    width, height = family.ladder(picture, MediaOptions(detail=DETAIL_LOW))[0].arrange().sizes[-1]
+    candidates = family.resolution_candidates(picture, MediaOptions(detail=DETAIL_LOW))
+    width, height = candidates[0].build_layout().sizes[-1]
     runner([np.zeros((1, height, width, 3), np.uint8)] * runner.units_per_call((width, height)))

@@ -1,4 +1,4 @@
-"""From recipes to embeddings: workers decode the next frames while the tower runs."""
+"""Computes embeddings. Media workers decode the next batch of frames while the tower runs."""
 
 import asyncio
 import itertools
@@ -25,141 +25,147 @@ from tandem_core.runtime.health import Progress
 from tandem_encoder.media.preprocessing import Pixels
 from tandem_encoder.planning.planner import FRAMES_PER_BATCH, Planner
 from tandem_encoder.storage.embedding_cache import Embedding, EmbeddingCache
-from tandem_encoder.storage.leases import Recipe
+from tandem_encoder.storage.leases import LeasedUnit
 from tandem_encoder.tower.runner import Runner
-from tandem_encoder.tower.scheduling import FairOrder, PrioritySemaphore, Rank
-from tandem_encoder.tower.stage_timer import Stage, Stages
+from tandem_encoder.tower.scheduling import FairShare, Priority, PrioritySemaphore
+from tandem_encoder.tower.stage_timer import Stage, StageTimer
 
-_BATCHES_PER_FETCH = 2
-# Bounds the pixels in memory, however many requests are waiting.
-_BATCHES_IN_ALL = 8
+_MAX_BATCHES_PER_FETCH = 2
+_MAX_BATCHES = 8  # Bounds the pixels in memory, however many requests are waiting.
 
+# Wraps each tower call. While it is entered, the tower runs no other request.
 InTower = Callable[[], AbstractAsyncContextManager[None]]
-_Unit = tuple[Recipe, Pixels]
+_TowerInput = tuple[LeasedUnit, Pixels]
 
 
 @dataclass(frozen=True, slots=True)
 class _Fetch:
-    rank: Rank
-    stages: Stages
+    priority: Priority
+    timer: StageTimer
     in_tower: InTower
 
     @asynccontextmanager
-    async def turn_at(self, turns: PrioritySemaphore) -> AsyncIterator[None]:
+    async def acquire(self, semaphore: PrioritySemaphore) -> AsyncIterator[None]:
+        """Holds the semaphore, and records the wait for it as time in the queue."""
         async with AsyncExitStack() as held:
-            with self.stages.during("queue"):
-                await held.enter_async_context(turns.take(self.rank))
+            with self.timer.during("queue"):
+                await held.enter_async_context(semaphore.take(self.priority))
             yield
 
 
 class Pipeline:
-    def __init__(self, planner: Planner, runner: Runner, store: EmbeddingCache) -> None:
+    def __init__(self, planner: Planner, runner: Runner, cache: EmbeddingCache) -> None:
         self.encoded_units = 0
         self.queued_tiles = 0
         self.busy_s = {"media_decode": 0.0, "tower": 0.0}
-        self.order = FairOrder()
-        self.progress = Progress("tower", lambda: bool(self._unfinished))
+        self.fair_share = FairShare()
+        self.progress = Progress("tower", lambda: bool(self._running_calls))
         self._planner = planner
         self._runner = runner
-        self._store = store
-        self._batch_slots = PrioritySemaphore(_BATCHES_IN_ALL)
-        self._tower_turns = PrioritySemaphore(1)  # Taken for one call at a time.
+        self._cache = cache
+        self._batch_slots = PrioritySemaphore(_MAX_BATCHES)
+        self._tower_lock = PrioritySemaphore(1)
         self._tower_thread = ThreadPoolExecutor(1, "tower")
-        self._unfinished: set[Future[list[Embedding]]] = set()
+        self._running_calls: set[Future[list[Embedding]]] = set()
 
     async def encode(
-        self, recipes: Sequence[Recipe], stages: Stages, in_tower: InTower
+        self, units: Sequence[LeasedUnit], timer: StageTimer, in_tower: InTower
     ) -> AsyncGenerator[Embedding, None]:
-        """Yields in order, and notes in `stages` where the time goes."""
-        batches = deque(_batches(recipes))
+        """Yields the embedding of each unit, in order."""
+        batches = deque(_split_into_batches(units))
         started: deque[asyncio.Task[list[Embedding]]] = deque()
-        left = deque(recipe.tiles for recipe in recipes)
-        self.queued_tiles += sum(left)
+        tiles_left = deque(unit.tiles for unit in units)
+        self.queued_tiles += sum(tiles_left)
         try:
-            with self.order.ranked(sum(left)) as rank:
-                fetch = _Fetch(rank, stages, in_tower)
+            with self.fair_share.add_request(sum(tiles_left)) as priority:
+                fetch = _Fetch(priority, timer, in_tower)
                 while batches or started:
-                    while batches and len(started) < _BATCHES_PER_FETCH:
+                    while batches and len(started) < _MAX_BATCHES_PER_FETCH:
                         encoding = self._encode_batch(batches.popleft(), fetch)
                         started.append(asyncio.create_task(encoding))
                     for embedding in await started.popleft():
-                        self.queued_tiles -= left.popleft()
+                        self.queued_tiles -= tiles_left.popleft()
                         yield embedding
         finally:
-            self.queued_tiles -= sum(left)
+            self.queued_tiles -= sum(tiles_left)
             for task in started:
                 task.cancel()
             await asyncio.gather(*started, return_exceptions=True)
 
-    async def _encode_batch(self, batch: list[Recipe], fetch: _Fetch) -> list[Embedding]:
-        async with fetch.turn_at(self._batch_slots):
-            views = [recipe.view for recipe in batch]
-            with self._busy("media_decode", fetch):
-                rendered = await self._planner.pixels_of(batch[0].item, views)
-            done: list[Embedding] = []
-            for call in self._calls(list(zip(batch, rendered, strict=True))):
-                done += await self._encode_call(call, fetch)
-            return done
+    async def _encode_batch(self, batch: list[LeasedUnit], fetch: _Fetch) -> list[Embedding]:
+        """Decodes the batch's frames in a media worker, then runs the tower on their pixels."""
+        async with fetch.acquire(self._batch_slots):
+            specs = [unit.pixel_spec for unit in batch]
+            with self._timing("media_decode", fetch):
+                pixels = await self._planner.pixels_of(batch[0].item, specs)
+            results: list[Embedding] = []
+            for inputs in self._split_into_calls(list(zip(batch, pixels, strict=True))):
+                results += await self._encode_call(inputs, fetch)
+            return results
 
     @contextmanager
-    def _busy(self, stage: Stage, fetch: _Fetch) -> Iterator[None]:
+    def _timing(self, stage: Stage, fetch: _Fetch) -> Iterator[None]:
         started_at = time.perf_counter()
         try:
-            with fetch.stages.during(stage):
+            with fetch.timer.during(stage):
                 yield
         finally:
             self.busy_s[stage] += time.perf_counter() - started_at
 
-    def _calls(self, units: list[_Unit]) -> Iterator[list[_Unit]]:
-        """Runs of equal shapes, as long as the tower takes at once."""
-        for (_, height, width, _), run in itertools.groupby(units, lambda unit: unit[1].shape):
-            alike, most = list(run), self._runner.units_per_call((width, height))
-            yield from (alike[first : first + most] for first in range(0, len(alike), most))
+    def _split_into_calls(self, inputs: list[_TowerInput]) -> Iterator[list[_TowerInput]]:
+        """A tower call takes consecutive units of one shape, up to the runner's limit."""
+        for (_, height, width, _), group in itertools.groupby(inputs, lambda each: each[1].shape):
+            same_shape, limit = list(group), self._runner.units_per_call((width, height))
+            for first in range(0, len(same_shape), limit):
+                yield same_shape[first : first + limit]
 
-    async def _encode_call(self, units: list[_Unit], fetch: _Fetch) -> list[Embedding]:
-        async with fetch.turn_at(self._tower_turns):
-            if self._unfinished:
-                # A cancelled request's call is still running, and this one is not to blame for it.
+    async def _encode_call(self, inputs: list[_TowerInput], fetch: _Fetch) -> list[Embedding]:
+        async with fetch.acquire(self._tower_lock):
+            if self._running_calls:
+                # A cancelled request's call is still running. It must end before `in_tower`.
                 await asyncio.wrap_future(self._tower_thread.submit(lambda: None))
-            # Another request for the same media may have got here first.
-            found = {r.key: stored for r, _ in units if (stored := self._store.get(r.key))}
-            if missing := [unit for unit in units if unit[0].key not in found]:
+            # Another request may have encoded the same media while this one waited.
+            found = {unit.key: hit for unit, _ in inputs if (hit := self._cache.get(unit.key))}
+            missing = [(unit, pixels) for unit, pixels in inputs if unit.key not in found]
+            if missing:
                 async with fetch.in_tower():
-                    with self._busy("tower", fetch):
-                        computed = await self._in_tower_thread(missing)
-                for (recipe, _), embedding in zip(missing, computed, strict=True):
+                    with self._timing("tower", fetch):
+                        computed = await self._run_in_tower_thread(missing)
+                for (unit, _), embedding in zip(missing, computed, strict=True):
                     self.encoded_units += 1
-                    self.order.note_done(recipe.tiles)
-                    self._store.put(recipe.key, embedding)
-                    found[recipe.key] = embedding
-            return [found[recipe.key] for recipe, _ in units]
+                    self.fair_share.record_encoded(unit.tiles)
+                    self._cache.put(unit.key, embedding)
+                    found[unit.key] = embedding
+            return [found[unit.key] for unit, _ in inputs]
 
-    async def _in_tower_thread(self, units: list[_Unit]) -> list[Embedding]:
-        abandoned = threading.Event()
-        running = self._tower_thread.submit(self._run_tower, units, abandoned)
-        self._unfinished.add(running)
-        running.add_done_callback(self._unfinished.discard)
+    async def _run_in_tower_thread(self, inputs: list[_TowerInput]) -> list[Embedding]:
+        cancelled = threading.Event()
+        call = self._tower_thread.submit(self._run_tower, inputs, cancelled)
+        self._running_calls.add(call)
+        call.add_done_callback(self._running_calls.discard)
         try:
-            return await asyncio.wrap_future(running)
+            return await asyncio.wrap_future(call)
         finally:
-            abandoned.set()
+            cancelled.set()
 
-    def _run_tower(self, units: list[_Unit], abandoned: threading.Event) -> list[Embedding]:
+    def _run_tower(self, inputs: list[_TowerInput], cancelled: threading.Event) -> list[Embedding]:
+        # One large image can take minutes. This hook shows the watchdog that the tower has not
+        # stalled, and stops the call if its request is cancelled.
         def after_module(*_: object) -> None:
-            # One large picture can take minutes. That is no stall, nor worth finishing for nobody.
             self.progress.tick()
-            if abandoned.is_set():
+            if cancelled.is_set():
                 raise CancelledError
 
         with register_module_forward_hook(after_module):
-            results = self._runner([pixels for _, pixels in units])
-        return [_checked(recipe, rows) for (recipe, _), rows in zip(units, results, strict=True)]
+            results = self._runner([pixels for _, pixels in inputs])
+        return [_to_embedding(unit, rows) for (unit, _), rows in zip(inputs, results, strict=True)]
 
 
-def _checked(recipe: Recipe, rows: torch.Tensor) -> Embedding:
+def _to_embedding(unit: LeasedUnit, rows: torch.Tensor) -> Embedding:
+    """Checks that the tower's output has the planned shape and only finite values."""
     shape = embeddings.shape_of(rows)
-    with naming(recipe.item.offered.name):
-        contract.check_shape(shape, recipe.shape, by="the layout")
+    with naming(unit.item.name):
+        contract.check_shape(shape, unit.shape, by="the layout")
         if rows.dtype == torch.float16 and not rows.isfinite().all():
             raise ContractViolation(
                 "The vision tower overflowed on it, since float16 holds nothing over 65,504. "
@@ -170,15 +176,15 @@ def _checked(recipe: Recipe, rows: torch.Tensor) -> Embedding:
     return Embedding(shape, embeddings.to_bytes(rows))
 
 
-def _batches(recipes: Sequence[Recipe]) -> Iterator[list[Recipe]]:
-    """Runs of one item's units. All of an image's tiles come from one frame, and stay together."""
-    batch: list[Recipe] = []
-    most = FRAMES_PER_BATCH // 2  # The tower waits for the first, while a second worker goes on.
-    for recipe in recipes:
-        frames = {frame for each in (*batch, recipe) for frame in each.view.frames}
-        if batch and (recipe.item is not batch[0].item or len(frames) > most):
+def _split_into_batches(units: Sequence[LeasedUnit]) -> Iterator[list[LeasedUnit]]:
+    """A batch is consecutive units of one item. An image's tiles share a frame, and so a batch."""
+    batch: list[LeasedUnit] = []
+    max_frames = FRAMES_PER_BATCH // 2  # The first batch is smaller, so the tower starts sooner.
+    for unit in units:
+        frames = {frame for each in (*batch, unit) for frame in each.pixel_spec.frames}
+        if batch and (unit.item is not batch[0].item or len(frames) > max_frames):
             yield batch
-            batch, most = [], FRAMES_PER_BATCH
-        batch.append(recipe)
+            batch, max_frames = [], FRAMES_PER_BATCH
+        batch.append(unit)
     if batch:
         yield batch

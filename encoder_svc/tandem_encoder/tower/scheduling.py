@@ -1,4 +1,4 @@
-"""Taking turns at something scarce, small requests first and yet none for ever last."""
+"""Decides which request uses the tower next. Small requests go first, and none starves."""
 
 import asyncio
 import heapq
@@ -6,56 +6,57 @@ import itertools
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 
-Rank = tuple[float, int]
+Priority = tuple[float, int]  # Virtual finish time, then order of arrival. The lowest goes first.
 
 
-class FairOrder:
-    """Ranks requests by when each would end if all shared the tower equally.
+class FairShare:
+    """Fair queueing: orders requests by when each would finish if all shared the tower equally.
 
-    A photo goes ahead of long videos, and equal videos go in order, so that the first can be
-    generating while later ones are encoded.
+    A photo goes ahead of long videos. Videos of equal size go in order of arrival, so that the
+    first can generate its answer while the later ones are encoded.
     """
 
     def __init__(self) -> None:
         self.requests = 0
         self._arrivals = itertools.count()
-        self._tiles_each = 0.0  # What a request that had always been here would have been given.
+        self._virtual_time = 0.0  # The tiles that a request open since the start would have had.
 
     @contextmanager
-    def ranked(self, tiles: int) -> Iterator[Rank]:
+    def add_request(self, tiles: int) -> Iterator[Priority]:
         self.requests += 1
         try:
-            yield self._tiles_each + tiles, next(self._arrivals)
+            yield self._virtual_time + tiles, next(self._arrivals)
         finally:
             self.requests -= 1
 
-    def note_done(self, tiles: int) -> None:
-        self._tiles_each += tiles / max(self.requests, 1)
+    def record_encoded(self, tiles: int) -> None:
+        self._virtual_time += tiles / max(self.requests, 1)
 
 
 class PrioritySemaphore:
-    """A semaphore that serves the lowest rank first."""
+    """A semaphore that wakes the waiter with the lowest priority value first."""
 
     def __init__(self, count: int) -> None:
         self._free = count
         self._arrivals = itertools.count()
-        self._waiting: list[tuple[Rank, int, asyncio.Future[None]]] = []
+        self._waiters: list[tuple[Priority, int, asyncio.Future[None]]] = []
 
     @asynccontextmanager
-    async def take(self, rank: Rank) -> AsyncIterator[None]:
-        turn = asyncio.get_running_loop().create_future()
-        heapq.heappush(self._waiting, (rank, next(self._arrivals), turn))
+    async def take(self, priority: Priority) -> AsyncIterator[None]:
+        granted = asyncio.get_running_loop().create_future()
+        heapq.heappush(self._waiters, (priority, next(self._arrivals), granted))
         try:
-            self._hand_out()
-            await turn
+            self._wake_waiters()
+            await granted
             yield
         finally:
-            if not turn.cancelled():
+            if not granted.cancelled():
                 self._free += 1
-                self._hand_out()
+                self._wake_waiters()
 
-    def _hand_out(self) -> None:
-        while self._free and self._waiting:
-            if not (turn := heapq.heappop(self._waiting)[2]).cancelled():
+    def _wake_waiters(self) -> None:
+        while self._free and self._waiters:
+            _, _, granted = heapq.heappop(self._waiters)
+            if not granted.cancelled():
                 self._free -= 1
-                turn.set_result(None)
+                granted.set_result(None)

@@ -1,9 +1,10 @@
-"""When a fetch was in which stage, drawn as a few spans however many frames it has."""
+"""Times the stages of one Fetch, and reports each stage as a few trace spans."""
 
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import pairwise
 from typing import Literal
 
 from tandem_core.telemetry.tracing import TraceSpan
@@ -11,11 +12,11 @@ from tandem_core.telemetry.tracing import TraceSpan
 Stage = Literal["media_decode", "queue", "tower"]
 Interval = tuple[float, float]
 
-_MOST_SPANS = 12  # Of each stage.
-_WORTH_SHOWING_S = 0.01  # For a wait, or for a gap between two turns.
+_MAX_SPANS = 12  # For each stage, however many frames the request has.
+_MIN_SHOWN_S = 0.01  # Shorter waits, and shorter gaps between spans, are not shown.
 
 
-class Stages:
+class StageTimer:
     def __init__(self) -> None:
         self._intervals: defaultdict[Stage, list[Interval]] = defaultdict(list)
 
@@ -28,28 +29,31 @@ class Stages:
         try:
             yield
         finally:
-            end, own_turns = time.perf_counter(), self._intervals["tower"]
-            if stage == "queue" and own_turns:
-                start = max(start, own_turns[-1][1])  # Waiting for itself is no queue.
-            if stage != "queue" or end - start > _WORTH_SHOWING_S:
+            end, tower_calls = time.perf_counter(), self._intervals["tower"]
+            if stage == "queue" and tower_calls:
+                # Waiting for this request's own tower call does not count as time in the queue.
+                start = max(start, tower_calls[-1][1])
+            if stage != "queue" or end - start > _MIN_SHOWN_S:
                 self._intervals[stage].append((start, end))
 
     @contextmanager
-    def drawn_under(self, parent: TraceSpan) -> Iterator[None]:
+    def traced_under(self, parent: TraceSpan) -> Iterator[None]:
         try:
             yield
         finally:
             if parent.is_recording:
-                self._draw(parent)
+                for stage, intervals in self._intervals.items():
+                    _add_spans(parent, stage.replace("_", " "), intervals)
 
-    def _draw(self, parent: TraceSpan) -> None:
-        for stage, intervals in self._intervals.items():
-            for run in _runs(_united(intervals)):
-                busy = {"tandem.busy_s": sum(end - start for start, end in run)}
-                parent.child(stage.replace("_", " "), busy, at=run[0][0]).end(at=run[-1][1])
+
+def _add_spans(parent: TraceSpan, name: str, intervals: Sequence[Interval]) -> None:
+    for run in _runs(_united(intervals)):
+        busy = {"tandem.busy_s": sum(end - start for start, end in run)}
+        parent.child(name, busy, at=run[0][0]).end(at=run[-1][1])
 
 
 def _united(intervals: Sequence[Interval]) -> list[Interval]:
+    """Merges the intervals that overlap."""
     united: list[Interval] = []
     for start, end in sorted(intervals):
         if united and start <= united[-1][1]:
@@ -60,9 +64,10 @@ def _united(intervals: Sequence[Interval]) -> list[Interval]:
 
 
 def _runs(intervals: Sequence[Interval]) -> list[Sequence[Interval]]:
-    """Cut at the widest gaps."""
+    """Splits the intervals into at most _MAX_SPANS groups, at the widest gaps."""
+    if not intervals:
+        return []
     gaps = [(intervals[at][0] - intervals[at - 1][1], at) for at in range(1, len(intervals))]
-    widest = sorted(gaps, reverse=True)[: _MOST_SPANS - 1]
-    cuts = sorted(at for gap, at in widest if gap > _WORTH_SHOWING_S)
-    bounds = zip([0, *cuts], [*cuts, len(intervals)], strict=True)
-    return [intervals[first:last] for first, last in bounds if intervals]
+    widest = sorted(gaps, reverse=True)[: _MAX_SPANS - 1]
+    cuts = sorted(at for gap, at in widest if gap > _MIN_SHOWN_S)
+    return [intervals[first:last] for first, last in pairwise([0, *cuts, len(intervals)])]

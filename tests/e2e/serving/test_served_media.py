@@ -1,4 +1,4 @@
-"""What Qwen and GLM make of media, through all three tiers."""
+"""Images and videos for Qwen and GLM, through all three tiers."""
 
 import functools
 import re
@@ -42,7 +42,7 @@ def ask(serve, written):
 
 
 def prompt_of(reply, checkpoint):
-    """With each run of placeholders as its length."""
+    """The prompt's text, with each run of placeholders replaced by its length."""
     prompt = Tokenizer(checkpoint).decode(reply["prompt_token_ids"], skip_special_tokens=False)
     return re.sub(r"(<\|(image|\w+_pad)\|>)+", lambda run: f"[{run[0].count('<')}]", prompt)
 

@@ -15,28 +15,27 @@ from transformers.models.qwen2_vl.modeling_qwen2_vl import Qwen2VLModel
 from transformers.video_utils import VideoMetadata
 
 from tandem_core.errors import InvalidMedia, InvalidRequest, MediaTooLarge
-from tandem_core.v1.media_pb2 import MediaOptions
 from tests.encoder.layouts import (
     IMAGE_ID,
     VIDEO_ID,
-    arranged,
     family,
     family_with,
-    ladder,
+    first_layout,
     movie,
     photo,
+    prompt_text,
+    resolution_candidates,
     size_of,
-    spelled,
 )
 
-PAIRED = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "glm4v", "glm4v_moe")
+MODELS = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "glm4v", "glm4v_moe")
 SIDES = st.one_of(st.integers(1, 100), st.integers(1, 2000), st.integers(1, 12000))
 repeatably = settings(derandomize=True, database=None, deadline=None, max_examples=150)
 
 
 @repeatably
 @given(SIDES, SIDES, st.integers(1, 600))
-@example(42, 70, 1)  # Halves go to even.
+@example(42, 70, 1)  # round() takes a half to the even number.
 @example(200, 1, 3)
 @example(896, 504, 50)
 def test_sizes_are_the_processors(width, height, frames):
@@ -51,28 +50,28 @@ def test_sizes_are_the_processors(width, height, frames):
         ("glm4v", video, clip_resize(even, height, width, 2, 28, 12544, 47040000)),
     ):
         rows = math.prod(theirs) // (32 if model == "qwen3_vl" else 28) ** 2
-        assert ladder(model, probe)[0].rows == rows * -(-len(probe.frames) // 2)
+        assert resolution_candidates(model, probe)[0].rows == rows * -(-len(probe.frames) // 2)
         if probe is image:
             assert size_of(model, probe) == theirs[::-1]
 
 
 @repeatably
-@given(st.sampled_from(PAIRED), SIDES, SIDES, st.integers(0, 5), st.integers(32, 900), st.data())
-def test_every_rung_keeps_the_bounds_and_costs_what_it_says(
+@given(st.sampled_from(MODELS), SIDES, SIDES, st.integers(0, 5), st.integers(32, 900), st.data())
+def test_every_candidate_keeps_the_bounds_and_costs_what_it_says(
     model, width, height, frames, side, data
 ):
     assume(max(width, height) <= 200 * min(width, height))
     probe = movie(frames, width, height) if frames else photo(width, height)
     most, least = side**2, data.draw(st.none() | st.integers(1, side**2))
-    rungs = ladder(model, probe, min_pixels=least, max_pixels=most)
-    assert all(upper.rows > lower.rows for upper, lower in pairwise(rungs))
-    for rung in (rungs[0], rungs[len(rungs) // 2], rungs[-1]):
-        arrangement = rung.arrange()
-        area = math.prod(arrangement.sizes[-1])
-        assert arrangement.rows == rung.rows and area <= most
-        assert rung is rungs[0] or area >= (least or 0)
+    candidates = resolution_candidates(model, probe, min_pixels=least, max_pixels=most)
+    assert all(upper.rows > lower.rows for upper, lower in pairwise(candidates))
+    for candidate in (candidates[0], candidates[len(candidates) // 2], candidates[-1]):
+        layout = candidate.build_layout()
+        area = math.prod(layout.sizes[-1])
+        assert layout.rows == candidate.rows and area <= most
+        assert candidate is candidates[0] or area >= (least or 0)
     if not least:
-        assert all(unit.rows == 1 for unit in rungs[-1].arrange().units)
+        assert all(unit.rows == 1 for unit in candidates[-1].build_layout().units)
 
 
 @repeatably
@@ -108,7 +107,7 @@ def test_options_set_the_size(model, probe, options, size):
     assert size_of(model, probe, **options) == size
 
 
-@pytest.mark.parametrize("model", PAIRED)
+@pytest.mark.parametrize("model", MODELS)
 @pytest.mark.parametrize(
     ("probe", "options", "kind", "words"),
     [
@@ -123,7 +122,7 @@ def test_options_set_the_size(model, probe, options, size):
 )
 def test_what_a_model_cannot_do_is_refused_by_name(model, probe, options, kind, words):
     with pytest.raises(kind, match=words):
-        ladder(model, probe, **options)
+        resolution_candidates(model, probe, **options)
 
 
 @pytest.mark.parametrize(
@@ -158,26 +157,26 @@ def test_videos_have_bounds_of_their_own(is_nested):
         ("glm4v", "<|begin_of_video|>B[6]F0B[6]F11<|end_of_video|>", IMAGE_ID),
     ],
 )
-def test_an_odd_clip_repeats_its_last_frame_and_is_spelled_with_its_times(model, text, placeholder):
+def test_an_odd_clip_repeats_its_last_frame_and_is_written_with_its_times(model, text, placeholder):
     probe = movie([0.9, 1.9, 11.9], 90, 60, duration_s=12)
-    arrangement = arranged(model, probe, min_pixels=1)
+    layout = first_layout(model, probe, min_pixels=1)
     markers = {"S": "vision_start", "E": "vision_end", "B": "begin_of_image", "F": "end_of_image"}
-    assert spelled(arrangement) == text.translate({ord(k): f"<|{v}|>" for k, v in markers.items()})
-    assert [[f.key for f in unit.view.frames] for unit in arrangement.units] == [[0, 1], [2, 2]]
+    assert prompt_text(layout) == text.translate({ord(k): f"<|{v}|>" for k, v in markers.items()})
+    assert [[f.key for f in unit.pixel_spec.frames] for unit in layout.units] == [[0, 1], [2, 2]]
     assert family(model).placeholder_token_id(probe) == placeholder
 
 
-def test_glm_4_6v_spells_times_as_its_own_processor_does():
+def test_glm_4_6v_writes_times_as_its_own_processor_does():
     later = {"processor_class": "Glm46VProcessor"}
     model = family_with({"model_type": "glm4v_moe"}, preprocessor_config=later)
-    arrangement = model.ladder(movie([11.94], 90, 60, duration_s=12), MediaOptions())[0].arrange()
-    assert spelled(arrangement).endswith("<|end_of_image|>11.9 seconds<|end_of_video|>")
+    layout = first_layout(model, movie([11.94], 90, 60, duration_s=12))
+    assert prompt_text(layout).endswith("<|end_of_image|>11.9 seconds<|end_of_video|>")
 
 
-def positions_of(arrangement):
-    """Of its rows, and of one token after them."""
+def positions_of(layout):
+    """The M-RoPE positions of the layout's rows, and of one token after them."""
     positions, origin = [], 0
-    for unit in arrangement.units:
+    for unit in layout.units:
         positions += (torch.tensor(unit.positions).view(-1, 3) + origin).tolist()
         origin += unit.advance
     return [*positions, [origin] * 3]
@@ -202,7 +201,7 @@ def test_positions_in_a_clip_are_transformers(total, taken, fps, data):
             video_grid_thw=torch.tensor([[pairs, 2 * height, 2 * width]]),
             second_per_grid_ts=torch.tensor([2 / metadata.sampled_fps]),
         )
-        assert positions_of(arranged(model, probe)) == wanted[:, 0].T.tolist()
+        assert positions_of(first_layout(model, probe)) == wanted[:, 0].T.tolist()
 
 
 @pytest.mark.parametrize(
@@ -216,10 +215,10 @@ def test_positions_in_a_clip_are_transformers(total, taken, fps, data):
     ],
 )
 def test_qwen25_keeps_real_time_in_a_window_and_between_uneven_frames(times_s, options, places):
-    units = arranged("qwen2_5_vl", movie(times_s, duration_s=100), **options).units
+    units = first_layout("qwen2_5_vl", movie(times_s, duration_s=100), **options).units
     assert [unit.positions[0] for unit in units] == places
 
 
 def test_a_clip_too_long_to_place_is_refused():
     with pytest.raises(InvalidRequest, match=r"5,000,000 s.*fps"):
-        arranged("qwen2_5_vl", movie(4, duration_s=10**7))
+        first_layout("qwen2_5_vl", movie(4, duration_s=10**7))

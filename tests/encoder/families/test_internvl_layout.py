@@ -10,8 +10,16 @@ from transformers.models.got_ocr2.image_processing_pil_got_ocr2 import (
 )
 
 from tandem_core.errors import InvalidRequest, StartupError
-from tandem_encoder.media.preprocessing import render
-from tests.encoder.layouts import arranged, family_with, ladder, movie, photo, size_of, spelled
+from tandem_encoder.media.preprocessing import preprocess
+from tests.encoder.layouts import (
+    family_with,
+    first_layout,
+    movie,
+    photo,
+    prompt_text,
+    resolution_candidates,
+    size_of,
+)
 from tests.support.drawing import WHITE, Upload, encoded
 from tests.support.messages import scene
 
@@ -33,14 +41,14 @@ def original(**config):
 @given(st.integers(1, 5000), st.integers(1, 5000), st.integers(1, 12), st.integers(0, 28))
 @example(633, 633, 1, 11)  # Either side of a tie.
 @example(634, 634, 1, 11)
-def test_grids_are_the_processors_and_rungs_cost_what_they_say(width, height, least, more):
+def test_grids_are_the_processors_and_candidates_cost_what_they_say(width, height, least, more):
     bounds = {"min_dynamic_patch": least, "max_dynamic_patch": least + more}
-    rungs = ladder("internvl", photo(width, height), **bounds)
+    candidates = resolution_candidates("internvl", photo(width, height), **bounds)
     columns, rows = get_optimal_tiled_canvas((height, width), (448, 448), least, least + more)
-    assert rungs[0].arrange().sizes == ((448 * columns, 448 * rows),)
-    assert all(upper.rows > lower.rows for upper, lower in pairwise(rungs))
-    assert [rung.rows for rung in rungs] == [rung.arrange().rows for rung in rungs]
-    assert rungs[-1].rows == 256 * (least + (least > 1))
+    assert candidates[0].build_layout().sizes == ((448 * columns, 448 * rows),)
+    assert all(upper.rows > lower.rows for upper, lower in pairwise(candidates))
+    assert all(each.rows == each.build_layout().rows for each in candidates)
+    assert candidates[-1].rows == 256 * (least + (least > 1))
 
 
 @pytest.mark.parametrize("size", [(896, 504), (100, 700), (300, 300), (1, 1)])
@@ -48,8 +56,8 @@ def test_tiles_have_the_very_pixels_that_transformers_makes(tmp_path, size):
     picture = scene(size[0], size)
     upload = Upload(tmp_path / "upload", encoded(picture, "PNG"))
     probe = upload.probe()
-    views = [unit.view for unit in arranged("internvl", probe).units]
-    ours = np.concatenate(render(upload.file, probe, WHITE, views))
+    specs = [unit.pixel_spec for unit in first_layout("internvl", probe).units]
+    ours = np.concatenate(preprocess(upload.file, probe, WHITE, specs))
     processor = GotOcr2ImageProcessorPil(size={"height": 448, "width": 448}, crop_to_patches=True)
     theirs = processor([picture], do_rescale=False, do_normalize=False)["pixel_values"]
     assert np.array_equal(ours.transpose(0, 3, 1, 2), theirs)
@@ -70,7 +78,7 @@ def test_tiles_have_the_very_pixels_that_transformers_makes(tmp_path, size):
     ],
 )
 def test_settings_and_options_bound_the_tiles(config, options, units):
-    assert len(arranged(original(**config), photo(4000, 3000), **options).units) == units
+    assert len(first_layout(original(**config), photo(4000, 3000), **options).units) == units
 
 
 @pytest.mark.parametrize(
@@ -86,20 +94,20 @@ def test_settings_and_options_bound_the_tiles(config, options, units):
 )
 def test_bounds_that_no_grid_meets_are_refused_by_name(probe, options, words):
     with pytest.raises(InvalidRequest, match=words):
-        ladder("internvl", probe, **options)
+        resolution_candidates("internvl", probe, **options)
 
 
 def test_the_layout_ends_an_items_line_unless_the_template_does():
     frames = "Frame1: <img>[256]</img>\nFrame2: <img>[256]</img>"
-    assert spelled(arranged(original(), photo())) == "<img>[256][256][256]</img>\n"
-    assert spelled(arranged(original(), movie(2))) == f"{frames}\n"
+    assert prompt_text(first_layout(original(), photo())) == "<img>[256][256][256]</img>\n"
+    assert prompt_text(first_layout(original(), movie(2))) == f"{frames}\n"
     assert size_of(original(), movie(2)) == (448, 448)
 
     converted = family_with({"model_type": "internvl"}, added_tokens={"<video>": 3})
-    video = arranged(converted, movie(2))
-    assert (spelled(video), video.slot.marker) == (frames, "<video>")
-    # Where that is no token, a user's text could pass for it.
-    assert arranged("internvl", movie(2)).slot is None
+    video = first_layout(converted, movie(2))
+    assert (prompt_text(video), video.slot.marker) == (frames, "<video>")
+    # If <video> is not a special token, a user's text could be mistaken for it.
+    assert first_layout("internvl", movie(2)).slot is None
 
 
 @pytest.mark.parametrize(

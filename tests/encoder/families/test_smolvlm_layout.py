@@ -9,7 +9,7 @@ from tandem_core.api.media_options import from_names
 from tandem_core.errors import InvalidRequest
 from tandem_core.model.checkpoint import Checkpoint
 from tandem_encoder.families.registry import family_of
-from tandem_encoder.media.preprocessing import render
+from tandem_encoder.media.preprocessing import preprocess
 from tests.support.drawing import WHITE, Upload, encoded
 from tests.support.messages import scene
 
@@ -17,24 +17,25 @@ TILE_PIXELS = 64 * 64
 
 
 @pytest.fixture
-def arrange(tiny, tmp_path):
+def lay_out(tiny, tmp_path):
     family = family_of(Checkpoint(Path(tiny)))
 
-    def first_arrangement(picture, **options):
+    def first_layout(picture, **options):
         upload = Upload(tmp_path / "upload", encoded(picture, "PNG"))
         probe = upload.probe()
-        return upload.file, probe, family.ladder(probe, from_names(options))[0].arrange()
+        candidates = family.resolution_candidates(probe, from_names(options))
+        return upload.file, probe, candidates[0].build_layout()
 
-    return first_arrangement
+    return first_layout
 
 
-def test_tiles_have_the_very_pixels_that_transformers_makes(arrange, tiny):
+def test_tiles_have_the_very_pixels_that_transformers_makes(lay_out, tiny):
     processor, rng = SmolVLMImageProcessorPil.from_pretrained(tiny), random.Random(0)
     awkward = [(1, 1), (22, 3), (5, 2000), (256, 64), (256, 65), (129, 256), (896, 504), (99, 100)]
     for size in (*awkward, *((rng.randint(4, 600), rng.randint(4, 600)) for _ in range(40))):
         picture = scene(size[0], size)
-        file, probe, arrangement = arrange(picture)
-        ours = np.concatenate(render(file, probe, WHITE, [u.view for u in arrangement.units]))
+        file, probe, layout = lay_out(picture)
+        ours = np.concatenate(preprocess(file, probe, WHITE, [u.pixel_spec for u in layout.units]))
         theirs = processor([[picture]], do_rescale=False, do_normalize=False)["pixel_values"][0]
         assert np.array_equal(ours.transpose(0, 3, 1, 2), theirs), size
 
@@ -53,14 +54,14 @@ def test_tiles_have_the_very_pixels_that_transformers_makes(arrange, tiny):
         ({"min_pixels": 21 * TILE_PIXELS}, 31),
     ],
 )
-def test_options_bound_the_tiles(arrange, options, tiles_and_overview):
-    *_, arrangement = arrange(scene(), **options)
-    assert len(arrangement.units) == tiles_and_overview
+def test_options_bound_the_tiles(lay_out, options, tiles_and_overview):
+    *_, layout = lay_out(scene(), **options)
+    assert len(layout.units) == tiles_and_overview
 
 
 @pytest.mark.parametrize(
     "options", [{"max_pixels": 100}, {"min_dynamic_patch": 5, "max_dynamic_patch": 8}]
 )
-def test_bounds_that_no_size_meets_are_refused_with_the_sizes_there_are(arrange, options):
+def test_bounds_that_no_size_meets_are_refused_with_the_sizes_there_are(lay_out, options):
     with pytest.raises(InvalidRequest, match=f"{next(iter(options))}.* 1 or 4 or 9 or 12 or 20"):
-        arrange(scene(), **options)
+        lay_out(scene(), **options)

@@ -1,4 +1,4 @@
-"""Towers on GPUs that are not there: tensors with a device and a shape, and no values."""
+"""Towers on fake GPUs, whose tensors have a device and a shape but no values."""
 
 import pytest
 import torch
@@ -10,7 +10,7 @@ from tandem_encoder.families.common.attention import AttentionWindows
 from tandem_encoder.families.registry import family_of
 from tests.encoder.towers import TOWERS, load, noise
 
-# Without CUDA, torch cannot slice even a fake CUDA tensor. It tells these apart just as strictly.
+# Without CUDA, torch cannot slice even a fake CUDA tensor. It checks meta devices as strictly.
 KIND = "cuda" if torch.cuda.device_count() > 1 else "meta"
 GPUS = torch.device(KIND, 0), torch.device(KIND, 1)
 
@@ -33,6 +33,6 @@ def test_a_tower_over_two_gpus_mixes_no_devices_and_reads_no_value_back(written,
 
 
 def test_a_tensor_that_is_left_on_the_first_gpu_would_be_noticed(written, monkeypatch):
-    monkeypatch.setattr(AttentionWindows, "to", lambda reach, device: reach)
+    monkeypatch.setattr(AttentionWindows, "to", lambda windows, device: windows)
     with pytest.raises(RuntimeError, match=f"{KIND}:1.*{KIND}:0"):
         test_a_tower_over_two_gpus_mixes_no_devices_and_reads_no_value_back(written, "qwen2_vl")

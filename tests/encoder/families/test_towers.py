@@ -7,7 +7,7 @@ import torch
 from tandem_core.errors import StartupError
 from tandem_core.model.checkpoint import Checkpoint
 from tandem_encoder.families.common import attention
-from tandem_encoder.families.dynamic_resolution import tower as paired
+from tandem_encoder.families.dynamic_resolution import tower as dynamic_tower
 from tests.encoder.towers import TOWERS, error, load, noise, reference
 from tests.support.models.tiny import twin, write_twin
 
@@ -48,7 +48,7 @@ def test_a_large_picture_is_encoded_in_pieces_to_the_same_rows(written, monkeypa
     checkpoint = written("qwen2_5_vl")
     whole = rows_of(checkpoint, noise(checkpoint), kernels)
     monkeypatch.setattr(attention, "_SCORES_PER_CALL", 1)
-    monkeypatch.setitem(paired._PATCHES_PER_MLP, "cpu", 33)
+    monkeypatch.setitem(dynamic_tower._PATCHES_PER_MLP, "cpu", 33)
     assert error(rows_of(checkpoint, noise(checkpoint), kernels), whole) < FLOAT32
 
 

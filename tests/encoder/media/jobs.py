@@ -1,4 +1,4 @@
-"""What the tests of the workers run inside them."""
+"""Functions that the tests run inside media workers."""
 
 import ctypes
 import os

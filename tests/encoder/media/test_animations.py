@@ -21,10 +21,10 @@ def jpegs(count):
 @pytest.mark.parametrize("format_name", ["GIF", "PNG", "WEBP", "AVIF"])
 def test_an_animation_is_a_video_timed_by_its_delays(upload, format_name):
     clip = upload(animation(format_name, [100, 500, 200, 1200]))
-    plan = clip.probe(num_frames=-1)
-    assert (plan.kind, plan.duration_s) == ("video", 2.0)
-    assert [frame.time_s for frame in plan.frames] == [0, 0.1, 0.6, 0.8]
-    assert [number_on(picture) for picture in clip.read(plan)] == [1, 2, 3, 4]
+    probed = clip.probe(num_frames=-1)
+    assert (probed.kind, probed.duration_s) == ("video", 2.0)
+    assert [frame.time_s for frame in probed.frames] == [0, 0.1, 0.6, 0.8]
+    assert [number_on(picture) for picture in clip.read(probed)] == [1, 2, 3, 4]
     assert clip.numbers(num_frames=2) == [2, 4]
 
 

@@ -34,7 +34,7 @@ def exif_with(orientation):
 
 
 def stored_for(orientation):
-    """What a camera held that way would store. Only the quarter turns are not their own undoing."""
+    """The pixels that a camera would store. Each orientation is its own inverse, except 6 and 8."""
     picture = numbered(5)
     picture.info["exif"] = exif_with({6: 8, 8: 6}.get(orientation, orientation))
     return Image.fromarray(np.asarray(ImageOps.exif_transpose(picture)))
@@ -44,13 +44,13 @@ def stored_for(orientation):
 def test_each_format_is_told_by_its_bytes_and_has_pillows_pixels(upload, format_name):
     data = encoded(numbered(5), format_name)
     image = upload(data)
-    plan = image.probe()
-    assert (plan.kind, plan.duration_s, len(plan.frames)) == ("image", None, 1)
+    probed = image.probe()
+    assert (probed.kind, probed.duration_s, len(probed.frames)) == ("image", None, 1)
     assert distance(image.picture(), Image.open(io.BytesIO(data)).convert("RGB")) == 0
 
 
 @pytest.mark.parametrize("format_name", ["JPEG", "PNG", "WEBP", "AVIF", "HEIF", "TIFF", "GIF"])
-def test_a_survey_decodes_no_pixels(upload, format_name, monkeypatch):
+def test_a_probe_decodes_no_pixels(upload, format_name, monkeypatch):
     data = encoded(numbered(), format_name)
     monkeypatch.setattr(type(Image.open(io.BytesIO(data))), "load", pytest.fail)
     monkeypatch.setattr(ImageFile.ImageFile, "load", pytest.fail)

@@ -4,6 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
+from tandem_core.api.media_options import from_names
 from tandem_core.errors import InvalidRequest
 from tandem_encoder.media.reader import read_frames
 from tandem_encoder.media.sampling import choose_frames
@@ -20,6 +21,20 @@ def clip(tmp_path_factory):
     """20 s at 30 frames a second."""
     data = film(600, rate=30, options=EVERY_TWO_SECONDS)
     return Upload(tmp_path_factory.mktemp("clip") / "upload", data)
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        {},
+        {"num_frames": -1, "max_frames": 9, "sampling": "uniform"},
+        {"fps": 0.5, "sampling": "keyframes"},
+        {"start_s": 0, "end_s": 2, "sampling": "motion"},
+    ],
+)
+def test_frame_options_take_their_fields_from_the_message_by_name(given):
+    message = from_names(given | {"max_pixels": 100})
+    assert FrameOptions.from_message(message) == FrameOptions(**given)
 
 
 @pytest.mark.parametrize("count", [1, 8, 50, 599])
@@ -107,14 +122,14 @@ def test_a_window_may_end_after_the_video_but_not_start_there(clip):
     sampling=st.sampled_from(["uniform", "keyframes", "motion"]),
 )
 def test_any_timing_gives_distinct_frames_of_the_window(delays_s, count, start, length, sampling):
-    timeline = Timeline.of_delays(delays_s)
+    timeline = Timeline.from_delays(delays_s)
     window = {"start_s": start * sum(delays_s), "end_s": (start + length) * sum(delays_s)}
 
     def choose(num_frames):
         options = FrameOptions(num_frames, sampling=sampling, **window)
-        return choose_frames(timeline, options, MediaLimits(), look).tolist()
+        return choose_frames(timeline, options, MediaLimits(), read_pictures).tolist()
 
-    def look(frames):
+    def read_pictures(frames):
         return [Image.new("RGB", (1, 1), "red" if frame % 7 else "blue") for frame in frames]
 
     chosen, available = choose(count), choose(-1)
@@ -134,7 +149,7 @@ def test_keyframes_stay_within_the_window(clip):
 
 @pytest.fixture
 def packets_decoded(monkeypatch):
-    """The time of every packet that is read after a seek, which is what goes to a decoder."""
+    """The timestamp of each packet that is read after a seek, and so goes to a decoder."""
     times_s, packets_from = [], Container.packets_from
 
     def watched(container, point):
@@ -147,17 +162,17 @@ def packets_decoded(monkeypatch):
 
 
 def test_keyframes_decode_nothing_else(clip, packets_decoded):
-    plan = clip.probe(sampling="keyframes", num_frames=5)
+    probed = clip.probe(sampling="keyframes", num_frames=5)
     packets_decoded.clear()
-    clip.read(plan)
+    clip.read(probed)
     assert sorted(packets_decoded) == [2, 6, 10, 14, 18]
 
 
 def test_an_encoder_that_announces_b_frames_and_uses_none_is_no_slower(upload, packets_decoded):
     clip = upload(film(40, "mp4", "mpeg2video", options={"bf": "0", "sc_threshold": "1000000000"}))
-    plan = clip.probe(sampling="keyframes")
+    probed = clip.probe(sampling="keyframes")
     packets_decoded.clear()
-    assert [number_on(picture) for picture in clip.read(plan)] == [0, 10, 20, 30]
+    assert [number_on(picture) for picture in clip.read(probed)] == [0, 10, 20, 30]
     assert len(packets_decoded) == 4
 
 
@@ -167,15 +182,15 @@ def test_a_window_at_the_end_decodes_only_the_first_picture_of_what_precedes(cli
 
 
 def test_frames_are_decoded_as_they_are_taken_and_not_all_at_once(clip, packets_decoded):
-    plan = clip.probe(num_frames=-1)
-    pictures = read_frames(clip.file, plan, plan.frames, WHITE)
+    probed = clip.probe(num_frames=-1)
+    pictures = read_frames(clip.file, probed, probed.frames, WHITE)
     assert number_on(next(pictures)) == 0
     pictures.close()
     assert len(packets_decoded) < 60
 
 
 def grainy_yard(count, visitor=range(0)):
-    """A fixed camera, which something small crosses during the frames of `visitor`."""
+    """A fixed camera's frames. A small object crosses them during the frames of `visitor`."""
     grain = np.random.default_rng(0).integers(100, 112, (count, SIZE[1], SIZE[0], 3), np.uint8)
     for step, frame in enumerate(visitor):
         grain[frame, 20:32, 4 * step : 4 * step + 8] = 250

@@ -63,12 +63,12 @@ def test_seeking_gives_the_pixels_and_times_of_playing_from_the_start(upload, ki
     with ThreadPoolExecutor(1) as thread:
         data = thread.submit(film, 50, container, codec, rate=25, **how).result()
     clip, expected = upload(data), played(data)
-    plan = clip.probe(num_frames=-1)
+    probed = clip.probe(num_frames=-1)
 
-    assert [frame.time_s for frame in plan.frames] == pytest.approx(np.arange(50) / 25, abs=1e-3)
-    assert plan.duration_s == pytest.approx(2, abs=1e-3)
+    assert [frame.time_s for frame in probed.frames] == pytest.approx(np.arange(50) / 25, abs=1e-3)
+    assert probed.duration_s == pytest.approx(2, abs=1e-3)
     for stride in (slice(None), *(slice(first, None, 7) for first in range(7))):
-        pictures = clip.read(plan, plan.frames[stride])
+        pictures = clip.read(probed, probed.frames[stride])
         assert [number_on(picture) for picture in pictures] == list(range(50))[stride]
         assert max(map(distance, pictures, expected[stride])) == 0
 

@@ -14,7 +14,7 @@ import uvloop
 from tandem_core.errors import InvalidMedia, InvalidRequest, MediaTooLarge, Unavailable
 from tandem_encoder.media.reader import probe
 from tandem_encoder.media.types import FrameOptions, MediaLimits
-from tandem_encoder.media.workers import Workers
+from tandem_encoder.media.workers import WorkerPool
 from tests import ROOT
 from tests.encoder.media import jobs
 from tests.support.drawing import film
@@ -41,10 +41,10 @@ async def hanging(workers, pid_file):
 @on_uvloop
 async def test_results_and_errors_come_back_whole_from_one_lasting_worker(upload):
     clip = upload(film(20))
-    async with Workers(1, PATIENCE_S) as workers:
+    async with WorkerPool(1, PATIENCE_S) as workers:
         pid = await workers.run(os.getpid)
-        plan = await workers.run(probe, clip.file, None, FrameOptions(), MediaLimits())
-        assert {plan} == {clip.probe()}
+        probed = await workers.run(probe, clip.file, None, FrameOptions(), MediaLimits())
+        assert {probed} == {clip.probe()}
         assert np.array_equal(await workers.run(np.arange, 5_000_000), np.arange(5_000_000))
         assert await workers.run(jobs.chatter) == "answer"
         with pytest.raises(InvalidRequest, match="Not so") as refusal:
@@ -59,7 +59,7 @@ async def test_results_and_errors_come_back_whole_from_one_lasting_worker(upload
 
 @on_uvloop
 async def test_a_worker_has_neither_torch_nor_its_parents_main():
-    async with Workers(1, PATIENCE_S) as workers:
+    async with WorkerPool(1, PATIENCE_S) as workers:
         assert await workers.run(jobs.main_module) == "tandem_encoder.media.worker_main"
         with pytest.raises(RuntimeError, match="ModuleNotFoundError"):
             await workers.run(jobs.import_torch)
@@ -67,7 +67,7 @@ async def test_a_worker_has_neither_torch_nor_its_parents_main():
 
 @on_uvloop
 async def test_a_job_past_its_deadline_is_killed_and_those_in_line_are_unharmed():
-    async with Workers(1, PATIENCE_S) as workers:
+    async with WorkerPool(1, PATIENCE_S) as workers:
         pid = await workers.run(os.getpid)
         workers._timeout_s = 1  # Only for the job that hangs. The next waits for a new process.
         late = asyncio.create_task(workers.run(time.sleep, 600))
@@ -81,7 +81,7 @@ async def test_a_job_past_its_deadline_is_killed_and_those_in_line_are_unharmed(
 
 @on_uvloop
 async def test_cancelling_kills_the_job_and_frees_its_place(tmp_path):
-    async with Workers(1, 600) as workers:
+    async with WorkerPool(1, 600) as workers:
         task, pid = await hanging(workers, tmp_path / "pid")
         task.cancel()
         assert await workers.run(abs, -3) == 3
@@ -93,7 +93,7 @@ async def test_cancelling_a_short_job_costs_no_new_process_and_mixes_up_no_answe
     monkeypatch, tmp_path
 ):
     monkeypatch.setattr("tandem_encoder.media.workers._GRACE_S", PATIENCE_S)
-    async with Workers(1, 600) as workers:
+    async with WorkerPool(1, 600) as workers:
         pid = await workers.run(os.getpid)
         task = asyncio.create_task(workers.run(jobs.last_as_long_as, file := tmp_path / "file"))
         await asyncio.to_thread(eventually, file.exists)
@@ -106,7 +106,7 @@ async def test_cancelling_a_short_job_costs_no_new_process_and_mixes_up_no_answe
 
 @on_uvloop
 async def test_a_crash_fails_its_own_job_and_no_other(tmp_path):
-    async with Workers(2, 600) as workers:
+    async with WorkerPool(2, 600) as workers:
         neighbour, pid = await hanging(workers, tmp_path / "pid")
         with pytest.raises(InvalidMedia, match="crashed"):
             await workers.run(signal.raise_signal, signal.SIGKILL)
@@ -119,7 +119,7 @@ async def test_a_crash_fails_its_own_job_and_no_other(tmp_path):
 
 @on_uvloop
 async def test_a_worker_that_died_while_idle_is_not_blamed_on_the_next_file():
-    async with Workers(1, PATIENCE_S) as workers:
+    async with WorkerPool(1, PATIENCE_S) as workers:
         pid = await workers.run(os.getpid)
         os.kill(pid, signal.SIGKILL)
         os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
@@ -128,11 +128,11 @@ async def test_a_worker_that_died_while_idle_is_not_blamed_on_the_next_file():
 
 PARENT = """
 import asyncio, pathlib, sys
-from tandem_encoder.media.workers import Workers
+from tandem_encoder.media.workers import WorkerPool
 from tests.encoder.media import jobs
 
 async def main():
-    async with Workers(1, 600) as workers:
+    async with WorkerPool(1, 600) as workers:
         await workers.run(jobs.hang, pathlib.Path(sys.argv[1]))
 
 asyncio.run(main())

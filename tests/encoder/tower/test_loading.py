@@ -1,4 +1,4 @@
-"""Starting a tower. GPUs are played by the CPU, with torch.cuda patched out."""
+"""Starting a tower. The CPU stands in for GPUs, with torch.cuda patched out."""
 
 import contextlib
 import logging
@@ -20,7 +20,7 @@ from tests.encoder.towers import load, noise
 CPU = torch.device("cpu")
 
 
-class PlayedGPUs(Hardware):
+class FakeGPUs(Hardware):
     is_gpu = True
 
 
@@ -30,7 +30,7 @@ def gpus(monkeypatch):
     monkeypatch.setattr(torch, "empty", lambda *a, pin_memory=False, **k: empty(*a, **k))
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
     monkeypatch.setattr(capacity, "gpu_bytes_left", lambda *_: 2 * GB)
-    return PlayedGPUs((CPU, CPU), "float32")
+    return FakeGPUs((CPU, CPU), "float32")
 
 
 def started(checkpoint, hardware, deterministic=False):

@@ -1,4 +1,4 @@
-"""Calls to the tower: several units at once, as on a GPU, and ending one that nobody waits for."""
+"""Tower calls: batching several units as on a GPU, and stopping a cancelled call."""
 
 import asyncio
 import threading
@@ -12,13 +12,13 @@ from tandem_core.api.media_options import from_names
 from tandem_core.v1.encoder_pb2 import OfferedItem
 from tandem_encoder.families.registry import family_of
 from tandem_encoder.media.types import MediaLimits
-from tandem_encoder.media.workers import Workers
+from tandem_encoder.media.workers import WorkerPool
 from tandem_encoder.planning.planner import Planner
-from tandem_encoder.planning.resolution import Budget
+from tandem_encoder.planning.resolution import MediaTokenLimit
 from tandem_encoder.storage.embedding_cache import EmbeddingCache
-from tandem_encoder.storage.leases import Recipe
+from tandem_encoder.storage.leases import LeasedUnit
 from tandem_encoder.tower.pipeline import Pipeline
-from tandem_encoder.tower.stage_timer import Stages
+from tandem_encoder.tower.stage_timer import StageTimer
 from tests.encoder.towers import error, load
 from tests.support.drawing import encoded
 from tests.support.messages import clip, scene
@@ -28,23 +28,23 @@ from tests.support.tiers.inner_calls import source_of
 
 @asynccontextmanager
 async def planned(checkpoint, folder, *files):
-    async with Workers(1, PATIENCE_S) as workers:
-        planner, recipes = Planner(family_of(checkpoint), workers, MediaLimits()), []
+    async with WorkerPool(1, PATIENCE_S) as workers:
+        planner, units = Planner(family_of(checkpoint), workers, MediaLimits()), []
         for number, data in enumerate(files):
             (path := folder / str(number)).write_bytes(data)
             options = from_names({"num_frames": 14})
             offered = OfferedItem(source=source_of(data), video_options=options)
-            [item] = await planner.plan([(offered, path)], Budget())
-            spans = contract.spans_of(planner.layout_of(item, b"", contract.DTYPES["float32"]))
-            recipes += [
-                Recipe((b"", span.handle), unit.view, span.shape, item, None)
-                for unit, span in zip(item.arrangement.units, spans, strict=True)
+            [item] = await planner.plan([(offered, path)], MediaTokenLimit())
+            spans = contract.spans_of(planner.layout_message(item, b"", contract.DTYPES["float32"]))
+            units += [
+                LeasedUnit((b"", span.handle), unit.pixel_spec, span.shape, item, None)
+                for unit, span in zip(item.layout.units, spans, strict=True)
             ]
-        yield planner, recipes
+        yield planner, units
 
 
-async def encode(pipeline, recipes):
-    data = [each.data async for each in pipeline.encode(recipes, Stages(), nullcontext)]
+async def encode(pipeline, units):
+    data = [each.data async for each in pipeline.encode(units, StageTimer(), nullcontext)]
     return torch.frombuffer(bytearray(b"".join(data)), dtype=torch.float32)
 
 
@@ -56,15 +56,15 @@ def test_equal_units_share_a_bounded_call_and_stored_ones_are_left_out(written, 
 
     async def scenario():
         async with planned(checkpoint, tmp_path, clip(), encoded(scene(), "PNG")) as found:
-            planner, recipes = found
-            alone = await encode(Pipeline(planner, runner, EmbeddingCache(10**9)), recipes)
+            planner, units = found
+            alone = await encode(Pipeline(planner, runner, EmbeddingCache(10**9)), units)
             assert calls == [1] * 8
 
             runner.pixels_per_call = 3 * 96 * 64
             pipeline = Pipeline(planner, runner, EmbeddingCache(10**9))
-            await encode(pipeline, recipes[1:2])
+            await encode(pipeline, units[1:2])
             calls.clear()
-            assert error(await encode(pipeline, recipes), alone) < 1e-5
+            assert error(await encode(pipeline, units), alone) < 1e-5
             # Two pairs are decoded, of which one is stored; then four; then one; then the image.
             assert sorted(calls) == [1, 1, 1, 1, 3] and pipeline.encoded_units == 8
 
@@ -85,14 +85,14 @@ def test_a_cancelled_call_ends_at_its_next_module_and_spoils_no_other(written, t
         outcomes.append("finished")
 
     async def scenario():
-        async with planned(checkpoint, tmp_path, encoded(scene(), "PNG")) as (planner, recipes):
-            wanted = await encode(Pipeline(planner, runner, EmbeddingCache(10**9)), recipes)
+        async with planned(checkpoint, tmp_path, encoded(scene(), "PNG")) as (planner, units):
+            wanted = await encode(Pipeline(planner, runner, EmbeddingCache(10**9)), units)
             runner._tower = endless_once
             pipeline = Pipeline(planner, runner, EmbeddingCache(10**9))
-            first = asyncio.create_task(encode(pipeline, recipes))
+            first = asyncio.create_task(encode(pipeline, units))
             await asyncio.to_thread(entered.wait, PATIENCE_S)
             first.cancel()
-            assert torch.equal(await encode(pipeline, recipes), wanted)
+            assert torch.equal(await encode(pipeline, units), wanted)
             assert not outcomes and pipeline.encoded_units == 1
 
     asyncio.run(scenario())

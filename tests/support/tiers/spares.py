@@ -1,7 +1,7 @@
-"""A forked tier's own children, forked too: its media workers, or its other ranks.
+"""Forks a tier's child processes in advance: its media workers, or its tensor-parallel ranks.
 
-Each would otherwise spend seconds on imports. They are forked before the tier has any thread, and
-wait until it asks for a process. Once they are used up, the tier gets real ones.
+A new process would spend seconds on imports. The children are forked before the tier has any
+thread, and wait until the tier calls Popen. When none is left, the tier starts real processes.
 """
 
 import json
@@ -14,8 +14,8 @@ from contextlib import suppress
 from types import SimpleNamespace
 
 
-class Spare:
-    """As much of Popen as the tiers use. `work` is given the command that it stands in for."""
+class PreforkedProcess:
+    """The part of Popen that the tiers use. The child calls `work` with Popen's command."""
 
     def __init__(self, work):
         (childs_stdin, stdin), (stdout, childs_stdout) = os.pipe(), os.pipe()
@@ -23,7 +23,7 @@ class Spare:
         for unused in (childs_stdin, childs_stdout) if self.pid else (stdin, stdout):
             os.close(unused)
         if not self.pid:
-            _await_orders(work, childs_stdin, childs_stdout)
+            _run_child(work, childs_stdin, childs_stdout)
         self.stdin, self.stdout = os.fdopen(stdin, "wb"), os.fdopen(stdout, "rb")
         self._status, self._reaping = None, threading.Lock()
 
@@ -56,32 +56,35 @@ class Spare:
 
 
 def provide(tier, flags):
-    """Runs in a forked tier. `flags` are its own, as a test gave them."""
+    """Runs in a forked tier. `flags` are the flags that the test gave the tier."""
     from tandem_decoder.worker import ranks
     from tandem_encoder.media import worker_main, workers
 
     if tier == "encoder":
-        _stand_in(workers, flags.get("media_workers", 2), lambda _: worker_main.main())
+        _patch_popen(workers, flags.get("media_workers", 2), lambda _: worker_main.main())
     if tier == "decoder":
-        _stand_in(ranks, flags.get("tp", 1) - 1, lambda command: ranks._follow_parent(command[-1]))
+        _patch_popen(
+            ranks, flags.get("tp", 1) - 1, lambda command: ranks._follow_parent(command[-1])
+        )
 
 
-def _stand_in(module, count, work):
-    spares = [Spare(work) for _ in range(count)]
+def _patch_popen(module, count, work):
+    unused = [PreforkedProcess(work) for _ in range(count)]
 
     class Popen(subprocess.Popen):  # A class, since annotations subscript it.
         def __new__(cls, *arguments, **options):
-            return (spares.pop(0).start if spares else subprocess.Popen)(*arguments, **options)
+            start = unused.pop(0).start if unused else subprocess.Popen
+            return start(*arguments, **options)
 
     module.subprocess = SimpleNamespace(**vars(subprocess) | {"Popen": Popen})
 
 
-def _await_orders(work, stdin, stdout):
+def _run_child(work, stdin, stdout):
     try:
         os.dup2(stdin, sys.stdin.fileno())
         os.dup2(stdout, 1)
-        if orders := sys.stdin.buffer.readline():
-            command, environment = json.loads(orders)
+        if line := sys.stdin.buffer.readline():
+            command, environment = json.loads(line)
             os.environ.update(environment)
             work(command)
     except Exception:

@@ -15,7 +15,7 @@ from tests.support.tiers.cluster import PATIENCE_S, TANDEM, Tiers
 
 @pytest.fixture
 def inspect(tiny, tmp_path):
-    """With a model folder that has no weights."""
+    """Runs `tandem inspect` with a model folder that has no weights."""
     model = shutil.copytree(
         tiny, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors")
     )

@@ -1,4 +1,4 @@
-"""What the encoder needs of a model family."""
+"""The interface of a model family, and the layouts that a family builds."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from tandem_core.v1.layout_pb2 import TemplateSlot
 from tandem_core.v1.media_pb2 import MediaOptions
-from tandem_encoder.media.preprocessing import View
+from tandem_encoder.media.preprocessing import PixelSpec
 from tandem_encoder.media.types import MediaProbe, Size
 
 if TYPE_CHECKING:
@@ -15,28 +15,29 @@ if TYPE_CHECKING:
     from tandem_compute.loading.weights import Weights
     from tandem_compute.ops import Ops
 
-# From [units, frames, height, width, RGB] in 8 bits to [units, rows, planes, width].
+# Takes uint8 [units, frames, height, width, RGB]. Returns [units, rows, planes, width].
+# A row is the embedding of one media token. Planes after the first are DeepStack features.
 Tower = Callable[["Tensor"], "Tensor"]
 Devices = Sequence["device"]
 
 
 @dataclass(frozen=True, slots=True)
 class Unit:
-    """What the tower encodes on its own: a tile, a frame or a frame pair."""
+    """What the tower encodes independently: a tile, an image, a frame or a frame pair."""
 
-    view: View
+    pixel_spec: PixelSpec
     rows: int
-    # As in the contract's Span. By default, rows are placed as text is.
+    # M-RoPE positions, as in Span in layout.proto. By default, rows are numbered like text tokens.
     positions: tuple[int, ...] = ()
     advance: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
-class Arrangement:
-    """A media item at one resolution: the family's own text, and units, in prompt order."""
+class MediaLayout:
+    """A media item at one resolution: the family's marker text and the units, in prompt order."""
 
     segments: tuple[str | Unit, ...]
-    sizes: tuple[Size, ...]  # How a whole picture is resized, before any cutting into tiles.
+    sizes: tuple[Size, ...]  # The resize steps for a whole picture, before it is tiled.
     slot: TemplateSlot | None = None
 
     @property
@@ -50,10 +51,10 @@ class Arrangement:
 
 @dataclass(frozen=True, slots=True)
 class ResolutionCandidate:
-    """One resolution and its cost. A long video has many, and only the chosen one is arranged."""
+    """A possible resolution for an item. A long video has many, so the layout is built lazily."""
 
     rows: int
-    arrange: Callable[[], Arrangement]
+    build_layout: Callable[[], MediaLayout]
 
 
 class Family(Protocol):
@@ -62,8 +63,10 @@ class Family(Protocol):
 
     def placeholder_token_id(self, probe: MediaProbe) -> int: ...
 
-    def ladder(self, probe: MediaProbe, options: MediaOptions) -> list[ResolutionCandidate]:
-        """The resolution that the options ask for, then ever cheaper ones that they allow."""
+    def resolution_candidates(
+        self, probe: MediaProbe, options: MediaOptions
+    ) -> list[ResolutionCandidate]:
+        """The resolution that the options ask for, then each lower one that they allow."""
 
     def load_tower(self, weights: "Weights", ops: "Ops", devices: Devices = ()) -> Tower:
-        """Its layers are spread over `devices`, and its input is on the first: by default, ops'."""
+        """Spreads the layers over `devices`, or else uses `ops.device`. Input goes to the first."""

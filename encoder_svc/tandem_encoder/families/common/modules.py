@@ -1,4 +1,4 @@
-"""Fills transformers' vision modules with weights, and puts their heavy parts on our kernels."""
+"""Loads weights into transformers' vision modules, and moves their slow parts to our kernels."""
 
 import logging
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -21,16 +21,16 @@ from tandem_encoder.families.common.processor import Normalisation
 
 log = logging.getLogger(__name__)
 
-Read = Callable[..., Tensor]  # As Weights.read.
+Read = Callable[..., Tensor]  # Has the signature of Weights.read.
 
 
 class ModuleLoader:
-    """Modules are loaded in the order that they run, each onto the device that has been reached."""
+    """Load modules in the order that they run. Each goes to the device of the latest layer."""
 
     def __init__(
         self, weights: Weights, ops: Ops, devices: Devices, read: Read | None = None
     ) -> None:
-        """`read` is for tensors stored under other names."""
+        """`read` replaces `weights.read`, for a checkpoint that has other tensor names."""
         self._read = read or weights.read
         self._devices = devices or [ops.device]
         self._device = self._devices[0]
@@ -40,13 +40,14 @@ class ModuleLoader:
         self._linear_dtype = weights.dtype
         if self._device.type == "cpu" and self._dtype == torch.bfloat16:
             log.info("The tower runs on torch instead, for this CPU's matrix units")
-        kernels, kernel = self._kernels, None
+        kernels = self._kernels
         if kernels and weights.dtype == torch.bfloat16 and kernels.precision is not Precision.BF16:
-            kernel = kernels.attention_in_windows
-        self.attention = Attention(kernel)
+            self.attention = Attention(kernels.attention_in_windows)
+        else:
+            self.attention = Attention(None)
 
-    def through_layers(self, count: int) -> Iterator[int]:
-        """Gives each device an equal run of layers."""
+    def place_layers(self, count: int) -> Iterator[int]:
+        """Yields each layer's index and switches to its device. Devices get equal shares."""
         for index in with_progress(range(count), "tower layers"):
             self._device = self._devices[index * len(self._devices) // count]
             self.layer_devices.append(self._device)
@@ -57,15 +58,15 @@ class ModuleLoader:
         AttentionInterface.register("tandem", self.attention.for_transformers)
         config._attn_implementation = "tandem"
 
-    def fusing(self, config: Any, module: nn.Module, linear: str, activation: str) -> set[str]:
-        """Takes an activation out of `module` if the linear layer before it can apply it."""
+    def fuse_gelu(self, config: Any, module: nn.Module, linear: str, activation: str) -> set[str]:
+        """Removes the GELU from `module` if our kernel can apply it. Pass the result to `load`."""
         if not self._kernels or config.hidden_act != "gelu_pytorch_tanh":
             return set()
         module.set_submodule(activation, nn.Identity())
         return {linear}
 
     def load(self, module: nn.Module, prefix: str, with_gelu: Collection[str] = ()) -> None:
-        """Fills a module a tensor at a time, so that loading takes little more than the result."""
+        """Reads one tensor at a time, so loading needs little more memory than the weights."""
         for name, child in list(module.named_modules()):
             path = f"{prefix}{name}." if name else prefix
             if isinstance(child, nn.Linear):
@@ -83,19 +84,19 @@ class ModuleLoader:
     def linear(
         self, empty: Any, prefix: str, activation: Activation = Activation.IDENTITY
     ) -> nn.Module:
-        """Also from a convolution whose stride is its size, for patches that come flattened."""
+        """`empty` can also be a convolution with stride = kernel size, for flattened patches."""
         weight = self._tensor(f"{prefix}weight", empty.weight, self._linear_dtype).flatten(1)
         bias = None if empty.bias is None else self._tensor(f"{prefix}bias", empty.bias)
         return self._linear(weight, bias, activation)
 
-    def side_by_side(self, empty: nn.Linear, prefixes: Sequence[str]) -> nn.Module:
-        """Linear layers of one shape and with biases as one, so that their input is read once."""
+    def merged_linear(self, empty: nn.Linear, prefixes: Sequence[str]) -> nn.Module:
+        """Merges linear layers that have one shape and biases, so their input is read once."""
         weights = [self._tensor(f"{p}weight", empty.weight, self._linear_dtype) for p in prefixes]
         biases = [self._tensor(f"{p}bias", empty.bias) for p in prefixes]
         return self._linear(torch.cat(weights), torch.cat(biases), Activation.IDENTITY)
 
     def _linear(self, weight: Tensor, bias: Tensor | None, activation: Activation) -> nn.Module:
-        """The module takes its input, and perhaps a residual to add."""
+        """The returned module takes an input, and optionally a residual to add to the output."""
         if self._kernels:
             return _Function(_by_rows(self._kernels.linear(weight, bias, activation)))
 
@@ -114,21 +115,25 @@ class ModuleLoader:
         return _Function(_by_rows(kernel))
 
     def normaliser(self, normalisation: Normalisation) -> Callable[[Tensor], Tensor]:
-        """Works on the first device, so that pixels travel there in 8 bits."""
+        """Normalises on the first device, so that pixels are copied there as uint8."""
         mean, std = torch.tensor([normalisation.mean, normalisation.std]).to(self._devices[0])
         white, dtype = 1 / normalisation.scale, self._dtype
         return lambda levels: (levels / white).sub_(mean).div_(std).to(dtype)
 
 
 def _activation_dtype(weights: Weights, device: torch.device) -> torch.dtype:
-    # Matrix units outrun any vector kernel, and torch reaches them through oneDNN.
+    """Our CPU kernels take float32 activations for bfloat16 weights."""
+    # AMX is faster than any vector kernel, and torch uses it through oneDNN.
     has_matrix_units = cpu_has("amx_bf16")
     stays_on_torch = device.type != "cpu" or (has_matrix_units and not weights.quantization)
-    is_widened = weights.dtype == torch.bfloat16 and not stays_on_torch
-    return torch.float32 if is_widened else weights.dtype
+    if weights.dtype == torch.bfloat16 and not stays_on_torch:
+        return torch.float32
+    return weights.dtype
 
 
 def _by_rows(kernel: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Adapts a kernel that takes 2-D inputs to inputs with any leading dimensions."""
+
     def apply(*inputs: Tensor) -> Tensor:
         out = kernel(*(x.flatten(0, -2).contiguous() for x in inputs))
         return out.view(*inputs[0].shape[:-1], -1)
@@ -146,5 +151,5 @@ class _Function(nn.Module):
 
 
 def prefix_of(weights: Weights, prefixes: Sequence[str], tensor: str) -> str:
-    """The spelling that this checkpoint uses. If it has neither, errors name the first."""
+    """The prefix under which the checkpoint has `tensor`. If none has it, the first prefix."""
     return next((prefix for prefix in prefixes if prefix + tensor in weights), prefixes[0])

@@ -1,4 +1,4 @@
-"""A checkpoint's settings for pixels, wherever it keeps them, and options that go beyond them."""
+"""Reads the settings of a checkpoint's image processor and video processor."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -10,27 +10,28 @@ from tandem_core.v1.media_pb2 import DETAIL_LOW, MediaOptions
 
 @dataclass(frozen=True, slots=True)
 class Normalisation:
-    """From 8-bit levels to (level * scale - mean) / std, for red, green and blue."""
+    """Maps an 8-bit value to (value * scale - mean) / std, for red, green and blue."""
 
     mean: tuple[float, ...]
     std: tuple[float, ...]
     scale: float = 1 / 255
 
     @classmethod
-    def of(cls, settings: Json, usual: Self) -> Self:
+    def from_config(cls, settings: Json, fallback: Self) -> Self:
         def each_channel(name: str, default: tuple[float, ...]) -> tuple[float, ...]:
             value = settings.get(name) or default
             return (value,) * 3 if isinstance(value, int | float) else tuple(value)
 
-        rescales = settings.get("do_rescale") is not False
-        scale = (settings.get("rescale_factor") or usual.scale) if rescales else 1.0
+        scale = settings.get("rescale_factor") or fallback.scale
+        if settings.get("do_rescale") is False:
+            scale = 1.0
         if settings.get("do_normalize") is False:
             return cls((0.0,) * 3, (1.0,) * 3, scale)
-        mean, std = each_channel("image_mean", usual.mean), each_channel("image_std", usual.std)
-        return cls(mean, std, scale)
+        mean = each_channel("image_mean", fallback.mean)
+        return cls(mean, each_channel("image_std", fallback.std), scale)
 
 
-HALVES = Normalisation((0.5,) * 3, (0.5,) * 3)
+SIGLIP = Normalisation((0.5,) * 3, (0.5,) * 3)
 CLIP = Normalisation((0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711))
 IMAGENET = Normalisation((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 
@@ -45,7 +46,8 @@ def video_settings(checkpoint: Checkpoint) -> Json:
     return nested or checkpoint.json("video_preprocessor_config.json") or image_settings(checkpoint)
 
 
-def unmet_bounds(options: MediaOptions, seen_as: str) -> InvalidRequest:
+def no_size_fits_error(options: MediaOptions, seen_as: str) -> InvalidRequest:
+    """The error for size options that no size meets. `seen_as` describes the possible sizes."""
     bounds = {
         field.name: value
         for field, value in options.ListFields()

@@ -1,5 +1,6 @@
-"""Lays out a whole image, or a video's frames in pairs, as grids of rows with 3-D positions."""
+"""Lays out an image, or each pair of a video's frames, as a token grid with M-RoPE positions."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,23 +13,23 @@ from PIL import Image
 from tandem_core.model.checkpoint import Checkpoint
 from tandem_core.v1.layout_pb2 import TemplateSlot
 from tandem_core.v1.media_pb2 import MediaOptions
-from tandem_encoder.families.common.base import Arrangement, ResolutionCandidate, Unit
+from tandem_encoder.families.common.base import MediaLayout, ResolutionCandidate, Unit
 from tandem_encoder.families.common.processor import Normalisation, image_settings, video_settings
-from tandem_encoder.families.dynamic_resolution.smart_resize import Bounds, sizes_of
-from tandem_encoder.media.preprocessing import View
+from tandem_encoder.families.dynamic_resolution.smart_resize import PixelBounds, candidate_sizes
+from tandem_encoder.media.preprocessing import PixelSpec
 from tandem_encoder.media.types import Frame, MediaProbe, Size
 
-Pair = tuple[Frame, ...]
+Pair = tuple[Frame, ...]  # Has temporal_patch_size frames, which is usually two.
 
 
 @dataclass(frozen=True, slots=True)
-class Published:
-    """A family's own text, and its settings for a checkpoint that leaves them out."""
+class FamilyDefaults:
+    """A family's marker text, and the settings to use when a checkpoint leaves them out."""
 
     patch_size: int
     normalisation: Normalisation
-    image_bounds: Bounds
-    video_bounds: Bounds
+    image_bounds: PixelBounds
+    video_bounds: PixelBounds
     around_image: tuple[str, str]
     image_marker: str
     video_marker: str
@@ -36,7 +37,7 @@ class Published:
 
 @dataclass(frozen=True, slots=True)
 class Grid:
-    """Makes the units of one size."""
+    """The grid of cells at one resolution."""
 
     size: Size
     cell: int
@@ -51,61 +52,61 @@ class Grid:
         return self.shape[0] * self.shape[1]
 
     def unit(self, frames: Pair, time: int = 0, *, is_last: bool = True) -> Unit:
-        """A run's units share their origin, and what follows starts past their largest position."""
+        """Only the last unit of a clip advances the position, so that all share one origin."""
         positions = np.indices((1, *self.shape)).reshape(3, -1).T + np.array([time, 0, 0])
         advance = max(time + 1, *self.shape) if is_last else 0
-        view = View(frames, (self.size,), self.resample)
-        return Unit(view, self.rows, tuple(positions.ravel().tolist()), advance)
+        spec = PixelSpec(frames, (self.size,), self.resample)
+        return Unit(spec, self.rows, tuple(positions.ravel().tolist()), advance)
 
 
-class PairedFamily(ABC):
-    published: ClassVar[Published]
+class DynamicResolutionFamily(ABC):
+    defaults: ClassVar[FamilyDefaults]
     planes = 1
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        usual, vision = self.published, checkpoint.config["vision_config"]
+        defaults, vision = self.defaults, checkpoint.config["vision_config"]
         self.width: int = checkpoint.text_config["hidden_size"]
         self._checkpoint, self._vision = checkpoint, vision
-        self._cell = vision.get("patch_size", usual.patch_size) * vision.get(
-            "spatial_merge_size", 2
-        )
+        patch_size = vision.get("patch_size", defaults.patch_size)
+        self._cell = patch_size * vision.get("spatial_merge_size", 2)
         self._depth: int = vision.get("temporal_patch_size", 2)
         images, videos = image_settings(checkpoint), video_settings(checkpoint)
-        self._normalisation = Normalisation.of(images, usual.normalisation)
+        self._normalisation = Normalisation.from_config(images, defaults.normalisation)
         self._resample = Image.Resampling(images.get("resample", Image.Resampling.BICUBIC))
         self._bounds = {
-            "image": usual.image_bounds.overridden_by(images),
-            "video": usual.video_bounds.overridden_by(videos),
+            "image": defaults.image_bounds.overridden_by(images),
+            "video": defaults.video_bounds.overridden_by(videos),
         }
 
-    def ladder(self, probe: MediaProbe, options: MediaOptions) -> list[ResolutionCandidate]:
-        pairs = -(-len(probe.frames) // self._depth)
+    def resolution_candidates(
+        self, probe: MediaProbe, options: MediaOptions
+    ) -> list[ResolutionCandidate]:
+        pairs = math.ceil(len(probe.frames) / self._depth)
         bounds = self._bounds[probe.kind]
-        sizes = sizes_of(probe, pairs * self._depth, self._cell, bounds, options)
+        sizes = candidate_sizes(probe, pairs * self._depth, self._cell, bounds, options)
         grids = (Grid(size, self._cell, self._resample) for size in sizes)
-        return [
-            ResolutionCandidate(pairs * g.rows, partial(self._arrange, probe, options, g))
-            for g in grids
-        ]
+        build = partial(self._build_layout, probe, options)
+        return [ResolutionCandidate(pairs * grid.rows, partial(build, grid)) for grid in grids]
 
     @abstractmethod
     def _video(
         self, pairs: list[Pair], grid: Grid, probe: MediaProbe, options: MediaOptions
-    ) -> Iterator[str | Unit]: ...
+    ) -> Iterator[str | Unit]:
+        """The video's marker text and units, in prompt order."""
 
     def _token_id(self, name: str) -> int:
         config = self._checkpoint.config
         return int(config[name] if name in config else self._checkpoint.text_config[name])
 
-    def _arrange(self, probe: MediaProbe, options: MediaOptions, grid: Grid) -> Arrangement:
-        usual = self.published
+    def _build_layout(self, probe: MediaProbe, options: MediaOptions, grid: Grid) -> MediaLayout:
+        defaults = self.defaults
         if probe.kind == "image":
-            opening, closing = usual.around_image
-            slot = TemplateSlot(part_type="image", marker=usual.image_marker)
-            return Arrangement((opening, grid.unit(probe.frames), closing), (grid.size,), slot)
-        frames = probe.frames + probe.frames[-1:] * (-len(probe.frames) % self._depth)
-        pairs = [
-            frames[first : first + self._depth] for first in range(0, len(frames), self._depth)
-        ]
-        slot = TemplateSlot(part_type="video", marker=usual.video_marker)
-        return Arrangement(tuple(self._video(pairs, grid, probe, options)), (grid.size,), slot)
+            opening, closing = defaults.around_image
+            slot = TemplateSlot(part_type="image", marker=defaults.image_marker)
+            return MediaLayout((opening, grid.unit(probe.frames), closing), (grid.size,), slot)
+        depth = self._depth
+        padding = -len(probe.frames) % depth  # The last frame is repeated to fill its pair.
+        frames = probe.frames + (probe.frames[-1],) * padding
+        pairs = [frames[first : first + depth] for first in range(0, len(frames), depth)]
+        slot = TemplateSlot(part_type="video", marker=defaults.video_marker)
+        return MediaLayout(tuple(self._video(pairs, grid, probe, options)), (grid.size,), slot)

@@ -1,4 +1,4 @@
-"""Resizing a picture to whole cells, each of which becomes one row, with its aspect kept."""
+"""Resizes a picture to whole cells and keeps its aspect ratio, like transformers' smart_resize."""
 
 import math
 from dataclasses import dataclass, replace
@@ -7,57 +7,59 @@ from typing import Self
 from tandem_core.errors import InvalidMedia, InvalidRequest, MediaTooLarge
 from tandem_core.model.checkpoint import Json
 from tandem_core.v1.media_pb2 import DETAIL_LOW, MediaOptions
-from tandem_encoder.families.common.processor import unmet_bounds
+from tandem_encoder.families.common.processor import no_size_fits_error
 from tandem_encoder.media.types import MediaProbe, Size
 
-_MOST_ASPECT = 200
-_LOW_DETAIL_CELLS = 256  # What one tile costs in InternVL.
+_MAX_ASPECT = 200
+_LOW_DETAIL_CELLS = 256  # The same number of tokens as one InternVL tile.
 
 
 @dataclass(frozen=True, slots=True)
-class Bounds:
-    """On the pixels after resizing."""
+class PixelBounds:
+    """Bounds on the number of pixels after resizing."""
 
-    least: int
-    most: int
-    is_for_clip: bool = False  # Whether they are of all frames together, or of each.
+    min_pixels: int
+    max_pixels: int
+    is_for_clip: bool = False  # True if they bound all frames together, and not each frame.
 
     def overridden_by(self, settings: Json) -> Self:
         size = settings.get("size") or {}
 
-        def area(name: str, misnomer: str, default: int) -> int:
-            return int(settings.get(name) or size.get(misnomer) or size.get(name) or default)
+        # Despite their names, shortest_edge and longest_edge are areas in these processors.
+        def area(name: str, alias: str, default: int) -> int:
+            return int(settings.get(name) or size.get(alias) or size.get(name) or default)
 
-        least = area("min_pixels", "shortest_edge", self.least)
-        return replace(self, least=least, most=area("max_pixels", "longest_edge", self.most))
+        min_pixels = area("min_pixels", "shortest_edge", self.min_pixels)
+        max_pixels = area("max_pixels", "longest_edge", self.max_pixels)
+        return replace(self, min_pixels=min_pixels, max_pixels=max_pixels)
 
 
-def sizes_of(
-    probe: MediaProbe, frames: int, cell: int, bounds: Bounds, options: MediaOptions
+def candidate_sizes(
+    probe: MediaProbe, frames: int, cell: int, bounds: PixelBounds, options: MediaOptions
 ) -> list[Size]:
-    """The size that the options ask for, then ever smaller ones. `frames` counts any repeats."""
+    """The size that the options ask for, then each smaller one. `frames` includes padding."""
     _check(probe, options)
     ceiling = options.max_pixels or math.inf
     if options.detail == DETAIL_LOW:
         ceiling = min(ceiling, _LOW_DETAIL_CELLS * cell**2)
     if ceiling < max(cell**2, options.min_pixels):
-        raise unmet_bounds(
+        raise no_size_fits_error(
             options,
             f"squares of {cell}x{cell} ({cell**2} pixels each), "
             f"at most {_LOW_DETAIL_CELLS} of them in low detail",
         )
 
-    # Options are for each frame in every family, and win over the checkpoint's bounds.
+    # A request's options always bound each frame, and they override the checkpoint's bounds.
     frames = frames if bounds.is_for_clip else 1
-    most = min(ceiling * frames, math.inf if options.max_pixels else bounds.most)
-    least = options.min_pixels * frames or min(bounds.least, most)
+    max_area = min(ceiling * frames, math.inf if options.max_pixels else bounds.max_pixels)
+    min_area = options.min_pixels * frames or min(bounds.min_pixels, max_area)
     original = probe.width, probe.height
     if bounds.is_for_clip and min(original) < cell:
         scale = cell / min(original)
         original = int(original[0] * scale), int(original[1] * scale)
-    size = _snapped(original, frames, cell, least, most)
+    size = _smart_resize(original, frames, cell, min_area, max_area)
     if math.prod(size) < options.min_pixels and ceiling == math.inf:
-        size = _enlarged(original, frames, cell, least)
+        size = _enlarged(original, frames, cell, min_area)
     if options.min_pixels and math.prod(size) > probe.limits.max_pixels:
         raise MediaTooLarge(
             f"With min_pixels={options.min_pixels} the picture would be {size[0]}x{size[1]}, over "
@@ -66,9 +68,9 @@ def sizes_of(
             param="min_pixels",
         )
 
-    # Where whole cells cannot meet both bounds, the upper one holds.
-    first, *smaller = (s for s in _shrinking(size, original, cell) if math.prod(s) <= ceiling)
-    return [first, *(size for size in smaller if math.prod(size) >= options.min_pixels)]
+    # If no size in whole cells meets both bounds, the maximum wins.
+    sizes = [each for each in _smaller_sizes(size, original, cell) if math.prod(each) <= ceiling]
+    return [sizes[0]] + [each for each in sizes[1:] if math.prod(each) >= options.min_pixels]
 
 
 def _check(probe: MediaProbe, options: MediaOptions) -> None:
@@ -80,31 +82,31 @@ def _check(probe: MediaProbe, options: MediaOptions) -> None:
                 param=field.name,
             )
     short, long = sorted((probe.width, probe.height))
-    if long > _MOST_ASPECT * short:
+    if long > _MAX_ASPECT * short:
         raise InvalidMedia(
             f"The picture is {probe.width}x{probe.height}, and this model takes none whose long "
-            f"side is over {_MOST_ASPECT} times its short one. Crop it or pad it."
+            f"side is over {_MAX_ASPECT} times its short one. Crop it or pad it."
         )
 
 
-def _snapped(size: Size, frames: int, cell: int, least: float, most: float) -> Size:
-    """In the processors' own floating-point steps, since a last bit can cost a whole cell."""
+def _smart_resize(size: Size, frames: int, cell: int, min_area: float, max_area: float) -> Size:
+    """Keeps transformers' order of float operations. One bit of rounding can change the size."""
     width, height = (round(side / cell) * cell for side in size)
-    if frames * width * height > most:
-        excess = math.sqrt(frames * math.prod(size) / most)
-        width, height = (max(1, math.floor(side / excess / cell)) * cell for side in size)
-    elif frames * width * height < least:
-        return _enlarged(size, frames, cell, least)
+    if frames * width * height > max_area:
+        beta = math.sqrt(frames * math.prod(size) / max_area)
+        width, height = (max(1, math.floor(side / beta / cell)) * cell for side in size)
+    elif frames * width * height < min_area:
+        return _enlarged(size, frames, cell, min_area)
     return width, height
 
 
-def _enlarged(size: Size, frames: int, cell: int, least: float) -> Size:
-    lack = math.sqrt(least / (frames * math.prod(size)))
-    width, height = (math.ceil(side * lack / cell) * cell for side in size)
+def _enlarged(size: Size, frames: int, cell: int, min_area: float) -> Size:
+    beta = math.sqrt(min_area / (frames * math.prod(size)))
+    width, height = (math.ceil(side * beta / cell) * cell for side in size)
     return width, height
 
 
-def _shrinking(size: Size, original: Size, cell: int) -> list[Size]:
+def _smaller_sizes(size: Size, original: Size, cell: int) -> list[Size]:
     """`size`, then one cell less on the long side each time, down to a single cell."""
     is_wide, aspect = original[0] >= original[1], max(original) / min(original)
     sizes = [size]

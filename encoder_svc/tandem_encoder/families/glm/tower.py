@@ -1,4 +1,4 @@
-"""The tower of GLM-4.1V, which GLM-4.5V has too."""
+"""The vision tower of GLM-4.1V and GLM-4.5V."""
 
 from typing import Any
 
@@ -8,10 +8,10 @@ from transformers.models.glm4v.modeling_glm4v import Glm4vVisionModel
 
 from tandem_core.model.checkpoint import Json
 from tandem_encoder.families.common.modules import ModuleLoader
-from tandem_encoder.families.dynamic_resolution.tower import PairedTower, Patches
+from tandem_encoder.families.dynamic_resolution.tower import DynamicResolutionTower, Patches
 
 
-class GLMTower(PairedTower):
+class GLMTower(DynamicResolutionTower):
     def _build(self, config: Json, width: int) -> Any:
         return Glm4vVisionModel(Glm4vVisionConfig.from_dict(config | {"out_hidden_size": width}))
 
@@ -28,9 +28,10 @@ class GLMTower(PairedTower):
     def _encode(self, x: Tensor, patches: Patches) -> list[Tensor]:
         vision = self._vision
         table = vision.embeddings.position_embedding.weight
-        x = vision.post_conv_layernorm(x) + patches.sample(table, "bicubic", align_corners=False)
-        reach = self._reach(x, patches, patches.order)
+        positions = patches.interpolate(table, "bicubic", align_corners=False)
+        x = vision.post_conv_layernorm(x) + positions
+        windows = self._full_attention(x, patches, patches.order)
         for index in range(self._config.depth):
-            x = self._block(index, x, reach)
+            x = self._block(index, x, windows)
         cells = vision.post_layernorm(x).view(-1, patches.merge**2, x.shape[-1])
         return [vision.merger(self._downsample(cells.transpose(1, 2).flatten(1)))]

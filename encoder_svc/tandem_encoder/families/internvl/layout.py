@@ -1,8 +1,8 @@
-"""How InternVL cuts images into tiles and spells images and videos in a prompt."""
+"""How InternVL cuts images into tiles, and writes images and videos in a prompt."""
 
 import math
 from functools import partial
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING
 
 from PIL import Image
 
@@ -11,8 +11,8 @@ from tandem_core.model.checkpoint import Checkpoint
 from tandem_core.v1.layout_pb2 import TemplateSlot
 from tandem_core.v1.media_pb2 import DETAIL_LOW, MediaOptions
 from tandem_encoder.families.common.base import (
-    Arrangement,
     Devices,
+    MediaLayout,
     ResolutionCandidate,
     Tower,
     Unit,
@@ -21,17 +21,17 @@ from tandem_encoder.families.common.processor import (
     IMAGENET,
     Normalisation,
     image_settings,
-    unmet_bounds,
+    no_size_fits_error,
 )
-from tandem_encoder.families.internvl.settings import Settings
-from tandem_encoder.media.preprocessing import View
+from tandem_encoder.families.internvl.settings import InternVLSettings
+from tandem_encoder.media.preprocessing import PixelSpec
 from tandem_encoder.media.types import Frame, MediaProbe, Size
 
 if TYPE_CHECKING:
     from tandem_compute.loading.weights import Weights
     from tandem_compute.ops import Ops
 
-_MOST_TILES = 128  # The most that the authors use.
+_MAX_TILES = 128  # The largest number that InternVL's authors use.
 
 Grid = tuple[int, int]  # Columns, rows.
 
@@ -39,18 +39,13 @@ Grid = tuple[int, int]  # Columns, rows.
 class InternVL:
     planes = 1
 
-    def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
-        self.width = settings.width
-        self._settings = settings
-        self._normalisation = Normalisation.of(image_settings(checkpoint), IMAGENET)
-
-    @classmethod
-    def original(cls, checkpoint: Checkpoint) -> Self:
-        return cls(checkpoint, Settings.of_original(checkpoint))
-
-    @classmethod
-    def converted(cls, checkpoint: Checkpoint) -> Self:
-        return cls(checkpoint, Settings.of_converted(checkpoint))
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        if checkpoint.config["model_type"] == "internvl_chat":
+            self._settings = InternVLSettings.from_original(checkpoint)
+        else:
+            self._settings = InternVLSettings.from_hf(checkpoint)
+        self.width = self._settings.width
+        self._normalisation = Normalisation.from_config(image_settings(checkpoint), IMAGENET)
 
     def placeholder_token_id(self, probe: MediaProbe) -> int:
         return self._settings.placeholder
@@ -60,96 +55,102 @@ class InternVL:
 
         return InternVLTower(self._settings, self._normalisation, weights, ops, devices)
 
-    def ladder(self, probe: MediaProbe, options: MediaOptions) -> list[ResolutionCandidate]:
+    def resolution_candidates(
+        self, probe: MediaProbe, options: MediaOptions
+    ) -> list[ResolutionCandidate]:
         settings = self._settings
-        floor, least, most = self._tile_bounds(probe, options)
+        floor, min_tiles, max_tiles = self._tile_bounds(probe, options)
         if probe.kind == "video":
-            return [
-                ResolutionCandidate(len(probe.frames) * settings.rows, partial(self._video, probe))
-            ]
-        rungs = []
-        while most >= floor:
-            grid = _nearest_grid(probe, settings.tile, least if least <= most else floor, most)
+            rows = len(probe.frames) * settings.rows
+            return [ResolutionCandidate(rows, partial(self._video, probe))]
+        candidates = []
+        while max_tiles >= floor:
+            if min_tiles > max_tiles:
+                min_tiles = floor
+            grid = _nearest_grid(probe, settings.tile, min_tiles, max_tiles)
             tiles = math.prod(grid)
-            units = tiles + (tiles > 1 and settings.has_thumbnail)
-            rungs.append(
-                ResolutionCandidate(
-                    units * settings.rows, partial(self._image, probe.frames[0], grid)
-                )
-            )
-            most = tiles - 1
-        return rungs
+            units = tiles + 1 if tiles > 1 and settings.has_thumbnail else tiles
+            build_layout = partial(self._image, probe.frames[0], grid)
+            candidates.append(ResolutionCandidate(units * settings.rows, build_layout))
+            max_tiles = tiles - 1
+        return candidates
 
     def _tile_bounds(self, probe: MediaProbe, options: MediaOptions) -> tuple[int, int, int]:
-        """The fewest tiles that the options allow, then the range that the first grid is from."""
+        """Returns the fewest tiles allowed, and the range of tiles for the first candidate."""
         settings, area = self._settings, self._settings.tile**2
-        floor = max(1, options.min_dynamic_patch, -(-options.min_pixels // area))
-        # A minimum past the checkpoint's maximum needs some room, or the grid could be a strip.
-        usual = settings.most_tiles if floor <= settings.most_tiles else min(2 * floor, _MOST_TILES)
-        most = options.max_dynamic_patch or usual
+        floor = max(1, options.min_dynamic_patch, math.ceil(options.min_pixels / area))
+        default = settings.max_tiles
+        if floor > default:
+            # Allow a range. If the minimum is a prime, its only grids are one tile thick.
+            default = min(2 * floor, _MAX_TILES)
+        max_tiles = options.max_dynamic_patch or default
         if options.max_pixels:
-            most = min(most, options.max_pixels // area)
-        is_whole = probe.kind == "video" or options.detail == DETAIL_LOW
-        if is_whole:
-            most = min(most, 1)
-        if most > max(_MOST_TILES, settings.most_tiles):
+            max_tiles = min(max_tiles, options.max_pixels // area)
+        is_one_tile = probe.kind == "video" or options.detail == DETAIL_LOW
+        if is_one_tile:
+            max_tiles = min(max_tiles, 1)
+        if max_tiles > max(_MAX_TILES, settings.max_tiles):
             raise InvalidRequest(
-                f"max_dynamic_patch must be at most {_MOST_TILES} for this model, not {most}.",
+                f"max_dynamic_patch must be at most {_MAX_TILES} for this model, not {max_tiles}.",
                 param="max_dynamic_patch",
             )
-        if most < floor:
-            raise unmet_bounds(
-                options,
-                f"{'1 tile' if is_whole else f'1 to {_MOST_TILES} tiles'} of "
-                f"{settings.tile}x{settings.tile} ({area} pixels each)",
-            )
+        if max_tiles < floor:
+            counts = "1 tile" if is_one_tile else f"1 to {_MAX_TILES} tiles"
+            tile = f"{settings.tile}x{settings.tile} ({area} pixels each)"
+            raise no_size_fits_error(options, f"{counts} of {tile}")
         has_own_floor = options.min_dynamic_patch or options.min_pixels
-        return floor, floor if has_own_floor else settings.least_tiles, most
+        return floor, floor if has_own_floor else settings.min_tiles, max_tiles
 
-    def _image(self, frame: Frame, grid: Grid) -> Arrangement:
+    def _image(self, frame: Frame, grid: Grid) -> MediaLayout:
         side = self._settings.tile
         size = grid[0] * side, grid[1] * side
-        units = [self._unit(frame, (side, side))]
-        if grid != (1, 1):
-            tiles = [
-                self._unit(frame, size, (left, top, left + side, top + side))
-                for top in range(0, size[1], side)
-                for left in range(0, size[0], side)
-            ]
-            units = tiles + units * self._settings.has_thumbnail
-        return self._placed("image", ["<img>", *units, "</img>"], size)
+        units = [
+            self._unit(frame, size, (left, top, left + side, top + side))
+            for top in range(0, size[1], side)
+            for left in range(0, size[0], side)
+        ]
+        thumbnail = self._unit(frame, (side, side))
+        if grid == (1, 1):
+            units = [thumbnail]
+        elif self._settings.has_thumbnail:
+            units.append(thumbnail)
+        return self._layout("image", ["<img>", *units, "</img>"], size)
 
-    def _video(self, probe: MediaProbe) -> Arrangement:
+    def _video(self, probe: MediaProbe) -> MediaLayout:
         size = self._settings.tile, self._settings.tile
         segments: list[str | Unit] = []
         for number, frame in enumerate(probe.frames, start=1):
             segments += [f"Frame{number}: <img>", self._unit(frame, size), "</img>", "\n"]
-        return self._placed("video", segments[:-1], size)
+        return self._layout("video", segments[:-1], size)
 
     def _unit(
         self, frame: Frame, size: Size, crop: tuple[int, int, int, int] | None = None
     ) -> Unit:
-        return Unit(View((frame,), (size,), Image.Resampling.BICUBIC, crop), self._settings.rows)
+        spec = PixelSpec((frame,), (size,), Image.Resampling.BICUBIC, crop)
+        return Unit(spec, self._settings.rows)
 
-    def _placed(self, kind: str, segments: list[str | Unit], size: Size) -> Arrangement:
-        """A template that is told of an item ends its line. Otherwise that is done here."""
+    def _layout(self, kind: str, segments: list[str | Unit], size: Size) -> MediaLayout:
+        """A chat template that has a marker for the item adds the newline. If not, add it here."""
         if marker := self._settings.markers.get(kind):
             slot = TemplateSlot(part_type=kind, marker=marker)
-            return Arrangement(tuple(segments), (size,), slot)
-        return Arrangement((*segments, "\n"), (size,))
+            return MediaLayout(tuple(segments), (size,), slot)
+        return MediaLayout((*segments, "\n"), (size,))
 
 
-def _nearest_grid(probe: MediaProbe, tile: int, least: int, most: int) -> Grid:
-    """By aspect. A tie goes to the larger grid if the picture has over half of its pixels."""
+def _nearest_grid(probe: MediaProbe, tile: int, min_tiles: int, max_tiles: int) -> Grid:
+    """The grid with the closest aspect ratio, as transformers' get_optimal_tiled_canvas picks it.
+
+    In a tie, the larger grid wins if the picture has more than half of that grid's pixels.
+    """
     grids = [
         (columns, rows)
-        for columns in range(1, most + 1)
-        for rows in range(-(-least // columns), most // columns + 1)
+        for columns in range(1, max_tiles + 1)
+        for rows in range(math.ceil(min_tiles / columns), max_tiles // columns + 1)
     ]
     aspect, area = probe.width / probe.height, probe.width * probe.height
-    best, best_miss = (1, 1), math.inf
+    best, best_error = (1, 1), math.inf
     for columns, rows in sorted(grids, key=math.prod):
-        miss = abs(aspect - columns / rows)
-        if miss < best_miss or (miss == best_miss and 2 * area > columns * rows * tile**2):
-            best, best_miss = (columns, rows), miss
+        error = abs(aspect - columns / rows)
+        if error < best_error or (error == best_error and 2 * area > columns * rows * tile**2):
+            best, best_error = (columns, rows), error
     return best

@@ -1,4 +1,4 @@
-"""InternVL's settings, which its two formats name differently and give other defaults."""
+"""InternVL's settings. The original and the -hf format have different names and defaults."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -9,7 +9,7 @@ from tandem_encoder.families.common.processor import image_settings
 
 IMAGE_TOKEN, _VIDEO_TOKEN = "<IMG_CONTEXT>", "<video>"
 
-# In the original format: InternViT-6B's.
+# The original format's defaults, which are those of InternViT-6B.
 _ORIGINAL_VISION = {
     "hidden_size": 3200,
     "intermediate_size": 12800,
@@ -24,17 +24,17 @@ _ORIGINAL_VISION = {
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Settings:
+class InternVLSettings:
     is_original: bool
-    vision: Json  # As transformers names them.
+    vision: Json  # The vision config, with transformers' names.
     width: int
     tile: int
-    least_tiles: int
-    most_tiles: int
+    min_tiles: int
+    max_tiles: int
     has_thumbnail: bool
-    layer: int  # Of the tower's states, where 0 is its input and -1 its output.
-    merge: int  # Patches along a side of the square that becomes one row.
-    is_transposed: bool  # Whether rows go column by column.
+    layer: int  # Which hidden state to use: 0 is the tower's input, and -1 is its output.
+    merge: int  # Pixel shuffle merges a square of merge x merge patches into one token.
+    is_transposed: bool  # True if a tile's tokens are in column-major order.
     projector_activation: str
     placeholder: int
     markers: dict[str, str]  # What the chat template writes for a kind of media.
@@ -44,9 +44,9 @@ class Settings:
         return (self.tile // _side(self.vision.get("patch_size", 14)) // self.merge) ** 2
 
     @classmethod
-    def of_original(cls, checkpoint: Checkpoint) -> Self:
+    def from_original(cls, checkpoint: Checkpoint) -> Self:
         config, given = checkpoint.config, checkpoint.config["vision_config"]
-        vision = {name: given.get(name, usual) for name, usual in _ORIGINAL_VISION.items()}
+        vision = {name: given.get(name, default) for name, default in _ORIGINAL_VISION.items()}
         vision["attention_bias"] = given.get("qkv_bias", False)
         vision["use_qk_norm"] = given.get("qk_normalization", True)
         is_tiled = config.get("dynamic_image_size", False)
@@ -60,8 +60,8 @@ class Settings:
             vision=vision,
             width=checkpoint.text_config["hidden_size"],
             tile=config.get("force_image_size") or _side(vision["image_size"]),
-            least_tiles=config.get("min_dynamic_patch", 1) if is_tiled else 1,
-            most_tiles=config.get("max_dynamic_patch", 6) if is_tiled else 1,
+            min_tiles=config.get("min_dynamic_patch", 1) if is_tiled else 1,
+            max_tiles=config.get("max_dynamic_patch", 6) if is_tiled else 1,
             has_thumbnail=config.get("use_thumbnail", False),
             layer=config.get("select_layer", -1),
             merge=round(1 / config.get("downsample_ratio", 0.5)),
@@ -72,7 +72,7 @@ class Settings:
         )
 
     @classmethod
-    def of_converted(cls, checkpoint: Checkpoint) -> Self:
+    def from_hf(cls, checkpoint: Checkpoint) -> Self:
         config, processor = checkpoint.config, image_settings(checkpoint)
         layer = config.get("vision_feature_layer", -1)
         strategy = config.get("vision_feature_select_strategy", "default")
@@ -82,15 +82,16 @@ class Settings:
                 f'"{strategy}". Only one layer and "default" are supported.'
             )
         markers = {"image": IMAGE_TOKEN}
-        if _added_token_id(checkpoint, _VIDEO_TOKEN) is not None:  # Or else users could spell it.
+        # The marker must be a special token. Otherwise a user's text could be mistaken for it.
+        if _added_token_id(checkpoint, _VIDEO_TOKEN) is not None:
             markers["video"] = _VIDEO_TOKEN
         return cls(
             is_original=False,
             vision=config["vision_config"],
             width=checkpoint.text_config["hidden_size"],
             tile=_side(config["vision_config"].get("image_size", 448)),
-            least_tiles=processor.get("min_patches", 1),
-            most_tiles=processor.get("max_patches", 12),
+            min_tiles=processor.get("min_patches", 1),
+            max_tiles=processor.get("max_patches", 12),
             has_thumbnail=True,
             layer=layer,
             merge=round(1 / config.get("downsample_ratio", 0.5)),
@@ -106,10 +107,14 @@ def _side(size: int | list[int]) -> int:
 
 
 def _added_token_id(checkpoint: Checkpoint, token: str) -> int | None:
-    if token in (by_text := checkpoint.json("added_tokens.json")):
+    by_text = checkpoint.json("added_tokens.json")
+    if token in by_text:
         return int(by_text[token])
     by_id = checkpoint.json("tokenizer_config.json").get("added_tokens_decoder", {})
-    if found := [int(number) for number, added in by_id.items() if added["content"] == token]:
-        return found[0]
-    listed = checkpoint.json("tokenizer.json").get("added_tokens", [])
-    return next((int(added["id"]) for added in listed if added["content"] == token), None)
+    for token_id, added in by_id.items():
+        if added["content"] == token:
+            return int(token_id)
+    for added in checkpoint.json("tokenizer.json").get("added_tokens", []):
+        if added["content"] == token:
+            return int(added["id"])
+    return None

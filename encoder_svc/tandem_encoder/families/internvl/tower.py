@@ -1,4 +1,4 @@
-"""InternViT and its projector, on transformers' modules whichever format they are stored in."""
+"""InternViT and its projector. Both checkpoint formats load into transformers' modules."""
 
 from types import SimpleNamespace
 from typing import Any
@@ -17,7 +17,7 @@ from tandem_core.errors import StartupError
 from tandem_encoder.families.common.base import Devices
 from tandem_encoder.families.common.modules import ModuleLoader, prefix_of
 from tandem_encoder.families.common.processor import Normalisation
-from tandem_encoder.families.internvl.settings import Settings
+from tandem_encoder.families.internvl.settings import InternVLSettings
 
 _ORIGINAL_NAMES = {
     "vision_tower.": "vision_model.",
@@ -42,21 +42,22 @@ _ORIGINAL_NAMES = {
 class InternVLTower:
     def __init__(
         self,
-        settings: Settings,
+        settings: InternVLSettings,
         normalisation: Normalisation,
         weights: Weights,
         ops: Ops,
         devices: Devices,
     ) -> None:
         config = InternVLVisionConfig.from_dict(dict(settings.vision))
-        joint: Any = SimpleNamespace(
+        outer_config: Any = SimpleNamespace(
             vision_config=config,
             text_config=SimpleNamespace(hidden_size=settings.width),
             downsample_ratio=1 / settings.merge,
             projector_hidden_act=settings.projector_activation,
         )
         with torch.device("meta"):
-            vision, projector = InternVLVisionModel(config), InternVLMultiModalProjector(joint)
+            vision = InternVLVisionModel(config)
+            projector = InternVLMultiModalProjector(outer_config)
         layers = list(vision.encoder.layer)
         if not -len(layers) - 1 <= settings.layer <= len(layers):
             raise StartupError(
@@ -71,12 +72,14 @@ class InternVLTower:
         root = prefix_of(weights, ("", "model."), "vision_tower.embeddings.cls_token")
         prefix = f"{root}vision_tower."
         loader.load(vision.embeddings, f"{prefix}embeddings.")
-        for index in loader.through_layers(len(self._layers)):
+        for index in loader.place_layers(len(self._layers)):
             loader.load(layers[index], f"{prefix}encoder.layer.{index}.")
         loader.load(self._final_norm, f"{prefix}layernorm.")
         loader.load(projector, f"{root}multi_modal_projector.")
         unused = [f"encoder.layer.{index}" for index in range(len(self._layers), len(layers))]
-        for module in unused + ["layernorm"] * (settings.layer != -1):
+        if settings.layer != -1:
+            unused.append("layernorm")
+        for module in unused:
             for name in vision.get_submodule(module).state_dict(prefix=f"{prefix}{module}."):
                 weights.ignore(_original_name(name) if settings.is_original else name)
 
@@ -98,7 +101,7 @@ class InternVLTower:
 
 
 class _OriginalWeights:
-    """Reads by transformers' names. Queries, keys and values are thirds of one stored tensor."""
+    """Reads the original format by transformers' names, and splits its fused qkv tensors."""
 
     def __init__(self, weights: Weights) -> None:
         self._weights = weights

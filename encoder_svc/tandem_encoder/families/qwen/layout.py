@@ -1,4 +1,4 @@
-"""How the Qwen-VL models spell images and videos, and where in time they place frames."""
+"""How the Qwen-VL models write images and videos in a prompt, and position frames in time."""
 
 import math
 from collections.abc import Iterator
@@ -11,9 +11,14 @@ from tandem_core.errors import InvalidRequest
 from tandem_core.model.checkpoint import Checkpoint
 from tandem_core.v1.media_pb2 import FRAME_SAMPLING_KEYFRAMES, FRAME_SAMPLING_MOTION, MediaOptions
 from tandem_encoder.families.common.base import Devices, Tower, Unit
-from tandem_encoder.families.common.processor import CLIP, HALVES
-from tandem_encoder.families.dynamic_resolution.layout import Grid, Pair, PairedFamily, Published
-from tandem_encoder.families.dynamic_resolution.smart_resize import Bounds
+from tandem_encoder.families.common.processor import CLIP, SIGLIP
+from tandem_encoder.families.dynamic_resolution.layout import (
+    DynamicResolutionFamily,
+    FamilyDefaults,
+    Grid,
+    Pair,
+)
+from tandem_encoder.families.dynamic_resolution.smart_resize import PixelBounds
 from tandem_encoder.media.types import MediaProbe
 
 if TYPE_CHECKING:
@@ -21,15 +26,15 @@ if TYPE_CHECKING:
     from tandem_compute.ops import Ops
 
 _START, _END = "<|vision_start|>", "<|vision_end|>"
-_LAST_TIME = 1 << 24  # Rotations are worked out in float32, which counts no further.
+_MAX_TIME_POSITION = 1 << 24  # RoPE angles are float32, which holds integers exactly up to here.
 
 
-class Qwen2VL(PairedFamily):
-    published = Published(
+class Qwen2VL(DynamicResolutionFamily):
+    defaults = FamilyDefaults(
         patch_size=14,
         normalisation=CLIP,
-        image_bounds=Bounds(3136, 12845056),
-        video_bounds=Bounds(3136, 12845056),
+        image_bounds=PixelBounds(3136, 12845056),
+        video_bounds=PixelBounds(3136, 12845056),
         around_image=(_START, _END),
         image_marker=f"{_START}<|image_pad|>{_END}",
         video_marker=f"{_START}<|video_pad|>{_END}",
@@ -56,6 +61,7 @@ class Qwen2VL(PairedFamily):
         yield _END
 
     def _times(self, pairs: list[Pair], probe: MediaProbe, options: MediaOptions) -> list[int]:
+        """Each pair's position on the time axis of M-RoPE."""
         return list(range(len(pairs)))
 
 
@@ -68,30 +74,30 @@ class Qwen25VL(Qwen2VL):
     def _times(self, pairs: list[Pair], probe: MediaProbe, options: MediaOptions) -> list[int]:
         per_second = self._vision.get("tokens_per_second", 4)
         if options.sampling in (FRAME_SAMPLING_KEYFRAMES, FRAME_SAMPLING_MOTION):
-            # These have no one rate, so each pair is placed at its own time.
+            # These frames are not evenly spaced, so each pair is placed by its own timestamp.
             since_s = np.array([pair[0].time_s for pair in pairs]) - pairs[0][0].time_s
             times = since_s.round(6) * per_second
         else:
-            # The rate is frames over the time that they stand for, in transformers' float32.
+            # Space the pairs evenly over the sampled window, in float32 as transformers does.
             window_s = min(options.end_s or math.inf, probe.duration_s or 0) - options.start_s
             pair_s = np.float32(self._depth * window_s / len(probe.frames))
             times = np.arange(len(pairs), dtype=np.float32) * (pair_s * np.float32(per_second))
-        if times[-1] > _LAST_TIME:
+        if times[-1] > _MAX_TIME_POSITION:
             raise InvalidRequest(
                 f"The frames span {times[-1] / per_second:,.0f} s, and this model places them in "
-                f"at most {_LAST_TIME / per_second:,.0f} s. Take less of it (start_s, end_s), or "
-                "give sampled frames a higher fps."
+                f"at most {_MAX_TIME_POSITION / per_second:,.0f} s. Take less of it (start_s, "
+                "end_s), or give sampled frames a higher fps."
             )
         return [int(time) for time in times]
 
 
 class Qwen3VL(Qwen2VL):
-    published = replace(
-        Qwen2VL.published,
+    defaults = replace(
+        Qwen2VL.defaults,
         patch_size=16,
-        normalisation=HALVES,
-        image_bounds=Bounds(65536, 16777216),
-        video_bounds=Bounds(4096, 25165824, is_for_clip=True),
+        normalisation=SIGLIP,
+        image_bounds=PixelBounds(65536, 16777216),
+        video_bounds=PixelBounds(4096, 25165824, is_for_clip=True),
     )
 
     def __init__(self, checkpoint: Checkpoint) -> None:

@@ -1,4 +1,4 @@
-"""The Qwen-VL towers: plain in 2, with windows in 2.5, and with further planes in 3."""
+"""The Qwen-VL towers. Qwen2.5-VL adds window attention, and Qwen3-VL adds DeepStack."""
 
 from dataclasses import replace
 from typing import Any
@@ -15,23 +15,23 @@ from transformers.models.qwen3_vl.configuration_qwen3_vl import Qwen3VLVisionCon
 
 from tandem_core.model.checkpoint import Json
 from tandem_encoder.families.common.modules import ModuleLoader
-from tandem_encoder.families.dynamic_resolution.tower import PairedTower, Patches
+from tandem_encoder.families.dynamic_resolution.tower import DynamicResolutionTower, Patches
 
 
-class Qwen2Tower(PairedTower):
+class Qwen2Tower(DynamicResolutionTower):
     def _build(self, config: Json, width: int) -> Any:
-        # Here alone, hidden_size is the width that comes out.
+        # In this config, unlike the later ones, hidden_size is the output width.
         settings = Qwen2VLVisionConfig.from_dict(config | {"hidden_size": width})
         return qwen2.Qwen2VisionTransformerPretrainedModel(settings)
 
     def _encode(self, x: Tensor, patches: Patches) -> list[Tensor]:
-        reach = self._reach(x, patches, patches.order)
+        windows = self._full_attention(x, patches, patches.order)
         for index in range(self._config.depth):
-            x = self._block(index, x, reach)
+            x = self._block(index, x, windows)
         return [self._vision.merger(x)]
 
 
-class Qwen25Tower(PairedTower):
+class Qwen25Tower(DynamicResolutionTower):
     def _build(self, config: Json, width: int) -> Any:
         settings = Qwen2_5_VLVisionConfig.from_dict(config | {"out_hidden_size": width})
         return qwen25.Qwen2_5_VisionTransformerPretrainedModel(settings)
@@ -41,14 +41,15 @@ class Qwen25Tower(PairedTower):
         side = config.window_size // config.patch_size // merge  # In cells.
         rows, columns = np.indices((patches.height // merge, patches.width // merge)) // side
         window = (rows * patches.width + columns).ravel()
-        # Windows at the edges are smaller. Those of one size go together, to be one batch.
+        # Windows at the edges are smaller. Sort cells by window size, so each size is one batch.
         size = np.bincount(window)[window]
         cells = np.lexsort((window, size))
         sizes, counts = (each.tolist() for each in np.unique(size, return_counts=True))
-        windows = tuple((n // s, s * merge**2) for s, n in zip(sizes, counts, strict=True))
+        runs = tuple((n // s, s * merge**2) for s, n in zip(sizes, counts, strict=True))
 
-        whole = self._reach(x, patches, patches.order.reshape(len(cells), -1)[cells].ravel())
-        windowed = replace(whole, windows=windows)
+        order = patches.order.reshape(len(cells), -1)[cells].ravel()
+        whole = self._full_attention(x, patches, order)
+        windowed = replace(whole, runs=runs)
         x = _reordered(x.unflatten(1, (len(cells), -1)), cells).flatten(1, 2)
         for index in range(config.depth):
             x = self._block(index, x, whole if index in config.fullatt_block_indexes else windowed)
@@ -56,7 +57,7 @@ class Qwen25Tower(PairedTower):
         return [_reordered(merged, cells.argsort()).flatten(0, 1)]
 
 
-class Qwen3Tower(PairedTower):
+class Qwen3Tower(DynamicResolutionTower):
     def _build(self, config: Json, width: int) -> Any:
         settings = Qwen3VLVisionConfig.from_dict(config | {"out_hidden_size": width})
         return qwen3.Qwen3VLVisionModel(settings)
@@ -66,21 +67,21 @@ class Qwen3Tower(PairedTower):
         loader.load(self._vision.pos_embed, f"{prefix}pos_embed.")
 
     def _load_block(self, loader: ModuleLoader, prefix: str, index: int) -> None:
-        block, tapped = self._vision.blocks[index], self._config.deepstack_visual_indexes
-        fused = loader.fusing(self._config, block, "mlp.linear_fc1", "mlp.act_fn")
+        block, deepstack_layers = self._vision.blocks[index], self._config.deepstack_visual_indexes
+        fused = loader.fuse_gelu(self._config, block, "mlp.linear_fc1", "mlp.act_fn")
         loader.load(block, f"{prefix}blocks.{index}.", fused)
-        if index in tapped:
-            name = f"deepstack_merger_list.{tapped.index(index)}"
+        if index in deepstack_layers:
+            name = f"deepstack_merger_list.{deepstack_layers.index(index)}"
             loader.load(self._vision.get_submodule(name), f"{prefix}{name}.")
 
     def _encode(self, x: Tensor, patches: Patches) -> list[Tensor]:
         vision = self._vision
-        tapped = self._config.deepstack_visual_indexes
-        mergers = dict(zip(tapped, vision.deepstack_merger_list, strict=True))
-        x = x + patches.sample(vision.pos_embed.weight, "bilinear", align_corners=True)
-        reach, deepstack = self._reach(x, patches, patches.order), []
+        deepstack_layers = self._config.deepstack_visual_indexes
+        mergers = dict(zip(deepstack_layers, vision.deepstack_merger_list, strict=True))
+        x = x + patches.interpolate(vision.pos_embed.weight, "bilinear", align_corners=True)
+        windows, deepstack = self._full_attention(x, patches, patches.order), []
         for index in range(self._config.depth):
-            x = self._block(index, x, reach)
+            x = self._block(index, x, windows)
             if index in mergers:
                 deepstack.append(mergers[index](x))
         return [vision.merger(x), *deepstack]

@@ -1,5 +1,6 @@
-"""How SmolVLM2 cuts images into tiles and spells images and videos in a prompt."""
+"""How SmolVLM2 cuts images into tiles, and writes images and videos in a prompt."""
 
+import math
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
@@ -12,33 +13,35 @@ from tandem_core.model.checkpoint import Checkpoint
 from tandem_core.v1.layout_pb2 import TemplateSlot
 from tandem_core.v1.media_pb2 import DETAIL_LOW, MediaOptions
 from tandem_encoder.families.common.base import (
-    Arrangement,
     Devices,
+    MediaLayout,
     ResolutionCandidate,
     Tower,
     Unit,
 )
 from tandem_encoder.families.common.processor import (
-    HALVES,
+    SIGLIP,
     Normalisation,
     image_settings,
-    unmet_bounds,
+    no_size_fits_error,
 )
-from tandem_encoder.media.preprocessing import View
+from tandem_encoder.media.preprocessing import PixelSpec
 from tandem_encoder.media.types import Frame, MediaProbe, Size
 
 if TYPE_CHECKING:
     from tandem_compute.loading.weights import Weights
     from tandem_compute.ops import Ops
 
-_FENCE = "<fake_token_around_image>"
-_MOST_TILES_A_SIDE = 6  # The vocabulary ends at <row_6_col_6>.
+_FAKE_IMAGE_TOKEN = "<fake_token_around_image>"
+_MAX_TILES_A_SIDE = 6  # The vocabulary ends at <row_6_col_6>.
 # The template writes "User:" before an image, but "User: " before text or a video.
 _IMAGE_SLOT = TemplateSlot(part_type="image", marker="<image>")
 
 
 @dataclass(frozen=True, slots=True)
 class _Grid:
+    """An image's tiles. The model also gets the global image: the whole picture as one tile."""
+
     sizes: tuple[Size, ...]
     columns: int
     rows: int
@@ -49,7 +52,7 @@ class _Grid:
 
     @property
     def units(self) -> int:
-        return self.tiles + (self.tiles > 1)  # With the overview.
+        return self.tiles + 1 if self.tiles > 1 else 1
 
 
 class SmolVLM:
@@ -58,7 +61,7 @@ class SmolVLM:
     def __init__(self, checkpoint: Checkpoint) -> None:
         config = self._config = checkpoint.config
         processor = image_settings(checkpoint, required=True)
-        self._normalisation = Normalisation.of(processor, HALVES)
+        self._normalisation = Normalisation.from_config(processor, SIGLIP)
         self.width: int = config["text_config"]["hidden_size"]
         self._placeholder: int = config["image_token_id"]
         self._tile: int = processor["max_image_size"]["longest_edge"]
@@ -76,33 +79,34 @@ class SmolVLM:
 
         return SmolVLMTower(self._config, self._normalisation, weights, ops, devices)
 
-    def ladder(self, probe: MediaProbe, options: MediaOptions) -> list[ResolutionCandidate]:
+    def resolution_candidates(
+        self, probe: MediaProbe, options: MediaOptions
+    ) -> list[ResolutionCandidate]:
         whole = _Grid((_long_side_to(self._edge, probe), (self._tile, self._tile)), 1, 1)
         if probe.kind == "video":
-            self._allowed([whole], options)
-            return [
-                ResolutionCandidate(
-                    len(probe.frames) * self._rows, partial(self._video, probe, whole)
-                )
-            ]
-        edges = range(2 * self._tile, _MOST_TILES_A_SIDE * self._tile + 1, self._tile)
-        usual = self._grid(probe, self._edge) if self._splits else whole
-        by_tiles = {grid.tiles: grid for grid in (whole, *(self._grid(probe, e) for e in edges))}
-        grids = [grid for _, grid in sorted((by_tiles | {usual.tiles: usual}).items())]
+            self._allowed([whole], options)  # Raises if the options forbid a single tile.
+            rows = len(probe.frames) * self._rows
+            return [ResolutionCandidate(rows, partial(self._video, probe, whole))]
+
+        default = self._grid(probe, self._edge) if self._splits else whole
+        edges = range(2 * self._tile, _MAX_TILES_A_SIDE * self._tile + 1, self._tile)
+        others = [self._grid(probe, edge) for edge in edges]
+        # Keep one grid for each number of tiles. The default comes last, so it is always kept.
+        by_tiles = {grid.tiles: grid for grid in (whole, *others, default)}
+        grids = [by_tiles[tiles] for tiles in sorted(by_tiles)]
         allowed = self._allowed(grids[:1] if options.detail == DETAIL_LOW else grids, options)
-        # Finer than the checkpoint's own setting only if a minimum leaves nothing else.
+        # Use more tiles than the default only if a minimum in the options requires it.
+        usable = [grid for grid in allowed if grid.tiles <= default.tiles] or allowed[:1]
         return [
-            ResolutionCandidate(
-                grid.units * self._rows, partial(self._image, probe.frames[0], grid)
-            )
-            for grid in reversed([g for g in allowed if g.tiles <= usual.tiles] or allowed[:1])
+            ResolutionCandidate(grid.units * self._rows, partial(self._image, probe, grid))
+            for grid in reversed(usable)
         ]
 
     def _grid(self, probe: MediaProbe, edge: int) -> _Grid:
         scaled = _long_side_to(edge, probe)
-        long_tiles = -(-max(scaled) // self._tile)
+        long_tiles = math.ceil(max(scaled) / self._tile)
         short_side = int(long_tiles * self._tile / (max(scaled) / min(scaled)))
-        short_tiles = max(1, -(-short_side // self._tile))
+        short_tiles = max(1, math.ceil(short_side / self._tile))
         is_wide = scaled[0] >= scaled[1]
         columns, rows = (long_tiles, short_tiles) if is_wide else (short_tiles, long_tiles)
         return _Grid((scaled, (columns * self._tile, rows * self._tile)), columns, rows)
@@ -116,28 +120,29 @@ class SmolVLM:
             and options.min_pixels <= grid.tiles * area <= (options.max_pixels or grid.tiles * area)
         ]
         if not allowed:
-            raise unmet_bounds(
+            raise no_size_fits_error(
                 options,
                 f"{' or '.join(str(grid.tiles) for grid in grids)} tile(s) of "
                 f"{self._tile}x{self._tile} ({area} pixels each)",
             )
         return allowed
 
-    def _image(self, frame: Frame, grid: _Grid) -> Arrangement:
+    def _image(self, probe: MediaProbe, grid: _Grid) -> MediaLayout:
+        frame = probe.frames[0]
         if grid.tiles == 1:
-            return Arrangement(self._overview(frame, grid.sizes), grid.sizes, _IMAGE_SLOT)
+            return MediaLayout(self._global_image(frame, grid.sizes), grid.sizes, _IMAGE_SLOT)
         side = self._tile
         segments: list[str | Unit] = []
         for row in range(grid.rows):
             for column in range(grid.columns):
                 box = column * side, row * side, (column + 1) * side, (row + 1) * side
-                tile = Unit(View((frame,), grid.sizes, self._resample, box), self._rows)
-                segments += [f"{_FENCE}<row_{row + 1}_col_{column + 1}>", tile]
+                tile = Unit(PixelSpec((frame,), grid.sizes, self._resample, box), self._rows)
+                segments += [f"{_FAKE_IMAGE_TOKEN}<row_{row + 1}_col_{column + 1}>", tile]
             segments.append("\n")
-        segments += ["\n", *self._overview(frame, (*grid.sizes, (side, side)))]
-        return Arrangement(tuple(segments), grid.sizes, _IMAGE_SLOT)
+        segments += ["\n", *self._global_image(frame, (*grid.sizes, (side, side)))]
+        return MediaLayout(tuple(segments), grid.sizes, _IMAGE_SLOT)
 
-    def _video(self, probe: MediaProbe, grid: _Grid) -> Arrangement:
+    def _video(self, probe: MediaProbe, grid: _Grid) -> MediaLayout:
         duration = timedelta(seconds=int(probe.duration_s or 0))
         segments: list[str | Unit] = [
             f"You are provided the following series of {num2words(len(probe.frames))} frames "
@@ -146,16 +151,16 @@ class SmolVLM:
         for frame in probe.frames:
             minutes, seconds = divmod(int(frame.time_s), 60)
             segments.append(f"\nFrame from {minutes:02}:{seconds:02}:")
-            segments += self._overview(frame, grid.sizes)
-        return Arrangement((*segments, "\n\n"), grid.sizes)
+            segments += self._global_image(frame, grid.sizes)
+        return MediaLayout((*segments, "\n\n"), grid.sizes)
 
-    def _overview(self, frame: Frame, sizes: tuple[Size, ...]) -> tuple[str | Unit, ...]:
-        unit = Unit(View((frame,), sizes, self._resample), self._rows)
-        return f"{_FENCE}<global-img>", unit, _FENCE
+    def _global_image(self, frame: Frame, sizes: tuple[Size, ...]) -> tuple[str | Unit, ...]:
+        unit = Unit(PixelSpec((frame,), sizes, self._resample), self._rows)
+        return f"{_FAKE_IMAGE_TOKEN}<global-img>", unit, _FAKE_IMAGE_TOKEN
 
 
 def _long_side_to(edge: int, probe: MediaProbe) -> Size:
-    """The short side is truncated, then made even, in the processor's own floating-point steps."""
+    """Truncates the short side, then makes it even, with the processor's own float arithmetic."""
     aspect = probe.width / probe.height
     short = int(edge / aspect if aspect >= 1 else edge * aspect)
     short = max(1, short + short % 2)

@@ -18,7 +18,7 @@ from tandem_encoder.families.common.processor import Normalisation
 
 
 class _PatchEmbedding(nn.Module):
-    """In place of a convolution, which takes three times as long as the same product."""
+    """The patch convolution as a linear layer, which is three times as fast."""
 
     def __init__(self, linear: nn.Module, side: int) -> None:
         super().__init__()
@@ -31,24 +31,24 @@ class _PatchEmbedding(nn.Module):
 
 
 class Layer(nn.Module):
-    """Transformers' layer in seven passes, as each further one goes through memory again."""
+    """Transformers' encoder layer, fused into seven operations to reduce memory traffic."""
 
     def __init__(self, empty: Any, config: Any, loader: ModuleLoader, prefix: str) -> None:
         super().__init__()
         attention, self._mlp = empty.self_attn, empty.mlp
         self._attend, self._heads = loader.attention, config.num_attention_heads
         self._attention_norm = loader.layer_norm(empty.layer_norm1, f"{prefix}layer_norm1.")
-        thirds = [f"{prefix}self_attn.{name}_proj." for name in "qkv"]
-        self._qkv = loader.side_by_side(attention.q_proj, thirds)
+        qkv = [f"{prefix}self_attn.{name}_proj." for name in "qkv"]
+        self._qkv = loader.merged_linear(attention.q_proj, qkv)
         self._out = loader.linear(attention.out_proj, f"{prefix}self_attn.out_proj.")
         self._mlp_norm = loader.layer_norm(empty.layer_norm2, f"{prefix}layer_norm2.")
-        fused = loader.fusing(config, self._mlp, "fc1", "activation_fn")
+        fused = loader.fuse_gelu(config, self._mlp, "fc1", "activation_fn")
         loader.load(self._mlp, f"{prefix}mlp.", fused)
 
-    def forward(self, x: Tensor, reach: AttentionWindows) -> Tensor:
+    def forward(self, x: Tensor, windows: AttentionWindows) -> Tensor:
         qkv = self._qkv(self._attention_norm(x)).unflatten(2, (3, self._heads, -1))
         queries, keys, values = qkv.unbind(2)
-        x = self._out(self._attend(queries, keys, values, reach).flatten(2), x)
+        x = self._out(self._attend(queries, keys, values, windows).flatten(2), x)
         hidden = self._mlp.activation_fn(self._mlp.fc1(self._mlp_norm(x)))
         out: Tensor = self._mlp.fc2(hidden, x)
         return out
@@ -63,15 +63,15 @@ class SmolVLMTower:
         ops: Ops,
         devices: Devices,
     ) -> None:
-        # Only what the connector reads: the rest holds token ids that transformers warns about.
-        joint: Any = SimpleNamespace(
+        # Only the fields that the connector reads. transformers warns about the full config's ids.
+        outer_config: Any = SimpleNamespace(
             scale_factor=config["scale_factor"],
             vision_config=SmolVLMVisionConfig.from_dict(config["vision_config"]),
             text_config=SimpleNamespace(hidden_size=config["text_config"]["hidden_size"]),
         )
         with torch.device("meta"):
-            vision: Any = SmolVLMVisionTransformer(joint.vision_config)
-            connector = SmolVLMConnector(joint)
+            vision: Any = SmolVLMVisionTransformer(outer_config.vision_config)
+            connector = SmolVLMConnector(outer_config)
 
         loader = ModuleLoader(weights, ops, devices)
         embeddings, prefix = vision.embeddings, "model.vision_model.embeddings."
@@ -79,7 +79,7 @@ class SmolVLMTower:
         embeddings.patch_embedding = _PatchEmbedding(embed, embeddings.patch_size)
         loader.load(embeddings.position_embedding, f"{prefix}position_embedding.")
         layers = vision.encoder.layers
-        for index in loader.through_layers(len(layers)):
+        for index in loader.place_layers(len(layers)):
             prefix = f"model.vision_model.encoder.layers.{index}."
             layers[index] = Layer(layers[index], vision.config, loader, prefix)
         loader.load(vision.post_layernorm, "model.vision_model.post_layernorm.")
@@ -95,8 +95,8 @@ class SmolVLMTower:
         vision, side = self._vision, tiles.shape[-1] // self._vision.embeddings.patch_size
         unpadded = torch.ones(len(tiles), side, side, dtype=torch.bool, device=tiles.device)
         x = vision.embeddings(tiles, unpadded)
-        reach = AttentionWindows.everywhere(side**2)
+        windows = AttentionWindows.full(side**2)
         for layer, device in zip(vision.encoder.layers, self._devices, strict=True):
-            x = layer(x.to(device), reach)
+            x = layer(x.to(device), windows)
         rows: Tensor = self._connector(vision.post_layernorm(x))
         return rows.unsqueeze(2)

@@ -1,6 +1,6 @@
 """Reads how long each frame of an animation is shown, without decoding it.
 
-Pillow tells a frame's delay only after it has decoded all the frames before.
+Pillow gives a frame's delay only after it has decoded all the earlier frames.
 """
 
 import struct
@@ -12,7 +12,7 @@ from tandem_encoder.media.image.opener import OpenImage
 
 
 def delays_s(image: OpenImage) -> list[float]:
-    """One delay for each frame. A still has one or none, however many pages it has."""
+    """One delay for each frame. A still image has at most one, even if it has several pages."""
     match image.format:
         case "GIF":
             delays = _gif_delays(image.data)
@@ -24,7 +24,7 @@ def delays_s(image: OpenImage) -> list[float]:
             delays = _decoded_delays(image)
         case _:
             return []
-    # Browsers show a frame of 10 ms or less for 100 ms, and files are made to suit them.
+    # Browsers show a frame of 10 ms or less for 100 ms, and files rely on that.
     return [delay if delay > 0.01 else 0.1 for delay in delays]
 
 

@@ -1,4 +1,4 @@
-"""Opens one image with Pillow, and reads the picture that it is on."""
+"""Opens an image with Pillow, checks it, and decodes its current frame."""
 
 import io
 import warnings
@@ -14,14 +14,14 @@ from pillow_heif.as_plugin import register_heif_opener
 
 from tandem_core.errors import InvalidMedia, MediaTooLarge, TandemError
 from tandem_encoder.media import formats
-from tandem_encoder.media.pixels import Turn, to_rgb, turned, turned_size
+from tandem_encoder.media.pixels import Transpose, to_rgb, transposed, transposed_size
 from tandem_encoder.media.types import Colour, MediaLimits, Size
 
 register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
-# Pillow warns of large pictures and odd metadata; here each is either accepted or refused.
+# Pillow warns about large pictures and odd metadata. This module makes its own checks for both.
 warnings.filterwarnings("ignore", module=r"PIL\.")
 
-_TURN_FOR_ORIENTATION = {
+_TRANSPOSE_FOR_ORIENTATION = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
     4: Image.Transpose.FLIP_TOP_BOTTOM,
@@ -40,15 +40,15 @@ class OpenImage:
         self.pillow = Image.open(io.BytesIO(_with_clear_canvas(data)), formats=[format_name])
         limits.check_size(self.pillow.size)
         _scale_transparent_colour(self.pillow)
-        self._turn = self._upright_turn()
-        self.size: Size = turned_size(self.pillow.size, self._turn)
+        self._transpose = self._exif_transpose()
+        self.size: Size = transposed_size(self.pillow.size, self._transpose)
 
     def picture(self, background: Colour) -> Image.Image:
         self.pillow.load()
-        return turned(to_rgb(self.pillow, background), self._turn)
+        return transposed(to_rgb(self.pillow, background), self._transpose)
 
     def check_complete(self) -> None:
-        """Decodes only if the file may be cut short, so that one that is fails early."""
+        """Makes a truncated file fail early. Decodes it only if it looks truncated."""
         if not self._looks_complete():
             self.pillow.load()
 
@@ -62,14 +62,14 @@ class OpenImage:
             return int.from_bytes(self.data[2:6], "little") == len(self.data)
         return self.data.endswith(_LAST_BYTES.get(self.format, b""))
 
-    def _upright_turn(self) -> Turn:
-        if self.format in ("TIFF", "HEIF"):  # Their decoders turn the picture themselves.
+    def _exif_transpose(self) -> Transpose:
+        if self.format in ("TIFF", "HEIF"):  # Their decoders apply the orientation themselves.
             return None
         # A PNG's own getexif() decodes every pixel, in case the metadata comes after them.
         getexif = type(self.pillow).getexif if self._may_have_late_exif() else Image.Image.getexif
         try:
-            return _TURN_FOR_ORIENTATION.get(getexif(self.pillow).get(Tag.Orientation, 1))
-        except Exception:  # Viewers show a picture whose metadata is broken.
+            return _TRANSPOSE_FOR_ORIENTATION.get(getexif(self.pillow).get(Tag.Orientation, 1))
+        except Exception:  # Like image viewers, accept a picture with broken metadata.
             return None
 
     def _may_have_late_exif(self) -> bool:
@@ -79,12 +79,12 @@ class OpenImage:
 
 @contextmanager
 def open_image(stream: BinaryIO, limits: MediaLimits) -> Iterator[OpenImage]:
-    """Whatever Pillow raises within the block becomes an error that the user can act on."""
+    """Converts any error that Pillow raises inside the block to one that the user can act on."""
     formats.check_complete(stream)
     format_name = formats.image_format(stream)
     if format_name is None:
         raise InvalidMedia(f"The data is not a supported image ({formats.SUPPORTED_IMAGES}).")
-    # Pillow's guard stays as a backstop: a GIF can enlarge its canvas in the middle of a seek.
+    # Keep Pillow's own limit as well, because a GIF can enlarge its canvas during a seek.
     Image.MAX_IMAGE_PIXELS = max(limits.max_pixels, MediaLimits().max_pixels)
     stream.seek(0)
     try:
@@ -97,17 +97,14 @@ def open_image(stream: BinaryIO, limits: MediaLimits) -> Iterator[OpenImage]:
             "Send a smaller one, or raise --max-media-pixels."
         ) from error
     except Exception as error:  # Each of Pillow's decoders has its own exception types.
-        unidentified = isinstance(error, UnidentifiedImageError)
-        cause = (
-            "its header is broken, or of a rare variant"
-            if unidentified
-            else str(error).strip().rstrip(".")
-        )
+        cause = str(error).strip().rstrip(".")
+        if isinstance(error, UnidentifiedImageError):
+            cause = "its header is broken, or of a rare variant"
         raise InvalidMedia(f"The {format_name} image is truncated or damaged: {cause}.") from error
 
 
 def _with_clear_canvas(data: bytes) -> bytes:
-    """Declares alpha in an animated WebP: what no frame covers is clear, but Pillow's is black."""
+    """Sets an animated WebP's alpha flag. Without it, Pillow makes the empty canvas black."""
     animated, alpha = 0x02, 0x10
     if data[8:16] == b"WEBPVP8X" and data[20] & (animated | alpha) == animated:
         return data[:20] + bytes([data[20] | alpha]) + data[21:]

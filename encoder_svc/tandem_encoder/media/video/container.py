@@ -1,4 +1,4 @@
-"""Opens a video with FFmpeg, confined to the bytes of that one file."""
+"""Opens a video with FFmpeg, which is not allowed to read any other file or URL."""
 
 import os
 from collections.abc import Iterator
@@ -18,11 +18,12 @@ from tandem_encoder.media.types import SeekPoint
 Packet: TypeAlias = "av.Packet[av.VideoStream]"
 
 _BARE_FORMATS = ("h264", "hevc", "mpegvideo", "m4v")
-# These have no index and their clock may restart, so they are searched by byte offset.
+# These have no index and their clock may restart, so seeks use byte offsets.
 _STREAM_FORMATS = ("mpegts", "mpeg", *_BARE_FORMATS)
 _FILE_FORMATS = ("mov", "matroska", "avi", "flv", "asf", "ogg", "mxf", "nut", "ivf", "dv", "rm")
-_RUN_UP_BYTES = 1 << 16  # A parser has to see the end of one frame to find the start of the next.
-_CONFINEMENT = {
+# Seek this far before a packet. A parser needs the end of one frame to find the next one's start.
+_SEEK_MARGIN_BYTES = 1 << 16
+_RESTRICTIONS = {
     "format_whitelist": ",".join((*_STREAM_FORMATS, *_FILE_FORMATS, "yuv4mpegpipe", "obu")),
     "protocol_whitelist": "none",
 }
@@ -36,11 +37,13 @@ ACCEPT_ANY_TAGS: dict[str, Any] = (
 class Container:
     """One reading position in a file's main video stream."""
 
-    def __init__(self, path: Path, threads: int = 1, probe: bool = True) -> None:
+    def __init__(self, path: Path, threads: int = 1, probe_codec: bool = True) -> None:
         self._threads = threads
-        # With no codec to use, FFmpeg settles for what the headers say.
-        self._options = _CONFINEMENT if probe else _CONFINEMENT | {"codec_whitelist": "none"}
-        # Opened by descriptor, so that FFmpeg has no name to guess from or to put in an error.
+        self._options = _RESTRICTIONS
+        if not probe_codec:
+            # With no codec allowed, FFmpeg decodes nothing as it opens the file. It uses headers.
+            self._options = _RESTRICTIONS | {"codec_whitelist": "none"}
+        # Open by descriptor, so FFmpeg cannot guess a format from the name or put it in an error.
         self._file: BinaryIO = os.fdopen(os.open(path, os.O_RDONLY), "rb", buffering=0)
         try:
             self._open()
@@ -49,24 +52,24 @@ class Container:
             raise
         format_name = self._input.format.name
         self.is_stream = format_name in _STREAM_FORMATS
-        # Elsewhere FFmpeg makes display times up, and not the same ones after a seek.
+        # For these formats FFmpeg invents the pts, and invents different ones after a seek.
         self.stores_display_times = format_name not in ("avi", "asf", *_BARE_FORMATS)
         is_mp4 = format_name.startswith("mov")
         self.headers_suffice = is_mp4 and self.stream.codec_context.name in ("h264", "hevc")
-        # A transport stream is made of equal cells, and nothing else shows that it was cut.
-        cut_cell = all(path.stat().st_size % cell for cell in (188, 192, 204))
-        self.stops_mid_frame = format_name == "mpegts" and cut_cell
+        # MPEG-TS packets have a fixed size. A partial one is the only sign of truncation.
+        has_partial_packet = all(path.stat().st_size % size for size in (188, 192, 204))
+        self.stops_mid_frame = format_name == "mpegts" and has_partial_packet
 
     def close(self) -> None:
         self._input.close()
         self._file.close()
 
     def packets(self) -> Iterator[Packet]:
-        # An empty packet repeats the picture before it, but would tell a decoder to stop.
+        # An empty packet means "repeat the last picture", but a decoder reads it as end of stream.
         return (packet for packet in self._input.demux(self.stream) if packet.size)
 
     def packets_from(self, point: SeekPoint) -> Iterator[Packet]:
-        """Seeks may land early or late, so the packet is recognised, from the start if need be."""
+        """Yields packets from `point` on. If the seek misses it, scans from the file's start."""
         packets = self.packets()
         first = self._find(point, packets) if self._seek(point) else None
         if first is None:
@@ -87,7 +90,7 @@ class Container:
                 self._file, "r", container_options=self._options, **ACCEPT_ANY_TAGS
             )
         except (av.FFmpegError, OSError) as error:
-            raise formats.unreadable(self._file) from error
+            raise formats.unreadable_error(self._file) from error
         self.stream = _main_video(self._input)
         self.stream.codec_context.thread_type = ThreadType.AUTO
         self.stream.codec_context.thread_count = self._threads
@@ -98,7 +101,8 @@ class Container:
     def _seek(self, point: SeekPoint) -> bool:
         try:
             if self.is_stream and point.offset is not None:
-                self._input.seek(max(point.offset - _RUN_UP_BYTES, 0), unsupported_byte_offset=True)
+                offset = max(point.offset - _SEEK_MARGIN_BYTES, 0)
+                self._input.seek(offset, unsupported_byte_offset=True)
             elif point.timestamp is not None:
                 self._input.seek(point.timestamp, stream=self.stream)
             else:

@@ -12,11 +12,11 @@ from pathlib import Path
 import av
 
 from tandem_core.errors import InvalidMedia
-from tandem_encoder.media.types import Frame, Route, SeekPoint
+from tandem_encoder.media.types import Frame, SeekPlan, SeekPoint
 from tandem_encoder.media.video.container import Container, Packet, reporting_damage
 
 _THREADS = min(4, os.cpu_count() or 1)
-_FRAMES_AHEAD = 4  # For each group begun. This is what bounds memory.
+_FRAMES_AHEAD = 4  # Decoded in advance for each started group. This bounds the memory.
 # Not HEVC, where a "non-reference" picture can still be used by a higher temporal layer.
 _CAN_SKIP_UNREFERENCED = ("h264", "mpeg2video")
 
@@ -24,34 +24,36 @@ _Decoded = Iterator[av.VideoFrame]
 
 
 def decode_frames(path: Path, frames: Sequence[Frame]) -> Generator[av.VideoFrame]:
-    """Groups of pictures are independent, so the next few are begun side by side."""
-    groups = [list(group) for _, group in groupby(frames, lambda frame: _route(frame).keyframe)]
-    lanes = max(1, min(_THREADS, len(groups)))
+    """Groups of pictures (GOPs) are independent, so the next few are decoded in parallel."""
+    by_keyframe = groupby(frames, lambda frame: _seek_plan(frame).keyframe)
+    groups = [list(group) for _, group in by_keyframe]
+    threads = max(1, min(_THREADS, len(groups)))
     with (
         reporting_damage(),
-        closing(_Containers(path, threads=_THREADS // lanes)) as containers,
-        ThreadPoolExecutor(lanes) as pool,
+        closing(_ContainerPool(path, threads=_THREADS // threads)) as containers,
+        ThreadPoolExecutor(threads) as pool,
     ):
 
         def decode(group: Sequence[Frame]) -> _Decoded:
-            with containers.borrow(_route(group[0])) as container:
+            with containers.borrow(_seek_plan(group[0])) as container:
                 yield from _decode_group(container, group)
 
-        def begin(group: Sequence[Frame]) -> tuple[Future[list[av.VideoFrame]], _Decoded]:
+        def start(group: Sequence[Frame]) -> tuple[Future[list[av.VideoFrame]], _Decoded]:
             decoded = decode(group)
             return pool.submit(list, islice(decoded, _FRAMES_AHEAD)), decoded
 
-        waiting = iter(groups)
-        begun = deque(map(begin, islice(waiting, lanes + 1)))
-        while begun:
-            head, rest = begun.popleft()
+        waiting = deque(groups[threads + 1 :])
+        started = deque(start(group) for group in groups[: threads + 1])
+        while started:
+            head, rest = started.popleft()
             ready = head.result()
-            begun.extend(map(begin, islice(waiting, 1)))
+            if waiting:
+                started.append(start(waiting.popleft()))
             yield from chain(ready, rest)
 
 
-class _Containers:
-    """Opening a file costs as much as decoding a keyframe, so each opening serves many groups."""
+class _ContainerPool:
+    """A pool of open containers. Opening the file takes as long as decoding a keyframe."""
 
     def __init__(self, path: Path, threads: int) -> None:
         self._open = partial(Container, path, threads)
@@ -59,11 +61,11 @@ class _Containers:
         self._idle: list[Container] = []
 
     @contextmanager
-    def borrow(self, route: Route) -> Iterator[Container]:
+    def borrow(self, plan: SeekPlan) -> Iterator[Container]:
         try:
             container = self._idle.pop()
         except IndexError:
-            container = self._opened.enter_context(closing(self._open(route.probe)))
+            container = self._opened.enter_context(closing(self._open(plan.needs_codec_probe)))
         yield container
         self._idle.append(container)
 
@@ -75,30 +77,30 @@ def play_from(container: Container, start: SeekPoint) -> _Decoded:
     return _decode(container, container.packets_from(start))
 
 
-def _route(frame: Frame) -> Route:
-    assert frame.route is not None, "the frame comes from another file's survey"
-    return frame.route
+def _seek_plan(frame: Frame) -> SeekPlan:
+    assert frame.seek_plan is not None, "the frame comes from another file's probe"
+    return frame.seek_plan
 
 
 def _decode_group(container: Container, frames: Sequence[Frame]) -> _Decoded:
-    route = _route(frames[0])
-    if route.pts is None:
-        yield from _shown_at([frame.key for frame in frames], _counted(container, route))
+    plan = _seek_plan(frames[0])
+    if plan.pts is None:
+        yield from _pictures_at([frame.key for frame in frames], _decode_numbered(container, plan))
         return
-    wanted = deque(_route(frame).pts or 0 for frame in frames)
-    for picture in _only_what_is_needed(container, route, set(wanted)):
+    wanted = deque(_seek_plan(frame).pts or 0 for frame in frames)
+    for picture in _decode_wanted(container, plan, set(wanted)):
         if wanted and picture.pts == wanted[0]:
             wanted.popleft()
             yield picture
-    # Left over if the keyframe only begins a gradual refresh, or a packet holds no new picture.
+    # Frames remain if the keyframe only starts an intra refresh, or a packet has no new picture.
     if wanted:
-        pictures = play_from(container, route.earlier_keyframe)
-        yield from _shown_at(wanted, ((picture.pts or 0, picture) for picture in pictures))
+        pictures = play_from(container, plan.earlier_keyframe)
+        yield from _pictures_at(wanted, ((picture.pts or 0, picture) for picture in pictures))
 
 
-def _only_what_is_needed(container: Container, route: Route, wanted: set[int]) -> _Decoded:
+def _decode_wanted(container: Container, plan: SeekPlan, wanted: set[int]) -> _Decoded:
     def packets() -> Iterator[Packet]:
-        for packet in container.packets_from(route.keyframe):
+        for packet in container.packets_from(plan.keyframe):
             decoder = container.stream.codec_context
             if decoder.name in _CAN_SKIP_UNREFERENCED:
                 decoder.skip_frame = "DEFAULT" if packet.pts in wanted else "NONREF"
@@ -110,24 +112,25 @@ def _only_what_is_needed(container: Container, route: Route, wanted: set[int]) -
     return _decode(container, packets())
 
 
-def _counted(container: Container, route: Route) -> Iterator[tuple[int, av.VideoFrame]]:
-    """Numbers pictures as they leave the decoder, which puts them in display order.
+def _decode_numbered(container: Container, plan: SeekPlan) -> Iterator[tuple[int, av.VideoFrame]]:
+    """Numbers the pictures in display order, for a video without usable timestamps.
 
-    A decoder drops an unknown number of pictures after the keyframe that it starts on, so it
-    starts one keyframe early, and the count is set right as each later group appears.
+    A decoder drops an unknown number of pictures after its first keyframe. So decoding starts one
+    keyframe early, and the count is corrected at the start of each later group.
     """
     group_starts: deque[int] = deque()
 
     def numbered_packets() -> Iterator[Packet]:
-        number = route.earlier_keyframe.frames_before
-        for packet in container.packets_from(route.earlier_keyframe):
+        number = plan.earlier_keyframe.frames_before
+        for packet in container.packets_from(plan.earlier_keyframe):
             if packet.is_keyframe:
                 group_starts.append(number)
             packet.pts = packet.dts = number
-            number += not packet.is_discard
+            if not packet.is_discard:
+                number += 1
             yield packet
 
-    number = route.earlier_keyframe.frames_before
+    number = plan.earlier_keyframe.frames_before
     for picture in _decode(container, numbered_packets()):
         while group_starts and (picture.pts or 0) >= group_starts[0]:
             number = group_starts.popleft()
@@ -135,13 +138,16 @@ def _counted(container: Container, route: Route) -> Iterator[tuple[int, av.Video
         number += 1
 
 
-def _shown_at(positions: Iterable[int], pictures: Iterator[tuple[int, av.VideoFrame]]) -> _Decoded:
-    """The picture at each position. Where there is none, the one before stays on show."""
+def _pictures_at(
+    positions: Iterable[int], pictures: Iterator[tuple[int, av.VideoFrame]]
+) -> _Decoded:
+    """Yields the picture at each position. If a position has none, yields the previous picture."""
     wanted = deque(positions)
     previous = None
     for position, picture in pictures:
         while wanted and wanted[0] <= position:
-            yield picture if wanted.popleft() == position else previous or picture
+            is_exact = wanted.popleft() == position
+            yield picture if is_exact or previous is None else previous
         if not wanted:
             return
         previous = picture

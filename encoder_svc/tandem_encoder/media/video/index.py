@@ -1,4 +1,4 @@
-"""Lists a video's frames from its packets, since headers lie about counts, rates and lengths."""
+"""Lists a video's frames from its packets. Headers often have wrong counts, rates and lengths."""
 
 import math
 from itertools import islice
@@ -8,7 +8,7 @@ import numpy as np
 
 from tandem_core.errors import InvalidMedia
 from tandem_encoder.media.timeline import Indices, Timeline
-from tandem_encoder.media.types import Route, SeekPoint
+from tandem_encoder.media.types import SeekPlan, SeekPoint
 from tandem_encoder.media.video.container import Container
 from tandem_encoder.media.video.decoder import play_from
 
@@ -19,7 +19,7 @@ _PACKET = np.dtype(
 )
 _CLOCK_JUMP_S = 10  # In a broadcast stream, a longer gap is a splice and not a pause.
 _FALLBACK_FPS = 25
-_ORDER_SAMPLE = 12  # Pictures: enough to meet a B-frame in a stream that uses them.
+_ORDER_SAMPLE = 12  # This many pictures include a B-frame, if the stream uses B-frames.
 
 
 class VideoIndex:
@@ -30,36 +30,38 @@ class VideoIndex:
         self._visible = np.flatnonzero(~packets["hidden"])  # An edit list hides the others.
         # Decoding starts at a keyframe that a seek can find, or else at the very beginning.
         self._starts = np.union1d([0], np.flatnonzero(packets["key"] & (packets["offset"] >= 0)))
-        self._timed = self._has_usable_timestamps()
-        if self._timed and self._lost_display_order():
-            self._timed = False
+        self._uses_pts = self._has_usable_timestamps()
+        if self._uses_pts and self._lost_display_order():  # This check reads self._uses_pts.
+            self._uses_pts = False
         self.first_picture = self._first_picture()
         self._shown = self._packet_of_each_frame()
         self.timeline = self._timeline()
 
-    def route(self, frame: int) -> Route:
+    def seek_plan(self, frame: int) -> SeekPlan:
         packet = self._shown[frame]
         start = int(np.searchsorted(self._starts, packet, side="right")) - 1
-        pts = int(self._packets["pts"][packet]) if self._timed else None
-        # In an open group, a frame shown before its keyframe also needs the group before.
+        pts = int(self._packets["pts"][packet]) if self._uses_pts else None
+        # In an open GOP, a frame that is shown before its keyframe also needs the previous GOP.
         if pts is not None and start > 0 and pts < self._packets["pts"][self._starts[start]]:
             start -= 1
-        probe = not (self._timed and self._container.headers_suffice)
-        return Route(self._seek_point(start), self._seek_point(max(start - 1, 0)), pts, probe)
+        keyframe, earlier_keyframe = self._seek_point(start), self._seek_point(max(start - 1, 0))
+        needs_codec_probe = not (self._uses_pts and self._container.headers_suffice)
+        return SeekPlan(keyframe, earlier_keyframe, pts, needs_codec_probe)
 
     def _seek_point(self, start: int) -> SeekPoint:
         number = self._starts[start]
         packet = self._packets[number]
-        timestamp = _known(packet["pts" if self._timed or math.isnan(packet["dts"]) else "dts"])
+        clock = "pts" if self._uses_pts or math.isnan(packet["dts"]) else "dts"
+        timestamp = _int_or_none(packet[clock])
         return SeekPoint(
-            offset=_known(packet["offset"]),
+            offset=_int_or_none(packet["offset"]),
             size=int(packet["size"]),
-            timestamp=timestamp if self._timed or not self._container.is_stream else None,
+            timestamp=timestamp if self._uses_pts or not self._container.is_stream else None,
             frames_before=int(np.searchsorted(self._visible, number)),
         )
 
     def _has_usable_timestamps(self) -> bool:
-        """Whether each packet's pts tells its frame from all others, before and after a seek."""
+        """Whether each frame has a unique pts that is the same before and after a seek."""
         container, pts = self._container, self._packets["pts"]
         if np.isnan(pts).any() or (np.diff(np.sort(pts[self._visible])) == 0).any():
             return False
@@ -69,7 +71,7 @@ class VideoIndex:
         return not (container.is_stream and ((steps_s < 0) | (steps_s > _CLOCK_JUMP_S)).any())
 
     def _lost_display_order(self) -> bool:
-        """Careless remuxing leaves times that just count up, which only decoding can expose."""
+        """Bad remuxing can write each pts in decoding order. Only decoding reveals that."""
         reordered = (np.diff(self._packets["pts"]) < 0).any()
         if reordered or not self._container.stream.codec_context.has_b_frames:
             return False
@@ -83,35 +85,35 @@ class VideoIndex:
         return picture
 
     def _packet_of_each_frame(self) -> Indices:
-        if not self._timed:
+        if not self._uses_pts:
             return self._visible
         pts = self._packets["pts"]
-        # Frames before the first that decodes refer to pictures that were cut away.
+        # Frames before the first decodable one refer to pictures that are not in the file.
         shown = self._visible[pts[self._visible] >= (self.first_picture.pts or 0)]
         return shown[np.argsort(pts[shown])]
 
     def _timeline(self) -> Timeline:
         container, packets = self._container, self._packets[self._shown]
         pts_ascend = container.stores_display_times and (np.diff(packets["pts"]) >= 0).all()
-        steps_s = np.diff(packets["pts" if self._timed or pts_ascend else "dts"]) * self._tick_s
+        steps_s = np.diff(packets["pts" if self._uses_pts or pts_ascend else "dts"]) * self._tick_s
         credible = (steps_s > 0) & (steps_s <= (_CLOCK_JUMP_S if container.is_stream else math.inf))
         if credible.any():
-            usual_step_s = float(np.median(steps_s[credible]))
+            typical_step_s = float(np.median(steps_s[credible]))
         else:
-            usual_step_s = 1 / float(container.stream.guessed_rate or _FALLBACK_FPS)
-        steps_s[~credible] = usual_step_s
+            typical_step_s = 1 / float(container.stream.guessed_rate or _FALLBACK_FPS)
+        steps_s[~credible] = typical_step_s
         times_s = np.cumsum(np.append(0, steps_s))
 
         last_step_s = float(self._packets["duration"][self._shown.max()]) * self._tick_s
-        # Some writers give every packet no duration, or one tick whatever the rate.
-        if not last_step_s > steps_s.min(initial=usual_step_s) / 2:
-            last_step_s = usual_step_s
+        # Some writers give every packet a duration of zero or one tick, whatever the frame rate.
+        if not last_step_s > steps_s.min(initial=typical_step_s) / 2:
+            last_step_s = typical_step_s
         duration_s = round(float(times_s[-1]) + last_step_s, 6)
         return Timeline(times_s, duration_s, np.flatnonzero(packets["key"]))
 
 
 def _read_packets(container: Container) -> np.ndarray:
-    """From the first keyframe to the last whole frame: a capture starts and stops anywhere."""
+    """Reads from the first keyframe to the last whole frame. A capture can be cut anywhere."""
     rows = (
         (p.pts, p.dts, p.duration, p.pos, p.size, p.is_keyframe, p.is_discard, p.is_corrupt)
         for p in container.packets()
@@ -126,5 +128,5 @@ def _read_packets(container: Container) -> np.ndarray:
     return packets[packets["key"].argmax() :]
 
 
-def _known(value: float) -> int | None:
+def _int_or_none(value: float) -> int | None:
     return None if math.isnan(value) else int(value)

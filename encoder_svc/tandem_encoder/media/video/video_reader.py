@@ -1,4 +1,4 @@
-"""A video in a container, shown the way a player shows it."""
+"""Reads a video's frames as a player shows them: upright, in RGB, with square pixels."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing
@@ -11,8 +11,8 @@ from av.video.reformatter import ColorPrimaries, ColorTrc, VideoReformatter
 from PIL import Image
 
 from tandem_core.errors import InvalidMedia
-from tandem_encoder.media.motion import CELLS
-from tandem_encoder.media.pixels import Turn, fitted, to_rgb, turned, turned_size
+from tandem_encoder.media.motion import THUMBNAIL_SIZE
+from tandem_encoder.media.pixels import Transpose, letterbox, to_rgb, transposed, transposed_size
 from tandem_encoder.media.sampling import choose_frames
 from tandem_encoder.media.timeline import Indices
 from tandem_encoder.media.types import (
@@ -27,7 +27,7 @@ from tandem_encoder.media.video.container import Container, reporting_damage
 from tandem_encoder.media.video.decoder import decode_frames
 from tandem_encoder.media.video.index import VideoIndex
 
-_TURN_FOR_MATRIX: dict[tuple[int, ...], Turn] = {
+_TRANSPOSE_FOR_MATRIX: dict[tuple[int, ...], Transpose] = {
     (-1, 0, 0, 1): Image.Transpose.FLIP_LEFT_RIGHT,
     (1, 0, 0, -1): Image.Transpose.FLIP_TOP_BOTTOM,
     (-1, 0, 0, -1): Image.Transpose.ROTATE_180,
@@ -38,12 +38,12 @@ _TURN_FOR_MATRIX: dict[tuple[int, ...], Turn] = {
 }
 
 
-def refuse_as_image(path: Path) -> InvalidMedia:
-    Container(path).close()  # Has a better error for a file that is no video either.
+def not_an_image_error(path: Path) -> InvalidMedia:
+    Container(path).close()  # Raises a more exact error if the file is not a video either.
     return InvalidMedia("The file is a video, not an image. Send it as a video (video_url).")
 
 
-def survey_video(path: Path, options: FrameOptions, limits: MediaLimits) -> MediaProbe:
+def probe_video(path: Path, options: FrameOptions, limits: MediaLimits) -> MediaProbe:
     with reporting_damage(), closing(Container(path)) as container:
         codec = container.stream.codec_context
         limits.check_size((codec.width, codec.height))
@@ -57,36 +57,39 @@ def survey_video(path: Path, options: FrameOptions, limits: MediaLimits) -> Medi
     shape = VideoShape(stored_size, square_size, _nearest_right_angle(first))
 
     def frames_at(numbers: Indices) -> tuple[Frame, ...]:
-        return tuple(Frame(n, index.timeline.time_s(n), index.route(n)) for n in numbers.tolist())
+        time_s = index.timeline.time_s
+        return tuple(Frame(n, time_s(n), index.seek_plan(n)) for n in numbers.tolist())
 
-    def look(numbers: Indices) -> Iterator[Image.Image]:
-        scaler, small = VideoReformatter(), {"width": CELLS[0], "height": CELLS[1]}
+    def read_frames(numbers: Indices) -> Iterator[Image.Image]:
+        scaler = VideoReformatter()
+        size = {"width": THUMBNAIL_SIZE[0], "height": THUMBNAIL_SIZE[1]}
         for picture in decode_frames(path, frames_at(numbers)):
-            yield _converted(picture, scaler, format="rgb24", interpolation="AREA", **small)
+            yield _converted(picture, scaler, format="rgb24", interpolation="AREA", **size)
 
-    frames = frames_at(choose_frames(index.timeline, options, limits, look))
-    width, height = turned_size(square_size, _turn_of(shape))
+    frames = frames_at(choose_frames(index.timeline, options, limits, read_frames))
+    width, height = transposed_size(square_size, _TRANSPOSE_FOR_MATRIX.get(shape.matrix))
     return MediaProbe("video", width, height, index.timeline.duration_s, frames, limits, shape)
 
 
-def read_video(
+def read_video_frames(
     path: Path, probe: MediaProbe, frames: Sequence[Frame], background: Colour
 ) -> Iterator[Image.Image]:
     shape = probe.video_shape
     assert shape is not None
-    converter = VideoReformatter()
+    converter, transpose = VideoReformatter(), _TRANSPOSE_FOR_MATRIX.get(shape.matrix)
     with reporting_damage(), closing(decode_frames(path, frames)) as decoded:
         for frame in decoded:
             probe.limits.check_size((frame.width, frame.height))
             picture = to_rgb(_as_image(frame, converter), background)
-            if picture.size == shape.stored_size != shape.square_size:
+            if picture.size == shape.stored_size and picture.size != shape.square_size:
                 picture = picture.resize(shape.square_size)
-            yield fitted(turned(picture, _turn_of(shape)), (probe.width, probe.height), background)
+            picture = transposed(picture, transpose)
+            yield letterbox(picture, (probe.width, probe.height), background)
 
 
 def _as_image(frame: av.VideoFrame, converter: VideoReformatter) -> Image.Image:
     has_alpha = any(component.is_alpha for component in frame.format.components)
-    # Taken as it is, white in HDR10 is mid grey. HLG is made to be watchable unconverted.
+    # Without conversion, HDR10 white looks mid grey. HLG is designed to need no conversion.
     hdr10 = (frame.color_trc, frame.color_primaries) == (ColorTrc.SMPTE2084, ColorPrimaries.BT2020)
     return _converted(
         frame,
@@ -105,10 +108,6 @@ def _converted(frame: av.VideoFrame, converter: VideoReformatter, **target: Any)
             f"The video's colours ({frame.format.name}, colour matrix {frame.colorspace}) cannot "
             "be converted to RGB. Encode it again with BT.709 colours."
         ) from error
-
-
-def _turn_of(shape: VideoShape) -> Turn:
-    return _TURN_FOR_MATRIX.get(shape.matrix)
 
 
 def _nearest_right_angle(picture: av.VideoFrame) -> tuple[int, ...]:
