@@ -1,0 +1,87 @@
+"""The encoder's side of the handshake in notices.proto. The test acts as the decoder."""
+
+from contextlib import contextmanager
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+
+from tandem_core import contract
+from tandem_core.rpc import notices
+from tandem_core.v1.encoder_pb2 import FetchRequest, Heartbeat
+from tandem_core.v1.encoder_pb2_grpc import EncoderStub
+from tandem_core.v1.notices_pb2 import AcknowledgeRequest
+from tandem_core.v1.notices_pb2_grpc import NoticesStub
+from tests.support.messages import image, scene, user
+from tests.support.patience import PATIENCE_S
+from tests.support.tiers.faults import Faults
+from tests.support.tiers.inner_calls import completion, lease
+
+
+def prepare_encoder(faults, acknowledge_timeout_s):
+    """Runs in the forked encoder."""
+    faults()
+    notices._ACKNOWLEDGE_TIMEOUT_S = acknowledge_timeout_s
+
+
+@pytest.fixture
+def start_encoder(tiers, tiny, tmp_path):
+    def start(acknowledge_timeout_s):
+        prepare = partial(prepare_encoder, Faults(tmp_path), acknowledge_timeout_s)
+        encoder = tiers.start("encoder", tiny, prepare=prepare, media_workers=1)
+        encoder.wait_until_listening()
+        return encoder
+
+    return start
+
+
+@contextmanager
+def fetching(encoder, seed, is_suspect):
+    """Yields the responses for a new image of one tile, and the size of its embedding in bytes."""
+    stub = EncoderStub(encoder.channel)
+    [part] = completion(user(image(scene(seed), detail="low"))).messages[0].parts
+    with lease(SimpleNamespace(encoder=stub), [part.media]) as (plan, _):
+        [span] = contract.spans_of(plan.layouts[0])
+        request = FetchRequest(request_id="test", handles=[span.handle], is_suspect=is_suspect)
+        yield stub.Fetch(request, timeout=PATIENCE_S), contract.bytes_of(span.shape)
+
+
+def next_announcement(responses):
+    return next(each.heartbeat for each in responses if each.heartbeat.HasField("is_in_tower"))
+
+
+def bytes_in(responses):
+    return sum(len(response.data) for response in responses)
+
+
+def test_only_a_suspect_waits_for_the_acknowledgement_before_the_tower_runs(
+    start_encoder, tmp_path
+):
+    # Longer than the deadline of the Fetch, so only an acknowledgement can end the wait.
+    encoder = start_encoder(acknowledge_timeout_s=2 * PATIENCE_S)
+    tower_log = tmp_path / "tower log"  # Faults writes it as a tower call starts.
+
+    with fetching(encoder, seed=1, is_suspect=True) as (responses, size):
+        notice = next_announcement(responses)
+        assert notice.is_in_tower and notice.notice_id
+        # The next message is the periodic heartbeat of an encoder that is still waiting.
+        waiting = next(responses)
+        assert waiting.HasField("heartbeat") and waiting.heartbeat == Heartbeat()
+        assert not tower_log.exists()
+
+        acknowledgement = AcknowledgeRequest(notice_id=notice.notice_id)
+        NoticesStub(encoder.channel).Acknowledge(acknowledgement, timeout=PATIENCE_S)
+        assert next_announcement(responses) == Heartbeat(is_in_tower=False)
+        assert tower_log.exists()
+        assert bytes_in(responses) == size
+
+    with fetching(encoder, seed=2, is_suspect=False) as (responses, size):
+        assert next_announcement(responses) == Heartbeat(is_in_tower=True)
+        assert bytes_in(responses) == size
+
+
+def test_a_caller_that_never_acknowledges_still_gets_its_rows(start_encoder):
+    encoder = start_encoder(acknowledge_timeout_s=0.05)
+    with fetching(encoder, seed=1, is_suspect=True) as (responses, size):
+        assert next_announcement(responses).notice_id
+        assert bytes_in(responses) == size
