@@ -7,13 +7,13 @@ from typing import Unpack
 
 from tandem.batch.errors import BatchError
 from tandem.batch.job import CONCURRENCY, MAX_TOKENS, OUTAGE_TIMEOUT_S, TIMEOUT_S, Job
+from tandem.batch.running.backoff import first_contact
 from tandem.batch.running.circuit_breaker import FILES_IN_A_ROW
-from tandem.batch.running.outage import first_contact
 from tandem.batch.running.progress import Progress
 from tandem.batch.running.runner import Runner
 from tandem.batch.store.output import Output
-from tandem.batch.store.plan import planned
 from tandem.batch.store.report import BatchReport
+from tandem.batch.store.resume import planned
 from tandem.client.inputs import Options
 from tandem.client.synchronous import Client
 

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from tandem.batch.errors import BatchStopped
 from tandem.batch.job import Job
+from tandem.batch.running.backoff import PASSING, first_contact
 from tandem.batch.running.calls import Task, find_windows
-from tandem.batch.running.outage import PASSING, first_contact
-from tandem.batch.store.plan import planned
+from tandem.batch.store.resume import planned
 from tandem.client.synchronous import Client
 from tandem_core.errors import ContextLengthExceeded, TandemError
 

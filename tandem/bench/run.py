@@ -11,7 +11,7 @@ import uvloop
 from tqdm import tqdm
 
 from tandem.bench.load import Load
-from tandem.bench.report.notes import notes_on
+from tandem.bench.report.caveats import notes_on
 from tandem.bench.report.results import results_of
 from tandem.bench.targets.base import Options, Send, Target
 from tandem.bench.targets.reply import Failure

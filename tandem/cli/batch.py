@@ -19,7 +19,7 @@ from tandem.batch.api import run_job
 from tandem.batch.dry_run import dry_run
 from tandem.batch.errors import BatchError, BatchStopped, printable
 from tandem.batch.job import SHARD_PLACEHOLDER, Job
-from tandem.batch.running.outage import PASSING
+from tandem.batch.running.backoff import PASSING
 from tandem.cli.connect import CONNECTING, client_for
 from tandem.cli.media import as_text, options_by_kind
 from tandem.flags import Flag

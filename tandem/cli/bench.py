@@ -14,7 +14,7 @@ import click
 from click.core import ParameterSource
 
 from tandem import flags
-from tandem.bench.report.outputs import Outputs, as_json
+from tandem.bench.report.output_files import Outputs, as_json
 from tandem.bench.targets.base import Options, Target
 from tandem.bench.workload.files import File
 from tandem.bench.workload.requests import Workload

@@ -13,7 +13,7 @@ from typing import Any
 from tandem.batch import exact_json
 from tandem.batch.errors import BatchError, printable
 from tandem.batch.inputs.columns import is_media_name
-from tandem.batch.inputs.header import find_header
+from tandem.batch.inputs.csv_header import find_header
 
 Record = tuple[int, dict[str, Any]]  # With the number of its line.
 

@@ -7,9 +7,9 @@ from pathlib import Path
 from queue import SimpleQueue
 
 from tandem.batch.inputs.rows import Row
+from tandem.batch.inputs.windows import Window, windows_of
 from tandem.batch.job import Job
-from tandem.batch.running.windows import Window, windows_of
-from tandem.batch.store.history import Past
+from tandem.batch.store.row_status import Past
 from tandem.client.inputs import Media
 from tandem.client.results import Answer
 from tandem.client.synchronous import Client, Stream

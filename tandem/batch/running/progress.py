@@ -7,7 +7,7 @@ from contextlib import suppress
 from tqdm import tqdm
 
 from tandem.batch.errors import printable
-from tandem.batch.store.plan import Plan
+from tandem.batch.store.resume import Plan
 from tandem_core.errors import TandemError
 
 _LINE_EVERY_S = 30.0

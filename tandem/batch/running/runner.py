@@ -9,14 +9,14 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 
 from tandem.batch.errors import BatchStopped, NoCaption
+from tandem.batch.inputs.windows import Window
+from tandem.batch.running.backoff import PASSING, Outage, key_refused
 from tandem.batch.running.calls import Call, Ended, Task
 from tandem.batch.running.circuit_breaker import Breaker
-from tandem.batch.running.outage import PASSING, Outage, key_refused
+from tandem.batch.running.concurrency import Throttle
 from tandem.batch.running.progress import Progress
-from tandem.batch.running.throttle import Throttle
-from tandem.batch.running.windows import Window
 from tandem.batch.store.output import Output
-from tandem.batch.store.plan import Plan
+from tandem.batch.store.resume import Plan
 from tandem.client.results import Answer, ModelInfo
 from tandem.client.synchronous import Client
 from tandem.client.thinking import why_only_thinking

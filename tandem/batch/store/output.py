@@ -8,8 +8,8 @@ from typing import Any, Self
 from tandem.batch import exact_json
 from tandem.batch.job import ADDED_COLUMNS, Job
 from tandem.batch.running.calls import Task
-from tandem.batch.store.journal import Journal
-from tandem.batch.store.plan import Plan
+from tandem.batch.store.append_only_file import Journal
+from tandem.batch.store.resume import Plan
 from tandem.batch.store.settings import FORMAT_VERSION, Recorded
 from tandem.client.results import Answer
 from tandem_core.errors import TandemError

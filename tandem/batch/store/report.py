@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tandem.batch.store.history import Past
+from tandem.batch.store.row_status import Past
 from tandem.client.results import Answer
 
 

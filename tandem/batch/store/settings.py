@@ -10,7 +10,7 @@ from tandem.batch import exact_json
 from tandem.batch.errors import BatchError
 from tandem.batch.inputs.columns import plain
 from tandem.batch.job import Job
-from tandem.batch.store.journal import writing
+from tandem.batch.store.append_only_file import writing
 from tandem.client.results import ModelInfo
 
 FORMAT_VERSION = 1

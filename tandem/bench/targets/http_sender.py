@@ -11,8 +11,8 @@ from typing import Any, Self
 
 import httpx
 
-from tandem.bench.targets.chunks import ChunkReader, failure_in
 from tandem.bench.targets.reply import Failure, Reply
+from tandem.bench.targets.sse import ChunkReader, failure_in
 from tandem_core.errors import StartupError
 from tandem_core.model.checkpoint import Json
 

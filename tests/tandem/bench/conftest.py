@@ -5,7 +5,7 @@ from click.testing import CliRunner
 
 from tandem.cli import commands
 from tandem.process import lifecycle
-from tests.tandem.bench.stranger import Stranger
+from tests.tandem.bench.fake_server import Stranger
 
 
 @pytest.fixture

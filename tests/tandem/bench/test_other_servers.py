@@ -14,7 +14,7 @@ from PIL import Image
 
 from tests.support.messages import clip, scene
 from tests.support.tiers.cluster import PATIENCE_S, TANDEM, eventually
-from tests.tandem.bench.stranger import DONE, Stranger, answer, chunk, event, usage
+from tests.tandem.bench.fake_server import DONE, Stranger, answer, chunk, event, usage
 
 
 def notes(ran):

@@ -10,10 +10,10 @@ from tandem.bench import load
 from tandem.bench.load import Load, Outcome
 from tandem.bench.report.results import results_of
 from tandem.bench.targets.base import Options, Target
-from tandem.bench.targets.chunks import ChunkReader
 from tandem.bench.targets.reply import Arrival, Failure, Reply
+from tandem.bench.targets.sse import ChunkReader
 from tandem.bench.workload.requests import Workload
-from tests.tandem.bench.stranger import DONE, chunk, event, usage
+from tests.tandem.bench.fake_server import DONE, chunk, event, usage
 
 
 def read(pieces_by_time):

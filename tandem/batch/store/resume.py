@@ -9,8 +9,8 @@ from typing import Any
 from tandem.batch.errors import BatchError
 from tandem.batch.inputs.rows import read_rows
 from tandem.batch.job import Job
-from tandem.batch.store.backlog import Backlog
-from tandem.batch.store.history import Past, read_lines
+from tandem.batch.store.pending_rows import Backlog
+from tandem.batch.store.row_status import Past, read_lines
 from tandem.batch.store.settings import Recorded, refuse_changes, settings_of
 from tandem.client.results import ModelInfo
 

@@ -11,7 +11,7 @@ import pytest
 
 from tandem import Client, Media
 from tandem.batch import BatchError
-from tandem.batch.running.windows import windows_of
+from tandem.batch.inputs.windows import windows_of
 from tests.support.messages import clip
 from tests.support.tiers.cluster import eventually
 from tests.tandem.batch.jobs import BRIEFLY, ids, lines, pictures, run, write_rows

@@ -15,10 +15,10 @@ from pathlib import Path
 from tandem.batch.errors import BatchError, printable
 from tandem.batch.inputs.rows import Row, digest
 from tandem.batch.job import Job
-from tandem.batch.store.history import Past
-from tandem.batch.store.journal import writing
+from tandem.batch.store.append_only_file import writing
 from tandem.batch.store.report import Tally
-from tandem.batch.store.takeover import Takeover
+from tandem.batch.store.row_status import Past
+from tandem.batch.store.skip_done import Takeover
 from tandem_core.errors import TandemError
 
 _SPOOL_IN_MEMORY_BYTES = 1 << 20

@@ -12,7 +12,7 @@ from tandem.batch import BatchError, BatchStopped
 from tandem.batch.inputs.rows import Row
 from tandem.batch.running import runner
 from tandem.batch.running.circuit_breaker import FILES_IN_A_ROW
-from tandem.batch.running.throttle import Throttle
+from tandem.batch.running.concurrency import Throttle
 from tandem_core.errors import CrashedReplica, Overloaded, TandemError, Unavailable
 from tests.support.tiers.cluster import PATIENCE_S, eventually
 from tests.support.tiers.ports import free_ports
