@@ -11,7 +11,7 @@ from tandem.batch.running.backoff import first_contact
 from tandem.batch.running.circuit_breaker import FILES_IN_A_ROW
 from tandem.batch.running.progress import Progress
 from tandem.batch.running.runner import Runner
-from tandem.batch.store.output import Output
+from tandem.batch.store.output import OutputWriter
 from tandem.batch.store.report import BatchReport
 from tandem.batch.store.resume import planned
 from tandem.client.inputs import Options
@@ -71,7 +71,7 @@ def run_batch(
 
 def run_job(job: Job, connection: AbstractContextManager[Client], *, is_shown: bool) -> BatchReport:
     """Connects last, so that no model is loaded for a job that is then refused."""
-    with Output(job) as output, planned(job, is_new=output.is_new) as plan:
+    with OutputWriter(job) as output, planned(job, is_new=output.is_new) as plan:
         if plan.backlog.known_file is None and len(plan.backlog) >= FILES_IN_A_ROW:
             first, _ = next(iter(plan.backlog))
             raise BatchError(

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tandem.batch.errors import BatchStopped
 from tandem.batch.job import Job
-from tandem.batch.running.backoff import PASSING, first_contact
+from tandem.batch.running.backoff import RETRYABLE_ERRORS, first_contact
 from tandem.batch.running.calls import Task, find_windows
 from tandem.batch.store.resume import planned
 from tandem.client.synchronous import Client
@@ -67,7 +67,7 @@ def _cost_or_error(
 ) -> tuple[int, int] | TandemError:
     try:
         return _cost(client, job, *entry)
-    except PASSING as error:
+    except RETRYABLE_ERRORS as error:
         raise BatchStopped(str(error)) from error
     except TandemError as error:
         return error

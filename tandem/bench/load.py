@@ -15,7 +15,7 @@ _PULSE_S = 0.02
 
 
 @dataclass(frozen=True, slots=True)
-class Outcome:
+class RequestRecord:
     """Its times count from `began_at`, which is before the sending if the request had to wait."""
 
     kind: Kind
@@ -37,11 +37,11 @@ class Outcome:
         return self.ended_at - self.began_at
 
 
-class Load:
+class LoadGenerator:
     """If a run is cancelled, `outcomes` still has every request that had begun."""
 
     def __init__(self, max_concurrency: int | None) -> None:
-        self.outcomes: list[Outcome] = []
+        self.outcomes: list[RequestRecord] = []
         self.held_back = 0  # Requests that were due while the most allowed were under way.
         self.worst_lag_s = 0.0  # How long this process went without looking at the clock.
         self._max_concurrency = max_concurrency
@@ -81,7 +81,7 @@ class Load:
         finally:
             if began_at is not None:
                 ended_at = result.ended_at if isinstance(result, Reply) else time.perf_counter()
-                self.outcomes.append(Outcome(kind, began_at, ended_at, result))
+                self.outcomes.append(RequestRecord(kind, began_at, ended_at, result))
 
     async def _watch_lag(self) -> None:
         while True:

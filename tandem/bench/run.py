@@ -10,7 +10,7 @@ from contextlib import AbstractAsyncContextManager, ExitStack, contextmanager, s
 import uvloop
 from tqdm import tqdm
 
-from tandem.bench.load import Load
+from tandem.bench.load import LoadGenerator
 from tandem.bench.report.caveats import notes_on
 from tandem.bench.report.results import results_of
 from tandem.bench.targets.base import Options, Send, Target
@@ -31,7 +31,7 @@ def run(
 ) -> Json:
     """After Ctrl-C, the results are those so far."""
     _allow_many_connections()
-    load, is_interrupted = Load(workload.max_concurrency), False
+    load, is_interrupted = LoadGenerator(workload.max_concurrency), False
     target: Target
 
     async def measure() -> None:

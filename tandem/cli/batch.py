@@ -19,7 +19,7 @@ from tandem.batch.api import run_job
 from tandem.batch.dry_run import dry_run
 from tandem.batch.errors import BatchError, BatchStopped, printable
 from tandem.batch.job import SHARD_PLACEHOLDER, Job
-from tandem.batch.running.backoff import PASSING
+from tandem.batch.running.backoff import RETRYABLE_ERRORS
 from tandem.cli.connect import CONNECTING, client_for
 from tandem.cli.media import as_text, options_by_kind
 from tandem.flags import Flag
@@ -115,7 +115,7 @@ def batch(**settings: Any) -> None:
     except (BatchError, StartupError, TandemError) as error:
         with suppress(OSError):  # The log may be on the disk that is full.
             click.echo(f"Error: {printable(str(error))}", err=True)
-        sys.exit(_STOPPED if isinstance(error, (BatchStopped, *PASSING)) else _REFUSED)
+        sys.exit(_STOPPED if isinstance(error, (BatchStopped, *RETRYABLE_ERRORS)) else _REFUSED)
     except click.UsageError:
         raise
     except Exception:  # Python would exit with 1, which says that the job is finished.

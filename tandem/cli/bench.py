@@ -14,7 +14,7 @@ import click
 from click.core import ParameterSource
 
 from tandem import flags
-from tandem.bench.report.output_files import Outputs, as_json
+from tandem.bench.report.output_files import OutputFiles, as_json
 from tandem.bench.targets.base import Options, Target
 from tandem.bench.workload.files import File
 from tandem.bench.workload.requests import Workload
@@ -46,7 +46,7 @@ def bench(**settings: Any) -> None:
     lifecycle.set_up_logging("tandem", "info")
     lifecycle.interrupt_on_termination()
     workload, options = _workload(settings), _options(settings)
-    outputs = Outputs(settings["result_filename"], settings["plot"])
+    outputs = OutputFiles(settings["result_filename"], settings["plot"])
     outputs.check(settings["files"])
     with _connecting(settings, options) as target:
         results = run(target, workload, options, settings["metric_percentiles"])

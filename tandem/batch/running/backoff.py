@@ -21,7 +21,7 @@ from tandem_core.errors import (
 from tandem_core.rpc.channels import DESCRIBE_TIMEOUT_S
 
 # Tiers can disagree on the model for a while during a rollout.
-PASSING = (Overloaded, Unavailable, EmbeddingGone, DeadlineExceeded, ModelMismatch)
+RETRYABLE_ERRORS = (Overloaded, Unavailable, EmbeddingGone, DeadlineExceeded, ModelMismatch)
 
 _LOOK_EVERY_S = 0.25
 _PATIENCE_AT_START_S = 10  # Short, since a wrong address looks the same as an outage.
@@ -36,7 +36,7 @@ def first_contact(client: Client, job: Job) -> ModelInfo:
             model = client.describe(timeout=DESCRIBE_TIMEOUT_S)
             break
         except TandemError as error:
-            if not isinstance(error, PASSING):
+            if not isinstance(error, RETRYABLE_ERRORS):
                 raise BatchError(str(error)) from error
             if time.monotonic() >= give_up_at:
                 raise BatchStopped(str(error)) from error
@@ -51,7 +51,7 @@ def _try_options(client: Client, job: Job, model: ModelInfo) -> None:
         messages = job.messages(job.prompt or "?")
         one_token = job.options | Options(max_tokens=1, min_tokens=None)
         answer = client.ask(messages, timeout=job.timeout, **one_token)
-    except PASSING:
+    except RETRYABLE_ERRORS:
         return  # The rows will wait for it.
     except TandemError as error:
         raise BatchError(f"No row could succeed: {error}") from error
@@ -68,7 +68,7 @@ def key_refused(error: InvalidApiKey) -> BatchError:
     return BatchError(f"{error} The job has stopped. With a right key, run it again to resume.")
 
 
-class Outage:
+class Backoff:
     def __init__(self, client: Client, patience_s: float) -> None:
         self._retry_at = 0.0
         self._client = client

@@ -9,7 +9,7 @@ from queue import SimpleQueue
 from tandem.batch.inputs.rows import Row
 from tandem.batch.inputs.windows import Window, windows_of
 from tandem.batch.job import Job
-from tandem.batch.store.row_status import Past
+from tandem.batch.store.row_status import RowStatus
 from tandem.client.inputs import Media
 from tandem.client.results import Answer
 from tandem.client.synchronous import Client, Stream
@@ -18,7 +18,7 @@ from tandem.client.synchronous import Client, Stream
 @dataclass(slots=True)
 class Task:
     row: Row
-    past: Past
+    past: RowStatus
     window: Window | None = None
     needs_windows: bool = False  # Then its outcome is those, and not a caption.
     share: float = 1  # Of the work that its row had left.

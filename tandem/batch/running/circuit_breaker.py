@@ -18,7 +18,7 @@ FILES_IN_A_ROW = 20
 _MAYBE_THE_SETTINGS = (ContextLengthExceeded, MediaTooLarge, InvalidRequest)
 
 
-class Breaker:
+class CircuitBreaker:
     def __init__(self, known_file: Path | None, *, has_captions: bool) -> None:
         self._known_file = known_file
         self._has_captions = has_captions

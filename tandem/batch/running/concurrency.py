@@ -3,7 +3,7 @@
 _FIRST_LIMIT = 4
 
 
-class Throttle:
+class ConcurrencyLimit:
     """Keeps the server's queue short enough that waiting in it does not use up a deadline.
 
     As in TCP, the limit doubles with each round of answers until the first refusal or timeout.

@@ -7,7 +7,7 @@ from contextlib import suppress
 from tqdm import tqdm
 
 from tandem.batch.errors import printable
-from tandem.batch.store.resume import Plan
+from tandem.batch.store.resume import JobState
 from tandem_core.errors import TandemError
 
 _LINE_EVERY_S = 30.0
@@ -26,7 +26,7 @@ _STAGES = {
 class Progress:
     """A bar on a terminal, and otherwise plain lines. Time left goes by this run's mean rate."""
 
-    def __init__(self, plan: Plan, *, is_shown: bool) -> None:
+    def __init__(self, plan: JobState, *, is_shown: bool) -> None:
         self._job, self._tally, self._is_shown = plan.job, plan.backlog.tally, is_shown
         self._rows, self._to_do = plan.backlog.rows_in_all, len(plan.backlog)
         self._done = 0.0  # Rows, of which a window is a part.

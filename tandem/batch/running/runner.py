@@ -10,13 +10,13 @@ from queue import Empty, SimpleQueue
 
 from tandem.batch.errors import BatchStopped, NoCaption
 from tandem.batch.inputs.windows import Window
-from tandem.batch.running.backoff import PASSING, Outage, key_refused
+from tandem.batch.running.backoff import RETRYABLE_ERRORS, Backoff, key_refused
 from tandem.batch.running.calls import Call, Ended, Task
-from tandem.batch.running.circuit_breaker import Breaker
-from tandem.batch.running.concurrency import Throttle
+from tandem.batch.running.circuit_breaker import CircuitBreaker
+from tandem.batch.running.concurrency import ConcurrencyLimit
 from tandem.batch.running.progress import Progress
-from tandem.batch.store.output import Output
-from tandem.batch.store.resume import Plan
+from tandem.batch.store.output import OutputWriter
+from tandem.batch.store.resume import JobState
 from tandem.client.results import Answer, ModelInfo
 from tandem.client.synchronous import Client
 from tandem.client.thinking import why_only_thinking
@@ -32,14 +32,19 @@ _GRACE_S = 5  # For a call to notice its own deadline.
 
 class Runner:
     def __init__(
-        self, plan: Plan, client: Client, model: ModelInfo, output: Output, progress: Progress
+        self,
+        plan: JobState,
+        client: Client,
+        model: ModelInfo,
+        output: OutputWriter,
+        progress: Progress,
     ) -> None:
         job, backlog = plan.job, plan.backlog
         self._job, self._root, self._tally = job, job.root, backlog.tally
         self._client, self._model, self._output, self._progress = client, model, output, progress
-        self._throttle = Throttle(job.concurrency, job.timeout)
-        self._outage = Outage(client, job.outage_timeout)
-        self._breaker = Breaker(backlog.known_file, has_captions=plan.binding is not None)
+        self._throttle = ConcurrencyLimit(job.concurrency, job.timeout)
+        self._outage = Backoff(client, job.outage_timeout)
+        self._breaker = CircuitBreaker(backlog.known_file, has_captions=plan.binding is not None)
         self._unread = (Task(*each, needs_windows=job.window is not None) for each in backlog)
         self._waiting: deque[Task] = deque()
         self._calls: dict[Call, None] = {}  # Oldest first.
@@ -109,7 +114,7 @@ class Runner:
                 self._throttle.back_off(call.crowd)
                 self._outage.refused(outcome, is_idle=not self._calls)
                 self._waiting.appendleft(call.task)
-            case TandemError() if isinstance(outcome, PASSING):
+            case TandemError() if isinstance(outcome, RETRYABLE_ERRORS):
                 self._retry(call, outcome)
             case TandemError():
                 self._fail(call.task, outcome)

@@ -23,7 +23,7 @@ def writing(path: Path) -> Iterator[None]:
         ) from error
 
 
-class Journal:
+class AppendOnlyFile:
     def __init__(self, path: Path) -> None:
         """Takes a lock that the system lets go however the process ends."""
         self._path = path

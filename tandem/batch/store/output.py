@@ -8,30 +8,30 @@ from typing import Any, Self
 from tandem.batch import exact_json
 from tandem.batch.job import ADDED_COLUMNS, Job
 from tandem.batch.running.calls import Task
-from tandem.batch.store.append_only_file import Journal
-from tandem.batch.store.resume import Plan
-from tandem.batch.store.settings import FORMAT_VERSION, Recorded
+from tandem.batch.store.append_only_file import AppendOnlyFile
+from tandem.batch.store.resume import JobState
+from tandem.batch.store.settings import FORMAT_VERSION, SavedSettings
 from tandem.client.results import Answer
 from tandem_core.errors import TandemError
 
 _SYNC_EVERY_S = 1.0
 
 
-class Output:
+class OutputWriter:
     def __init__(self, job: Job) -> None:
         """Takes the lock, and changes nothing until `begin`."""
         self._job = job
         self._open = ExitStack()
-        self._results = self._open.enter_context(closing(Journal(job.results_file)))
-        self._errors: Journal | None = None
+        self._results = self._open.enter_context(closing(AppendOnlyFile(job.results_file)))
+        self._errors: AppendOnlyFile | None = None
         self._synced_at = time.monotonic()
 
     @property
     def is_new(self) -> bool:
         return self._results.is_new
 
-    def begin(self, plan: Plan, recorded: Recorded) -> None:
-        self._errors = self._open.enter_context(closing(Journal(self._job.errors_file)))
+    def begin(self, plan: JobState, recorded: SavedSettings) -> None:
+        self._errors = self._open.enter_context(closing(AppendOnlyFile(self._job.errors_file)))
         # Errors go first: a kill just after must not leave old ones beside new settings.
         self._errors.keep(plan.errors_size)
         self._results.keep(plan.results_size)

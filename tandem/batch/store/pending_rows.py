@@ -16,9 +16,9 @@ from tandem.batch.errors import BatchError, printable
 from tandem.batch.inputs.rows import Row, digest
 from tandem.batch.job import Job
 from tandem.batch.store.append_only_file import writing
-from tandem.batch.store.report import Tally
-from tandem.batch.store.row_status import Past
-from tandem.batch.store.skip_done import Takeover
+from tandem.batch.store.report import JobStats
+from tandem.batch.store.row_status import RowStatus
+from tandem.batch.store.skip_done import SkipDone
 from tandem_core.errors import TandemError
 
 _SPOOL_IN_MEMORY_BYTES = 1 << 20
@@ -26,20 +26,20 @@ _SPOOL_IN_MEMORY_BYTES = 1 << 20
 log = logging.getLogger(__name__)
 
 
-class Backlog:
+class PendingRows:
     def __init__(self, job: Job) -> None:
-        self.tally = Tally()
+        self.tally = JobStats()
         self.rows_in_all = 0
         self.known_file: Path | None = None  # One that was there when the input was read.
         self._job = job
         self._root = job.root
         self._spool = tempfile.SpooledTemporaryFile(_SPOOL_IN_MEMORY_BYTES)  # noqa: SIM115
-        self._pasts: list[Past] = []  # One for each row in the spool.
+        self._pasts: list[RowStatus] = []  # One for each row in the spool.
 
-    def fill(self, column: str, rows: Iterable[Row], pasts: dict[str, Past]) -> None:
+    def fill(self, column: str, rows: Iterable[Row], pasts: dict[str, RowStatus]) -> None:
         """Takes from `pasts` those that it finds a row for."""
         job = self._job
-        old = job.skip_done and Takeover(job.skip_done, column, job)
+        old = job.skip_done and SkipDone(job.skip_done, column, job)
         own_prompts = 0
         with writing(Path("a temporary file")):
             for key, row in self._keyed(rows):
@@ -50,7 +50,7 @@ class Backlog:
                 elif past and past.is_complete:
                     self.tally.add_past(past)
                 else:
-                    self._pasts.append(past or Past(key))
+                    self._pasts.append(past or RowStatus(key))
                     self._spool.write(pickle.dumps(row))
             self._spool.flush()
         strays = self._match_edited_rows(pasts.values())
@@ -67,7 +67,7 @@ class Backlog:
     def __len__(self) -> int:
         return sum(not past.is_complete for past in self._pasts)
 
-    def __iter__(self) -> Iterator[tuple[Row, Past]]:
+    def __iter__(self) -> Iterator[tuple[Row, RowStatus]]:
         self._spool.seek(0)
         for past in self._pasts:
             row = pickle.load(self._spool)
@@ -105,12 +105,12 @@ class Backlog:
                 "new one with --caption-column."
             )
 
-    def _match_edited_rows(self, unclaimed: Iterable[Past]) -> int:
+    def _match_edited_rows(self, unclaimed: Iterable[RowStatus]) -> int:
         """A row that asks what a vanished one did is that row, with other columns edited.
 
         Returns how many captioned rows are left over.
         """
-        by_question: defaultdict[str, list[Past]] = defaultdict(list)
+        by_question: defaultdict[str, list[RowStatus]] = defaultdict(list)
         for past in unclaimed:
             by_question[past.key.partition("-")[0]].append(past)
         for place, past in enumerate(self._pasts):

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tandem.batch.store.row_status import Past
+from tandem.batch.store.row_status import RowStatus
 from tandem.client.results import Answer
 
 
@@ -28,7 +28,7 @@ class BatchReport:
 
 
 @dataclass(slots=True)
-class Tally:
+class JobStats:
     captioned: int = 0
     cut_short: int = 0
     failed: int = 0
@@ -39,7 +39,7 @@ class Tally:
     answers: int = 0
     timings: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
 
-    def add_past(self, past: Past) -> None:
+    def add_past(self, past: RowStatus) -> None:
         self.captioned += past.captioned
         self.cut_short += past.cut_short
         self.failed += past.failed

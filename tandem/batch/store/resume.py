@@ -9,39 +9,39 @@ from typing import Any
 from tandem.batch.errors import BatchError
 from tandem.batch.inputs.rows import read_rows
 from tandem.batch.job import Job
-from tandem.batch.store.pending_rows import Backlog
-from tandem.batch.store.row_status import Past, read_lines
-from tandem.batch.store.settings import Recorded, refuse_changes, settings_of
+from tandem.batch.store.pending_rows import PendingRows
+from tandem.batch.store.row_status import RowStatus, read_lines
+from tandem.batch.store.settings import SavedSettings, refuse_changes, settings_of
 from tandem.client.results import ModelInfo
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
-class Plan:
+class JobState:
     job: Job
-    backlog: Backlog
+    backlog: PendingRows
     settings: dict[str, Any]
-    binding: Recorded | None  # Until there is a caption, nothing binds.
+    binding: SavedSettings | None  # Until there is a caption, nothing binds.
     results_size: int  # The bytes of each file to keep.
     errors_size: int
 
-    def recorded_with(self, model: ModelInfo) -> Recorded:
+    def recorded_with(self, model: ModelInfo) -> SavedSettings:
         if self.binding:
             refuse_changes(self.binding.model_changes(model), self.job)
         root, relative_root = str(self.job.root.resolve()), self.job.relative_root
-        return Recorded(self.settings, root, relative_root, model.name, model.fingerprint)
+        return SavedSettings(self.settings, root, relative_root, model.name, model.fingerprint)
 
 
 @contextmanager
-def planned(job: Job, *, is_new: bool) -> Iterator[Plan]:
+def planned(job: Job, *, is_new: bool) -> Iterator[JobState]:
     """`is_new` says that there was no results file, so that errors beside it are left over."""
     if job.idle_flags:
         log.warning("Without a --temperature above 0, no effect: %s", ", ".join(job.idle_flags))
     column, rows = read_rows(job.source, job.column, job.prompt_name)
-    settings, recorded = settings_of(job, column), Recorded.read(job.settings_file)
+    settings, recorded = settings_of(job, column), SavedSettings.read(job.settings_file)
     changes = recorded.changes(settings, job) if recorded else []
-    pasts: dict[str, Past] = {}
+    pasts: dict[str, RowStatus] = {}
     results_size = read_lines(job.results_file, pasts)
     if recorded is None and not is_new and job.results_file.stat().st_size:
         # --skip-done matches whole rows, so it would find none among windows.
@@ -61,6 +61,6 @@ def planned(job: Job, *, is_new: bool) -> Iterator[Plan]:
         errors_size = 0
     else:
         errors_size = read_lines(job.errors_file, pasts)
-    with closing(Backlog(job)) as backlog:
+    with closing(PendingRows(job)) as backlog:
         backlog.fill(column, rows, pasts)
-        yield Plan(job, backlog, settings, binding, results_size, errors_size)
+        yield JobState(job, backlog, settings, binding, results_size, errors_size)

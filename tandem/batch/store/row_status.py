@@ -14,7 +14,7 @@ _EVERY_WINDOW = -1
 
 
 @dataclass(slots=True)
-class Past:
+class RowStatus:
     """The lines that one row has."""
 
     key: str
@@ -36,7 +36,7 @@ class Past:
         return bool(self.done >> window & 1)
 
 
-def read_lines(path: Path, pasts: dict[str, Past]) -> int:
+def read_lines(path: Path, pasts: dict[str, RowStatus]) -> int:
     """Adds the file's lines to `pasts`. Returns its size without a last line that is torn."""
     size = 0
     try:
@@ -60,12 +60,12 @@ def read_lines(path: Path, pasts: dict[str, Past]) -> int:
     return size
 
 
-def _add(line: bytes, pasts: dict[str, Past], path: Path) -> None:
+def _add(line: bytes, pasts: dict[str, RowStatus], path: Path) -> None:
     record = _parsed(line)
     stamp = record["tandem"]
     check_version(int(stamp["version"]), path)
     key = stamp["row"]
-    past = pasts.get(key) or pasts.setdefault(key, Past(key))
+    past = pasts.get(key) or pasts.setdefault(key, RowStatus(key))
     if "window" in stamp:
         past.windows = max(past.windows, int(stamp["windows"]))
         past.done |= 1 << int(stamp["window"])

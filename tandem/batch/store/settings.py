@@ -18,7 +18,7 @@ _WITHOUT_BEARING = ("model", "cache_salt")
 
 
 @dataclass(frozen=True, slots=True)
-class Recorded:
+class SavedSettings:
     settings: dict[str, Any]
     media_root: str
     relative_media_root: str  # From the results' folder.

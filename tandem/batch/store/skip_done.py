@@ -15,7 +15,7 @@ _Clip = tuple[str, float | None, float | None]
 log = logging.getLogger(__name__)
 
 
-class Takeover:
+class SkipDone:
     def __init__(self, path: Path, column: str, job: Job) -> None:
         self._root = str(job.root.absolute())
         self._prompts: defaultdict[_Clip, list[str | None]] = defaultdict(list)

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from tandem.bench.load import Load
+from tandem.bench.load import LoadGenerator
 from tandem.bench.targets.base import Options, Target
 from tandem.bench.targets.reply import Reply
 from tandem.bench.workload.requests import Workload
@@ -12,7 +12,9 @@ _NOTABLE_LAG_S = 0.05
 _NOTABLE_TOKENS_A_CHUNK = 1.2
 
 
-def notes_on(load: Load, target: Target, workload: Workload, options: Options) -> Iterator[str]:
+def notes_on(
+    load: LoadGenerator, target: Target, workload: Workload, options: Options
+) -> Iterator[str]:
     yield from _on_the_load(load, workload)
     if replies := [outcome.reply for outcome in load.outcomes if outcome.reply]:
         if len(replies) < len(load.outcomes):
@@ -23,7 +25,7 @@ def notes_on(load: Load, target: Target, workload: Workload, options: Options) -
             yield "There are no times by stage, as the server is not known to be Tandem."
 
 
-def _on_the_load(load: Load, workload: Workload) -> Iterator[str]:
+def _on_the_load(load: LoadGenerator, workload: Workload) -> Iterator[str]:
     if unsent := workload.num_prompts - len(load.outcomes):
         yield f"Requests never sent, as the run was stopped: {unsent}."
     if load.held_back:

@@ -19,7 +19,7 @@ def as_json(results: Json) -> str:
 
 
 @dataclass(frozen=True, slots=True)
-class Outputs:
+class OutputFiles:
     json_file: Path | None
     plot_file: Path | None
 

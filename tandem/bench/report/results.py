@@ -5,7 +5,7 @@ from dataclasses import fields
 
 import numpy as np
 
-from tandem.bench.load import Outcome
+from tandem.bench.load import RequestRecord
 from tandem.bench.targets.base import Options, Target
 from tandem.bench.targets.reply import Failure
 from tandem.bench.workload.files import KINDS
@@ -25,7 +25,7 @@ STAGES = {
 
 
 def results_of(
-    outcomes: Iterable[Outcome],
+    outcomes: Iterable[RequestRecord],
     target: Target,
     workload: Workload,
     options: Options,
@@ -66,7 +66,7 @@ def _settings(source: Target | Workload | Options, *left_out: str) -> Json:
     return {f.name: getattr(source, f.name) for f in fields(source) if f.name not in left_out}
 
 
-def _request(outcome: Outcome, started_at: float, has_stages: bool) -> Json:
+def _request(outcome: RequestRecord, started_at: float, has_stages: bool) -> Json:
     reply = outcome.result
     known = {"kind": outcome.kind, "start_s": outcome.began_at - started_at}
     if isinstance(reply, Failure):

@@ -12,7 +12,7 @@ from typing import Any, Self
 import httpx
 
 from tandem.bench.targets.reply import Failure, Reply
-from tandem.bench.targets.sse import ChunkReader, failure_in
+from tandem.bench.targets.sse import StreamParser, failure_in
 from tandem_core.errors import StartupError
 from tandem_core.model.checkpoint import Json
 
@@ -68,7 +68,7 @@ class HttpSender:
             **(fields or {}),
         }
         content = json.dumps({name: value for name, value in body.items() if value is not None})
-        reader = ChunkReader(time.perf_counter())
+        reader = StreamParser(time.perf_counter())
         async with self._calling("POST", "chat/completions", content.encode()) as response:
             pieces = response.aiter_bytes()
             while not reader.is_done and (piece := await anext(pieces, None)) is not None:

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from tandem.bench.targets.base import Options, Send, Target
-from tandem.bench.targets.reply import Arrival, Failure, Reply
+from tandem.bench.targets.reply import ChunkArrival, Failure, Reply
 from tandem.bench.workload.requests import Request
 from tandem.client import requests
 from tandem.client.asynchronous import AsyncClient
@@ -58,7 +58,7 @@ async def _send(
             async for delta in stream:
                 reply.ended_at = time.perf_counter()
                 if delta.token_ids:
-                    reply.arrivals.append(Arrival(reply.ended_at, len(delta.token_ids)))
+                    reply.arrivals.append(ChunkArrival(reply.ended_at, len(delta.token_ids)))
             answer = stream.answer
     except TimeoutError:
         raise Failure.of_timeout(timeout_s) from None

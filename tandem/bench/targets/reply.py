@@ -22,7 +22,7 @@ class Failure(Exception):
         return cls("timeout", f"The answer had not ended after {timeout_s:g} s.")
 
 
-class Arrival(NamedTuple):
+class ChunkArrival(NamedTuple):
     """A chunk that brought tokens."""
 
     at: float
@@ -35,7 +35,7 @@ class Reply:
 
     sent_at: float
     ended_at: float = 0
-    arrivals: list[Arrival] = field(default_factory=list)
+    arrivals: list[ChunkArrival] = field(default_factory=list)
     text: str = ""
     finish_reason: str | None = None
     prompt_tokens: int | None = None

@@ -4,14 +4,14 @@ import json
 import math
 from typing import Any
 
-from tandem.bench.targets.reply import Arrival, Failure, Reply
+from tandem.bench.targets.reply import ChunkArrival, Failure, Reply
 
 _LONGEST_LINE = 64 << 20
 _NOT_TEXT = ("reasoning_content", "reasoning", "refusal", "tool_calls")
 _BAD_ENDINGS = ("error", "abort")
 
 
-class ChunkReader:
+class StreamParser:
     def __init__(self, sent_at: float) -> None:
         self.is_done = False
         self._reply = Reply(sent_at)
@@ -73,7 +73,7 @@ class ChunkReader:
         text, token_ids = delta.get("content") or "", choice.get("token_ids") or ()
         # A chunk with only a role, or an empty one, may be sent before any work is done.
         if text or token_ids or any(map(delta.get, _NOT_TEXT)):
-            reply.arrivals.append(Arrival(at, len(token_ids) or None))
+            reply.arrivals.append(ChunkArrival(at, len(token_ids) or None))
             reply.text += text
             reply.ended_at = at
         if reason := choice.get("finish_reason"):

@@ -12,7 +12,7 @@ from tandem.batch import BatchError, BatchStopped
 from tandem.batch.inputs.rows import Row
 from tandem.batch.running import runner
 from tandem.batch.running.circuit_breaker import FILES_IN_A_ROW
-from tandem.batch.running.concurrency import Throttle
+from tandem.batch.running.concurrency import ConcurrencyLimit
 from tandem_core.errors import CrashedReplica, Overloaded, TandemError, Unavailable
 from tests.support.tiers.cluster import PATIENCE_S, eventually
 from tests.support.tiers.ports import free_ports
@@ -84,7 +84,7 @@ def test_concurrency_is_reached_and_not_passed(caption, doorman):
 
 
 def test_a_slow_server_is_given_no_more_than_it_can_answer_in_time():
-    throttle, seconds_each, waits_s = Throttle(most=64, timeout_s=600), 16, []
+    throttle, seconds_each, waits_s = ConcurrencyLimit(most=64, timeout_s=600), 16, []
     queue = [0.0] * throttle.limit  # When each request was sent.
     for answered in range(1, 1000):
         now = answered * seconds_each

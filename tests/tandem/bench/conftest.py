@@ -5,12 +5,12 @@ from click.testing import CliRunner
 
 from tandem.cli import commands
 from tandem.process import lifecycle
-from tests.tandem.bench.fake_server import Stranger
+from tests.tandem.bench.fake_server import FakeServer
 
 
 @pytest.fixture
 def stranger():
-    with Stranger() as serving:
+    with FakeServer() as serving:
         yield serving
 
 

@@ -76,7 +76,7 @@ class Call(BaseHTTPRequestHandler):
         pass
 
 
-class Stranger(ThreadingHTTPServer):
+class FakeServer(ThreadingHTTPServer):
     """Calls get the `behaviours` in turn, and from then on the last."""
 
     request_queue_size = 128

@@ -7,17 +7,17 @@ from types import SimpleNamespace
 import pytest
 
 from tandem.bench import load
-from tandem.bench.load import Load, Outcome
+from tandem.bench.load import LoadGenerator, RequestRecord
 from tandem.bench.report.results import results_of
 from tandem.bench.targets.base import Options, Target
-from tandem.bench.targets.reply import Arrival, Failure, Reply
-from tandem.bench.targets.sse import ChunkReader
+from tandem.bench.targets.reply import ChunkArrival, Failure, Reply
+from tandem.bench.targets.sse import StreamParser
 from tandem.bench.workload.requests import Workload
 from tests.tandem.bench.fake_server import DONE, chunk, event, usage
 
 
 def read(pieces_by_time):
-    reader = ChunkReader(sent_at=0)
+    reader = StreamParser(sent_at=0)
     for at, piece in pieces_by_time.items():
         reader.add(piece, at)
     return reader.reply()
@@ -90,12 +90,12 @@ def test_an_answer_that_goes_wrong_midway_is_a_failure(last, cause):
 
 def test_figures_leave_out_failures_but_the_duration_does_not():
     def completed(kind, began_at, *moments):
-        arrivals = [Arrival(at, 1) for at in moments]
+        arrivals = [ChunkArrival(at, 1) for at in moments]
         reply = Reply(began_at, moments[-1], arrivals, prompt_tokens=10, timings={"queue_s": 2})
-        return Outcome(kind, began_at, reply.ended_at, reply)
+        return RequestRecord(kind, began_at, reply.ended_at, reply)
 
     outcomes = [
-        Outcome("text", 102, 120, Failure("timeout", "Slow.")),
+        RequestRecord("text", 102, 120, Failure("timeout", "Slow.")),
         completed("text", 100, 101, 102, 103),
         completed("text", 101, 104, 106, 112),
         completed("image", 102, 110, 111),
@@ -126,7 +126,7 @@ def test_a_wait_for_room_counts_only_if_the_request_was_due(monkeypatch, due_tim
         clock.now += 5
         return Reply(sent_at, clock.now)
 
-    one_at_a_time = Load(1)
+    one_at_a_time = LoadGenerator(1)
     asyncio.run(one_at_a_time.run([("text", send)] * 3, due_times_s))
     assert [outcome.total_s for outcome in one_at_a_time.outcomes] == totals
     assert one_at_a_time.held_back == (2 if due_times_s else 0)

@@ -14,7 +14,7 @@ from PIL import Image
 
 from tests.support.messages import clip, scene
 from tests.support.tiers.cluster import PATIENCE_S, TANDEM, eventually
-from tests.tandem.bench.fake_server import DONE, Stranger, answer, chunk, event, usage
+from tests.tandem.bench.fake_server import DONE, FakeServer, answer, chunk, event, usage
 
 
 def notes(ran):
@@ -185,7 +185,7 @@ def test_a_certificate_is_checked_against_the_given_authority(bench, tmp_path):
     authority, tls = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     authority.issue_cert("127.0.0.1").configure_cert(tls)
     authority.cert_pem.write_to_path(tmp_path / "ca.pem")
-    with Stranger(tls) as stranger:
+    with FakeServer(tls) as stranger:
         assert "CERTIFICATE_VERIFY_FAILED" in bench(base_url=stranger.url, status=1).stderr
         assert bench(base_url=stranger.url, ssl_ca_certs=tmp_path / "ca.pem").results["completed"]
 
