@@ -1,9 +1,9 @@
-"""Captions 60 s clips with a job, and with a plain loop of PyAV and transformers' generate.
+"""Compares a batch job on 60 s clips with a plain loop of PyAV and transformers' generate.
 
     python -m benchmarks.batch_clips [--clips N] [--frames N] [--tokens N] [--keep DIR]
 
-Both get the same frames, prompt and number of tokens. Loading is left out for both, and the loop
-runs in whichever precision is quicker here. Exits with 1 if the target is missed.
+Both get the same frames, prompt and number of tokens. Model loading is not timed. The loop
+runs in whichever precision is faster on this machine. Exits with 1 if the target is missed.
 """
 
 import argparse
@@ -39,7 +39,7 @@ class PlainLoop:
         self.extracting_s = 0.0
 
     def caption(self, clip: Path, timestamps_s: Sequence[float], tokens: int) -> int:
-        """Returns the prompt's length."""
+        """Returns the number of prompt tokens."""
         started = time.perf_counter()
         numbers = [round(time_s * RATE) for time_s in timestamps_s]
         frames = [seek_to(clip, number) for number in numbers]
@@ -55,26 +55,26 @@ class PlainLoop:
 
 
 def seek_to(clip: Path, number: int) -> Image.Image:
-    """From the keyframe before it. Most scripts decode every frame, which is far slower."""
+    """Decodes from the previous keyframe. Most scripts decode every frame, which is slower."""
     with av.open(clip) as source:
         source.seek(int(number / RATE * av.time_base))
         return next(f for f in source.decode(video=0) if round(f.time * RATE) >= number).to_image()
 
 
 def quicker_loop(model: Path, clip: Path, frames: int, tokens: int) -> PlainLoop:
-    """Each precision is tried on one frame, with that frame's share of the tokens."""
+    """Times float32 and bfloat16 on one frame, and returns the faster loop."""
 
-    def trial_s(loop: PlainLoop) -> float:
+    def time_s(loop: PlainLoop) -> float:
         started = time.perf_counter()
         loop.caption(clip, [1.0], max(1, tokens // frames))
         return time.perf_counter() - started
 
     loops = [PlainLoop(model, dtype) for dtype in (torch.float32, torch.bfloat16)]
-    return min(loops, key=lambda loop: min(trial_s(loop), trial_s(loop)))
+    return min(loops, key=lambda loop: min(time_s(loop), time_s(loop)))
 
 
 def distinct_copies(clip: Path, folder: Path, count: int) -> None:
-    """Caches go by a file's digest, so padding makes each copy new to all of them."""
+    """Pads each copy differently. Caches are keyed by a file's digest, so no copy hits them."""
     folder.mkdir()
     for number in range(count):
         with Path(shutil.copy(clip, folder / f"{number}.mp4")).open("ab") as copy:

@@ -2,7 +2,7 @@
 
     python -m benchmarks.batch_memory [--images N]
 
-The caches are set small enough to fill early. Exits with 1 if memory goes on growing after that.
+The caches are small, so they fill early. Exits with 1 if memory keeps growing after that.
 """
 
 import argparse
@@ -22,7 +22,7 @@ from tests.support.models import tiny_model
 SMALL_CACHES = {"kv_cache_gb": 0.004, "embedding_cache_gb": 0.002, "spool_gb": 0.064}
 PROCESSES = ("batch", "gateway", "encoder", "decoder")
 PARTS = 10
-MOST_GROWTH = 1.05
+MAX_GROWTH = 1.05
 
 
 def resident_mb() -> Counter[str]:
@@ -34,7 +34,7 @@ def resident_mb() -> Counter[str]:
 
 
 def watch(job: subprocess.Popen[bytes], output: Path, images: int) -> list[Counter[str]]:
-    """Memory as each tenth of the results is reached, but for the last, when the job has ended."""
+    """Samples memory at 10%, 20%, ... 90% of the results. At 100% the job has exited."""
     samples, lines = [], 0
     with output.open("rb") as results:
         for part in range(1, PARTS):
@@ -66,9 +66,9 @@ def main() -> int:
 
     growth = {name: size / samples[PARTS // 2 - 1][name] for name, size in samples[-1].items()}
     for name, ratio in growth.items():
-        verdict = "within" if ratio <= MOST_GROWTH else "MISSES"
-        print(f"{name + ', at 90% / at 50%':<28}{ratio:6.3f}   {verdict} {MOST_GROWTH}")
-    return 0 if job.returncode == 0 and max(growth.values()) <= MOST_GROWTH else 1
+        verdict = "within" if ratio <= MAX_GROWTH else "MISSES"
+        print(f"{name + ', at 90% / at 50%':<28}{ratio:6.3f}   {verdict} {MAX_GROWTH}")
+    return 0 if job.returncode == 0 and max(growth.values()) <= MAX_GROWTH else 1
 
 
 if __name__ == "__main__":

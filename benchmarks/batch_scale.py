@@ -1,9 +1,9 @@
-"""Measures what a job itself costs on a long manifest, and how soon it resumes (Linux only).
+"""Measures a batch job's own CPU time on a long manifest, and its time to resume (Linux only).
 
     python -m benchmarks.batch_scale [--rows N]
 
-One run does 99% of the rows against a client that repeats one real answer at once, so that all the
-time is the runner's. Then the real command resumes it, against a tiny random model.
+The first run does 99% of the rows with a fake client that answers at once, so it measures only the
+runner. Then the real command resumes the job, with a tiny random model.
 Exits with 1 if a target is missed.
 """
 
@@ -28,12 +28,12 @@ PARTS = 10
 
 
 class InstantClient(Client):
-    """Also its own stream, which has ended by the time that it is read."""
+    """Returns the same answer at once. It also acts as the stream, which is always empty."""
 
     def __init__(self, address: str, answer: Answer) -> None:
         super().__init__(address)
         self.answer = answer
-        self.cpu_s: list[float] = []  # At each request.
+        self.cpu_s: list[float] = []  # The process's CPU time at each request.
 
     def stream(self, *_: Any, **__: Any) -> Any:
         self.cpu_s.append(time.process_time())
@@ -57,7 +57,7 @@ def write_manifest(path: Path, rows: int) -> None:
 
 
 def cpu_ms_per_row(client: Client, manifest: Path, output: Path) -> list[float]:
-    """For each tenth of the job."""
+    """Returns one value for each tenth of the job."""
     answer = client.ask(PROMPT, manifest.with_name("clip.mp4"), num_frames=8, max_tokens=4)
     answer = replace(answer, choices=(replace(answer.choices[0], text=CAPTION),))
     instant = InstantClient(client.address, answer)
@@ -68,7 +68,7 @@ def cpu_ms_per_row(client: Client, manifest: Path, output: Path) -> list[float]:
 
 
 def resume(client: Client, manifest: Path, output: Path) -> tuple[float, float]:
-    """Seconds from the command's start to its first new caption, and its peak megabytes by then."""
+    """Returns the seconds until the first new caption, and the peak memory in MB by then."""
     command = [sys.executable, "-m", "tandem", "batch", str(manifest), f"--output={output}"]
     command += [f"--server={client.address}", f"--prompt={PROMPT}"]
     size, started = output.stat().st_size, time.perf_counter()

@@ -1,4 +1,4 @@
-"""Jobs that caption a folder or a manifest, and resume exactly."""
+"""Batch jobs, which caption many files and can be resumed. Start reading at `api.run_job`."""
 
 from tandem.batch.api import run_batch
 from tandem.batch.errors import BatchError, BatchStopped

@@ -7,13 +7,13 @@ from typing import Unpack
 
 from tandem.batch.errors import BatchError
 from tandem.batch.job import CONCURRENCY, MAX_TOKENS, OUTAGE_TIMEOUT_S, TIMEOUT_S, Job
-from tandem.batch.running.backoff import first_contact
-from tandem.batch.running.circuit_breaker import FILES_IN_A_ROW
+from tandem.batch.running.circuit_breaker import MAX_CONSECUTIVE_FAILURES
+from tandem.batch.running.preflight import check_server
 from tandem.batch.running.progress import Progress
 from tandem.batch.running.runner import Runner
 from tandem.batch.store.output import OutputWriter
 from tandem.batch.store.report import BatchReport
-from tandem.batch.store.resume import planned
+from tandem.batch.store.resume import load_state
 from tandem.client.inputs import Options
 from tandem.client.synchronous import Client
 
@@ -42,10 +42,10 @@ def run_batch(
 ) -> BatchReport:
     """Captions a folder, or a JSONL or CSV manifest, into `output`. Call it again to resume.
 
-    The arguments are the flags of `tandem batch`, and `options` are those of `Client.ask`: greedy
-    and at most 512 tokens unless they say otherwise. A row that fails is counted in the report.
-    BatchError means that the job was refused, and its subclass BatchStopped that it stopped
-    before its end.
+    The arguments are the flags of `tandem batch`, and `options` are those of `Client.ask`. By
+    default, captions are greedy and have at most 512 tokens. A row that fails raises nothing, and
+    is counted in the report. Raises BatchError if the job is refused, and its subclass
+    BatchStopped if the job stops before its end.
     """
     job = Job(
         source=Path(source).absolute(),
@@ -70,17 +70,17 @@ def run_batch(
 
 
 def run_job(job: Job, connection: AbstractContextManager[Client], *, is_shown: bool) -> BatchReport:
-    """Connects last, so that no model is loaded for a job that is then refused."""
-    with OutputWriter(job) as output, planned(job, is_new=output.is_new) as plan:
-        if plan.backlog.known_file is None and len(plan.backlog) >= FILES_IN_A_ROW:
-            first, _ = next(iter(plan.backlog))
+    """Checks the input before it connects, because connecting may load a model."""
+    with OutputWriter(job) as output, load_state(job, is_new=output.is_new) as state:
+        if state.pending.known_file is None and len(state.pending) >= MAX_CONSECUTIVE_FAILURES:
+            example = job.root / next(iter(state.pending)).row.path
             raise BatchError(
-                f"None of the files exists, such as {job.root / first.path}. Relative paths start "
+                f"None of the files exists, such as {example}. Relative paths start "
                 "from --media-root, which by default is the manifest's folder."
             )
         with connection as client:
-            model = first_contact(client, job)
-            output.begin(plan, plan.recorded_with(model))
-            with closing(Progress(plan, is_shown=is_shown)) as progress:
-                Runner(plan, client, model, output, progress).run()
-    return plan.backlog.tally.report(job.results_file, job.errors_file, progress.elapsed_s)
+            model = check_server(client, job)
+            output.begin(state, state.settings_to_save(model))
+            with closing(Progress(state, is_shown=is_shown)) as progress:
+                Runner(state, client, model, output, progress).run()
+    return state.pending.stats.report(job.results_file, job.errors_file, progress.elapsed_s)

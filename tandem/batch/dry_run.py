@@ -1,17 +1,19 @@
-"""What a job would meet and cost. Every file is looked for, and a sample of them is measured."""
+"""`--dry-run`: checks that every file exists, and estimates the tokens from a sample of rows."""
 
 import random
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
-from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 from tandem.batch.errors import BatchStopped
 from tandem.batch.job import Job
-from tandem.batch.running.backoff import RETRYABLE_ERRORS, first_contact
-from tandem.batch.running.calls import Task, find_windows
-from tandem.batch.store.resume import planned
+from tandem.batch.running.backoff import RETRYABLE_ERRORS
+from tandem.batch.running.calls import find_windows
+from tandem.batch.running.preflight import check_server
+from tandem.batch.store.pending_rows import Task
+from tandem.batch.store.resume import load_state
 from tandem.client.synchronous import Client
 from tandem_core.errors import ContextLengthExceeded, TandemError
 
@@ -19,68 +21,70 @@ _SAMPLED_ROWS = 64
 _THREADS = 4
 
 
+class _Cost(NamedTuple):
+    captions: int
+    prompt_tokens: int
+
+
 def dry_run(
-    job: Job, connection: AbstractContextManager[Client], say: Callable[[str], None]
+    job: Job, connection: AbstractContextManager[Client], echo: Callable[[str], None]
 ) -> bool:
-    """Returns whether all looks well."""
-    with planned(job, is_new=not job.results_file.exists()) as plan:
-        to_do, root = len(plan.backlog), job.root
-        say(f"{to_do:,} of {plan.backlog.rows_in_all:,} rows to do")
+    """Returns True if no row is expected to fail."""
+    with load_state(job, is_new=not job.results_file.exists()) as state:
+        to_do, root = len(state.pending), job.root
+        echo(f"{to_do:,} of {state.pending.total_rows:,} rows to do")
         sample: list[tuple[Task, Path]] = []
-        found, draws = 0, random.Random(0)
-        for row, past in plan.backlog:
+        found, rng = 0, random.Random(0)
+        for task in state.pending:
             try:
-                entry = Task(row, past), row.file(root)
+                file = task.row.file(root)
             except TandemError as error:
-                say(f"Would fail: {error}")
+                echo(f"Would fail: {error}")
                 continue
             found += 1
+            # Reservoir sampling, so that the rows need not all be in memory.
             if found <= _SAMPLED_ROWS:
-                sample.append(entry)
-            elif (place := draws.randrange(found)) < _SAMPLED_ROWS:
-                sample[place] = entry
-        say(f"{found:,} have their file, and {to_do - found:,} are missing it or are faulty")
+                sample.append((task, file))
+            elif (index := rng.randrange(found)) < _SAMPLED_ROWS:
+                sample[index] = task, file
+        echo(f"{found:,} have their file, and {to_do - found:,} are missing it or are faulty")
         if not sample:
-            return not to_do
+            return to_do == 0
         with connection as client:
-            plan.recorded_with(first_contact(client, job))
+            state.settings_to_save(check_server(client, job))  # Raises if the model has changed.
             with ThreadPoolExecutor(_THREADS) as threads:
-                outcomes = list(threads.map(partial(_cost_or_error, client, job), sample))
+                outcomes = list(threads.map(lambda pair: _cost(client, job, *pair), sample))
 
-    costs = [outcome for outcome in outcomes if isinstance(outcome, tuple)]
+    costs = [outcome for outcome in outcomes if isinstance(outcome, _Cost)]
     for outcome in outcomes:
         if isinstance(outcome, TandemError):
-            say(f"Would fail: {outcome}")
+            echo(f"Would fail: {outcome}")
     scale = found / len(sample)
-    captions, tokens = (round(scale * sum(cost[part] for cost in costs)) for part in (0, 1))
+    captions = round(scale * sum(cost.captions for cost in costs))
+    tokens = round(scale * sum(cost.prompt_tokens for cost in costs))
     basis = "Measured on every row" if scale == 1 else f"Estimated from {len(sample)} rows"
-    most_written = captions * (job.options.get("max_tokens") or 0)
-    say(
+    max_generated = captions * (job.options.get("max_tokens") or 0)
+    echo(
         f"{basis}: {captions:,} captions, {tokens:,} prompt tokens, and at most "
-        f"{most_written:,} generated"
+        f"{max_generated:,} generated"
     )
     return found == to_do and len(costs) == len(sample)
 
 
-def _cost_or_error(
-    client: Client, job: Job, entry: tuple[Task, Path]
-) -> tuple[int, int] | TandemError:
+def _cost(client: Client, job: Job, task: Task, file: Path) -> _Cost | TandemError:
     try:
-        return _cost(client, job, *entry)
+        windows = find_windows(client, job, task.row, file) if job.window else []
+        tasks = task.split(windows) or [task]
+        # The last window may be short. The others have equal lengths, so one stands for them all.
+        tokens = _prompt_tokens(client, job, tasks[-1], file)
+        if len(tasks) > 1:
+            middle = tasks[len(tasks) // 2 - 1]
+            tokens += (len(tasks) - 1) * _prompt_tokens(client, job, middle, file)
+        return _Cost(len(tasks), tokens)
     except RETRYABLE_ERRORS as error:
         raise BatchStopped(str(error)) from error
     except TandemError as error:
         return error
-
-
-def _cost(client: Client, job: Job, task: Task, file: Path) -> tuple[int, int]:
-    """Captions and prompt tokens. One window stands for all but the last, which may be short."""
-    windows = find_windows(client, job, task.row, file) if job.window else []
-    left = [Task(task.row, task.past, w) for w in windows if not task.past.has(w.index)] or [task]
-    tokens = _prompt_tokens(client, job, left[-1], file)
-    if len(left) > 1:
-        tokens += (len(left) - 1) * _prompt_tokens(client, job, left[len(left) // 2 - 1], file)
-    return len(left), tokens
 
 
 def _prompt_tokens(client: Client, job: Job, task: Task, file: Path) -> int:

@@ -1,21 +1,21 @@
-"""Why a job was refused or stopped, or a row that the server answered has failed."""
+"""The errors of a batch job."""
 
 from tandem_core.errors import InvalidRequest
 
 
 class BatchError(Exception):
-    """The job could not start or go on. What it has finished is saved, and it can be resumed."""
+    """The job could not start or continue. Finished rows are saved, so it can be resumed."""
 
     def __init__(self, message: str) -> None:
         super().__init__(printable(message))
 
 
 class BatchStopped(BatchError):
-    """Nothing is wrong with the job itself. Run it again once its server or disk is well."""
+    """The job is valid, but the server or the disk failed. Run it again when they work."""
 
 
 class NoCaption(InvalidRequest):
-    """The model only thought."""
+    """The model wrote reasoning but no answer. This fails one row, not the job."""
 
     @property
     def code(self) -> str:
@@ -23,5 +23,5 @@ class NoCaption(InvalidRequest):
 
 
 def printable(text: str) -> str:
-    """A file's name can hold a terminal's escape codes, or bytes that are not UTF-8."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+    """Escapes terminal control codes and invalid UTF-8, both of which a file name can contain."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

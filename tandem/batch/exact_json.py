@@ -1,16 +1,16 @@
-"""JSON that carries a row's own values through unchanged."""
+"""Reads and writes JSON so that a row's numbers reach the output exactly as they were written."""
 
 import json
 from typing import Any
 
 
 class Number(str):
-    """As it was spelled. A float would turn 1.10 into 1.1, and 1e400 into Infinity."""
+    """A number's original text. A float would turn 1.10 into 1.1, and 1e400 into Infinity."""
 
     __slots__ = ()
 
 
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _unique_members(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     members = dict(pairs)
     if len(members) < len(pairs):
         names = [name for name, _ in pairs]
@@ -19,24 +19,29 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 parse = json.JSONDecoder(
-    parse_float=Number, parse_int=Number, parse_constant=Number, object_pairs_hook=_object
+    parse_float=Number,
+    parse_int=Number,
+    parse_constant=Number,
+    object_pairs_hook=_unique_members,
 ).decode
-_plain = json.JSONEncoder(ensure_ascii=False).encode
+_encode_scalar = json.JSONEncoder(ensure_ascii=False).encode
 
 
 def as_line(record: dict[str, Any]) -> bytes:
-    line = _spelled(record)
+    line = _encode(record)
     for line_break in "\x85\u2028\u2029":  # JSON allows these, but some readers split at them.
         line = line.replace(line_break, f"\\u{ord(line_break):04x}")
-    # Only a lone surrogate has no UTF-8, and Python's escape for it is also JSON's.
+    # UTF-8 cannot encode a lone surrogate. Python's backslash escape for one is valid JSON.
     return f"{line}\n".encode(errors="backslashreplace")
 
 
-def _spelled(value: object) -> str:
+def _encode(value: object) -> str:
+    """Like `json.dumps`, which has no way to write a Number's text without quotes."""
     if isinstance(value, Number):
         return value
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{_plain(k)}: {_spelled(v)}" for k, v in value.items()) + "}"
+        members = [f"{_encode_scalar(name)}: {_encode(item)}" for name, item in value.items()]
+        return "{" + ", ".join(members) + "}"
     if isinstance(value, list):
-        return "[" + ", ".join(map(_spelled, value)) + "]"
-    return _plain(value)
+        return "[" + ", ".join(map(_encode, value)) + "]"
+    return _encode_scalar(value)

@@ -1,4 +1,4 @@
-"""All that a caller says about a job."""
+"""A job's arguments, their validation, and the paths that follow from them."""
 
 import math
 from dataclasses import dataclass
@@ -15,6 +15,7 @@ CONCURRENCY = 64
 TIMEOUT_S = 600
 OUTAGE_TIMEOUT_S = 3600
 SHARD_PLACEHOLDER = "{shard}"
+# The output adds these to a row's own columns, beside the caption.
 ADDED_COLUMNS = ("finish_reason", "usage", "timestamps_s", "timings", "error", "tandem")
 
 
@@ -41,8 +42,8 @@ class Job:
     options: Options
 
     def __post_init__(self) -> None:
-        if fault := self._fault():
-            raise BatchError(fault)
+        if message := self._invalid_argument():
+            raise BatchError(message)
 
     @property
     def results_file(self) -> Path:
@@ -59,7 +60,7 @@ class Job:
 
     @property
     def root(self) -> Path:
-        """What relative paths start from."""
+        """The folder that the rows' relative paths start from."""
         if self.media_root is not None:
             return self.media_root
         if self.source.is_dir():
@@ -69,31 +70,24 @@ class Job:
 
     @property
     def relative_root(self) -> str:
+        """The path from the output's folder to `root`."""
         return relpath(realpath(self.root), realpath(self.results_file.parent))
 
     @property
     def prompt_name(self) -> str:
-        """Empty if rows have no prompts of their own."""
+        """The column that holds each row's prompt. It is empty if no column does."""
         return "prompt" if self.prompt_column is None else self.prompt_column
-
-    @property
-    def idle_flags(self) -> list[str]:
-        """Those that were given, and that greedy decoding has no use for."""
-        if self.options.get("temperature") != 0:
-            return []
-        given = (name for name in ("top_p", "top_k", "seed") if self.options.get(name) is not None)
-        return [f"--{name.replace('_', '-')}" for name in given]
 
     @property
     def caption_name(self) -> str:
         return self.caption_column or "caption"
 
-    def messages(self, prompt: str | None) -> list[Message]:
-        """`prompt` is a row's own."""
-        question = Message("user", prompt or self.prompt or "")
+    def messages(self, row_prompt: str | None) -> list[Message]:
+        question = Message("user", row_prompt or self.prompt or "")
         return [question] if self.system is None else [Message("system", self.system), question]
 
-    def span_of(self, row: Row) -> tuple[float, float]:
+    def time_range_s(self, row: Row) -> tuple[float, float]:
+        """The part of the video to caption. A row's own times override the job's."""
         start_s = self.options.get("start_s") if row.start_s is None else row.start_s
         end_s = self.options.get("end_s") if row.end_s is None else row.end_s
         return start_s or 0.0, math.inf if end_s is None else end_s
@@ -101,8 +95,8 @@ class Job:
     def _beside_results(self, ending: str) -> Path:
         return Path(str(self.results_file).removesuffix(".jsonl") + ending)
 
-    def _fault(self) -> str | None:
-        # Any other name could share its errors or settings with another job.
+    def _invalid_argument(self) -> str | None:
+        # With any other name, two jobs could have the same errors file or settings file.
         if self.output.suffix != ".jsonl" or self.output.name.endswith(".errors.jsonl"):
             return f"--output is {self.output}, and must end in .jsonl but not in .errors.jsonl."
         for name in ("window", "overlap", "concurrency", "timeout", "outage_timeout"):

@@ -1,4 +1,4 @@
-"""`tandem batch`: captions a folder or a manifest, and resumes."""
+"""`tandem batch`: captions the files in a folder or a manifest."""
 
 import json
 import logging
@@ -26,16 +26,16 @@ from tandem.flags import Flag
 from tandem.process import lifecycle
 from tandem_core.errors import StartupError, TandemError
 
-_SOME_FAILED, _REFUSED, _STOPPED = 1, 2, 3
-_POD_INDEX = "JOB_COMPLETION_INDEX"
-_OWN_TIERS_OUTAGE_S = 10  # Nothing restarts the tiers that this command started.
+_SOME_FAILED, _REFUSED, _STOPPED = 1, 2, 3  # Exit statuses.
+_POD_INDEX_VARIABLE = "JOB_COMPLETION_INDEX"  # Kubernetes sets it in an Indexed Job.
+_LOCAL_OUTAGE_TIMEOUT_S = 10  # Nothing restarts the tiers that this command started.
 
 log = logging.getLogger(__name__)
 
 
 class _GivenShard(NamedTuple):
-    part: tuple[int, int]
-    is_count_alone: bool
+    index_and_count: tuple[int, int]
+    is_index_from_pod: bool
 
 
 class _Shard(click.ParamType[Any]):
@@ -43,10 +43,10 @@ class _Shard(click.ParamType[Any]):
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         given_index, _, count = value.rpartition("/")
-        index = given_index or os.environ.get(_POD_INDEX, "")
+        index = given_index or os.environ.get(_POD_INDEX_VARIABLE, "")
         if not (index.isdecimal() and count.isdecimal()):
-            self.fail(f"not I/N, such as 0/8, or N where {_POD_INDEX} is set", param, ctx)
-        return _GivenShard((int(index), int(count)), is_count_alone=not given_index)
+            self.fail(f"not I/N, such as 0/8, or N where {_POD_INDEX_VARIABLE} is set", param, ctx)
+        return _GivenShard((int(index), int(count)), is_index_from_pod=not given_index)
 
 
 class _ResponseFormat(click.ParamType[Any]):
@@ -60,32 +60,32 @@ class _ResponseFormat(click.ParamType[Any]):
 
 
 _PATH = click.Path(path_type=Path)
-_JOB = (
-    Flag("output", _PATH, None, "The .jsonl file that captions are added to. Required."),
-    Flag("prompt", str, None, "The question, for rows with no prompt of their own."),
+_JOB_FLAGS = (
+    Flag("output", _PATH, None, "The .jsonl file to append captions to. Required."),
+    Flag("prompt", str, None, "The prompt for rows that do not have their own."),
     Flag("system", str, None, "A system message."),
-    Flag("column", str, None, "The column that names the files. By default, the obvious one."),
-    Flag("prompt-column", str, None, "The rows' own prompts, if not `prompt`. Empty for none."),
-    Flag("media-root", _PATH, None, "Where relative paths start. By default, INPUT's folder."),
-    Flag("caption-column", str, None, "The caption's column, in place of `caption`."),
-    Flag("window", flags.AMOUNT, None, "Caption each stretch of this many seconds."),
-    Flag("overlap", float, 0, "Seconds that each window shares with the next."),
-    Flag("shard", _Shard(), None, "Do part I of N, from 0. In an Indexed Job, N is enough."),
-    Flag("concurrency", flags.COUNT, defaults.CONCURRENCY, "The most requests under way."),
-    Flag("timeout", flags.AMOUNT, defaults.TIMEOUT_S, "Seconds for one attempt at one caption."),
-    Flag("outage-timeout", float, defaults.OUTAGE_TIMEOUT_S, "Seconds to wait for the server."),
-    Flag("retry-failed", bool, False, "Try the rows in the errors file again."),
-    Flag("skip-done", _PATH, None, "Another tool's output, whose rows are left out."),
-    Flag("dry-run", bool, False, "List missing files and count tokens, writing nothing."),
+    Flag("column", str, None, "The column with the file paths. Detected by default."),
+    Flag("prompt-column", str, None, "The column with prompts, if not `prompt`. '' for none."),
+    Flag("media-root", _PATH, None, "The base of relative paths. By default, INPUT's folder."),
+    Flag("caption-column", str, None, "The output column for the caption, if not `caption`."),
+    Flag("window", flags.AMOUNT, None, "Split videos into windows of this many seconds each."),
+    Flag("overlap", float, 0, "Seconds by which each window overlaps the next."),
+    Flag("shard", _Shard(), None, "Run shard I of N, from 0. In an Indexed Job, N is enough."),
+    Flag("concurrency", flags.COUNT, defaults.CONCURRENCY, "Maximum requests in flight."),
+    Flag("timeout", flags.AMOUNT, defaults.TIMEOUT_S, "Seconds allowed for each request."),
+    Flag("outage-timeout", float, defaults.OUTAGE_TIMEOUT_S, "Seconds to wait in an outage."),
+    Flag("retry-failed", bool, False, "Retry the rows in the errors file."),
+    Flag("skip-done", _PATH, None, "Skip the rows that this output of another tool has captioned."),
+    Flag("dry-run", bool, False, "Only list missing files and count tokens. Writes nothing."),
 )
-_OPTIONS = (
-    Flag("max-tokens", flags.COUNT, defaults.MAX_TOKENS, "The longest caption, with reasoning."),
-    Flag("temperature", float, 0, "0 is greedy."),
-    Flag("top-p", float, None, "Sample from the likeliest tokens that add up to this."),
-    Flag("top-k", int, None, "Sample from this many of the likeliest tokens."),
-    Flag("repetition-penalty", float, None, "Above 1 discourages repeats."),
+_REQUEST_FLAGS = (
+    Flag("max-tokens", flags.COUNT, defaults.MAX_TOKENS, "Token limit, including reasoning."),
+    Flag("temperature", float, 0, "Sampling temperature. 0 is greedy."),
+    Flag("top-p", float, None, "Sample from the top tokens with this total probability."),
+    Flag("top-k", int, None, "Sample from this many of the top tokens."),
+    Flag("repetition-penalty", float, None, "Values above 1 discourage repeated tokens."),
     Flag("seed", flags.SEED, None, "Makes sampling repeatable."),
-    Flag("response-format", _ResponseFormat(), None, "OpenAI's field, for captions in JSON."),
+    Flag("response-format", _ResponseFormat(), None, "OpenAI's response_format, for JSON output."),
     flags.CHAT_TEMPLATE_KWARGS,
     *flags.MEDIA_OPTIONS,
 )
@@ -93,7 +93,7 @@ _OPTIONS = (
 
 @click.command()
 @click.argument("source", metavar="INPUT", type=click.Path(exists=True, path_type=Path))
-@flags.taking(_JOB, _OPTIONS, CONNECTING)
+@flags.taking(_JOB_FLAGS, _REQUEST_FLAGS, CONNECTING)
 def batch(**settings: Any) -> None:
     """Caption INPUT, a folder or a JSONL or CSV manifest. Run it again to resume.
 
@@ -108,34 +108,35 @@ def batch(**settings: Any) -> None:
     try:
         job, connection = _job(settings), client_for(settings)
         if settings["dry_run"]:
-            is_well = dry_run(job, connection, lambda line: click.echo(printable(line)))
+            succeeded = dry_run(job, connection, lambda line: click.echo(printable(line)))
         else:
             with logging_redirect_tqdm():
-                is_well = not run_job(job, connection, is_shown=True).failed
+                succeeded = not run_job(job, connection, is_shown=True).failed
     except (BatchError, StartupError, TandemError) as error:
         with suppress(OSError):  # The log may be on the disk that is full.
             click.echo(f"Error: {printable(str(error))}", err=True)
         sys.exit(_STOPPED if isinstance(error, (BatchStopped, *RETRYABLE_ERRORS)) else _REFUSED)
     except click.UsageError:
         raise
-    except Exception:  # Python would exit with 1, which says that the job is finished.
+    except Exception:  # Python would exit with 1, which here means that the job finished.
         log.exception("The job has stopped at an unexpected error")
         sys.exit(_STOPPED)
-    sys.exit(0 if is_well else _SOME_FAILED)
+    sys.exit(0 if succeeded else _SOME_FAILED)
 
 
 def _job(settings: dict[str, Any]) -> Job:
-    options_by_kind(settings)  # So that a bad option is refused before a model loads.
+    options_by_kind(settings)  # Refuses a bad media option before a model loads.
     given: dict[str, Any] = {field.name: settings.get(field.name) for field in fields(Job)}
-    given["options"] = {flag.key: settings[flag.key] for flag in _OPTIONS}
-    for text in ("prompt", "system"):
-        given[text] = settings[text] and as_text(settings[text])
+    given["options"] = {flag.key: settings[flag.key] for flag in _REQUEST_FLAGS}
+    for name in ("prompt", "system"):
+        if settings[name]:
+            given[name] = as_text(settings[name])
     output: Path = settings["output"]
     shard: _GivenShard | None = settings["shard"]
-    given["shard"] = shard and shard.part
-    # Every pod of an Indexed Job is given the same flags.
-    if shard and shard.is_count_alone and SHARD_PLACEHOLDER not in str(output):
+    given["shard"] = shard.index_and_count if shard else None
+    # All pods of an Indexed Job get the same flags, but each needs its own output file.
+    if shard and shard.is_index_from_pod and SHARD_PLACEHOLDER not in str(output):
         given["output"] = output.parent / f"{output.stem}.{SHARD_PLACEHOLDER}{output.suffix}"
     if not settings["server"]:
-        given["outage_timeout"] = min(settings["outage_timeout"], _OWN_TIERS_OUTAGE_S)
+        given["outage_timeout"] = min(settings["outage_timeout"], _LOCAL_OUTAGE_TIMEOUT_S)
     return Job(**given)

@@ -1,7 +1,7 @@
-"""Which of a manifest's columns is which, however its name is spelled."""
+"""Finds a manifest's columns by name, ignoring case and spacing."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -17,6 +17,7 @@ _PATH_COLUMN = re.compile(
 )
 _ANY_FILE_NAME = re.compile(r"\.[a-z]\w{1,4}\s*$", re.IGNORECASE)
 _TIME_UNIT = r"(_?(time|timestamp|ts|t|s|ms|secs?|seconds?))*"
+# Names that users often give by mistake, for each column that a job reads. They get a warning.
 _NEAR_MISSES = {
     "start_s": re.compile(rf"(clip_|time_|t_)?(start|begin){_TIME_UNIT}"),
     "end_s": re.compile(rf"(clip_|time_|t_)?(end|stop){_TIME_UNIT}"),
@@ -29,72 +30,70 @@ def is_media_name(value: object) -> bool:
 
 
 def is_blank(value: object) -> bool:
-    """NaN is how pandas writes a blank."""
+    """NaN counts as blank, because pandas writes it for an empty cell."""
     return value.strip() in ("", "NaN", "nan") if isinstance(value, str) else not value
 
 
 def is_path_column(name: str) -> bool:
-    return _PATH_COLUMN.fullmatch(plain(name)) is not None
+    return _PATH_COLUMN.fullmatch(normalize(name)) is not None
 
 
-def plain(name: str) -> str:
-    """`Video Path`, `videoPath` and `VIDEO-PATH` are all `video_path`."""
+def normalize(name: str) -> str:
+    """`Video Path`, `videoPath` and `VIDEO-PATH` all become `video_path`."""
     return re.sub(r"[\s_()-]+|(?<=[a-z])(?=[A-Z])", "_", name).strip("_").casefold()
 
 
 @lru_cache(1024)
-def spellings(names: tuple[str, ...], *wanted: str) -> tuple[str | None, ...]:
-    """How `names` has each of the wanted, if it does. An exact match wins."""
-    by_plain = {plain(name): name for name in reversed(names)}
-    return tuple(name if name in names else by_plain.get(plain(name)) for name in wanted)
+def find_columns(names: tuple[str, ...], *wanted: str) -> tuple[str | None, ...]:
+    """Returns each wanted name as it is spelled in `names`, or None. An exact match wins."""
+    by_normalized = {normalize(name): name for name in reversed(names)}
+    return tuple(name if name in names else by_normalized.get(normalize(name)) for name in wanted)
 
 
-def cell(columns: Mapping[str, Any], name: str) -> Any:
-    [spelling] = spellings(tuple(columns), name)
+def get_cell(columns: Mapping[str, Any], name: str) -> Any:
+    [spelling] = find_columns(tuple(columns), name)
     return None if spelling is None else columns[spelling]
 
 
-def path_column(first_rows: Sequence[Mapping[str, Any]], wanted: str | None, file: str) -> str:
-    by_plain = {plain(name): name for row in reversed(first_rows) for name in row}
-    names = list(by_plain.values())
+def choose_path_column(rows: Sequence[Mapping[str, Any]], wanted: str | None, file: str) -> str:
+    """Returns the column that names the files. Raises if there is not exactly one candidate."""
+    # JSONL rows may spell one column in several ways. The earliest row's spelling is kept.
+    names = list({normalize(name): name for row in reversed(rows) for name in row}.values())
     if wanted is not None:
         require_column(names, wanted, file)
         return wanted
-    with_media = [name for name in names if any(is_media_name(cell(r, name)) for r in first_rows)]
-    named = [name for name in names if is_path_column(name)]
-    if set(named) & set(with_media):
-        # A file of a kind that is not known here may still be the one that is meant.
-        likely: list[str] = [
-            name
-            for name in named
-            if name in with_media
-            or any(_ANY_FILE_NAME.search(str(cell(row, name))) for row in first_rows)
+
+    def has_values_like(pattern: re.Pattern[str], name: str) -> bool:
+        return any(pattern.search(str(get_cell(row, name))) for row in rows)
+
+    by_name = [name for name in names if is_path_column(name)]
+    by_value = [name for name in names if has_values_like(_MEDIA_NAME, name)]
+    if set(by_name) & set(by_value):
+        # A column such as `video_path` is still a candidate if its files have an unknown suffix.
+        candidates: list[str] = [
+            name for name in by_name if name in by_value or has_values_like(_ANY_FILE_NAME, name)
         ]
     else:
-        likely = named + with_media
-    if len(likely) != 1:
+        candidates = by_name + by_value
+    if len(candidates) != 1:
         raise BatchError(
-            f"Which column of {file} names the files: {_listed(likely or names)}? "
+            f"Which column of {file} names the files: {_quoted(candidates or names)}? "
             "Choose with --column."
         )
-    return likely[0]
+    return candidates[0]
 
 
 def require_column(names: Sequence[str], wanted: str, file: str) -> None:
-    if plain(wanted) not in map(plain, names):
-        raise BatchError(f"{file} has no column {wanted!r}, only {_listed(names)}.")
+    if normalize(wanted) not in map(normalize, names):
+        raise BatchError(f"{file} has no column {wanted!r}, only {_quoted(names)}.")
 
 
-def near_misses(names: Sequence[str]) -> list[tuple[str, str]]:
-    """Each name that seems meant for a column that is absent, with that column's name."""
-    return [
-        (name, meant)
-        for meant, pattern in _NEAR_MISSES.items()
-        if meant not in map(plain, names)
-        for name in names
-        if pattern.fullmatch(plain(name))
-    ]
+def near_misses(names: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """Yields pairs such as ("Start Time", "start_s"), if there is no column `start_s`."""
+    for expected, pattern in _NEAR_MISSES.items():
+        if expected not in map(normalize, names):
+            yield from ((name, expected) for name in names if pattern.fullmatch(normalize(name)))
 
 
-def _listed(names: Iterable[str]) -> str:
+def _quoted(names: Iterable[str]) -> str:
     return ", ".join(map(repr, names))

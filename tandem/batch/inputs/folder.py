@@ -1,4 +1,4 @@
-"""Lists the images and videos in a folder and below it."""
+"""Lists the images and videos in a folder and its subfolders."""
 
 import logging
 import os
@@ -12,26 +12,27 @@ log = logging.getLogger(__name__)
 
 
 def media_in(folder: Path) -> Iterator[str]:
-    """Relative to the folder, and in the order of their names."""
-    others, example, has_media = 0, "", False
-    for name in _files(folder, "", frozenset()):
+    """Yields paths relative to the folder, sorted by name."""
+    skipped, example, has_media = 0, "", False
+    for name in _walk(folder, "", frozenset()):
         if is_media_name(name):
             has_media = True
             yield name
         else:
-            others, example = others + 1, example or name
-    if others:
+            skipped += 1
+            example = example or name
+    if skipped:
         log.warning(
-            "Files left out, as not named like an image or a video: %d, such as %s",
-            others,
+            "Files skipped, because they are not named like an image or a video: %d, such as %s",
+            skipped,
             printable(example),
         )
     if not has_media:
         raise BatchError(f"{folder} has no images or videos. Is its disk mounted?")
 
 
-def _files(folder: Path, prefix: str, ancestors: frozenset[Path]) -> Iterator[str]:
-    if (real := folder.resolve()) in ancestors:  # A link that leads back up.
+def _walk(folder: Path, prefix: str, ancestors: frozenset[Path]) -> Iterator[str]:
+    if (real := folder.resolve()) in ancestors:  # A symbolic link to a parent folder.
         return
     try:
         with os.scandir(folder) as entries:
@@ -39,11 +40,11 @@ def _files(folder: Path, prefix: str, ancestors: frozenset[Path]) -> Iterator[st
     except OSError as error:
         if not prefix:
             raise BatchError(f"Cannot list {folder}: {error.strerror}.") from error
-        _leave_out(str(folder), error)
+        _warn_unreadable(str(folder), error)
         return
     for name, is_folder in listing:
         if is_folder:
-            yield from _files(folder / name, f"{prefix}{name}/", ancestors | {real})
+            yield from _walk(folder / name, f"{prefix}{name}/", ancestors | {real})
         else:
             yield prefix + name
 
@@ -51,11 +52,11 @@ def _files(folder: Path, prefix: str, ancestors: frozenset[Path]) -> Iterator[st
 def _is_folder(entry: os.DirEntry[str]) -> bool:
     try:
         return entry.is_dir()
-    except OSError as error:  # Such as a link to itself.
-        if not is_media_name(entry.name):  # Or else it fails as a row.
-            _leave_out(entry.path, error)
+    except OSError as error:  # For example, a symbolic link to itself.
+        if not is_media_name(entry.name):  # A media file is reported later, as a failed row.
+            _warn_unreadable(entry.path, error)
         return False
 
 
-def _leave_out(path: str, error: OSError) -> None:
-    log.warning("Left out, as it cannot be read: %s: %s", printable(path), error.strerror)
+def _warn_unreadable(path: str, error: OSError) -> None:
+    log.warning("Skipped, because it cannot be read: %s: %s", printable(path), error.strerror)

@@ -1,4 +1,4 @@
-"""Reads JSONL and CSV a record at a time, in the forms in which people save them."""
+"""Reads a manifest, which is a JSONL or CSV file, one record at a time."""
 
 import csv
 import io
@@ -15,22 +15,25 @@ from tandem.batch.errors import BatchError, printable
 from tandem.batch.inputs.columns import is_media_name
 from tandem.batch.inputs.csv_header import find_header
 
-Record = tuple[int, dict[str, Any]]  # With the number of its line.
+Record = tuple[int, dict[str, Any]]  # The line number and the columns.
 
 _HEAD_LINES = 100
-_LINES_NAMED = 10
-_UNDECODED = re.compile("[\udc80-\udcff]")
+_MAX_LINES_IN_WARNING = 10
+_UNDECODED = re.compile("[\udc80-\udcff]")  # What "surrogateescape" makes of invalid bytes.
 
 log = logging.getLogger(__name__)
 
 
-def read_manifest(path: Path, column: str | None, may_be_torn: bool) -> Iterator[Record]:
-    """The format is told by the content, so that a pipe can be read too."""
+def read_manifest(path: Path, column: str | None, may_be_truncated: bool) -> Iterator[Record]:
+    """Detects the format from the content, because a pipe has no suffix.
+
+    With `may_be_truncated`, a last JSON line that was only partly written is ignored.
+    """
     try:
         with path.open("rb") as stream:
             encoding = json.detect_encoding(stream.peek(4)[:4])
             text = io.TextIOWrapper(stream, encoding, "surrogateescape", newline="")
-            lines = _checked(text, path, may_be_torn)
+            lines = _checked_lines(text, path, may_be_truncated)
             head = list(islice(lines, _HEAD_LINES))
             opening = "".join(head).lstrip()
             if re.match(r"\[\s*[\]{\"]", opening):
@@ -47,16 +50,16 @@ def read_manifest(path: Path, column: str | None, may_be_torn: bool) -> Iterator
         raise BatchError(f"{path} is not text ({error}). Save it as CSV in UTF-8.") from error
 
 
-def _checked(lines: Iterable[str], path: Path, may_be_torn: bool) -> Iterator[str]:
+def _checked_lines(lines: Iterable[str], path: Path, may_be_truncated: bool) -> Iterator[str]:
     for number, line in enumerate(lines, 1):
-        if may_be_torn and line.startswith("{") and not line.endswith(("\n", "\r")):
+        if may_be_truncated and line.startswith("{") and not line.endswith(("\n", "\r")):
             try:
                 exact_json.parse(line)
             except ValueError:
                 return
         if not line.isascii() and _UNDECODED.search(line):
             raise BatchError(f"{path}, line {number}: this is not UTF-8. Save it as text in UTF-8.")
-        yield line.removeprefix("\ufeff")  # Files that were joined each bring their own BOM.
+        yield line.removeprefix("\ufeff")  # Concatenated files can each start with a BOM.
 
 
 def _json_records(lines: Iterable[str], path: Path) -> Iterator[Record]:
@@ -78,51 +81,53 @@ def _json_records(lines: Iterable[str], path: Path) -> Iterator[Record]:
 def _csv_records(
     head: list[str], rest: Iterable[str], path: Path, column: str | None
 ) -> Iterator[Record]:
-    found = find_header(head, path, column)
-    delimiter, header_lines, header = found.delimiter, found.number, found.cells
-    names = [name.strip() for name in header]
+    header = find_header(head, path, column)
+    delimiter, header_lines = header.delimiter, header.number
+    names = [name.strip() for name in header.cells]
     if twice := [name for name in names if name and names.count(name) > 1]:
         raise BatchError(f"{path}, line {header_lines}: two columns are called {twice[0]!r}.")
     body = chain(head[header_lines:], rest)
     reader = csv.reader(body, delimiter=delimiter, skipinitialspace=True, strict=True)
     number = header_lines + 1
-    swallowing: list[int] = []
+    suspicious_lines: list[int] = []
     try:
         for cells in reader:
             if any(map(str.strip, cells[len(names) :])):
                 raise csv.Error(f"it has {len(cells)} cells, and the header has {len(names)}")
             is_multiline = header_lines + reader.line_num > number
-            if is_multiline and any(_holds_a_row(cell, delimiter, len(names)) for cell in cells):
-                swallowing.append(number)
-            if any(map(str.strip, cells)) and cells != header:
-                yield number, _named(names, cells)
+            if is_multiline and any(_contains_a_row(cell, delimiter, len(names)) for cell in cells):
+                suspicious_lines.append(number)
+            if any(map(str.strip, cells)) and cells != header.cells:  # Skip a repeated header.
+                yield number, _by_column(names, cells)
             number = header_lines + reader.line_num + 1
     except csv.Error as error:
         raise BatchError(
             f"{path}, line {number}: {error}. A cell with a quote or {delimiter!r} in it must be "
             'in quotes, such as "a ""b"", c".'
         ) from None
-    if swallowing:
+    if suspicious_lines:
         log.warning(
             "%s, line %s: a quoted cell runs on over what looks like other rows, and those get no "
             "caption. Is there a stray quote? Such cells in all: %d",
             printable(str(path)),
-            ", ".join(map(str, swallowing[:_LINES_NAMED])),
-            len(swallowing),
+            ", ".join(map(str, suspicious_lines[:_MAX_LINES_IN_WARNING])),
+            len(suspicious_lines),
         )
 
 
-def _named(names: Sequence[str], cells: Sequence[str]) -> dict[str, str]:
+def _by_column(names: Sequence[str], cells: Sequence[str]) -> dict[str, str]:
+    """A column without a name is called `column_N`, and is left out where it is empty."""
     pairs = enumerate(zip_longest(names, cells[: len(names)], fillvalue=""), 1)
     return {name or f"column_{place}": value for place, (name, value) in pairs if name or value}
 
 
-def _holds_a_row(cell: str, delimiter: str, width: int) -> bool:
-    if len(lines := cell.splitlines()) < 2:
-        return False
-    return any(
-        any(map(is_media_name, line.split(delimiter)))
-        # In prose, a space follows the mark.
-        or (line.count(delimiter) == width - 1 > 0 and f"{delimiter} " not in line)
-        for line in lines
-    )
+def _contains_a_row(cell: str, delimiter: str, width: int) -> bool:
+    """A stray quote makes the rows after it part of one cell."""
+
+    def is_row(line: str) -> bool:
+        cells = line.split(delimiter)
+        is_prose = f"{delimiter} " in line  # In a sentence, a space follows each comma.
+        return any(map(is_media_name, cells)) or (len(cells) == width > 1 and not is_prose)
+
+    lines = cell.splitlines()
+    return len(lines) > 1 and any(map(is_row, lines))

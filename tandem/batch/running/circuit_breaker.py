@@ -1,4 +1,4 @@
-"""Tells a fault that every row would meet from a row's own."""
+"""Stops a job when its failures have a common cause, so that it does not fail every row."""
 
 from os.path import isfile
 from pathlib import Path
@@ -14,8 +14,9 @@ from tandem_core.errors import (
     TandemError,
 )
 
-FILES_IN_A_ROW = 20
-_MAYBE_THE_SETTINGS = (ContextLengthExceeded, MediaTooLarge, InvalidRequest)
+MAX_CONSECUTIVE_FAILURES = 20
+# One row or the job's settings can cause these. Once the job has a caption, it is the row.
+_ROW_OR_SETTINGS_ERRORS = (ContextLengthExceeded, MediaTooLarge, InvalidRequest)
 
 
 class CircuitBreaker:
@@ -27,15 +28,16 @@ class CircuitBreaker:
 
     @property
     def is_tripped(self) -> bool:
-        """Nothing more is sent. A caption from a request that is under way resets it."""
-        return len(self._failed_paths) >= FILES_IN_A_ROW
+        """If true, nothing more is sent. A caption from a request in flight resets the breaker."""
+        return len(self._failed_paths) >= MAX_CONSECUTIVE_FAILURES
 
-    def succeeded(self, file: Path | None) -> None:
-        self._known_file, self._has_captions = file, True
+    def on_caption(self, file: Path | None) -> None:
+        self._known_file = file
+        self._has_captions = True
         self._failed_paths.clear()
 
-    def failed(self, row: Row, error: TandemError) -> None:
-        """Raises if the failure is surely not the row's."""
+    def on_failure(self, row: Row, error: TandemError) -> None:
+        """Raises at once if the model or the media's disk is gone."""
         if isinstance(error, ModelNotFound):
             raise BatchStopped(str(error)) from error
         if isinstance(error, InvalidMedia):
@@ -44,14 +46,16 @@ class CircuitBreaker:
                     f"{self._known_file} has vanished during the job. Is its disk still mounted? "
                     "Run the job again to resume."
                 ) from error
-        elif not row.fault and not (self._has_captions and isinstance(error, _MAYBE_THE_SETTINGS)):
+            return
+        is_row_at_fault = self._has_captions and isinstance(error, _ROW_OR_SETTINGS_ERRORS)
+        if not (row.error or is_row_at_fault):
             self._failed_paths.add(row.path)
             self._last_error = error
 
-    def check(self) -> None:
+    def raise_if_tripped(self) -> None:
         if self.is_tripped:
             raise BatchStopped(
                 f"{len(self._failed_paths)} files in a row have failed, so the job has stopped. "
-                "Mend the cause and run it with --retry-failed, or run it as it is to go on past "
-                f"them. The last error: {self._last_error}"
+                "Fix the cause and run it with --retry-failed, or run it unchanged to skip those "
+                f"files. The last error: {self._last_error}"
             )

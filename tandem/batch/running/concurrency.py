@@ -1,33 +1,33 @@
-"""How many requests to have under way."""
+"""Adapts the number of requests in flight to the speed of the server."""
 
-_FIRST_LIMIT = 4
+_INITIAL_LIMIT = 4
 
 
 class ConcurrencyLimit:
-    """Keeps the server's queue short enough that waiting in it does not use up a deadline.
+    """Keeps the server's queue short enough that requests do not time out while they wait in it.
 
-    As in TCP, the limit doubles with each round of answers until the first refusal or timeout.
-    Then it is halved, and grows by one a round.
+    This is TCP's congestion control. In slow start, the limit doubles with each round of answers.
+    An overload or a timeout halves it, and from then on it grows by one in each round.
     """
 
-    def __init__(self, most: int, timeout_s: float) -> None:
-        self._most = most
+    def __init__(self, maximum: int, timeout_s: float) -> None:
+        self._maximum = maximum
         self._timeout_s = timeout_s
-        self._limit: float = min(most, _FIRST_LIMIT)
-        self._is_wary = False
+        self._limit: float = min(maximum, _INITIAL_LIMIT)
+        self._is_slow_start = True
 
     @property
     def limit(self) -> int:
         return int(self._limit)
 
-    def answered(self, after_s: float) -> None:
-        if after_s < self._timeout_s / 4:
-            step = 1 / self._limit if self._is_wary else 1
-            self._limit = min(self._most, self._limit + step)
-        elif after_s > self._timeout_s / 2:
+    def on_answer(self, latency_s: float) -> None:
+        if latency_s < self._timeout_s / 4:
+            step = 1 if self._is_slow_start else 1 / self._limit
+            self._limit = min(self._maximum, self._limit + step)
+        elif latency_s > self._timeout_s / 2:
             self._limit = max(1, self._limit - 1)
 
-    def back_off(self, crowd: int) -> None:
-        """By the crowd that a request was sent into, so that one burst halves the limit once."""
-        self._is_wary = True
-        self._limit = max(1, min(self._limit, crowd // 2))
+    def halve(self, in_flight_when_sent: int) -> None:
+        """Uses the count from when the request was sent, so a burst of errors halves only once."""
+        self._is_slow_start = False
+        self._limit = max(1, min(self._limit, in_flight_when_sent // 2))

@@ -1,4 +1,4 @@
-"""Tells a person how a job is going, on standard error."""
+"""Prints a job's progress and its final summary to standard error."""
 
 import sys
 import time
@@ -10,7 +10,8 @@ from tandem.batch.errors import printable
 from tandem.batch.store.resume import JobState
 from tandem_core.errors import TandemError
 
-_LINE_EVERY_S = 30.0
+_LINE_INTERVAL_S = 30.0
+_BAR_INTERVAL_S = 0.2
 _FAILURES_SHOWN = 5
 _STAGES = {
     "upload and plan": "plan_s",
@@ -24,17 +25,17 @@ _STAGES = {
 
 
 class Progress:
-    """A bar on a terminal, and otherwise plain lines. Time left goes by this run's mean rate."""
+    """Shows a progress bar on a terminal. Elsewhere it prints a line at intervals."""
 
-    def __init__(self, plan: JobState, *, is_shown: bool) -> None:
-        self._job, self._tally, self._is_shown = plan.job, plan.backlog.tally, is_shown
-        self._rows, self._to_do = plan.backlog.rows_in_all, len(plan.backlog)
-        self._done = 0.0  # Rows, of which a window is a part.
+    def __init__(self, state: JobState, *, is_shown: bool) -> None:
+        self._job, self._stats, self._is_shown = state.job, state.pending.stats, is_shown
+        self._total_rows, self._pending_rows = state.pending.total_rows, len(state.pending)
+        self._done_this_run = 0.0  # In rows. A window counts as a fraction of its row.
         self._failures = 0
         self._started_at = self._shown_at = time.monotonic()
-        self._say(f"{self._to_do:,} of {self._rows:,} rows to do")
+        self._print(f"{self._pending_rows:,} of {self._total_rows:,} rows to do")
         self._bar = tqdm(
-            total=self._rows,
+            total=self._total_rows,
             bar_format="{percentage:3.0f}%|{bar}| {desc}",
             dynamic_ncols=True,
             leave=False,
@@ -46,60 +47,69 @@ class Progress:
         return time.monotonic() - self._started_at
 
     def advance(self, rows: float) -> None:
-        self._done += rows
+        self._done_this_run += rows
 
-    def mention(self, error: TandemError) -> None:
+    def print_failure(self, error: TandemError) -> None:
         self._failures += 1
         if self._failures <= _FAILURES_SHOWN:
-            self._say(f"Failed: {error}")
+            self._print(f"Failed: {error}")
 
     def show(self) -> None:
-        if time.monotonic() - self._shown_at < (_LINE_EVERY_S if self._bar.disable else 0.2):
+        interval_s = _LINE_INTERVAL_S if self._bar.disable else _BAR_INTERVAL_S
+        if time.monotonic() - self._shown_at < interval_s:
             return
         self._shown_at = time.monotonic()
         if self._bar.disable:
-            self._say(self._status())
+            self._print(self._status())
         else:
             self._bar.n = self._rows_done
             self._bar.set_description_str(self._status())
 
     def close(self) -> None:
         self._bar.close()
-        tally, job = self._tally, self._job
-        self._say(self._status(is_last=True))
-        self._say(f"Captions in {job.results_file}: {tally.captioned:,}")
-        if tally.answers:
-            means = (f"{n} {tally.timings[key] / tally.answers:.2f}" for n, key in _STAGES.items())
-            self._say(f"Seconds for each caption: {', '.join(means)}")
-            self._say(f"Tokens: {tally.prompt_tokens:,} read, {tally.completion_tokens:,} written")
+        stats, job = self._stats, self._job
+        self._print(self._status(is_last=True))
+        self._print(f"Captions in {job.results_file}: {stats.captioned:,}")
+        if stats.new_captions:
+            means = [
+                f"{label} {stats.timings.get(key, 0) / stats.new_captions:.2f}"
+                for label, key in _STAGES.items()
+            ]
+            self._print(f"Seconds for each caption: {', '.join(means)}")
+            read, written = stats.prompt_tokens, stats.completion_tokens
+            self._print(f"Tokens: {read:,} read, {written:,} written")
         for label, count in (
-            (f"Rows skipped, as done in {job.skip_done}", tally.skipped),
-            ("Captions cut short by --max-tokens", tally.cut_short),
-            (f"Failures in {job.errors_file}, for --retry-failed", tally.failed),
+            (f"Rows skipped, as done in {job.skip_done}", stats.skipped),
+            ("Captions cut short by --max-tokens", stats.cut_short),
+            (f"Failures in {job.errors_file}, for --retry-failed", stats.failed),
         ):
             if count:
-                self._say(f"{label}: {count:,}")
+                self._print(f"{label}: {count:,}")
 
     @property
     def _rows_done(self) -> int:
-        return self._rows - self._to_do + int(self._done + 1e-6)
+        return self._total_rows - self._pending_rows + int(self._done_this_run + 1e-6)
 
     def _status(self, *, is_last: bool = False) -> str:
         elapsed_s = self.elapsed_s
-        left_s = self._done and max(0, self._to_do - self._done) * elapsed_s / self._done
-        left = f"{_spelled(left_s)} left" if self._done else "time left not yet known"
+        if is_last:
+            timing = f"in {_format_duration(elapsed_s)}"
+        elif self._done_this_run:
+            rows_left = max(0, self._pending_rows - self._done_this_run)
+            timing = f"{_format_duration(rows_left * elapsed_s / self._done_this_run)} left"
+        else:
+            timing = "time left not yet known"
         return (
-            f"{self._rows_done:,}/{self._rows:,} rows, {self._tally.failed:,} failed, "
-            f"{60 * self._tally.answers / elapsed_s:,.1f} captions/min, "
-            f"{f'in {_spelled(elapsed_s)}' if is_last else left}"
+            f"{self._rows_done:,}/{self._total_rows:,} rows, {self._stats.failed:,} failed, "
+            f"{60 * self._stats.new_captions / elapsed_s:,.1f} captions/min, {timing}"
         )
 
-    def _say(self, line: str) -> None:
+    def _print(self, line: str) -> None:
         if self._is_shown:
-            with suppress(OSError):  # A closed terminal or a full log is no reason to stop.
+            with suppress(OSError):  # A closed terminal or a full log must not stop the job.
                 tqdm.write(printable(line), sys.stderr)
 
 
-def _spelled(seconds: float) -> str:
+def _format_duration(seconds: float) -> str:
     days, rest = divmod(seconds, 86400)
-    return f"{days:.0f}d " * bool(days) + tqdm.format_interval(rest)
+    return f"{days:.0f}d {tqdm.format_interval(rest)}" if days else tqdm.format_interval(rest)

@@ -1,1 +1,1 @@
-"""The files that a job writes, and resuming from them."""
+"""Writes a job's results, errors and settings, and reads them back to resume the job."""

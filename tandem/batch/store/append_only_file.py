@@ -1,4 +1,4 @@
-"""A file of lines that only grows, and that a kill or a full disk leaves whole."""
+"""A locked, append-only file of lines. A kill or a full disk cannot damage the earlier lines."""
 
 import errno
 import fcntl
@@ -9,23 +9,24 @@ from pathlib import Path
 
 from tandem.batch.errors import BatchError, BatchStopped
 
-_BAD_PATH = (errno.ELOOP, errno.ENAMETOOLONG, errno.ENOTDIR, errno.EEXIST, errno.EACCES)
+_BAD_PATH_ERRNOS = (errno.ELOOP, errno.ENAMETOOLONG, errno.ENOTDIR, errno.EEXIST, errno.EACCES)
 
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
+    """Turns an OSError into the job's error: a bad path refuses it, and a full disk stops it."""
     try:
         yield
     except OSError as error:
-        kind = BatchError if error.errno in _BAD_PATH else BatchStopped
+        kind = BatchError if error.errno in _BAD_PATH_ERRNOS else BatchStopped
         raise kind(
-            f"Cannot write {path}: {error.strerror}. Put that right and run the same command again."
+            f"Cannot write {path}: {error.strerror}. Fix that and run the same command again."
         ) from error
 
 
 class AppendOnlyFile:
     def __init__(self, path: Path) -> None:
-        """Takes a lock that the system lets go however the process ends."""
+        """Locks the file. The system releases the lock when the process ends, even by a kill."""
         self._path = path
         self._is_synced = True
         with writing(path):
@@ -43,11 +44,11 @@ class AppendOnlyFile:
                 raise BatchError(
                     f"Another run is writing {path}. Wait for it, or choose another --output."
                 ) from None
-            # Another run may have come and gone between the look and the lock.
-            self.is_new &= not self._file.seek(0, os.SEEK_END)
+            if self._file.seek(0, os.SEEK_END):  # Another run may have written before our lock.
+                self.is_new = False
 
-    def keep(self, size: int) -> None:
-        """Drops all but the first `size` bytes, and ends their last line if it lacks an end."""
+    def truncate(self, size: int) -> None:
+        """Keeps the first `size` bytes, and adds a newline if they do not end with one."""
         with writing(self._path):
             if size != self._file.seek(0, os.SEEK_END):
                 self._file.truncate(size)
@@ -57,7 +58,7 @@ class AppendOnlyFile:
         self.sync()
 
     def append(self, line: bytes) -> None:
-        """Unbuffered, so a line survives the process as soon as this returns."""
+        """The write is unbuffered, so a kill after this returns cannot lose the line."""
         self._is_synced = False
         with writing(self._path):
             start = self._file.seek(0, os.SEEK_END)
@@ -65,7 +66,7 @@ class AppendOnlyFile:
                 while line:
                     line = line[self._file.write(line) :]
             except OSError:
-                with suppress(OSError):  # Then the next run drops the part that was written.
+                with suppress(OSError):  # If this fails too, the next run drops the partial line.
                     self._file.truncate(start)
                 raise
 
@@ -74,7 +75,7 @@ class AppendOnlyFile:
             return
         with writing(self._path):
             os.fsync(self._file.fileno())
-            # An editor saves by replacing the file, and lines would then go to one with no name.
+            # An editor saves by replacing the file. Later lines would go to the deleted one.
             if not os.path.samestat(os.fstat(self._file.fileno()), self._path.stat()):
                 raise BatchStopped(f"{self._path} was replaced during the run. Run it again.")
         self._is_synced = True

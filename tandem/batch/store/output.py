@@ -1,4 +1,4 @@
-"""A job's results and errors, as lines of the stored format."""
+"""Writes a line to the results file for each caption, and to the errors file for each failure."""
 
 import time
 from contextlib import ExitStack, closing
@@ -7,8 +7,8 @@ from typing import Any, Self
 
 from tandem.batch import exact_json
 from tandem.batch.job import ADDED_COLUMNS, Job
-from tandem.batch.running.calls import Task
 from tandem.batch.store.append_only_file import AppendOnlyFile
+from tandem.batch.store.pending_rows import Task
 from tandem.batch.store.resume import JobState
 from tandem.batch.store.settings import FORMAT_VERSION, SavedSettings
 from tandem.client.results import Answer
@@ -19,10 +19,10 @@ _SYNC_EVERY_S = 1.0
 
 class OutputWriter:
     def __init__(self, job: Job) -> None:
-        """Takes the lock, and changes nothing until `begin`."""
+        """Locks the results file against other runs. Existing files do not change until `begin`."""
         self._job = job
-        self._open = ExitStack()
-        self._results = self._open.enter_context(closing(AppendOnlyFile(job.results_file)))
+        self._files = ExitStack()
+        self._results = self._files.enter_context(closing(AppendOnlyFile(job.results_file)))
         self._errors: AppendOnlyFile | None = None
         self._synced_at = time.monotonic()
 
@@ -30,13 +30,13 @@ class OutputWriter:
     def is_new(self) -> bool:
         return self._results.is_new
 
-    def begin(self, plan: JobState, recorded: SavedSettings) -> None:
-        self._errors = self._open.enter_context(closing(AppendOnlyFile(self._job.errors_file)))
-        # Errors go first: a kill just after must not leave old ones beside new settings.
-        self._errors.keep(plan.errors_size)
-        self._results.keep(plan.results_size)
-        if recorded != plan.binding:
-            recorded.write(self._job.settings_file)
+    def begin(self, state: JobState, settings: SavedSettings) -> None:
+        self._errors = self._files.enter_context(closing(AppendOnlyFile(self._job.errors_file)))
+        # Truncate first, so that a kill here cannot leave old errors beside new settings.
+        self._errors.truncate(state.errors_size)
+        self._results.truncate(state.results_size)
+        if settings != state.saved:
+            settings.write(self._job.settings_file)
 
     def add_caption(self, task: Task, answer: Answer) -> None:
         added = {
@@ -63,25 +63,26 @@ class OutputWriter:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        with self._open:
-            if self.is_new and self._errors is None:  # The job was refused.
+        with self._files:
+            if self.is_new and self._errors is None:  # The job was refused before `begin`.
                 self._job.results_file.unlink(missing_ok=True)
 
     def _line(self, task: Task, added: dict[str, Any]) -> bytes:
-        stamp: dict[str, object] = {"version": FORMAT_VERSION, "row": task.past.key}
+        stamp: dict[str, object] = {"version": FORMAT_VERSION, "row": task.status.key}
         if window := task.window:
             stamp |= {"window": window.index, "windows": window.count}
             added = {"start_s": window.start_s, "end_s": window.end_s, **added}
-        taken = {*ADDED_COLUMNS, self._job.caption_name, *added}
-        return exact_json.as_line(_making_room(task.row.columns, taken) | added | {"tandem": stamp})
+        reserved = {*ADDED_COLUMNS, self._job.caption_name, *added}
+        columns = _rename_reserved(task.row.columns, reserved)
+        return exact_json.as_line(columns | added | {"tandem": stamp})
 
 
-def _making_room(columns: dict[str, Any], taken: set[str]) -> dict[str, Any]:
-    """A row's own `usage`, say, is kept as `input_usage`."""
-    kept: dict[str, Any] = {}
+def _rename_reserved(columns: dict[str, Any], reserved: set[str]) -> dict[str, Any]:
+    """Renames a row's columns that the output would overwrite: `usage` becomes `input_usage`."""
+    renamed: dict[str, Any] = {}
     for name, value in columns.items():
-        free = name
-        while free in taken or free in kept or (free != name and free in columns):
-            free = f"input_{free}"
-        kept[free] = value
-    return kept
+        new = name
+        while new in reserved or new in renamed or (new != name and new in columns):
+            new = f"input_{new}"
+        renamed[new] = value
+    return renamed

@@ -1,7 +1,7 @@
-"""The rows that are still to do.
+"""The rows that still need a caption.
 
-The input is read once, to its end, before any work: a fault on its last line is found at once, and
-an edit during the weeks that follow changes nothing. The rows to do wait in a temporary file.
+The whole input is read before any request is sent. So an error on its last line is found at once,
+and editing it does not affect a running job. The rows wait in a temporary file, to save memory.
 """
 
 import logging
@@ -10,76 +10,101 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from tandem.batch.errors import BatchError, printable
 from tandem.batch.inputs.rows import Row, digest
+from tandem.batch.inputs.windows import Window
 from tandem.batch.job import Job
 from tandem.batch.store.append_only_file import writing
 from tandem.batch.store.report import JobStats
 from tandem.batch.store.row_status import RowStatus
 from tandem.batch.store.skip_done import SkipDone
+from tandem.client.inputs import Media
 from tandem_core.errors import TandemError
 
-_SPOOL_IN_MEMORY_BYTES = 1 << 20
+_MAX_BYTES_IN_MEMORY = 1 << 20
 
 log = logging.getLogger(__name__)
 
 
+@dataclass(slots=True)
+class Task:
+    """One request to send: for a whole row, or for one window of its video."""
+
+    row: Row
+    status: RowStatus
+    window: Window | None = None
+    needs_windows: bool = False  # If true, the request finds the windows and gives no caption.
+    progress: float = 1  # The fraction of a row that this task counts for in the progress bar.
+    retries: int = 0
+
+    def media(self, file: Path) -> Media:
+        times = self.window or self.row
+        return Media(file, start_s=times.start_s, end_s=times.end_s)
+
+    def split(self, windows: list[Window]) -> list["Task"]:
+        """Returns a task for each window that has no line in the output yet."""
+        missing = [window for window in windows if not self.status.has_window(window.index)]
+        return [Task(self.row, self.status, each, progress=1 / len(missing)) for each in missing]
+
+
 class PendingRows:
     def __init__(self, job: Job) -> None:
-        self.tally = JobStats()
-        self.rows_in_all = 0
-        self.known_file: Path | None = None  # One that was there when the input was read.
+        self.stats = JobStats()
+        self.total_rows = 0  # In this shard, finished or not.
+        self.known_file: Path | None = None  # A media file that existed when the input was read.
         self._job = job
         self._root = job.root
-        self._spool = tempfile.SpooledTemporaryFile(_SPOOL_IN_MEMORY_BYTES)  # noqa: SIM115
-        self._pasts: list[RowStatus] = []  # One for each row in the spool.
+        self._file = tempfile.SpooledTemporaryFile(_MAX_BYTES_IN_MEMORY)  # noqa: SIM115
+        self._statuses: list[RowStatus] = []  # One for each row in the file.
 
-    def fill(self, column: str, rows: Iterable[Row], pasts: dict[str, RowStatus]) -> None:
-        """Takes from `pasts` those that it finds a row for."""
+    def fill(self, column: str, rows: Iterable[Row], statuses: dict[str, RowStatus]) -> None:
+        """Stores the unfinished rows. Removes the entry of each row from `statuses`."""
         job = self._job
-        old = job.skip_done and SkipDone(job.skip_done, column, job)
+        skip_done = SkipDone(job.skip_done, column, job) if job.skip_done else None
         own_prompts = 0
         with writing(Path("a temporary file")):
-            for key, row in self._keyed(rows):
-                own_prompts += row.prompt is not None
-                past = pasts.pop(key, None)
-                if past is None and old and old.take(row):
-                    self.tally.skipped += 1
-                elif past and past.is_complete:
-                    self.tally.add_past(past)
+            for key, row in self._rows_in_shard(rows):
+                if row.prompt is not None:
+                    own_prompts += 1
+                status = statuses.pop(key, None)
+                if status is None and skip_done and skip_done.claim(row):
+                    self.stats.skipped += 1
+                elif status and status.is_complete:
+                    self.stats.add_earlier_lines(status)
                 else:
-                    self._pasts.append(past or RowStatus(key))
-                    self._spool.write(pickle.dumps(row))
-            self._spool.flush()
-        strays = self._match_edited_rows(pasts.values())
-        for past in self._pasts:
-            self.tally.add_past(past)
+                    self._statuses.append(status or RowStatus(key))
+                    self._file.write(pickle.dumps(row))
+            self._file.flush()
+        removed = self._match_edited_rows(statuses.values())
+        for status in self._statuses:
+            self.stats.add_earlier_lines(status)
 
         if own_prompts and job.prompt:
             log.warning("Rows whose own prompt takes the place of --prompt: %d", own_prompts)
-        if old and not self.tally.skipped:
+        if skip_done and not self.stats.skipped:
             log.warning("%s has a caption for none of these rows", printable(str(job.skip_done)))
-        if strays:
-            log.warning("Captioned rows that are no longer in the input, and stay: %d", strays)
+        if removed:
+            log.warning("Rows that are in the output but no longer in the input: %d", removed)
 
     def __len__(self) -> int:
-        return sum(not past.is_complete for past in self._pasts)
+        return sum(not status.is_complete for status in self._statuses)
 
-    def __iter__(self) -> Iterator[tuple[Row, RowStatus]]:
-        self._spool.seek(0)
-        for past in self._pasts:
-            row = pickle.load(self._spool)
-            if not past.is_complete:
-                yield row, past
+    def __iter__(self) -> Iterator[Task]:
+        self._file.seek(0)
+        for status in self._statuses:
+            row = pickle.load(self._file)
+            if not status.is_complete:
+                yield Task(row, status, needs_windows=self._job.window is not None)
 
     def close(self) -> None:
-        with suppress(OSError):  # A full disk, which has been reported.
-            self._spool.close()
+        with suppress(OSError):  # The disk is full, and `fill` has reported that.
+            self._file.close()
 
-    def _keyed(self, rows: Iterable[Row]) -> Iterator[tuple[str, Row]]:
-        """This shard's rows. A key has no line number in it, so it survives any reordering."""
+    def _rows_in_shard(self, rows: Iterable[Row]) -> Iterator[tuple[str, Row]]:
+        """Yields each row with its key. A key has no line number, so rows may be reordered."""
         index, count = self._job.shard or (0, 1)
         copies: dict[str, int] = {}
         for row in rows:
@@ -89,14 +114,15 @@ class PendingRows:
             if self.known_file is None:
                 with suppress(TandemError):
                     self.known_file = row.file(self._root)
-            self.rows_in_all += 1
+            self.total_rows += 1
             identity = row.identity
-            copies[identity] = copy = copies.get(identity, -1) + 1
+            copy = copies.get(identity, 0)  # Identical rows are numbered, so each gets a line.
+            copies[identity] = copy + 1
             yield f"{identity}-{copy}", row
 
     def _check(self, row: Row) -> None:
         job = self._job
-        if not (row.prompt or job.prompt or row.fault):
+        if not (row.prompt or job.prompt or row.error):
             place = f"{job.source}, line {row.line}" if row.line else job.source
             raise BatchError(f"{place}: there is no prompt. Give one with --prompt.")
         if job.caption_column is None and "caption" in row.columns:
@@ -105,15 +131,15 @@ class PendingRows:
                 "new one with --caption-column."
             )
 
-    def _match_edited_rows(self, unclaimed: Iterable[RowStatus]) -> int:
-        """A row that asks what a vanished one did is that row, with other columns edited.
+    def _match_edited_rows(self, unmatched: Iterable[RowStatus]) -> int:
+        """Gives a new row the status of a removed row with the same path, prompt and times.
 
-        Returns how many captioned rows are left over.
+        Only its other columns were edited. Returns the number of captioned rows left unmatched.
         """
-        by_question: defaultdict[str, list[RowStatus]] = defaultdict(list)
-        for past in unclaimed:
-            by_question[past.key.partition("-")[0]].append(past)
-        for place, past in enumerate(self._pasts):
-            if not past.done and (alike := by_question.get(past.key.partition("-")[0])):
-                self._pasts[place] = alike.pop(0)
-        return sum(bool(past.captioned) for alike in by_question.values() for past in alike)
+        by_request: defaultdict[str, list[RowStatus]] = defaultdict(list)
+        for status in unmatched:
+            by_request[status.request_digest].append(status)
+        for index, status in enumerate(self._statuses):
+            if not status.done and (matches := by_request.get(status.request_digest)):
+                self._statuses[index] = matches.pop(0)
+        return sum(status.captioned > 0 for rest in by_request.values() for status in rest)

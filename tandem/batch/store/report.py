@@ -1,8 +1,7 @@
-"""What a job has come to."""
+"""Counts a job's captions, failures and tokens, for the progress bar and the final report."""
 
-from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from tandem.batch.store.row_status import RowStatus
@@ -11,16 +10,16 @@ from tandem.client.results import Answer
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class BatchReport:
-    """Counts are of lines, which are rows or windows, and include those of earlier runs."""
+    """The outcome of a job. It counts output lines (rows or windows), earlier runs' included."""
 
     output: Path
     errors: Path
     captioned: int
-    cut_short: int  # Of those captioned, the ones that max_tokens ended.
+    cut_short: int  # Captions that ended at max_tokens.
     failed: int
-    resumed: int  # Of those captioned or failed, the ones that earlier runs did.
-    skipped: int  # Found in `skip_done`.
-    # The rest are of this run alone.
+    resumed: int  # Captions and failures that earlier runs wrote.
+    skipped: int  # Rows that were found in `skip_done`.
+    # The fields below cover only this run.
     prompt_tokens: int
     completion_tokens: int
     timings: Mapping[str, float]  # Seconds in each stage, summed over the captions.
@@ -36,35 +35,26 @@ class JobStats:
     skipped: int = 0
     prompt_tokens: int = 0
     completion_tokens: int = 0
-    answers: int = 0
-    timings: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    new_captions: int = 0  # Captions written by this run.
+    timings: dict[str, float] = field(default_factory=dict)
 
-    def add_past(self, past: RowStatus) -> None:
-        self.captioned += past.captioned
-        self.cut_short += past.cut_short
-        self.failed += past.failed
-        self.resumed += past.captioned + past.failed
+    def add_earlier_lines(self, status: RowStatus) -> None:
+        self.captioned += status.captioned
+        self.cut_short += status.cut_short
+        self.failed += status.failed
+        self.resumed += status.captioned + status.failed
 
     def add_answer(self, answer: Answer) -> None:
-        self.answers += 1
+        self.new_captions += 1
         self.captioned += 1
-        self.cut_short += answer.finish_reason == "length"
+        if answer.finish_reason == "length":
+            self.cut_short += 1
         self.prompt_tokens += answer.usage.prompt_tokens
         self.completion_tokens += answer.usage.completion_tokens
         for stage, seconds in answer.timings.items():
-            self.timings[stage] += seconds
+            self.timings[stage] = self.timings.get(stage, 0.0) + seconds
 
     def report(self, output: Path, errors: Path, elapsed_s: float) -> BatchReport:
-        return BatchReport(
-            output=output,
-            errors=errors,
-            captioned=self.captioned,
-            cut_short=self.cut_short,
-            failed=self.failed,
-            resumed=self.resumed,
-            skipped=self.skipped,
-            prompt_tokens=self.prompt_tokens,
-            completion_tokens=self.completion_tokens,
-            timings=dict(self.timings),
-            elapsed_s=elapsed_s,
-        )
+        totals = asdict(self)
+        del totals["new_captions"]
+        return BatchReport(output=output, errors=errors, elapsed_s=elapsed_s, **totals)

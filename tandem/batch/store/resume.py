@@ -1,4 +1,4 @@
-"""Where a job stands, from its input and from what earlier runs left. It writes nothing."""
+"""Compares a job's input with the files of earlier runs, to find what is left to do."""
 
 import logging
 from collections.abc import Iterator
@@ -10,8 +10,8 @@ from tandem.batch.errors import BatchError
 from tandem.batch.inputs.rows import read_rows
 from tandem.batch.job import Job
 from tandem.batch.store.pending_rows import PendingRows
-from tandem.batch.store.row_status import RowStatus, read_lines
-from tandem.batch.store.settings import SavedSettings, refuse_changes, settings_of
+from tandem.batch.store.row_status import RowStatus, read_statuses
+from tandem.batch.store.settings import SavedSettings, changed_settings_error, settings_of
 from tandem.client.results import ModelInfo
 
 log = logging.getLogger(__name__)
@@ -20,47 +20,56 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True, slots=True)
 class JobState:
     job: Job
-    backlog: PendingRows
+    pending: PendingRows
     settings: dict[str, Any]
-    binding: SavedSettings | None  # Until there is a caption, nothing binds.
-    results_size: int  # The bytes of each file to keep.
+    saved: SavedSettings | None  # None if there is no caption yet. Then any setting may change.
+    results_size: int  # The number of bytes to keep in each file.
     errors_size: int
 
-    def recorded_with(self, model: ModelInfo) -> SavedSettings:
-        if self.binding:
-            refuse_changes(self.binding.model_changes(model), self.job)
+    def settings_to_save(self, model: ModelInfo) -> SavedSettings:
+        """Raises if another model wrote the earlier captions."""
+        if self.saved:
+            self.saved.check_model(model, self.job)
         root, relative_root = str(self.job.root.resolve()), self.job.relative_root
         return SavedSettings(self.settings, root, relative_root, model.name, model.fingerprint)
 
 
 @contextmanager
-def planned(job: Job, *, is_new: bool) -> Iterator[JobState]:
-    """`is_new` says that there was no results file, so that errors beside it are left over."""
-    if job.idle_flags:
-        log.warning("Without a --temperature above 0, no effect: %s", ", ".join(job.idle_flags))
+def load_state(job: Job, *, is_new: bool) -> Iterator[JobState]:
+    """Changes no file. `is_new` means that there was no results file, so old errors are dropped."""
+    _warn_of_unused_sampling_flags(job)
     column, rows = read_rows(job.source, job.column, job.prompt_name)
-    settings, recorded = settings_of(job, column), SavedSettings.read(job.settings_file)
-    changes = recorded.changes(settings, job) if recorded else []
-    pasts: dict[str, RowStatus] = {}
-    results_size = read_lines(job.results_file, pasts)
-    if recorded is None and not is_new and job.results_file.stat().st_size:
-        # --skip-done matches whole rows, so it would find none among windows.
-        is_windowed = any(past.is_windowed for past in pasts.values())
-        way_on = "begin again" if is_windowed else "give the results to --skip-done"
+    settings = settings_of(job, column)
+    saved = SavedSettings.read(job.settings_file)
+    changes = saved.changes(settings, job) if saved else []
+    statuses: dict[str, RowStatus] = {}
+    results_size = read_statuses(job.results_file, statuses)
+    if saved is None and not is_new and job.results_file.stat().st_size:
+        # --skip-done matches whole rows, so it cannot resume a job with windows.
+        is_windowed = any(status.is_windowed for status in statuses.values())
+        remedy = "begin again" if is_windowed else "give the results to --skip-done"
         raise BatchError(
             f"{job.results_file} exists, but not {job.settings_file}, which would say how it was "
-            f"made. Put that back, or choose another --output and {way_on}."
+            f"made. Put that back, or choose another --output and {remedy}."
         )
-    binding = recorded if pasts else None
-    if binding:
-        refuse_changes(changes, job)
+    if not statuses:
+        saved = None
+    elif changes:
+        raise changed_settings_error(changes, job)
 
     if job.retry_failed or is_new or changes:
-        # A row with no line is a row to do, so emptying the file is all that a retry takes.
-        read_lines(job.errors_file, {})  # Only to refuse a file that is not ours.
+        # A row without a line is pending, so emptying the errors file retries its rows.
+        read_statuses(job.errors_file, {})  # Raises if another tool wrote the file.
         errors_size = 0
     else:
-        errors_size = read_lines(job.errors_file, pasts)
-    with closing(PendingRows(job)) as backlog:
-        backlog.fill(column, rows, pasts)
-        yield JobState(job, backlog, settings, binding, results_size, errors_size)
+        errors_size = read_statuses(job.errors_file, statuses)
+    with closing(PendingRows(job)) as pending:
+        pending.fill(column, rows, statuses)
+        yield JobState(job, pending, settings, saved, results_size, errors_size)
+
+
+def _warn_of_unused_sampling_flags(job: Job) -> None:
+    given = [name for name in ("top_p", "top_k", "seed") if job.options.get(name) is not None]
+    if given and job.options.get("temperature") == 0:
+        flags = ", ".join(f"--{name.replace('_', '-')}" for name in given)
+        log.warning("Without a --temperature above 0, no effect: %s", flags)

@@ -1,4 +1,4 @@
-"""What earlier runs finished. The results and the errors are the only record of it."""
+"""Reads which rows earlier runs finished. The results and errors files are the only record."""
 
 import json
 from dataclasses import dataclass
@@ -10,34 +10,40 @@ from pydantic_core import from_json
 from tandem.batch.errors import BatchError
 from tandem.batch.store.settings import check_version
 
-_EVERY_WINDOW = -1
+_EVERY_WINDOW = -1  # All bits are set.
 
 
 @dataclass(slots=True)
 class RowStatus:
-    """The lines that one row has."""
+    """What the output holds for one row. A row has one line, or one line for each window."""
 
     key: str
     windows: int = 1
-    done: int = 0  # A bit for each window.
+    done: int = 0  # Bit i is set if window i has a line. A set for each row would be too large.
     captioned: int = 0
     cut_short: int = 0
     failed: int = 0
 
     @property
+    def request_digest(self) -> str:
+        """The first part of the key, which depends only on the path, prompt and times."""
+        return self.key.partition("-")[0]
+
+    @property
     def is_complete(self) -> bool:
-        return not ~self.done & ((1 << self.windows) - 1)
+        all_windows = (1 << self.windows) - 1
+        return self.done & all_windows == all_windows
 
     @property
     def is_windowed(self) -> bool:
         return self.done > 0
 
-    def has(self, window: int) -> bool:
-        return bool(self.done >> window & 1)
+    def has_window(self, index: int) -> bool:
+        return bool(self.done & (1 << index))
 
 
-def read_lines(path: Path, pasts: dict[str, RowStatus]) -> int:
-    """Adds the file's lines to `pasts`. Returns its size without a last line that is torn."""
+def read_statuses(path: Path, statuses: dict[str, RowStatus]) -> int:
+    """Adds the file's lines to `statuses`. Returns its size, without a partial last line."""
     size = 0
     try:
         if not path.is_file():
@@ -46,48 +52,49 @@ def read_lines(path: Path, pasts: dict[str, RowStatus]) -> int:
             for number, line in enumerate(file, 1):
                 try:
                     if not line.isspace():
-                        _add(line, pasts, path)
+                        _add_line(line, statuses, path)
                 except ValueError:
-                    # After a power cut, what never reached the disk can read as zeros.
+                    # The last line may be partial. After a power cut, it may be all zeros.
                     if not line.endswith(b"\n") and line.startswith((b"{", b"\0")):
                         break
-                    raise _unreadable(path, number, is_foreign=not size) from None
+                    raise _unreadable(path, number, is_from_other_tool=not size) from None
                 except (KeyError, TypeError):
-                    raise _unreadable(path, number, is_foreign=True) from None
+                    raise _unreadable(path, number, is_from_other_tool=True) from None
                 size += len(line)
     except OSError as error:
         raise BatchError(f"Cannot read {path}: {error.strerror}.") from error
     return size
 
 
-def _add(line: bytes, pasts: dict[str, RowStatus], path: Path) -> None:
-    record = _parsed(line)
+def _add_line(line: bytes, statuses: dict[str, RowStatus], path: Path) -> None:
+    record = _parse(line)
     stamp = record["tandem"]
     check_version(int(stamp["version"]), path)
     key = stamp["row"]
-    past = pasts.get(key) or pasts.setdefault(key, RowStatus(key))
+    status = statuses.setdefault(key, RowStatus(key))
     if "window" in stamp:
-        past.windows = max(past.windows, int(stamp["windows"]))
-        past.done |= 1 << int(stamp["window"])
+        status.windows = max(status.windows, int(stamp["windows"]))
+        status.done |= 1 << int(stamp["window"])
     else:
-        past.done = _EVERY_WINDOW
+        status.done = _EVERY_WINDOW
     if "error" in record:
-        past.failed += 1
+        status.failed += 1
     else:
-        past.captioned += 1
-        past.cut_short += record.get("finish_reason") == "length"
+        status.captioned += 1
+        if record.get("finish_reason") == "length":
+            status.cut_short += 1
 
 
-def _parsed(line: bytes) -> Any:
+def _parse(line: bytes) -> Any:
     try:
         return from_json(line, cache_strings="keys")  # Much quicker than the json module.
     except ValueError:
-        # It refuses lone surrogates and huge integers, which a row's own columns can hold.
+        # from_json refuses lone surrogates and huge integers, which a row's columns can hold.
         return json.loads(line.decode("utf-8-sig"), parse_int=str)
 
 
-def _unreadable(path: Path, number: int, *, is_foreign: bool) -> BatchError:
-    if is_foreign:
+def _unreadable(path: Path, number: int, *, is_from_other_tool: bool) -> BatchError:
+    if is_from_other_tool:
         return BatchError(
             f"{path}, line {number}: tandem batch did not write this. Choose another --output. "
             "To take over another tool's job, give its file to --skip-done."

@@ -6,11 +6,11 @@ from tandem import Client
 from tandem.batch import run_batch
 from tests.support.messages import clip, scene
 from tests.tandem.batch.doorman import Doorman
-from tests.tandem.batch.jobs import BRIEFLY, write_rows
+from tests.tandem.batch.jobs import SHORT_CAPTIONS, write_rows
 
 
 @pytest.fixture(scope="session")
-def _drawn(tmp_path_factory):
+def _media_files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("drawn")
     for number in range(80):
         scene(number, (48, 32)).save(folder / f"{number}.png")
@@ -20,9 +20,9 @@ def _drawn(tmp_path_factory):
 
 
 @pytest.fixture
-def folder(_drawn, tmp_path):
-    """80 pictures, a clip of 5 s, and a page.png that is no picture."""
-    return shutil.copytree(_drawn, tmp_path / "job")
+def folder(_media_files, tmp_path):
+    """80 images, a 5 s video, and a page.png that is really HTML."""
+    return shutil.copytree(_media_files, tmp_path / "job")
 
 
 @pytest.fixture
@@ -41,19 +41,19 @@ def address(server):
 
 
 @pytest.fixture
-def doorman(server):
-    with Doorman(server.gateway) as doorman:
-        yield doorman
+def proxy(server):
+    with Doorman(server.gateway) as proxy:
+        yield proxy
 
 
 @pytest.fixture
 def caption(address, folder, output):
-    """Runs a job over `rows`, or over the manifest as it stands."""
+    """Runs a job over `rows`, or over the existing manifest if there are none."""
 
     def caption(rows=None, *, via=address, source=folder / "in.jsonl", to=output, **settings):
         if rows is not None:
             write_rows(source, rows)
         with Client(via) as client:
-            return run_batch(client, source, to, **BRIEFLY | settings)
+            return run_batch(client, source, to, **SHORT_CAPTIONS | settings)
 
     return caption

@@ -1,4 +1,4 @@
-"""A gateway that passes calls on to a real one, after a test has had its say."""
+"""A proxy for the gateway, with hooks that let a test delay, fail or change a call."""
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -16,9 +16,11 @@ from tandem_core.v1 import gateway_pb2_grpc
 
 class Doorman(gateway_pb2_grpc.GatewayServicer):
     def __init__(self, real):
-        self.before = lambda name, context: None  # Given a file's name. It may wait, or raise.
-        self.alter = lambda response: None
-        self.asked, self.uploads, self.inside = [], 0, 0
+        # Runs before each Chat call about a file, with the file's name. It may block or raise.
+        self.before = lambda name, context: None
+        self.on_response = lambda response: None
+        self.asked = []  # The file name of each Chat call.
+        self.uploads, self.in_flight = 0, 0
         self._real, self._lock = real, threading.Lock()
         self._server = grpc.server(ThreadPoolExecutor(80))
         gateway_pb2_grpc.add_GatewayServicer_to_server(self, self._server)
@@ -40,25 +42,26 @@ class Doorman(gateway_pb2_grpc.GatewayServicer):
     def Chat(self, requests, context):
         first = next(requests)
         if name := Path(first.completion.messages[-1].parts[0].media.name).name:
-            with self._visit(name, context):
+            with self._track_call(name, context):
                 self.before(name, context)
         yield from self._relay(self._real.Chat, chain([first], requests), context)
 
     @contextmanager
-    def _visit(self, name, context):
+    def _track_call(self, name, context):
         with self._lock:
             self.asked.append(name)
-            self.inside += 1
+            self.in_flight += 1
         try:
             yield
         except TandemError as error:
-            (details := Any()).Pack(error.to_proto())
+            details = Any()
+            details.Pack(error.to_proto())
             status = Status(code=error.grpc_status.value[0], details=[details])
             context.set_trailing_metadata([("grpc-status-details-bin", status.SerializeToString())])
             context.abort(error.grpc_status, str(error))
         finally:
             with self._lock:
-                self.inside -= 1
+                self.in_flight -= 1
 
     def _relay(self, method, requests, context):
         call = method(_until_cancelled(requests))
@@ -67,7 +70,7 @@ class Doorman(gateway_pb2_grpc.GatewayServicer):
         try:
             for response in call:
                 self.uploads += response.HasField("upload")
-                self.alter(response)
+                self.on_response(response)
                 yield response
         except grpc.RpcError as error:
             context.set_trailing_metadata(error.trailing_metadata() or ())
@@ -75,7 +78,7 @@ class Doorman(gateway_pb2_grpc.GatewayServicer):
 
 
 def hang(context):
-    """Returns when the caller gives up."""
+    """Blocks until the client cancels the call or its deadline passes."""
     ended = threading.Event()
     if context.add_callback(ended.set):
         ended.wait()

@@ -1,11 +1,11 @@
-"""Writes manifests, runs the command, and reads what a job left."""
+"""Writes manifests, runs the command, and reads a job's output."""
 
 import json
 import subprocess
 
 from tests.support.tiers.cluster import PATIENCE_S, TANDEM
 
-BRIEFLY = {"prompt": "Describe it.", "max_tokens": 4, "detail": "low", "num_frames": 2}
+SHORT_CAPTIONS = {"prompt": "Describe it.", "max_tokens": 4, "detail": "low", "num_frames": 2}
 
 
 def write_rows(path, rows):
@@ -26,8 +26,11 @@ def ids(path):
 
 
 def command(*arguments, **flags):
-    spelled = {f"--{name.replace('_', '-')}": value for name, value in (BRIEFLY | flags).items()}
-    given = [n if v is True else f"{n}={v}" for n, v in spelled.items() if v is not False]
+    given = []
+    for name, value in (SHORT_CAPTIONS | flags).items():
+        flag = "--" + name.replace("_", "-")
+        if value is not False:
+            given.append(flag if value is True else f"{flag}={value}")
     return [*TANDEM, "batch", *map(str, arguments), *given]
 
 

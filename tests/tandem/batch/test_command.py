@@ -1,4 +1,4 @@
-"""`tandem batch` as a process: killed, signalled, short of disk, and on a terminal."""
+"""`tandem batch` as a process: with kills, signals, a full disk and a terminal."""
 
 import os
 import pty
@@ -26,35 +26,35 @@ def size(file):
 
 
 def test_a_job_that_is_killed_again_and_again_ends_as_if_undisturbed(
-    caption, doorman, folder, output, errors
+    caption, proxy, folder, output, errors
 ):
     rows = [*pictures(25), *pictures(5), *({"id": 50 + n, "path": "clip.mp4"} for n in range(10))]
     rows += [{"id": 60 + n, "path": ("page.png", "absent.png")[n % 2]} for n in range(12)]
-    chance = random.Random(0)
-    chance.shuffle(rows)
-    calm = caption(rows, to=folder / "calm.jsonl", window=1)
+    rng = random.Random(0)
+    rng.shuffle(rows)
+    reference = caption(rows, to=folder / "reference.jsonl", window=1)
 
     def kill_after(more_bytes):
-        flags = {"server": doorman.address, "window": 1, "concurrency": 4}
+        flags = {"server": proxy.address, "window": 1, "concurrency": 4}
         job = command(folder / "in.jsonl", output=output, **flags)
-        # However late the kill comes, one run does well under half of the job.
-        enough, most_calls = size(output) + more_bytes, len(doorman.asked) + 35
-        doorman.before = lambda _, context: len(doorman.asked) > most_calls and hang(context)
+        # Calls hang after the first 35, so a late kill cannot let one run do half of the job.
+        enough, max_calls = size(output) + more_bytes, len(proxy.asked) + 35
+        proxy.before = lambda _, context: len(proxy.asked) > max_calls and hang(context)
         with subprocess.Popen(job, stderr=subprocess.DEVNULL) as process:
             eventually(
                 lambda: (
                     process.poll() is not None
                     or size(output) >= enough
-                    or len(doorman.asked) > most_calls
+                    or len(proxy.asked) > max_calls
                 )
             )
-            time.sleep(chance.uniform(0, 0.02 if more_bytes else 0.6))
+            time.sleep(rng.uniform(0, 0.02 if more_bytes else 0.6))
             process.kill()
         return process.returncode
 
     statuses = [kill_after(0)]
     while statuses[-1] == -signal.SIGKILL:
-        statuses.append(kill_after(chance.randrange(1, size(calm.output) // 3)))
+        statuses.append(kill_after(rng.randrange(1, size(reference.output) // 3)))
 
     def outcomes(file, column):
         return sorted(
@@ -62,20 +62,20 @@ def test_a_job_that_is_killed_again_and_again_ends_as_if_undisturbed(
         )
 
     assert (len(statuses) > 2, statuses[-1]) == (True, 1)
-    assert (calm.captioned, calm.failed) == (30 + 10 * 5, 12)
+    assert (reference.captioned, reference.failed) == (30 + 10 * 5, 12)
     assert len({line["caption"] for line in lines(output)}) > 10, "captions must tell rows apart"
-    assert outcomes(output, "caption") == outcomes(calm.output, "caption")
-    assert outcomes(errors, "error") == outcomes(calm.errors, "error")
+    assert outcomes(output, "caption") == outcomes(reference.output, "caption")
+    assert outcomes(errors, "error") == outcomes(reference.errors, "error")
 
 
-def test_a_kill_in_the_middle_of_retrying_loses_no_row(caption, doorman, folder, output, errors):
+def test_a_kill_in_the_middle_of_retrying_loses_no_row(caption, proxy, folder, output, errors):
     caption([*pictures(1), *({"id": n, "path": f"late-{n}.png"} for n in (1, 2, 3, 4))])
     for number in (2, 3):
         (folder / f"{number}.png").rename(folder / f"late-{number}.png")
-    doorman.before = lambda name, context: name == "late-3.png" and hang(context)
-    flags = {"server": doorman.address, "concurrency": 1, "retry_failed": True}
+    proxy.before = lambda name, context: name == "late-3.png" and hang(context)
+    flags = {"server": proxy.address, "concurrency": 1, "retry_failed": True}
     with subprocess.Popen(command(folder / "in.jsonl", output=output, **flags)) as process:
-        eventually(lambda: "late-3.png" in doorman.asked or process.poll() is not None)
+        eventually(lambda: "late-3.png" in proxy.asked or process.poll() is not None)
         process.kill()
     assert (ids(output), ids(errors)) == ([0, 2], [1])
     caption()
@@ -97,24 +97,24 @@ def test_a_full_disk_stops_the_job_with_whole_lines(caption, address, folder, ou
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_ends_the_job_with_a_summary(doorman, folder, output, errors, stop):
-    doorman.before = lambda name, context: name == "0.png" or hang(context)
+def test_a_signal_ends_the_job_with_a_summary(proxy, folder, output, errors, stop):
+    proxy.before = lambda name, context: name == "0.png" or hang(context)
     source = write_rows(folder / "in.jsonl", pictures(3))
     with subprocess.Popen(
-        command(source, output=output, server=doorman.address, concurrency=1),
+        command(source, output=output, server=proxy.address, concurrency=1),
         stderr=subprocess.PIPE,
         text=True,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
-        eventually(lambda: "1.png" in doorman.asked or process.poll() is not None)
+        eventually(lambda: "1.png" in proxy.asked or process.poll() is not None)
         process.send_signal(stop)
-        _, said = process.communicate(timeout=PATIENCE_S)
+        _, stderr = process.communicate(timeout=PATIENCE_S)
     assert (process.returncode, ids(output), ids(errors)) == (128 + stop, [0], [])
-    assert "1/3 rows, 0 failed" in said
-    assert "Seconds for each caption: upload and plan" in said
-    assert "Captions cut short by --max-tokens: 1" in said
-    assert "\r" not in said
-    assert "Traceback" not in said
+    assert "1/3 rows, 0 failed" in stderr
+    assert "Seconds for each caption: upload and plan" in stderr
+    assert "Captions cut short by --max-tokens: 1" in stderr
+    assert "\r" not in stderr
+    assert "Traceback" not in stderr
 
 
 def test_a_pod_takes_its_own_shard_and_file_and_a_terminal_gets_a_bar(address, folder, output):
@@ -139,10 +139,10 @@ def test_a_pod_takes_its_own_shard_and_file_and_a_terminal_gets_a_bar(address, f
 
 @pytest.fixture
 def invoke(monkeypatch, tmp_path):
-    """Runs the command in this process, with a stand-in for the job."""
+    """Runs the command in this process, with a mock for `run_job`."""
     cli = import_module("tandem.cli.batch")
-    for changes_the_process in ("process", "signal"):
-        monkeypatch.setattr(cli, changes_the_process, Mock())
+    for module in ("lifecycle", "signal"):  # They would change this process's signal handlers.
+        monkeypatch.setattr(cli, module, Mock())
 
     def invoke(run_job, *flags):
         monkeypatch.setattr(cli, "run_job", run_job)

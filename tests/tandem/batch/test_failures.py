@@ -1,4 +1,4 @@
-"""A server that is away, full, slow or replaced, and faults that every row would meet."""
+"""A server that is down, overloaded, slow or replaced, and errors that would fail every row."""
 
 import threading
 from collections import Counter
@@ -11,7 +11,7 @@ from tandem import Client
 from tandem.batch import BatchError, BatchStopped
 from tandem.batch.inputs.rows import Row
 from tandem.batch.running import runner
-from tandem.batch.running.circuit_breaker import FILES_IN_A_ROW
+from tandem.batch.running.circuit_breaker import MAX_CONSECUTIVE_FAILURES
 from tandem.batch.running.concurrency import ConcurrencyLimit
 from tandem_core.errors import CrashedReplica, Overloaded, TandemError, Unavailable
 from tests.support.tiers.cluster import PATIENCE_S, eventually
@@ -20,11 +20,11 @@ from tests.tandem.batch.doorman import hang
 from tests.tandem.batch.jobs import ids, lines, pictures
 
 
-def test_a_restart_is_waited_out(caption, server, tiers, tiny, output, errors, caplog, monkeypatch):
+def test_a_restart_is_survived(caption, server, tiers, tiny, output, errors, caplog, monkeypatch):
     is_killed, real = threading.Event(), Row.file
 
     def file(row, root):
-        """The job cannot end before the kill."""
+        """Blocks the last row, so that the job cannot end before the kill."""
         if row.path == "59.png" and threading.current_thread().name == "tandem-batch":
             is_killed.wait(PATIENCE_S)
         return real(row, root)
@@ -50,57 +50,57 @@ def test_a_restart_is_waited_out(caption, server, tiers, tiny, output, errors, c
     assert (ids(output), ids(errors)) == (list(range(60)), [])
 
 
-def test_an_outage_that_does_not_end_stops_the_job_and_fails_no_row(caption, doorman, errors):
-    doorman.before = lambda *_: doorman.__exit__()
+def test_an_outage_that_does_not_end_stops_the_job_and_fails_no_row(caption, proxy, errors):
+    proxy.before = lambda *_: proxy.__exit__()
     with pytest.raises(BatchStopped, match=r"no work for 0.1 s \(--outage-timeout\)"):
-        caption(pictures(9), via=doorman.address, outage_timeout=0.1)
+        caption(pictures(9), via=proxy.address, outage_timeout=0.1)
     assert ids(errors) == []
 
 
-def test_overload_is_backed_off_from(caption, doorman, output):
+def test_a_job_backs_off_when_the_server_is_overloaded(caption, proxy, output):
     def refuse_the_first_twelve(*_):
-        if len(doorman.asked) <= 12:
+        if len(proxy.asked) <= 12:
             raise Overloaded("Full.", retry_after_s=0.001)
 
-    doorman.before = refuse_the_first_twelve
-    caption(pictures(8), via=doorman.address)
+    proxy.before = refuse_the_first_twelve
+    caption(pictures(8), via=proxy.address)
     assert ids(output) == list(range(8))
-    assert len(set(doorman.asked[:12])) <= 4
+    assert len(set(proxy.asked[:12])) <= 4
 
 
-def test_concurrency_is_reached_and_not_passed(caption, doorman):
-    crowds, is_full = [], threading.Event()
+def test_concurrency_is_reached_and_not_passed(caption, proxy):
+    counts, is_full = [], threading.Event()
 
-    def wait_for_a_crowd(name, _):
-        crowds.append(doorman.inside)
-        if doorman.inside == 9:
+    def wait_until_full(name, _):
+        counts.append(proxy.in_flight)
+        if proxy.in_flight == 9:
             is_full.set()
         if int(name.removesuffix(".png")) >= 8:
             assert is_full.wait(PATIENCE_S)
 
-    doorman.before = wait_for_a_crowd
-    assert caption(pictures(30), via=doorman.address, concurrency=9).captioned == 30
-    assert max(crowds) == 9
+    proxy.before = wait_until_full
+    assert caption(pictures(30), via=proxy.address, concurrency=9).captioned == 30
+    assert max(counts) == 9
 
 
 def test_a_slow_server_is_given_no_more_than_it_can_answer_in_time():
-    throttle, seconds_each, waits_s = ConcurrencyLimit(most=64, timeout_s=600), 16, []
-    queue = [0.0] * throttle.limit  # When each request was sent.
+    concurrency, seconds_each, waits_s = ConcurrencyLimit(maximum=64, timeout_s=600), 16, []
+    queue = [0.0] * concurrency.limit  # When each request was sent.
     for answered in range(1, 1000):
         now = answered * seconds_each
         waits_s.append(now - queue.pop(0))
-        throttle.answered(waits_s[-1])
-        queue += [now] * (throttle.limit - len(queue))
+        concurrency.on_answer(waits_s[-1])
+        queue += [now] * (concurrency.limit - len(queue))
     assert 8 * seconds_each < max(waits_s) < 600 / 1.5
 
 
 def test_a_row_fails_its_deadline_only_when_it_has_had_the_server_to_itself(
-    caption, doorman, output, errors, monkeypatch
+    caption, proxy, output, errors, monkeypatch
 ):
     tries, real = Counter(), Client.stream
 
     def stream(client, messages, *media, timeout, **options):
-        """Only the calls that are to hang keep the job's short limit."""
+        """Only the calls that will hang keep the job's short timeout."""
         name = Path(media[0].content).name if media else "no file"
         tries[name] += 1
         is_slow = name == "0.png" or (name == "1.png" and tries[name] == 1)
@@ -110,8 +110,8 @@ def test_a_row_fails_its_deadline_only_when_it_has_had_the_server_to_itself(
 
     monkeypatch.setattr(Client, "stream", stream)
     monkeypatch.setattr(runner, "_GRACE_S", PATIENCE_S)
-    doorman.before = lambda _, context: context.time_remaining() < PATIENCE_S and hang(context)
-    caption(pictures(3), via=doorman.address, timeout=0.3)
+    proxy.before = lambda _, context: context.time_remaining() < PATIENCE_S and hang(context)
+    caption(pictures(3), via=proxy.address, timeout=0.3)
     assert tries == {"no file": 1, "0.png": 3, "1.png": 2, "2.png": 1}
     [failure] = lines(errors)
     assert (ids(output), failure["id"]) == ([1, 2], 0)
@@ -129,29 +129,29 @@ def test_a_read_that_never_returns_does_not_hang_the_job(caption, errors, monkey
 
     monkeypatch.setattr(Row, "file", file)
     monkeypatch.setattr(runner, "_GRACE_S", 0)
-    monkeypatch.setattr(runner, "_SHARED_ATTEMPTS", 0)
+    monkeypatch.setattr(runner, "_MAX_RETRIES", 0)
     caption(pictures(1), timeout=0.05)
     is_over.set()
     assert "could not be read in time" in lines(errors)[0]["error"]["message"]
 
 
-def test_a_row_that_brings_its_neighbours_down_fails_alone(caption, doorman, output, errors):
+def test_a_row_that_brings_its_neighbours_down_fails_alone(caption, proxy, output, errors):
     def crash(name, _):
-        if name == "1.png" or doorman.asked.count(name) <= 2:
+        if name == "1.png" or proxy.asked.count(name) <= 2:
             raise Unavailable("The decoder is gone.")
 
-    doorman.before = crash
-    caption(pictures(3), via=doorman.address)
+    proxy.before = crash
+    caption(pictures(3), via=proxy.address)
     assert (ids(output), ids(errors)) == ([0, 2], [1])
 
 
-def test_a_row_that_crashed_a_replica_is_not_sent_again(caption, doorman, errors):
+def test_a_row_that_crashed_a_replica_is_not_sent_again(caption, proxy, errors):
     def crash(*_):
         raise CrashedReplica("It brought a replica down.")
 
-    doorman.before = crash
-    caption(pictures(1), via=doorman.address)
-    assert (doorman.asked, lines(errors)[0]["error"]["code"]) == (["0.png"], "crashed_replica")
+    proxy.before = crash
+    caption(pictures(1), via=proxy.address)
+    assert (proxy.asked, lines(errors)[0]["error"]["code"]) == (["0.png"], "crashed_replica")
 
 
 @pytest.mark.parametrize("name", ["same", "same.json", "same.errors.jsonl", "loop.jsonl"])
@@ -168,14 +168,14 @@ def test_sampling_flags_are_warned_of_when_greedy(caption, caplog, temperature):
     assert ("no effect: --top-k, --seed" in caplog.text) == (temperature == 0)
 
 
-def test_a_model_that_is_replaced_during_a_job_stops_it(caption, doorman, output, errors):
+def test_a_model_that_is_replaced_during_a_job_stops_it(caption, proxy, output, errors):
     def replace(response):
-        if response.HasField("started") and len(doorman.asked) > 2:
+        if response.HasField("started") and len(proxy.asked) > 2:
             response.started.fingerprint = "newer"
 
-    doorman.alter = replace
+    proxy.on_response = replace
     with pytest.raises(BatchStopped, match=r"model has changed from .* to newer"):
-        caption(pictures(5), via=doorman.address, concurrency=1)
+        caption(pictures(5), via=proxy.address, concurrency=1)
     assert (ids(output), ids(errors)) == ([0, 1], [])
 
 
@@ -210,28 +210,28 @@ def test_media_that_never_fits_stops_a_new_job_but_not_one_that_has_worked(capti
     rows = [row | {"prompt": "Too long. " * 2000} for row in pictures(30)]
     with pytest.raises(BatchStopped, match=r"files in a row have failed.*context holds"):
         caption(rows, concurrency=1)
-    assert len(lines(errors)) == FILES_IN_A_ROW
+    assert len(lines(errors)) == MAX_CONSECUTIVE_FAILURES
     assert caption([{"path": "0.png"}, *rows], concurrency=1, retry_failed=True).failed == 30
 
 
-def test_a_server_that_fails_everything_stops_the_job(caption, doorman, errors):
+def test_a_server_that_fails_everything_stops_the_job(caption, proxy, errors):
     def fail(*_):
         raise TandemError("A fault.")
 
     caption(pictures(1))
-    doorman.before = fail
+    proxy.before = fail
     with pytest.raises(BatchStopped, match=r"files in a row have failed.*A fault"):
-        caption(pictures(80), via=doorman.address, concurrency=1)
-    assert len(lines(errors)) == len(doorman.asked) == FILES_IN_A_ROW
+        caption(pictures(80), via=proxy.address, concurrency=1)
+    assert len(lines(errors)) == len(proxy.asked) == MAX_CONSECUTIVE_FAILURES
 
 
-def test_a_disk_that_vanishes_stops_the_job_and_fails_no_row(caption, doorman, folder, errors):
+def test_a_disk_that_vanishes_stops_the_job_and_fails_no_row(caption, proxy, folder, errors):
     def unmount(response):
-        if response.HasField("finished") and doorman.asked:
+        if response.HasField("finished") and proxy.asked:
             for picture in folder.glob("*.png"):
                 picture.unlink()
 
-    doorman.alter = unmount
+    proxy.on_response = unmount
     with pytest.raises(BatchStopped, match=r"0\.png has vanished"):
-        caption(pictures(9), via=doorman.address, concurrency=1)
+        caption(pictures(9), via=proxy.address, concurrency=1)
     assert ids(errors) == []

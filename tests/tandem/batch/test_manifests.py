@@ -1,4 +1,4 @@
-"""Manifests and folders as people save them."""
+"""Reading manifests and folders, in the many forms that people and spreadsheets save."""
 
 import os
 import threading
@@ -107,13 +107,13 @@ def test_a_broken_manifest_is_refused_by_line_and_cause(tmp_path, content, compl
 def test_no_row_is_taken_for_a_header_or_a_title(tmp_path, caplog, text, paths):
     (tmp_path / "is, here.mp4").touch()
     assert [row.path for row in read(tmp_path, text)] == paths
-    assert "passed over" not in caplog.text
+    assert "skipped as titles" not in caplog.text
 
 
-def test_titles_are_passed_over_by_number(tmp_path, caplog):
+def test_titles_are_skipped_and_their_line_numbers_logged(tmp_path, caplog):
     [row] = read(tmp_path, "Video, May, by Ann\n\nDraft\nDatei;prompt\na.mp4;Wer, wo?\n")
     assert (row.path, row.prompt) == ("a.mp4", "Wer, wo?")
-    assert "the header is line 4. Lines passed over as titles: 1, 3" in caplog.text
+    assert "the header is line 4. Lines skipped as titles: 1, 3" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -181,7 +181,7 @@ def test_a_bad_value_fails_its_row_alone(tmp_path, cells, complaint):
     bad, good = read(tmp_path, f"path;start_s\n{cells}\nb.mp4;2\n")
     with pytest.raises(InvalidRequest, match=complaint):
         bad.file(tmp_path)
-    assert (good.fault, good.start_s) == ("", 2)
+    assert (good.error, good.start_s) == ("", 2)
 
 
 def test_paths_from_other_systems_find_their_files(tmp_path):

@@ -1,4 +1,4 @@
-"""What a job writes."""
+"""The lines that a job writes."""
 
 import asyncio
 import json
@@ -14,11 +14,11 @@ from tandem.batch import BatchError
 from tandem.batch.inputs.windows import windows_of
 from tests.support.messages import clip
 from tests.support.tiers.cluster import eventually
-from tests.tandem.batch.jobs import BRIEFLY, ids, lines, pictures, run, write_rows
+from tests.tandem.batch.jobs import SHORT_CAPTIONS, ids, lines, pictures, run, write_rows
 
 
-def direct(address, file, prompt=BRIEFLY["prompt"], **media_options):
-    options = {name: value for name, value in BRIEFLY.items() if name != "prompt"}
+def direct(address, file, prompt=SHORT_CAPTIONS["prompt"], **media_options):
+    options = {name: value for name, value in SHORT_CAPTIONS.items() if name != "prompt"}
     with Client(address) as client:
         return client.ask(prompt, Media(file, **media_options), **options)
 
@@ -65,13 +65,13 @@ def test_a_bad_second_item_gives_two_captions_and_one_error(caption, output, err
     assert failure["error"]["code"] == code
 
 
-def test_results_are_written_as_they_finish(caption, doorman, output):
+def test_results_are_written_as_they_finish(caption, proxy, output):
     def hold_the_first(name, _):
         if name == "0.png":
             eventually(lambda: output.read_text().count("\n") == 11)
 
-    doorman.before = hold_the_first
-    caption(pictures(12), via=doorman.address)
+    proxy.before = hold_the_first
+    caption(pictures(12), via=proxy.address)
     assert [line["id"] for line in lines(output)][11:] == [0]
 
 
@@ -109,17 +109,17 @@ def test_a_name_that_is_not_utf8_is_captioned_once_and_printed_harmlessly(
     (shots / "\x1b[2J.png").touch()
     caption(source=shots)
     assert [os.fsencode(line["path"]) for line in lines(output)] == [b"caf\xe9.png"]
-    assert "Failed: " in (said := capsys.readouterr().err)
-    assert "\\x1b[2J.png" in said
-    assert "\x1b" not in said
+    assert "Failed: " in (stderr := capsys.readouterr().err)
+    assert "\\x1b[2J.png" in stderr
+    assert "\x1b" not in stderr
     assert caption(source=shots).resumed == 2
 
 
-def test_windows_cover_a_recording_that_is_uploaded_once(caption, doorman, address, folder, output):
+def test_windows_cover_a_recording_that_is_uploaded_once(caption, proxy, address, folder, output):
     (folder / "new.mp4").write_bytes(clip(random.getrandbits(32), frames=50))
     rows = [{"path": "new.mp4"}, {"path": "0.png"}]
-    caption(rows[:1], via=doorman.address, window=2, overlap=0.5)
-    assert doorman.uploads == 1
+    caption(rows[:1], via=proxy.address, window=2, overlap=0.5)
+    assert proxy.uploads == 1
     windows = sorted(lines(output), key=lambda line: line["start_s"])
     assert [(w["start_s"], w["end_s"]) for w in windows] == [(0, 2), (1.5, 3.5), (3, 5)]
     assert [w["timestamps_s"] for w in windows] == [[0.5, 1.5], [2, 3], [3.5, 4.5]]
@@ -129,7 +129,7 @@ def test_windows_cover_a_recording_that_is_uploaded_once(caption, doorman, addre
     assert [line["path"] for line in lines(output) if "start_s" not in line] == ["0.png"]
 
 
-def test_windows_stay_within_a_rows_own_stretch(caption, output):
+def test_windows_stay_within_a_rows_own_times(caption, output):
     caption([{"path": "clip.mp4", "start_s": 2, "end_s": 60}], window=2)
     spans = [(w["input_start_s"], w["start_s"], w["end_s"]) for w in lines(output)]
     assert sorted(spans) == [(2, 2, 4), (2, 4, 5)]
@@ -138,7 +138,7 @@ def test_windows_stay_within_a_rows_own_stretch(caption, output):
 @pytest.mark.parametrize(
     ("end_s", "ends_s"), [(3, [3]), (20, [10, 20]), (20.02, [10, 20.02]), (21, [10, 20, 21])]
 )
-def test_the_last_window_ends_with_the_video_and_is_no_sliver(end_s, ends_s):
+def test_the_last_window_ends_with_the_video_and_is_never_tiny(end_s, ends_s):
     assert [window.end_s for window in windows_of(0, end_s, 10, 0)] == ends_s
 
 

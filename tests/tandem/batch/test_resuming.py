@@ -1,4 +1,4 @@
-"""Running a job again: nothing lost, nothing twice, nothing mixed in."""
+"""Resuming a job: no row is lost or done twice, and changed settings are refused."""
 
 import json
 import shutil
@@ -30,7 +30,7 @@ def test_a_row_that_asks_something_else_is_a_new_row(caption, output, caplog):
     caption(pictures(2))
     report = caption([{"id": 0, "path": "0.png"}, {"id": 1, "path": "1.png", "prompt": "Why?"}])
     assert (ids(output), report.captioned, report.resumed) == ([0, 1, 1], 2, 1)
-    assert "no longer in the input, and stay: 1" in caplog.text
+    assert "in the output but no longer in the input: 1" in caplog.text
 
 
 def test_a_folder_may_gain_files_but_not_be_swapped(caption, folder, output):
@@ -66,22 +66,22 @@ def test_results_without_their_settings_get_advice_that_works(caption, folder, w
         caption(window=window)
 
 
-def test_only_missing_windows_are_done_again(caption, doorman, output):
+def test_only_missing_windows_are_done_again(caption, proxy, output):
     caption([{"path": "clip.mp4"}] * 2, window=2)
     output.write_text("".join(output.read_text().splitlines(keepends=True)[:-2]))
-    caption(window=2, via=doorman.address)
-    assert len(doorman.asked) == 2
+    caption(window=2, via=proxy.address)
+    assert len(proxy.asked) == 2
     assert sorted(line["start_s"] for line in lines(output)) == [0, 0, 2, 2, 4, 4]
 
     kinds = set()
-    doorman.alter = lambda response: kinds.add(response.WhichOneof("message"))
-    assert caption(window=2, via=doorman.address).resumed == 6
-    assert "tokenized" not in kinds, "a finished recording needs no second look"
+    proxy.on_response = lambda response: kinds.add(response.WhichOneof("message"))
+    assert caption(window=2, via=proxy.address).resumed == 6
+    assert "tokenized" not in kinds, "a finished video must not be probed again"
 
 
 @pytest.mark.parametrize("lost_bytes", [1, 2, 300])
 @pytest.mark.parametrize("zeros", [b"", b"\0" * 50])
-def test_a_torn_last_line_is_mended(caption, output, errors, lost_bytes, zeros):
+def test_a_partial_last_line_is_repaired(caption, output, errors, lost_bytes, zeros):
     caption([*pictures(2), {"id": 2, "path": "absent.png", "note": "猫" * 99}])
     for file in (output, errors):
         file.write_bytes(file.read_bytes()[:-lost_bytes] + zeros)
@@ -150,7 +150,7 @@ def test_someone_elses_file_is_left_alone(caption, folder, name, content):
     assert (folder / name).read_text() == content
 
 
-def test_a_second_run_on_one_output_is_refused(caption, doorman, output):
+def test_a_second_run_on_one_output_is_refused(caption, proxy, output):
     refusals = []
 
     def run_a_second(*_):
@@ -158,16 +158,16 @@ def test_a_second_run_on_one_output_is_refused(caption, doorman, output):
             caption()
         refusals.append(str(refusal.value))
 
-    doorman.before = run_a_second
-    caption(pictures(1), via=doorman.address)
+    proxy.before = run_a_second
+    caption(pictures(1), via=proxy.address)
     assert ["Another run is writing" in refusal for refusal in refusals] == [True]
     assert ids(output) == [0]
 
 
-def test_an_output_that_is_replaced_during_a_run_stops_it(caption, doorman, folder, output):
-    doorman.before = lambda *_: Path(shutil.copy(output, folder / "edited")).replace(output)
+def test_an_output_that_is_replaced_during_a_run_stops_it(caption, proxy, folder, output):
+    proxy.before = lambda *_: Path(shutil.copy(output, folder / "edited")).replace(output)
     with pytest.raises(BatchError, match="was replaced during the run"):
-        caption(pictures(1), via=doorman.address)
+        caption(pictures(1), via=proxy.address)
 
 
 def test_skip_done_takes_over_another_tools_job(caption, folder, output):
@@ -209,15 +209,13 @@ def test_shards_divide_a_job_whatever_its_order(caption, folder):
     assert ids(folder / "2-of-3.jsonl") == shares[2]
 
 
-def test_a_job_in_version_1_of_the_format_resumes(
-    caption, doorman, address, folder, output, errors
-):
-    """The files in format_1 must never be written again: users have jobs like them."""
+def test_a_job_in_version_1_of_the_format_resumes(caption, proxy, address, folder, output, errors):
+    """The files in format_1 must never change, because users have jobs like them."""
     shutil.copytree(FORMAT_1, folder, dirs_exist_ok=True)
     before, settings = output.read_text(), folder / "out.job.json"
     with Client(address) as client:
         settings.write_text(settings.read_text().replace("TINY", client.describe().fingerprint))
-    report = caption(via=doorman.address, window=2, overlap=0.5, shard=(1, 2))
+    report = caption(via=proxy.address, window=2, overlap=0.5, shard=(1, 2))
 
     added = lines(output)[before.count("\n") :]
     assert output.read_text().startswith(before)
@@ -229,7 +227,7 @@ def test_a_job_in_version_1_of_the_format_resumes(
 
 
 def test_row_keys_and_shards_are_those_of_version_1(caption, folder, output, errors):
-    """Resuming would not show every change, since it takes a new key for an edited row."""
+    """The test above could miss a changed key, because resuming treats it as an edited row."""
 
     def stamps(*files):
         return {(line["id"], *line["tandem"].values()) for file in files for line in lines(file)}
