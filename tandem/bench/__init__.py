@@ -1,1 +1,1 @@
-"""`tandem bench`: load on a server, timed where its caller stands."""
+"""`tandem bench`: a load test, timed at the client. Start reading at `run.run`."""

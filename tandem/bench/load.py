@@ -1,4 +1,4 @@
-"""Sends requests on time, and keeps what became of every one."""
+"""Sends the requests on their schedule, and records the result of each."""
 
 import asyncio
 import time
@@ -11,12 +11,12 @@ from tandem.bench.targets.base import Send
 from tandem.bench.targets.reply import Failure, Reply
 from tandem.bench.workload.files import Kind
 
-_PULSE_S = 0.02
+_LAG_CHECK_INTERVAL_S = 0.02
 
 
 @dataclass(frozen=True, slots=True)
 class RequestRecord:
-    """Its times count from `began_at`, which is before the sending if the request had to wait."""
+    """`began_at` is when the request was due. Without a request rate, it is when it was sent."""
 
     kind: Kind
     began_at: float
@@ -29,8 +29,8 @@ class RequestRecord:
 
     @property
     def first_token_s(self) -> float | None:
-        arrivals = self.reply.arrivals if self.reply else None
-        return arrivals[0].at - self.began_at if arrivals else None
+        reply = self.reply
+        return reply.arrivals[0].at - self.began_at if reply and reply.arrivals else None
 
     @property
     def total_s(self) -> float:
@@ -38,20 +38,20 @@ class RequestRecord:
 
 
 class LoadGenerator:
-    """If a run is cancelled, `outcomes` still has every request that had begun."""
+    """If a run is cancelled, `records` still has every request that had begun."""
 
     def __init__(self, max_concurrency: int | None) -> None:
-        self.outcomes: list[RequestRecord] = []
-        self.held_back = 0  # Requests that were due while the most allowed were under way.
-        self.worst_lag_s = 0.0  # How long this process went without looking at the clock.
+        self.records: list[RequestRecord] = []
+        self.delayed_requests = 0  # Requests that were due, but waited for --max-concurrency.
+        self.max_loop_lag_s = 0.0  # A busy event loop makes the measured times too long.
         self._max_concurrency = max_concurrency
 
     async def run(
         self, requests: Sequence[tuple[Kind, Send]], due_times_s: Sequence[float] | None
     ) -> None:
-        """With due times, a slow server delays no later request and hides no wait by doing so."""
-        room = asyncio.Semaphore(self._max_concurrency or len(requests))
-        pulse = asyncio.create_task(self._watch_lag())
+        """With due times the load is open loop: a slow answer does not delay later requests."""
+        slots = asyncio.Semaphore(self._max_concurrency or len(requests))
+        lag_monitor = asyncio.create_task(self._monitor_loop_lag())
         bar = tqdm(total=len(requests), unit=" requests", leave=False, disable=None)
         started_at = time.perf_counter()
         try:
@@ -60,20 +60,21 @@ class LoadGenerator:
                     due_at = started_at + due_times_s[number] if due_times_s else None
                     while due_at and (wait_s := due_at - time.perf_counter()) > 0:
                         await asyncio.sleep(wait_s)
-                    task = tasks.create_task(self._one(kind, send, room, due_at))
+                    task = tasks.create_task(self._send_one(kind, send, slots, due_at))
                     task.add_done_callback(lambda _: bar.update())
         finally:
-            pulse.cancel()
+            lag_monitor.cancel()
             bar.close()
 
-    async def _one(
-        self, kind: Kind, send: Send, room: asyncio.Semaphore, due_at: float | None
+    async def _send_one(
+        self, kind: Kind, send: Send, slots: asyncio.Semaphore, due_at: float | None
     ) -> None:
         began_at = due_at
         result: Reply | Failure = Failure("interrupted", "The run was stopped.")
-        self.held_back += due_at is not None and room.locked()
+        if due_at is not None and slots.locked():
+            self.delayed_requests += 1
         try:
-            async with room:
+            async with slots:
                 began_at = due_at or time.perf_counter()
                 result = await send()
         except Failure as failure:
@@ -81,10 +82,10 @@ class LoadGenerator:
         finally:
             if began_at is not None:
                 ended_at = result.ended_at if isinstance(result, Reply) else time.perf_counter()
-                self.outcomes.append(RequestRecord(kind, began_at, ended_at, result))
+                self.records.append(RequestRecord(kind, began_at, ended_at, result))
 
-    async def _watch_lag(self) -> None:
+    async def _monitor_loop_lag(self) -> None:
         while True:
-            expected_at = time.perf_counter() + _PULSE_S
-            await asyncio.sleep(_PULSE_S)
-            self.worst_lag_s = max(self.worst_lag_s, time.perf_counter() - expected_at)
+            expected_at = time.perf_counter() + _LAG_CHECK_INTERVAL_S
+            await asyncio.sleep(_LAG_CHECK_INTERVAL_S)
+            self.max_loop_lag_s = max(self.max_loop_lag_s, time.perf_counter() - expected_at)

@@ -1,4 +1,4 @@
-"""One run from end to end: make the requests, warm up, send, and sum up."""
+"""One run from start to end: prepare the requests, warm up, send, and compute the results."""
 
 import asyncio
 import logging
@@ -11,7 +11,7 @@ import uvloop
 from tqdm import tqdm
 
 from tandem.bench.load import LoadGenerator
-from tandem.bench.report.caveats import notes_on
+from tandem.bench.report.caveats import caveats
 from tandem.bench.report.results import results_of
 from tandem.bench.targets.base import Options, Send, Target
 from tandem.bench.targets.reply import Failure
@@ -29,16 +29,17 @@ def run(
     options: Options,
     percentiles: Sequence[float],
 ) -> Json:
-    """After Ctrl-C, the results are those so far."""
+    """After Ctrl-C, returns the results of the requests that had started."""
     _allow_many_connections()
-    load, is_interrupted = LoadGenerator(workload.max_concurrency), False
+    load = LoadGenerator(workload.max_concurrency)
+    is_interrupted = False
     target: Target
 
     async def measure() -> None:
         nonlocal target
-        with _cancelled_by_termination():
+        with _cancel_on_termination():
             async with connecting as target:
-                requests = await _prepared(workload, target)
+                requests = await _prepare_requests(workload, target)
                 await _warm_up(workload, target)
                 log.info("Sending the requests")
                 await load.run(requests, workload.due_times_s())
@@ -47,20 +48,20 @@ def run(
         uvloop.run(measure())
     except (KeyboardInterrupt, asyncio.CancelledError):
         is_interrupted = True
-        if not load.outcomes:
+        if not load.records:
             raise KeyboardInterrupt from None
-    notes = list(notes_on(load, target, workload, options))
-    results = results_of(load.outcomes, target, workload, options, percentiles)
+    notes = list(caveats(load, target, workload, options))
+    results = results_of(load.records, target, workload, options, percentiles)
     return {"interrupted": is_interrupted, "notes": notes} | results
 
 
-async def _prepared(workload: Workload, target: Target) -> list[tuple[Kind, Send]]:
+async def _prepare_requests(workload: Workload, target: Target) -> list[tuple[Kind, Send]]:
     requests = []
     for request in tqdm(
-        workload.requests(), "Preparing", workload.num_prompts, False, disable=None
+        workload.requests(), "Preparing", total=workload.num_prompts, leave=False, disable=None
     ):
         requests.append((request.kind, target.prepare(request)))
-        await asyncio.sleep(0)  # Or Ctrl-C would wait for them all.
+        await asyncio.sleep(0)  # Lets Ctrl-C cancel this loop.
     return requests
 
 
@@ -73,25 +74,28 @@ async def _warm_up(workload: Workload, target: Target) -> None:
         except Failure as failure:
             raise StartupError(
                 f"The {request.kind} request to warm up failed ({failure.cause}): {failure}\n"
-                "To send the load all the same, give --num-warmups 0."
+                "To send the load anyway, give --num-warmups 0."
             ) from None
 
 
 def _allow_many_connections() -> None:
-    """Each open HTTP request takes a descriptor, and the usual soft limit is 1,024."""
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    """Each open HTTP request takes a file descriptor, and the usual soft limit is 1,024."""
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
 
 
 @contextmanager
-def _cancelled_by_termination() -> Iterator[None]:
-    """As asyncio does for Ctrl-C. An exception raised in whichever task runs would lose it."""
+def _cancel_on_termination() -> Iterator[None]:
+    """Makes SIGTERM and SIGHUP cancel this task, as asyncio does for Ctrl-C.
+
+    Otherwise KeyboardInterrupt is raised in whichever task is running, and its record is lost.
+    """
     loop, task = asyncio.get_running_loop(), asyncio.current_task()
     assert task
     with ExitStack() as stack:
-        for stop in (signal.SIGTERM, signal.SIGHUP):
-            if signal.getsignal(stop) is signal.default_int_handler:
-                signal.signal(stop, lambda *_: loop.call_soon_threadsafe(task.cancel))
-                stack.callback(signal.signal, stop, signal.default_int_handler)
+        for number in (signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) is signal.default_int_handler:
+                signal.signal(number, lambda *_: loop.call_soon_threadsafe(task.cancel))
+                stack.callback(signal.signal, number, signal.default_int_handler)
         yield

@@ -1,10 +1,10 @@
-"""`tandem bench`: load on a server, with latency by percentile and throughput."""
+"""`tandem bench`: a load test that reports latency percentiles and throughput."""
 
 import secrets
 import signal
 import sys
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, contextmanager
 from dataclasses import fields
 from pathlib import Path
@@ -25,7 +25,7 @@ from tandem.process import lifecycle
 from tandem_core.api import api_keys
 from tandem_core.rpc import tls
 
-# The figures are of one streamed answer to each of the workload's messages.
+# --extra-body cannot set these, because the results assume one streamed answer for each request.
 _FIXED_FIELDS = ("messages", "stream", "n")
 
 
@@ -37,8 +37,8 @@ _FIXED_FIELDS = ("messages", "stream", "n")
 def bench(**settings: Any) -> None:
     """Put load on a server, and report its latency and throughput.
 
-    Requests take their images and videos from FILES in turn, or have drawn ones. Exits with 1 if
-    no request succeeded.
+    Requests take their images and videos from FILES in turn. Without FILES, random ones are
+    generated. Exits with 1 if no request succeeded.
     """
     from tandem.bench.report.table import table
     from tandem.bench.run import run
@@ -52,7 +52,7 @@ def bench(**settings: Any) -> None:
         results = run(target, workload, options, settings["metric_percentiles"])
         try:
             click.echo(as_json(results) if settings["json"] else table(results))
-        finally:  # Even if nobody reads standard output any more.
+        finally:  # Write the files even if standard output is a closed pipe.
             outputs.write(results)
     if results["interrupted"]:
         sys.exit(128 + signal.SIGINT)
@@ -62,55 +62,57 @@ def bench(**settings: Any) -> None:
 
 def _workload(settings: Mapping[str, Any]) -> Workload:
     files = [File.at(path) for path in settings["files"]]
-    own_kinds = Counter(file.kind for file in files)
+    file_kinds = Counter(file.kind for file in files)
     given: dict[str, Any] = {field.name: settings[field.name] for field in fields(Workload)} | {
         "files": files,
-        "mix": settings["mix"] or dict(own_kinds) or {"text": 1},
+        "mix": settings["mix"] or dict(file_kinds) or {"text": 1},
         "seed": secrets.randbelow(10**9) if settings["seed"] is None else settings["seed"],
-        "prompt": settings["prompt"] and as_text(settings["prompt"]),
+        "prompt": None if settings["prompt"] is None else as_text(settings["prompt"]),
     }
     workload = Workload(**given)
-    for kind in own_kinds.keys() - workload.mix.keys():
-        raise click.UsageError(f"Some FILES are {kind}s, but --mix has no {kind}.")
+    for kind in file_kinds:
+        if kind not in workload.mix:
+            raise click.UsageError(f"Some FILES are {kind}s, but --mix has no {kind}.")
     for kind, count in workload.counts().items():
         if not count:
             raise click.UsageError(f"No request would be {kind}. Raise --num-prompts.")
-    if 0 < own_kinds["image"] < workload.images_per_prompt:  # A repeat would be encoded once.
-        raise click.UsageError(f"--images-per-prompt is over the {own_kinds['image']} in FILES.")
+    # The server encodes a repeated image only once, which would make the load too light.
+    if 0 < file_kinds["image"] < workload.images_per_prompt:
+        raise click.UsageError(f"--images-per-prompt is over the {file_kinds['image']} in FILES.")
     _refuse_flags_without_effect(workload, settings)
     return workload
 
 
 def _refuse_flags_without_effect(workload: Workload, settings: Mapping[str, Any]) -> None:
+    def refuse(keys: Iterable[str], needs: str) -> None:
+        for key in keys:
+            if was_typed(key):
+                raise click.UsageError(f"--{key.replace('_', '-')} needs {needs}.")
+
     for_images, for_videos = (
         {field.name for field, _ in options.ListFields()}
-        for options in options_by_kind(settings).values()  # It refuses bad values too.
+        for options in options_by_kind(settings).values()  # It also refuses bad values.
     )
-    drawn = workload.mix.keys() - {file.kind for file in workload.files}
-    for keys, has_effect, condition in (
-        (["input_len"], workload.prompt is None, "no --prompt"),
-        (["image_size"], "image" in drawn, "image in --mix, and none in FILES"),
-        (["video_size", "video_seconds"], "video" in drawn, "video in --mix, and none in FILES"),
-        (
-            [flag.key for flag in flags.MEDIA_OPTIONS],
-            bool(workload.mix.keys() - {"text"}),
-            "FILES, or image or video in --mix",
-        ),
-        (
-            ["images_per_prompt", *for_images - for_videos],
-            "image" in workload.mix,
-            "image in --mix",
-        ),
-        (for_videos - for_images, "video" in workload.mix, "video in --mix"),
-    ):
-        for key in filter(was_typed, () if has_effect else keys):
-            raise click.UsageError(f"--{key.replace('_', '-')} needs {condition}.")
+    generated = workload.mix.keys() - {file.kind for file in workload.files}
+    if workload.prompt is not None:
+        refuse(["input_len"], "no --prompt")
+    if "image" not in generated:
+        refuse(["image_size"], "image in --mix, and none in FILES")
+    if "video" not in generated:
+        refuse(["video_size", "video_seconds"], "video in --mix, and none in FILES")
+    if workload.mix.keys() == {"text"}:
+        refuse([flag.key for flag in flags.MEDIA_OPTIONS], "FILES, or image or video in --mix")
+    if "image" not in workload.mix:
+        refuse(["images_per_prompt", *(for_images - for_videos)], "image in --mix")
+    if "video" not in workload.mix:
+        refuse(for_videos - for_images, "video in --mix")
 
 
 def _options(settings: Mapping[str, Any]) -> Options:
     extra_body = settings["extra_body"] or {}
-    for name in filter(extra_body.__contains__, _FIXED_FIELDS):
-        raise click.UsageError(f"--extra-body cannot set {name}.")
+    for name in _FIXED_FIELDS:
+        if name in extra_body:
+            raise click.UsageError(f"--extra-body cannot set {name}.")
     media = {f.key: settings[f.key] for f in flags.MEDIA_OPTIONS if settings[f.key] != f.default}
     given = {**settings, "media": media, "extra_body": extra_body}
     return Options(**{field.name: given[field.name] for field in fields(Options)})
@@ -123,7 +125,7 @@ def _connecting(
     from tandem.bench.targets import over_grpc, over_http
     from tandem.bench.targets.http_sender import HttpSender
 
-    # What is typed wins over a variable.
+    # A flag on the command line overrides an environment variable for the other.
     if settings["base_url"] and settings["server"] and was_typed("base_url") == was_typed("server"):
         raise click.UsageError("Give --base-url or --server, not both.")
     if settings["base_url"] is None or was_typed("server"):
@@ -137,13 +139,15 @@ def _connecting(
     if was_typed("ssl_server_name"):
         raise click.UsageError("--ssl-server-name needs --server.")
     source = click.get_current_context().get_parameter_source("model")
-    key, authorities = settings["api_key"], settings["ssl_ca_certs"]
+    key, authorities = settings["api_key"], None
+    if ca_file := settings["ssl_ca_certs"]:
+        authorities = tls.authorities_in(Path(ca_file)).decode("ascii", "ignore")
     sender = HttpSender(
         as_text(settings["base_url"]),
         None if source is ParameterSource.DEFAULT else as_text(settings["model"]),
-        api_key=key and api_keys.keys_in(key)[0],
+        api_key=api_keys.keys_in(key)[0] if key else None,
         timeout_s=options.timeout,
-        authorities=authorities and tls.authorities_in(Path(authorities)).decode("ascii", "ignore"),
+        authorities=authorities,
     )
     if was_typed("ssl_ca_certs") and sender.url.scheme != "https":
         raise click.UsageError("--ssl-ca-certs needs a --base-url that starts with https://.")

@@ -1,4 +1,4 @@
-"""The flags of `tandem bench`. Where `vllm bench serve` has one, the name is the same."""
+"""The flags of `tandem bench`. They have the names of `vllm bench serve`'s where possible."""
 
 import math
 import re
@@ -47,7 +47,7 @@ class _Rate(click.ParamType[Any]):
     name = "number"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        if click.FLOAT.convert(value, param, ctx) == math.inf:  # vLLM's way to give no rate.
+        if click.FLOAT.convert(value, param, ctx) == math.inf:  # In vLLM, inf means no limit.
             return None
         return flags.AMOUNT.convert(value, param, ctx)
 
@@ -64,36 +64,36 @@ class _Percentiles(click.ParamType[Any]):
 
 _PATH = click.Path(dir_okay=False, readable=False, path_type=Path)
 LOAD = (
-    Flag("num-prompts", flags.COUNT, 16, "Requests to time."),
-    Flag("max-concurrency", flags.COUNT, None, "The most under way. By default, no limit."),
-    Flag("request-rate", _Rate(), None, "Poisson arrivals a second. By default, no waiting."),
-    Flag("num-warmups", click.IntRange(0), 1, "Requests of each kind that go first, untimed."),
+    Flag("num-prompts", flags.COUNT, 16, "The number of requests to measure."),
+    Flag("max-concurrency", flags.COUNT, None, "Maximum requests in flight. Default: no limit."),
+    Flag("request-rate", _Rate(), None, "Requests per second (Poisson). Default: all at once."),
+    Flag("num-warmups", click.IntRange(0), 1, "Untimed requests of each kind, sent first."),
     Flag("timeout", flags.SECONDS, 600, "Seconds after which a request counts as failed."),
 )
 CONTENT = (
-    Flag("mix", _Mix(), None, "Such as image, or text=6,video=1. By default as FILES, or text."),
-    Flag("prompt", str, None, "One question for all requests, in place of made-up ones."),
-    Flag("input-len", flags.COUNT, 32, "Words in a made-up prompt, each about a token."),
+    Flag("mix", _Mix(), None, "Request kinds, as in text=6,video=1. Default: from FILES, or text."),
+    Flag("prompt", str, None, "One prompt for all requests, instead of random ones."),
+    Flag("input-len", flags.COUNT, 32, "Words in a random prompt. A word is about one token."),
     Flag("output-len", flags.COUNT, 64, "Tokens in each answer."),
-    Flag("images-per-prompt", flags.COUNT, 1, "Images in each request that has any."),
-    Flag("image-size", _Size(is_even=False), "1024x768", "Of drawn images."),
-    Flag("video-size", _Size(is_even=True), "640x360", "Of drawn videos."),
-    Flag("video-seconds", flags.SECONDS, 4, "Of drawn videos."),
-    Flag("seed", flags.SEED, None, "Repeats a run's content and arrivals. By default, a new one."),
-    Flag("use-caches", bool, False, "Let requests hit Tandem's caches. By default none can."),
-    Flag("temperature", click.FloatRange(0, 2), 0, "0 is greedy."),
-    Flag("extra-body", flags.CHAT_TEMPLATE_KWARGS.type, None, "More fields. Null takes one out."),
+    Flag("images-per-prompt", flags.COUNT, 1, "Images in each image request."),
+    Flag("image-size", _Size(is_even=False), "1024x768", "The size of generated images."),
+    Flag("video-size", _Size(is_even=True), "640x360", "The size of generated videos."),
+    Flag("video-seconds", flags.SECONDS, 4, "The length of generated videos."),
+    Flag("seed", flags.SEED, None, "Seeds the content and the arrival times. Default: random."),
+    Flag("use-caches", bool, False, "Let requests hit Tandem's caches."),
+    Flag("temperature", click.FloatRange(0, 2), 0, "Sampling temperature. 0 is greedy."),
+    Flag("extra-body", flags.CHAT_TEMPLATE_KWARGS.type, None, "Fields to add, or null to drop."),
 )
 REPORT = (
     Flag("metric-percentiles", _Percentiles(), "50,90,99", "The percentiles to report."),
-    Flag("json", bool, False, "Print JSON in place of the table."),
-    Flag("result-filename", _PATH, None, "Write the JSON here."),
-    Flag("plot", _PATH, None, "Draw the run in this .png, .svg or .pdf. Needs matplotlib."),
+    Flag("json", bool, False, "Print JSON instead of the table."),
+    Flag("result-filename", _PATH, None, "Write the results to this JSON file."),
+    Flag("plot", _PATH, None, "Plot the run in this .png, .svg or .pdf. Needs matplotlib."),
 )
-BASE_URL = Flag("base-url", str, None, "An OpenAI-compatible server's URL, in place of --server.")
+BASE_URL = Flag("base-url", str, None, "An OpenAI-compatible server's URL, instead of --server.")
 ignore_eos_option = click.option(
     "--ignore-eos/--no-ignore-eos",
     default=None,
     envvar="TANDEM_IGNORE_EOS",
-    help="Run every answer to --output-len. By default, where the server is known to take it.",
+    help="Generate exactly --output-len tokens. On by default for servers known to accept it.",
 )

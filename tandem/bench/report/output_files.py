@@ -1,4 +1,4 @@
-"""The files that a run writes, checked before it so that no run is made in vain."""
+"""Writes the JSON file and the plot. Their paths are checked first, so no long run is wasted."""
 
 import json
 import os
@@ -11,7 +11,7 @@ from tandem.batch.errors import printable
 from tandem_core.errors import StartupError
 from tandem_core.model.checkpoint import Json
 
-_PICTURES = (".png", ".svg", ".pdf")
+_PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
 
 def as_json(results: Json) -> str:
@@ -49,8 +49,8 @@ class OutputFiles:
 
 
 def _check_plotting(path: Path) -> None:
-    if path.suffix.lower() not in _PICTURES:
-        raise StartupError(f"--plot must end in one of {', '.join(_PICTURES)}.")
+    if path.suffix.lower() not in _PLOT_SUFFIXES:
+        raise StartupError(f"--plot must end in one of {', '.join(_PLOT_SUFFIXES)}.")
     try:
         import tandem.bench.report.plot  # noqa: F401
     except ImportError as error:
@@ -60,11 +60,11 @@ def _check_plotting(path: Path) -> None:
 
 
 def _try_writing(path: Path) -> None:
-    """Leaves an earlier run's file as it is, and no empty one."""
+    """Does not change an existing file, and does not leave a new one behind."""
     if not path.exists():
         path.touch()
         path.resolve().unlink()
-    elif not path.is_fifo():  # Its reader would take the closing for the end.
+    elif not path.is_fifo():  # Closing a pipe would tell its reader that the data has ended.
         path.open("a").close()
 
 

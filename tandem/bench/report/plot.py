@@ -1,9 +1,10 @@
-"""A run's results as a picture. Only this file needs matplotlib."""
+"""Plots a run's results. Only this file needs matplotlib."""
 
 import warnings
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
@@ -20,10 +21,11 @@ _WAITING_ALPHA = 0.3
 def save(results: Json, path: Path) -> None:
     figure = Figure(figsize=(12, 8), dpi=110, layout="constrained")
     has_stages = bool(results["times"]["stages"])
+    # The panels are R for requests, F for first token, B for between tokens and S for stages.
     axes = figure.subplot_mosaic("RRR;FBS" if has_stages else "RR;FB", height_ratios=[3, 2])
     _timeline(axes["R"], results)
-    _spread(axes["F"], "First token", results, lambda request: [request["ttft_s"]])
-    _spread(axes["B"], "Between tokens", results, lambda request: request["itl_s"])
+    _distribution(axes["F"], "First token", results, lambda request: [request["ttft_s"]])
+    _distribution(axes["B"], "Between tokens", results, lambda request: request["itl_s"])
     if has_stages:
         _stages(axes["S"], results["times_by_kind"])
     for each in axes.values():
@@ -33,27 +35,27 @@ def save(results: Json, path: Path) -> None:
         f"{results['per_second']['output_tokens']:,.1f} output tokens a second"
     )
     figure.suptitle("\n".join([*heading(results), totals]), fontsize=11, parse_math=False)
-    with warnings.catch_warnings(action="ignore"):  # Of letters in a name that the font lacks.
+    with warnings.catch_warnings(action="ignore"):  # The font may lack letters of the model's name.
         figure.savefig(path)
 
 
 def _timeline(axes: Axes, results: Json) -> None:
-    kinds = ["failed" if "error" in each else each["kind"] for each in results["requests"]]
+    requests = results["requests"]
+    kinds = np.array(["failed" if "error" in each else each["kind"] for each in requests])
+    starts = np.array([each["start_s"] for each in requests])
+    waits = np.array([each.get("ttft_s") or 0 for each in requests])
+    totals = np.array([each["e2el_s"] for each in requests])
     legend = []
     for kind, colour in _COLOURS.items():
-        own = {row: each for row, each in enumerate(results["requests"]) if kinds[row] == kind}
-        if not own:
+        [chosen] = np.nonzero(kinds == kind)
+        if not chosen.size:
             continue
-        rows, starts = [row + 1 for row in own], [each["start_s"] for each in own.values()]
-        waits = [each.get("ttft_s") or 0 for each in own.values()]
-        firsts = [start + wait for start, wait in zip(starts, waits, strict=True)]
-        rests = [each["e2el_s"] - wait for each, wait in zip(own.values(), waits, strict=True)]
-        # Snapped to pixels, some bars would vanish among hundreds.
-        axes.barh(rows, waits, left=starts, color=colour, alpha=_WAITING_ALPHA, snap=False)
-        axes.barh(rows, rests, left=firsts, color=colour, snap=False)
-        if kind == "failed":  # A refusal is too quick to have a width.
-            ends = [start + rest for start, rest in zip(starts, rests, strict=True)]
-            axes.scatter(ends, rows, s=16, color=colour, marker="x")
+        rows, start, wait, total = chosen + 1, starts[chosen], waits[chosen], totals[chosen]
+        # With hundreds of bars, snapping to pixels would hide some of them.
+        axes.barh(rows, wait, left=start, color=colour, alpha=_WAITING_ALPHA, snap=False)
+        axes.barh(rows, total - wait, left=start + wait, color=colour, snap=False)
+        if kind == "failed":  # A quick failure's bar is too short to see, so it gets a marker.
+            axes.scatter(start + total, rows, s=16, color=colour, marker="x")
         legend.append(Patch(color=colour, label=kind))
     axes.set(title="Requests, pale until the first token", xlabel="seconds", ylabel="request")
     axes.set(xlim=(0, 1.01 * results["duration_s"]), ylim=(len(kinds) + 0.6, 0.4))
@@ -61,7 +63,7 @@ def _timeline(axes: Axes, results: Json) -> None:
     axes.legend(handles=legend, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
 
 
-def _spread(
+def _distribution(
     axes: Axes, title: str, results: Json, values_of: Callable[[Json], Iterable[float | None]]
 ) -> None:
     for kind in results["times_by_kind"]:

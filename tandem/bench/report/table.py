@@ -1,4 +1,4 @@
-"""A run's results, for a person to read."""
+"""Formats a run's results as a text table."""
 
 import textwrap
 from collections.abc import Iterator
@@ -18,9 +18,12 @@ _WIDTH = 100
 
 def heading(results: Json) -> list[str]:
     target, settings = results["target"], results["settings"]
-    rate, most = settings["request_rate"], settings["max_concurrency"]
-    pace = [f"{rate:g} a second"] if rate else []
-    pace += [f"{most} at a time"] if most else []
+    rate, concurrency = settings["request_rate"], settings["max_concurrency"]
+    pace = []
+    if rate:
+        pace.append(f"{rate:g} a second")
+    if concurrency:
+        pace.append(f"{concurrency} at a time")
     mix = " + ".join(f"{count:,} {kind}" for kind, count in results["planned"].items())
     return [
         printable(f"{target['model']} at {target['address']}"),
@@ -33,7 +36,7 @@ def heading(results: Json) -> list[str]:
 def table(results: Json) -> str:
     by_kind = results["times_by_kind"]
     blocks = [heading(results), list(_totals(results))]
-    if len(by_kind) > 1:  # A mean of stages over text and videos would describe neither.
+    if len(by_kind) > 1:  # No stages here, because a mean over text and video describes neither.
         blocks.append(list(_times("all", results["times"] | {"stages": None})))
     blocks += [list(_times(kind, times)) for kind, times in by_kind.items()]
     blocks.append([_wrapped(note, "- ") for note in results["notes"]])
@@ -44,7 +47,7 @@ def _totals(results: Json) -> Iterator[str]:
     tokens, rates = results["tokens"], results["per_second"]
     yield (
         f"Completed      {results['completed']:,} in {results['duration_s']:,.2f} s, "
-        f"{_figure(rates['requests'])} a second"
+        f"{_rounded(rates['requests'])} a second"
     )
     yield f"Failed         {results['failed']:,}"
     for failure in results["failures"]:
@@ -55,31 +58,36 @@ def _totals(results: Json) -> Iterator[str]:
         yield "Prompt tokens  not reported"
     else:
         cached = "" if tokens["cached"] is None else f" ({tokens['cached']:,} cached)"
-        rate = _figure(rates["prompt_tokens"])
+        rate = _rounded(rates["prompt_tokens"])
         yield f"Prompt tokens  {tokens['prompt']:,}{cached}, {rate} a second"
-    yield f"Output tokens  {tokens['output']:,}, {_figure(rates['output_tokens'])} a second"
+    yield f"Output tokens  {tokens['output']:,}, {_rounded(rates['output_tokens'])} a second"
 
 
 def _times(title: str, times: Json) -> Iterator[str]:
     columns = [name for name in times["e2el_s"] if name != "count"]
 
-    def row(label: str, spread: Json | None) -> str:
-        cells = (_figure(1000 * spread[name]) if spread else "-" for name in columns)
-        return f"{label:<24}" + "".join(f" {cell:>9}" for cell in cells)
+    def in_ms(statistics: Json | None) -> list[str]:
+        return [_rounded(1000 * statistics[name]) if statistics else "-" for name in columns]
 
-    yield f"{title} ({times['e2el_s']['count']:,}), ms".ljust(24) + "".join(
-        f" {name:>9}" for name in columns
-    )
+    yield _row(f"{title} ({times['e2el_s']['count']:,}), ms", columns)
     for key, label in _TIMES.items():
-        yield row(label, times[key])
-    for key, spread in (times["stages"] or {}).items():
-        if spread["max"]:
-            yield row(f"  {STAGES[key]}", spread)
+        yield _row(label, in_ms(times[key]))
+    for key, statistics in (times["stages"] or {}).items():
+        if statistics["max"]:
+            yield _row(f"  {STAGES[key]}", in_ms(statistics))
 
 
-def _figure(value: float) -> str:
-    decimals = 0 if value >= 100 else 1 if value >= 10 else 2 if value >= 0.1 or not value else 3
-    return f"{value:,.{decimals}f}"
+def _row(label: str, cells: list[str]) -> str:
+    return f"{label:<24}" + "".join(f" {cell:>9}" for cell in cells)
+
+
+def _rounded(value: float) -> str:
+    """About three digits."""
+    if value >= 100:
+        return f"{value:,.0f}"
+    if value >= 10:
+        return f"{value:.1f}"
+    return f"{value:.2f}" if value >= 0.1 or value == 0 else f"{value:.3f}"
 
 
 def _wrapped(text: str, start: str, indent: int = 2) -> str:

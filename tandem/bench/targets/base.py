@@ -1,4 +1,4 @@
-"""A server under load, whichever protocol reaches it."""
+"""What a run needs to know about the server under test, for both HTTP and gRPC."""
 
 import secrets
 from collections.abc import Awaitable, Callable, Mapping
@@ -13,18 +13,18 @@ Send = Callable[[], Awaitable[Reply]]
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Options:
-    """What goes with every request. The fields are the command's flags."""
+    """The options of every request. The fields are the command's flags."""
 
     output_len: int
-    ignore_eos: bool | None  # None is "where the server is known to take it".
+    ignore_eos: bool | None  # None sends it only to servers that are known to accept it.
     temperature: float
-    media: Mapping[str, Any]  # Only those that were given.
+    media: Mapping[str, Any]  # The media options that the user gave.
     extra_body: Mapping[str, Any]
     use_caches: bool
     timeout: float
 
     def for_tandem(self) -> dict[str, Any]:
-        """Call it for each request: a salt of its own keeps it out of every other's caches."""
+        """Call this for each request. A new cache_salt keeps requests from sharing caches."""
         return {
             "temperature": self.temperature,
             "ignore_eos": self.ignore_eos is not False,
@@ -38,5 +38,5 @@ class Target:
     protocol: Literal["grpc", "http"]
     model: str
     is_tandem: bool
-    ignores_eos: bool  # Whether it is asked to.
-    prepare: Callable[[Request], Send]  # Does what it can before the clock starts.
+    ignores_eos: bool  # Whether requests set ignore_eos. The server may still not obey.
+    prepare: Callable[[Request], Send]  # Builds the request before timing starts.

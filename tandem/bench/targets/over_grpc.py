@@ -1,4 +1,4 @@
-"""Tandem's gateway as a target, through the Python client."""
+"""Sends the load to Tandem's gateway over gRPC, with the Python client."""
 
 import asyncio
 import time
@@ -18,7 +18,7 @@ from tandem_core.errors import TandemError
 
 
 def check(options: Options) -> None:
-    """Raises if the client would refuse them, so that no model is loaded to find that out."""
+    """Raises if the client would refuse the options. It runs before a model is loaded."""
     requests.Request("", (), _fields(options))
 
 
@@ -41,8 +41,8 @@ async def target(connected: Client, options: Options) -> AsyncIterator[Target]:
 
 
 def _fields(options: Options) -> dict[str, Any]:
-    own = {"max_tokens": options.output_len, **options.for_tandem(), **options.media}
-    return own | dict(options.extra_body)
+    fields = {"max_tokens": options.output_len, **options.for_tandem(), **options.media}
+    return fields | dict(options.extra_body)
 
 
 async def _send(
@@ -62,7 +62,7 @@ async def _send(
             answer = stream.answer
     except TimeoutError:
         raise Failure.of_timeout(timeout_s) from None
-    except TandemError as error:  # Named as it would be over HTTP.
+    except TandemError as error:  # The cause is named as it would be over HTTP.
         raise Failure(f"{error.http_status.value} {error.code}", str(error)) from error
     reply.text, reply.finish_reason = answer.text, answer.finish_reason
     reply.prompt_tokens = answer.usage.prompt_tokens

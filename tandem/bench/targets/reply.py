@@ -1,4 +1,4 @@
-"""What became of one request, in the same terms for every server and protocol."""
+"""The result of one request, a Reply or a Failure. It is the same for HTTP and gRPC."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 from tandem.batch.errors import printable
 
-_LONGEST_MESSAGE = 500
+_MAX_MESSAGE_CHARS = 500
 
 
 class Failure(Exception):
-    """Failures with the same `cause` are counted together. Both texts may be a server's."""
+    """Failures with the same `cause` are counted together. The text may come from a server."""
 
     def __init__(self, cause: str, message: str) -> None:
-        super().__init__(printable(message[:_LONGEST_MESSAGE]))
+        super().__init__(printable(message[:_MAX_MESSAGE_CHARS]))
         self.cause = printable(cause)
 
     @classmethod
@@ -23,7 +23,7 @@ class Failure(Exception):
 
 
 class ChunkArrival(NamedTuple):
-    """A chunk that brought tokens."""
+    """When a chunk with tokens arrived."""
 
     at: float
     tokens: int | None  # Known only where the server sends token ids.
@@ -31,7 +31,7 @@ class ChunkArrival(NamedTuple):
 
 @dataclass(slots=True)
 class Reply:
-    """A whole answer. Moments are on `time.perf_counter`'s clock, and None is "not told"."""
+    """A complete answer. Times are from `time.perf_counter`. None means not reported."""
 
     sent_at: float
     ended_at: float = 0
@@ -41,7 +41,7 @@ class Reply:
     prompt_tokens: int | None = None
     cached_tokens: int | None = None
     completion_tokens: int | None = None
-    timings: Mapping[str, float] = field(default_factory=dict)  # As the server names them.
+    timings: Mapping[str, float] = field(default_factory=dict)  # With the server's own names.
 
     @property
     def first_token_s(self) -> float | None:
@@ -53,24 +53,24 @@ class Reply:
         return self.ended_at - self.sent_at
 
     @property
-    def pauses_s(self) -> list[float]:
-        """Between chunks, as a reader sees them, however many tokens each one holds."""
+    def itl_s(self) -> list[float]:
+        """Inter-token latencies, measured between chunks. A chunk may hold several tokens."""
         return [later.at - earlier.at for earlier, later in pairwise(self.arrivals)]
 
     @property
     def output_tokens(self) -> int:
-        """The server's own count. Without one, a chunk of unknown size is taken for one token."""
+        """The server's count if it sent one. Otherwise a chunk without ids counts as one token."""
         if self.completion_tokens is not None:
             return self.completion_tokens
         return sum(arrival.tokens or 1 for arrival in self.arrivals)
 
     @property
     def per_token_s(self) -> float | None:
-        """The mean over the tokens after the first chunk. None if all came in that one."""
+        """Time per output token (TPOT) after the first chunk. None if there was only one chunk."""
         if len(self.arrivals) < 2:
             return None
         first, last = self.arrivals[0], self.arrivals[-1]
-        # Without ids, tokens that have no text show only in when the answer ends.
+        # Without ids, final tokens that have no text bring no chunk. Use the answer's end then.
         last_at = last.at if last.tokens else self.ended_at
         later_tokens = self.output_tokens - (first.tokens or 1)
         return (last_at - first.at) / later_tokens if later_tokens > 0 else None

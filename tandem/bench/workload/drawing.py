@@ -1,4 +1,4 @@
-"""Pictures, clips and prompts that no cache has seen. The same generator state gives the same."""
+"""Random images, videos and prompts, which no cache has seen. They depend only on the seed."""
 
 import io
 from random import Random
@@ -10,7 +10,7 @@ Size = tuple[int, int]
 _FRAME_RATE = 24
 _SHAPES = 12
 _GRAIN = 16
-# Common enough that most tokenizers have one token for each.
+# These words are so common that most tokenizers have one token for each.
 _WORDS = """
     air animal apple autumn back ball bank bed bird black blue boat book box bread bridge bright
     brother car cat chair child city clock cloud coast cold corner dark day deep dog door dream
@@ -24,12 +24,12 @@ _WORDS = """
 
 
 def prompt(rng: Random, words: int) -> str:
-    """The request comes last, so that no two prompts share a prefix."""
+    """The instruction comes after the random words, so that prompts share no prefix."""
     return " ".join(rng.choices(_WORDS, k=words)) + ". Write a long story about this."
 
 
 def picture(rng: Random, size: Size) -> bytes:
-    """A JPEG, with enough grain to take about a photo's bytes and time to decode."""
+    """A JPEG. Noise gives it about the file size and the decoding time of a photo."""
     file = io.BytesIO()
     _scene(rng, size).save(file, "JPEG", quality=90)
     return file.getvalue()
@@ -37,10 +37,11 @@ def picture(rng: Random, size: Size) -> bytes:
 
 def clip(rng: Random, size: Size, seconds: float) -> bytes:
     """An MP4 that pans across a scene. Both sides must be even."""
-    import av  # Here, since every command imports this module, and most have no use for these.
+    import av  # Imported here, because every command imports this module and few need these.
     import numpy as np
 
-    (width, height), frames = size, max(1, round(seconds * _FRAME_RATE))
+    width, height = size
+    frames = max(1, round(seconds * _FRAME_RATE))
     scene = np.asarray(_scene(rng, (2 * width, height)))
     file = io.BytesIO()
     with av.open(file, "w", format="mp4") as container:
@@ -52,7 +53,7 @@ def clip(rng: Random, size: Size, seconds: float) -> bytes:
         codec = stream.codec_context
         codec.width, codec.height, codec.pix_fmt = width, height, "yuv420p"
         codec.gop_size = 2 * _FRAME_RATE
-        codec.thread_count = 1  # Or the bytes would depend on the machine.
+        codec.thread_count = 1  # With more threads, the bytes would depend on the machine.
         for number in range(frames):
             left = number * width // frames
             view = np.ascontiguousarray(scene[:, left : left + width])
@@ -67,8 +68,8 @@ def _scene(rng: Random, size: Size) -> Image.Image:
     draw = ImageDraw.Draw(scene)
     for _ in range(_SHAPES):
         x, y = rng.uniform(0, width), rng.uniform(0, height)
-        reach = min(size) * rng.uniform(0.04, 0.16)
+        radius = min(size) * rng.uniform(0.04, 0.16)
         shape = rng.choice((draw.ellipse, draw.rectangle))
-        shape((x - reach, y - reach, x + reach, y + reach), tuple(rng.randbytes(3)))
+        shape((x - radius, y - radius, x + radius, y + radius), tuple(rng.randbytes(3)))
     grain = Image.frombytes("L", size, rng.randbytes(width * height)).point(lambda v: v % _GRAIN)
     return ImageChops.add(scene, grain.convert("RGB"), offset=-_GRAIN // 2)

@@ -1,4 +1,4 @@
-"""The media in a request, and which kind a user's file is."""
+"""Reads the user's files, and tells images from videos."""
 
 import mimetypes
 from dataclasses import dataclass, field
@@ -16,6 +16,8 @@ _ANIMATIONS = ("GIF", "PNG", "WEBP")
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Item:
+    """An image or a video in a request."""
+
     kind: Kind
     name: str
     mime_type: str
@@ -30,7 +32,7 @@ class File:
 
     @classmethod
     def at(cls, path: Path) -> "File":
-        """Only a server can say whether it is readable. This finds which part is to carry it."""
+        """Decides between `image_url` and `video_url`. The server checks that the file is valid."""
         import pillow_heif
         from PIL import Image
 
@@ -39,10 +41,10 @@ class File:
         pillow_heif.register_heif_opener()
         try:
             with Image.open(path) as image:
-                is_moving = image.format in _ANIMATIONS and getattr(image, "is_animated", False)
+                is_animated = image.format in _ANIMATIONS and getattr(image, "is_animated", False)
                 mime_type = "image/jpeg" if image.format == "MPO" else image.get_format_mimetype()
-                if not (mime_type or "").startswith("video/"):  # Pillow knows MPEG by its header.
-                    return cls(path, "video" if is_moving else "image", mime_type or "image/*")
+                if not (mime_type or "").startswith("video/"):  # Pillow also opens MPEG videos.
+                    return cls(path, "video" if is_animated else "image", mime_type or "image/*")
         except (OSError, ValueError, Image.DecompressionBombError):
             pass
         mime_type = mimetypes.guess_type(path.name)[0] or ""

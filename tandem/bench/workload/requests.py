@@ -1,4 +1,4 @@
-"""What is sent, and when. All of it is made before the clock starts."""
+"""Builds a run's requests and their schedule, before timing starts."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -38,26 +38,26 @@ class Workload:
     video_seconds: float
 
     def counts(self) -> Counter[Kind]:
-        """As near to the mix as whole requests come, where drawing lots would stray from it."""
+        """Requests of each kind, by the largest remainder method. Sampling would miss the mix."""
         total = sum(self.mix.values())
         exact = {kind: self.num_prompts * (share / total) for kind, share in self.mix.items()}
         counts = Counter({kind: int(count) for kind, count in exact.items()})
-        most_owed_first = sorted(exact, key=lambda kind: counts[kind] - exact[kind])
-        counts.update(most_owed_first[: self.num_prompts - counts.total()])
+        by_remainder = sorted(exact, key=lambda kind: counts[kind] - exact[kind])
+        counts.update(by_remainder[: self.num_prompts - counts.total()])
         return counts
 
     def requests(self) -> Iterator[Request]:
         kinds = list(self.counts().elements())
         self._rng("order").shuffle(kinds)
-        return self._made(kinds, self.files, self._rng("requests"))
+        return self._make_requests(kinds, self.files, self._rng("requests"))
 
     def warm_ups(self) -> Iterator[Request]:
-        """They take files from the end, which are the last that a timed request would share."""
+        """Warm-ups take files from the end, so timed requests reuse them as late as possible."""
         kinds = [kind for kind in self.mix for _ in range(self.num_warmups)]
-        return self._made(kinds, self.files[::-1], self._rng("warm-ups"))
+        return self._make_requests(kinds, self.files[::-1], self._rng("warm-ups"))
 
     def due_times_s(self) -> list[float] | None:
-        """A Poisson process from 0. None if requests are to go as soon as there is room."""
+        """A Poisson process from 0. None if there is no request rate."""
         if self.request_rate is None:
             return None
         rng = self._rng("times")
@@ -70,16 +70,20 @@ class Workload:
     def _rng(self, purpose: str) -> Random:
         return Random(f"{self.seed} {purpose}")
 
-    def _made(self, kinds: Sequence[Kind], files: Sequence[File], rng: Random) -> Iterator[Request]:
+    def _make_requests(
+        self, kinds: Sequence[Kind], files: Sequence[File], rng: Random
+    ) -> Iterator[Request]:
         read = cache(File.read)
-        turns = {kind: cycle([file for file in files if file.kind == kind]) for kind in self.mix}
+        by_kind = {kind: cycle([file for file in files if file.kind == kind]) for kind in self.mix}
         for kind in kinds:
-            own = (next(turns[kind], None) for _ in range(self.items_in(kind)))
-            items = tuple(read(file) if file else self._drawn(kind, rng) for file in own)
+            items = []
+            for _ in range(self.items_in(kind)):
+                file = next(by_kind[kind], None)  # None if the user gave no file of this kind.
+                items.append(read(file) if file else self._random_item(kind, rng))
             text = drawing.prompt(rng, self.input_len) if self.prompt is None else self.prompt
-            yield Request(kind, items, text)
+            yield Request(kind, tuple(items), text)
 
-    def _drawn(self, kind: Kind, rng: Random) -> Item:
+    def _random_item(self, kind: Kind, rng: Random) -> Item:
         if kind == "image":
             return Item(kind, "A drawn image", "image/jpeg", drawing.picture(rng, self.image_size))
         clip = drawing.clip(rng, self.video_size, self.video_seconds)

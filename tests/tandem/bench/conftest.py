@@ -9,24 +9,24 @@ from tests.tandem.bench.fake_server import FakeServer
 
 
 @pytest.fixture
-def stranger():
+def fake_server():
     with FakeServer() as serving:
         yield serving
 
 
 @pytest.fixture
 def bench(monkeypatch, tmp_path):
-    """Runs the command in this process, which saves a second each time. Its JSON is `results`."""
+    """Runs the command in this process, to save its start-up. The JSON is in `.results`."""
     monkeypatch.setattr(lifecycle, "set_up_logging", lambda *_: None)
     monkeypatch.setattr(lifecycle, "interrupt_on_termination", lambda: None)
 
     def run(*arguments, status=0, **flags):
         (saved := tmp_path / "results.json").unlink(missing_ok=True)
         usual = {"num_prompts": 2, "output_len": 4, "num_warmups": 0, "result_filename": saved}
-        spelled = [
-            f"--{name.replace('_', '-')}" + f"={value}" * (value is not True)
-            for name, value in (usual | flags).items()
-        ]
+        spelled = []
+        for name, value in (usual | flags).items():
+            flag = "--" + name.replace("_", "-")
+            spelled.append(flag if value is True else f"{flag}={value}")
         ran = CliRunner().invoke(
             commands, ["bench", *map(str, arguments), *spelled], catch_exceptions=False
         )

@@ -55,21 +55,23 @@ class Call(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(text.encode())
 
-    def stream(self, *pieces, is_whole=True):
+    def stream(self, *pieces, is_complete=True):
         self.send_response(200)
         self.send_header("Content-Type", "text/event-stream")
         self.send_header("Transfer-Encoding", "chunked")
         self.end_headers()
-        for piece in (*pieces, *[b""] * is_whole):
+        for piece in pieces:
             self.wfile.write(b"%x\r\n%s\r\n" % (len(piece), piece))
-        self.close_connection = not is_whole
+        if is_complete:
+            self.wfile.write(b"0\r\n\r\n")
+        self.close_connection = not is_complete
 
     def hang(self):
         self.server.is_closing.wait(PATIENCE_S)
         self.close_connection = True
 
     def handle(self):
-        with suppress(OSError):  # A caller that gives up is what some tests are about.
+        with suppress(OSError):  # In some tests the client disconnects on purpose.
             super().handle()
 
     def log_message(self, *_):
@@ -77,7 +79,7 @@ class Call(BaseHTTPRequestHandler):
 
 
 class FakeServer(ThreadingHTTPServer):
-    """Calls get the `behaviours` in turn, and from then on the last."""
+    """Call n is handled by `behaviours[n]`. The last behaviour handles all later calls."""
 
     request_queue_size = 128
 
@@ -85,7 +87,7 @@ class FakeServer(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Call)
         if tls:
             self.socket = tls.wrap_socket(self.socket, server_side=True)
-        self.url = f"http{'s' * bool(tls)}://127.0.0.1:{self.server_port}"
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}"
         self.models = [{"id": "other", "owned_by": "somebody"}]
         self.behaviours, self.calls, self.bodies = [answer], [], []
         self.lock, self.is_closing = threading.Lock(), threading.Event()

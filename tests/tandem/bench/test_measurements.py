@@ -1,4 +1,4 @@
-"""Streams read on a clock of the test's own, so that every figure can be worked out by hand."""
+"""Measurements on a fake clock, so that every expected value can be computed by hand."""
 
 import asyncio
 from itertools import pairwise
@@ -17,18 +17,28 @@ from tests.tandem.bench.fake_server import DONE, chunk, event, usage
 
 
 def read(pieces_by_time):
-    reader = StreamParser(sent_at=0)
+    parser = StreamParser(sent_at=0)
     for at, piece in pieces_by_time.items():
-        reader.add(piece, at)
-    return reader.reply()
+        parser.add(piece, at)
+    return parser.reply()
 
 
 def workload(**given):
     usual = {
-        **{"seed": 1, "num_prompts": 4, "num_warmups": 1, "mix": {"text": 1}, "files": []},
-        **{"request_rate": None, "max_concurrency": None, "prompt": None, "images_per_prompt": 2},
-        **{"input_len": 8, "output_len": 3, "video_seconds": 0.2},
-        **{"image_size": (48, 32), "video_size": (32, 16)},
+        "seed": 1,
+        "num_prompts": 4,
+        "num_warmups": 1,
+        "mix": {"text": 1},
+        "files": [],
+        "request_rate": None,
+        "max_concurrency": None,
+        "prompt": None,
+        "images_per_prompt": 2,
+        "input_len": 8,
+        "output_len": 3,
+        "video_seconds": 0.2,
+        "image_size": (48, 32),
+        "video_size": (32, 16),
     }
     return Workload(**usual | given)
 
@@ -44,19 +54,19 @@ def test_a_role_an_empty_chunk_or_a_comment_is_not_a_first_token():
             9: DONE,
         }
     )
-    assert (reply.first_token_s, reply.pauses_s, reply.total_s, reply.text) == (5, [2], 8, "AB")
+    assert (reply.first_token_s, reply.itl_s, reply.total_s, reply.text) == (5, [2], 8, "AB")
 
 
 @pytest.mark.parametrize(
     "first", [{"reasoning_content": "Hm"}, {"reasoning": "Hm"}, {"content": "", "token_ids": [9]}]
 )
-def test_a_thought_or_a_token_without_text_is_a_first_token(first):
+def test_reasoning_or_a_token_without_text_is_a_first_token(first):
     assert read({3: chunk(**first), 5: chunk("stop", content="A")}).first_token_s == 3
 
 
 def test_time_per_token_allows_for_chunks_of_several_tokens():
     with_ids = read({1: chunk(token_ids=[1, 2, 3]), 9: chunk("length", token_ids=[4, 5, 6, 7])})
-    assert (with_ids.output_tokens, with_ids.per_token_s, with_ids.pauses_s) == (7, 2, [8])
+    assert (with_ids.output_tokens, with_ids.per_token_s, with_ids.itl_s) == (7, 2, [8])
 
     pieces = {1: chunk(content="A"), 7: chunk(content="BCD"), 9: chunk("stop"), 10: usage(2, 5)}
     with_usage = read(pieces)
@@ -94,7 +104,7 @@ def test_figures_leave_out_failures_but_the_duration_does_not():
         reply = Reply(began_at, moments[-1], arrivals, prompt_tokens=10, timings={"queue_s": 2})
         return RequestRecord(kind, began_at, reply.ended_at, reply)
 
-    outcomes = [
+    records = [
         RequestRecord("text", 102, 120, Failure("timeout", "Slow.")),
         completed("text", 100, 101, 102, 103),
         completed("text", 101, 104, 106, 112),
@@ -104,7 +114,7 @@ def test_figures_leave_out_failures_but_the_duration_does_not():
         address="", protocol="grpc", model="", is_tandem=True, ignores_eos=True, prepare=None
     )
     options = Options(**dict.fromkeys(Options.__slots__))
-    results = results_of(outcomes, target, workload(), options, [50, 75])
+    results = results_of(records, target, workload(), options, [50, 75])
 
     assert (results["duration_s"], results["completed"], results["failed"]) == (20, 3, 1)
     assert results["per_second"] == {"requests": 0.15, "prompt_tokens": 1.5, "output_tokens": 0.4}
@@ -116,7 +126,7 @@ def test_figures_leave_out_failures_but_the_duration_does_not():
 
 
 @pytest.mark.parametrize(("due_times_s", "totals"), [([0, 0, 0], [5, 10, 15]), (None, [5, 5, 5])])
-def test_a_wait_for_room_counts_only_if_the_request_was_due(monkeypatch, due_times_s, totals):
+def test_a_wait_for_a_slot_counts_only_if_the_request_was_due(monkeypatch, due_times_s, totals):
     clock = SimpleNamespace(now=1, perf_counter=lambda: clock.now)
     monkeypatch.setattr(load, "time", clock)
 
@@ -128,8 +138,8 @@ def test_a_wait_for_room_counts_only_if_the_request_was_due(monkeypatch, due_tim
 
     one_at_a_time = LoadGenerator(1)
     asyncio.run(one_at_a_time.run([("text", send)] * 3, due_times_s))
-    assert [outcome.total_s for outcome in one_at_a_time.outcomes] == totals
-    assert one_at_a_time.held_back == (2 if due_times_s else 0)
+    assert [record.total_s for record in one_at_a_time.records] == totals
+    assert one_at_a_time.delayed_requests == (2 if due_times_s else 0)
 
 
 def test_arrivals_are_poisson_at_the_rate():

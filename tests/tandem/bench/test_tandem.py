@@ -1,4 +1,4 @@
-"""The command against the tiny model, over both of the gateway's fronts."""
+"""The command against the tiny model, over gRPC and over HTTP."""
 
 import json
 import subprocess
@@ -15,14 +15,14 @@ SMALL = {"image_size": "96x64", "video_size": "64x48", "video_seconds": 1}
 
 
 @pytest.fixture(params=["grpc", "http"])
-def front(request, server):
+def protocol_flags(request, server):
     if request.param == "grpc":
         return {"server": server.tiers[0].address}
     return {"base_url": server.url}
 
 
-def test_a_mixed_load_is_reported_by_kind_with_its_stages(bench, front):
-    ran = bench(**front, **SMALL, mix="text=2,image,video", num_prompts=8, output_len=9)
+def test_a_mixed_load_is_reported_by_kind_with_its_stages(bench, protocol_flags):
+    ran = bench(**protocol_flags, **SMALL, mix="text=2,image,video", num_prompts=8, output_len=9)
     results = ran.results
 
     assert results["planned"] == {"text": 4, "image": 2, "video": 2}
@@ -37,16 +37,16 @@ def test_a_mixed_load_is_reported_by_kind_with_its_stages(bench, front):
     assert all(row in ran.stdout for row in ("all (8)", "video (2)", "between tokens", "  tower"))
 
 
-def test_a_users_file_hits_the_caches_only_when_asked_to(bench, front, tmp_path):
+def test_a_users_file_hits_the_caches_only_when_asked_to(bench, protocol_flags, tmp_path):
     scene(seed=1010).save(photo := tmp_path / "photo.png")
-    repeated = {"prompt": "What is it?", "num_warmups": 1, **front}
+    repeated = {"prompt": "What is it?", "num_warmups": 1, **protocol_flags}
     cold, warm = (bench(photo, **repeated, **more).results for more in ({}, {"use_caches": True}))
     assert cold["tokens"]["cached"] == 0
     assert all(request["timings"]["tower_s"] for request in cold["requests"])
     assert all(request["cached_tokens"] for request in warm["requests"])
 
 
-def test_media_options_reach_the_model_alike_over_both_fronts(bench, server):
+def test_media_options_reach_the_model_alike_over_grpc_and_http(bench, server):
     def prompt_tokens(**flags):
         ran = bench(**SMALL, mix="image,video", seed=5, **flags)
         return {request["kind"]: request["prompt_tokens"] for request in ran.results["requests"]}
@@ -57,14 +57,14 @@ def test_media_options_reach_the_model_alike_over_both_fronts(bench, server):
     assert prompt_tokens(server=server.tiers[0].address, **fewer) == over_http
 
 
-def test_a_refusal_has_the_same_cause_over_both_fronts(bench, front):
-    ran = bench(**front, output_len=10**7, status=1)
+def test_a_refusal_has_the_same_cause_over_grpc_and_http(bench, protocol_flags):
+    ran = bench(**protocol_flags, output_len=10**7, status=1)
     [failure] = ran.results["failures"]
     assert (failure["cause"], failure["count"]) == ("400 context_length_exceeded", 2)
 
 
 def test_a_request_past_its_timeout_fails_and_leaves_nothing_held(bench, meddled, monkeypatch):
-    # The same limit is for asking the model's name, which is not meant to fail here.
+    # --timeout also applies to DescribeModel, which must not time out here.
     describe = tandem.AsyncClient.describe
     monkeypatch.setattr(tandem.AsyncClient, "describe", lambda client, **_: describe(client))
     server, meddler = meddled
