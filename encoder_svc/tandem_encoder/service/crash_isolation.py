@@ -20,13 +20,14 @@ class TowerAnnouncer:
     def __init__(self, stream: FetchStream, notices: Notices, is_suspect: bool) -> None:
         self._stream = stream
         self._notices = notices
-        self._is_suspect = is_suspect
+        self._needs_acknowledgement = is_suspect
 
     @asynccontextmanager
     async def in_tower(self) -> AsyncIterator[None]:
         """Wraps each tower call of one Fetch."""
-        if self._is_suspect:
-            await self._notices.deliver(self._queue_notice)
+        if self._needs_acknowledgement:
+            # A decoder of an older release never acknowledges, so the tower waits for it only once.
+            self._needs_acknowledgement = await self._notices.deliver(self._queue_notice)
         else:
             await self._announce(is_in_tower=True)
         yield

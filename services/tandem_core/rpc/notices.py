@@ -21,8 +21,8 @@ class Notices(NoticesServicer):
     def __init__(self) -> None:
         self._waiting: dict[str, asyncio.Event] = {}
 
-    async def deliver(self, send: Callable[[str], object]) -> None:
-        """Calls `send` to queue a message with a new notice id. Waits for the acknowledgement."""
+    async def deliver(self, send: Callable[[str], object]) -> bool:
+        """Calls `send` to queue a notice with a new id. Returns whether it was acknowledged."""
         notice_id = secrets.token_hex(16)
         self._waiting[notice_id] = acknowledged = asyncio.Event()
         try:
@@ -31,6 +31,7 @@ class Notices(NoticesServicer):
                 await asyncio.wait_for(acknowledged.wait(), _ACKNOWLEDGE_TIMEOUT_S)
         finally:
             del self._waiting[notice_id]
+        return acknowledged.is_set()
 
     async def Acknowledge(
         self, request: pb.AcknowledgeRequest, context: object

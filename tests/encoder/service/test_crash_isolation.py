@@ -36,14 +36,16 @@ def start_encoder(tiers, tiny, tmp_path):
 
 
 @contextmanager
-def fetching(encoder, seed, is_suspect):
-    """Yields the responses for a new image of one tile, and the size of its embedding in bytes."""
+def fetching(encoder, seed, is_suspect, detail="low"):
+    """Yields the responses for a new image, and the size of its embeddings in bytes."""
     stub = EncoderStub(encoder.channel)
-    [part] = completion(user(image(scene(seed), detail="low"))).messages[0].parts
+    [part] = completion(user(image(scene(seed), detail=detail))).messages[0].parts
     with lease(SimpleNamespace(encoder=stub), [part.media]) as (plan, _):
-        [span] = contract.spans_of(plan.layouts[0])
-        request = FetchRequest(request_id="test", handles=[span.handle], is_suspect=is_suspect)
-        yield stub.Fetch(request, timeout=PATIENCE_S), contract.bytes_of(span.shape)
+        spans = contract.spans_of(plan.layouts[0])
+        handles = [span.handle for span in spans]
+        request = FetchRequest(request_id="test", handles=handles, is_suspect=is_suspect)
+        size = sum(contract.bytes_of(span.shape) for span in spans)
+        yield stub.Fetch(request, timeout=PATIENCE_S), size
 
 
 def next_announcement(responses):
@@ -80,8 +82,11 @@ def test_only_a_suspect_waits_for_the_acknowledgement_before_the_tower_runs(
         assert bytes_in(responses) == size
 
 
-def test_a_caller_that_never_acknowledges_still_gets_its_rows(start_encoder):
+def test_a_caller_that_never_acknowledges_is_awaited_once_and_gets_its_rows(start_encoder):
     encoder = start_encoder(acknowledge_timeout_s=0.05)
-    with fetching(encoder, seed=1, is_suspect=True) as (responses, size):
-        assert next_announcement(responses).notice_id
-        assert bytes_in(responses) == size
+    with fetching(encoder, seed=1, is_suspect=True, detail="high") as (stream, size):
+        responses = list(stream)
+    first, *later = [each.heartbeat for each in responses if each.heartbeat.is_in_tower]
+    assert first.notice_id
+    assert later and not any(heartbeat.notice_id for heartbeat in later)
+    assert bytes_in(responses) == size
