@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jinja2
 
 from tandem_core.errors import InvalidRequest, StartupError
-from tandem_core.model import conversations, jinja
+from tandem_core.model import families, jinja
 from tandem_core.model.checkpoint import Checkpoint, Json
 from tandem_core.model.tokenizer import Tokenizer, named_tokens
 
@@ -30,10 +30,10 @@ class Turn(NamedTuple):
 class ChatTemplate:
     def __init__(self, checkpoint: Checkpoint) -> None:
         constants: Json = dict(named_tokens(checkpoint))
-        if conversations.has_conversation_format(checkpoint):
+        if families.has_conversation_format(checkpoint):
             constants = {
                 "bos_token": "",
-                "format": conversations.conversation_of(checkpoint),
+                "format": families.conversation_of(checkpoint),
             } | constants
         try:
             self._template, read = jinja.compiled(template_source(checkpoint), constants)
@@ -84,8 +84,8 @@ class ChatTemplate:
 
 
 def template_source(checkpoint: Checkpoint) -> str:
-    if conversations.has_conversation_format(checkpoint):
-        return conversations.TEMPLATE
+    if families.has_conversation_format(checkpoint):
+        return families.TEMPLATE
     if (file := checkpoint.folder / "chat_template.jinja").exists():
         return file.read_text(encoding="utf-8")
     for name in ("chat_template.json", "processor_config.json", "tokenizer_config.json"):
@@ -103,13 +103,13 @@ def template_source(checkpoint: Checkpoint) -> str:
 def end_token_ids(checkpoint: Checkpoint, tokenizer: Tokenizer) -> list[int]:
     """The tokens with which the model ends its turn. Its configs do not always list them all."""
     ends = list(checkpoint.end_token_ids)
-    if conversations.has_conversation_format(checkpoint):
-        if conversations.END_OF_TURN not in tokenizer.markers:
+    if families.has_conversation_format(checkpoint):
+        if families.END_OF_TURN not in tokenizer.markers:
             raise StartupError(
-                f"The model's tokenizer lacks {conversations.END_OF_TURN}, which ends a turn in "
+                f"The model's tokenizer lacks {families.END_OF_TURN}, which ends a turn in "
                 "its conversation template. Check that its tokenizer_config.json is there."
             )
-        ends.append(tokenizer.markers[conversations.END_OF_TURN])
+        ends.append(tokenizer.markers[families.END_OF_TURN])
     if not ends and (eos := named_tokens(checkpoint).get("eos_token", "")) in tokenizer.markers:
         ends.append(tokenizer.markers[eos])
     return list(dict.fromkeys(ends))

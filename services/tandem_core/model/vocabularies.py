@@ -12,7 +12,7 @@ from tokenizers import decoders, models, normalizers, pre_tokenizers
 
 from tandem_core.errors import StartupError
 from tandem_core.model.checkpoint import Checkpoint, Json
-from tandem_core.model.conversations import has_conversation_format
+from tandem_core.model.families import has_conversation_format
 
 _PRINTABLE_BYTES = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _OTHER_BYTES = sorted(set(range(0x100)) - set(_PRINTABLE_BYTES))
