@@ -1,4 +1,4 @@
-"""Messages and layouts to a prompt. Media goes by position, so users' text can only be text."""
+"""Builds the decoder's prompt from the chat messages and the layout of each media item."""
 
 import bisect
 import itertools
@@ -7,8 +7,10 @@ from collections.abc import Iterator, Sequence
 
 from tandem_core.errors import ContractViolation, InvalidRequest
 from tandem_core.model.checkpoint import Json
+from tandem_core.model.escaping import MEDIA_MARK, map_strings
+from tandem_core.model.safe_template import SafeTemplate
 from tandem_core.model.template import ChatTemplate, Turn
-from tandem_core.model.tokenizer import MEDIA_MARK, Tokenizer
+from tandem_core.model.tokenizer import Tokenizer
 from tandem_core.v1.decoder_pb2 import PromptSegment, TokenRun
 from tandem_core.v1.gateway_pb2 import Message
 from tandem_core.v1.layout_pb2 import Layout, Span
@@ -21,16 +23,17 @@ _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant"
 def check_messages(messages: Sequence[Message]) -> None:
     if not messages:
         raise InvalidRequest("messages is empty.", param="messages")
-    for turn, message in enumerate(messages):
+    for index, message in enumerate(messages):
         if message.role not in _ROLES:
             raise InvalidRequest(
-                f"messages[{turn}] has the role {message.role!r}. Use one of {', '.join(_ROLES)}.",
-                param=f"messages[{turn}].role",
+                f"messages[{index}] has the role {message.role!r}. Use one of {', '.join(_ROLES)}.",
+                param=f"messages[{index}].role",
             )
         if message.reasoning_content and message.role != "assistant":
             raise InvalidRequest(
-                f"messages[{turn}] has reasoning_content, which only an assistant's message takes.",
-                param=f"messages[{turn}].reasoning_content",
+                f"messages[{index}] has reasoning_content, which only an assistant's message "
+                "takes.",
+                param=f"messages[{index}].reasoning_content",
             )
 
 
@@ -42,22 +45,26 @@ def token_ids_of(prompt: Sequence[PromptSegment]) -> Iterator[int]:
 
 class PromptBuilder:
     def __init__(self, template: ChatTemplate, tokenizer: Tokenizer) -> None:
-        self._template = template
+        self._template = SafeTemplate(template, tokenizer.markers)
+        self._variable_names = template.variables
         self._tokenizer = tokenizer
 
     def variables_of(self, chat_template_kwargs: str) -> Json:
+        """Parses and checks a request's chat_template_kwargs."""
         try:
-            given = json.loads(chat_template_kwargs or "{}")
-            variables = {name: self._escaped(value) for name, value in given.items()}
+            variables: Json = json.loads(chat_template_kwargs or "{}")
+            # JSON can hold a lone surrogate, which could pass for a stand-in. encode() refuses it.
+            map_strings(lambda text: text.encode().decode(), list(variables.values()))
         except (ValueError, AttributeError, RecursionError):
             raise InvalidRequest(
                 "chat_template_kwargs must be a JSON object, with whole characters in its strings.",
                 param="chat_template_kwargs",
             ) from None
-        for name in variables.keys() - self._template.variables:
+        unknown = [name for name in variables if name not in self._variable_names]
+        if unknown:
             raise InvalidRequest(
-                f"chat_template_kwargs has {name[:100]!r}, which this model's template never "
-                f"reads. It reads: {', '.join(self._template.variables) or 'none'}.",
+                f"chat_template_kwargs has {unknown[0][:100]!r}, which this model's template never "
+                f"reads. It reads: {', '.join(self._variable_names) or 'none'}.",
                 param="chat_template_kwargs",
             )
         return variables
@@ -66,88 +73,67 @@ class PromptBuilder:
         self, messages: Sequence[Message], layouts: Sequence[Layout], variables: Json | None = None
     ) -> list[PromptSegment]:
         """`layouts` has one entry for each media part, in order."""
-        upcoming = iter(layouts)
-        contents = [_content(message, turn, upcoming) for turn, message in enumerate(messages)]
-        placed = [part for content in contents for part in content if isinstance(part, Layout)]
-        turns = [
-            Turn(
-                _ROLES[message.role],
-                [self._template_part(part) for part in content],
-                self._tokenizer.escape(message.reasoning_content),
-            )
-            for message, content in zip(messages, contents, strict=True)
-        ]
-        markers = {layout.slot.marker for layout in placed} - {""}
-        first, *others = self._around_media(turns, variables, markers)
-        if len(others) != len(placed):
-            self._refuse_misplaced_media(turns, contents, variables, markers)
+        remaining = iter(layouts)
+        turns: list[Turn] = []
+        media: list[list[Layout]] = []  # For each turn.
+        for index, message in enumerate(messages):
+            content = _message_content(message, index, remaining)
+            parts = [_template_part(part) for part in content]
+            turns.append(Turn(_ROLES[message.role], parts, message.reasoning_content))
+            media.append([part for part in content if isinstance(part, Layout)])
+        items = list(itertools.chain.from_iterable(media))
+
+        markers = {layout.slot.marker for layout in items} - {""}
+        first, *others = self._texts_around_media(turns, variables, markers)
+        if len(others) != len(items):
+            self._check_media_roles(turns, media, variables, markers)
             raise ContractViolation(
-                f"The chat template left {len(others)} places for {len(placed)} media items."
+                f"The chat template left {len(others)} places for {len(items)} media items."
             )
         pieces: list[str | Span] = [first]
-        for layout, following in zip(placed, others, strict=True):
+        for layout, following in zip(items, others, strict=True):
             pieces += [s.span if s.HasField("span") else s.text for s in layout.segments]
             pieces.append(following)
-        return list(self._tokenised(pieces))
+        return list(self._tokenise(pieces))
 
-    def _around_media(
+    def _texts_around_media(
         self, turns: list[Turn], variables: Json | None, markers: set[str]
     ) -> list[str]:
+        """Renders the template, and splits the output wherever it shows a media item."""
         rendered = self._template.render(turns, variables)
         for marker in sorted(markers, key=len, reverse=True):
             rendered = rendered.replace(marker, MEDIA_MARK)
         return rendered.split(MEDIA_MARK)
 
-    def _refuse_misplaced_media(
+    def _check_media_roles(
         self,
         turns: list[Turn],
-        contents: list[list[str | Layout]],
+        media: list[list[Layout]],
         variables: Json | None,
         markers: set[str],
     ) -> None:
-        """Many templates drop or quote media that is not a user's."""
-        holders = [
-            at
-            for at, content in enumerate(contents)
-            if turns[at].role != "user" and any(isinstance(part, Layout) for part in content)
-        ]
+        """Many templates show media only in user messages. Names the first message that fails."""
+        candidates = [i for i, turn in enumerate(turns) if turn.role != "user" and media[i]]
 
-        def is_lost_by(last: int) -> bool:
-            """Whether any media is lost once that of the later holders is taken out."""
-            later = {at for at in holders if at > last}
-            kept = [t._replace(parts=[]) if at in later else t for at, t in enumerate(turns)]
-            parts = (p for at, content in enumerate(contents) if at not in later for p in content)
-            items = sum(isinstance(part, Layout) for part in parts)
-            return len(self._around_media(kept, variables, markers)) - 1 != items
+        def loses_media(last: int) -> bool:
+            """Whether the template loses an item when the candidates after `last` are emptied."""
+            emptied = {i for i in candidates if i > last}
+            kept = [
+                turn._replace(parts=[]) if i in emptied else turn for i, turn in enumerate(turns)
+            ]
+            expected = sum(len(items) for i, items in enumerate(media) if i not in emptied)
+            return len(self._texts_around_media(kept, variables, markers)) - 1 != expected
 
-        if holders and not is_lost_by(-1):
-            at = holders[bisect.bisect_left(holders, True, key=is_lost_by)]
+        if candidates and not loses_media(-1):
+            index = candidates[bisect.bisect_left(candidates, True, key=loses_media)]
             raise InvalidRequest(
-                f"messages[{at}] has media, and this model's chat template shows none in a "
-                f"{turns[at].role} message. Move it to a user message.",
-                param=f"messages[{at}]",
+                f"messages[{index}] has media, and this model's chat template shows none in a "
+                f"{turns[index].role} message. Move it to a user message.",
+                param=f"messages[{index}]",
             )
 
-    def _escaped(self, value: object) -> object:
-        match value:
-            case str():
-                # Encoding refuses half of a surrogate pair, which could pass for an escape.
-                return self._tokenizer.escape(value.encode().decode())
-            case list():
-                return [self._escaped(each) for each in value]
-            case dict():
-                return {self._escaped(name): self._escaped(each) for name, each in value.items()}
-        return value
-
-    def _template_part(self, part: str | Layout) -> Json:
-        if isinstance(part, str):
-            return {"type": "text", "text": self._tokenizer.escape(part)}
-        if part.HasField("slot"):
-            return {"type": part.slot.part_type}
-        return {"type": "text", "text": MEDIA_MARK}
-
-    def _tokenised(self, pieces: list[str | Span]) -> Iterator[PromptSegment]:
-        # Neighbouring texts are joined first, since a token may straddle two of them.
+    def _tokenise(self, pieces: list[str | Span]) -> Iterator[PromptSegment]:
+        # Adjacent texts are joined first, because one token may cover parts of both.
         text = ""
         for piece in (*pieces, None):
             if isinstance(piece, str):
@@ -160,8 +146,17 @@ class PromptBuilder:
             text = ""
 
 
-def _content(message: Message, turn: int, layouts: Iterator[Layout]) -> list[str | Layout]:
-    """A message's texts and layouts, with its images moved to where the text asks for them."""
+def _template_part(part: str | Layout) -> Json:
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    if part.HasField("slot"):
+        return {"type": part.slot.part_type}
+    # The template has no syntax for this kind of media, so its place is marked in the text.
+    return {"type": "text", "text": MEDIA_MARK}
+
+
+def _message_content(message: Message, index: int, layouts: Iterator[Layout]) -> list[str | Layout]:
+    """Returns a message's texts and layouts. If the text has IMAGE_TOKENs, the images go there."""
     content = [next(layouts) if part.HasField("media") else part.text for part in message.parts]
     images = [p for p in content if isinstance(p, Layout) and p.kind == MEDIA_KIND_IMAGE]
     marks = sum(part.count(IMAGE_TOKEN) for part in content if isinstance(part, str))
@@ -169,9 +164,9 @@ def _content(message: Message, turn: int, layouts: Iterator[Layout]) -> list[str
         return [part for part in content if part != ""]
     if marks != len(images):
         raise InvalidRequest(
-            f"messages[{turn}] has {marks} {IMAGE_TOKEN} markers for {len(images)} images. "
+            f"messages[{index}] has {marks} {IMAGE_TOKEN} markers for {len(images)} images. "
             "Give one for each image, or none.",
-            param=f"messages[{turn}]",
+            param=f"messages[{index}]",
         )
     moved: list[str | Layout] = []
     for part in content:

@@ -1,4 +1,4 @@
-"""A model's files: finding them, reading their metadata, and telling two models apart."""
+"""A model's files: finds or downloads them, reads the configs, and hashes the metadata."""
 
 import hashlib
 import json
@@ -10,9 +10,10 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from tandem_core.errors import StartupError
+from tandem_core.model.families import FAMILIES, TextFamily
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
-# Raise this when the same media and options come to give other pixels.
+# Increase this when a change makes the same media and options give different pixels.
 PREPROCESSING_VERSION = 1
 
 _IDENTIFYING_FILES = (
@@ -21,11 +22,11 @@ _IDENTIFYING_FILES = (
     "processor_config.json",
     "tokenizer.json",
 )
-_VIDEO_SETTINGS = "video_preprocessor_config.json"
-# Without a tokenizer.json, these stand in for it.
+_VIDEO_CONFIG = "video_preprocessor_config.json"
+# A checkpoint without tokenizer.json stores its tokenizer in these files.
 _TOKENIZER_FILES = ("tokenizer.model", "vocab.json", "merges.txt", "tokenizer_config.json")
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
-# The first of each is what a config that does not say is taken to mean.
+# The supported values of each quantisation setting. The first value is the default.
 _AWQ: dict[str, tuple[object, ...]] = {
     "quant_method": ("awq",),
     "bits": (4,),
@@ -48,7 +49,7 @@ class Checkpoint:
 
     @classmethod
     def find(cls, model: str, *, weights: bool = True) -> Self:
-        """Opens a folder, or a hub model, which is downloaded if need be."""
+        """Opens a local folder or a model of the Hugging Face hub, which it downloads if needed."""
         path = Path(model).expanduser()
         if path.is_dir():
             return cls(path.resolve())
@@ -57,13 +58,13 @@ class Checkpoint:
         return cls(_download(model, weights))
 
     def as_family(self, families: Mapping[str, Callable[[Self], Entry]]) -> Entry:
-        """Reads the configs with the entry that a tier has for this model's type."""
+        """Finds this model's type in a tier's table of families, and calls that entry."""
         model_type = str(self.config.get("model_type"))
         if model_type not in families:
             raise StartupError(
                 f"Models of type {model_type} are not supported. These are: {', '.join(families)}."
             )
-        self.awq_group_size()
+        self.awq_group_size()  # Refuses an unsupported quantisation.
         try:
             return families[model_type](self)
         except KeyError as error:
@@ -80,26 +81,33 @@ class Checkpoint:
 
     @cached_property
     def text_config(self) -> Json:
-        """The language model's settings, which are flat or under one of two names."""
+        """The language model's settings. Older configs have them at the top level."""
         return self.config.get("text_config") or self.config.get("llm_config") or self.config
 
+    @cached_property
+    def text_family(self) -> TextFamily:
+        return FAMILIES.get(str(self.config.get("model_type")), TextFamily())
+
     def weight_files(self) -> list[Path]:
-        """An index may be left over from the model that this one was converted from."""
-        forms = []
+        candidates = []
         for single in _WEIGHT_FILES:
             if shards := self.json(f"{single}.index.json").get("weight_map"):
-                forms.append([self.folder / name for name in sorted(set(shards.values()))])
+                candidates.append([self.folder / name for name in sorted(set(shards.values()))])
             if (self.folder / single).exists():
-                forms.append([self.folder / single])
-        if forms:
-            return next((files for files in forms if any(map(Path.exists, files))), forms[0])
+                candidates.append([self.folder / single])
+        # A converted model may still have the index of the original, whose shards do not exist.
+        for files in candidates:
+            if any(file.exists() for file in files):
+                return files
+        if candidates:
+            return candidates[0]
         raise StartupError(
             f"The model in {self.folder} has no weights: neither {' nor '.join(_WEIGHT_FILES)}, "
             "nor an index of shards."
         )
 
     def awq_group_size(self) -> int:
-        """Refuses any other quantisation than AWQ's usual one."""
+        """Raises StartupError for any quantisation other than 4-bit AWQ in the GEMM layout."""
         given = self.config.get("quantization_config") or self.text_config.get(
             "quantization_config"
         )
@@ -115,17 +123,17 @@ class Checkpoint:
 
     @cached_property
     def end_token_ids(self) -> list[int]:
-        """The tokens with which the model ends its turn."""
+        """The end-of-turn tokens that the configs list."""
         fallback = self.text_config.get("eos_token_id")
         ends = self.json("generation_config.json").get("eos_token_id", fallback)
         return [ends] if isinstance(ends, int) else ends or []
 
     @cached_property
     def metadata_digest(self) -> str:
-        """Batch jobs have stored it, so it must stay what it is for a model that is served."""
+        """Batch jobs store this hash, so it must never change for a supported model."""
         digest, names = hashlib.sha256(), list(_IDENTIFYING_FILES)
-        if self.config.get("model_type") != "smolvlm":  # Which never reads them.
-            names.append(_VIDEO_SETTINGS)
+        if self.text_family.hashes_video_config:
+            names.append(_VIDEO_CONFIG)
         if not (self.folder / "tokenizer.json").exists():
             names += _TOKENIZER_FILES
         for name in names:
@@ -137,24 +145,27 @@ class Checkpoint:
 def _download(model: str, weights: bool) -> Path:
     from huggingface_hub import snapshot_download
 
-    wanted = ["*.json", "*.jinja", *["*.safetensors"] * weights]
+    wanted = ["*.json", "*.jinja"]
+    if weights:
+        wanted.append("*.safetensors")
     try:
-        # What is on disk is used as it is: a start needs no network, and no model changes unasked.
+        # Prefer the cached copy, so that a start needs no network and never updates the model.
         cached = Path(snapshot_download(model, allow_patterns=wanted, local_files_only=True))
         if _has_metadata(cached) and (not weights or _has_weights(cached)):
             return cached
     except (OSError, ValueError):
         pass
     log.info("Downloading %s", model)
-    wanted += _TOKENIZER_FILES  # Not asked of the cache, as a tokenizer.json makes them needless.
+    wanted += _TOKENIZER_FILES  # A cached copy with tokenizer.json does not need these.
     try:
         with _progress_bars() as bars:
             folder = Path(snapshot_download(model, allow_patterns=wanted, tqdm_class=bars))
-            if weights and not _has_weights(folder):  # Only now, as some models have both formats.
+            # Some models have both formats, so download .bin files only if they are needed.
+            if weights and not _has_weights(folder):
                 wanted.append("pytorch_model*.bin")
                 folder = Path(snapshot_download(model, allow_patterns=wanted, tqdm_class=bars))
         return folder
-    except Exception as error:  # The hub's client lets its HTTP library's errors through.
+    except Exception as error:  # huggingface_hub also raises the errors of its HTTP library.
         raise StartupError(
             f"{model} is not a folder, and downloading it from the Hugging Face hub failed: {error}"
         ) from error
@@ -162,7 +173,7 @@ def _download(model: str, weights: bool) -> Path:
 
 @contextmanager
 def _progress_bars() -> Iterator[Any]:
-    """The hub's client leaves its bars open, and they would then tear the lines that follow."""
+    """Closes the progress bars that huggingface_hub leaves open. They would garble later logs."""
     from huggingface_hub.utils.tqdm import tqdm
 
     with ExitStack() as opened:
@@ -176,7 +187,7 @@ def _progress_bars() -> Iterator[Any]:
 
 
 def _has_metadata(folder: Path) -> bool:
-    """Another program, or a download that broke off, may have left only some of the files."""
+    """Another program or an interrupted download may have cached only some of the files."""
 
     def has(*patterns: str) -> bool:
         return all(any(folder.glob(pattern)) for pattern in patterns)

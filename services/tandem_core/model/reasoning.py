@@ -1,6 +1,7 @@
-"""Where a thinking model's reasoning ends and its answer begins, told by tokens and never by text.
+"""Tracks whether a thinking model is reasoning or answering, by token ids and never by text.
 
-The gateway goes by this to split an answer, and the decoder to start holding it to a schema.
+The gateway uses this to separate the reasoning from the answer. The decoder uses it to apply a
+JSON schema to the answer only.
 """
 
 from collections.abc import Sequence
@@ -8,57 +9,61 @@ from enum import Enum, auto
 from typing import Self
 
 from tandem_core.model.checkpoint import Checkpoint
+from tandem_core.model.families import ReasoningMarkers
 from tandem_core.model.template import template_source
 from tandem_core.model.tokenizer import Tokenizer
 
-_FRAMES = ("<think>", "</think>", "<answer>", "</answer>")
-_HIGHLIGHTS = ("<|begin_of_box|>", "<|end_of_box|>")
-
 
 class Phase(Enum):
-    UNDECIDED = auto()  # Nothing but white space so far. The model may think or answer.
+    UNDECIDED = auto()  # The output is only white space so far. The model may think or answer.
     THINKING = auto()
-    THOUGHT = auto()  # Done thinking, with nothing but white space since.
+    THOUGHT = auto()  # The reasoning has ended, and only white space has followed it.
     ANSWERING = auto()
 
 
 class Reasoning:
-    """The markers of a model that thinks."""
+    """The ids of a thinking model's markers, and the phase that each token leads to."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        markers = tokenizer.markers
+    def __init__(self, tokenizer: Tokenizer, markers: ReasoningMarkers) -> None:
+        ids = tokenizer.markers
         self._tokenizer = tokenizer
-        self.opener = markers["<think>"]
-        self.closer = markers["</think>"]
-        self.answer_opener = markers.get("<answer>")
-        # These frame the reasoning and the answer, and are part of neither text.
-        self.frames = {markers[m] for m in _FRAMES if m in markers}
-        # These point out the result within an answer.
-        self.highlights = {markers[m] for m in _HIGHLIGHTS if m in markers}
+        self.opener = ids[markers.start]
+        self.closer = ids[markers.end]
+        self.answer_opener = ids.get(markers.answer_start)
+        # These tokens surround the reasoning and the answer, and are part of neither text.
+        delimiters = (markers.start, markers.end, markers.answer_start, markers.answer_end)
+        self.frames = {ids[marker] for marker in delimiters if marker in ids}
+        self.highlights = {ids[marker] for marker in markers.highlights if marker in ids}
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, tokenizer: Tokenizer) -> Self | None:
-        """None for a model that does not think.
-
-        Having the markers is not enough, since such a model may share a thinking one's tokenizer.
-        Its template must know of them too, or its answers must have markers of their own.
-        """
-        if not {"<think>", "</think>"} <= tokenizer.markers.keys():
+        """Returns None for a model that does not think."""
+        markers = checkpoint.text_family.reasoning
+        if markers.start not in tokenizer.markers or markers.end not in tokenizer.markers:
             return None
-        thinks = "<answer>" in tokenizer.markers or "think>" in template_source(checkpoint)
-        return cls(tokenizer) if thinks else None
+        # A model that does not think may share its tokenizer with one that does.
+        has_answer_marker = markers.answer_start in tokenizer.markers
+        if has_answer_marker or markers.template_hint in template_source(checkpoint):
+            return cls(tokenizer, markers)
+        return None
 
     def phase_after_prompt(self, prompt: Sequence[int]) -> Phase:
-        """A template may open the reasoning, or close it to turn thinking off."""
-        last = next((at for at in reversed(prompt) if not self.is_blank(at)), -1)
-        return {self.opener: Phase.THINKING, self.closer: Phase.THOUGHT}.get(last, Phase.UNDECIDED)
+        """A chat template may open the reasoning, or close it to turn thinking off."""
+        last = next((token for token in reversed(prompt) if not self.is_blank(token)), None)
+        if last == self.opener:
+            return Phase.THINKING
+        if last == self.closer:
+            return Phase.THOUGHT
+        return Phase.UNDECIDED
 
     def phase_after(self, phase: Phase, token_id: int) -> Phase:
         if token_id == self.opener:
             return Phase.THINKING
         if token_id in (self.closer, self.answer_opener) and phase is not Phase.ANSWERING:
             return Phase.THOUGHT
-        return phase if phase is Phase.THINKING or self.is_blank(token_id) else Phase.ANSWERING
+        if phase is Phase.THINKING or self.is_blank(token_id):
+            return phase
+        return Phase.ANSWERING
 
     def is_blank(self, token_id: int) -> bool:
         return self._tokenizer.piece(token_id).isspace()

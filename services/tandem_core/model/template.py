@@ -1,17 +1,20 @@
-"""A checkpoint's chat template, run in a sandbox, and the tokens that end a turn in it."""
+"""A checkpoint's chat template, and the tokens that end the model's turn."""
 
-from collections.abc import Iterable
-from typing import NamedTuple
+import copy
+from collections.abc import Callable, Iterable
+from datetime import datetime
+from typing import Any, NamedTuple, Self
 
 import jinja2
+import jinja2.meta
 
 from tandem_core.errors import InvalidRequest, StartupError
-from tandem_core.model import families, jinja
 from tandem_core.model.checkpoint import Checkpoint, Json
+from tandem_core.model.jinja import ChatEnvironment, error_text
 from tandem_core.model.tokenizer import Tokenizer, named_tokens
 
 _PROBE = "Is this shown?"
-_FAILURES = (
+_RENDER_ERRORS = (
     jinja2.TemplateError,
     TypeError,
     ValueError,
@@ -28,64 +31,80 @@ class Turn(NamedTuple):
 
 
 class ChatTemplate:
+    """Renders as transformers does. Use `SafeTemplate` for text that will be tokenised."""
+
     def __init__(self, checkpoint: Checkpoint) -> None:
-        constants: Json = dict(named_tokens(checkpoint))
-        if families.has_conversation_format(checkpoint):
-            constants = {
-                "bos_token": "",
-                "format": families.conversation_of(checkpoint),
-            } | constants
+        self.constants: Json = dict(named_tokens(checkpoint))
+        if built_in := checkpoint.text_family.template:
+            own = built_in.constants(checkpoint.config, checkpoint.json("tokenizer_config.json"))
+            self.constants = own | self.constants
+        self._source = template_source(checkpoint)
+        self._escape: Callable[[Any], Any] = lambda value: value
+        environment = ChatEnvironment(self.constants)
         try:
-            self._template, read = jinja.compiled(template_source(checkpoint), constants)
+            self.syntax_tree = environment.parse(self._source)
+            self._compiled = environment.from_string(self._source)
         except jinja2.TemplateSyntaxError as error:
             raise StartupError(f"The model's chat template is broken: {error}") from error
-        # What a request may set. Special tokens are left out, as a user's text must stay text.
-        self.variables = sorted(read - {"messages"})
-        # Given the form of content that it was not written for, a template drops it or quotes it.
-        self._takes_strings = self._shows(_PROBE)
-        if not self._takes_strings and not self._shows([{"type": "text", "text": _PROBE}]):
+        # The variables that a request may set. Constants such as eos_token are not among them.
+        undeclared = jinja2.meta.find_undeclared_variables(self.syntax_tree)
+        self.variables = sorted(undeclared - {"messages"})
+        # A template takes a message's content as a string or as a list of parts. Given the other
+        # form, it drops the text or quotes it.
+        self._takes_strings = self._shows_probe(_PROBE)
+        if not self._takes_strings and not self._shows_probe([{"type": "text", "text": _PROBE}]):
             raise StartupError("The model's chat template leaves out the text of a message.")
 
-    def render(self, turns: Iterable[Turn], variables: Json | None = None) -> str:
-        messages = [
-            {"role": turn.role, "content": self._form(turn.parts)}
-            | ({"reasoning_content": turn.reasoning} if turn.reasoning else {})
-            for turn in turns
-        ]
+    def compiled_in(self, environment: ChatEnvironment, escape: Callable[[Any], Any]) -> Self:
+        """Returns a copy that runs in another environment, and escapes each value from the user."""
+        other = copy.copy(self)
+        other._compiled = environment.from_string(self._source)
+        other._escape = escape
+        return other
+
+    def render(
+        self, turns: Iterable[Turn], variables: Json | None = None, now: datetime | None = None
+    ) -> str:
+        context = {name: self._escape(value) for name, value in (variables or {}).items()}
+        if now:
+            context["strftime_now"] = now.strftime
         try:
-            return self._render(messages, variables)
-        except _FAILURES as error:
+            return self._render([self._message(turn) for turn in turns], context)
+        except _RENDER_ERRORS as error:
             param = "chat_template_kwargs" if variables else "messages"
             raise InvalidRequest(
-                f"The model's chat template cannot use these {param}: {jinja.readable(error)}",
+                f"The model's chat template cannot use these {param}: {error_text(error)}",
                 param=param,
             ) from error
 
-    def _form(self, parts: list[Json]) -> str | list[Json]:
-        if any(part["type"] != "text" for part in parts):
-            return parts
-        text = "".join(part["text"] for part in parts)
-        return text if self._takes_strings else [{"type": "text", "text": text}]
+    def _message(self, turn: Turn) -> Json:
+        message: Json = {"role": turn.role}
+        if all(part["type"] == "text" for part in turn.parts):
+            text = self._escape("".join(part["text"] for part in turn.parts))
+            message["content"] = text if self._takes_strings else [{"type": "text", "text": text}]
+        else:
+            message["content"] = [
+                part | {"text": self._escape(part["text"])} if part["type"] == "text" else part
+                for part in turn.parts
+            ]
+        if turn.reasoning:
+            message["reasoning_content"] = self._escape(turn.reasoning)
+        return message
 
-    def _shows(self, content: str | list[Json]) -> bool:
+    def _shows_probe(self, content: str | list[Json]) -> bool:
         try:
-            return _PROBE in self._render([{"role": "user", "content": content}])
-        except (*_FAILURES, InvalidRequest):
+            return _PROBE in self._render([{"role": "user", "content": content}], {})
+        except (*_RENDER_ERRORS, InvalidRequest):
             return False
 
-    def _render(self, messages: list[Json], variables: Json | None = None) -> str:
-        defaults = {
-            "messages": messages,
-            "add_generation_prompt": True,
-            "tools": None,
-            "documents": None,
-        }
-        return self._template.render(defaults | (variables or {}))
+    def _render(self, messages: list[Json], context: Json) -> str:
+        defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
+        return self._compiled.render(defaults | context, messages=messages)
 
 
 def template_source(checkpoint: Checkpoint) -> str:
-    if families.has_conversation_format(checkpoint):
-        return families.TEMPLATE
+    if built_in := checkpoint.text_family.template:
+        return built_in.source
     if (file := checkpoint.folder / "chat_template.jinja").exists():
         return file.read_text(encoding="utf-8")
     for name in ("chat_template.json", "processor_config.json", "tokenizer_config.json"):
@@ -101,15 +120,17 @@ def template_source(checkpoint: Checkpoint) -> str:
 
 
 def end_token_ids(checkpoint: Checkpoint, tokenizer: Tokenizer) -> list[int]:
-    """The tokens with which the model ends its turn. Its configs do not always list them all."""
+    """The tokens that end the model's turn. The model's configs do not always list them all."""
     ends = list(checkpoint.end_token_ids)
-    if families.has_conversation_format(checkpoint):
-        if families.END_OF_TURN not in tokenizer.markers:
+    if built_in := checkpoint.text_family.template:
+        if built_in.end_of_turn not in tokenizer.markers:
             raise StartupError(
-                f"The model's tokenizer lacks {families.END_OF_TURN}, which ends a turn in "
+                f"The model's tokenizer lacks {built_in.end_of_turn}, which ends a turn in "
                 "its conversation template. Check that its tokenizer_config.json is there."
             )
-        ends.append(tokenizer.markers[families.END_OF_TURN])
-    if not ends and (eos := named_tokens(checkpoint).get("eos_token", "")) in tokenizer.markers:
-        ends.append(tokenizer.markers[eos])
+        ends.append(tokenizer.markers[built_in.end_of_turn])
+    if not ends:
+        eos_token = named_tokens(checkpoint).get("eos_token", "")
+        if eos_token in tokenizer.markers:
+            ends.append(tokenizer.markers[eos_token])
     return list(dict.fromkeys(ends))

@@ -1,7 +1,7 @@
-"""Text to tokens and back, with users' text kept apart from markers.
+"""Converts text to tokens and back.
 
-A marker is a token that gives a prompt its structure: any special token, and any added token in
-brackets, since checkpoints do not call the likes of <think> special.
+A marker is a token that gives a prompt its structure. Every special token is a marker. So is every
+added token in brackets, because checkpoints do not flag tokens such as <think> as special.
 """
 
 import re
@@ -10,83 +10,85 @@ from dataclasses import replace
 
 from tandem_core.errors import StartupError
 from tandem_core.model.checkpoint import Checkpoint, Json
+from tandem_core.model.escaping import Escaper
 from tandem_core.model.vocabularies import AddedToken, Vocabulary, read_vocabulary
-
-# No valid text holds a surrogate, so they can stand in for other things while a prompt is built.
-_FIRST_ESCAPE = 0xD800
-MEDIA_MARK = "\udfff"
-# How every tokenizer's `escape` hides the brackets that open markers.
-BRACKET_ESCAPES = {ord("<"): _FIRST_ESCAPE, ord("["): _FIRST_ESCAPE + 1}
 
 _BRACKETED = re.compile(r"<.+>|\[.+\]")
 
 
 class Tokenizer:
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._vocabulary = read_vocabulary(checkpoint, checkpoint.json("tokenizer_config.json"))
+        self._vocabulary = read_vocabulary(checkpoint)
         self._added = _added_tokens(checkpoint, self._vocabulary)
         markers = {
-            at: token
-            for at, token in self._added.items()
+            token_id: token
+            for token_id, token in self._added.items()
             if token.special or _BRACKETED.fullmatch(token.content)
         }
         self._vocabulary.reserve(markers)
         self._markers = _Splitter(markers)
-        self._words = _Splitter({at: t for at, t in self._added.items() if at not in markers})
-        self.markers = self._markers.ids  # By spelling.
-
-        self._escapes = dict(BRACKET_ESCAPES)
-        for opener in sorted({ord(marker[0]) for marker in self.markers}):
-            self._escapes.setdefault(opener, _FIRST_ESCAPE + len(self._escapes))
-        self._unescapes = {escape: opener for opener, escape in self._escapes.items()}
-
+        words = {
+            token_id: token for token_id, token in self._added.items() if token_id not in markers
+        }
+        self._words = _Splitter(words)
+        self.markers = self._markers.ids  # Maps each marker's text to its id.
+        self._escaper = Escaper(self.markers)
         self.size = max([*self._vocabulary.ids.values(), *self._added]) + 1
         self.longest_token = max(map(len, [*self._vocabulary.ids, *self._words.ids]))
 
     def escape(self, text: str) -> str:
-        """Hides each character that could open a marker, even one that ends elsewhere."""
-        return text.translate(self._escapes)
+        """Hides every character that could start a marker. `encode` reads the result as text."""
+        return self._escaper.escape(text)
 
     def encode(self, text: str) -> list[int]:
-        """Markers are matched in `text`, except in what `escape` returned."""
+        """Markers in `text` become marker tokens, unless they are escaped."""
         pieces: list[str | int] = []
         for piece in self._markers.split(text):
             if isinstance(piece, str):
-                pieces += self._words.split(piece.translate(self._unescapes))
+                pieces += self._words.split(self._escaper.unescape(piece))
             else:
                 pieces.append(piece)
         encoded = iter(self._vocabulary.encode([p for p in pieces if isinstance(p, str)]))
-        return [at for p in pieces for at in (next(encoded) if isinstance(p, str) else [p])]
+        token_ids: list[int] = []
+        for piece in pieces:
+            token_ids += next(encoded) if isinstance(piece, str) else [piece]
+        return token_ids
 
     def decode(self, token_ids: Iterable[int], *, skip_special_tokens: bool) -> str:
-        shown = (at for at in token_ids if not (skip_special_tokens and self.is_special(at)))
-        return b"".join(map(self.piece, shown)).decode(errors="replace")
+        if skip_special_tokens:
+            token_ids = [token_id for token_id in token_ids if not self.is_special(token_id)]
+        return b"".join(map(self.piece, token_ids)).decode(errors="replace")
 
     def is_special(self, token_id: int) -> bool:
         return token_id in self._added and self._added[token_id].special
 
     def piece(self, token_id: int) -> bytes:
-        """A token's own bytes, which may be part of a character.
+        """Returns a token's bytes, which may be only part of a UTF-8 character.
 
-        A model's head often has more rows than its tokenizer has tokens. Those have no bytes.
+        A model's LM head often has more rows than the tokenizer has tokens. Those ids give b"".
         """
         added = self._added.get(token_id)
         return added.content.encode() if added else self._vocabulary.piece(token_id)
 
 
 class _Splitter:
+    """Finds a set of added tokens in a text."""
+
     def __init__(self, tokens: dict[int, AddedToken]) -> None:
-        self.ids = {token.content: at for at, token in tokens.items()}
+        self.ids = {token.content: token_id for token_id, token in tokens.items()}
         self._tokens = tokens
         longest_first = sorted(self.ids, key=len, reverse=True)
-        self._pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        alternatives = "|".join(map(re.escape, longest_first)) or "(?!)"  # (?!) never matches.
+        self._pattern = re.compile(f"({alternatives})")
 
     def split(self, text: str) -> Iterator[str | int]:
-        """Its own tokens' ids, and the texts between them."""
+        """Yields the id of each token that it finds, and the texts between the tokens."""
         before, *rest = self._pattern.split(text)
         for content, after in zip(rest[::2], rest[1::2], strict=True):
             token = self._tokens[self.ids[content]]
-            if before := before.rstrip() if token.lstrip else before:
+            if token.lstrip:
+                before = before.rstrip()
+            if before:
                 yield before
             yield self.ids[content]
             before = after.lstrip() if token.rstrip else after
@@ -95,7 +97,7 @@ class _Splitter:
 
 
 def named_tokens(checkpoint: Checkpoint) -> dict[str, str]:
-    """bos_token, eos_token and the like."""
+    """The tokens that the tokenizer's config names, such as bos_token and eos_token."""
     config = _config(checkpoint)
     extra = config.get("extra_special_tokens")
     return {
@@ -106,24 +108,26 @@ def named_tokens(checkpoint: Checkpoint) -> dict[str, str]:
 
 
 def _added_tokens(checkpoint: Checkpoint, vocabulary: Vocabulary) -> dict[int, AddedToken]:
-    """Up to four files list them. Where they differ, tokenizer_config.json is right."""
+    """Merges the added tokens of up to four files. In a conflict, tokenizer_config.json wins."""
     config = _config(checkpoint)
     try:
         listed = checkpoint.json("added_tokens.json")
-        added = {int(at): AddedToken(content) for content, at in listed.items()} | vocabulary.added
-        for at, token in config.get("added_tokens_decoder", {}).items():
+        added = {int(token_id): AddedToken(content) for content, token_id in listed.items()}
+        added |= vocabulary.added
+        for token_id, token in config.get("added_tokens_decoder", {}).items():
             flags = {flag: bool(token.get(flag)) for flag in ("special", "lstrip", "rstrip")}
-            added[int(at)] = AddedToken(token["content"], **flags)
+            added[int(token_id)] = AddedToken(token["content"], **flags)
         unnamed = config.get("additional_special_tokens") or config.get("extra_special_tokens")
         special = [*named_tokens(checkpoint).values()]
         special += map(_content, unnamed if isinstance(unnamed, list) else [])
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise StartupError(f"Cannot read the model's list of added tokens: {error!r}") from error
-    ids = {token.content: at for at, token in added.items()}
+    ids = {token.content: token_id for token_id, token in added.items()}
     for content in special:
-        if (at := ids.get(content, vocabulary.ids.get(content))) is not None:
-            added[at] = replace(added.get(at, AddedToken(content)), special=True)
-    return {at: token for at, token in added.items() if token.content}
+        token_id = ids.get(content, vocabulary.ids.get(content))
+        if token_id is not None:
+            added[token_id] = replace(added.get(token_id, AddedToken(content)), special=True)
+    return {token_id: token for token_id, token in added.items() if token.content}
 
 
 def _config(checkpoint: Checkpoint) -> Json:

@@ -34,7 +34,7 @@ PLACEHOLDER = 0
 
 
 def combined(folder, *sources, **edits):
-    """A checkpoint of the files of several, the later ones winning, with some settings changed."""
+    """Merges the files of several checkpoints, and changes some settings. Later sources win."""
     for source in sources:
         for file in published(source).iterdir():
             (folder / file.name).unlink(missing_ok=True)
@@ -49,7 +49,7 @@ def combined(folder, *sources, **edits):
 
 @pytest.fixture(scope="module")
 def load(tmp_path_factory):
-    """Models whose files are not all at hand borrow the rest."""
+    """Loads a published model. Files that are not available come from a similar model."""
 
     @functools.cache
     def load(name):
@@ -65,15 +65,16 @@ def load(tmp_path_factory):
             edits = {"config": config, "tokenizer_config": {"added_tokens_decoder": added}}
             checkpoint = combined(folder, "Yi-34B-tokenizer", **edits)
         elif name == "InternVL-Chat-V1-5-AWQ":
-            # Its own config is not at hand, so the log's system text stands in for that one's.
+            # Its config is not available, so the system text comes from a logged prompt.
             system = prompts()["system_prompts"]["InternVL-Chat-V1-5 (as lmdeploy sends it)"]
             checkpoint = combined(folder, "InternVL2-2B", config={"system_message": system})
         elif name == "InternVL3":
             sources = ("InternVL2-1B", "InternVL3-tokens")
             checkpoint = combined(folder, *sources, config={"template": "internvl2_5"})
-        elif name.startswith("GLM"):  # With its own added tokens over Qwen's vocabulary.
+        elif name.startswith("GLM"):  # GLM's added tokens on top of Qwen's vocabulary.
             sources = ["Qwen3-VL-4B-Instruct", "GLM-4.1V-9B-Thinking"]
-            sources += ["derived/GLM-4.5V"] * (name == "GLM-4.5V")
+            if name == "GLM-4.5V":
+                sources.append("derived/GLM-4.5V")
             edits = {"tokenizer_config": {"tokenizer_class": "Qwen2Tokenizer"}}
             checkpoint = combined(folder, *sources, **edits)
         else:
@@ -88,7 +89,7 @@ def prompts():
 
 
 def layout(*segments, **fields):
-    """A number stands for a span of so many rows."""
+    """Each segment is a text, or the number of rows in a span."""
     return Layout(
         segments=[
             {"text": each}
@@ -115,7 +116,7 @@ def build(model, turns, **variables):
     return list(token_ids_of(builder.build(messages, layouts, variables)))
 
 
-def spelled(model, token_ids):
+def decoded(model, token_ids):
     return model[1].decode(token_ids, skip_special_tokens=False)
 
 
@@ -153,7 +154,7 @@ def test_a_sentencepiece_model_gives_its_own_ids_and_streams_them_back(load, nam
 )
 def test_text_that_spells_a_marker_stays_text(load, name):
     _, tokenizer = load(name)
-    # The last is sentencepiece's own name for InternLM2's end of turn.
+    # [UNUSED_TOKEN_145] is the sentencepiece name of InternLM2's end-of-turn token.
     text = "".join([*tokenizer.markers, "[UNUSED_TOKEN_145]"])
     token_ids = tokenizer.encode(tokenizer.escape(text))
     assert not set(token_ids) & set(tokenizer.markers.values())
@@ -169,7 +170,7 @@ def test_text_that_spells_a_marker_stays_text(load, name):
         pytest.param("InternVL2-1B", {151644, 151645}, marks=pytest.mark.slow),
     ],
 )
-def test_a_model_that_does_not_think_ends_its_turn_with_these(load, name, ends):
+def test_a_model_that_does_not_think_has_the_right_end_tokens(load, name, ends):
     assert set(end_token_ids(*load(name))) == ends
     assert Reasoning.of(*load(name)) is None
 
@@ -235,13 +236,16 @@ def test_internlm2_logs_differ_only_by_a_newline_after_each_turn(load, name, que
     ours = build(load(name), [("user", layout("<img>", 1792, "</img>\n"), question)])
     end_of_turn, newline = 92542, 364
     assert ours.count(end_of_turn) == 2
-    assert [n for at in ours for n in [at, *[newline] * (at == end_of_turn)]] == theirs
+    with_newlines = []
+    for token_id in ours:
+        with_newlines += [token_id, newline] if token_id == end_of_turn else [token_id]
+    assert with_newlines == theirs
 
 
-def test_the_yi_log_differs_only_by_a_space_before_each_stretch_of_text(load):
+def test_the_yi_log_differs_only_by_a_space_before_each_run_of_text(load):
     """The authors tokenise with sentencepiece, which adds no space to Yi's text.
 
-    The log has one after each of its user-defined pieces, such as digits and punctuation.
+    The logged prompt has a space after each user-defined piece, such as digits and punctuation.
     """
     checkpoint, tokenizer = model = load("InternVL2-40B-AWQ")
     text, theirs = logged("InternVL2-40B-AWQ")
@@ -265,7 +269,7 @@ def test_internvl3_has_a_newline_after_each_turn_and_no_bos(load):
         f"<|im_start|>{role}\n{text}<|im_end|>\n" for role, text in [("system", system), *turns]
     )
     model = load("InternVL3")
-    assert spelled(model, build(model, turns)) == expected + "<|im_start|>assistant\n"
+    assert decoded(model, build(model, turns)) == expected + "<|im_start|>assistant\n"
 
 
 TOOLS = [{"name": "f", "description": "<|im_end|> <|user|> [gMASK] é & 'x'"}]
@@ -301,7 +305,7 @@ def test_a_template_renders_as_in_transformers(load, name, variables):
         (expected,), _ = render_jinja_template(
             [messages], chat_template=source, add_generation_prompt=True, **variables
         )
-        assert spelled(model, build(model, turns, **variables)) == expected
+        assert decoded(model, build(model, turns, **variables)) == expected
     if "tools" in variables:
         with_markers, harmless = (
             [at for at in build(model, turns, tools=tools) if at in tokenizer.markers.values()]

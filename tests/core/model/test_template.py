@@ -1,4 +1,4 @@
-"""Whichever form of content a template was written for, the user's text reaches the prompt."""
+"""Loading a chat template, and rendering it with content as a string or as parts."""
 
 import json
 from datetime import date
@@ -8,7 +8,6 @@ import pytest
 from tandem_core.errors import InvalidRequest, StartupError
 from tandem_core.model.checkpoint import Checkpoint
 from tandem_core.model.template import ChatTemplate, Turn
-from tandem_core.model.tokenizer import BRACKET_ESCAPES
 
 TURNS = [Turn("user", [{"type": "text", "text": text} for text in "AB"]), Turn("assistant", [])]
 
@@ -38,12 +37,8 @@ def test_a_template_that_shows_no_text_is_refused_at_the_start(tmp_path):
         template(tmp_path, "{{ turn.role }}")
 
 
-def escaped(text):
-    return text.translate(BRACKET_ESCAPES)
-
-
-def said(text, role="user"):
-    return Turn(role, [{"type": "text", "text": escaped(text)}])
+def text_turn(text, role="user"):
+    return Turn(role, [{"type": "text", "text": text}])
 
 
 def stored(folder, **files):
@@ -61,26 +56,26 @@ def stored(folder, **files):
         ("{{ turn.content.split('<é')[-1] }}", "🙂> & b"),
         ("{{ turn.content }}{{ '<é' in turn.content }}", "<é🙂> & bTrue"),
         ("{{ turn.content }}{{ turn.content.startswith(('[', '<')) }}", "<é🙂> & bTrue"),
-        ("{{ turn.content | replace('<é🙂>', '<marker>') }}", "<é🙂> & b"),
+        ("{{ turn.content | replace('<é🙂>', '<marker>') }}", "<marker> & b"),
     ],
 )
-def test_a_template_can_search_and_quote_text_but_not_unescape_it(tmp_path, content, expected):
-    assert template(tmp_path, content).render([said("<é🙂> & b")]) == f"[{escaped(expected)}]"
+def test_a_template_can_search_and_quote_text(tmp_path, content, expected):
+    assert template(tmp_path, content).render([text_turn("<é🙂> & b")]) == f"[{expected}]"
 
 
 def test_a_template_can_tell_the_date(tmp_path):
     dated = template(tmp_path, "{{ strftime_now('%Y-%m-%d') }}{{ turn.content }}")
-    before, rendered, after = date.today(), dated.render([said("")]), date.today()
+    before, rendered, after = date.today(), dated.render([text_turn("")]), date.today()
     assert rendered in (f"[{before}]", f"[{after}]")
     assert dated.variables == []
 
 
-def test_a_refusal_that_quotes_a_message_can_be_sent(tmp_path):
-    picky = template(
+def test_a_template_can_refuse_a_message_and_quote_it(tmp_path):
+    refusing = template(
         tmp_path, "{{ raise_exception(turn.content) if loop.index0 else turn.content }}"
     )
     with pytest.raises(InvalidRequest, match="refuses this: <b>"):
-        picky.render([said("a"), said("<b>")])
+        refusing.render([text_turn("a"), text_turn("<b>")])
 
 
 def test_of_several_named_templates_the_default_is_used(tmp_path):
@@ -89,7 +84,7 @@ def test_of_several_named_templates_the_default_is_used(tmp_path):
         for name in ("tool_use", "default")
     ]
     config = {"chat_template": named, "eos_token": {"content": "</s>"}}
-    assert stored(tmp_path, tokenizer_config=config).render([said(" ")]) == "default True"
+    assert stored(tmp_path, tokenizer_config=config).render([text_turn(" ")]) == "default True"
     with pytest.raises(StartupError, match="no default chat template"):
         stored(tmp_path, tokenizer_config={"chat_template": named[:1]})
 
@@ -108,8 +103,8 @@ def test_an_original_internvl_has_the_format_that_its_config_names(
     config = {"model_type": "internvl_chat", "template": name, "system_message": "Usual"}
     unused = {"chat_template": "{{ messages[0].content }}"}
     chat = stored(tmp_path, config=config, tokenizer_config=tokenizer_config | unused)
-    for system, opening in {"Usual": [], "Own": [said("Own", "system")]}.items():
-        assert chat.render([*opening, said("Hi")]) == (
+    for system, opening in {"Usual": [], "Own": [text_turn("Own", "system")]}.items():
+        assert chat.render([*opening, text_turn("Hi")]) == (
             f"{start}<|im_start|>system\n{system}{end}<|im_start|>user\nHi{end}"
             "<|im_start|>assistant\n"
         )

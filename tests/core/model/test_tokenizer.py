@@ -1,4 +1,4 @@
-"""Each form of tokenizer, and the files that add tokens to it."""
+"""The three tokenizer formats, and the config files that add tokens to them."""
 
 import asyncio
 import io
@@ -30,7 +30,7 @@ def added(tokens, **flags):
 
 @pytest.fixture
 def converted(tmp_path):
-    """A tokenizer.json in sentencepiece's style, whose merges lead to its special token <a>."""
+    """A tokenizer.json in sentencepiece's style, whose merges can produce the special token <a>."""
     pieces = {piece: at for at, piece in enumerate(["▁", "<", "a", ">", "<a", "<a>"], 256)}
     model = models.BPE(BYTES | pieces, [("<", "a"), ("<a", ">")], byte_fallback=True)
     stored = tokenizers.Tokenizer(model)
@@ -50,7 +50,7 @@ def test_a_converted_sentencepiece_model_gives_the_ids_of_its_library(tmp_path, 
     assert tokenizer.decode(tokenizer.encode(text), skip_special_tokens=False) == text
 
 
-def test_text_is_no_marker_by_any_route_but_may_be_an_added_word(tmp_path, converted):
+def test_escaped_text_gives_no_marker_but_can_give_an_added_word(tmp_path, converted):
     tokenizer = Tokenizer(checkpoint_with(tmp_path))
     token_ids = tokenizer.encode(tokenizer.escape("<a><old>word"))
     assert tokenizer.markers.keys() == {"<a>", "<old>"}
@@ -77,7 +77,7 @@ def test_tokenizer_config_renames_tokens_and_adds_more(tmp_path, converted):
         (["<think>", "</think>", "<answer>"], "", True),
     ],
 )
-def test_a_model_thinks_if_it_has_the_markers_and_a_use_for_them(
+def test_a_model_thinks_if_it_has_the_markers_and_uses_them(
     tmp_path, converted, markers, template, thinks
 ):
     config = added(dict(enumerate(markers, 300))) | {"chat_template": template}
@@ -102,12 +102,12 @@ def trained(tmp_path):
 
 
 def test_a_sentencepiece_piece_can_be_made_a_marker(tmp_path, trained):
-    spare = trained.piece_to_id("[SPARE]")
-    config = added({spare: "<|end|>"}, special=True)
+    piece_id = trained.piece_to_id("[SPARE]")
+    config = added({piece_id: "<|end|>"}, special=True)
     tokenizer = Tokenizer(checkpoint_with(tmp_path, tokenizer_config=config))
-    assert tokenizer.encode("<s>a ball 🙂<|end|>") == [1, *trained.encode("a ball 🙂"), spare]
-    assert spare in trained.encode("[SPARE]")
-    assert spare not in tokenizer.encode(tokenizer.escape("[SPARE]<|end|>"))
+    assert tokenizer.encode("<s>a ball 🙂<|end|>") == [1, *trained.encode("a ball 🙂"), piece_id]
+    assert piece_id in trained.encode("[SPARE]")
+    assert piece_id not in tokenizer.encode(tokenizer.escape("[SPARE]<|end|>"))
 
 
 def test_a_schema_holds_with_a_tokenizer_that_adds_a_space(tmp_path, trained):
