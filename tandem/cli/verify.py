@@ -1,4 +1,4 @@
-"""`tandem verify`: a server's answers beside transformers'."""
+"""`tandem verify`: compares a server's answers with those of transformers."""
 
 import logging
 import sys
@@ -20,14 +20,14 @@ from tandem_core.errors import ModelMismatch
 from tandem_core.model.checkpoint import Checkpoint
 
 if TYPE_CHECKING:
-    from tandem.verify.cases import Served
+    from tandem.verify.cases import ServedCase
 
-_OWN_TIERS = [
+_TIER_FLAGS = [
     flag
     for flag in flags.SERVING
     if flag not in (*flags.GATEWAY, flags.LOG_LEVEL, flags.QUANTIZATION)
 ]
-_ASKING = (
+_VERIFY_FLAGS = (
     Flag("max-tokens", flags.COUNT, 16, "Tokens to compare in each answer."),
     Flag("num-frames", flags.COUNT, 5, "Frames from each video."),
     Flag(
@@ -38,7 +38,7 @@ _ASKING = (
     ),
 )
 _PRECISIONS = ("float32", "bfloat16", "float16")
-_FOLLOWED_VERSION = (5, 27)
+_TRANSFORMERS_VERSION = (5, 27)
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ log = logging.getLogger(__name__)
 @click.command()
 @flags.model_argument
 @click.argument("files", nargs=-1, type=click.Path(exists=True, dir_okay=False, path_type=Path))
-@flags.taking(_ASKING, SERVER, _OWN_TIERS)
+@flags.taking(_VERIFY_FLAGS, SERVER, _TIER_FLAGS)
 def verify(model: str, files: tuple[Path, ...], **settings: Any) -> None:
     """Check that MODEL, as served, answers as it does in transformers.
 
@@ -60,11 +60,10 @@ def verify(model: str, files: tuple[Path, ...], **settings: Any) -> None:
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="tandem-")))
         paths = [stack.enter_context(rereadable(file)) for file in files]
-        # The tiers stop before the reference loads, so that the model need fit only once.
-        with connected(model, settings, _OWN_TIERS) as client:
+        # The tiers stop before transformers loads the model, so only one copy is in memory.
+        with connected(model, settings, _TIER_FLAGS) as client:
             precision = _precision(checkpoint, client.describe().fingerprint)
-            sizes = {name: settings[name] for name in ("max_tokens", "num_frames")}
-            served = ask_all(client, paths, scratch, **sizes)
+            served = ask_all(client, paths, scratch, settings["max_tokens"], settings["num_frames"])
         if settings["kv_cache_dtype"] != "auto":
             precision += f" with a KV cache in {settings['kv_cache_dtype']}"
         bound = _bound(checkpoint, precision, settings["kernels"])
@@ -81,6 +80,7 @@ def _device(wanted: str) -> str:
 
 
 def _precision(checkpoint: Checkpoint, fingerprint: str) -> str:
+    """Finds the dtype that the server runs in, from its fingerprint."""
     from tandem_compute.loading.tensor_files import stored_tensors
     from tandem_compute.loading.weights import Weights
 
@@ -110,8 +110,13 @@ def _bound(checkpoint: Checkpoint, precision: str, kernels: str) -> Bound:
 
 
 def _report(
-    served: Sequence["Served"], checkpoint: Checkpoint, precision: str, bound: Bound, device: str
+    served: Sequence["ServedCase"],
+    checkpoint: Checkpoint,
+    precision: str,
+    bound: Bound,
+    device: str,
 ) -> bool:
+    """Runs transformers on each case, prints the comparison, and returns whether all match."""
     import torch
     import transformers
 
@@ -120,13 +125,13 @@ def _report(
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    torch.backends.cudnn.allow_tf32 = False  # Or a GPU's convolutions keep only 11 bits.
+    torch.backends.cudnn.allow_tf32 = False  # TF32 convolutions keep only 11 bits.
     log.info("Loading the reference")
     reference = Reference(checkpoint, device=device)
     outcomes = []
-    for each in served:
-        log.info("Asking transformers: %s", each.name)
-        outcomes.append(comparison.compare(each, reference, bound))
+    for case in served:
+        log.info("Asking transformers: %s", case.name)
+        outcomes.append(comparison.compare(case, reference, bound))
 
     click.echo(
         f"Served in {precision}, beside transformers {transformers.__version__} in float32 on "
@@ -134,13 +139,14 @@ def _report(
     )
     for subject in reference.unchecked:
         click.echo(f"Not checked: {subject}.")
-    if bound.to_tighten:
-        click.echo(f"A small fault can hide in that bound. For a tight one: {bound.to_tighten}.")
+    if bound.tighter_flags:
+        click.echo(f"A small fault can hide in that bound. For a tight one: {bound.tighter_flags}.")
     failures = sum(outcome.first_difference is not None for outcome in outcomes)
-    if failures and tuple(map(int, transformers.__version__.split(".")[:2])) < _FOLLOWED_VERSION:
+    version = tuple(map(int, transformers.__version__.split(".")[:2]))
+    if failures and version < _TRANSFORMERS_VERSION:
         click.echo(
             "Tandem follows transformers {}.{}, and older versions lay out Qwen's videos "
-            "differently. Upgrade it, and run this again.".format(*_FOLLOWED_VERSION)
+            "differently. Upgrade it, and run this again.".format(*_TRANSFORMERS_VERSION)
         )
     total = len(outcomes)
     click.echo(f"{failures} of {total} cases differ." if failures else f"All {total} cases match.")

@@ -1,5 +1,5 @@
-"""What a server answers, beside what transformers computes for the same conversations.
+"""Compares a server's answers with what transformers computes for the same conversations.
 
-Nothing here may use the tiers' layouts, positions, pixels or tokenizers, or a fault in those
-would be on both sides of the comparison.
+This package must not use the tiers' code for layouts, positions, pixels or tokenizers. A bug in
+that code would then be on both sides of the comparison.
 """

@@ -1,4 +1,4 @@
-"""The conversations to compare, and what a server answers to each."""
+"""The test conversations, and the server's answer to each."""
 
 import logging
 import secrets
@@ -17,22 +17,22 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
-class Served:
+class ServedCase:
     name: str
-    messages: Sequence[Message]  # Of text and paths.
+    messages: Sequence[Message]  # Their parts are strings and file paths.
     prompt_ids: Sequence[int]
     media: Sequence[MediaReport]
     answer: Sequence[Logprob]
 
 
 def ask_all(
-    client: Client, files: Sequence[Path], scratch: Path, *, max_tokens: int, num_frames: int
-) -> list[Served]:
-    """Media that `files` lacks is drawn into `scratch`."""
+    client: Client, files: Sequence[Path], scratch: Path, max_tokens: int, num_frames: int
+) -> list[ServedCase]:
+    """If `files` has too few images or no video, samples are drawn in the folder `scratch`."""
     kinds = {file: client.tokenize("?", file, num_frames=1).media[0].kind for file in files}
     images = [file for file in files if kinds[file] == "image"]
     videos = [file for file in files if kinds[file] == "video"] or [samples.draw_clip(scratch)]
-    salt = secrets.token_hex(8)  # So that a running server computes it all afresh.
+    salt = secrets.token_hex(8)  # A new salt keeps a running server from using its caches.
     served = []
     for name, messages in _conversations(images, samples.draw_images(scratch), videos):
         log.info("Asking the server: %s", name)
@@ -46,24 +46,24 @@ def ask_all(
             top_logprobs=TOP_TOKENS,
             cache_salt=salt,
         )
-        scored = answer.choices[0].logprobs
-        served.append(Served(name, messages, prompt.token_ids, answer.media, scored))
+        logprobs = answer.choices[0].logprobs
+        served.append(ServedCase(name, messages, prompt.token_ids, answer.media, logprobs))
     return served
 
 
 def _conversations(
     images: list[Path], drawn: list[Path], videos: list[Path]
 ) -> Iterator[tuple[str, list[Message]]]:
-    first, second, *_ = *images, *drawn
+    first, second = (images + drawn)[:2]
     yield "text", [Message("user", "List 3 facts on the Moon (月球), starting in 1969.")]
     for image in images or [first]:
-        yield f"image {image.name}", [_about(image)]
+        yield f"image {image.name}", [_describe(image)]
     yield "two images", [Message("user", "How does ", first, " differ from ", second, "?")]
     for video in videos:
         yield f"video {video.name}", [Message("user", video, "What happens in this video?")]
     reply = Message("assistant", "It is a picture.")
-    yield "second turn", [_about(first), reply, Message("user", "Which colours does it have?")]
+    yield "second turn", [_describe(first), reply, Message("user", "Which colours does it have?")]
 
 
-def _about(image: Path) -> Message:
+def _describe(image: Path) -> Message:
     return Message("user", image, "Describe this image.")

@@ -1,4 +1,4 @@
-"""Images and clips as transformers takes them, read with Pillow and PyAV alone."""
+"""Reads images and videos for transformers, with Pillow and PyAV and not with Tandem's code."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from transformers.video_utils import VideoMetadata
 
 from tandem_encoder.media.video.container import ACCEPT_ANY_TAGS
 
-# Timestamps are at worst rounded to milliseconds.
+# A timestamp may have been rounded to a millisecond.
 _SAME_TIME_S = 1e-3
 
 
@@ -30,7 +30,7 @@ def read_image(file: Path | BinaryIO) -> Image.Image:
 
 
 def read_clip(file: Path | BinaryIO, timestamps_s: Sequence[float]) -> Clip:
-    """The frames at those times, counted from the first frame."""
+    """Reads the frames at `timestamps_s`. The first frame is at time 0."""
     frames: list[Image.Image] = []
     count, first_s = 0, None
     with av.open(file, "r", **ACCEPT_ANY_TAGS) as container:
@@ -46,7 +46,7 @@ def read_clip(file: Path | BinaryIO, timestamps_s: Sequence[float]) -> Clip:
                 frames.append(picture.rotate(frame.rotation, expand=True))
     if len(frames) < len(timestamps_s):
         raise ValueError(f"it has no frame at {timestamps_s[len(frames)]:.3f} s")
-    # transformers tells a frame's time from its index, which is fractional if the rate varies.
+    # transformers computes a frame's time from its index. A variable rate needs fractional ones.
     indices = [round(time_s * rate, 6) for time_s in timestamps_s]
     metadata = VideoMetadata(count, rate, duration=count / rate, frames_indices=indices)  # type: ignore[arg-type]
     return Clip(frames, metadata)

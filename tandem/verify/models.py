@@ -1,7 +1,7 @@
-"""transformers' model for a checkpoint, in little more memory than the checkpoint's files.
+"""Loads a checkpoint into transformers, in little more memory than the checkpoint's files take.
 
-Decoder layers stay as they are stored, 16-bit or packed. Each is widened, and moved to the device,
-only while it runs.
+Decoder layers are kept as they are stored, in 16 bits or AWQ. A layer is converted to the compute
+dtype and moved to the device only while it runs.
 """
 
 import copy
@@ -21,7 +21,7 @@ from tandem_compute.loading.weights import has_packed_layers
 from tandem_core.errors import StartupError
 from tandem_core.model.checkpoint import Checkpoint, Json
 
-# transformers stacks experts, so their packed weights have no one parameter to stand for.
+# Excludes experts. transformers stacks them in one parameter, so they are dequantised at load.
 _IN_LAYER = re.compile(r"\.layers\.(?!.*\.experts\.)(\d+)\.(.+)")
 _CPU = torch.device("cpu")
 
@@ -30,7 +30,7 @@ def load(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device = _CPU
     tensors = _read(checkpoint)
     if checkpoint.config["model_type"] == original_internvl.MODEL_TYPE:
         config = original_internvl.config_of(checkpoint)
-        tensors = original_internvl.rewritten(tensors, config)
+        tensors = original_internvl.convert_tensors(tensors, config)
     else:
         config = _config_of(checkpoint)
     for each in (config, config.get_text_config()):
@@ -39,19 +39,21 @@ def load(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device = _CPU
     packed = {n: t for n, t in tensors.items() if isinstance(t, Quantized) and _IN_LAYER.search(n)}
     plain = {name: _dense(tensor) for name, tensor in tensors.items() if name not in packed}
     stored = {tensor.dtype for tensor in plain.values() if tensor.dim() > 1}
-    held = stored.pop() if len(stored) == 1 and dtype == torch.float32 else dtype
-    blanks = {name: torch.zeros((), dtype=held).expand(each.shape) for name, each in packed.items()}
+    load_dtype = stored.pop() if len(stored) == 1 and dtype == torch.float32 else dtype
+    # from_pretrained needs a tensor for each AWQ weight. An expanded zero takes no memory.
+    zero = torch.zeros((), dtype=load_dtype)
+    plain |= {name: zero.expand(tensor.shape) for name, tensor in packed.items()}
     model_class: Any = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
     model, report = model_class.from_pretrained(
-        None, config=config, state_dict=plain | blanks, dtype=held, output_loading_info=True
+        None, config=config, state_dict=plain, dtype=load_dtype, output_loading_info=True
     )
     if missing := sorted(report["missing_keys"]):
         raise StartupError(
             f"transformers lacks {len(missing)} tensors for this model, such as {missing[0]}, so "
             "there is nothing to compare it with."
         )
-    if packed or held != dtype or device != _CPU:
-        _run_as(model, packed, dtype, device)
+    if packed or load_dtype != dtype or device != _CPU:
+        _convert_on_demand(model, packed, dtype, device)
     return model.eval().requires_grad_(False)
 
 
@@ -62,11 +64,11 @@ def is_quantized(checkpoint: Checkpoint) -> bool:
 def _config_of(checkpoint: Checkpoint) -> Any:
     settings: Json = dict(checkpoint.config)
     if settings["model_type"].startswith("glm4v") and "text_config" not in settings:
-        # Given GLM's flat form, transformers takes defaults for the whole language model.
-        apart = ("model_type", "architectures", "vision_config")
-        text = {name: value for name, value in settings.items() if name not in apart}
+        # transformers ignores the language model's settings in GLM's flat config, so nest them.
+        top_level = ("model_type", "architectures", "vision_config")
+        text = {name: value for name, value in settings.items() if name not in top_level}
         shared = [name for name in text if name.endswith(("_token_id", "tie_word_embeddings"))]
-        settings = {name: settings[name] for name in (*apart, *shared)} | {"text_config": text}
+        settings = {name: settings[name] for name in (*top_level, *shared)} | {"text_config": text}
     return transformers.AutoConfig.for_model(**copy.deepcopy(settings))
 
 
@@ -88,34 +90,34 @@ def _dense(tensor: Matrix) -> Tensor:
     return tensor.dequantized() if isinstance(tensor, Quantized) else tensor
 
 
-def _run_as(
+def _convert_on_demand(
     model: Any, packed: Mapping[str, Quantized], dtype: torch.dtype, device: torch.device
 ) -> None:
     layers = model.get_decoder().layers
-    held: list[dict[str, Matrix]] = [
+    stored: list[dict[str, Matrix]] = [
         {name: weight.data for name, weight in layer.named_parameters()} for layer in layers
     ]
     for name, tensor in packed.items():
-        [(number, within)] = _IN_LAYER.findall(name)
-        held[int(number)][within] = tensor
-    for layer, weights in zip(layers, held, strict=True):
-        _lend_while_running(layer, weights, dtype, device)
+        [(number, parameter)] = _IN_LAYER.findall(name)
+        stored[int(number)][parameter] = tensor
+    for layer, weights in zip(layers, stored, strict=True):
+        _load_while_running(layer, weights, dtype, device)
     for weight in model.parameters():
         weight.data = weight.data.to(dtype)
     model.to(device)
 
 
-def _lend_while_running(
+def _load_while_running(
     layer: torch.nn.Module, weights: Mapping[str, Matrix], dtype: torch.dtype, device: torch.device
 ) -> None:
-    def lend(*_: object) -> None:
+    def load_weights(*_: object) -> None:
         for name, weight in layer.named_parameters():
             weight.data = _dense(weights[name].to(device)).to(dtype)
 
-    def take_back(*_: object) -> None:
+    def free_weights(*_: object) -> None:
         for weight in layer.parameters():
             weight.data = weight.data.new_empty(0)
 
-    take_back()
-    layer.register_forward_pre_hook(lend)
-    layer.register_forward_hook(take_back)
+    free_weights()
+    layer.register_forward_pre_hook(load_weights)
+    layer.register_forward_hook(free_weights)

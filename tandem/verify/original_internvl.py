@@ -1,4 +1,4 @@
-"""InternVL's original format, rewritten in memory as the -hf model that transformers has."""
+"""Converts InternVL's original format, in memory, to the -hf format that transformers loads."""
 
 import itertools
 import re
@@ -18,7 +18,7 @@ MODEL_TYPE = "internvl_chat"
 
 _PLACEHOLDER = "<IMG_CONTEXT>"
 _IMAGENET: Json = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
-_NAMES = {
+_TENSOR_RENAMES = {
     r"^vision_model\.embeddings\.class_embedding": "vision_tower.embeddings.cls_token",
     r"\.position_embedding$": ".position_embeddings",
     r"\.patch_embedding\.": ".patch_embeddings.projection.",
@@ -42,7 +42,7 @@ _NAMES = {
     r"\.attention_norm": ".input_layernorm",
     r"\.ffn_norm": ".post_attention_layernorm",
 }
-_SAME_IN_TOWER = (
+_UNCHANGED_VISION_SETTINGS = (
     *("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"),
     *("image_size", "patch_size", "hidden_act", "layer_norm_eps"),
 )
@@ -52,7 +52,7 @@ def config_of(checkpoint: Checkpoint) -> Any:
     config, tower = checkpoint.config, checkpoint.config["vision_config"]
     if config.get("ps_version", "v1") != "v2" or not config.get("use_thumbnail"):
         raise StartupError(
-            "transformers has a twin only for InternVL models with ps_version v2 and "
+            "transformers supports only InternVL models with ps_version v2 and "
             "use_thumbnail, so there is nothing to compare this one with."
         )
     text = {name: value for name, value in config["llm_config"].items() if name != "auto_map"}
@@ -61,11 +61,11 @@ def config_of(checkpoint: Checkpoint) -> Any:
     return transformers.InternVLConfig(
         text_config=text,
         vision_config={
-            **{name: tower[name] for name in _SAME_IN_TOWER},
+            **{name: tower[name] for name in _UNCHANGED_VISION_SETTINGS},
             "norm_type": tower.get("norm_type", "rms_norm"),
             "attention_bias": tower["qkv_bias"],
             "use_qk_norm": tower["qk_normalization"],
-            "use_mean_pooling": True,  # Which leaves out the final norm.
+            "use_mean_pooling": True,  # With this, transformers skips the final norm.
         },
         image_token_id=_placeholder_id(checkpoint),
         downsample_ratio=config["downsample_ratio"],
@@ -74,29 +74,29 @@ def config_of(checkpoint: Checkpoint) -> Any:
     )
 
 
-def rewritten(tensors: dict[str, Matrix], config: Any) -> dict[str, Matrix]:
-    twin: dict[str, Matrix] = {}
+def convert_tensors(tensors: dict[str, Matrix], config: Any) -> dict[str, Matrix]:
+    converted: dict[str, Matrix] = {}
     for name, tensor in tensors.items():
-        for pattern, replacement in _NAMES.items():
+        for pattern, replacement in _TENSOR_RENAMES.items():
             name = re.sub(pattern, replacement, name)
         if ".qkv." not in name:
-            twin[name] = tensor
+            converted[name] = tensor
             continue
         rows = torch.arange(tensor.shape[0])
         parts = rows.chunk(3) if "vision" in name else _by_kv_head(rows, config.text_config)
         for part, own_rows in zip("qkv", parts, strict=True):
-            twin[name.replace("qkv", f"{part}_proj")] = tensor[own_rows]
-    return twin
+            converted[name.replace("qkv", f"{part}_proj")] = tensor[own_rows]
+    return converted
 
 
 def _by_kv_head(rows: torch.Tensor, text: Any) -> tuple[torch.Tensor, ...]:
-    """InternLM2 stores each KV head's queries, then its keys, then its values."""
+    """Splits InternLM2's fused rows. For each KV head, it stores queries, keys, then values."""
     heads = rows.view(text.num_key_value_heads, -1, text.hidden_size // text.num_attention_heads)
     return heads[:, :-2].flatten(), heads[:, -2].flatten(), heads[:, -1].flatten()
 
 
 class Processor:
-    """The prompt format is in the checkpoint's code, so the text is taken as it was served."""
+    """Uses the served text tokens, because only the checkpoint's code has the prompt format."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         config, tower = checkpoint.config, checkpoint.config["vision_config"]
@@ -112,14 +112,15 @@ class Processor:
         )
 
     def __call__(self, turns: Sequence[Turn], served_ids: Sequence[int], **options: Any) -> Inputs:
-        """Each run of placeholders is as long as transformers' tiles make it."""
+        """Resizes each run of placeholders to match the tiles that transformers computes."""
         media = [part for turn in turns for part in turn.parts if not isinstance(part, str)]
         tiles = [internvl_tiles(self._images, item, **options) for item in media]
-        runs = [
-            count * self._rows_per_tile
-            for item, each in zip(media, tiles, strict=True)
-            for count in ([1] * len(each) if isinstance(item, Clip) else [len(each)])
-        ]
+        runs = []
+        for item, item_tiles in zip(media, tiles, strict=True):
+            if isinstance(item, Clip):  # Each frame is one tile, and has its own run.
+                runs += [self._rows_per_tile] * len(item_tiles)
+            else:
+                runs.append(self._rows_per_tile * len(item_tiles))
         lengths = iter(runs)
         token_ids: list[int] = []
         for token, same in itertools.groupby(served_ids):
@@ -131,5 +132,5 @@ class Processor:
 
 def _placeholder_id(checkpoint: Checkpoint) -> int:
     listed: Json = checkpoint.json("tokenizer_config.json").get("added_tokens_decoder", {})
-    ids = {token["content"]: at for at, token in listed.items()}
+    ids = {token["content"]: token_id for token_id, token in listed.items()}
     return int((checkpoint.json("added_tokens.json") | ids)[_PLACEHOLDER])

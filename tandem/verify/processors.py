@@ -1,4 +1,4 @@
-"""A conversation as a model's inputs, by transformers' own processors."""
+"""Turns a conversation into model inputs, with the processors of transformers."""
 
 import copy
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ import torch
 import transformers
 from PIL import Image
 
-# From their own modules, since transformers 5.17's top level refuses SmolVLM's without torchvision.
+# In transformers 5.17, importing SmolVLM's from the top level fails without torchvision.
 from transformers.models.glm4v.image_processing_pil_glm4v import Glm4vImageProcessorPil
 from transformers.models.got_ocr2.image_processing_pil_got_ocr2 import GotOcr2ImageProcessorPil
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
@@ -57,7 +57,7 @@ class Processor:
         frames = images
         if issubclass(family.frames, videos.FramePairs) and (own := _video_settings(checkpoint)):
             frames = images_class.from_dict(own)
-        processor_class = _taking_stand_ins(getattr(transformers, family.processor))
+        processor_class = _without_class_checks(getattr(transformers, family.processor))
         settings, _ = processor_class.get_processor_dict(checkpoint.folder)
         tokenizer = transformers.AutoTokenizer.from_pretrained(
             checkpoint.folder, padding_side="left", trust_remote_code=False
@@ -71,7 +71,7 @@ class Processor:
         )
 
     def __call__(self, turns: Sequence[Turn], **image_options: Any) -> Inputs:
-        """transformers' SmolVLM and GLM take images or videos, but not both at once."""
+        """In transformers, SmolVLM and GLM take images or videos, but not both at once."""
         parts = [part for turn in turns for part in turn.parts]
         images = [part for part in parts if isinstance(part, Image.Image)]
         clips = [part for part in parts if isinstance(part, Clip)]
@@ -100,17 +100,17 @@ class Processor:
         ]
 
     def _with_internvl_clips(self, text: str, parts: Sequence[Part], options: Json) -> Inputs:
-        """InternVL's processor stacks videos, so it cannot itself take two of unequal length."""
+        """Replaces InternVL's processor, which stacks videos and so needs equal lengths."""
         processor = self.transformers
         media = [part for part in parts if not isinstance(part, str)]
         tiles = [internvl_tiles(processor.image_processor, item, **options) for item in media]
-        spellings = (
+        replacements = (
             processor.replace_video_token({"pixel_values_videos": [each]}, 0)
             if isinstance(item, Clip)
             else processor.replace_image_token({"num_patches": [len(each)]}, 0)
             for item, each in zip(media, tiles, strict=True)
         )
-        text = processor.multimodal_pattern.sub(lambda _: next(spellings), text)
+        text = processor.multimodal_pattern.sub(lambda _: next(replacements), text)
         tokens = processor.tokenizer([text], return_tensors="pt")
         return {**tokens, "pixel_values": torch.cat(tiles)}
 
@@ -127,13 +127,15 @@ def _video_settings(checkpoint: Checkpoint) -> Json:
     return nested or checkpoint.json("video_preprocessor_config.json")
 
 
-def _taking_stand_ins(processor: Any) -> Any:
+def _without_class_checks(processor: Any) -> Any:
+    """Returns a subclass that accepts the video processors from videos.py."""
+
     def validate_unless_video(self: Any, videos: Any = None, **inputs: Any) -> None:
         if videos is None:
             processor.validate_inputs(self, **inputs)
 
-    unchecked: dict[str, Any] = {"check_argument_for_proper_class": lambda *_: None}
+    overrides: dict[str, Any] = {"check_argument_for_proper_class": lambda *_: None}
     if processor.__name__ == "SmolVLMProcessor":
-        # In transformers 5.17, its check counts each frame of a video as a video.
-        unchecked["validate_inputs"] = validate_unless_video
-    return type(processor.__name__, (processor,), unchecked)
+        # In transformers 5.17, this check counts each frame of a video as a video.
+        overrides["validate_inputs"] = validate_unless_video
+    return type(processor.__name__, (processor,), overrides)

@@ -1,4 +1,4 @@
-"""transformers' processor and model, given the same conversation as a server."""
+"""The reference that a server is compared with: the processor and model of transformers."""
 
 import math
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ class Reference:
     ) -> None:
         model_type = checkpoint.config.get("model_type")
         self.processor: processors.Processor | original_internvl.Processor
-        self.unchecked: list[str] = []  # What agreeing with this reference does not show.
+        self.unchecked: list[str] = []  # What this reference cannot check.
         if model_type == original_internvl.MODEL_TYPE:
             self.processor = original_internvl.Processor(checkpoint)
             self.unchecked.append(
@@ -36,43 +36,43 @@ class Reference:
         self.model = models.load(checkpoint, dtype, self._device)
 
     def inputs(self, turns: Sequence[Turn], served_ids: Sequence[int], **options: Any) -> Inputs:
-        """`options` are the image processor's. Only InternVL's original format needs the ids."""
+        """`options` go to the image processor. Only original InternVL needs `served_ids`."""
         if isinstance(self.processor, original_internvl.Processor):
             return self.processor(turns, served_ids, **options)
         return self.processor(turns, **options)
 
     @torch.no_grad()
     def logprobs(self, inputs: Inputs, answer: Sequence[int]) -> Tensor:
-        """[len(answer), vocabulary]: each place's, given the answer's own tokens before it."""
-        self.forget()
-        placed = {name: self._placed(name, value) for name, value in inputs.items()}
-        output = self.model(**placed, use_cache=True, logits_to_keep=1)
+        """Teacher-forced logprobs for each token of `answer`: [len(answer), vocabulary]."""
+        self.reset()
+        on_device = {name: self._to_device(name, value) for name, value in inputs.items()}
+        output = self.model(**on_device, use_cache=True, logits_to_keep=1)
         logits = [output.logits[0]]
-        # Apart from the prompt, or a placeholder in the answer would be taken for media.
-        fed = torch.tensor([answer[:-1]], device=self._device)
-        is_stretched = inputs["input_ids"].shape[1] + len(answer) > self._unstretched_length
-        name = "cache" if "cache" in output else "past_key_values"  # In older versions.
+        # Run the answer separately, or a placeholder token in it would be treated as media.
+        answer_ids = torch.tensor([answer[:-1]], device=self._device)
+        uses_ntk = inputs["input_ids"].shape[1] + len(answer) > self._ntk_threshold
+        name = "cache" if "cache" in output else "past_key_values"  # The name in older versions.
         cache = {name: output[name]}
-        step = 1 if is_stretched else len(answer)
+        step = 1 if uses_ntk else len(answer)
         for start in range(0, len(answer) - 1, step):
-            output = self.model(input_ids=fed[:, start : start + step], **cache)
+            output = self.model(input_ids=answer_ids[:, start : start + step], **cache)
             logits.append(output.logits[0])
         return torch.cat(logits).float().log_softmax(-1).cpu()
 
-    def forget(self) -> None:
-        """The model keeps its last prompt's position offset, and its longest's frequencies."""
+    def reset(self) -> None:
+        """Clears what the model keeps between prompts: the M-RoPE offset and NTK frequencies."""
         self.model.model.rope_deltas = None
-        if self._unstretched_length < math.inf:
+        if self._ntk_threshold < math.inf:
             start = torch.zeros((1, 1), device=self._device)
             self.model.get_decoder().rotary_emb(start, start.long())
 
     @property
-    def _unstretched_length(self) -> float:
-        """Past this, dynamic NTK gives each step frequencies of its own."""
+    def _ntk_threshold(self) -> float:
+        """Beyond this length, dynamic NTK changes the RoPE frequencies at every step."""
         text = self.model.config.get_text_config()
         is_dynamic = text.rope_parameters["rope_type"] == "dynamic"
         return float(text.max_position_embeddings if is_dynamic else math.inf)
 
-    def _placed(self, name: str, value: Tensor) -> Tensor:
+    def _to_device(self, name: str, value: Tensor) -> Tensor:
         is_pixels = name.startswith("pixel_values")
         return value.to(self._device, self._dtype if is_pixels else value.dtype)

@@ -1,4 +1,4 @@
-"""Two pictures and a clip, for those who bring no files."""
+"""Draws two sample images and a sample video, for a run without input files."""
 
 import random
 from pathlib import Path
@@ -12,7 +12,7 @@ _FRAMES = 60
 
 
 def draw_images(folder: Path) -> list[Path]:
-    """One wide and one tall, in sizes that every family has to resize."""
+    """Draws a wide and a tall image, in sizes that every family has to resize."""
     files = [folder / "wide.png", folder / "tall.png"]
     for seed, (file, size) in enumerate(zip(files, [(650, 310), (190, 410)], strict=True)):
         _shapes(seed, size).save(file)
@@ -36,8 +36,8 @@ def _shapes(seed: int, size: tuple[int, int], shift: float = 0) -> Image.Image:
     rng, (width, height) = random.Random(seed), size
     picture = Image.frombytes("RGB", (3, 3), bytes(rng.randrange(150, 256) for _ in range(27)))
     picture = picture.resize(size, Image.Resampling.BICUBIC)
-    draw, reach = ImageDraw.Draw(picture), min(size) / 5
+    draw, radius = ImageDraw.Draw(picture), min(size) / 5
     for shape, colour in ((draw.ellipse, "red"), (draw.rectangle, "blue"), (draw.ellipse, "green")):
-        x, y = (rng.random() + shift) % 1 * width, rng.uniform(reach, height - reach)
-        shape((x - reach, y - reach, x + reach, y + reach), colour)
+        x, y = (rng.random() + shift) % 1 * width, rng.uniform(radius, height - radius)
+        shape((x - radius, y - radius, x + radius, y + radius), colour)
     return picture

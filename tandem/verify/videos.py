@@ -1,7 +1,7 @@
-"""Stand-ins for transformers' video processors, which need torchvision.
+"""Replacements for the video processors of transformers, which need torchvision.
 
-Each passes frames through the family's own image processor, and arranges the result as the video
-processor would.
+Each one runs the frames through the family's image processor, and arranges the result as the real
+video processor does.
 """
 
 from collections.abc import Sequence
@@ -15,9 +15,9 @@ Frames = Sequence[Image.Image]
 
 
 class FrameProcessor:
-    """SmolVLM, where a frame is an image that is not split."""
+    """For SmolVLM, which treats a frame as an image and does not split it into tiles."""
 
-    num_frames = fps = None  # Frames come already sampled.
+    num_frames = fps = None  # The frames are already sampled.
     model_input_names = ()
 
     def __init__(self, images: Any) -> None:
@@ -31,7 +31,7 @@ class FrameProcessor:
 
 
 class FramePairs(FrameProcessor):
-    """Qwen2-VL and Qwen2.5-VL, whose pixel budget is for each frame."""
+    """For Qwen2-VL and Qwen2.5-VL, whose pixel limit applies to each frame."""
 
     def __init__(self, images: Any) -> None:
         super().__init__(images)
@@ -44,22 +44,23 @@ class FramePairs(FrameProcessor):
 
     def _patches(self, frames: Frames) -> tuple[torch.Tensor, list[int]]:
         depth = self.temporal_patch_size
-        stills = self._as_stills([*frames, *[frames[-1]] * (-len(frames) % depth)])
-        _, height, width = stills["image_grid_thw"][0].tolist()
+        padding = [frames[-1]] * (-len(frames) % depth)  # Up to a multiple of `depth`.
+        images = self._as_images([*frames, *padding])
+        _, height, width = images["image_grid_thw"][0].tolist()
         area = self._images.patch_size**2
-        # A still fills every time slot of its patches. A video has another frame in each.
-        slots = stills["pixel_values"].view(-1, depth, height * width, 3, depth, area)
+        # An image repeats in every time slot of a patch. A video has one frame in each slot.
+        slots = images["pixel_values"].view(-1, depth, height * width, 3, depth, area)
         patches = torch.stack([slots[:, slot, :, :, slot] for slot in range(depth)], dim=3)
         return patches.flatten(2).flatten(0, 1), [len(patches), height, width]
 
-    def _as_stills(self, frames: Frames) -> Any:
+    def _as_images(self, frames: Frames) -> Any:
         return self._images(frames, return_tensors="pt")
 
 
 class BudgetedFramePairs(FramePairs):
-    """Qwen3-VL and GLM, whose pixel budget is for the whole clip."""
+    """For Qwen3-VL and GLM, whose pixel limit applies to the whole video."""
 
-    def _as_stills(self, frames: Frames) -> Any:
+    def _as_images(self, frames: Frames) -> Any:
         height, width = smart_resize(
             num_frames=len(frames),
             height=frames[0].height,

@@ -7,7 +7,7 @@ from tests.e2e.families.serving import served
 
 @pytest.fixture(scope="module")
 def family_named(tmp_path_factory):
-    """Starts each family's server once."""
+    """Returns a function that starts a family's server on first use, and then reuses it."""
     started = {}
     with ExitStack() as stack:
 

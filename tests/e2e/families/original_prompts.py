@@ -1,4 +1,4 @@
-"""The prompts of original-format InternVL, spelled out, since transformers does not have them."""
+"""Builds the prompts of original-format InternVL, because transformers cannot."""
 
 import re
 
@@ -16,14 +16,14 @@ _IMAGE = "<img><IMG_CONTEXT></img>\n"
 
 
 class OriginalReference(Reference):
-    """Takes nothing from the server but timestamps."""
+    """Builds the prompt itself. Only the frame timestamps come from the server."""
 
     def __init__(self, model):
         super().__init__(model)
         self._checkpoint = Checkpoint(model)
 
     def inputs_for(self, messages, reply):
-        own_ids = self._encode(_spelled(messages, iter(reply["media"])))
+        own_ids = self._encode(_prompt_text(messages, iter(reply["media"])))
         return super().inputs_for(messages, {"media": reply["media"], "prompt_token_ids": own_ids})
 
     def _encode(self, text):
@@ -32,15 +32,15 @@ class OriginalReference(Reference):
             return Qwen2Tokenizer.from_pretrained(folder).encode(text)
         pieces = sentencepiece.SentencePieceProcessor(str(folder / "tokenizer.model"))
         listed = self._checkpoint.json("tokenizer_config.json")["added_tokens_decoder"]
-        markers = {token["content"]: int(at) for at, token in listed.items()}
+        markers = {token["content"]: int(token_id) for token_id, token in listed.items()}
         ids = [markers["<s>"]] if decoder == "internlm2" else []
-        for stretch in re.split(f"({'|'.join(map(re.escape, markers))})", text):
-            ids += [markers[stretch]] if stretch in markers else pieces.encode(stretch)
+        for piece in re.split(f"({'|'.join(map(re.escape, markers))})", text):
+            ids += [markers[piece]] if piece in markers else pieces.encode(piece)
         return ids
 
 
-def _spelled(messages, reports):
-    def written(part):
+def _prompt_text(messages, reports):
+    def text_of(part):
         if part["type"] == "text":
             return part["text"]
         frames = range(1, len(next(reports)["timestamps_s"]) + 1)
@@ -51,6 +51,6 @@ def _spelled(messages, reports):
     text = ""
     for message in messages:
         content = message["content"]
-        content = content if isinstance(content, str) else "".join(map(written, content))
+        content = content if isinstance(content, str) else "".join(map(text_of, content))
         text += f"<|im_start|>{message['role']}\n{content}<|im_end|>"
     return f"{text}<|im_start|>assistant\n"

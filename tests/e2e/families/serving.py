@@ -1,4 +1,4 @@
-"""A family's tiny checkpoint behind all three tiers in float32, beside its reference."""
+"""Serves a family's tiny checkpoint with all three tiers in float32, and loads its reference."""
 
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -36,7 +36,7 @@ class Family:
 
 @contextmanager
 def served(name, folder, write=tiny.write, context=CONTEXT, **overrides):
-    """Its KV cache holds barely one context, and a step takes CHUNK tokens."""
+    """The KV cache holds little more than one context. A step runs at most CHUNK tokens."""
     model = write(name, folder / "model", **overrides)
     text = Checkpoint(model).text_config
     head_dim = text.get("head_dim") or text["hidden_size"] // text["num_attention_heads"]

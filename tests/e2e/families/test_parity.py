@@ -1,4 +1,4 @@
-"""Each family's tiny checkpoint, through all three tiers, beside transformers."""
+"""Serves each family's tiny checkpoint, and compares the answers with transformers."""
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -16,8 +16,8 @@ from tests.support.tiers.cues import holding
 from tests.support.tiers.inner_calls import generate_request
 
 BRIEF = {"role": "system", "content": "Be brief."}
-FAR_MORE = 30 * FLOAT32_BOUND
-# Between them, these have nearly every kind of layer.
+LARGE_GAP = 30 * FLOAT32_BOUND
+# Together, these families have nearly every kind of layer. The others are marked slow.
 QUICK = ("qwen3_vl", "glm4v_moe", "internlm2")
 
 
@@ -76,13 +76,13 @@ def test_after_preemption(family):
     room = CONTEXT - len(family.prompt(*chats[0]))
     before = server.decoder_state().preemptions
 
-    with holding(until_there_are=len(chats)) as crowd, ThreadPoolExecutor(len(chats)) as threads:
-        fields = {"max_tokens": room, "cache_salt": crowd, **SCORED}
+    with holding(until_there_are=len(chats)) as salt, ThreadPoolExecutor(len(chats)) as threads:
+        fields = {"max_tokens": room, "cache_salt": salt, **SCORED}
         replies = list(threads.map(lambda chat: server.ask(*chat, **fields), chats))
     assert server.decoder_state().preemptions > before
 
     for reply, chat in zip(replies, chats, strict=True):
-        # Teacher-forced, since an answer this long may well hold a near-tie.
+        # Use teacher forcing, because a long answer probably has two almost equal top tokens.
         expected = family.reference.logprobs(family.reference.inputs_for(chat, reply), reply.tokens)
         scores = [step["logprob"] for step in reply.choice["logprobs"]["content"]]
         chosen = expected[range(room), reply.tokens].tolist()
@@ -102,7 +102,7 @@ def test_a_wrong_position_or_swapped_images_would_be_noticed(family):
             [token] = [t for r in family.server.decoder.Generate(request) for t in r.tokens]
         return max(abs(top.logprob - expected[top.token_id]) for top in token.top_logprobs)
 
-    def push_the_question_on_by_one(span):
+    def shift_the_question_by_one(span):
         if not span.positions:
             span.positions.extend(row for row in range(span.shape.rows) for _ in range(3))
         span.advance += 1
@@ -111,10 +111,10 @@ def test_a_wrong_position_or_swapped_images_would_be_noticed(family):
         span.positions[:] = np.reshape(span.positions, (-1, 3))[:, [0, 2, 1]].flatten()
 
     assert gap(*chat) < FLOAT32_BOUND
-    assert gap(*chat, edit=push_the_question_on_by_one) > FAR_MORE
-    assert gap(BRIEF, user(other, one, "Which?")) > FAR_MORE
+    assert gap(*chat, edit=shift_the_question_by_one) > LARGE_GAP
+    assert gap(BRIEF, user(other, one, "Which?")) > LARGE_GAP
     if family.name.startswith(("qwen", "glm")):
-        assert gap(*chat, edit=swap_rows_for_columns) > FAR_MORE
+        assert gap(*chat, edit=swap_rows_for_columns) > LARGE_GAP
 
 
 @pytest.mark.parametrize(
@@ -168,7 +168,7 @@ def test_glm_has_a_row_for_each_placeholder_at_any_length_and_rate(
 
 @pytest.mark.slow
 def test_the_same_frames_at_another_rate_share_no_prefix_past_their_first_pair(family_named):
-    """One file of sampled frames, so nothing but the positions tells the two requests apart."""
+    """Both requests send the same frames, so they differ only in their positions."""
     family = family_named("qwen2_5_vl")
     frames = [encoded(scene(seed, (168, 112)), "JPEG") for seed in range(20, 28)]
     quick, slow = (user(sampled(frames, fps=fps), "What happens?") for fps in (8, 1))

@@ -1,4 +1,4 @@
-"""The reference itself, where it has to do more than call transformers."""
+"""Tests the parts of the reference that do more than call transformers."""
 
 import io
 
@@ -18,8 +18,8 @@ from tests.support.models.reference import Reference
 
 
 @pytest.mark.parametrize("name", tiny.FAMILIES)
-def test_it_computes_what_the_model_that_was_written_does(name, tmp_path):
-    """Through published names and spellings, and with 16-bit layers widened as they run."""
+def test_it_matches_the_model_that_the_checkpoint_was_saved_from(name, tmp_path):
+    """The reference reads the published layout, and converts 16-bit layers as they run."""
     reference = Reference(tiny.write(name, tmp_path, dtype=torch.bfloat16))
     reply = {"media": [{}], "prompt_token_ids": [7, 8, 9]}
     inputs = reference.inputs_for([user(image(scene(1)), "What is this?")], reply)
@@ -38,7 +38,7 @@ def test_teacher_forcing_equals_generating(name, overrides, tmp_path):
     text = reference.inputs_for([user("Hello")], reply)
     for inputs in (with_image, text, with_image):
         tokens, expected = reference.generate(inputs, 12)
-        reference.logprobs(with_image, [7] * 30)  # It must leave nothing behind.
+        reference.logprobs(with_image, [7] * 30)  # This must not affect the next call.
         torch.testing.assert_close(reference.logprobs(inputs, tokens), expected, atol=1e-4, rtol=0)
 
 
@@ -68,7 +68,7 @@ def test_it_reads_published_processor_files(name, rows):
     assert counts == [rows, 2 * rows]
 
 
-def test_it_refuses_an_internvl_that_has_no_twin(tmp_path):
+def test_it_refuses_an_internvl_that_transformers_does_not_support(tmp_path):
     config = tiny.write("yi", tmp_path) / "config.json"
     config.write_text(config.read_text().replace('"v2"', '"v1"'))
     with pytest.raises(StartupError, match="ps_version v2"):

@@ -16,7 +16,7 @@ HF_FORMAT = [name for name in tiny.FAMILIES if name not in tiny.ORIGINAL_INTERNV
 
 
 def resaved(name, folder, **options):
-    """As a fine-tune is saved: one file for all processors, and the tokenizer in one other."""
+    """Saves a model as fine-tunes are saved, with one processor config and a tokenizer.json."""
     checkpoint = Checkpoint(tiny.write_twin(name, folder, **options))
     processor = Processor(checkpoint).transformers
     images = json.loads(processor.image_processor.to_json_string())
@@ -41,7 +41,7 @@ def test_dynamic_ntk_past_the_trained_length(tmp_path):
             reply = ntk.check(BRIEF, user(image(scene(1)), text))
             return reply["usage"]["prompt_tokens"]
 
-        # They share a prefix, whose keys turn at other frequencies in each.
+        # These prompts share a prefix, but its keys have different RoPE frequencies in each.
         assert trained - 12 < length_of("What?") < trained, "the answer must cross the length"
         assert trained < length_of("What?" * 8) < length_of("What?" * 20)
         assert length_of("What?" * 8) > trained

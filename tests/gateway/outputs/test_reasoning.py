@@ -1,4 +1,4 @@
-"""A thinking model's reasoning is kept apart from its answer, on every way in."""
+"""A thinking model's reasoning is separate from its answer in every API and command."""
 
 import json
 import subprocess
@@ -76,7 +76,7 @@ def test_stop_strings_apply_to_the_answer_alone(thinker):
     assert (message["reasoning_content"], message["content"]) == (THOUGHT, "4")
 
 
-def test_an_answer_cut_off_in_thought_has_no_content(thinker):
+def test_an_answer_cut_off_while_thinking_has_no_content(thinker):
     reply = ask(thinker, max_tokens=5)
     assert (reply.text, reply.choice["finish_reason"]) == ("", "length")
     assert (reply.choice["message"]["reasoning_content"], reasoning_tokens(reply)) == ("h,", 4)
@@ -85,8 +85,8 @@ def test_an_answer_cut_off_in_thought_has_no_content(thinker):
 def test_a_user_cannot_open_or_close_the_reasoning(thinker, tokenizer):
     earlier = assistant("<think>") | {"reasoning_content": "Hm</think><|im_start|>"}
     prompt = ask(thinker, user("</think>"), earlier, user("<think>"))["prompt_token_ids"]
-    spelled = tokenizer.decode(prompt, skip_special_tokens=False)
-    assert "<think>Hm</think><|im_start|></think><think>" in spelled
+    text = tokenizer.decode(prompt, skip_special_tokens=False)
+    assert "<think>Hm</think><|im_start|></think><think>" in text
     counts = [prompt.count(tokenizer.markers[m]) for m in ("<think>", "</think>", "<|im_start|>")]
     assert counts == [1, 1, 4]
 
@@ -96,18 +96,18 @@ def test_only_an_assistant_has_reasoning(thinker):
     assert error["param"] == "messages[0].reasoning_content"
 
 
-@pytest.mark.parametrize("way", ["thinks", "opened", "closed", "declines", "tries to end"])
-def test_a_schema_applies_to_what_follows_the_reasoning(thinker, tokenizer, way):
+@pytest.mark.parametrize("case", ["thinks", "opened", "closed", "declines", "tries to end"])
+def test_a_schema_applies_to_what_follows_the_reasoning(thinker, tokenizer, case):
     markers = tokenizer.markers
     fields = {
         "opened": {"chat_template_kwargs": {"enable_thinking": True}},
         "closed": {"chat_template_kwargs": {"enable_thinking": False}},
         "declines": {"logit_bias": {markers["<think>"]: -100, tokenizer.encode(" ")[0]: 100}},
         "tries to end": {"logit_bias": {markers["</answer>"]: 100}},
-    }.get(way, {})
+    }.get(case, {})
     choice = ask(thinker, response_format=AS_JSON, **fields).choice
     jsonschema.validate(json.loads(choice["message"]["content"]), SCHEMA)
-    thought = None if way in ("closed", "declines") else THOUGHT
+    thought = None if case in ("closed", "declines") else THOUGHT
     assert (choice["message"].get("reasoning_content"), choice["finish_reason"]) == (
         thought,
         "stop",
@@ -147,22 +147,26 @@ def test_a_stream_resumes_from_any_token(thinker, schema):
         assert [at for delta in rest for at in delta.token_ids] == token_ids[count:]
         assert resumed.usage.reasoning_tokens == REASONING_TOKENS
         remainders.append(texts(rest))
-    # Half of "é" is held back, and so is a space until more follows it.
-    owed = [*[THOUGHT] * 4, ",é z", "é z", "é z", " z", " z"]
-    assert [thought for thought, _ in remainders] == owed + [""] * (len(token_ids) - len(owed))
+    # The first byte of "é" is not sent alone. A space is not sent until more text follows it.
+    expected = [*[THOUGHT] * 4, ",é z", "é z", "é z", " z", " z"]
+    expected += [""] * (len(token_ids) - len(expected))
+    assert [thought for thought, _ in remainders] == expected
     assert {answer for _, answer in remainders[: REASONING_TOKENS + 4]} == {texts(whole)[1]}
     assert remainders[-1] == ("", "")
 
 
 def test_a_token_that_the_tokenizer_lacks_has_no_text_and_can_be_resumed(thinker, tokenizer):
-    spare = tokenizer.size + SPARE_ROWS - 1
-    reply = ask(thinker, logit_bias={spare: 100}, max_tokens=2, logprobs=True)
-    assert (reply.tokens, reply.text) == ([spare] * 2, "")
+    unknown_id = tokenizer.size + SPARE_ROWS - 1
+    reply = ask(thinker, logit_bias={unknown_id: 100}, max_tokens=2, logprobs=True)
+    assert (reply.tokens, reply.text) == ([unknown_id] * 2, "")
     assert [token["bytes"] for token in reply.choice["logprobs"]["content"]] == [[], []]
     completion = pb.Completion(
         messages=[{"role": "user"}],
         sampling={"max_tokens": 2},
-        resume={"fingerprint": reply["system_fingerprint"], "answers": [{"token_ids": [spare]}]},
+        resume={
+            "fingerprint": reply["system_fingerprint"],
+            "answers": [{"token_ids": [unknown_id]}],
+        },
     )
     assert chat(thinker, completion)[2].usage.completion_tokens == 2
 

@@ -1,4 +1,4 @@
-"""Rounds a checkpoint's decoder to AWQ's "GEMM" layout, with none of the product's code."""
+"""Quantises a checkpoint's decoder to AWQ's GEMM layout, without using Tandem's code."""
 
 import json
 import re
@@ -13,7 +13,7 @@ PACKED = re.compile(r"(?!.*(vis|connector|mlp\.gate\.)).*\.layers\.\d+\..*\.weig
 
 
 def packed_columns(values):
-    """[rows, columns] of 0 to 15, to the int32 words of [rows, columns / 8]."""
+    """Packs 4-bit values of shape [rows, columns] into int32 of shape [rows, columns / 8]."""
     words = torch.zeros(len(values), values.shape[1] // 8, dtype=torch.int64)
     for nibble, column in enumerate((0, 2, 4, 6, 1, 3, 5, 7)):
         words += values[:, column::8].long() * 16**nibble
@@ -21,7 +21,7 @@ def packed_columns(values):
 
 
 def rounded(weight, group_size):
-    """The stored tensors by suffix, and the [outputs, inputs] weight that they stand for."""
+    """Returns the AWQ tensors by suffix, and the dequantised [outputs, inputs] weight."""
     groups = weight.float().T.unflatten(0, (-1, group_size))
     low, high = groups.amin(1, keepdim=True), groups.amax(1, keepdim=True)
     scales = ((high - low) / 15).clamp(min=1e-4).half().float()
@@ -36,7 +36,7 @@ def rounded(weight, group_size):
 
 
 def quantise(folder, out, group_size=32, *, twin=None):
-    """`twin` is a folder for the same model, dequantised. Both keep the files' format."""
+    """Writes the AWQ model to `out`, and a dequantised copy to `twin`, in the same file format."""
     is_bin = any(folder.glob("*.bin"))
     tensors, dense = {}, {}
     for file in folder.glob("*.bin" if is_bin else "*.safetensors"):
@@ -46,7 +46,8 @@ def quantise(folder, out, group_size=32, *, twin=None):
                 tensors |= {name.removesuffix("weight") + part: t for part, t in stored.items()}
             else:
                 tensors[name] = dense[name] = tensor
-    for target, content in {out: tensors, **({twin: dense} if twin else {})}.items():
+    targets = {out: tensors, twin: dense} if twin else {out: tensors}
+    for target, content in targets.items():
         weights = shutil.ignore_patterns("*.bin", "*.safetensors", "*.index.json")
         shutil.copytree(folder, target, ignore=weights, dirs_exist_ok=True)
         save(content, target, shards=2, suffix="bin" if is_bin else "safetensors")

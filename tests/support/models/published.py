@@ -1,4 +1,4 @@
-"""Real configs, tokenizers and weight indexes, which are not ours to ship."""
+"""Finds the configs, tokenizers and indexes of real models. They are not in the repository."""
 
 import os
 from pathlib import Path

@@ -1,5 +1,6 @@
-"""Decoders of published shapes, whose random weights are made where they are needed."""
+"""Decoders with published shapes and random weights, which are created on the device."""
 
+import math
 from dataclasses import replace
 
 import torch
@@ -67,16 +68,16 @@ class RandomWeights(Weights):
 
 
 def extents_of(ranges, capacity):
-    """A sequence for each range of tokens, with blocks of its own for `capacity` tokens."""
-    each = -(-capacity // BLOCK_TOKENS)
+    """Makes one sequence for each range of tokens. Each has KV blocks for `capacity` tokens."""
+    blocks = math.ceil(capacity / BLOCK_TOKENS)
     return [
-        Extent(tokens.start, tokens.stop, list(range(n * each, (n + 1) * each)))
+        Extent(tokens.start, tokens.stop, list(range(n * blocks, (n + 1) * blocks)))
         for n, tokens in enumerate(ranges)
     ]
 
 
 def plan_of(extents, vocabulary=TINY.vocabulary):
-    """A token follows from its place in the cache, so it is the same in whichever step."""
+    """A token's id depends only on its block and index, so it is the same in every step."""
     plan = StepPlan(extents=extents)
     for extent in extents:
         indices = range(extent.start, extent.end)

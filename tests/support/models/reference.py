@@ -1,4 +1,4 @@
-"""The reference that `tandem verify` uses, taking messages in the HTTP API's form."""
+"""The reference of `tandem verify`, adapted to messages in the HTTP API's format."""
 
 import base64
 import io
@@ -16,7 +16,7 @@ class Reference(reference.Reference):
         super().__init__(Checkpoint(model), dtype)
 
     def inputs_for(self, messages, reply=None):
-        """`reply` gives each video's timestamps. Images must all have one detail."""
+        """`reply` gives each video's timestamps. All images must have the same `detail`."""
         reports = iter(reply["media"] if reply else ())
         options = {}
 
@@ -25,14 +25,14 @@ class Reference(reference.Reference):
                 return part["text"]
             item, report = part[part["type"]], next(reports, None)
             label, *encoded = item["url"].split(",")
-            file, *_ = files = [io.BytesIO(base64.b64decode(each)) for each in encoded]
+            files = [io.BytesIO(base64.b64decode(each)) for each in encoded]
             if label.startswith("data:video/jpeg"):
                 return _sampled_clip(files, item["fps"])
             if part["type"] == "video_url":
-                return media.read_clip(file, report["timestamps_s"])
+                return media.read_clip(files[0], report["timestamps_s"])
             if item.get("detail") == "low":
                 options["do_image_splitting"] = False
-            return media.read_image(file)
+            return media.read_image(files[0])
 
         def parts_of(content):
             return [content] if isinstance(content, str) else list(map(read, content))
@@ -41,15 +41,15 @@ class Reference(reference.Reference):
         return self.inputs(turns, reply["prompt_token_ids"] if reply else (), **options)
 
     def positions(self, inputs):
-        """Time, height and width for each token."""
+        """The (time, height, width) position of each token."""
         if not any(name.endswith("grid_thw") for name in inputs):
             return [(at,) * 3 for at in range(inputs["input_ids"].shape[1])]
         positions, _ = self.model.model.get_rope_index(**inputs)
         return list(map(tuple, positions[:, 0].T.tolist()))
 
     def generate(self, inputs, count):
-        """Greedy tokens past any end of turn, and each step's logprobs."""
-        self.forget()
+        """Returns `count` greedy tokens, ignoring end-of-turn, and each step's logprobs."""
+        self.reset()
         result = self.model.generate(
             **inputs,
             max_new_tokens=count,
@@ -62,7 +62,7 @@ class Reference(reference.Reference):
         return result.sequences[0, -count:].tolist(), torch.cat(result.logits).log_softmax(-1)
 
     def teacher_forced(self, inputs, answer):
-        """The likeliest token in each place of `answer`, given the true ones before it."""
+        """The most likely token at each position, given the tokens of `answer` before it."""
         return self.logprobs(inputs, answer).argmax(-1).tolist()
 
 

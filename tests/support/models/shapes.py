@@ -1,4 +1,4 @@
-"""Published models as names and shapes alone, which is enough to rehearse loading them."""
+"""Published models as tensor names and shapes only, which is enough for a dry-run load."""
 
 import json
 from pathlib import Path
@@ -16,7 +16,7 @@ from tandem_decoder.model.transformer import Transformer
 
 
 def without_values(folder, shapes, dtype="bfloat16"):
-    """A tensor whose shape is None passes for any."""
+    """A shape of None matches any shape."""
 
     def stored(name, shape):
         kind = torch.int32 if name.endswith((".qweight", ".qzeros")) else torch.bfloat16

@@ -1,6 +1,6 @@
-"""The tiny model, made to recite a thought and an answer in the manner of GLM-4.1V.
+"""A tiny model that always outputs SCRIPT: reasoning and an answer, in GLM-4.1V's format.
 
-Its layers add nothing, so each token follows from the one before, and none may come twice.
+Its layers output zero, so each token depends only on the previous one. No token may repeat.
 """
 
 import itertools
@@ -19,7 +19,7 @@ SCRIPT = [
     *("\n", "<think>", "\t", *THOUGHT, "\r", "</think>", "\f"),
     *("<answer>", "4", "<|begin_of_box|>", ";", "2", "<|end_of_box|>", "</answer>"),
 ]
-SPARE_ROWS = 5  # Of the head, past the tokenizer's last token.
+SPARE_ROWS = 5  # The LM head has this many more rows than the tokenizer has tokens.
 
 TEMPLATE = """
 {%- for turn in messages %}
@@ -53,9 +53,9 @@ def write(tiny, folder):
     width = len(weights["model.text_model.norm.weight"].fill_(1))
     inputs = torch.randn(rows, width, generator=torch.Generator().manual_seed(0))
     head = torch.zeros_like(inputs)
-    recited = [at for text in ["<|im_start|>", *SCRIPT] for at in tokenizer.encode(text)]
-    assert len(set(recited)) == len(recited)
-    for before, after in itertools.pairwise(recited):
+    script_ids = [at for text in ["<|im_start|>", *SCRIPT] for at in tokenizer.encode(text)]
+    assert len(set(script_ids)) == len(script_ids)
+    for before, after in itertools.pairwise(script_ids):
         head[after] = inputs[before] / 2
     weights |= {"model.text_model.embed_tokens.weight": inputs, "lm_head.weight": head}
     save_file(weights, folder / "model.safetensors")

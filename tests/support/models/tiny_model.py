@@ -1,4 +1,4 @@
-"""A SmolVLM2 with random weights, in the published layout, small enough to answer at once."""
+"""A SmolVLM2 with random weights, in the published layout, small enough for fast tests."""
 
 import json
 
@@ -69,7 +69,7 @@ def write(folder, seed=0):
     )
     torch.manual_seed(seed)
     model = SmolVLMForConditionalGeneration(config)
-    # Far larger than the usual start, so that every position and pixel bears on the answer.
+    # Use much larger weights than the default, so every position and pixel affects the answer.
     for weight in model.parameters():
         if weight.dim() > 1:
             weight.data.normal_(std=1.5 * weight[0].numel() ** -0.5)

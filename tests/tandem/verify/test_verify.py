@@ -1,4 +1,4 @@
-"""`tandem verify` passes a right server, and fails a wrong one."""
+"""`tandem verify` passes a correct server, and fails an incorrect one."""
 
 import re
 import subprocess
@@ -15,7 +15,7 @@ from tests.support.models import tiny as families
 from tests.support.tiers.cluster import TANDEM, Tiers
 from tests.support.tiers.meddler import Meddler
 
-DRAWN = ["text", "image wide.png", "two images", "video clip.mp4", "second turn"]
+DEFAULT_CASES = ["text", "image wide.png", "two images", "video clip.mp4", "second turn"]
 
 
 def verify(server, *arguments, model=None):
@@ -28,40 +28,40 @@ def results(output):
 
 
 @pytest.fixture(scope="module")
-def _exact(tiers, tiny):
+def _float32_server(tiers, tiny):
     encoder = tiers.start("encoder", tiny, dtype="float32")
     with Meddler(encoder) as meddler:
         yield tiers.server(tiny, encoder, through=meddler.address, dtype="float32"), meddler
 
 
 @pytest.fixture
-def exact(_exact):
-    yield _exact
-    _exact[1].behave()
+def float32_server(_float32_server):
+    yield _float32_server
+    _float32_server[1].behave()
 
 
-def test_a_right_server_passes_on_the_files_that_are_given(exact, tmp_path):
-    turned = scene(1, (200, 120)).convert("RGBA")
-    turned.paste((0, 0, 0, 0), (0, 0, 50, 50))
-    exif = turned.getexif()
+def test_a_correct_server_passes_on_the_files_that_are_given(float32_server, tmp_path):
+    rotated = scene(1, (200, 120)).convert("RGBA")
+    rotated.paste((0, 0, 0, 0), (0, 0, 50, 50))
+    exif = rotated.getexif()
     exif[0x0112] = 6
-    (photo := tmp_path / "photo").write_bytes(encoded(turned, "PNG", exif=exif))
-    (film := tmp_path / "film").write_bytes(clip(frames=70, rate=1))
-    result = verify(exact[0], film, photo)
+    (photo := tmp_path / "photo").write_bytes(encoded(rotated, "PNG", exif=exif))
+    (video := tmp_path / "film").write_bytes(clip(frames=70, rate=1))
+    result = verify(float32_server[0], video, photo)
     cases = ["text", "image photo", "two images", "video film", "second turn"]
     assert results(result.stdout) == dict.fromkeys(cases, "ok")
     assert "Served in float32" in result.stdout
     assert result.exit_code == 0
 
 
-def test_embeddings_that_are_off_by_a_hundredth_fail(exact):
+def test_embeddings_that_are_off_by_a_hundredth_fail(float32_server):
     def shifted(replies):
         for reply in replies:
             if reply.HasField("data"):
                 reply.data = (np.frombuffer(reply.data, np.float32) + np.float32(0.01)).tobytes()
             yield reply
 
-    server, meddler = exact
+    server, meddler = float32_server
     meddler.on_fetch = shifted
     result = verify(server)
     text, *with_media = results(result.stdout).values()
@@ -72,7 +72,7 @@ def test_embeddings_that_are_off_by_a_hundredth_fail(exact):
     assert result.exit_code == 1
 
 
-def test_a_prompt_with_one_wrong_token_fails(exact):
+def test_a_prompt_with_one_wrong_token_fails(float32_server):
     def misspelled(replies):
         for reply in replies:
             for segment in (each for layout in reply.plan.layouts for each in layout.segments):
@@ -80,7 +80,7 @@ def test_a_prompt_with_one_wrong_token_fails(exact):
                     segment.text = segment.text.replace("00:03", "00:04")
             yield reply
 
-    server, meddler = exact
+    server, meddler = float32_server
     meddler.on_encode = misspelled
     result = verify(server)
     assert results(result.stdout)["video clip.mp4"].startswith("DIFFERS: prompt token")
@@ -89,13 +89,13 @@ def test_a_prompt_with_one_wrong_token_fails(exact):
 
 def test_16_bits_get_the_wider_bound(server):
     result = verify(server)
-    assert results(result.stdout) == dict.fromkeys(DRAWN, "ok")
+    assert results(result.stdout) == dict.fromkeys(DEFAULT_CASES, "ok")
     assert "Served in bfloat16" in result.stdout
     assert "For a tight one: --dtype float32" in result.stdout
 
 
 @pytest.mark.slow
-def test_rounded_experts_pass_until_the_embeddings_are_wrong(tmp_path):
+def test_experts_in_16_bits_pass_until_the_embeddings_are_wrong(tmp_path):
     def blanked(replies):
         for reply in replies:
             if reply.HasField("data"):
@@ -105,7 +105,7 @@ def test_rounded_experts_pass_until_the_embeddings_are_wrong(tmp_path):
     model = families.write("glm4v_moe", tmp_path / "model")
     with Tiers(tmp_path) as tiers, Meddler(encoder := tiers.start("encoder", model)) as meddler:
         server = tiers.server(model, encoder, through=meddler.address)
-        assert results(verify(server).stdout) == dict.fromkeys(DRAWN, "ok")
+        assert results(verify(server).stdout) == dict.fromkeys(DEFAULT_CASES, "ok")
         meddler.on_fetch = blanked
         assert "4 of 5 cases differ." in verify(server).stdout
 
@@ -135,7 +135,7 @@ def test_it_starts_its_own_tiers_and_says_what_it_could_not_check(tmp_path):
         "--max-model-len=1024",
     ]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
-    assert results(result.stdout) == dict.fromkeys(DRAWN, "ok")
+    assert results(result.stdout) == dict.fromkeys(DEFAULT_CASES, "ok")
     assert "within 0.001." in result.stdout
     assert "Not checked: the prompt's format" in result.stdout
     assert "Not checked: how AWQ weights are unpacked" in result.stdout
@@ -148,4 +148,4 @@ def test_awq_checkpoints_pass(name, tmp_path):
     with Tiers(tmp_path) as tiers:
         encoder = tiers.start("encoder", model, dtype="float32")
         result = verify(tiers.server(model, encoder, dtype="float32"))
-    assert results(result.stdout) == dict.fromkeys(DRAWN, "ok")
+    assert results(result.stdout) == dict.fromkeys(DEFAULT_CASES, "ok")

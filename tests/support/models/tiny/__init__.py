@@ -1,7 +1,8 @@
 """A checkpoint with random weights for each family, in its published layout.
 
-`overrides` replace the language model's settings, under their published names. Three are apart:
-`vision` (the tower's settings, as transformers names them), `seed`, and `dtype` (on disk).
+`overrides` replace the language model's settings, by their published names. `vision` replaces the
+vision tower's settings, by their names in transformers. `dtype` is the type of the stored weights.
+A checkpoint's twin is the transformers model that has the same weights.
 """
 
 import json
@@ -38,7 +39,7 @@ def write(name, folder, *, seed=0, dtype=torch.float32, vision=None, **overrides
 
 
 def twin(name, *, seed=0, dtype=torch.float32, vision=None, **overrides):
-    """transformers' model with the weights that `write` stores, given the same arguments."""
+    """Returns the transformers model whose weights `write` stores for the same arguments."""
     model = weights.randomised(_RECIPES[name](overrides, vision or {}).twin_config, seed)
     for weight in model.parameters():
         weight.data = weight.data.to(dtype).float()
@@ -46,7 +47,7 @@ def twin(name, *, seed=0, dtype=torch.float32, vision=None, **overrides):
 
 
 def write_twin(name, folder, *, save_original_format=False, **overrides):
-    """The twin as transformers 5 saves it, beside the published tokenizer and processor files."""
+    """Saves the twin with transformers 5, and adds the published tokenizer and processor files."""
     write_files(folder, _RECIPES[name]({}, {}).files)
     ends = folder / "generation_config.json"
     published_ends = ends.read_text()

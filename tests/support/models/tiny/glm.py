@@ -3,7 +3,7 @@
 from transformers import AutoConfig
 
 from tests.support.models.tiny import templates, vocabularies
-from tests.support.models.tiny.recipe import CLIP_STATISTICS, DECODER, Recipe, modern
+from tests.support.models.tiny.recipe import CLIP_STATISTICS, DECODER, Recipe, v5_settings
 
 _MARKERS = {
     "image_start_token_id": "<|begin_of_image|>",
@@ -26,7 +26,7 @@ _DECODER = {
 
 
 def glm4v(overrides, vision):
-    """Flat, as first published."""
+    """Uses the flat config, with no text_config, that GLM-4.1V was first published with."""
     text = {**_DECODER, "hidden_size": 256, **overrides}
     text, top, files = _shared(text, vision, templates.GLM_4_1, (*_ENDS, "</answer>"))
     published = {
@@ -36,7 +36,9 @@ def glm4v(overrides, vision):
         **text,
         **top,
     }
-    return Recipe(AutoConfig.for_model("glm4v", text_config=modern(text), **top), published, files)
+    return Recipe(
+        AutoConfig.for_model("glm4v", text_config=v5_settings(text), **top), published, files
+    )
 
 
 def glm4v_moe(overrides, vision):
@@ -62,10 +64,10 @@ def glm4v_moe(overrides, vision):
         "architectures": ["Glm4vMoeForConditionalGeneration"],
         "model_type": "glm4v_moe",
         "dtype": "float32",
-        "text_config": modern(text),
+        "text_config": v5_settings(text),
         **top,
     }
-    twin = AutoConfig.for_model("glm4v_moe", text_config=modern(text), **top)
+    twin = AutoConfig.for_model("glm4v_moe", text_config=v5_settings(text), **top)
     return Recipe(twin, published, files, _one_tensor_per_expert, shards=3)
 
 

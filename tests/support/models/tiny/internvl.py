@@ -1,4 +1,4 @@
-"""InternVL's -hf line, and the original format, made by rewriting a -hf model."""
+"""InternVL in the -hf format, and in the original format, which is converted from it."""
 
 from functools import partial
 
@@ -6,7 +6,7 @@ import torch
 from transformers import AutoConfig
 
 from tests.support.models.tiny import templates, vocabularies
-from tests.support.models.tiny.recipe import DECODER, Recipe, modern, renamed
+from tests.support.models.tiny.recipe import DECODER, Recipe, renamed, v5_settings
 
 TILE = 48
 ROWS_PER_TILE = 9
@@ -156,8 +156,8 @@ def yi(overrides, vision):
     )
     files["generation_config.json"] = {"_from_model_config": True}
     text = {**_llama(), "attention_bias": False, "eos_token_id": ids["<|im_end|>"], **overrides}
-    six_billion = {"norm_type": "rms_norm", "use_qk_norm": True, "attention_bias": False}
-    tower = {**_TOWER, **six_billion, **vision}
+    intern_vit_6b = {"norm_type": "rms_norm", "use_qk_norm": True, "attention_bias": False}
+    tower = {**_TOWER, **intern_vit_6b, **vision}
     config = _original_config(text, tower, "Hermes-2")
     return Recipe(_twin(text, tower, ids), config, files | _centre_crop(), _as_original, shards=2)
 
@@ -175,7 +175,7 @@ def _llama():
 def _twin(text, tower, ids):
     return AutoConfig.for_model(
         "internvl",
-        text_config=modern(text),
+        text_config=v5_settings(text),
         vision_config={**tower, "use_mean_pooling": True, "use_absolute_position_embeddings": True},
         image_token_id=ids["<IMG_CONTEXT>"],
         image_seq_length=(tower["image_size"] // tower["patch_size"] // 2) ** 2,
@@ -185,7 +185,7 @@ def _twin(text, tower, ids):
 
 
 def _original_config(text, tower, template):
-    spelled = renamed(tower, {"attention_bias": "qkv_bias", "use_qk_norm": "qk_normalization"})
+    published = renamed(tower, {"attention_bias": "qkv_bias", "use_qk_norm": "qk_normalization"})
     return {
         "architectures": ["InternVLChatModel"],
         "auto_map": {
@@ -204,12 +204,12 @@ def _original_config(text, tower, template):
         "ps_version": "v2",
         "select_layer": -1,
         "llm_config": text,
-        "vision_config": {**spelled, "model_type": "intern_vit_6b", "num_channels": 3},
+        "vision_config": {**published, "model_type": "intern_vit_6b", "num_channels": 3},
     }
 
 
 def _centre_crop():
-    """Published with the original format, whose tiling never uses it."""
+    """Original checkpoints include this config, but their tiling does not use it."""
     crop = {"crop_size": TILE, "size": TILE, "do_center_crop": True, "resample": 3}
     extractor = {"feature_extractor_type": "CLIPFeatureExtractor"}
     return {"preprocessor_config.json": {**crop, **_STATISTICS, **extractor}}
@@ -225,7 +225,7 @@ def _as_internlm2(tensors, kv_heads):
 
 
 def _fused(tensors, module, groups):
-    """Rows go group by group: its queries, then its keys, then its values."""
+    """Fuses q, k and v. For each group, the rows are its queries, keys, then values."""
     tensors = dict(tensors)
     for name in [name for name in tensors if f"{module}q_proj" in name]:
         parts = [tensors.pop(name.replace("q_proj", f"{part}_proj")) for part in "qkv"]

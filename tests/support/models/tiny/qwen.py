@@ -5,7 +5,7 @@ from functools import partial
 from transformers import AutoConfig
 
 from tests.support.models.tiny import templates, vocabularies
-from tests.support.models.tiny.recipe import CLIP_STATISTICS, DECODER, Recipe, modern, renamed
+from tests.support.models.tiny.recipe import CLIP_STATISTICS, DECODER, Recipe, renamed, v5_settings
 
 _MARKERS = {
     "vision_start_token_id": "<|vision_start|>",
@@ -40,7 +40,7 @@ def qwen2_5_vl(overrides, vision):
         "hidden_act": "silu",
         "intermediate_size": 60,
         "out_hidden_size": text["hidden_size"],
-        "window_size": 56,  # Two rows by two.
+        "window_size": 56,  # 2 x 2 merged patches.
         "fullatt_block_indexes": [1],
         "tokens_per_second": 2,
     }
@@ -85,7 +85,9 @@ def qwen3_vl(overrides, vision):
         "processor_class": "Qwen3VLProcessor",
     }
     return Recipe(
-        AutoConfig.for_model("qwen3_vl", text_config=modern(text), vision_config=tower, **shared),
+        AutoConfig.for_model(
+            "qwen3_vl", text_config=v5_settings(text), vision_config=tower, **shared
+        ),
         {
             "architectures": ["Qwen3VLForConditionalGeneration"],
             "model_type": "qwen3_vl",
@@ -118,7 +120,7 @@ def _flat(name, model_type, text, tower, whole_file, shards):
     return Recipe(
         AutoConfig.for_model(
             model_type,
-            text_config=modern(text),
+            text_config=v5_settings(text),
             vision_config=tower,
             tie_word_embeddings=text["tie_word_embeddings"],
             **_markers(ids),

@@ -1,4 +1,4 @@
-"""What each family says about its tiny checkpoint, and the sizes that they share."""
+"""The description of a family's tiny checkpoint, and the sizes that all families share."""
 
 import re
 from collections.abc import Callable
@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from transformers import PreTrainedConfig
 
 CONTEXT = 2048
-# Odd, and larger than any of the tokenizers, as published vocabularies can be.
+# Like some published vocabularies, this size is odd and larger than the tokenizer.
 VOCABULARY = 501
-# A head has few frequencies here. With a published theta, most would barely turn.
+# A tiny head has few RoPE frequencies. With a published theta, most would be almost zero.
 THETA = 40.0
 
 DECODER = {
@@ -35,14 +35,14 @@ CLIP_STATISTICS = {
 class Recipe:
     twin_config: PreTrainedConfig
     published_config: dict
-    files: dict  # By name: JSON, text or bytes.
-    as_published: Callable = dict  # Rewrites the twin's tensors.
+    files: dict  # Maps a file name to its content: a dict for JSON, text or bytes.
+    as_published: Callable = dict  # Converts the twin's tensors to the published layout.
     shards: int = 1
     suffix: str = "safetensors"
 
 
-def modern(text):
-    """A language model's published settings, as transformers 5 spells them."""
+def v5_settings(text):
+    """Converts a language model's published settings to the format of transformers 5."""
     text = dict(text)
     rope = {**(text.pop("rope_scaling", None) or {}), "rope_theta": text.pop("rope_theta")}
     kind = rope.pop("type", rope.get("rope_type", "default"))

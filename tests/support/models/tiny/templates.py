@@ -1,4 +1,4 @@
-"""Chat templates that write what the published ones write."""
+"""Short chat templates that give the same output as the published ones."""
 
 _PARTS = """
 {%- macro written(content) %}
@@ -60,5 +60,5 @@ QWEN3 = _QWEN_PARTS + _CHATML
 GLM_4_1 = _GLM_PARTS + _GLM
 GLM_4_5 = _GLM_PARTS + _GLM_WITH_SWITCH
 INTERNVL_HF = _parts("<IMG_CONTEXT>\\n", "<video>\\n") + _CHATML
-# What original InternVL's tokenizers inherit from their language models. It knows of no media.
+# Original InternVL checkpoints inherit this from their language model. It has no media syntax.
 TEXT_ONLY = "{%- macro written(content) %}{{ '' + content }}{% endmacro %}" + _CHATML

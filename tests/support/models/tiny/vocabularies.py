@@ -7,7 +7,7 @@ import sentencepiece
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, trainers
 from tokenizers.pre_tokenizers import ByteLevel, Sequence, Split
 
-# Merges such as ".\n", ": " and "10" show whether text was cut into stretches in the right places.
+# Merges such as ".\n", ": " and "10" show whether the text was split in the right places.
 _CORPUS = [
     "system\nYou are a helpful assistant.\n",
     "user\nWhat is this? Describe the picture.\n\nCompare these two videos.\n",
@@ -59,7 +59,7 @@ def glm(special, ordinary):
 
 
 def pieces(spellings, appended, **settings):
-    """A sentencepiece model. `spellings` maps each marker within it to the piece that it names."""
+    """A sentencepiece model. `spellings` maps a marker to the piece whose id it takes."""
     file = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(_CORPUS),

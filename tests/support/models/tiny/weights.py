@@ -1,4 +1,4 @@
-"""Random weights on which every position and pixel bears, and the files that hold them."""
+"""Creates and saves random weights, scaled so every position and pixel affects the output."""
 
 import json
 
@@ -13,19 +13,19 @@ def randomised(config, seed):
         model = AutoModelForImageTextToText.from_config(config, dtype=torch.float32).eval()
         torch.manual_seed(seed)
         for name, weight in sorted(stored(model).items()):
-            weight.copy_(_drawn(name, weight))
+            weight.copy_(_random_like(name, weight))
     return model
 
 
 def stored(model):
-    """A tied head is left out, as it is from published files."""
+    """Returns the tensors to save. Like published files, it omits a tied LM head."""
     tensors = model.state_dict()
     if model.lm_head.weight is model.get_input_embeddings().weight:
         del tensors["lm_head.weight"]
     return tensors
 
 
-def _drawn(name, weight):
+def _random_like(name, weight):
     noise = torch.randn(weight.shape)
     if name.endswith("bias"):
         return 0.1 * noise
