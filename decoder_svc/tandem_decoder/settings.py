@@ -1,31 +1,56 @@
-"""The decoder's flags."""
+"""The decoder's settings. Each field is a flag; see tandem_core.runtime.settings."""
 
 from dataclasses import dataclass
 
+from click import Choice
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Settings:
-    model: str
-    host: str
-    port: int
-    encoder: str
-    device: str
-    dtype: str
-    quantization: str | None
-    kernels: str
-    threads: int | None
-    deterministic: bool
-    tensor_parallel_size: int | None
-    gpu_memory_utilization: float
-    max_model_len: int | None
-    kv_cache_gb: float | None
-    kv_cache_dtype: str
-    max_num_batched_tokens: int | None
-    max_num_seqs: int
-    stream_interval: int
-    max_queued_requests: int
-    max_queued_tokens: int
-    embedding_budget_gb: float
-    replica_timeout: float
-    tier_tls_dir: str | None
-    tier_tls_name: str
+from tandem_core.contract import MOST_HELD_TOKENS
+from tandem_core.runtime.flags import AMOUNT, COUNT, PORT, Integer, PositiveNumber, setting
+from tandem_core.runtime.settings import ComputeSettings, EncoderPoolSettings, TierSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemorySettings:
+    """These fit a model into memory, so `tandem ask`, `batch` and `bench` take them too."""
+
+    max_model_len: int | None = setting(
+        COUNT, None, "The most tokens in a prompt and its answer. By default, the model's limit."
+    )
+    kv_cache_gb: float | None = setting(
+        AMOUNT,
+        None,
+        "Memory for the KV cache. By default, what a GPU has left; on a CPU, 2 or one context.",
+    )
+    kv_cache_dtype: str = setting(Choice(["auto", "int8"]), "auto", "auto is the same as --dtype.")
+    tensor_parallel_size: int | None = setting(
+        Integer(1, 64), None, "Split each decoder across this many ranks.", short_name="tp"
+    )
+    gpu_memory_utilization: float = setting(
+        PositiveNumber(maximum=1), 0.9, "The fraction of each GPU's memory to use."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(MemorySettings, ComputeSettings, EncoderPoolSettings, TierSettings):
+    port: int = setting(PORT, 50053, "The gRPC port.", set_by_launcher=True)
+    max_num_batched_tokens: int | None = setting(
+        COUNT,
+        None,
+        "The most tokens in one step. By default, 2048 on a GPU. On a CPU it is 256, with at most "
+        "64 prompt tokens while other requests decode.",
+    )
+    max_num_seqs: int = setting(COUNT, 64, "The most requests in one step.")
+    stream_interval: int = setting(
+        Integer(1, MOST_HELD_TOKENS),
+        MOST_HELD_TOKENS,
+        "When steps are fast, send up to this many tokens in one message.",
+    )
+    max_queued_requests: int = setting(
+        COUNT, 256, "The most requests that may wait. Above it, new requests get 429."
+    )
+    max_queued_tokens: int = setting(
+        COUNT, 131072, "The most prompt tokens that may wait. Above it, new requests get 429."
+    )
+    embedding_budget_gb: float = setting(
+        AMOUNT, 1, "The decoder's memory for the embeddings of open requests."
+    )

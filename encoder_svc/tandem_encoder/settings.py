@@ -1,29 +1,33 @@
-"""The encoder's flags."""
+"""The encoder's settings. Each field is a flag; see tandem_core.runtime.settings."""
 
 from dataclasses import dataclass
 
+from tandem_core.api.media_options import DEFAULT_FRAME_LIMIT, DEFAULT_PIXEL_LIMIT
+from tandem_core.runtime.flags import AMOUNT, COUNT, PORT, setting
+from tandem_core.runtime.settings import ComputeSettings, SpoolSettings, TierSettings
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Settings:
-    model: str
-    host: str
-    port: int
-    device: str
-    dtype: str
-    quantization: str | None
-    kernels: str
-    threads: int | None
-    deterministic: bool
-    embedding_cache_gb: float
-    spool_gb: float
-    spool_dir: str | None
-    media_workers: int
-    media_timeout: float
-    max_media_items: int
-    max_media_gb: float
-    max_media_pixels: int
-    max_media_frames: int
-    max_queued_tiles: int
-    replica_timeout: float
-    tier_tls_dir: str | None
-    tier_tls_name: str
+
+@dataclass(frozen=True, kw_only=True)
+class MediaLimitSettings:
+    """`tandem ask`, `batch`, `bench` and `inspect` take these flags too."""
+
+    max_media_pixels: int = setting(
+        COUNT, DEFAULT_PIXEL_LIMIT, "The most pixels in an image or a frame."
+    )
+    max_media_frames: int = setting(
+        COUNT, DEFAULT_FRAME_LIMIT, "The most frames sampled from one video."
+    )
+    media_timeout: float = setting(AMOUNT, 120, "Seconds to probe a file, or to decode 8 frames.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(MediaLimitSettings, ComputeSettings, SpoolSettings, TierSettings):
+    port: int = setting(PORT, 50052, "The gRPC port.", set_by_launcher=True)
+    embedding_cache_gb: float = setting(AMOUNT, 0.25, "Memory for the encoder's embedding cache.")
+    spool_gb: float = setting(AMOUNT, 16, "The encoder's disk space for uploaded media.")
+    max_queued_tiles: int = setting(
+        COUNT, 1024, "The most tiles and frames that may wait. Above it, new requests get 429."
+    )
+    media_workers: int = setting(COUNT, 2, "The number of processes that decode media.")
+    max_media_items: int = setting(COUNT, 256, "The most images and videos in one request.")
+    max_media_gb: float = setting(AMOUNT, 8, "The largest image or video file.")

@@ -1,36 +1,67 @@
-"""The gateway's flags."""
+"""The gateway's settings. Each field is a flag; see tandem_core.runtime.settings."""
 
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
 
-from tandem_core.model.checkpoint import Json
+from tandem_core.runtime.flags import AMOUNT, COUNT, PORT, SECONDS, JsonObject, setting
+from tandem_core.runtime.settings import POOL_HELP, EncoderPoolSettings, SpoolSettings, TierSettings
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Settings:
-    model: str
-    served_model_name: str | None
-    host: str
-    port: int
-    grpc_port: int
-    encoder: str
-    decoder: str
-    tier_metrics: str | None
-    replica_timeout: float
-    replica_wait: float
-    api_key: str | None = field(repr=False)
-    ssl_certfile: str | None
-    ssl_keyfile: str | None
-    tier_tls_dir: str | None
-    tier_tls_name: str
-    allowed_media_domains: str | None
-    allowed_local_media_path: str | None
-    max_url_mb: float
-    url_timeout: float
-    max_body_mb: float
-    max_inflight_mb: float
-    files_gb: float
-    files_ttl: float
-    spool_dir: str | None
-    media_io_kwargs: Json | None
-    mm_processor_kwargs: Json | None
-    max_media_tokens: int | None
+@dataclass(frozen=True, kw_only=True)
+class Settings(EncoderPoolSettings, SpoolSettings, TierSettings):
+    # Overridden because `tandem serve` lets the user choose the gateway's address, and no other.
+    host: str = setting(str, TierSettings.host, "The address to listen on for HTTP and gRPC.")
+    port: int = setting(PORT, 8000, "The HTTP port.")
+    grpc_port: int = setting(PORT, 50051, "The gRPC port.")
+    served_model_name: str | None = setting(
+        str, None, "The model's name in the API. By default, MODEL."
+    )
+
+    max_body_mb: float = setting(AMOUNT, 256, "The largest HTTP body, except for /v1/files.")
+    max_inflight_mb: float = setting(
+        AMOUNT, 1024, "The total size of open requests. Above it, new requests get 429."
+    )
+    replica_wait: float = setting(
+        SECONDS, 30, "Seconds that a request waits when a tier has no live replica."
+    )
+    files_gb: float = setting(AMOUNT, 8, "Disk space for /v1/files and for downloaded media.")
+    files_ttl: float = setting(AMOUNT, 3600, "Seconds that a file is kept after its last use.")
+
+    media_io_kwargs: Mapping[str, Any] | None = setting(
+        JsonObject(), None, "The default for a request's media_io_kwargs."
+    )
+    mm_processor_kwargs: Mapping[str, Any] | None = setting(
+        JsonObject(), None, "The default for a request's mm_processor_kwargs."
+    )
+    max_media_tokens: int | None = setting(
+        COUNT, None, "Lower the resolution until a request's media fits in this many tokens."
+    )
+
+    api_key: str | None = setting(
+        str,
+        None,
+        "The accepted API keys, with commas. Prefer TANDEM_API_KEY, which `ps` does not show.",
+        repr=False,
+        rejects_empty=True,
+    )
+    ssl_certfile: str | None = setting(
+        str, None, "A certificate chain (PEM), for TLS on HTTP and gRPC.", rejects_empty=True
+    )
+    ssl_keyfile: str | None = setting(str, None, "The private key, if not in --ssl-certfile.")
+
+    allowed_media_domains: str | None = setting(
+        str, None, "Hosts that media URLs may name: HOST[:PORT] or *.SUFFIX, with commas."
+    )
+    allowed_local_media_path: str | None = setting(
+        str, None, "The folder that file: URLs may read from."
+    )
+    max_url_mb: float = setting(AMOUNT, 1024, "The most data to read from one request's URLs.")
+    url_timeout: float = setting(SECONDS, 60, "Seconds to read all of one request's URLs.")
+
+    tier_metrics: str | None = setting(
+        str, None, "Other tiers' HOST:METRICS_PORT, to include in /metrics.", set_by_launcher=True
+    )
+    decoder: str = setting(
+        str, "127.0.0.1:50053", f"The decoders' {POOL_HELP}", set_by_launcher=True
+    )

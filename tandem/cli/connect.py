@@ -1,4 +1,4 @@
-"""What commands that call a gateway share: a running one, or tiers started for the occasion."""
+"""Gives a command its client: for the gateway at --server, or for tiers that it starts."""
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,16 +14,17 @@ from tandem.flags import Flag
 from tandem.process import lifecycle
 from tandem_core.errors import ModelNotFound
 
-OWN_TIERS = (*flags.COMPUTE, *flags.FITTING, *flags.MEDIA_LIMITS)
+# The flags for tiers that a command starts itself.
+OWN_TIERS = (*flags.COMPUTE, *flags.MEMORY, *flags.MEDIA_LIMITS)
 _TLS = (
-    Flag("ssl-ca-certs", str, None, "The authority of the server's certificate, if not public."),
-    Flag("ssl-server-name", str, None, "The name in that certificate, if not the server's host."),
+    Flag("ssl-ca-certs", str, None, "The CA file for the server's certificate, if private."),
+    Flag("ssl-server-name", str, None, "The name in the certificate, if not the server's host."),
 )
 SERVER = (
+    Flag("server", str, None, "A gateway's [grpcs://]HOST:GRPC_PORT. By default, start the tiers."),
     Flag(
-        "server", str, None, "A gateway's [grpcs://]HOST:GRPC_PORT. Without it, tiers are started."
+        "api-key", str, None, "The gateway's key. Prefer TANDEM_API_KEY, which `ps` does not show."
     ),
-    Flag("api-key", str, None, "The gateway's key. Set TANDEM_API_KEY instead, which `ps` hides."),
     *_TLS,
 )
 CONNECTING = (*SERVER, flags.MODEL, *OWN_TIERS)
@@ -33,35 +34,37 @@ log = logging.getLogger(__name__)
 
 @contextmanager
 def client_for(settings: Mapping[str, Any]) -> Iterator[Client]:
-    """`settings` holds the values of the CONNECTING flags, and maybe others."""
+    """`settings` must have the values of the CONNECTING flags."""
     model = settings["model"]
     with connected(model, settings, OWN_TIERS) as client:
-        is_named = settings["server"] and was_typed("model")
-        if is_named and (served := client.describe().name) != model:
-            raise ModelNotFound.instead_of(model, served)
+        if settings["server"] and was_typed("model"):
+            served = client.describe().name
+            if served != model:
+                raise ModelNotFound.instead_of(model, served)
         yield client
 
 
 @contextmanager
 def connected(model: str, settings: Mapping[str, Any], serving: Sequence[Flag]) -> Iterator[Client]:
-    """To --server, or else to tiers that are started for `model` with the `serving` flags."""
+    """Connects to --server. Without it, starts tiers for `model` with the `serving` flags."""
     if not settings["server"]:
         for flag in _TLS:
             if was_typed(flag.key):
                 raise click.UsageError(f"--{flag.name} needs --server.")
         log.info("Loading %s", model)
         lifecycle.interrupt_on_termination()
-        own = {flag.key: settings[flag.key] for flag in (*serving, flags.API_KEY)}
-        with launch(model, **own) as client:
+        tier_settings = {flag.key: settings[flag.key] for flag in serving}
+        with launch(model, api_key=settings["api_key"], **tier_settings) as client:
             yield client
         return
     for flag in serving:
         if was_typed(flag.key):
             raise click.UsageError(f"--{flag.name} is the server's to set, so not with --server.")
-    access = {flag.key: settings[flag.key] for flag in (flags.API_KEY, *_TLS)}
-    with Client(as_text(settings["server"]), **access) as client:
+    tls = {flag.key: settings[flag.key] for flag in _TLS}
+    with Client(as_text(settings["server"]), api_key=settings["api_key"], **tls) as client:
         yield client
 
 
 def was_typed(key: str) -> bool:
+    """Whether the flag is on the command line, as opposed to a variable or a default."""
     return click.get_current_context().get_parameter_source(key) is ParameterSource.COMMANDLINE

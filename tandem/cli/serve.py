@@ -1,4 +1,4 @@
-"""`tandem serve`: all three tiers on this machine."""
+"""`tandem serve`: runs all three tiers on this machine."""
 
 import logging
 import signal
@@ -20,18 +20,18 @@ log = logging.getLogger(__name__)
 @flags.model_argument
 @flags.taking(flags.SERVING)
 def serve(model: str, **settings: Any) -> None:
-    """Serve MODEL, a hub name or a folder, over HTTP and gRPC."""
+    """Serve MODEL, a Hugging Face model name or a folder, over HTTP and gRPC."""
     lifecycle.set_up_logging("tandem", settings["log_level"])
     lifecycle.interrupt_on_termination()
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)
     with suppress(KeyboardInterrupt), launch_tiers(model, settings) as tiers:
         terminated = threading.Event()
         signal.signal(signal.SIGTERM, lambda *_: terminated.set())
-        signal.signal(signal.SIGUSR1, lambda number, _: tiers.supervisor.pass_on(number))
+        signal.signal(signal.SIGUSR1, lambda number, _: tiers.supervisor.send_signal(number))
         scheme = "https" if tiers.certificate else "http"
         url = f"{scheme}://{format_address(settings['host'], settings['port'])}"
         log.info("Ready: %s to chat, %s/v1, and gRPC on %s", url, url, tiers.grpc_address)
         while not terminated.is_set():
-            tiers.supervisor.check()
-        signal.signal(signal.SIGTERM, signal.default_int_handler)  # A second one stops at once.
+            tiers.supervisor.poll()
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # A second SIGTERM stops at once.
         tiers.drain()

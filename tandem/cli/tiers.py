@@ -1,4 +1,4 @@
-"""`tandem gateway`, `tandem encoder` and `tandem decoder`: one tier, as a pod runs it."""
+"""`tandem gateway`, `tandem encoder` and `tandem decoder`: each runs one tier in this process."""
 
 import atexit
 import os
@@ -7,25 +7,13 @@ from typing import Any
 import click
 
 from tandem import flags
-from tandem.flags import Flag
 from tandem.process.lifecycle import TierProcess
 from tandem.process.status_server import StatusServer
-
-_PROCESS = (
-    *flags.PROCESS,
-    Flag("exit-with-stdin", bool, False, "Stop when standard input closes."),
-)
-_METRICS_PORT = Flag(
-    "metrics-port", flags.PORT, None, "An HTTP port for /metrics, /health and /ready."
-)
 
 
 @click.command()
 @flags.model_argument
-@flags.taking(flags.GATEWAY, (flags.ENCODER_ADDRESS, flags.DECODER_ADDRESS), _PROCESS)
-@flags.taking(
-    (Flag("tier-metrics", str, None, "Metrics ports' HOST:PORT, to show at /metrics too."),)
-)
+@flags.taking(flags.TIER_COMMANDS["gateway"])
 def gateway(**settings: Any) -> None:
     """Run the gateway tier: HTTP and gRPC for clients."""
     process = _process("gateway", settings)
@@ -37,8 +25,7 @@ def gateway(**settings: Any) -> None:
 
 @click.command()
 @flags.model_argument
-@flags.taking((flags.HOST, Flag("port", flags.PORT, 50052, "The gRPC port.")))
-@flags.taking(flags.ENCODER, (_METRICS_PORT,), _PROCESS)
+@flags.taking(flags.TIER_COMMANDS["encoder"])
 def encoder(metrics_port: int | None, **settings: Any) -> None:
     """Run the encoder tier: media and the vision tower."""
     process = _process("encoder", settings)
@@ -52,8 +39,7 @@ def encoder(metrics_port: int | None, **settings: Any) -> None:
 
 @click.command()
 @flags.model_argument
-@flags.taking((flags.HOST, Flag("port", flags.PORT, 50053, "The gRPC port.")))
-@flags.taking((flags.ENCODER_ADDRESS,), flags.DECODER, (_METRICS_PORT,), _PROCESS)
+@flags.taking(flags.TIER_COMMANDS["decoder"])
 def decoder(metrics_port: int | None, **settings: Any) -> None:
     """Run the decoder tier: the KV cache and generation."""
     process = _process("decoder", settings)
@@ -63,29 +49,29 @@ def decoder(metrics_port: int | None, **settings: Any) -> None:
     from tandem_decoder.settings import Settings
     from tandem_decoder.worker import ranks
 
-    chosen = Settings(**settings)
-    if (place := ranks.Place.of(chosen)).ranks.rank > 0:
-        ranks.follow(chosen, place)
+    decoder_settings = Settings(**settings)
+    if (place := ranks.Place.of(decoder_settings)).ranks.rank > 0:
+        ranks.follow(decoder_settings, place)
     exit_status = 1
     if place.ranks.size > 1:
-        # Python's own ending takes NCCL down, which can wait for ever for ranks that have gone.
+        # Skip Python's normal exit. It shuts NCCL down, which can wait forever for a dead rank.
         atexit.register(lambda: os._exit(exit_status))
-    process.run(serving(chosen, place), status)
+    process.run(serving(decoder_settings, place), status)
     exit_status = 0
 
 
 def _process(tier: str, settings: dict[str, Any]) -> TierProcess:
-    """Takes its own flags out of `settings`."""
-    return TierProcess(tier, **{flag.key: settings.pop(flag.key) for flag in _PROCESS})
+    """Removes the process flags from `settings`, which leaves the fields of the tier's Settings."""
+    return TierProcess(tier, **{flag.key: settings.pop(flag.key) for flag in flags.PROCESS})
 
 
 def _status_server(host: str, port: int | None) -> StatusServer | None:
-    # torchrun gives all ranks the same flags, and only the first serves.
+    # torchrun gives all ranks the same flags, but only rank 0 may open the port.
     is_follower = "TORCHELASTIC_RUN_ID" in os.environ and os.environ["RANK"] != "0"
     return StatusServer(host, port) if port and not is_follower else None
 
 
 def _prepare_to_compute(settings: dict[str, Any]) -> None:
     settings["device"] = flags.device_for(settings["device"], settings["kernels"])
-    # Read when torch loads. Its idle threads would spin on the cores that the kernels need.
+    # Set before torch loads. Otherwise its idle threads spin on the cores that the kernels need.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")

@@ -1,4 +1,4 @@
-"""`tandem.launch`: the tiers on this machine, for the length of a `with` block."""
+"""`tandem.launch`: runs the tiers on this machine during a `with` block."""
 
 import os
 from collections.abc import Iterator
@@ -14,20 +14,20 @@ from tandem_core.model.checkpoint import DEFAULT_MODEL
 
 @contextmanager
 def launch(model: "str | os.PathLike[str]" = DEFAULT_MODEL, **settings: object) -> Iterator[Client]:
-    """Starts the tiers for a hub name or a folder, yields a client, and stops them afterwards.
+    """Starts the tiers for a model, yields a client, and stops them afterwards.
 
-    `settings` are the flags of `tandem serve`, such as `max_model_len=4096`. Ports are chosen
-    freely unless `port` or `grpc_port` is given. The tiers log to standard error.
+    `model` is a Hugging Face model name or a folder. `settings` are the flags of `tandem serve`,
+    such as `max_model_len=4096`. Free ports are used unless `port` or `grpc_port` is given. The
+    tiers log to standard error.
     """
     known = {key: flag for flag in flags.SERVING for key in (flag.key, flag.short_name) if key}
-    for key in settings.keys() - known:
-        raise StartupError(f"{key} is not a flag of `tandem serve`.{did_you_mean(key, known)}")
-    given = {
-        known[key].key: known[key].checked(value)
-        for key, value in settings.items()
-        if value is not None
-    }
+    given = {}
+    for key, value in settings.items():
+        if key not in known:
+            raise StartupError(f"{key} is not a flag of `tandem serve`.{did_you_mean(key, known)}")
+        if value is not None:
+            given[known[key].key] = known[key].parse(value)
     with reserved_ports(2) as (port, grpc_port):
-        own = {"host": LOOPBACK, "port": port, "grpc_port": grpc_port, "log_level": "warning"}
-        with launch_tiers(os.fspath(model), own | given) as tiers, tiers.client() as client:
+        defaults = {"host": LOOPBACK, "port": port, "grpc_port": grpc_port, "log_level": "warning"}
+        with launch_tiers(os.fspath(model), defaults | given) as tiers, tiers.client() as client:
             yield client

@@ -1,4 +1,4 @@
-"""Which GPUs each replica of `tandem serve` gets, and how much of them."""
+"""Decides which GPUs each replica of `tandem serve` gets, and how much of their memory."""
 
 import ctypes
 import math
@@ -12,26 +12,27 @@ from tandem import flags
 from tandem_core.contract import GB
 from tandem_core.errors import StartupError
 from tandem_core.model.checkpoint import Checkpoint
+from tandem_decoder.settings import MemorySettings
 
-# On each of an encoder's cards, beside its weights: CUDA's context and a call's activations.
+# What an encoder needs on each GPU besides its weights: the CUDA context and activations.
 ENCODER_WORKING_BYTES = 2.5 * GB
 
 Settings = Mapping[str, Any]
-Placement = dict[str, list[dict[str, Any]]]  # By tier, the flags that each replica has of its own.
+Placement = dict[str, list[dict[str, Any]]]  # For each tier, each replica's own flag values.
 
 
 @dataclass(frozen=True, slots=True)
 class Machine:
-    cards: Sequence[int] = ()  # Each visible GPU's bytes.
+    gpu_bytes: Sequence[int] = ()  # The memory of each visible GPU.
     dtype: str = "auto"
     tower_bytes: int = 0
 
     @classmethod
-    def look(cls, checkpoint: Checkpoint, settings: Settings) -> Self:
+    def detect(cls, checkpoint: Checkpoint, settings: Settings) -> Self:
         if all(_device_flag(tier, settings) == "cpu" for tier in ("encoder", "decoder")):
             return cls()
         try:
-            ctypes.CDLL("libcuda.so.1")  # Without a driver, the launcher is spared torch.
+            ctypes.CDLL("libcuda.so.1")  # Without a driver, skip the slow import of torch.
         except OSError:
             return cls()
         import torch
@@ -46,74 +47,79 @@ class Machine:
         asked = settings.get("dtype", "auto")
         weights = Weights(checkpoint, hardware.dtype if asked == "auto" else asked)
         tower = [t.shape for name, t in weights.stored.items() if tier_of(name) == "encoder"]
-        cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+        gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
         return cls(
-            [card.total_memory for card in cards],
+            [gpu.total_memory for gpu in gpus],
             weights.dtype_name,
             sum(map(math.prod, tower)) * weights.dtype.itemsize,
         )
 
 
 def place(machine: Machine, settings: Settings) -> Placement:
-    """Decoders get cards first. Encoders get those that are left, or else share the decoders'."""
+    """Decoders get GPUs first. Encoders get the remaining GPUs, or else share the decoders'."""
     counts = {tier: settings.get(f"{tier}s", 1) for tier in ("encoder", "decoder")}
-    if not machine.cards:
-        return {tier: [{"device": _device_flag(tier, settings)}] * n for tier, n in counts.items()}
-    share = settings.get("gpu_memory_utilization") or flags.GPU_SHARE.default
-    room = [share * size for size in machine.cards]
-    decoders = _decoder_cards(machine, settings, counts["decoder"])
-    encoders = _encoder_cards(machine, settings, counts["encoder"], decoders, min(room))
-    for cards in encoders:
-        for card in cards:
-            room[card] -= machine.tower_bytes / len(cards) + ENCODER_WORKING_BYTES
-    sharers = Counter(card for cards in decoders for card in cards)
-    if full := [card for card in sharers if room[card] <= 0]:
+    if not machine.gpu_bytes:
+        return {
+            tier: [{"device": _device_flag(tier, settings)} for _ in range(count)]
+            for tier, count in counts.items()
+        }
+    share = settings.get("gpu_memory_utilization") or MemorySettings.gpu_memory_utilization
+    free_bytes = [share * size for size in machine.gpu_bytes]
+    decoders = _decoder_gpus(machine, settings, counts["decoder"])
+    encoders = _encoder_gpus(machine, settings, counts["encoder"], decoders, min(free_bytes))
+    for gpus in encoders:
+        for gpu in gpus:
+            free_bytes[gpu] -= machine.tower_bytes / len(gpus) + ENCODER_WORKING_BYTES
+    decoders_on = Counter(gpu for gpus in decoders for gpu in gpus)
+    full = [gpu for gpu in decoders_on if free_bytes[gpu] <= 0]
+    if full:
         raise StartupError(
             f"With a tower of {machine.tower_bytes / GB:.1f} GB, the encoders leave the decoder no "
             f"room on cuda:{full[0]}. Move them with --encoder-devices, run fewer, or use "
             "--device cpu."
         )
 
-    def own(cards: list[int]) -> dict[str, Any]:
-        device = ",".join(f"cuda:{card}" for card in cards) or "cpu"
+    def replica(gpus: list[int]) -> dict[str, Any]:
+        device = ",".join(f"cuda:{gpu}" for gpu in gpus) or "cpu"
         return {"device": device, "dtype": machine.dtype}
 
-    def decoders_own(cards: list[int]) -> dict[str, Any]:
-        shares = [room[card] / sharers[card] / machine.cards[card] for card in cards]
-        return own(cards) | {"gpu_memory_utilization": min(share, *shares, 1)}
+    def decoder(gpus: list[int]) -> dict[str, Any]:
+        shares = [free_bytes[gpu] / decoders_on[gpu] / machine.gpu_bytes[gpu] for gpu in gpus]
+        return replica(gpus) | {"gpu_memory_utilization": min(share, *shares, 1)}
 
-    return {"encoder": list(map(own, encoders)), "decoder": list(map(decoders_own, decoders))}
+    return {"encoder": list(map(replica, encoders)), "decoder": list(map(decoder, decoders))}
 
 
-def _decoder_cards(machine: Machine, settings: Settings, count: int) -> list[list[int]]:
+def _decoder_gpus(machine: Machine, settings: Settings, count: int) -> list[list[int]]:
     ranks = settings.get("tensor_parallel_size") or 1
-    cards = _candidates("decoder", machine, settings)
-    if not _is_named("decoder", settings) and _is_named("encoder", settings):
-        others = [card for card in cards if card not in _candidates("encoder", machine, settings)]
-        cards = others if len(others) >= ranks else cards
-    if 0 < len(cards) < ranks:
+    gpus = _candidates("decoder", machine, settings)
+    if not _has_numbered_gpus("decoder", settings) and _has_numbered_gpus("encoder", settings):
+        others = [gpu for gpu in gpus if gpu not in _candidates("encoder", machine, settings)]
+        if len(others) >= ranks:
+            gpus = others
+    if 0 < len(gpus) < ranks:
         raise StartupError(
-            f"--tensor-parallel-size {ranks} needs {ranks} GPUs, and the decoder has {len(cards)}."
+            f"--tensor-parallel-size {ranks} needs {ranks} GPUs, and the decoder has {len(gpus)}."
         )
-    if settings.get("decoder_devices") and _is_named("decoder", settings):
-        _check_all_used("decoder", cards, count * ranks, "--tensor-parallel-size or --decoders")
-    return _dealt(cards, ranks, count)
+    if settings.get("decoder_devices") and _has_numbered_gpus("decoder", settings):
+        _check_all_used("decoder", gpus, count * ranks, "--tensor-parallel-size or --decoders")
+    return _round_robin(gpus, ranks, count)
 
 
-def _encoder_cards(
-    machine: Machine, settings: Settings, count: int, decoders: list[list[int]], card_room: float
+def _encoder_gpus(
+    machine: Machine, settings: Settings, count: int, decoders: list[list[int]], free_bytes: float
 ) -> list[list[int]]:
-    cards = _candidates("encoder", machine, settings)
-    if settings.get("encoder_devices") and _is_named("encoder", settings):
-        each = max(1, len(cards) // count)
-        _check_all_used("encoder", cards, count * each, "--encoders")
-        return _dealt(cards, each, count)
-    spare = [card for card in cards if all(card not in taken for taken in decoders)]
-    needed = max(1, math.ceil(machine.tower_bytes / max(1, card_room - ENCODER_WORKING_BYTES)))
-    if needed <= len(spare):
-        return _dealt(spare, needed, count)
-    # Spread as a decoder is, since its cache is only as large as its fullest card allows.
-    return _dealt(cards, min(len(cards), max(needed, len(decoders[0]) + len(spare))), count)
+    gpus = _candidates("encoder", machine, settings)
+    if settings.get("encoder_devices") and _has_numbered_gpus("encoder", settings):
+        per_replica = max(1, len(gpus) // count)
+        _check_all_used("encoder", gpus, count * per_replica, "--encoders")
+        return _round_robin(gpus, per_replica, count)
+    unused = [gpu for gpu in gpus if all(gpu not in taken for taken in decoders)]
+    needed = max(1, math.ceil(machine.tower_bytes / max(1, free_bytes - ENCODER_WORKING_BYTES)))
+    if needed <= len(unused):
+        return _round_robin(unused, needed, count)
+    # Spread the tower over all of a decoder's GPUs, because the fullest one limits its KV cache.
+    return _round_robin(gpus, min(len(gpus), max(needed, len(decoders[0]) + len(unused))), count)
 
 
 def _device_flag(tier: str, settings: Settings) -> str:
@@ -121,31 +127,33 @@ def _device_flag(tier: str, settings: Settings) -> str:
     return flags.device_for(device, settings.get("kernels", "auto"))
 
 
-def _is_named(tier: str, settings: Settings) -> bool:
+def _has_numbered_gpus(tier: str, settings: Settings) -> bool:
+    """Whether the user has chosen the tier's GPUs by number, as in cuda:1."""
     return ":" in _device_flag(tier, settings)
 
 
 def _candidates(tier: str, machine: Machine, settings: Settings) -> list[int]:
-    flag, visible = _device_flag(tier, settings), len(machine.cards)
-    if not _is_named(tier, settings):
+    flag, visible = _device_flag(tier, settings), len(machine.gpu_bytes)
+    if not _has_numbered_gpus(tier, settings):
         return [] if flag == "cpu" else list(range(visible))
-    cards = [int(name.removeprefix("cuda:")) for name in flag.split(",")]
-    if max(cards) >= visible:
+    gpus = [int(name.removeprefix("cuda:")) for name in flag.split(",")]
+    if max(gpus) >= visible:
         raise StartupError(
-            f"The {tier} is given cuda:{max(cards)}, but only {visible} GPU(s) can be seen. "
+            f"The {tier} is given cuda:{max(gpus)}, but only {visible} GPU(s) can be seen. "
             "Check nvidia-smi and CUDA_VISIBLE_DEVICES."
         )
-    return cards
+    return gpus
 
 
-def _check_all_used(tier: str, cards: list[int], used: int, remedy: str) -> None:
-    if used < len(cards):
+def _check_all_used(tier: str, gpus: list[int], used: int, remedy: str) -> None:
+    if used < len(gpus):
         raise StartupError(
-            f"--{tier}-devices names {len(cards)} GPUs, and only {used} would be used. "
+            f"--{tier}-devices names {len(gpus)} GPUs, and only {used} would be used. "
             f"Name fewer, or change {remedy}."
         )
 
 
-def _dealt(cards: list[int], each: int, count: int) -> list[list[int]]:
-    upcoming = cycle(cards)
-    return [list(islice(upcoming, each)) for _ in range(count)]
+def _round_robin(gpus: list[int], per_replica: int, count: int) -> list[list[int]]:
+    """Gives `per_replica` GPUs to each of `count` replicas. If GPUs run out, replicas share."""
+    upcoming = cycle(gpus)
+    return [list(islice(upcoming, per_replica)) for _ in range(count)]

@@ -1,4 +1,4 @@
-"""Ports for tiers that will listen only later, once their model has loaded."""
+"""Reserves ports for tiers, which start to listen only when their model has loaded."""
 
 import socket
 import sys
@@ -10,10 +10,10 @@ LOOPBACK = "127.0.0.1"
 
 @contextmanager
 def reserved_ports(count: int) -> Iterator[list[int]]:
-    """Within it, Linux gives these ports to no other program that asks for a free one.
+    """Yields ports that Linux will not give to another program that asks for a free one.
 
-    Each is bound by a socket that never listens. A server that names the port can still bind it,
-    since both sockets allow reuse.
+    Each port is bound by a socket that never listens. A tier can still bind the port by its number,
+    because both sockets set SO_REUSEADDR.
     """
     with ExitStack() as stack:
         held = [stack.enter_context(socket.socket()) for _ in range(count)]

@@ -1,4 +1,4 @@
-"""Keeps tiers running as child processes, and starts again those that die."""
+"""Runs the tiers as child processes, and restarts those that die."""
 
 import logging
 import os
@@ -18,14 +18,14 @@ from tandem_core.errors import StartupError
 
 _POLL_S = 0.1
 _STOP_GRACE_S = 5.0
-_FAILED_STARTS_IN_A_ROW = 3
-_PAUSE_AFTER_A_FAILED_START_S = 1.0
+_MAX_FAILED_STARTS = 3
+_RESTART_BACKOFF_S = 1.0
 
 log = logging.getLogger(__name__)
 
 
 class Child:
-    """One replica: a command, and whichever process is running it now."""
+    """One replica: its command line, and the process that currently runs it."""
 
     def __init__(
         self,
@@ -44,37 +44,35 @@ class Child:
 
     def start(self, scratch: Path) -> None:
         self.is_starting = True
-        self._folder = tempfile.mkdtemp(dir=scratch)  # What a killed process leaves goes with it.
-        tier, model, *flags = self._arguments
-        spool = [f"--spool-dir={self._folder}"] * (tier != "decoder")
+        # Each process gets its own folder, so that the files of a killed one can be removed.
+        self._folder = tempfile.mkdtemp(dir=scratch)
+        # With -P, a file in the current folder cannot be imported in place of a module.
+        command = [sys.executable, "-P", "-m", "tandem", *self._arguments]
+        if self._arguments[0] != "decoder":  # The decoder stores no media.
+            command.append(f"--spool-dir={self._folder}")
         self.process = subprocess.Popen(
-            # -P, so that a file in the current folder cannot pose as a module.
-            [
-                sys.executable,
-                "-P",
-                "-m",
-                "tandem",
-                tier,
-                model,
-                *flags,
-                *spool,
-                "--exit-with-stdin",
-            ],
+            command,
             env=self._environment(),
             stdin=subprocess.PIPE,
-            stdout=2,  # Not sys.stderr, which in a notebook is no file.
-            start_new_session=True,  # Ctrl-C reaches the launcher alone, which stops the rest.
+            stdout=2,  # In a notebook, sys.stderr has no file descriptor.
+            start_new_session=True,  # Ctrl-C must reach only the launcher, which stops the tiers.
         )
 
-    def how_it_ended(self) -> str | None:
-        if (status := self.process.poll()) is None:
+    def poll(self) -> str | None:
+        """Returns how the process ended, or None if it runs. Also notices when it has started."""
+        status = self.process.poll()
+        if status is None:
             if self.is_starting and self._listens():
-                self.is_starting, self.has_ever_listened, self.failed_starts = False, True, 0
+                self.is_starting = False
+                self.has_ever_listened = True
+                self.failed_starts = 0
             return None
-        self.failed_starts += self.is_starting
+        if self.is_starting:
+            self.failed_starts += 1
         return f"signal {-status}" if status < 0 else f"status {status}"
 
     def ask_to_stop(self) -> None:
+        """Closes standard input, which stops a tier that runs with --exit-with-stdin."""
         assert self.process.stdin is not None
         self.process.stdin.close()
 
@@ -85,7 +83,7 @@ class Child:
         shutil.rmtree(self._folder, ignore_errors=True)
 
     def _environment(self) -> Mapping[str, str]:
-        """Keys go to the child that needs them, and not among its arguments, which `ps` shows."""
+        """Only the gateway gets the API key. It is not an argument, as `ps` would show it."""
         others = {name: value for name, value in os.environ.items() if name != api_keys.VARIABLE}
         return others if self._api_key is None else others | {api_keys.VARIABLE: self._api_key}
 
@@ -120,15 +118,15 @@ class Supervisor:
             self.stop_restarting()
             self._stop_all()
 
-    def check(self) -> None:
-        """Raises if it has given up, and otherwise passes a moment."""
+    def poll(self) -> None:
+        """Raises the error if the supervisor has given up. Otherwise sleeps for a short time."""
         if self._failure:
             raise self._failure
         time.sleep(_POLL_S)
 
-    def pass_on(self, signal: int) -> None:
+    def send_signal(self, signal: int) -> None:
         for child in self._started:
-            if not child.is_starting:  # Before that, it may have no handler.
+            if not child.is_starting:  # A starting tier may have no handler yet, and would die.
                 child.process.send_signal(signal)
 
     def stop_restarting(self) -> None:
@@ -140,33 +138,33 @@ class Supervisor:
         try:
             while not self._stopped.wait(_POLL_S):
                 for child in self._children:
-                    if how := child.how_it_ended():
-                        self._restart(child, how)
+                    if ending := child.poll():
+                        self._restart(child, ending)
         except Exception as error:
             self._failure = error
             self._stop_all()
 
-    def _restart(self, child: Child, how: str) -> None:
-        if not child.has_ever_listened or child.failed_starts >= _FAILED_STARTS_IN_A_ROW:
+    def _restart(self, child: Child, ending: str) -> None:
+        if not child.has_ever_listened or child.failed_starts >= _MAX_FAILED_STARTS:
             raise StartupError(
-                f"The {child.name} stopped with {how} before it could serve. Its reason is above. "
+                f"The {child.name} stopped with {ending} before it could serve. Its reason is above. "
                 "The other tiers are stopped too."
             )
-        log.warning("The %s stopped with %s. Starting it again", child.name, how)
+        log.warning("The %s stopped with %s. Starting it again", child.name, ending)
         child.reap()
-        if not self._stopped.wait(child.failed_starts * _PAUSE_AFTER_A_FAILED_START_S):
+        if not self._stopped.wait(child.failed_starts * _RESTART_BACKOFF_S):
             child.start(self._scratch)
 
     def _stop_all(self) -> None:
         try:
-            # The gateway first, or it would report the others lost.
+            # Stop the gateway first, or it would report the other tiers as lost.
             for children in (self._started[:1], self._started[1:]):
                 for child in children:
                     child.ask_to_stop()
-                give_up_at = time.monotonic() + _STOP_GRACE_S
+                deadline = time.monotonic() + _STOP_GRACE_S
                 with suppress(subprocess.TimeoutExpired):
                     for child in children:
-                        child.process.wait(max(0, give_up_at - time.monotonic()))
+                        child.process.wait(max(0, deadline - time.monotonic()))
         finally:
             for child in self._started:
                 child.reap()

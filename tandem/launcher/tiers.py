@@ -1,4 +1,4 @@
-"""Wires up the tiers on this machine, each a child process with its own command."""
+"""Starts each tier as a child process, with the addresses of the others."""
 
 import os
 import tempfile
@@ -20,7 +20,6 @@ from tandem_core.rpc.tls import Certificate
 from tandem_core.runtime.addresses import format_address, listen_on
 
 _WILDCARDS = {"0.0.0.0": LOOPBACK, "::": "::1"}
-_FLAGS = {"gateway": flags.GATEWAY, "encoder": flags.ENCODER, "decoder": flags.DECODER}
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,18 +31,18 @@ class Tiers:
     certificate: Certificate | None
 
     def client(self, timeout: float | None = None) -> Client:
-        """It trusts the gateway's own certificate, which need not be for this address."""
-        pin = self.certificate
+        """Returns a client that trusts the gateway's certificate, whichever host name it has."""
+        certificate = self.certificate
         return Client(
             self.grpc_address,
             timeout=timeout,
             api_key=self.api_key,
-            ssl_ca_certs=pin.chain_file if pin else None,
-            ssl_server_name=pin.trust().server_name if pin else None,
+            ssl_ca_certs=certificate.chain_file if certificate else None,
+            ssl_server_name=certificate.trust().server_name if certificate else None,
         )
 
     def drain(self) -> None:
-        """The gateway alone, since the answers that it waits for need the other tiers."""
+        """Drains only the gateway, because its open requests still need the other tiers."""
         self.supervisor.stop_restarting()
         self.gateway.process.terminate()
         self.gateway.process.wait()
@@ -52,80 +51,92 @@ class Tiers:
 @contextmanager
 def launch_tiers(model: str, settings: Mapping[str, Any]) -> Iterator[Tiers]:
     """Yields once all tiers can serve. `settings` has values for the flags of `tandem serve`."""
-    api_key, certfile, keyfile = (_as_children_see(flag, settings) for flag in flags.FRONT_GUARDS)
+    api_key = _flag_or_variable("api_key", settings)
+    certfile = _flag_or_variable("ssl_certfile", settings)
+    keyfile = _flag_or_variable("ssl_keyfile", settings)
     if api_key:
-        api_keys.keys_in(api_key)
+        api_keys.keys_in(api_key)  # Rejects a malformed key before anything starts.
     certificate = Certificate.of_front(certfile, keyfile)
     host, grpc_port = settings["host"], settings["grpc_port"]
     replicas = settings.get("encoders", 1) + settings.get("decoders", 1)
     with ExitStack() as stack:
-        # Held for now, or another server there could pass for ours, or an inner tier take the port.
+        # Bind the gateway's ports for a moment. This fails if another server has one, which could
+        # be mistaken for the gateway. It also keeps them from being reserved for another tier.
         with (
             listen_on(host, settings["port"], "--port"),
             listen_on(host, grpc_port, "--grpc-port"),
         ):
-            checkpoint = Checkpoint.find(model)  # Downloaded here, once, where its progress shows.
-            front = _WILDCARDS.get(host, host), grpc_port
-            free = stack.enter_context(reserved_ports(2 * replicas))
-            children = _children(model, checkpoint, front, free, settings, api_key)
+            checkpoint = Checkpoint.find(model)  # Download once, here, where progress is shown.
+            address = _WILDCARDS.get(host, host), grpc_port
+            ports = stack.enter_context(reserved_ports(2 * replicas))
+            children = _children(model, checkpoint, address, iter(ports), settings, api_key)
         scratch = tempfile.TemporaryDirectory(prefix="tandem-", dir=settings.get("spool_dir"))
         supervisor = Supervisor(children, Path(stack.enter_context(scratch)))
         stack.enter_context(supervisor.running())
-        address = "grpcs://" * bool(certificate) + format_address(*front)
-        tiers = Tiers(address, children[0], supervisor, api_key, certificate)
+        scheme = "grpcs://" if certificate else ""
+        tiers = Tiers(
+            scheme + format_address(*address), children[0], supervisor, api_key, certificate
+        )
         _wait_until_ready(tiers)
         yield tiers
 
 
-def _as_children_see(flag: flags.Flag, settings: Mapping[str, Any]) -> str | None:
-    """They inherit this process's variables."""
-    flag.refuse_empty(given := settings.get(flag.key))
+def _flag_or_variable(key: str, settings: Mapping[str, Any]) -> str | None:
+    """Returns the value that the gateway will see. It inherits this process's variables."""
+    flag, given = flags.SERVING_BY_KEY[key], settings.get(key)
+    flag.check_not_empty(given)
     return given or os.environ.get(flag.variable) or None
 
 
 def _children(
     model: str,
     checkpoint: Checkpoint,
-    front: tuple[str, int],
-    free: list[int],
+    gateway_address: tuple[str, int],
+    free_ports: Iterator[int],
     settings: Mapping[str, Any],
     api_key: str | None,
 ) -> list[Child]:
-    """The gateway comes first. `free` has a gRPC port and a metrics port for each replica."""
+    """Returns the gateway, then the replicas. Each replica takes two of `free_ports`."""
+    pools = placement.place(placement.Machine.detect(checkpoint, settings), settings)
+    replicas = pools["encoder"] + pools["decoder"]
+    for replica in replicas:
+        replica.update(host=LOOPBACK, port=next(free_ports), metrics_port=next(free_ports))
 
-    def arguments(tier: str, *wiring: str, **placed: Any) -> list[str]:
-        values = {**settings, **placed, flags.API_KEY.key: None}
-        own = flags.as_arguments((*_FLAGS[tier], *flags.PROCESS), values)
-        return [tier, str(checkpoint.folder), *wiring, *own]
-
-    encoders, replicas = settings.get("encoders", 1), len(free) // 2
-    ports = {"encoder": free[:encoders], "decoder": free[encoders:replicas]}
-    metrics_ports = dict(zip(free[:replicas], free[replicas:], strict=True))
-    shown = "--tier-metrics=" + ",".join(format_address(LOOPBACK, port) for port in free[replicas:])
-    pools = {
-        tier: f"--{tier}=" + ",".join(format_address(LOOPBACK, port) for port in ports[tier])
-        for tier in ports
+    shared = {
+        **settings,
+        "encoder": _addresses(pools["encoder"], "port"),
+        "decoder": _addresses(pools["decoder"], "port"),
+        "tier_metrics": _addresses(replicas, "metrics_port"),
+        "exit_with_stdin": True,
+        "api_key": None,  # Child passes it in a variable.
     }
-    gateway = arguments("gateway", f"--served-model-name={model}", shown, *pools.values())
-    children = [Child("gateway", gateway, front, api_key)]
-    placements = placement.place(placement.Machine.look(checkpoint, settings), settings)
-    for tier in ports:
-        for port, placed in zip(ports[tier], placements[tier], strict=True):
-            wiring = [
-                f"--host={LOOPBACK}",
-                f"--port={port}",
-                f"--metrics-port={metrics_ports[port]}",
-            ]
-            wiring += [pools["encoder"]] * (tier == "decoder")
-            name = tier if len(ports[tier]) == 1 else f"{tier} on port {port}"
-            children.append(Child(name, arguments(tier, *wiring, **placed), (LOOPBACK, port)))
+    if shared.get("served_model_name") is None:
+        shared["served_model_name"] = model  # The gateway's own MODEL is the local folder.
+
+    def arguments(tier: str, values: Mapping[str, Any]) -> list[str]:
+        return [
+            tier,
+            str(checkpoint.folder),
+            *flags.as_arguments(flags.TIER_COMMANDS[tier], values),
+        ]
+
+    children = [Child("gateway", arguments("gateway", shared), gateway_address, api_key)]
+    for tier, pool in pools.items():
+        for replica in pool:
+            port = replica["port"]
+            name = tier if len(pool) == 1 else f"{tier} on port {port}"
+            children.append(Child(name, arguments(tier, shared | replica), (LOOPBACK, port)))
     return children
+
+
+def _addresses(replicas: list[dict[str, Any]], port_key: str) -> str:
+    return ",".join(format_address(LOOPBACK, replica[port_key]) for replica in replicas)
 
 
 def _wait_until_ready(tiers: Tiers) -> None:
     with tiers.client(timeout=5) as client:
         while True:
-            tiers.supervisor.check()
+            tiers.supervisor.poll()
             if tiers.supervisor.all_have_listened:
                 with suppress(Unavailable, DeadlineExceeded):
                     client.describe()

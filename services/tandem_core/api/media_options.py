@@ -1,8 +1,13 @@
-"""Checking media options, and laying an item's own over the request's and the server's."""
+"""The options that say how an image or a video is turned into pixels.
 
+To add one, add a field to MediaOptions in media.proto and an entry to OPTIONS. The flag, the HTTP
+field, the client's keyword and the check of its value all come from that entry.
+"""
+
+import enum
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from tandem_core.errors import InvalidRequest
 from tandem_core.v1 import media_pb2 as pb
@@ -10,54 +15,167 @@ from tandem_core.v1 import media_pb2 as pb
 DEFAULT_PIXEL_LIMIT = 250_000_000  # Phones take photos of 200 megapixels.
 DEFAULT_FRAME_LIMIT = 2048
 
-_IMAGE_ONLY = {"detail", "min_dynamic_patch", "max_dynamic_patch"}
-_VIDEO_ONLY = {"num_frames", "fps", "max_frames", "start_s", "end_s", "sampling"}
-_COUNTS = {"min_dynamic_patch", "max_dynamic_patch", "min_pixels", "max_pixels", "max_frames"}
+Kind = pb.MediaKind.ValueType
+IMAGE, VIDEO, ANY_KIND = pb.MEDIA_KIND_IMAGE, pb.MEDIA_KIND_VIDEO, pb.MEDIA_KIND_UNSPECIFIED
+
+
+class Number(NamedTuple):
+    proto_type: Literal["int32", "int64", "double"]
+    minimum: float
+    allows_every_frame: bool = False  # Then -1 is valid too.
+
+    def to_proto(self, value: float) -> float:
+        return value
+
+    def problem(self, name: str, value: float) -> str | None:
+        if self.minimum <= value < math.inf or (self.allows_every_frame and value == -1):
+            return None
+        minimum = f"{self.minimum:f}".rstrip("0").rstrip(".")
+        alternative = ", or -1 for every frame" if self.allows_every_frame else ""
+        return f"{name} must be {minimum} or more{alternative}, not {value}."
+
+
+class Choice(NamedTuple):
+    """An enum of the proto. Users write its values in lower case, without the prefix."""
+
+    enum: Any
+    default: str | None = None  # What users write for the UNSPECIFIED value, if anything.
+
+    @property
+    def prefix(self) -> str:
+        return str(self.enum.Name(0)).removesuffix("UNSPECIFIED")
+
+    @property
+    def names(self) -> list[str]:
+        return [name.removeprefix(self.prefix).lower() for name in self.enum.keys()[1:]]
+
+    @property
+    def spellings(self) -> list[str]:
+        return [self.default, *self.names] if self.default else self.names
+
+    def to_proto(self, value: str) -> str | None:
+        return None if value == self.default else self.prefix + value.upper()
+
+    def problem(self, name: str, value: int) -> str | None:
+        if value in self.enum.values():
+            return None
+        *others, last = self.names
+        return f"{name} must be {', '.join(others)} or {last}, not {value}."
+
+
+class Color:
+    def to_proto(self, value: tuple[int, int, int]) -> pb.Color:
+        return pb.Color(red=value[0], green=value[1], blue=value[2])
+
+    def problem(self, name: str, value: pb.Color) -> str | None:
+        largest = max(value.red, value.green, value.blue)
+        return f"A {name}'s values must be from 0 to 255, not {largest}." if largest > 255 else None
+
+
+class Http(enum.Flag):
+    """The places in an HTTP request that take an option. All but ITEM are vLLM's."""
+
+    ITEM = enum.auto()  # A content part's image_url, video_url or file object.
+    PROCESSOR = enum.auto()  # mm_processor_kwargs, and its images_kwargs or videos_kwargs.
+    IMAGE_IO = enum.auto()  # media_io_kwargs.image
+    VIDEO_IO = enum.auto()  # media_io_kwargs.video
+
+
+class Option(NamedTuple):
+    type: Number | Choice | Color
+    kind: Kind
+    help: str
+    http: Http = Http.ITEM
+    http_name: str | None = None  # If it differs from the option's name.
+
+    def applies_to(self, kind: Kind) -> bool:
+        return kind not in (IMAGE, VIDEO) or self.kind in (kind, ANY_KIND)
+
+
+OPTIONS = {
+    "num_frames": Option(
+        Number("int32", 1, allows_every_frame=True),
+        VIDEO,
+        "The number of frames to sample from each video. -1 is every frame.",
+        Http.ITEM | Http.PROCESSOR | Http.VIDEO_IO,
+    ),
+    "fps": Option(
+        Number("double", 1e-6, allows_every_frame=True),
+        VIDEO,
+        "Frames to sample per second. By default 2, with 4 to 32 frames in all.",
+        Http.ITEM | Http.PROCESSOR | Http.VIDEO_IO,
+    ),
+    "min_pixels": Option(
+        Number("int64", 1),
+        ANY_KIND,
+        "The smallest area of an image or a frame, after resizing.",
+        Http.ITEM | Http.PROCESSOR,
+    ),
+    "max_pixels": Option(
+        Number("int64", 1),
+        ANY_KIND,
+        "The largest area of an image or a frame, after resizing.",
+        Http.ITEM | Http.PROCESSOR,
+    ),
+    "max_frames": Option(Number("int32", 1), VIDEO, "The most frames to sample from each video."),
+    "start_s": Option(Number("double", 0), VIDEO, "Sample each video from this second."),
+    "end_s": Option(Number("double", 0), VIDEO, "Sample each video up to this second."),
+    "sampling": Option(Choice(pb.FrameSampling), VIDEO, "How to pick frames. By default, uniform."),
+    "detail": Option(Choice(pb.Detail, default="auto"), IMAGE, "low uses one tile per image."),
+    "min_dynamic_patch": Option(Number("int32", 1), IMAGE, "The fewest tiles in an image."),
+    "max_dynamic_patch": Option(Number("int32", 1), IMAGE, "The most tiles in an image."),
+    "background": Option(
+        Color(),
+        ANY_KIND,
+        "The colour behind transparent pixels. By default, white.",
+        Http.IMAGE_IO,
+        http_name="rgba_background_color",
+    ),
+}
 
 
 def from_names(given: Mapping[str, Any]) -> pb.MediaOptions:
-    """Picks out the options, as users spell them, from among other values."""
-    known = pb.MediaOptions.DESCRIPTOR.fields_by_name
-    fields = {name: value for name, value in given.items() if name in known and value is not None}
-    if (detail := fields.pop("detail", "auto")) != "auto":
-        fields["detail"] = f"DETAIL_{detail.upper()}"
-    if sampling := fields.get("sampling"):
-        fields["sampling"] = f"FRAME_SAMPLING_{sampling.upper()}"
-    if colour := fields.get("background"):
-        fields["background"] = pb.Color(red=colour[0], green=colour[1], blue=colour[2])
+    """Converts options from the form that users write. Ignores None, and keys of other things."""
+    fields: dict[str, Any] = {
+        name: OPTIONS[name].type.to_proto(value)
+        for name, value in given.items()
+        if name in OPTIONS and value is not None
+    }
     return pb.MediaOptions(**fields)
 
 
 def layered(layers: Iterable[pb.MediaOptions]) -> pb.MediaOptions:
-    """Later layers win."""
+    """Merges options, such as the server's, the request's and the item's. Later layers win."""
     options = pb.MediaOptions()
     for layer in layers:
-        # Both say how many frames to take, so setting either overrules an inherited other.
+        # Both say how many frames to take, so setting either one replaces both inherited values.
         if layer.HasField("num_frames") or layer.HasField("fps"):
             options.ClearField("num_frames")
             options.ClearField("fps")
         if layer.HasField("background"):
-            options.ClearField("background")  # A merge would keep the old value of each 0.
+            options.ClearField("background")  # MergeFrom skips channels that are 0.
         options.MergeFrom(layer)
     return options
 
 
-def only_for(kind: pb.MediaKind.ValueType, options: pb.MediaOptions) -> pb.MediaOptions:
-    """The options that apply if an item, of a kind not yet known, turns out to be `kind`."""
+def only_for(kind: Kind, options: pb.MediaOptions) -> pb.MediaOptions:
+    """Returns a copy without the options that are for the other kind of media."""
     kept = layered([options])
-    for name in _foreign_to(kind):
-        kept.ClearField(name)  # type: ignore[arg-type]
+    for field, _ in options.ListFields():
+        if not OPTIONS[field.name].applies_to(kind):
+            kept.ClearField(field.name)  # type: ignore[arg-type]
     return kept
 
 
-def check(options: pb.MediaOptions, kind: pb.MediaKind.ValueType) -> None:
+def check(options: pb.MediaOptions, kind: Kind) -> None:
     given = {field.name: value for field, value in options.ListFields()}
     for name, value in given.items():
-        if name in _foreign_to(kind):
-            owner = "images" if name in _IMAGE_ONLY else "videos"
-            raise InvalidRequest(f"{name} applies to {owner} only.", param=name)
-        if wanted := _what_is_wanted_instead(name, value):
-            raise InvalidRequest(f"{name} must be {wanted}, not {value}.", param=name)
+        option = OPTIONS[name]
+        if not option.applies_to(kind):
+            media = "images" if option.kind == IMAGE else "videos"
+            raise InvalidRequest(f"{name} applies to {media} only.", param=name)
+        if problem := option.type.problem(name, value):
+            raise InvalidRequest(problem, param=name)
 
     for low, high in (("min_pixels", "max_pixels"), ("min_dynamic_patch", "max_dynamic_patch")):
         if given.get(low, 0) > given.get(high, math.inf):
@@ -66,29 +184,3 @@ def check(options: pb.MediaOptions, kind: pb.MediaKind.ValueType) -> None:
         raise InvalidRequest(
             f"end_s ({options.end_s:g}) must be after start_s ({options.start_s:g}).", param="end_s"
         )
-    background = options.background
-    if (brightest := max(background.red, background.green, background.blue)) > 255:
-        raise InvalidRequest(
-            f"A background's values must be from 0 to 255, not {brightest}.", param="background"
-        )
-
-
-def _foreign_to(kind: pb.MediaKind.ValueType) -> set[str]:
-    return {pb.MEDIA_KIND_IMAGE: _VIDEO_ONLY, pb.MEDIA_KIND_VIDEO: _IMAGE_ONLY}.get(kind, set())
-
-
-def _what_is_wanted_instead(name: str, value: float) -> str | None:
-    match name:
-        case "num_frames" if value < 1 and value != -1:
-            return "1 or more, or -1 for every frame"
-        case "fps" if not 1e-6 <= value < math.inf and value != -1:
-            return "0.000001 or more, or -1 for every frame"
-        case "start_s" | "end_s" if not 0 <= value < math.inf:
-            return "0 or more"
-        case "detail" if value not in pb.Detail.values():
-            return "low or high"
-        case "sampling" if value not in pb.FrameSampling.values():
-            return "uniform, keyframes or motion"
-        case _ if name in _COUNTS and value < 1:
-            return "1 or more"
-    return None

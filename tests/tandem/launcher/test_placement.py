@@ -1,4 +1,4 @@
-"""Where `tandem serve` puts its tiers, on machines that are only described."""
+"""Which GPUs `tandem serve` gives to its tiers, on simulated machines."""
 
 import pytest
 
@@ -10,8 +10,7 @@ from tandem_core.errors import StartupError
 
 
 def placed(cards, tower_gb=1.5, **given):
-    known = {flag.key: flag for flag in flags.SERVING}
-    settings = {key: known[key].checked(value) for key, value in given.items()}
+    settings = {key: flags.SERVING_BY_KEY[key].parse(value) for key, value in given.items()}
     return place(Machine([16 * GB] * cards, "float16", int(tower_gb * GB)), settings)
 
 
@@ -68,7 +67,7 @@ def test_a_placement_that_cannot_work(settings, words):
 
 @pytest.fixture
 def cards(monkeypatch):
-    """A list to fill with each pretended GPU's compute capability."""
+    """A list for the test to fill with the compute capability of each simulated GPU."""
     from torch import cuda
 
     found = []

@@ -1,4 +1,4 @@
-"""An OpenAI-style body as the contract's Completion."""
+"""Converts an OpenAI-style request body to the Completion message of the gRPC API."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -13,9 +13,19 @@ from tandem_core.v1.sampling_pb2 import Sampling
 from tandem_gateway.api.http import data_urls, schema
 from tandem_gateway.media.files import StoredFile
 
-_SAME_IN_SAMPLING = {
-    *("temperature", "top_p", "top_k", "min_p", "seed", "logit_bias", "stop_token_ids"),
-    *("presence_penalty", "frequency_penalty", "repetition_penalty", "ignore_eos"),
+# These have the same name and meaning in the body and in the Sampling message.
+_SAMPLING_FIELDS = {
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "seed",
+    "logit_bias",
+    "stop_token_ids",
+    "presence_penalty",
+    "frequency_penalty",
+    "repetition_penalty",
+    "ignore_eos",
 }
 _KINDS = {
     "image_url": media_pb2.MEDIA_KIND_IMAGE,
@@ -43,32 +53,31 @@ def completion_of(body: schema.ChatBody, files: _Files) -> pb.Completion:
             cache_salt=body.cache_salt,
             return_token_ids=body.return_token_ids,
             n=body.n,
-            chat_template_kwargs=json.dumps(kwargs)
-            if (kwargs := body.chat_template_kwargs)
-            else "",
         )
     )
+    if body.chat_template_kwargs:
+        completion.chat_template_kwargs = json.dumps(body.chat_template_kwargs)
     for turn, message in enumerate(body.messages):
         reasoning = message.reasoning_content
         parts = completion.messages.add(role=message.role, reasoning_content=reasoning).parts
-        for place, part in enumerate(message.content):
+        for index, part in enumerate(message.content):
             if isinstance(part, schema.TextPart):
                 parts.add(text=part.text)
             else:
-                _fill(parts.add().media, part, f"messages[{turn}].content[{place}]", files)
+                _fill_media(parts.add().media, part, f"messages[{turn}].content[{index}]", files)
     return completion
 
 
 def media_settings_of(settings: schema.MediaSettings) -> pb.Completion:
+    """Returns a Completion that has only the media options for the whole request."""
     io, processor = settings.media_io_kwargs, settings.mm_processor_kwargs
     flat = _options(processor)
-    image_layers = [
-        media_options.only_for(media_pb2.MEDIA_KIND_IMAGE, flat),
-        _options(processor.images_kwargs),
-        media_options.from_names({"background": io.image.rgba_background_color}),
-    ]
-
-    video = media_options.layered([flat, _options(processor.videos_kwargs)])
+    flat_image = media_options.only_for(media_pb2.MEDIA_KIND_IMAGE, flat)
+    flat_video = media_options.only_for(media_pb2.MEDIA_KIND_VIDEO, flat)
+    image = media_options.layered(
+        [flat_image, _options(processor.images_kwargs), _options(io.image)]
+    )
+    video = media_options.layered([flat_video, _options(processor.videos_kwargs)])
     for name, value in io.video.model_dump(exclude_none=True).items():
         if video.HasField(name) and getattr(video, name) != value:  # type: ignore[arg-type]
             raise InvalidRequest(
@@ -78,9 +87,7 @@ def media_settings_of(settings: schema.MediaSettings) -> pb.Completion:
             )
         setattr(video, name, value)
     return pb.Completion(
-        image_options=media_options.layered(image_layers),
-        video_options=video,
-        max_media_tokens=settings.max_media_tokens,
+        image_options=image, video_options=video, max_media_tokens=settings.max_media_tokens
     )
 
 
@@ -88,10 +95,10 @@ def _sampling(body: schema.ChatBody) -> Sampling:
     if body.top_logprobs and not body.logprobs:
         raise InvalidRequest("top_logprobs needs logprobs to be true.", param="top_logprobs")
     return Sampling(
-        **body.model_dump(include=_SAME_IN_SAMPLING),
+        **body.model_dump(include=_SAMPLING_FIELDS),
         max_tokens=_one_of(body, "max_tokens", "max_completion_tokens", "max_new_tokens"),
         min_tokens=_one_of(body, "min_tokens", "min_new_tokens") or 0,
-        top_logprobs=body.top_logprobs or 0 if body.logprobs else None,
+        top_logprobs=(body.top_logprobs or 0) if body.logprobs else None,
         json_schema=response_format.schema_of(body.response_format),
     )
 
@@ -104,19 +111,19 @@ def _one_of(body: schema.ChatBody, *synonyms: str) -> int | None:
     return next(iter(given.values()), None)
 
 
-def _fill(media: pb.Media, part: schema.MediaPart, place: str, files: _Files) -> None:
-    """In place, since handing a message to its parent copies it."""
+def _fill_media(media: pb.Media, part: schema.MediaPart, path: str, files: _Files) -> None:
+    """Fills `media` in place, because adding a finished message to its parent copies its bytes."""
     given: schema.ImageUrl | schema.VideoUrl | schema.FileReference = getattr(part, part.type)
     media.kind = _KINDS[part.type]
     media.options.CopyFrom(_options(given))
     if not isinstance(given, schema.FileReference):
-        media.name, url = place, given.url
+        media.name, url = path, given.url
     elif given.file_id is not None:
         media.name = given.filename or files[given.file_id].name
         media.source.CopyFrom(files[given.file_id].source)
         return
     else:
-        media.name, url = given.filename or place, data_urls.as_url(given.file_data or "")
+        media.name, url = given.filename or path, data_urls.as_url(given.file_data or "")
     if not data_urls.is_one(url):
         media.url = url.encode(errors="replace").decode()
         return

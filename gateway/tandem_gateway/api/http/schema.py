@@ -1,16 +1,29 @@
-"""The body of a chat completion. Its shape is checked here, and its values where gRPC's are."""
+"""The bodies of HTTP requests. The names and docstrings of these models appear in /openapi.json.
+
+Only names and types are checked here. Values are checked later, by code that gRPC requests share.
+"""
 
 import functools
 from collections.abc import Callable
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    create_model,
+    model_validator,
+)
 from pydantic_core import PydanticCustomError
 
+from tandem_core.api import media_options
+from tandem_core.api.media_options import ANY_KIND, IMAGE, VIDEO, Http
 from tandem_core.errors import did_you_mean
 
 
-def _whole_characters(text: str) -> str:
+def _check_encodable(text: str) -> str:
     try:
         text.encode()
     except UnicodeEncodeError as error:
@@ -18,7 +31,7 @@ def _whole_characters(text: str) -> str:
     return text
 
 
-Text = Annotated[str, AfterValidator(_whole_characters)]
+Text = Annotated[str, AfterValidator(_check_encodable)]
 Int32 = Annotated[int, Field(ge=-(2**31), lt=2**31)]
 Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63)]
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
@@ -26,12 +39,12 @@ Channel = Annotated[int, Field(ge=0, le=255)]
 
 
 class Fields(BaseModel):
-    """A null is the same as a missing field, and an unknown field is refused."""
+    """The base of all models. It treats null as a missing field, and rejects unknown fields."""
 
     model_config = ConfigDict(extra="forbid")
-    # Bookkeeping that cannot change an answer.
+    # Fields that are accepted and dropped, because they cannot change an answer.
     ignored: ClassVar[frozenset[str]] = frozenset()
-    # Fields of other servers, each with the values at which it asks for nothing.
+    # Fields of other servers that Tandem lacks, each with the values that have no effect.
     unsupported: ClassVar[dict[str, tuple[object, ...]]] = {}
 
     @model_validator(mode="before")
@@ -44,7 +57,7 @@ class Fields(BaseModel):
             if value is None or name in cls.ignored or value in cls.unsupported.get(name, ()):
                 continue
             if name not in _names_of(cls):
-                raise _refusal(name, cls)
+                raise _field_error(name, cls)
             kept[name] = value
         return kept
 
@@ -54,7 +67,7 @@ def _names_of(model: type[Fields]) -> frozenset[str]:
     return frozenset(field.alias or name for name, field in model.model_fields.items())
 
 
-def _refusal(name: str, model: type[Fields]) -> PydanticCustomError:
+def _field_error(name: str, model: type[Fields]) -> PydanticCustomError:
     name = name.encode(errors="replace").decode()[:100]
     if name in model.unsupported and ("tool" in name or "function" in name):
         reason = "is not supported: this server makes no tool calls. For JSON, use response_format"
@@ -67,38 +80,52 @@ def _refusal(name: str, model: type[Fields]) -> PydanticCustomError:
     return PydanticCustomError("refused_field", "{reason}", {"field": name, "reason": reason})
 
 
-class PixelBounds(Fields):
-    min_pixels: Int64 | None = None
-    max_pixels: Int64 | None = None
+Model = TypeVar("Model", bound=Fields)
 
 
-class FrameCount(Fields):
-    num_frames: Int32 | None = None
-    fps: float | None = None
+def _option_field(option: media_options.Option) -> tuple[Any, Any]:
+    """Returns the annotation and the default of a media option's field."""
+    annotation: Any
+    default = None
+    match option.type:
+        case media_options.Number(proto_type):
+            annotation = {"int32": Int32, "int64": Int64, "double": float}[proto_type]
+        case media_options.Choice(default=default) as choice:
+            annotation = Literal[tuple(choice.spellings)]
+        case media_options.Color():
+            annotation = tuple[Channel, Channel, Channel]
+    if default is None:
+        annotation |= None
+    return annotation, Field(default, alias=option.http_name)
 
 
-class ImageOptions(PixelBounds):
-    detail: Literal["auto", "low", "high"] = "auto"
-    min_dynamic_patch: Int32 | None = None
-    max_dynamic_patch: Int32 | None = None
+def _with_options(place: Http, kind: media_options.Kind) -> Callable[[type[Model]], type[Model]]:
+    """A class decorator. It adds the media options that `place` takes for `kind` as fields."""
+    fields: dict[str, Any] = {
+        name: _option_field(option)
+        for name, option in media_options.OPTIONS.items()
+        if place in option.http and option.applies_to(kind)
+    }
+
+    def extend(model: type[Model]) -> type[Model]:
+        bases: Any = (model, create_model("Options", __base__=Fields, **fields))
+        return create_model(model.__name__, __base__=bases, __doc__=model.__doc__)
+
+    return extend
 
 
-class VideoOptions(PixelBounds, FrameCount):
-    max_frames: Int32 | None = None
-    start_s: float | None = None
-    end_s: float | None = None
-    sampling: Literal["uniform", "keyframes", "motion"] | None = None
-
-
-class ImageUrl(ImageOptions):
+@_with_options(Http.ITEM, IMAGE)
+class ImageUrl(Fields):
     url: str
 
 
-class VideoUrl(VideoOptions):
+@_with_options(Http.ITEM, VIDEO)
+class VideoUrl(Fields):
     url: str
 
 
-class FileReference(ImageOptions, VideoOptions):
+@_with_options(Http.ITEM, ANY_KIND)
+class FileReference(Fields):
     """Its bytes say whether it is an image or a video, and the options for that kind apply."""
 
     file_id: str | None = None
@@ -113,7 +140,7 @@ class FileReference(ImageOptions, VideoOptions):
 
 
 def _or_string(usual: Any, expand: Callable[[str], object]) -> BeforeValidator:
-    """For a field that may be given as a bare string."""
+    """Lets a field of type `usual` be a plain string too, which `expand` converts."""
     return BeforeValidator(
         lambda given: expand(given) if isinstance(given, str) else given, usual | str
     )
@@ -125,7 +152,7 @@ class TextPart(Fields):
 
 
 class _MediaPart(Fields):
-    ignored = frozenset({"uuid"})  # vLLM's cache key. Here the bytes are the key.
+    ignored = frozenset({"uuid"})  # vLLM's cache key. Tandem's key is a hash of the bytes.
 
 
 class ImagePart(_MediaPart):
@@ -148,7 +175,7 @@ Part = Annotated[TextPart | MediaPart, Field(discriminator="type")]
 
 
 class Message(Fields):
-    # The last is the openai package's own, in a message that it parsed.
+    # The openai package adds "parsed" to a message that it has parsed.
     ignored = frozenset({"name", "annotations", "parsed"})
     unsupported: ClassVar = {"tool_calls": ([],), "tool_call_id": (), "function_call": ()}
 
@@ -159,8 +186,14 @@ class Message(Fields):
     reasoning_content: Text = ""
 
 
+@_with_options(Http.IMAGE_IO, IMAGE)
 class ImageIo(Fields):
-    rgba_background_color: tuple[Channel, Channel, Channel] | None = None
+    pass
+
+
+@_with_options(Http.VIDEO_IO, VIDEO)
+class FrameCount(Fields):
+    pass
 
 
 class MediaIoKwargs(Fields):
@@ -168,17 +201,24 @@ class MediaIoKwargs(Fields):
     video: FrameCount = FrameCount()
 
 
-class VideoProcessorKwargs(PixelBounds, FrameCount):
+@_with_options(Http.PROCESSOR, IMAGE)
+class PixelBounds(Fields):
     pass
 
 
-class ProcessorKwargs(VideoProcessorKwargs):
+@_with_options(Http.PROCESSOR, VIDEO)
+class VideoProcessorKwargs(Fields):
+    pass
+
+
+@_with_options(Http.PROCESSOR, ANY_KIND)
+class ProcessorKwargs(Fields):
     images_kwargs: PixelBounds = PixelBounds()
     videos_kwargs: VideoProcessorKwargs = VideoProcessorKwargs()
 
 
 class MediaSettings(Fields):
-    """The fields for which the server can have defaults."""
+    """The request fields whose defaults come from the gateway's flags."""
 
     media_io_kwargs: MediaIoKwargs = MediaIoKwargs()
     mm_processor_kwargs: ProcessorKwargs = ProcessorKwargs()
