@@ -2,7 +2,7 @@
 
 import os
 
-# Read when gRPC loads. Otherwise it logs every connection that closes.
+# gRPC reads this when it is imported. By default it logs every connection that closes.
 os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
 
 from tandem.batch import BatchError, BatchReport, BatchStopped, run_batch

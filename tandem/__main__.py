@@ -1,4 +1,4 @@
-"""The entry point."""
+"""The entry point of `tandem` and `python -m tandem`."""
 
 from tandem.cli import commands
 

@@ -1,4 +1,4 @@
-"""The `tandem` command. Each subcommand imports what it needs only when it runs."""
+"""The `tandem` command. A subcommand imports heavy libraries only when it runs."""
 
 import signal
 import sys
@@ -18,6 +18,8 @@ from tandem_core.errors import StartupError, TandemError
 
 
 class _Commands(click.Group):
+    """Shows Tandem's own errors without a traceback."""
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)

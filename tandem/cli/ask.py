@@ -1,4 +1,4 @@
-"""`tandem ask`: one answer, streamed to standard output."""
+"""`tandem ask`: streams one answer to standard output."""
 
 import logging
 import sys
@@ -17,7 +17,7 @@ from tandem.process import lifecycle
 
 _SYSTEM = Flag("system", str, None, "A system message.")
 _SAMPLING = (
-    Flag("max-tokens", flags.COUNT, 512, "The longest answer, with its reasoning."),
+    Flag("max-tokens", flags.COUNT, 512, "The most tokens to generate, reasoning included."),
     Flag("temperature", float, 0, "0 is greedy."),
     Flag("seed", flags.SEED, None, "Makes sampling repeatable."),
     flags.CHAT_TEMPLATE_KWARGS,
@@ -42,7 +42,7 @@ log = logging.getLogger(__name__)
 def ask(prompt: str, files: tuple[Path, ...], **settings: Any) -> None:
     """Ask about images and videos. Reasoning, token counts and times go to standard error."""
     lifecycle.set_up_logging("tandem", "info")
-    options_by_kind(settings)  # So that a bad option is refused before a model loads.
+    options_by_kind(settings)  # Rejects a bad option before the model loads.
     options = {flag.key: settings[flag.key] for flag in (*_SAMPLING, *flags.MEDIA_OPTIONS)}
     messages = [Message("user", as_text(prompt))]
     if settings["system"] is not None:
@@ -50,21 +50,21 @@ def ask(prompt: str, files: tuple[Path, ...], **settings: Any) -> None:
     with ExitStack() as stack:
         media = [Media(stack.enter_context(rereadable(file)), name=as_text(file)) for file in files]
         client = stack.enter_context(client_for(settings))
-        is_economical = settings["detail"] == "low" or settings["num_frames"]
-        if files and not (is_economical or settings["server"]):
+        is_reduced = settings["detail"] == "low" or settings["num_frames"]
+        if files and not (is_reduced or settings["server"]):
             log.info("Looking at the media. On a CPU, --detail low or --num-frames 4 is quicker")
-        _show(stack.enter_context(client.stream(messages, *media, **options)), files)
+        _print_stream(stack.enter_context(client.stream(messages, *media, **options)), files)
 
 
-def _show(stream: Stream, files: tuple[Path, ...]) -> None:
+def _print_stream(stream: Stream, files: tuple[Path, ...]) -> None:
     is_thinking = False
-    for count, delta in enumerate(stream):
-        for file, report in zip(files, stream.media, strict=True) if count == 0 else ():
-            click.echo(f"{as_text(file)}: {_as_seen(report)}", err=True)
+    for index, delta in enumerate(stream):
+        if index == 0:
+            for file, report in zip(files, stream.media, strict=True):
+                click.echo(f"{as_text(file)}: {_describe_media(report)}", err=True)
         if delta.reasoning_content:
-            click.echo(
-                "Thinking: " * (not is_thinking) + delta.reasoning_content, nl=False, err=True
-            )
+            prefix = "" if is_thinking else "Thinking: "
+            click.echo(prefix + delta.reasoning_content, nl=False, err=True)
             is_thinking = True
         if is_thinking and (delta.text or delta.finish_reason):
             click.echo("\n", err=True)
@@ -75,7 +75,7 @@ def _show(stream: Stream, files: tuple[Path, ...]) -> None:
     click.echo(_summary(stream.answer), err=True)
 
 
-def _as_seen(report: MediaReport) -> str:
+def _describe_media(report: MediaReport) -> str:
     frames = f"{len(report.timestamps_s)} frames of " if report.timestamps_s else ""
     return f"{frames}{report.width}x{report.height}, {report.tokens} tokens"
 

@@ -1,4 +1,4 @@
-"""What `ask` and `inspect` share: files, and the flags that say how to sample them."""
+"""Helpers for commands that take media files and media options."""
 
 import os
 import shutil
@@ -13,7 +13,7 @@ from tandem_core.v1.media_pb2 import MEDIA_KIND_IMAGE, MEDIA_KIND_VIDEO
 
 
 def options_by_kind(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Keyed by the fields that a Completion and an OfferedItem both have."""
+    """Checks the media flags. Returns them as fields for a Completion or an OfferedItem."""
     options = media_options.from_names(given)
     by_kind = {}
     for field, kind in (("image_options", MEDIA_KIND_IMAGE), ("video_options", MEDIA_KIND_VIDEO)):
@@ -24,9 +24,9 @@ def options_by_kind(given: Mapping[str, Any]) -> dict[str, Any]:
 
 @contextmanager
 def rereadable(file: Path) -> Iterator[Path]:
-    """A path that can be read twice, and by another process, as a pipe or /dev/stdin cannot."""
+    """Yields a path that any process can read twice. A pipe is copied to a temporary file."""
     is_pipe = False
-    with suppress(OSError):  # Whoever opens the file reports that.
+    with suppress(OSError):  # The code that opens the file reports the error.
         is_pipe = file.is_fifo()
     if not is_pipe:
         yield Path(os.path.realpath(file))
@@ -38,5 +38,5 @@ def rereadable(file: Path) -> Iterator[Path]:
 
 
 def as_text(argument: str | Path) -> str:
-    """A command line can hold bytes that are not UTF-8, which no message can carry."""
+    """Replaces bytes that are not UTF-8. An argument may have them, but a protobuf string not."""
     return os.fsencode(argument).decode(errors="replace")

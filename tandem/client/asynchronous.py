@@ -24,7 +24,7 @@ from tandem_core.v1.gateway_pb2_grpc import GatewayStub
 
 
 class AsyncClient:
-    """`Client` for asyncio. Files are read and hashed off the event loop."""
+    """`Client` for asyncio. Files are read and hashed in threads, off the event loop."""
 
     def __init__(
         self,
@@ -36,7 +36,7 @@ class AsyncClient:
         ssl_server_name: str | None = None,
     ) -> None:
         self._target = Target(address, timeout, api_key, ssl_ca_certs, ssl_server_name)
-        # A channel belongs to one event loop, and a client may be made before any, or outlive one.
+        # A channel belongs to one event loop, but a client may be used in several loops in turn.
         self._channels: dict[tuple[asyncio.AbstractEventLoop, str], grpc.aio.Channel] = {}
 
     @property
@@ -63,7 +63,7 @@ class AsyncClient:
         timeout: float | None = None,
         **options: Unpack[Options],
     ) -> "AsyncStream":
-        """As `ask`, piece by piece. The request is sent when it is first read."""
+        """Like `ask`, but streams the answer. The request is sent when reading starts."""
         prepare = partial(Request, prompt, media, options)
         return AsyncStream(_Call("Chat", self._stub, self._target.route(timeout), prepare))
 
@@ -74,13 +74,13 @@ class AsyncClient:
         timeout: float | None = None,
         **options: Unpack[Options],
     ) -> TokenCount:
-        """What `ask` would cost, and what the model would see, without running the model."""
+        """Counts the prompt's tokens, in all and per media item, without running the model."""
         prepare = partial(Request, prompt, media, options)
         call = _Call("Tokenize", self._stub, self._target.route(timeout), prepare)
         return replies.token_count([response async for response in call.responses()])
 
     async def describe(self, *, timeout: float | None = None) -> ModelInfo:
-        """The model that is served. Raises unless every tier can serve."""
+        """Describes the served model. Raises unless every tier can serve."""
         route, request = self._target.route(timeout), pb.DescribeModelRequest()
         while True:
             try:
@@ -88,10 +88,10 @@ class AsyncClient:
                     call = self._stub(route.address).DescribeModel
                     return replies.model_info(await call(request, **route.call_options))
             except TandemError as error:
-                route.move_on(error)
+                route.fail_over(error)
 
     async def close(self) -> None:
-        """Closes this event loop's connections. Calls still under way on them raise Unavailable."""
+        """Closes this event loop's connections. Their unfinished calls raise Unavailable."""
         for address in self._target.addresses:
             if channel := self._channels.pop((asyncio.get_running_loop(), address), None):
                 await channel.close()
@@ -112,29 +112,29 @@ class AsyncClient:
 
 
 class AsyncStream:
-    """An answer's deltas. Leaving its `async with`, or closing it, cancels the request."""
+    """Yields an answer's deltas. Closing it, or leaving its `async with`, cancels the request."""
 
     def __init__(self, call: "_Call") -> None:
         self._call = call
-        self._transcript = replies.Transcript()
+        self._collector = replies.ResponseCollector()
 
     async def __aiter__(self) -> AsyncIterator[Delta]:
         async with aclosing(self._call.responses()) as responses:
             async for response in responses:
-                if delta := self._transcript.add(response):
+                if delta := self._collector.add(response):
                     yield delta
         if not self._call.is_cancelled:
-            self._transcript.check_finished()
+            self._collector.check_finished()
 
     @property
     def media(self) -> tuple[MediaReport, ...]:
-        """What the model saw, from the first delta on."""
-        return self._transcript.media
+        """The size and token count of each media item. Available from the first delta on."""
+        return self._collector.media
 
     @property
     def answer(self) -> Answer:
-        """All of it, once the stream has been read to its end."""
-        return self._transcript.answer()
+        """The whole answer. Available once the stream has been read to its end."""
+        return self._collector.answer()
 
     async def close(self) -> None:
         self._call.cancel()
@@ -147,19 +147,21 @@ class AsyncStream:
 
 
 class _Call:
+    """One Chat or Tokenize call, which fails over to the next gateway."""
+
     def __init__(
         self, method: str, stub: Callable[[str], Any], route: Route, prepare: Callable[[], Request]
     ) -> None:
         self.is_cancelled = False
         self._method = method
-        self._envelope = getattr(pb, f"{method}Request")
+        self._request_type = getattr(pb, f"{method}Request")
         self._stub = stub
         self._route = route
         self._prepare = prepare
         self._call: Any = None
 
     async def responses(self) -> AsyncGenerator[Any, None]:
-        """All but requests to upload, which it answers."""
+        """Yields the gateway's responses. Upload requests are answered here and not yielded."""
         if self._call:
             return
         request = await asyncio.to_thread(self._prepare)
@@ -170,7 +172,7 @@ class _Call:
                         yield response
                 return
             except TandemError as error:
-                self._route.move_on(error)
+                self._route.fail_over(error)
             except asyncio.CancelledError:
                 if task_is_cancelled():
                     raise
@@ -182,13 +184,13 @@ class _Call:
         self._call = call = method(**self._route.call_options)
         try:
             with translating_errors(self._route.peer):
-                await uploads.write_quietly(call, self._envelope(completion=request.completion))
+                await uploads.write_quietly(call, self._request_type(completion=request.completion))
                 while (response := await call.read()) is not grpc.aio.EOF:
                     if response.HasField("upload"):
                         await self._upload(request, response)
                         continue
                     if isinstance(response, pb.ChatResponse):
-                        request.note(response)
+                        request.record_for_resume(response)
                         if response.HasField("delta"):
                             self._route.note_progress()
                     yield response
@@ -203,5 +205,5 @@ class _Call:
     async def _upload(self, request: Request, response: Any) -> None:
         chunks = request.chunks_of(response.upload.source)
         while chunk := await asyncio.to_thread(next, chunks, None):
-            if not await uploads.write_quietly(self._call, self._envelope(chunk=chunk)):
+            if not await uploads.write_quietly(self._call, self._request_type(chunk=chunk)):
                 return

@@ -1,4 +1,4 @@
-"""What a caller gives the client: messages, media and options."""
+"""The client's inputs: messages, media and options."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -9,8 +9,9 @@ from PIL import Image
 Content: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | Image.Image"
 
 
+# Written out for editors and type checkers. A test keeps it equal to media_options.OPTIONS.
 class MediaOptions(TypedDict, total=False):
-    """Those for the other kind of media do not apply. None is the same as leaving one out."""
+    """An image ignores video options, and a video ignores image options. None means unset."""
 
     detail: Literal["auto", "low", "high"] | None
     min_dynamic_patch: int | None
@@ -27,7 +28,7 @@ class MediaOptions(TypedDict, total=False):
 
 
 class Options(MediaOptions, total=False):
-    """The HTTP API's fields. Media options here are for every item that has none of its own."""
+    """The fields of the HTTP API. Media options here are the defaults for every item."""
 
     model: str | None
     max_tokens: int | None
@@ -55,11 +56,11 @@ class Options(MediaOptions, total=False):
 
 
 class Media:
-    """An image or a video with options of its own. The server tells which it is from its bytes.
+    """An image or a video, with its own options. The server detects the kind from the bytes.
 
-    `content` is a path, a file's bytes or a PIL image. A list of those is a video whose frames you
-    have sampled, at `fps`. `name` is what errors call it. A string that is an http:, https: or
-    file: URL is left to the gateway to read.
+    `content` is a path, a file's bytes, a PIL image, or an http:, https: or file: URL for the
+    gateway to read. A list of paths, bytes or images is a video whose frames you have sampled at
+    `fps`. `name` identifies the item in error messages.
     """
 
     def __init__(
@@ -75,7 +76,7 @@ class Media:
 
 
 class Message:
-    """One turn of a conversation. Here a string is text, so give a file as a Path or as Media."""
+    """One turn of a conversation. A string part is text, so give a file as a Path or as Media."""
 
     def __init__(
         self,
@@ -88,8 +89,10 @@ class Message:
         self.reasoning_content = reasoning_content
 
     def __repr__(self) -> str:
-        reasoning = f", reasoning_content={self.reasoning_content!r}" * bool(self.reasoning_content)
-        return f"Message({', '.join(map(repr, (self.role, *self.parts)))}{reasoning})"
+        arguments = [repr(self.role), *map(repr, self.parts)]
+        if self.reasoning_content:
+            arguments.append(f"reasoning_content={self.reasoning_content!r}")
+        return f"Message({', '.join(arguments)})"
 
 
 Prompt: TypeAlias = str | Sequence[Message]

@@ -1,4 +1,4 @@
-"""The contract's messages as the client's results."""
+"""Converts the gateway's protobuf responses to the client's result types."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -10,8 +10,8 @@ from tandem_core.v1 import gateway_pb2 as pb
 from tandem_core.v1.media_pb2 import MediaReport
 
 
-class Transcript:
-    """Gathers a Chat call's responses into an Answer."""
+class ResponseCollector:
+    """Collects a Chat call's responses into an Answer."""
 
     def __init__(self) -> None:
         self._started = pb.Started()

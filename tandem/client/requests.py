@@ -1,4 +1,4 @@
-"""A call's arguments as the contract's Completion, with the uploads that it may need."""
+"""Converts a call's arguments to a Completion message, and keeps its media ready for upload."""
 
 import json
 import os
@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from tandem.client.inputs import Attachment, Media, MediaOptions, Message, Options, Prompt
+from tandem.client.inputs import Attachment, Media, Message, Options, Prompt
 from tandem.client.sources import Upload, upload_of
 from tandem_core.api import media_options, response_format
 from tandem_core.errors import ContractViolation, InvalidRequest, did_you_mean, naming
@@ -16,17 +16,18 @@ from tandem_core.v1.media_pb2 import MEDIA_KIND_IMAGE, MEDIA_KIND_VIDEO, Source,
 from tandem_core.v1.sampling_pb2 import Sampling
 
 _URL = re.compile("https?://|file:/", re.IGNORECASE)
+_CALL_KEYWORDS = Options.__annotations__.keys() | media_options.OPTIONS.keys()
 
 
 class Request:
     def __init__(
         self, prompt: Prompt, media: Sequence[Attachment], options: Mapping[str, Any]
     ) -> None:
-        """Reads and hashes files, so it can take a while."""
+        """Reads and hashes files, so it can be slow."""
         self.completion = pb.Completion()
         self._uploads: dict[bytes, Upload] = {}
-        # Sorted, so that top_logprobs comes after logprobs, which would reset it.
-        for name, value in sorted(_given(options, Options.__annotations__).items()):
+        # Sorted, so that logprobs comes before top_logprobs and cannot overwrite it with 0.
+        for name, value in sorted(_given(options, _CALL_KEYWORDS).items()):
             with _converting(name):
                 self.completion.MergeFrom(_completion_with(name, value))
         for turn, message in enumerate(_conversation(prompt, media)):
@@ -34,14 +35,14 @@ class Request:
                 parts = self.completion.messages.add(
                     role=message.role, reasoning_content=message.reasoning_content
                 ).parts
-                for place, part in enumerate(message.parts):
+                for index, part in enumerate(message.parts):
                     if isinstance(part, str):
                         parts.add(text=part)
                     else:
-                        parts.add(media=self._media(part, f"messages[{turn}].parts[{place}]"))
+                        parts.add(media=self._media(part, f"messages[{turn}].parts[{index}]"))
 
-    def note(self, response: pb.ChatResponse) -> None:
-        """Keeps `completion` such that, sent to another gateway, it continues the stream."""
+    def record_for_resume(self, response: pb.ChatResponse) -> None:
+        """Adds the received tokens to `completion`, so another gateway can continue the answer."""
         resume = self.completion.resume
         if response.HasField("started") and not resume.answers:
             resume.seed, resume.fingerprint = response.started.seed, response.started.fingerprint
@@ -55,11 +56,11 @@ class Request:
             raise ContractViolation(f"The server asked for {source.digest.hex()}, never offered.")
         return (UploadChunk(data=data) for data in self._uploads[source.digest].chunks())
 
-    def _media(self, part: Attachment, place: str) -> pb.Media:
+    def _media(self, part: Attachment, default_name: str) -> pb.Media:
         media = _as_media(part)
         is_url = isinstance(media.content, str) and bool(_URL.match(media.content))
         is_path = isinstance(media.content, str | os.PathLike) and not is_url
-        name = media.name or (os.fsdecode(media.content) if is_path else place)  # type: ignore[arg-type]
+        name = media.name or (os.fsdecode(media.content) if is_path else default_name)  # type: ignore[arg-type]
         name = name.encode(errors="replace").decode()  # A file's name need not be UTF-8.
         if is_url:
             item = pb.Media(url=str(media.content), name=name)
@@ -68,7 +69,7 @@ class Request:
             self._uploads[upload.source.digest] = upload
             item = pb.Media(source=upload.source, name=name, frame_sizes=upload.frame_sizes)
         with naming(name):
-            for option, value in _given(media.options, MediaOptions.__annotations__).items():
+            for option, value in _given(media.options, media_options.OPTIONS).items():
                 with _converting(option):
                     item.options.MergeFrom(media_options.from_names({option: value}))
         return item
@@ -76,7 +77,8 @@ class Request:
 
 def _conversation(prompt: Prompt, media: Sequence[Attachment]) -> list[Message]:
     turns = [Message("user", prompt)] if isinstance(prompt, str) else prompt
-    if not (isinstance(turns, Sequence) and turns and all(isinstance(m, Message) for m in turns)):
+    is_messages = isinstance(turns, Sequence) and all(isinstance(each, Message) for each in turns)
+    if not is_messages or not turns:
         raise InvalidRequest(
             "The prompt must be a string, or a list of tandem.Message. Media goes after it.",
             param="prompt",
@@ -96,16 +98,17 @@ def _as_media(part: Attachment) -> Media:
 
 
 def _given(options: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
-    for name in options.keys() - known:
-        raise InvalidRequest(
-            f"{name} is not a known option.{did_you_mean(name, known)}", param=name
-        )
+    """Returns the options that are not None. Raises if a name is unknown."""
+    for name in options:
+        if name not in known:
+            hint = did_you_mean(name, known)
+            raise InvalidRequest(f"{name} is not a known option.{hint}", param=name)
     return {name: value for name, value in options.items() if value is not None}
 
 
 @contextmanager
 def _converting(name: str) -> Iterator[None]:
-    """Protobuf's own complaints do not say which value they are about."""
+    """Adds the name of the bad value to a protobuf error, which does not have it."""
     try:
         yield
     except (TypeError, ValueError, AttributeError, LookupError) as error:
@@ -113,6 +116,7 @@ def _converting(name: str) -> Iterator[None]:
 
 
 def _completion_with(name: str, value: Any) -> pb.Completion:
+    """Returns a Completion in which only this option is set."""
     match name:
         case "stop":
             return pb.Completion(stop=[value] if isinstance(value, str) else value)
@@ -122,7 +126,7 @@ def _completion_with(name: str, value: Any) -> pb.Completion:
             return pb.Completion(sampling=Sampling(json_schema=response_format.schema_of(value)))
         case "chat_template_kwargs":
             return pb.Completion(chat_template_kwargs=json.dumps(dict(value)))
-        case _ if name in MediaOptions.__annotations__:
+        case _ if name in media_options.OPTIONS:
             options = media_options.from_names({name: value})
             return pb.Completion(
                 image_options=media_options.only_for(MEDIA_KIND_IMAGE, options),

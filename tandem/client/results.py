@@ -1,4 +1,4 @@
-"""What the client returns."""
+"""The types that the client returns."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -16,14 +16,14 @@ class ModelInfo:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class MediaReport:
-    """One item as the model saw it."""
+    """One image or video, after sampling and resizing."""
 
     kind: Literal["image", "video"]
     tokens: int
     width: int
     height: int
     timestamps_s: tuple[float, ...]
-    duration_s: float | None  # Of a whole video, whatever part was sampled.
+    duration_s: float | None  # Of the whole video, even if only a part was sampled.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -47,7 +47,7 @@ class Delta:
     """The next piece of one of the answers."""
 
     text: str
-    reasoning_content: str = ""  # A thinking model's, which comes before its text.
+    reasoning_content: str = ""  # A thinking model writes this before its text.
     choice: int
     token_ids: tuple[int, ...]
     logprobs: tuple[Logprob, ...]
@@ -76,7 +76,7 @@ class Usage:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Answer:
-    choices: tuple[Choice, ...]  # As many as `n`.
+    choices: tuple[Choice, ...]  # There are `n` of them.
     usage: Usage
     media: tuple[MediaReport, ...]
     timings: Mapping[str, float]  # Seconds in each stage.
@@ -89,12 +89,12 @@ class Answer:
 
     @property
     def reasoning_content(self) -> str:
-        """What a thinking model wrote before `text`, which is empty if it got no further."""
+        """A thinking model's reasoning. If the model stopped during it, `text` is empty."""
         return self.choices[0].reasoning_content
 
     @property
     def finish_reason(self) -> FinishReason:
-        """It is "length" if the answer was ended by max_tokens or by the context."""
+        """This is "length" if the answer reached max_tokens or the context length."""
         return self.choices[0].finish_reason
 
     def __str__(self) -> str:

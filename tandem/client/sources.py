@@ -1,4 +1,4 @@
-"""Media as the contract names it, by digest, and its bytes for when the server asks."""
+"""Prepares media for upload. A request has only digests, and the server asks for missing bytes."""
 
 import functools
 import hashlib
@@ -22,12 +22,13 @@ from tandem_core.v1.media_pb2 import Source
 
 _PNG_MODES = {"1", "L", "LA", "P", "RGB", "RGBA", "I;16"}
 _TIFF_MODES = {"CMYK", "I", "F", "I;16B"}
-# File times are coarse, so a file this young could change again without them showing it.
-_SETTLED_AFTER_S = 2.5
-_REMEMBERED_FILES = 1024
+# File timestamps are coarse, so a file that changed very recently can change again and keep its
+# timestamps. The digest of such a file is not cached.
+_MIN_AGE_TO_CACHE_S = 2.5
+_CACHED_DIGESTS = 1024
 
-# Threads that want the same thing take turns, so that a file is hashed, or a picture loaded, once.
-_TURNS = [threading.Lock() for _ in range(61)]
+# Threads with the same file or PIL image get the same lock, so that it is hashed or loaded once.
+_LOCKS = [threading.Lock() for _ in range(61)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,9 +41,10 @@ class Upload:
     def chunks(self) -> Iterator[bytes]:
         size = self.source.size_bytes
         with naming(self.name), _reading(), self.open() as file:
-            for at in range(0, size, CHUNK_BYTES):
-                wanted = min(CHUNK_BYTES, size - at)
-                if len(data := file.read(wanted)) < wanted:
+            for offset in range(0, size, CHUNK_BYTES):
+                wanted = min(CHUNK_BYTES, size - offset)
+                data = file.read(wanted)
+                if len(data) < wanted:
                     raise InvalidMedia("The file became shorter while it was being sent.")
                 yield data
 
@@ -52,11 +54,13 @@ def upload_of(content: "Content | Sequence[Content]", name: str) -> Upload:
         if isinstance(content, str | os.PathLike):
             path = _regular_file(content)
             return Upload(name, _source_of_file(path), lambda: path.open("rb"))
-        is_frames = isinstance(content, list | tuple)
-        pieces = list(map(_bytes_of, content)) if is_frames else [_bytes_of(content)]  # type: ignore[arg-type]
-    data = b"".join(pieces)
+        if isinstance(content, list | tuple):
+            frames = [_bytes_of(frame) for frame in content]
+            data, frame_sizes = b"".join(frames), [len(frame) for frame in frames]
+        else:
+            data, frame_sizes = _bytes_of(content), []
     source = Source(digest=hashlib.sha256(data).digest(), size_bytes=len(data))
-    return Upload(name, source, lambda: io.BytesIO(data), list(map(len, pieces)) * is_frames)
+    return Upload(name, source, lambda: io.BytesIO(data), frame_sizes)
 
 
 @contextmanager
@@ -70,7 +74,7 @@ def _reading() -> Iterator[None]:
 
 def _regular_file(content: "str | os.PathLike[str]") -> Path:
     path = Path(content).absolute()
-    # Opening a pipe could wait for ever, and it could not be read a second time.
+    # Opening a pipe can block forever, and a pipe cannot be read twice.
     if not stat.S_ISREG(path.stat().st_mode):
         raise InvalidMedia("It is a folder, a pipe or a device, and not a file.")
     return path
@@ -78,15 +82,16 @@ def _regular_file(content: "str | os.PathLike[str]") -> Path:
 
 def _source_of_file(path: Path) -> Source:
     status = path.stat()
-    if time.time() - status.st_ctime < _SETTLED_AFTER_S:
+    if time.time() - status.st_ctime < _MIN_AGE_TO_CACHE_S:
         return _hash_file(path)
-    with _TURNS[hash(path) % len(_TURNS)]:
+    with _LOCKS[hash(path) % len(_LOCKS)]:
         version = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-        return _hash_file_once(path, version)
+        return _hash_file_cached(path, version)
 
 
-@functools.lru_cache(_REMEMBERED_FILES)
-def _hash_file_once(path: Path, version: object) -> Source:
+@functools.lru_cache(_CACHED_DIGESTS)
+def _hash_file_cached(path: Path, version: object) -> Source:
+    """`version` is only a part of the cache key."""
     return _hash_file(path)
 
 
@@ -108,9 +113,9 @@ def _bytes_of(content: object) -> bytes:
     )
 
 
-def _encoded_losslessly(picture: Image.Image) -> bytes:
-    with _TURNS[id(picture) % len(_TURNS)]:
-        upright = ImageOps.exif_transpose(picture)
+def _encoded_losslessly(image: Image.Image) -> bytes:
+    with _LOCKS[id(image) % len(_LOCKS)]:
+        upright = ImageOps.exif_transpose(image)
     if upright.mode not in _PNG_MODES | _TIFF_MODES:
         upright = upright.convert("RGBA" if upright.has_transparency_data else "RGB")
     buffer = io.BytesIO()

@@ -23,11 +23,12 @@ from tandem_core.v1.media_pb2 import Source
 class Client:
     """Calls a gateway over gRPC. One client can be shared by any number of threads.
 
-    `address` may list several gateways with commas. If a call loses one, it goes on at the next.
-    `timeout` is the seconds that a whole call may take, unless the call gives its own.
-    `api_key` is by default TANDEM_API_KEY. An address that starts with grpcs:// is called over TLS,
-    and must have a certificate for its host or `ssl_server_name`, signed by a public authority or
-    by one in the file `ssl_ca_certs`.
+    `address` may list several gateways, with commas. If a call loses its gateway, it continues at
+    the next one. `timeout` is the default limit for a whole call, in seconds. `api_key` defaults to
+    TANDEM_API_KEY.
+
+    An address that starts with grpcs:// uses TLS. The gateway's certificate must be for its host
+    name, or for `ssl_server_name`. It must be signed by a public CA, or by one in `ssl_ca_certs`.
     """
 
     def __init__(
@@ -69,7 +70,7 @@ class Client:
         timeout: float | None = None,
         **options: Unpack[Options],
     ) -> "Stream":
-        """As `ask`, piece by piece. The server's refusals are raised when it is read."""
+        """Like `ask`, but streams the answer. The server's errors are raised while it is read."""
         route = self._target.route(timeout)
         return Stream(_Call("Chat", self._stubs, route, Request(prompt, media, options)))
 
@@ -80,13 +81,13 @@ class Client:
         timeout: float | None = None,
         **options: Unpack[Options],
     ) -> TokenCount:
-        """What `ask` would cost, and what the model would see, without running the model."""
+        """Counts the prompt's tokens, in all and per media item, without running the model."""
         route = self._target.route(timeout)
         call = _Call("Tokenize", self._stubs, route, Request(prompt, media, options))
         return replies.token_count(list(call))
 
     def describe(self, *, timeout: float | None = None) -> ModelInfo:
-        """The model that is served. Raises unless every tier can serve."""
+        """Describes the served model. Raises unless every tier can serve."""
         route, request = self._target.route(timeout), pb.DescribeModelRequest()
         while True:
             try:
@@ -94,10 +95,10 @@ class Client:
                     describe = self._stubs[route.address].DescribeModel
                     return replies.model_info(describe(request, **route.call_options))
             except TandemError as error:
-                route.move_on(error)
+                route.fail_over(error)
 
     def close(self) -> None:
-        """Calls that are still under way raise Unavailable."""
+        """Closes the connections. Unfinished calls raise Unavailable."""
         self._target.is_closed = True
         for channel in self._channels.values():
             channel.close()
@@ -110,31 +111,31 @@ class Client:
 
 
 class Stream:
-    """An answer's deltas. Leaving the loop, or closing it from any thread, cancels the request."""
+    """A request's deltas. Leaving the loop, or `close` in any thread, cancels it."""
 
     def __init__(self, call: "_Call") -> None:
         self._call = call
-        self._transcript = replies.Transcript()
+        self._collector = replies.ResponseCollector()
 
     def __iter__(self) -> Iterator[Delta]:
         try:
             for response in self._call:
-                if delta := self._transcript.add(response):
+                if delta := self._collector.add(response):
                     yield delta
             if not self._call.is_cancelled:
-                self._transcript.check_finished()
+                self._collector.check_finished()
         finally:
             self.close()
 
     @property
     def media(self) -> tuple[MediaReport, ...]:
-        """What the model saw, from the first delta on."""
-        return self._transcript.media
+        """The size and token count of each media item. Available from the first delta on."""
+        return self._collector.media
 
     @property
     def answer(self) -> Answer:
-        """All of it, once the stream has been read to its end."""
-        return self._transcript.answer()
+        """The whole answer. Available once the stream has been read to its end."""
+        return self._collector.answer()
 
     def close(self) -> None:
         self._call.cancel()
@@ -151,12 +152,15 @@ def _calling(route: Route) -> Iterator[None]:
     try:
         with translating_errors(route.peer):
             yield
-    except ValueError as error:  # How gRPC refuses a call on a closed channel.
+    except ValueError as error:  # gRPC raises this for a call on a closed channel.
         raise Unavailable("The client is closed.") from error
 
 
 class _Call:
-    """Yields a call's responses, but for requests to upload, which it answers."""
+    """One Chat or Tokenize call, which fails over to the next gateway.
+
+    It yields the gateway's responses. Upload requests are answered here and not yielded.
+    """
 
     def __init__(
         self, method: str, stubs: Mapping[str, object], route: Route, request: Request
@@ -166,7 +170,7 @@ class _Call:
         self._stubs = stubs
         self._route = route
         self._request = request
-        self._switching = threading.Lock()  # Another thread may cancel meanwhile.
+        self._lock = threading.Lock()  # Another thread may cancel during a failover.
         self._send()
 
     def __iter__(self) -> Iterator[Any]:
@@ -175,13 +179,13 @@ class _Call:
                 yield from self._responses()
                 return
             except TandemError as error:
-                with self._switching:
+                with self._lock:
                     if not self.is_cancelled:
-                        self._route.move_on(self._sender.failure or error)
+                        self._route.fail_over(self._sender.failure or error)
                         self._send()
 
     def cancel(self) -> None:
-        with self._switching:
+        with self._lock:
             self.is_cancelled = True
             self._call.cancel()
 
@@ -190,7 +194,7 @@ class _Call:
         method = getattr(self._stubs[self._route.address], self._method)
         with _calling(self._route):
             self._call = method(iter(self._sender), **self._route.call_options)
-        # However the call ends, gRPC's sending thread must end too.
+        # gRPC's sending thread must end with the call. add_callback fails if it has ended.
         if not self._call.add_callback(self._sender.stop):
             self._sender.stop()
 
@@ -199,10 +203,10 @@ class _Call:
             with translating_errors(self._route.peer):
                 for response in self._call:
                     if response.HasField("upload"):
-                        self._sender.wanted.put(response.upload.source)
+                        self._sender.requested_sources.put(response.upload.source)
                         continue
                     if isinstance(response, pb.ChatResponse):
-                        self._request.note(response)
+                        self._request.record_for_resume(response)
                         if response.HasField("delta"):
                             self._route.note_progress()
                     yield response
@@ -211,23 +215,23 @@ class _Call:
 
 
 class _Sender:
-    """What gRPC's sending thread iterates over."""
+    """Yields the messages for gRPC's sending thread: the request, then any requested uploads."""
 
-    def __init__(self, envelope: Any, request: Request) -> None:
-        self.wanted: queue.SimpleQueue[Source | None] = queue.SimpleQueue()
+    def __init__(self, request_type: Any, request: Request) -> None:
+        self.requested_sources: queue.SimpleQueue[Source | None] = queue.SimpleQueue()
         self.failure: TandemError | None = None
-        self._envelope = envelope
+        self._request_type = request_type
         self._request = request
 
     def __iter__(self) -> Iterator[object]:
-        yield self._envelope(completion=self._request.completion)
+        yield self._request_type(completion=self._request.completion)
         try:
-            while source := self.wanted.get():
+            while source := self.requested_sources.get():
                 for chunk in self._request.chunks_of(source):
-                    yield self._envelope(chunk=chunk)
+                    yield self._request_type(chunk=chunk)
         except TandemError as error:
-            # The server now misses a chunk and ends the call, whose reader raises this instead.
+            # The server will fail the call for a missing chunk. _Call raises this error then.
             self.failure = error
 
     def stop(self) -> None:
-        self.wanted.put(None)
+        self.requested_sources.put(None)

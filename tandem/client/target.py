@@ -1,4 +1,4 @@
-"""Which gateway a call goes to, and where it goes next if that one is lost."""
+"""Chooses the gateway for a call, and fails over to the next one if it is lost."""
 
 import os
 import random
@@ -16,6 +16,8 @@ _TLS, _PLAIN = "grpcs://", "grpc://"
 
 
 class Target:
+    """A client's gateways, and the credentials for calling them."""
+
     def __init__(
         self,
         address: str,
@@ -50,25 +52,26 @@ class Target:
             raise InvalidRequest(str(error)) from None
         self.trust = tls.Trust(authorities, ssl_server_name) if asks_for_tls else None
         self.addresses = list(map(_without_scheme, self.addresses))
-        # Kept until it fails, so that a frozen gateway costs one wait and not one in every few.
+        # All calls use this gateway until it fails. Round-robin would often wait on a frozen one.
         self.current = random.SystemRandom().choice(self.addresses)
 
     def route(self, timeout: float | None) -> "Route":
         return Route(self, Deadline.after(self._timeout if timeout is None else timeout))
 
-    def after(self, address: str) -> str:
+    def next_address(self, address: str) -> str:
         return self.addresses[(self.addresses.index(address) + 1) % len(self.addresses)]
 
 
 class Route:
-    """One call's way through the gateways."""
+    """The failover state of one call."""
 
     def __init__(self, target: Target, deadline: Deadline) -> None:
         self.address = target.current
         self.deadline = deadline
         self._target = target
         self._tries = 0
-        self._notice: Draining | None = None  # It says more than the closed port that follows it.
+        # Kept because it explains more than the connection error that usually follows it.
+        self._draining_error: Draining | None = None
         self._metadata = target.metadata + _trace_headers()
 
     @property
@@ -80,23 +83,24 @@ class Route:
         return {"timeout": self.deadline.timeout, "metadata": self._metadata}
 
     def note_progress(self) -> None:
-        self._tries, self._notice = 0, None
+        self._tries, self._draining_error = 0, None
 
-    def move_on(self, error: TandemError) -> None:
-        """Raises `error` unless another gateway may do better. One name can stand for several."""
+    def fail_over(self, error: TandemError) -> None:
+        """Switches to the next gateway, or raises if a retry cannot help."""
         self._tries += 1
-        is_worth_it = isinstance(error, PeerLost | Draining) and not self._target.is_closed
-        if not is_worth_it:
+        can_retry = isinstance(error, PeerLost | Draining) and not self._target.is_closed
+        if not can_retry:
             raise error from None
         if isinstance(error, Draining):
-            self._notice = error
+            self._draining_error = error
+        # There is one try more than addresses, because one address may lead to several gateways.
         if self._tries > len(self._target.addresses):
-            raise self._notice or error from None
-        self.address = self._target.current = self._target.after(self.address)
+            raise self._draining_error or error from None
+        self.address = self._target.current = self._target.next_address(self.address)
 
 
 def _trace_headers() -> tuple[tuple[str, str], ...]:
-    """Those of the caller's current span. A program without OpenTelemetry does not load it."""
+    """Returns the headers of the caller's current span, if the caller uses OpenTelemetry."""
     if "opentelemetry.trace" not in sys.modules:
         return ()
     from tandem_core.telemetry.tracing import TraceSpan
@@ -113,6 +117,6 @@ def _without_scheme(address: str) -> str:
 
 
 def _authorization(api_key: str | None) -> tuple[tuple[str, str], ...]:
-    """Of several keys, as in the gateway's own variable, it takes the first."""
+    """Uses the first key if there are several, as in a variable that the gateway shares."""
     listed = os.environ.get(api_keys.VARIABLE) if api_key is None else api_key
     return (("authorization", f"Bearer {api_keys.keys_in(listed)[0]}"),) if listed else ()

@@ -1,10 +1,10 @@
-"""What the commands say of a model that thought and never answered."""
+"""The message that commands show when a model wrote only reasoning and no answer."""
 
 from tandem.client.results import Answer
 
 
 def why_only_thinking(answer: Answer) -> str | None:
-    """None if there is an answer, or there was no thinking."""
+    """Returns None if there is an answer, or if there was no reasoning."""
     if answer.text.strip() or not answer.usage.reasoning_tokens:
         return None
     if answer.finish_reason == "length":

@@ -1,4 +1,4 @@
-"""The life of a command's process: logging, signals, draining, and not outliving a supervisor."""
+"""Runs a tier as a process: logging, tracing, signals and graceful shutdown."""
 
 import asyncio
 import gc
@@ -25,14 +25,14 @@ def set_up_logging(name: str, level: str) -> None:
 
 
 def interrupt_on_termination() -> None:
-    """So that a command unwinds, and stops what it started, as it does at Ctrl-C."""
+    """Makes SIGTERM and SIGHUP act as Ctrl-C does, so that a command stops what it started."""
     for stop in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(stop) == signal.SIG_DFL:  # nohup's choice stands.
+        if signal.getsignal(stop) == signal.SIG_DFL:  # Under nohup, SIGHUP stays ignored.
             signal.signal(stop, signal.default_int_handler)
 
 
 def _tracing(tier: str) -> AbstractContextManager[None]:
-    """Without an endpoint, OpenTelemetry's SDK is not even imported."""
+    """Exports traces if an endpoint is set. Otherwise OpenTelemetry's SDK is not imported."""
     from tandem_core.telemetry import tracing
 
     tracing.keep_headers_out_of_logs()
@@ -48,7 +48,7 @@ def _tracing(tier: str) -> AbstractContextManager[None]:
 
 
 class TierProcess:
-    """SIGTERM drains. SIGINT, a second SIGTERM or a closed standard input stops at once."""
+    """SIGTERM drains the tier. SIGINT, a second SIGTERM or a closed stdin stops it at once."""
 
     def __init__(
         self,
@@ -63,16 +63,16 @@ class TierProcess:
         self._watchdog_timeout_s = watchdog_timeout
         self._drain_timeout_s = drain_timeout
         self._is_orphaned = False
-        gc.disable()  # Until it serves: the imports ahead make many objects and little garbage.
+        gc.disable()  # Until the tier serves. Imports create many objects and little garbage.
         set_up_logging(tier, log_level)
-        self._reporter = watchdog.Reporter(tier)
+        self._reporter = watchdog.StackReporter(tier)
         if exit_with_stdin:
             threading.Thread(target=self._stop_when_stdin_closes, daemon=True).start()
 
     def run(
         self, service: AbstractAsyncContextManager[Health], status: StatusServer | None = None
     ) -> None:
-        # asyncio's own handler waits for the next await, which is minutes off as a model loads.
+        # asyncio's SIGINT handler acts at the next await, which is minutes away if a model loads.
         if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
             signal.signal(signal.SIGINT, signal.SIG_DFL)
         with _tracing(self._tier):
@@ -82,11 +82,11 @@ class TierProcess:
         self, service: AbstractAsyncContextManager[Health], status: StatusServer | None
     ) -> None:
         async with service as health:
-            # Or each full collection would stop all threads to look through torch's modules.
+            # Without freeze(), each full collection pauses all threads to scan torch's objects.
             gc.collect()
             gc.freeze()
             gc.enable()
-            # Only now: while a model loads, a signal should end the process at once.
+            # The handlers are added late, so that a signal ends a loading tier at once.
             signals: asyncio.Queue[int] = asyncio.Queue()
             for stop in (signal.SIGINT, signal.SIGTERM):
                 asyncio.get_running_loop().add_signal_handler(stop, signals.put_nowait, stop)
@@ -104,13 +104,15 @@ class TierProcess:
                 health.open_calls,
                 self._drain_timeout_s,
             )
-        ends = asyncio.create_task(health.drain()), asyncio.create_task(signals.get())
-        await asyncio.wait(ends, timeout=self._drain_timeout_s, return_when=asyncio.FIRST_COMPLETED)
-        for end in ends:
-            end.cancel()
+        tasks = asyncio.create_task(health.drain()), asyncio.create_task(signals.get())
+        await asyncio.wait(
+            tasks, timeout=self._drain_timeout_s, return_when=asyncio.FIRST_COMPLETED
+        )
+        for task in tasks:
+            task.cancel()
 
     def _stop_when_stdin_closes(self) -> None:
-        """The system closes the pipe however the supervisor ends, kill -9 included."""
+        """The system closes this pipe whenever the supervisor ends, even by kill -9."""
         while os.read(sys.stdin.fileno(), 1024):
             pass
         self._is_orphaned = True

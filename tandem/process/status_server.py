@@ -1,4 +1,4 @@
-"""A tier's --metrics-port. It has its own threads, so it answers while the tier loads or stalls."""
+"""The HTTP server at --metrics-port. Its own threads answer even while the tier loads or stalls."""
 
 import logging
 import socket
@@ -22,7 +22,7 @@ class StatusServer(ThreadingTCPServer):
     daemon_threads = True
 
     def __init__(self, host: str, port: int) -> None:
-        self.health: Health | None = None  # Until the model has loaded.
+        self.health: Health | None = None  # None until the model has loaded.
         super().__init__((host, port), _Handler, bind_and_activate=False)
         self.socket.close()
         self.socket = listen_on(host, port, "--metrics-port")
@@ -62,4 +62,4 @@ class _Handler(BaseHTTPRequestHandler):
         self.wfile.write(body)
 
     def log_message(self, format: str, *arguments: object) -> None:
-        """Probes come every few seconds."""
+        """Logs nothing, because probes come every few seconds."""

@@ -1,4 +1,4 @@
-"""How API keys are written in a flag. No message here may quote one."""
+"""Parses the comma-separated value of --api-key. Error messages must never quote a key."""
 
 import re
 
@@ -9,8 +9,8 @@ VARIABLE = "TANDEM_API_KEY"
 
 def keys_in(listed: str) -> list[str]:
     keys = [key.strip() for key in listed.split(",")]
-    for place, key in enumerate(keys, 1):
-        which = f"API key {place} of {len(keys)}" if len(keys) > 1 else "The API key"
+    for number, key in enumerate(keys, 1):
+        which = f"API key {number} of {len(keys)}" if len(keys) > 1 else "The API key"
         if not key:
             raise StartupError(f"{which} is empty. Fill it in, or remove it from --api-key.")
         if not re.fullmatch("[!-~]+", key):

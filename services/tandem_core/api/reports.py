@@ -1,4 +1,4 @@
-"""The contract's reports in the words that users see, the same over HTTP and in Python."""
+"""Converts protobuf reports to plain values, so that HTTP and the Python client show the same."""
 
 from typing import Literal
 
@@ -23,5 +23,5 @@ def media(report: MediaReport) -> Json:
     }
 
 
-def timings(spent: Timings) -> dict[str, float]:
-    return {name: round(getattr(spent, name), 4) for name in spent.DESCRIPTOR.fields_by_name}
+def timings(message: Timings) -> dict[str, float]:
+    return {name: round(getattr(message, name), 4) for name in message.DESCRIPTOR.fields_by_name}

@@ -1,4 +1,4 @@
-"""OpenAI's response_format as the contract's JSON Schema."""
+"""Converts OpenAI's response_format to the JSON Schema that a Sampling message carries."""
 
 import json
 from collections.abc import Mapping
@@ -9,19 +9,19 @@ _FORMS = (
     '{"type": "text"}, {"type": "json_object"} or '
     '{"type": "json_schema", "json_schema": {"schema": {...}}}'
 )
-# Labels for people. And `strict` asks for nothing more, since every schema is enforced.
-_BESIDE_THE_SCHEMA = {"name", "description", "strict"}
+# `name` and `description` are only labels. `strict` has no effect, as every schema is enforced.
+_IGNORED_KEYS = {"name", "description", "strict"}
 
 
 def schema_of(response_format: object) -> str:
-    """Empty if the answer may be any text."""
+    """Returns the schema as JSON, or an empty string if the answer may be any text."""
     match _without_nulls(response_format):
         case {"type": "text", **rest} if not rest:
             return ""
         case {"type": "json_object", **rest} if not rest:
             return '{"type": "object"}'
-        case {"type": "json_schema", "json_schema": {"schema": {**schema}, **labels}, **rest} if (
-            not rest and _BESIDE_THE_SCHEMA.issuperset(labels)
+        case {"type": "json_schema", "json_schema": {"schema": {**schema}, **others}, **rest} if (
+            not rest and _IGNORED_KEYS.issuperset(others)
         ):
             return json.dumps(schema)
     raise InvalidRequest(f"response_format must be {_FORMS}.", param="response_format")

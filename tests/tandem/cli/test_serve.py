@@ -1,4 +1,4 @@
-"""`tandem serve` and `tandem ask` as a person runs them."""
+"""`tandem serve` and `tandem ask`, run as real commands."""
 
 import os
 import signal
@@ -107,7 +107,7 @@ def test_stopping_the_launcher_while_models_load_leaves_no_process_behind(tiny, 
 
 @pytest.fixture(scope="module")
 def with_two_decoders(tiny, tmp_path_factory):
-    """Two tests share it, since its start is slow. The second one stops it."""
+    """Two tests share it, because it starts slowly. The second test stops it."""
     with serving(tiny, tmp_path_factory.mktemp("two"), "--decoders=2") as served:
         served.wait_until_ready()
         eventually(lambda: served.http.get("/ready").json()["decoders"] == 2)
@@ -119,7 +119,7 @@ def test_the_gateways_metrics_show_every_replica(with_two_decoders):
         return {each.labels.get("replica") for each in samples_in(text) if each.name == name}
 
     def whole_text():
-        """The gateway leaves out a replica that is slow to answer."""
+        """Returns the metrics once all replicas are in them. The gateway skips a slow replica."""
         text = with_two_decoders.http.get("/metrics").text
         return len(replicas("process_resident_memory_bytes", text)) == 4 and text
 

@@ -1,4 +1,4 @@
-"""Each example in the docs that calls a server is run as written, but for the ports."""
+"""Runs each example in the docs that calls a server. Only the ports are changed."""
 
 import re
 import subprocess

@@ -29,8 +29,8 @@ def _long_answers_never_end():
         yield
 
 
-class Awaited:
-    """An AsyncClient behind Client's methods. Each call has an event loop of its own."""
+class BlockingAsyncClient:
+    """Wraps an AsyncClient in blocking methods. Each call runs in a new event loop."""
 
     def __init__(self, address, **settings):
         self._client = tandem.AsyncClient(address, **settings)
@@ -43,13 +43,13 @@ class Awaited:
         return lambda *arguments, **options: asyncio.run(call(*arguments, **options))
 
 
-@pytest.fixture(params=[tandem.Client, Awaited], ids=["blocking", "asyncio"])
+@pytest.fixture(params=[tandem.Client, BlockingAsyncClient], ids=["blocking", "asyncio"])
 def connect(request):
     return request.param
 
 
 @pytest.fixture
-def either(connect, server):
+def any_client(connect, server):
     return connect(server.tiers[0].address)
 
 
@@ -57,13 +57,13 @@ def tokens(answer):
     return list(answer.choices[0].token_ids)
 
 
-def test_a_path_bytes_and_a_pil_image_give_the_answer_that_http_does(either, server, tmp_path):
+def test_a_path_bytes_and_a_pil_image_give_the_answer_that_http_does(any_client, server, tmp_path):
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = 6
     scene(100).save(path := tmp_path / "图.jpg", exif=exif)
     expected = server.ask(user(image(path.read_bytes()), "What is this?"))
     for given in (path, str(path), path.read_bytes(), Image.open(path), Media(path)):
-        answer = either.ask("What is this?", given, **USUAL)
+        answer = any_client.ask("What is this?", given, **USUAL)
         assert (answer.text, tokens(answer)) == (expected.text, expected.tokens)
     assert answer.usage.prompt_tokens == expected["usage"]["prompt_tokens"]
     assert answer.media == (
@@ -71,7 +71,10 @@ def test_a_path_bytes_and_a_pil_image_give_the_answer_that_http_does(either, ser
             kind="image", tokens=208, width=192, height=256, timestamps_s=(), duration_s=None
         ),
     )
-    assert (answer.finish_reason, answer.fingerprint) == ("length", either.describe().fingerprint)
+    assert (answer.finish_reason, answer.fingerprint) == (
+        "length",
+        any_client.describe().fingerprint,
+    )
     assert answer.timings.keys() == expected["timings"].keys()
 
 
@@ -83,7 +86,7 @@ def test_a_pil_image_of_any_mode_is_seen_in_its_colours(client, mode):
     )
 
 
-def test_a_conversation_and_its_options_mean_what_they_do_over_http(either, server):
+def test_a_conversation_and_its_options_mean_what_they_do_over_http(any_client, server):
     sampling = {"temperature": 0.9, "seed": 1, "top_k": 40, "logprobs": True, "top_logprobs": 2}
     sampling |= {"logit_bias": {70: 2}, "stop": "zz", "n": 2, **USUAL}
     conversation = [
@@ -92,7 +95,7 @@ def test_a_conversation_and_its_options_mean_what_they_do_over_http(either, serv
         Message("assistant", "Two clips."),
         Message("user", "And this?"),
     ]
-    answer = either.ask(conversation, scene(102), fps=3, detail="low", **sampling)
+    answer = any_client.ask(conversation, scene(102), fps=3, detail="low", **sampling)
     expected = server.ask(
         {"role": "system", "content": "Be brief."},
         user("First ", video(clip(), num_frames=2, end_s=1), " then ", video(clip(seed=1), fps=3)),
@@ -106,23 +109,23 @@ def test_a_conversation_and_its_options_mean_what_they_do_over_http(either, serv
             [top["logprob"] for top in token["top_logprobs"]]
             for token in theirs["logprobs"]["content"]
         ]
-    counted = either.tokenize(conversation, scene(102), fps=3, detail="low")
+    counted = any_client.tokenize(conversation, scene(102), fps=3, detail="low")
     assert (list(counted.token_ids), counted.media) == (expected["prompt_token_ids"], answer.media)
     assert [item.duration_s for item in counted.media] == [2, 2, None]
 
 
-def test_a_list_of_pictures_is_a_video(either):
-    [seen] = either.tokenize("", Media([scene(1), scene(2), scene(3)], fps=0.5)).media
+def test_a_list_of_pictures_is_a_video(any_client):
+    [seen] = any_client.tokenize("", Media([scene(1), scene(2), scene(3)], fps=0.5)).media
     assert (seen.kind, seen.timestamps_s) == ("video", (0, 2, 4))
 
 
-def test_a_schema_is_enforced(either):
+def test_a_schema_is_enforced(any_client):
     schema = {"type": "json_schema", "json_schema": {"schema": {"const": [1, "é"]}}}
-    assert either.ask("Hi", response_format=schema).text.replace(" ", "") == '[1,"é"]'
+    assert any_client.ask("Hi", response_format=schema).text.replace(" ", "") == '[1,"é"]'
 
 
 def test_threads_that_send_one_large_file_together_upload_it_once(
-    either, connect, tmp_path, monkeypatch
+    any_client, connect, tmp_path, monkeypatch
 ):
     picture = Image.frombytes("RGB", (1500, 1000), os.urandom(4_500_000))
     picture.save(path := tmp_path / "large.bmp")
@@ -132,7 +135,7 @@ def test_threads_that_send_one_large_file_together_upload_it_once(
     )
 
     def ask(number):
-        return either.ask(f"Question {number}", path, detail="low", **USUAL).choices
+        return any_client.ask(f"Question {number}", path, detail="low", **USUAL).choices
 
     with ThreadPoolExecutor(6) as threads:
         together = list(threads.map(ask, range(6)))
@@ -142,24 +145,24 @@ def test_threads_that_send_one_large_file_together_upload_it_once(
 
 def test_a_file_that_is_rewritten_is_read_again(client, tmp_path, monkeypatch):
     path = tmp_path / "camera.bmp"
-    for settled_after_s in (sources._SETTLED_AFTER_S, 0):
-        monkeypatch.setattr(sources, "_SETTLED_AFTER_S", settled_after_s)
+    for min_age_s in (sources._MIN_AGE_TO_CACHE_S, 0):
+        monkeypatch.setattr(sources, "_MIN_AGE_TO_CACHE_S", min_age_s)
         for picture in (scene(103), scene(104)):
             picture.save(path)
             os.utime(path, (0, 0))
             assert client.ask("", path, **USUAL).choices == client.ask("", picture, **USUAL).choices
 
 
-@pytest.mark.parametrize(("spoil", "words"), [(os.unlink, "No such"), (os.truncate, "shorter")])
-def test_a_file_that_is_spoiled_before_it_goes_up_is_named(
-    either, tmp_path, monkeypatch, spoil, words
+@pytest.mark.parametrize(("damage", "words"), [(os.unlink, "No such"), (os.truncate, "shorter")])
+def test_the_error_names_a_file_that_is_damaged_before_its_upload(
+    any_client, tmp_path, monkeypatch, damage, words
 ):
     (path := tmp_path / "gone.png").write_bytes(os.urandom(99))
     chunks = sources.Upload.chunks
-    spoiling = (path, 5) if spoil is os.truncate else (path,)
-    monkeypatch.setattr(sources.Upload, "chunks", lambda self: spoil(*spoiling) or chunks(self))
+    arguments = (path, 5) if damage is os.truncate else (path,)
+    monkeypatch.setattr(sources.Upload, "chunks", lambda self: damage(*arguments) or chunks(self))
     with pytest.raises(tandem.InvalidMedia, match=f"gone.png: .*{words}"):
-        either.ask("Hi", path)
+        any_client.ask("Hi", path)
 
 
 @pytest.mark.parametrize(
@@ -185,9 +188,9 @@ def test_a_file_that_is_spoiled_before_it_goes_up_is_named(
     ],
     ids=lambda given: given if isinstance(given, str) else "",
 )
-def test_errors_have_a_type_and_name_the_cause(either, arguments, options, kind, words):
+def test_errors_have_a_type_and_name_the_cause(any_client, arguments, options, kind, words):
     with pytest.raises(kind, match=words):
-        either.ask(*arguments, **options)
+        any_client.ask(*arguments, **options)
 
 
 def test_a_server_that_is_not_there_and_a_clients_own_deadline(connect, server):
@@ -196,10 +199,10 @@ def test_a_server_that_is_not_there_and_a_clients_own_deadline(connect, server):
     assert (caught.value.code, caught.value.retry_after_s) == ("unavailable", 1)
     with pytest.raises(tandem.InvalidRequest, match="gRPC address"):
         connect(server.url)
-    hasty = connect(server.tiers[0].address, timeout=0)
+    no_time = connect(server.tiers[0].address, timeout=0)
     with pytest.raises(tandem.DeadlineExceeded):
-        hasty.ask("Hi", **LONG)
-    assert hasty.ask("Hi", timeout=float("inf"), **USUAL).usage.completion_tokens == 24
+        no_time.ask("Hi", **LONG)
+    assert no_time.ask("Hi", timeout=float("inf"), **USUAL).usage.completion_tokens == 24
 
 
 def test_a_stream_adds_up_to_its_answer_and_leaving_it_cancels(client, server):
@@ -219,7 +222,7 @@ def test_a_stream_adds_up_to_its_answer_and_leaving_it_cancels(client, server):
         closed.answer  # noqa: B018
 
 
-def test_the_same_with_asyncio(client, server):
+def test_an_async_stream_adds_up_to_its_answer_and_leaving_it_cancels(client, server):
     async def run():
         async with tandem.AsyncClient(client.address) as shared:
             stream = shared.stream("Hi", scene(105), **USUAL)
@@ -239,7 +242,7 @@ def test_the_same_with_asyncio(client, server):
     assert server.decoder_state().generated_tokens - before < LONG["max_tokens"]
 
 
-def test_closing_a_client_does_not_pass_a_cut_answer_off_as_whole(client):
+def test_closing_a_client_during_a_stream_raises(client):
     async def run():
         shared = tandem.AsyncClient(client.address)
         async for _ in shared.stream("Hi", **LONG):
