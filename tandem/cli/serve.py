@@ -9,7 +9,6 @@ from typing import Any
 import click
 
 from tandem import flags
-from tandem.launcher.tiers import launch_tiers
 from tandem.process import lifecycle
 from tandem_core.runtime.addresses import format_address
 
@@ -21,6 +20,8 @@ log = logging.getLogger(__name__)
 @flags.taking(flags.SERVING)
 def serve(model: str, **settings: Any) -> None:
     """Serve MODEL, a Hugging Face model name or a folder, over HTTP and gRPC."""
+    from tandem.launcher.tiers import launch_tiers
+
     lifecycle.set_up_logging("tandem", settings["log_level"])
     lifecycle.interrupt_on_termination()
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)

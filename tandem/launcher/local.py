@@ -4,10 +4,8 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from tandem import flags
 from tandem.client.synchronous import Client
 from tandem.launcher.ports import LOOPBACK, reserved_ports
-from tandem.launcher.tiers import launch_tiers
 from tandem_core.errors import StartupError, did_you_mean
 from tandem_core.model.checkpoint import DEFAULT_MODEL
 
@@ -20,6 +18,10 @@ def launch(model: "str | os.PathLike[str]" = DEFAULT_MODEL, **settings: object) 
     such as `max_model_len=4096`. Free ports are used unless `port` or `grpc_port` is given. The
     tiers log to standard error.
     """
+    # Imported here, so that a program that only needs the client does not wait for them.
+    from tandem import flags
+    from tandem.launcher.tiers import launch_tiers
+
     known = {key: flag for flag in flags.SERVING for key in (flag.key, flag.short_name) if key}
     given = {}
     for key, value in settings.items():

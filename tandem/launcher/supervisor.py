@@ -126,7 +126,7 @@ class Supervisor:
 
     def send_signal(self, signal: int) -> None:
         for child in self._started:
-            if not child.is_starting:  # A starting tier may have no handler yet, and would die.
+            if not child.is_starting:  # A starting tier may have no handler yet.
                 child.process.send_signal(signal)
 
     def stop_restarting(self) -> None:
@@ -147,8 +147,8 @@ class Supervisor:
     def _restart(self, child: Child, ending: str) -> None:
         if not child.has_ever_listened or child.failed_starts >= _MAX_FAILED_STARTS:
             raise StartupError(
-                f"The {child.name} stopped with {ending} before it could serve. Its reason is above. "
-                "The other tiers are stopped too."
+                f"The {child.name} stopped with {ending} before it could serve. Its reason is "
+                "above. The other tiers are stopped too."
             )
         log.warning("The %s stopped with %s. Starting it again", child.name, ending)
         child.reap()

@@ -9,8 +9,6 @@ import sys
 import threading
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext
 
-import uvloop
-
 from tandem.process import watchdog
 from tandem.process.status_server import StatusServer
 from tandem_core.runtime.health import Health
@@ -72,6 +70,8 @@ class TierProcess:
     def run(
         self, service: AbstractAsyncContextManager[Health], status: StatusServer | None = None
     ) -> None:
+        import uvloop  # Slow to import, and most commands use this module only for logging.
+
         # asyncio's SIGINT handler acts at the next await, which is minutes away if a model loads.
         if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
             signal.signal(signal.SIGINT, signal.SIG_DFL)

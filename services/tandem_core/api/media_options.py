@@ -7,7 +7,7 @@ field, the client's keyword and the check of its value all come from that entry.
 import enum
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from tandem_core.errors import InvalidRequest
 from tandem_core.v1 import media_pb2 as pb
@@ -15,7 +15,7 @@ from tandem_core.v1 import media_pb2 as pb
 DEFAULT_PIXEL_LIMIT = 250_000_000  # Phones take photos of 200 megapixels.
 DEFAULT_FRAME_LIMIT = 2048
 
-Kind = pb.MediaKind.ValueType
+Kind: TypeAlias = pb.MediaKind.ValueType
 IMAGE, VIDEO, ANY_KIND = pb.MEDIA_KIND_IMAGE, pb.MEDIA_KIND_VIDEO, pb.MEDIA_KIND_UNSPECIFIED
 
 

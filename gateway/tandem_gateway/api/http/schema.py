@@ -86,12 +86,12 @@ Model = TypeVar("Model", bound=Fields)
 def _option_field(option: media_options.Option) -> tuple[Any, Any]:
     """Returns the annotation and the default of a media option's field."""
     annotation: Any
-    default = None
+    default: str | None = None
     match option.type:
         case media_options.Number(proto_type):
             annotation = {"int32": Int32, "int64": Int64, "double": float}[proto_type]
-        case media_options.Choice(default=default) as choice:
-            annotation = Literal[tuple(choice.spellings)]
+        case media_options.Choice() as choice:
+            annotation, default = Literal[tuple(choice.spellings)], choice.default
         case media_options.Color():
             annotation = tuple[Channel, Channel, Channel]
     if default is None:
