@@ -2,13 +2,15 @@
 
 import atexit
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from tandem import flags
 from tandem.process.lifecycle import TierProcess
-from tandem.process.status_server import StatusServer
+
+if TYPE_CHECKING:
+    from tandem.process.status_server import StatusServer
 
 
 @click.command()
@@ -65,7 +67,9 @@ def _process(tier: str, settings: dict[str, Any]) -> TierProcess:
     return TierProcess(tier, **{flag.key: settings.pop(flag.key) for flag in flags.PROCESS})
 
 
-def _status_server(host: str, port: int | None) -> StatusServer | None:
+def _status_server(host: str, port: int | None) -> "StatusServer | None":
+    from tandem.process.status_server import StatusServer
+
     # torchrun gives all ranks the same flags, but only rank 0 may open the port.
     is_follower = "TORCHELASTIC_RUN_ID" in os.environ and os.environ["RANK"] != "0"
     return StatusServer(host, port) if port and not is_follower else None

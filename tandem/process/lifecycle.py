@@ -8,10 +8,13 @@ import signal
 import sys
 import threading
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING
 
 from tandem.process import watchdog
-from tandem.process.status_server import StatusServer
 from tandem_core.runtime.health import Health
+
+if TYPE_CHECKING:
+    from tandem.process.status_server import StatusServer
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +71,7 @@ class TierProcess:
             threading.Thread(target=self._stop_when_stdin_closes, daemon=True).start()
 
     def run(
-        self, service: AbstractAsyncContextManager[Health], status: StatusServer | None = None
+        self, service: AbstractAsyncContextManager[Health], status: "StatusServer | None" = None
     ) -> None:
         import uvloop  # Slow to import, and most commands use this module only for logging.
 
@@ -79,7 +82,7 @@ class TierProcess:
             uvloop.run(self._serve(service, status))
 
     async def _serve(
-        self, service: AbstractAsyncContextManager[Health], status: StatusServer | None
+        self, service: AbstractAsyncContextManager[Health], status: "StatusServer | None"
     ) -> None:
         async with service as health:
             # Without freeze(), each full collection pauses all threads to scan torch's objects.
