@@ -13,7 +13,7 @@ from random import Random
 import grpc
 
 from benchmarks.common.served import serving
-from tandem.bench.workload import drawing
+from tandem.bench.workload import synthetic
 from tandem_core.model.checkpoint import DEFAULT_MODEL
 from tandem_core.v1 import gateway_pb2 as pb
 from tandem_core.v1.gateway_pb2_grpc import GatewayStub
@@ -68,7 +68,7 @@ def main() -> None:
     parser.add_argument("--tiled", type=int, default=3, help="How many also run at full detail.")
     arguments = parser.parse_args()
     pictures = [path.read_bytes() for path in arguments.pictures]
-    pictures = pictures or [drawing.picture(Random(seed), (1024, 768)) for seed in range(3)]
+    pictures = pictures or [synthetic.picture(Random(seed), (1024, 768)) for seed in range(3)]
     describe = "Describe this image in detail."
     work = {
         "texts": [question(text) for text in TEXTS],

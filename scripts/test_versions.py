@@ -28,6 +28,7 @@ TESTS = [
     "tests/e2e/serving/test_right_answers.py",
     "tests/gateway/api/test_files.py",
     "tests/gateway/api/test_openai_package.py",
+    "tests/core/model/test_safe_template.py",
     "tests/core/model/test_template.py",
     "tests/core/model/test_tokenizer.py",
     "tests/encoder/families/test_towers.py::test_a_tower_gives_transformers_rows_on_the_kernels_and_on_torch",

@@ -18,7 +18,7 @@ from tandem_decoder.scheduling.scheduler import Scheduler
 from tandem_decoder.scheduling.sequence import Sequence
 from tandem_decoder.settings import Settings
 from tandem_decoder.worker.loading import Loader
-from tandem_decoder.worker.ranks import Place
+from tandem_decoder.worker.ranks import RankPlacement
 from tandem_decoder.worker.runner import _plan, run_step
 
 PROMPT_TOKENS, TIMED_STEPS = 128, 128
@@ -36,7 +36,7 @@ class BareEngine:
 
     def __init__(self, model: Path) -> None:
         settings = decoder_settings(model)
-        place = Place.of(settings)
+        place = RankPlacement.of(settings)
         loader = Loader(settings, place.ranks, place.local)
         self._model, blocks = loader.load(place.ranks)
         self._scheduler = Scheduler(BlockPool(blocks), loader.token_budget, settings.max_num_seqs)

@@ -65,7 +65,7 @@ class SteppedEngine(Engine):
         requests = [self._add_random(context, long_answer) for _ in range(batch)]
         try:
             # The prompts are marked as computed. Computing them would take most of the run's time.
-            while any(request.sequence.pending > 1 for request in requests):
+            while any(request.sequence.num_pending_tokens > 1 for request in requests):
                 for chunk in self._schedule():
                     self.scheduler.commit(replace(chunk, end=min(chunk.end, context - 1)))
             yield

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 @asynccontextmanager
-async def serving(settings: Settings, place: ranks.Place) -> AsyncIterator[Health]:
+async def serving(settings: Settings, place: ranks.RankPlacement) -> AsyncIterator[Health]:
     certificate = Certificate.of_tier(settings.tier_tls_dir, settings.tier_tls_name)
     encoders = Pool("encoder", settings.encoder, settings.replica_timeout, certificate)
     loader = Loader(settings, place.ranks, place.local)

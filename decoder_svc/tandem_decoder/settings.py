@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from click import Choice
 
-from tandem_core.contract import MOST_HELD_TOKENS
+from tandem_core.contract import MAX_BUFFERED_TOKENS
 from tandem_core.runtime.flags import AMOUNT, COUNT, PORT, Integer, PositiveNumber, setting
 from tandem_core.runtime.settings import ComputeSettings, EncoderPoolSettings, TierSettings
 
@@ -41,8 +41,8 @@ class Settings(MemorySettings, ComputeSettings, EncoderPoolSettings, TierSetting
     )
     max_num_seqs: int = setting(COUNT, 64, "The most requests in one step.")
     stream_interval: int = setting(
-        Integer(1, MOST_HELD_TOKENS),
-        MOST_HELD_TOKENS,
+        Integer(1, MAX_BUFFERED_TOKENS),
+        MAX_BUFFERED_TOKENS,
         "When steps are fast, send up to this many tokens in one message.",
     )
     max_queued_requests: int = setting(

@@ -58,7 +58,7 @@ async def serving(settings: Settings) -> AsyncIterator[Health]:
     defaults = _media_defaults(settings)
     scraper = Scraper(settings.tier_metrics)
     keys, urls = ApiKeys(settings.api_key), _url_reader(settings)
-    api_certificate = Certificate.of_front(settings.ssl_certfile, settings.ssl_keyfile)
+    api_certificate = Certificate.of_api(settings.ssl_certfile, settings.ssl_keyfile)
     tier_certificate = Certificate.of_tier(settings.tier_tls_dir, settings.tier_tls_name)
     encoders = Pool("encoder", settings.encoder, settings.replica_timeout, tier_certificate)
     decoders = Pool("decoder", settings.decoder, settings.replica_timeout, tier_certificate)

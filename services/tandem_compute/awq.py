@@ -69,26 +69,26 @@ def unpack(words: Tensor) -> Tensor:
     return (words[..., None] >> shifts & 15).flatten(-2).to(torch.uint8)
 
 
-def stacked(parts: Sequence[Matrix]) -> Matrix:
+def fuse(parts: Sequence[Matrix]) -> Matrix:
     """Fuses matrices along their outputs, such as q, k and v into qkv."""
     if len(parts) == 1:
         return parts[0]
     packed = [part for part in parts if isinstance(part, Quantized)]
     if len(packed) == len(parts):
         return Quantized(
-            joined([part.words for part in packed]),
-            joined([part.zeros for part in packed]),
-            joined([part.scales for part in packed]),
+            concat([part.words for part in packed]),
+            concat([part.zeros for part in packed]),
+            concat([part.scales for part in packed]),
         )
     if packed:
         raise StartupError(
             "The model has both quantised and plain weights among a layer's q, k and v "
             "projections, or its gate and up projections. That is not supported."
         )
-    return joined([part for part in parts if isinstance(part, Tensor)])
+    return concat([part for part in parts if isinstance(part, Tensor)])
 
 
-def joined(tensors: Sequence[Tensor]) -> Tensor:
+def concat(tensors: Sequence[Tensor]) -> Tensor:
     """Like torch.cat, but avoids its meta kernel, which takes a second to import."""
     first = tensors[0]
     if first.is_meta:

@@ -25,7 +25,7 @@ class Hardware:
 
     @classmethod
     def choose(
-        cls, device: str, dtype: str, quantization: str | None = None, *, wanted: int = 1
+        cls, device: str, dtype: str, quantization: str | None = None, *, gpu_count: int = 1
     ) -> Self:
         """Resolves --device, --dtype and --quantization.
 
@@ -46,7 +46,7 @@ class Hardware:
                 "AWQ checkpoint without it."
             )
         if device in ("auto", "cuda"):
-            devices = tuple(torch.device("cuda", index) for index in range(wanted))
+            devices = tuple(torch.device("cuda", index) for index in range(gpu_count))
         else:
             devices = tuple(torch.device(name) for name in device.split(","))
         _check_visible(device, devices)
@@ -86,19 +86,19 @@ class Hardware:
             torch.set_num_threads(threads)
         device = self.devices[0]
         if self.is_gpu:
-            use_in_this_thread(device)
+            set_current_device(device)
             log.info("Using Triton kernels on %s, a %s", device, torch.cuda.get_device_name(device))
         elif not knobs.runtime.interpret:
             raise StartupError("--kernels triton needs a GPU, or else TRITON_INTERPRET=1.")
         return TritonOps(device, getattr(torch, self.dtype), deterministic=deterministic)
 
 
-def staged(tensor: Tensor, device: torch.device) -> Tensor:
+def to_device_async(tensor: Tensor, device: torch.device) -> Tensor:
     """Copies a host tensor to the device. It uses pinned memory, so the host does not wait."""
     return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
 
 
-def use_in_this_thread(device: torch.device) -> None:
+def set_current_device(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.set_device(device)
 

@@ -27,13 +27,13 @@ _SHUTDOWN_GRACE_S = 0.3
 log = logging.getLogger(__name__)
 
 
-class Fate:
+class RankMonitor:
     """Exits this process when another rank is lost. The gateway then fails over."""
 
     def __init__(self) -> None:
         self.is_stopping = threading.Event()
 
-    def lose(self, reason: str) -> None:
+    def exit_on_lost_rank(self, reason: str) -> None:
         if not self.is_stopping.wait(_SHUTDOWN_GRACE_S):
             log.critical("%s, so all ranks stop", reason)
             os._exit(LOST_RANK_STATUS)
@@ -45,7 +45,7 @@ class ConnectedRanks(Ranks):
     data: Any = field(repr=False)  # A NCCL group on GPUs. On CPUs it is `control`.
     deterministic: bool
 
-    def sum(self, x: Tensor) -> Tensor:
+    def all_reduce(self, x: Tensor) -> Tensor:
         if not self.deterministic:
             distributed.all_reduce(x, group=self.data)
             return x
@@ -56,16 +56,16 @@ class ConnectedRanks(Ranks):
             total += part
         return total
 
-    def joined(self, x: Tensor, widths: Sequence[int]) -> Tensor:
+    def all_gather(self, x: Tensor, widths: Sequence[int]) -> Tensor:
         parts = self._all_gather(functional.pad(x, (0, max(widths) - x.shape[1])))
         return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], 1)
 
-    def least(self, count: int) -> int:
+    def minimum(self, count: int) -> int:
         counts = torch.tensor([count])
         distributed.all_reduce(counts, distributed.ReduceOp.MIN, self.control)
         return int(counts)
 
-    def share(self, message: bytes = b"") -> bytes:
+    def broadcast(self, message: bytes = b"") -> bytes:
         size = torch.tensor([len(message)])
         distributed.broadcast(size, 0, self.control)
         buffer = bytearray(message) if message else bytearray(int(size))
@@ -84,12 +84,12 @@ def connected(
     ranks: Ranks,
     init_method: str,
     device: torch.device,
-    monitor: Fate,
+    monitor: RankMonitor,
     *,
-    silence_s: float,
+    heartbeat_timeout_s: float,
     deterministic: bool,
 ) -> Iterator[Ranks]:
-    """Joins the process group. A rank that misses heartbeats for `silence_s` counts as lost."""
+    """Joins the process group. A rank that is silent for `heartbeat_timeout_s` counts as lost."""
     distributed.init_process_group(
         "gloo", init_method, _INIT_TIMEOUT, world_size=ranks.size, rank=ranks.rank
     )
@@ -97,10 +97,10 @@ def connected(
     is_gpu = device.type == "cuda"
     data = distributed.new_group(backend="nccl") if is_gpu else control
     distributed.barrier()
-    heartbeat_group = distributed.new_group(timeout=timedelta(seconds=silence_s))
+    heartbeat_group = distributed.new_group(timeout=timedelta(seconds=heartbeat_timeout_s))
     heartbeat = threading.Thread(
         target=_heartbeat_loop,
-        args=(heartbeat_group, monitor, silence_s),
+        args=(heartbeat_group, monitor, heartbeat_timeout_s),
         name="heartbeat",
         daemon=True,
     )
@@ -114,15 +114,17 @@ def connected(
         distributed.destroy_process_group()
 
 
-def _heartbeat_loop(heartbeat_group: Any, monitor: Fate, silence_s: float) -> None:
+def _heartbeat_loop(heartbeat_group: Any, monitor: RankMonitor, heartbeat_timeout_s: float) -> None:
     while not monitor.is_stopping.is_set():
         started_at = time.monotonic()
         try:
             distributed.all_reduce(torch.zeros(1), group=heartbeat_group)
         except RuntimeError as error:
             log.debug("The heartbeat failed: %s", error)
-            if time.monotonic() - started_at >= silence_s:
-                monitor.lose(f"A rank was silent for {silence_s:g} s (--replica-timeout)")
+            if time.monotonic() - started_at >= heartbeat_timeout_s:
+                monitor.exit_on_lost_rank(
+                    f"A rank was silent for {heartbeat_timeout_s:g} s (--replica-timeout)"
+                )
             else:
-                monitor.lose("A rank has died")
-        monitor.is_stopping.wait(silence_s / _HEARTBEATS_PER_TIMEOUT)
+                monitor.exit_on_lost_rank("A rank has died")
+        monitor.is_stopping.wait(heartbeat_timeout_s / _HEARTBEATS_PER_TIMEOUT)

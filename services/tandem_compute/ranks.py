@@ -16,18 +16,18 @@ class Ranks:
     rank: int = 0
     size: int = 1
 
-    def sum(self, x: Tensor) -> Tensor:
-        """All-reduce: returns the sum of every rank's `x`. It may overwrite `x`."""
+    def all_reduce(self, x: Tensor) -> Tensor:
+        """Returns the sum of every rank's `x`. It may overwrite `x`."""
         return x
 
-    def joined(self, x: Tensor, widths: Sequence[int]) -> Tensor:
-        """All-gather: concatenates the ranks' columns. `widths` has each rank's column count."""
+    def all_gather(self, x: Tensor, widths: Sequence[int]) -> Tensor:
+        """Concatenates the ranks' columns. `widths` has each rank's column count."""
         return x
 
-    def least(self, count: int) -> int:
+    def minimum(self, count: int) -> int:
         """Returns the minimum of every rank's `count`."""
         return count
 
-    def share(self, message: bytes = b"") -> bytes:
-        """Broadcast: returns rank 0's message on every rank."""
+    def broadcast(self, message: bytes = b"") -> bytes:
+        """Returns rank 0's message on every rank."""
         return message

@@ -10,13 +10,11 @@ from tandem_core.v1.sampling_pb2 import Sampling
 
 GB = 10**9
 BLOCK_TOKENS = 16
-MOST_HELD_TOKENS = 4  # A decoder buffers up to this many tokens, and loses them if it crashes.
+MAX_BUFFERED_TOKENS = 4  # A decoder buffers up to this many tokens, and loses them if it crashes.
 CHUNK_BYTES = 1 << 20
 DIGEST_BYTES = 32
 POSITION_AXES = 3
 HEARTBEAT_S = 2.0
-# For the message that a suspect is about to run to leave the process, before it may crash it.
-NOTICE_S = 0.03
 MAX_TOP_LOGPROBS = 20
 MAX_SCHEMA_CHARACTERS = 100_000
 

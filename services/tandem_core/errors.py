@@ -165,7 +165,7 @@ _BY_CODE = {
 
 
 @contextmanager
-def naming(item: str) -> Iterator[None]:
+def naming_media_item(item: str) -> Iterator[None]:
     """Puts a media item's name before the message of any error raised in the block."""
     try:
         yield

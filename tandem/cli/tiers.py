@@ -52,7 +52,7 @@ def decoder(metrics_port: int | None, **settings: Any) -> None:
     from tandem_decoder.worker import ranks
 
     decoder_settings = Settings(**settings)
-    if (place := ranks.Place.of(decoder_settings)).ranks.rank > 0:
+    if (place := ranks.RankPlacement.of(decoder_settings)).ranks.rank > 0:
         ranks.follow(decoder_settings, place)
     exit_status = 1
     if place.ranks.size > 1:

@@ -10,7 +10,7 @@ from typing import Any
 from tandem.client.inputs import Attachment, Media, Message, Options, Prompt
 from tandem.client.sources import Upload, upload_of
 from tandem_core.api import media_options, response_format
-from tandem_core.errors import ContractViolation, InvalidRequest, did_you_mean, naming
+from tandem_core.errors import ContractViolation, InvalidRequest, did_you_mean, naming_media_item
 from tandem_core.v1 import gateway_pb2 as pb
 from tandem_core.v1.media_pb2 import MEDIA_KIND_IMAGE, MEDIA_KIND_VIDEO, Source, UploadChunk
 from tandem_core.v1.sampling_pb2 import Sampling
@@ -68,7 +68,7 @@ class Request:
             upload = upload_of(media.content, name)
             self._uploads[upload.source.digest] = upload
             item = pb.Media(source=upload.source, name=name, frame_sizes=upload.frame_sizes)
-        with naming(name):
+        with naming_media_item(name):
             for option, value in _given(media.options, media_options.OPTIONS).items():
                 with _converting(option):
                     item.options.MergeFrom(media_options.from_names({option: value}))

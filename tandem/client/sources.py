@@ -17,7 +17,7 @@ from PIL import Image, ImageOps
 
 from tandem.client.inputs import Content
 from tandem_core.contract import CHUNK_BYTES
-from tandem_core.errors import InvalidMedia, InvalidRequest, naming
+from tandem_core.errors import InvalidMedia, InvalidRequest, naming_media_item
 from tandem_core.v1.media_pb2 import Source
 
 _PNG_MODES = {"1", "L", "LA", "P", "RGB", "RGBA", "I;16"}
@@ -40,7 +40,7 @@ class Upload:
 
     def chunks(self) -> Iterator[bytes]:
         size = self.source.size_bytes
-        with naming(self.name), _reading(), self.open() as file:
+        with naming_media_item(self.name), _reading(), self.open() as file:
             for offset in range(0, size, CHUNK_BYTES):
                 wanted = min(CHUNK_BYTES, size - offset)
                 data = file.read(wanted)
@@ -50,7 +50,7 @@ class Upload:
 
 
 def upload_of(content: "Content | Sequence[Content]", name: str) -> Upload:
-    with naming(name), _reading():
+    with naming_media_item(name), _reading():
         if isinstance(content, str | os.PathLike):
             path = _regular_file(content)
             return Upload(name, _source_of_file(path), lambda: path.open("rb"))

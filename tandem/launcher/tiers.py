@@ -56,7 +56,7 @@ def launch_tiers(model: str, settings: Mapping[str, Any]) -> Iterator[Tiers]:
     keyfile = _flag_or_variable("ssl_keyfile", settings)
     if api_key:
         api_keys.keys_in(api_key)  # Rejects a malformed key before anything starts.
-    certificate = Certificate.of_front(certfile, keyfile)
+    certificate = Certificate.of_api(certfile, keyfile)
     host, grpc_port = settings["host"], settings["grpc_port"]
     replicas = settings.get("encoders", 1) + settings.get("decoders", 1)
     with ExitStack() as stack:

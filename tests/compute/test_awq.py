@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from tandem_compute.awq import Quantized, stacked, unpack
+from tandem_compute.awq import Quantized, fuse, unpack
 from tandem_compute.loading.weights import Weights
 from tandem_core.errors import StartupError
 from tandem_core.model.checkpoint import Checkpoint
@@ -57,6 +57,6 @@ def test_any_outputs_and_whole_groups_of_inputs_are_read_packed(tmp_path, rows, 
     expected = expected[list(rows or range(48))][:, list(columns or range(384))]
     assert torch.equal(matrix.dequantized(), expected)
     assert matrix.nbytes < expected.numel() * 0.53
-    assert torch.equal(stacked([matrix, matrix[:2]]).dequantized()[-2:], expected[:2])
+    assert torch.equal(fuse([matrix, matrix[:2]]).dequantized()[-2:], expected[:2])
     with pytest.raises(StartupError, match="both quantised and plain"):
-        stacked([matrix, expected])
+        fuse([matrix, expected])

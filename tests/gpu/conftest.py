@@ -48,7 +48,7 @@ def device():
 
 @pytest.fixture
 def make_ops(device):
-    from tandem_compute.gpu.card import Gpu
+    from tandem_compute.gpu.device import Gpu
     from tandem_compute.gpu.ops import TritonOps
 
     def make(dtype, *, deterministic=False):

@@ -3,7 +3,7 @@
 import torch
 
 from tandem_compute import distributed
-from tandem_compute.devices import use_in_this_thread
+from tandem_compute.devices import set_current_device
 from tandem_compute.gpu.ops import TritonOps
 from tandem_compute.loading.weights import Weights
 from tandem_compute.ranks import Ranks
@@ -44,10 +44,13 @@ def step(model, running, max_rows=100):
     """Runs one step. Returns the logits of the sequences whose last token it computes."""
     shape = MEDIA_ROWS, model.arch.planes, model.arch.width
     media = {b"media": torch.linspace(0, 999, torch.Size(shape).numel()).sin().view(shape)}
-    chunks = [Chunk(s, s.computed, s.computed + min(s.pending, max_rows)) for s in running]
+    chunks = [
+        Chunk(s, s.num_computed_tokens, s.num_computed_tokens + min(s.num_pending_tokens, max_rows))
+        for s in running
+    ]
     logits = run_step(model, chunks, lambda _: media)
     for chunk in chunks:
-        chunk.sequence.computed = chunk.end
+        chunk.sequence.num_computed_tokens = chunk.end
     return logits
 
 
@@ -59,7 +62,9 @@ def decode(model, answers=None):
     running, rows = sequences(), []
     for batch in (running, running, running, running[:1]):
         logits = step(model, batch, max_rows=9).cpu()
-        for sequence, row in zip([s for s in batch if not s.pending], logits, strict=True):
+        for sequence, row in zip(
+            [s for s in batch if not s.num_pending_tokens], logits, strict=True
+        ):
             sequence.token_ids.append(answers[len(rows)] if answers else int(row.argmax()))
             rows.append(row)
     return torch.stack(rows).argmax(1).tolist(), torch.stack(rows)
@@ -67,14 +72,14 @@ def decode(model, answers=None):
 
 def decode_as_rank(rank, folder, device_type, work):
     device = torch.device("cuda", rank) if device_type == "cuda" else torch.device("cpu")
-    use_in_this_thread(device)
-    monitor, init_method = distributed.Fate(), (work / "meeting").as_uri()
+    set_current_device(device)
+    monitor, init_method = distributed.RankMonitor(), (work / "meeting").as_uri()
     with distributed.connected(
-        Ranks(rank, 2), init_method, device, monitor, silence_s=120, deterministic=False
+        Ranks(rank, 2), init_method, device, monitor, heartbeat_timeout_s=120, deterministic=False
     ) as ranks:
         model = load(folder, TritonOps(device, torch.float32, deterministic=False), ranks=ranks)
         if rank:
             follow(model)
         else:
             torch.save(decode(model), work / "result.pt")
-            ranks.share()
+            ranks.broadcast()

@@ -82,7 +82,7 @@ class Engine:
 
     def _loop(self, event_loop: asyncio.AbstractEventLoop) -> None:
         try:
-            devices.use_in_this_thread(self._model.ops.device)
+            devices.set_current_device(self._model.ops.device)
             while self._read_inbox():
                 began_at = time.perf_counter()
                 chunks = self._schedule()
@@ -220,7 +220,7 @@ class Engine:
         for chunk in chunks:
             request = self._requests[chunk.sequence]
             if request.stages.current not in ("prefill", "decode"):
-                pending = chunk.sequence.pending
+                pending = chunk.sequence.num_pending_tokens
                 tokens = {"tandem.cached_tokens": chunk.start, "tandem.computed_tokens": pending}
                 request.stages.enter("prefill", tokens)
             if request.first_step_at is None:

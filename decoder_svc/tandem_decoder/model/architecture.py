@@ -15,7 +15,7 @@ class Rope:
 
 
 @dataclass(frozen=True, slots=True)
-class Mixture:
+class MoeConfig:
     """A mixture of experts: routed experts and a shared one, in all layers after `dense_layers`."""
 
     dense_layers: int
@@ -28,7 +28,7 @@ class Mixture:
 
 
 @dataclass(frozen=True, slots=True)
-class Names:
+class TensorNames:
     """A checkpoint's tensor names, without the final `.weight`. The defaults are Llama's."""
 
     prefix: str  # Comes before every name except `head`.
@@ -61,11 +61,11 @@ class Architecture:
     context: int
     norm_epsilon: float
     rope: Rope
-    names: Names
+    names: TensorNames
     has_qkv_bias: bool
     may_tie: bool  # Whether the config allows the head to be tied to the embeddings.
     planes: int = 1  # Vectors per embedding row. DeepStack adds plane j + 1 after layer j.
-    mixture: Mixture | None = None
+    mixture: MoeConfig | None = None
 
     @property
     def longest_context(self) -> int:

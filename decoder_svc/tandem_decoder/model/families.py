@@ -6,31 +6,31 @@ from functools import partial
 from tandem_compute.loading.weights import Weights
 from tandem_core.errors import StartupError
 from tandem_core.model.checkpoint import Checkpoint, Json
-from tandem_decoder.model.architecture import Architecture, Mixture, Names, Rope
+from tandem_decoder.model.architecture import Architecture, MoeConfig, Rope, TensorNames
 
 # The language model's prefix depends on the family, and on the library that saved the checkpoint.
 _PREFIXES = ("model.language_model.", "language_model.model.", "model.text_model.", "model.")
 _QWEN3_NORMS = ("self_attn.q_norm", "self_attn.k_norm")
 
 
-def _llama(checkpoint: Checkpoint, names: Names) -> Architecture:
+def _llama(checkpoint: Checkpoint, names: TensorNames) -> Architecture:
     _require("attention_bias", bool(checkpoint.text_config.get("attention_bias")), False)
     return _shared(checkpoint, names, has_qkv_bias=False)
 
 
-def _qwen2(checkpoint: Checkpoint, names: Names) -> Architecture:
+def _qwen2(checkpoint: Checkpoint, names: TensorNames) -> Architecture:
     return _shared(checkpoint, names, has_qkv_bias=True)
 
 
-def _qwen2_vl(checkpoint: Checkpoint, names: Names) -> Architecture:
+def _qwen2_vl(checkpoint: Checkpoint, names: TensorNames) -> Architecture:
     return _with_axes(_qwen2(checkpoint, names), _in_blocks(_sections(checkpoint, 16, 24, 24)))
 
 
-def _qwen3(checkpoint: Checkpoint, names: Names) -> Architecture:
+def _qwen3(checkpoint: Checkpoint, names: TensorNames) -> Architecture:
     return _llama(checkpoint, replace(names, head_norms=_QWEN3_NORMS))
 
 
-def _qwen3_vl(checkpoint: Checkpoint, names: Names) -> Architecture:
+def _qwen3_vl(checkpoint: Checkpoint, names: TensorNames) -> Architecture:
     sections = _sections(checkpoint, 24, 20, 20)
     # Interleaved M-RoPE: pairs take the three axes in turn, and the remaining pairs take time.
     axes = [pair % 3 if pair < 3 * sections[pair % 3] else 0 for pair in range(sum(sections))]
@@ -38,9 +38,9 @@ def _qwen3_vl(checkpoint: Checkpoint, names: Names) -> Architecture:
     return replace(_with_axes(_qwen3(checkpoint, names), axes), planes=1 + len(deep_stack))
 
 
-def _internlm2(checkpoint: Checkpoint, names: Names) -> Architecture:
+def _internlm2(checkpoint: Checkpoint, names: TensorNames) -> Architecture:
     _require("bias", checkpoint.text_config["bias"], False)
-    own = Names(
+    own = TensorNames(
         prefix=names.prefix,
         head=names.head.replace("lm_head", "output"),
         embeddings="tok_embeddings",
@@ -55,7 +55,7 @@ def _internlm2(checkpoint: Checkpoint, names: Names) -> Architecture:
     return _shared(checkpoint, own, has_qkv_bias=False)
 
 
-def _internvl(checkpoint: Checkpoint, names: Names) -> Architecture:
+def _internvl(checkpoint: Checkpoint, names: TensorNames) -> Architecture:
     decoders = {"qwen2": _qwen2, "qwen3": _qwen3, "llama": _llama, "internlm2": _internlm2}
     kind = checkpoint.text_config["model_type"]
     if kind not in decoders:
@@ -66,7 +66,7 @@ def _internvl(checkpoint: Checkpoint, names: Names) -> Architecture:
     return decoders[kind](checkpoint, names)
 
 
-def _glm4v(checkpoint: Checkpoint, names: Names) -> Architecture:
+def _glm4v(checkpoint: Checkpoint, names: TensorNames) -> Architecture:
     own = replace(
         names,
         gate_up=("gate_up_proj",),
@@ -78,10 +78,10 @@ def _glm4v(checkpoint: Checkpoint, names: Names) -> Architecture:
     return replace(arch, rope=replace(arch.rope, pairs_neighbours=True))
 
 
-def _glm4v_moe(checkpoint: Checkpoint, names: Names) -> Architecture:
+def _glm4v_moe(checkpoint: Checkpoint, names: TensorNames) -> Architecture:
     text = checkpoint.text_config
     _require("n_group", text.get("n_group", 1), 1)
-    mixture = Mixture(
+    mixture = MoeConfig(
         dense_layers=text["first_k_dense_replace"],
         experts=text["n_routed_experts"],
         experts_per_token=text["num_experts_per_tok"],
@@ -110,13 +110,13 @@ def architecture_of(weights: Weights) -> Architecture:
     found = [p for p in _PREFIXES if any(name.startswith(f"{p}layers.") for name in weights.stored)]
     prefix = found[0] if found else _PREFIXES[0]
     head = "language_model.lm_head" if prefix.startswith("language_model.") else "lm_head"
-    names = Names(prefix, head)
+    names = TensorNames(prefix, head)
     return weights.checkpoint.as_family(
         {model_type: partial(entry, names=names) for model_type, entry in _FAMILIES.items()}
     )
 
 
-def _shared(checkpoint: Checkpoint, names: Names, *, has_qkv_bias: bool) -> Architecture:
+def _shared(checkpoint: Checkpoint, names: TensorNames, *, has_qkv_bias: bool) -> Architecture:
     """Reads the settings that have the same names in all families."""
     text, rope = checkpoint.text_config, _rope_settings(checkpoint)
     _require("hidden_act", text.get("hidden_act", "silu"), "silu")

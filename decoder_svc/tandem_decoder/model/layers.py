@@ -6,11 +6,11 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from tandem_compute.awq import Matrix, joined, stacked
+from tandem_compute.awq import Matrix, concat, fuse
 from tandem_compute.loading.weights import Indices, Weights
 from tandem_compute.ops import Activation, Batch, HeadNorms, LayerCache, Ops, Routing
 from tandem_compute.ranks import Ranks
-from tandem_decoder.model.architecture import Architecture, Mixture
+from tandem_decoder.model.architecture import Architecture, MoeConfig
 from tandem_decoder.model.shard import Shard
 
 
@@ -73,7 +73,7 @@ class _Residual:
         return self._ops.rms_norm(x, self._input_norm, self._epsilon), x if adds else None
 
     def after(self, x: Tensor, result: Tensor) -> Tensor:
-        total = self._ranks.sum(result)
+        total = self._ranks.all_reduce(result)
         if self._output_norm is None:
             return total
         return self._ops.rms_norm(total, self._output_norm, self._epsilon, residual=x)
@@ -91,7 +91,7 @@ class _Attention:
             weights.append(source.weights.matrix(source.prefix + name, outputs, arch.width, rows))
             if arch.has_qkv_bias:
                 biases.append(source.floats(f"{name}.bias", outputs, rows=rows))
-        self._qkv = source.ops.linear(stacked(weights), joined(biases) if biases else None)
+        self._qkv = source.ops.linear(fuse(weights), concat(biases) if biases else None)
         columns = range(heads.start * dims, heads.stop * dims)
         out = source.prefix + names.attention_out
         self._out = source.ops.linear(
@@ -148,7 +148,7 @@ class _Mlp:
 
 
 class _MixtureOfExperts:
-    def __init__(self, source: LayerSource, mixture: Mixture) -> None:
+    def __init__(self, source: LayerSource, mixture: MoeConfig) -> None:
         ops, shard, count = source.ops, source.shard, mixture.experts
         bias = source.floats("gate.e_score_correction_bias", count).to(ops.device)
         self._router = ops.linear(source.floats("gate.weight", count, source.arch.width))
@@ -170,7 +170,7 @@ def _mlp_weights(source: LayerSource, width: int, own: range) -> tuple[Matrix, M
     names, outer, matrix = source.arch.names, source.arch.width, source.weights.matrix
     layers = [source.prefix + name for name in names.gate_up]
     if len(layers) == 2:
-        gate_up = stacked([matrix(layer, width, outer, own) for layer in layers])
+        gate_up = fuse([matrix(layer, width, outer, own) for layer in layers])
     else:
         gate_up = matrix(layers[0], 2 * width, outer, [*own, *(width + row for row in own)])
     return gate_up, matrix(source.prefix + names.down, outer, width, columns=own)

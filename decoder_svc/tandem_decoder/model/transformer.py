@@ -52,7 +52,7 @@ class Transformer:
 
     def logits(self, x: Tensor) -> Tensor:
         own = self._head(self.ops.rms_norm(x, self._norm, self.arch.norm_epsilon))
-        return self.ranks.joined(own, self._vocabularies)
+        return self.ranks.all_gather(own, self._vocabularies)
 
     def _forward(self, x: Tensor, batch: Batch, deeper_planes: Sequence[Tensor] = ()) -> Tensor:
         for index, (layer, cache) in enumerate(zip(self._layers, self._caches, strict=True)):

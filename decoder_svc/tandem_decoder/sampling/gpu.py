@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tandem_compute.devices import staged
+from tandem_compute.devices import to_device_async
 from tandem_core.v1.decoder_pb2 import GeneratedToken
 from tandem_decoder.sampling.cpu import Draw, NotFinite, Outcome
 
@@ -45,7 +45,7 @@ def sample_all(logits: Tensor, draws: Sequence[Draw]) -> list[Outcome]:
 
 
 def _to_device(like: Tensor, values: object, dtype: torch.dtype | None = None) -> Tensor:
-    return staged(torch.as_tensor(values, dtype=dtype), like.device)
+    return to_device_async(torch.as_tensor(values, dtype=dtype), like.device)
 
 
 def _adjusted(logits: Tensor, draws: Sequence[Draw]) -> Tensor:

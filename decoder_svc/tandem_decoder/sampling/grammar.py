@@ -108,7 +108,7 @@ class _GrammarAfterReasoning(Grammar):
         if self._phase is not Phase.ANSWERING:
             allowed[self._tokens.whitespace_ids] = len(self._lead_in) < _MAX_LEAD_IN
             is_undecided = self._phase is Phase.UNDECIDED
-            opener = self._reasoning.opener if is_undecided else self._reasoning.answer_opener
+            opener = self._reasoning.start_id if is_undecided else self._reasoning.answer_start_id
             if opener is not None and opener not in self._lead_in:
                 allowed[opener] = True
         return allowed

@@ -69,7 +69,7 @@ class Scheduler:
     @property
     def queued_tokens(self) -> int:
         """Prompt tokens left to compute. Other threads read this, so it copies the lists."""
-        pending = [sequence.pending for sequence in list(self.running)]
+        pending = [sequence.num_pending_tokens for sequence in list(self.running)]
         waiting = sum(sequence.num_uncached_tokens for sequence in list(self.waiting))
         return waiting + sum(count for count in pending if count > 1)
 
@@ -124,7 +124,7 @@ class Scheduler:
     def commit(self, chunk: Chunk) -> None:
         """Records that the chunk is computed, and adds its full blocks to the prefix cache."""
         sequence = chunk.sequence
-        sequence.computed = chunk.end
+        sequence.num_computed_tokens = chunk.end
         for index in range(chunk.start // BLOCK_TOKENS, chunk.end // BLOCK_TOKENS):
             self.pool.cache(sequence.blocks[index], sequence.block_hash(index))
 
@@ -154,7 +154,7 @@ class Scheduler:
         """Moves sequences from `waiting` to `running`. Returns those that lack embeddings."""
         missing_embeddings: list[Sequence] = []
         # A prompt gets blocks only when a step has room for it. Its cached prefix may still grow.
-        pending = [sequence.pending for sequence in self.running]
+        pending = [sequence.num_pending_tokens for sequence in self.running]
         num_decodes = pending.count(1)
         budget = self._prefill_budget(num_decodes) - (sum(pending) - num_decodes)
         while self.waiting and len(self.running) < self._max_running:
@@ -166,7 +166,7 @@ class Scheduler:
                 missing_embeddings.append(sequence)
             elif self._try_start(sequence, prefix):
                 self.running.append(sequence)
-                budget -= sequence.pending
+                budget -= sequence.num_pending_tokens
             else:
                 break
             self.waiting.remove(sequence)
@@ -177,18 +177,20 @@ class Scheduler:
 
         These limits keep a stream of short prompts from starving the long ones.
         """
-        prefills = [sequence for sequence in self.running if sequence.pending > 1]
+        prefills = [sequence for sequence in self.running if sequence.num_pending_tokens > 1]
         if len(prefills) != 1:
             return None
         shortest = min(self.waiting, key=lambda sequence: sequence.num_uncached_tokens)
-        return shortest if 2 * shortest.num_uncached_tokens <= prefills[0].pending else None
+        return (
+            shortest if 2 * shortest.num_uncached_tokens <= prefills[0].num_pending_tokens else None
+        )
 
     def _try_start(self, sequence: Sequence, prefix: list[int]) -> bool:
         num_new = sequence.num_blocks_needed - len(prefix)
         if not self.pool.can_allocate(prefix, num_new):
             return False
         sequence.blocks = self.pool.allocate(prefix, num_new)
-        sequence.computed = len(prefix) * BLOCK_TOKENS
+        sequence.num_computed_tokens = len(prefix) * BLOCK_TOKENS
         return True
 
     def _prefill_budget(self, num_decodes: int) -> int:
@@ -198,24 +200,28 @@ class Scheduler:
 
     def _divide_token_budget(self) -> list[Chunk]:
         """Decodes go first. The oldest prefill gets half of the rest, and then the shortest go."""
-        counts = {sequence: 1 for sequence in self.running if sequence.pending == 1}
+        counts = {sequence: 1 for sequence in self.running if sequence.num_pending_tokens == 1}
         budget = self._prefill_budget(len(counts))
-        if prefills := [sequence for sequence in self.running if sequence.pending > 1]:
-            counts[prefills[0]] = min(prefills[0].pending, (budget + 1) // 2)
+        if prefills := [sequence for sequence in self.running if sequence.num_pending_tokens > 1]:
+            counts[prefills[0]] = min(prefills[0].num_pending_tokens, (budget + 1) // 2)
             budget -= counts[prefills[0]]
-        for sequence in sorted(prefills, key=lambda sequence: sequence.pending):
-            more = min(sequence.pending - counts.setdefault(sequence, 0), budget)
+        for sequence in sorted(prefills, key=lambda sequence: sequence.num_pending_tokens):
+            more = min(sequence.num_pending_tokens - counts.setdefault(sequence, 0), budget)
             counts[sequence] += more
             budget -= more
-        return [Chunk(s, s.computed, s.computed + count) for s, count in counts.items() if count]
+        return [
+            Chunk(s, s.num_computed_tokens, s.num_computed_tokens + count)
+            for s, count in counts.items()
+            if count
+        ]
 
     def _schedule_alone(self, sequence: Sequence) -> Chunk:
         while not (sequence.blocks or self._try_start(sequence, self._cached_prefix(sequence))):
             self._preempt_newest()
         while not self._try_grow(sequence):
             self._preempt_newest()
-        end = sequence.computed + min(sequence.pending, self._token_budget)
-        return Chunk(sequence, sequence.computed, end)
+        end = sequence.num_computed_tokens + min(sequence.num_pending_tokens, self._token_budget)
+        return Chunk(sequence, sequence.num_computed_tokens, end)
 
     def _resume_others(self, alone: _RunAlone) -> None:
         self._alone = None
@@ -232,4 +238,4 @@ class Scheduler:
     def _free(self, sequence: Sequence) -> None:
         self.pool.free(sequence.blocks)
         sequence.blocks = []
-        sequence.computed = 0
+        sequence.num_computed_tokens = 0

@@ -16,15 +16,15 @@ class Sequence:
         self.prompt = prompt
         self.token_ids = [*prompt.token_ids, *answer]
         self.blocks: list[int] = []
-        self.computed = 0  # The number of tokens whose keys and values are in `blocks`.
+        self.num_computed_tokens = 0  # The number of tokens whose keys and values are in `blocks`.
         self.num_uncached_tokens = 0  # Measured once, when the sequence is added to the scheduler.
         self._fetched = fetched
         self._hashes = [hashlib.sha256(namespace).digest()]
 
     @property
-    def pending(self) -> int:
+    def num_pending_tokens(self) -> int:
         """The number of tokens left to compute. It is 1 during decode."""
-        return len(self.token_ids) - self.computed
+        return len(self.token_ids) - self.num_computed_tokens
 
     @property
     def num_output_tokens(self) -> int:

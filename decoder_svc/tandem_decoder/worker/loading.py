@@ -43,7 +43,7 @@ class Loader:
     def __init__(self, settings: Settings, ranks: Ranks, local: Ranks) -> None:
         """`ranks` counts all ranks, and `local` counts only those on this machine."""
         hardware = Hardware.choose(
-            settings.device, settings.dtype, settings.quantization, wanted=local.size
+            settings.device, settings.dtype, settings.quantization, gpu_count=local.size
         )
         if hardware.is_gpu and len(hardware.devices) != local.size:
             raise StartupError(
@@ -62,7 +62,7 @@ class Loader:
         self._settings, self._local = settings, local
         self._hardware = replace(hardware, devices=(self.device,))
         self._ops = self._choose_ops()
-        self.needs = needs_of(
+        self.needs = memory_needs_of(
             self.arch,
             self.weights,
             ranks,
@@ -91,10 +91,10 @@ class Loader:
             torch.cuda.empty_cache()
             # torch's allocator keeps this step's memory, so the KV cache can take what is left.
             warm_up.largest_step(model, self._cache_dtype, self.token_budget, sequences)
-        blocks = ranks.least(self._blocks(loaded_bytes=self.needs.weight_bytes))
+        blocks = ranks.minimum(self._blocks(loaded_bytes=self.needs.weight_bytes))
         model.allocate_cache(blocks, self._cache_dtype)
         if self._hardware.is_gpu:
-            from tandem_compute.gpu.card import warn_of_compilations
+            from tandem_compute.gpu.device import warn_of_compilations
 
             log.info("Compiling kernels and capturing CUDA graphs")
             warm_up.compile_kernels(model, self.token_budget, min(sequences, blocks))
@@ -134,7 +134,7 @@ class Loader:
         return ops
 
 
-def needs_of(
+def memory_needs_of(
     arch: Architecture,
     weights: Weights,
     ranks: Ranks,

@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
-class Place:
+class RankPlacement:
     """This process's rank, and how it finds the other ranks."""
 
     ranks: Ranks
@@ -54,12 +54,14 @@ class Place:
 
 
 @contextmanager
-def lead(settings: Settings, place: Place, loader: Loader) -> Iterator[tuple[Transformer, int]]:
+def lead(
+    settings: Settings, place: RankPlacement, loader: Loader
+) -> Iterator[tuple[Transformer, int]]:
     """Runs on rank 0. Yields its model and the number of KV cache blocks."""
     if place.ranks.size == 1:
         yield loader.load(place.ranks)
         return
-    monitor = distributed.Fate()
+    monitor = distributed.RankMonitor()
     with ExitStack() as stack:
         if place.init_method is None:
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="tandem-ranks-"))
@@ -69,17 +71,17 @@ def lead(settings: Settings, place: Place, loader: Loader) -> Iterator[tuple[Tra
             stack.enter_context(_followers(found, place, monitor))
         ranks = stack.enter_context(_connected(settings, place, loader, monitor))
         yield loader.load(ranks)
-        ranks.share(b"")  # Tells the followers to stop.
+        ranks.broadcast(b"")  # Tells the followers to stop.
 
 
-def follow(settings: Settings, place: Place) -> NoReturn:
+def follow(settings: Settings, place: RankPlacement) -> NoReturn:
     """The main function of every rank except rank 0."""
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, signal.SIG_IGN)  # Rank 0 drains, and then stops the followers.
     logging.disable(logging.INFO)  # These lines would repeat those of rank 0.
     try:
         loader = Loader(settings, place.ranks, place.local)
-        monitor = distributed.Fate()
+        monitor = distributed.RankMonitor()
         with _connected(settings, place, loader, monitor) as ranks:
             model, _ = loader.load(ranks)
             gc.enable()  # The command line disables garbage collection to start faster.
@@ -92,7 +94,7 @@ def follow(settings: Settings, place: Place) -> NoReturn:
 
 
 def _connected(
-    settings: Settings, place: Place, loader: Loader, monitor: distributed.Fate
+    settings: Settings, place: RankPlacement, loader: Loader, monitor: distributed.RankMonitor
 ) -> AbstractContextManager[Ranks]:
     assert place.init_method is not None
     return distributed.connected(
@@ -100,16 +102,20 @@ def _connected(
         place.init_method,
         loader.device,
         monitor,
-        silence_s=settings.replica_timeout,
+        heartbeat_timeout_s=settings.replica_timeout,
         deterministic=settings.deterministic,
     )
 
 
 @contextmanager
-def _followers(settings: Settings, place: Place, monitor: distributed.Fate) -> Iterator[None]:
+def _followers(
+    settings: Settings, place: RankPlacement, monitor: distributed.RankMonitor
+) -> Iterator[None]:
     def watch(rank: int, process: subprocess.Popen[bytes]) -> None:
         status = process.wait()
-        monitor.lose(f"Rank {rank} ended with {'signal' if status < 0 else 'status'} {abs(status)}")
+        monitor.exit_on_lost_rank(
+            f"Rank {rank} ended with {'signal' if status < 0 else 'status'} {abs(status)}"
+        )
 
     if sys.platform == "linux":  # Ranks on one machine do not need to listen on the network.
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
@@ -135,7 +141,7 @@ def _follow_parent(arguments: str) -> None:
     logging.basicConfig(format="%(asctime)s decoder: %(message)s", datefmt="%H:%M:%S")
     settings = Settings(**flags)
     ranks = Ranks(rank, settings.tensor_parallel_size or 1)
-    follow(settings, Place(ranks, ranks, init_method))
+    follow(settings, RankPlacement(ranks, ranks, init_method))
 
 
 if __name__ == "__main__":

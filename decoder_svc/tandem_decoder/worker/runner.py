@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from tandem_compute.devices import staged
+from tandem_compute.devices import to_device_async
 from tandem_compute.ops import Batch, Extent
 from tandem_decoder.model.transformer import NO_TOKEN, Transformer
 from tandem_decoder.scheduling.prompt import Position
@@ -39,7 +39,7 @@ def run_step(model: Transformer, chunks: list[Chunk], embeddings_of: EmbeddingsO
     if model.ranks.size == 1:
         return execute(model, plan, media)
     try:
-        model.ranks.share(pickle.dumps(plan))
+        model.ranks.broadcast(pickle.dumps(plan))
         return execute(model, plan, media)
     except Exception as error:
         # The ranks are at different points of the step, and cannot be synchronised again.
@@ -49,20 +49,20 @@ def run_step(model: Transformer, chunks: list[Chunk], embeddings_of: EmbeddingsO
 
 def follow(model: Transformer) -> None:
     """Runs the steps that rank 0 sends, until it sends an empty message."""
-    while message := model.ranks.share():
+    while message := model.ranks.broadcast():
         execute(model, pickle.loads(message), [])
 
 
 @torch.inference_mode()
 def execute(model: Transformer, plan: StepPlan, media: Media) -> Tensor | None:
     device, count = model.ops.device, len(plan.token_ids)
-    indices = staged(torch.tensor(plan.token_ids + plan.last_rows), device)
+    indices = to_device_async(torch.tensor(plan.token_ids + plan.last_rows), device)
     planes = model.embed(indices[:count])[None]
     if NO_TOKEN in plan.token_ids:
         planes = torch.cat([planes, planes.new_zeros(model.arch.planes - 1, *planes.shape[1:])])
     for at, rows in media:
-        planes[:, at : at + len(rows)] = staged(rows, device).transpose(0, 1)
-    x, *deeper_planes = model.ranks.sum(planes)
+        planes[:, at : at + len(rows)] = to_device_async(rows, device).transpose(0, 1)
+    x, *deeper_planes = model.ranks.all_reduce(planes)
     batch = Batch.of(plan.extents, *model.rotary(plan.positions, plan.lengths))
     x = model.forward(x, batch, deeper_planes)
     return model.logits(x.index_select(0, indices[count:])) if plan.last_rows else None

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tandem_core.api import media_options
-from tandem_core.errors import naming
+from tandem_core.errors import naming_media_item
 from tandem_core.v1 import layout_pb2, media_pb2
 from tandem_core.v1.encoder_pb2 import OfferedItem
 from tandem_encoder.families.common.base import Family, MediaLayout
@@ -52,7 +52,7 @@ class Planner:
     ) -> list[PlannedItem]:
         probed, choices = [], []
         for item, path in items:
-            with naming(item.name):
+            with naming_media_item(item.name):
                 file = MediaFile(path, tuple(item.frame_sizes))
                 probe = await self._probe(item, file)
                 options = item.video_options if probe.kind == "video" else item.image_options
@@ -64,7 +64,7 @@ class Planner:
         return [PlannedItem(*item, layout) for item, layout in zip(probed, layouts, strict=True)]
 
     async def pixels_of(self, item: PlannedItem, specs: Sequence[PixelSpec]) -> list[Pixels]:
-        with naming(item.name):
+        with naming_media_item(item.name):
             return await self._workers.run(
                 preprocess, item.file, item.probe, item.background, specs
             )

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from tandem_core.errors import ContextLengthExceeded, InvalidRequest, naming
+from tandem_core.errors import ContextLengthExceeded, InvalidRequest, naming_media_item
 from tandem_core.v1.encoder_pb2 import Offer
 from tandem_core.v1.media_pb2 import MediaOptions
 from tandem_encoder.families.common.base import Family, MediaLayout, ResolutionCandidate
@@ -53,7 +53,7 @@ class ResolutionChoice:
         return len(_SPECIAL_TOKEN_OR_CHARACTER.findall(text)) + _TOKENS_AROUND_AN_ITEM
 
     def build_layout(self, index: int) -> MediaLayout:
-        with naming(self.name):
+        with naming_media_item(self.name):
             return self.candidates[index].build_layout()
 
 

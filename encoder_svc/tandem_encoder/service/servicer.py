@@ -8,7 +8,7 @@ from typing import Any
 from grpc.aio import ServicerContext
 
 from tandem_compute import usage
-from tandem_core.errors import naming
+from tandem_core.errors import naming_media_item
 from tandem_core.rpc import uploads
 from tandem_core.rpc.notices import Notices
 from tandem_core.rpc.status import reporting_errors
@@ -109,7 +109,7 @@ class EncoderService:
                 continue
             if item.source.size_bytes:
                 await context.write(pb.EncodeResponse(upload=UploadRequest(source=item.source)))
-            with naming(item.name):
+            with naming_media_item(item.name):
                 await self.source_cache.fill(file, uploads.read_chunks(context, item.source))
             size += item.source.size_bytes
         return size

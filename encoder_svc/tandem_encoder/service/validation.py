@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tandem_core import contract
-from tandem_core.errors import InvalidRequest, MediaTooLarge, naming
+from tandem_core.errors import InvalidRequest, MediaTooLarge, naming_media_item
 from tandem_core.v1 import encoder_pb2 as pb
 
 
@@ -20,7 +20,7 @@ class OfferLimits:
             )
         for item in offer.items:
             size, digest = item.source.size_bytes, item.source.digest
-            with naming(item.name):
+            with naming_media_item(item.name):
                 if size > self.max_item_bytes:
                     raise MediaTooLarge(
                         f"The file has {size:,} bytes, over the limit of {self.max_item_bytes:,}. "

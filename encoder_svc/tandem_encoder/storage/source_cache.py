@@ -20,7 +20,7 @@ _MIN_FILE_BYTES = 64 << 10
 # Files are evicted to keep this much of the disk free, however large the capacity is.
 _MIN_FREE_DISK_BYTES = 256 << 20
 # Another request's upload counts as slow if it sends less than one chunk in this time.
-_UPLOAD_PATIENCE_S = 2.0
+_SLOW_UPLOAD_S = 2.0
 
 
 @dataclass(slots=True, eq=False)
@@ -51,7 +51,7 @@ class SourceCache:
             while file := self._uploading.get((namespace, source.digest, source.size_bytes)):
                 before = file.received
                 try:
-                    await asyncio.wait_for(file.upload_ended.wait(), _UPLOAD_PATIENCE_S)
+                    await asyncio.wait_for(file.upload_ended.wait(), _SLOW_UPLOAD_S)
                 except TimeoutError:
                     if file.received - before < CHUNK_BYTES:
                         return

@@ -7,7 +7,7 @@ import torch
 
 from tandem_compute import capacity, cpu
 from tandem_compute.cpu_flags import cpu_has
-from tandem_compute.devices import Hardware, use_in_this_thread
+from tandem_compute.devices import Hardware, set_current_device
 from tandem_compute.loading.dry_run import dry_run_load
 from tandem_compute.loading.weights import Weights
 from tandem_compute.native.panels import Precision
@@ -56,7 +56,7 @@ def load_tower(
     size = dry_run_load("encoder", weights, family.load_tower).bytes
     if weights.quantization:
         size //= 2  # Linear layers are nearly all of a tower.
-        _say_what_int8_gains(ops.name)
+        _warn_if_int8_is_not_faster(ops.name)
     if hardware.is_gpu:
         runner = _load_on_gpus(family, weights, hardware, ops, size, deterministic)
     else:
@@ -73,7 +73,7 @@ def load_tower(
     return runner
 
 
-def _say_what_int8_gains(kernels: str) -> None:
+def _warn_if_int8_is_not_faster(kernels: str) -> None:
     if kernels != "avx512_vnni":
         log.warning(
             "--quantization int8 makes the tower smaller and less exact, but no faster: that "
@@ -102,7 +102,7 @@ def _load_on_gpus(
     family: Family, weights: Weights, hardware: Hardware, ops: Ops, size: int, deterministic: bool
 ) -> Runner:
     devices = hardware.devices
-    use_in_this_thread(devices[0])
+    set_current_device(devices[0])
     share = size / len(devices)
     for device in devices:
         free = capacity.gpu_bytes_left(device, 1)

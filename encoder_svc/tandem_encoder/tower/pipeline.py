@@ -20,7 +20,7 @@ from torch.nn.modules.module import register_module_forward_hook
 
 from tandem_compute import embeddings
 from tandem_core import contract
-from tandem_core.errors import ContractViolation, naming
+from tandem_core.errors import ContractViolation, naming_media_item
 from tandem_core.runtime.health import Progress
 from tandem_encoder.media.preprocessing import Pixels
 from tandem_encoder.planning.planner import FRAMES_PER_BATCH, Planner
@@ -164,7 +164,7 @@ class Pipeline:
 def _to_embedding(unit: LeasedUnit, rows: torch.Tensor) -> Embedding:
     """Checks that the tower's output has the planned shape and only finite values."""
     shape = embeddings.shape_of(rows)
-    with naming(unit.item.name):
+    with naming_media_item(unit.item.name):
         contract.check_shape(shape, unit.shape, by="the layout")
         if rows.dtype == torch.float16 and not rows.isfinite().all():
             raise ContractViolation(

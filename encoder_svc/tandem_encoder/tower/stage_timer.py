@@ -47,12 +47,12 @@ class StageTimer:
 
 
 def _add_spans(parent: TraceSpan, name: str, intervals: Sequence[Interval]) -> None:
-    for run in _runs(_united(intervals)):
+    for run in _split_at_widest_gaps(_merge_overlapping(intervals)):
         busy = {"tandem.busy_s": sum(end - start for start, end in run)}
         parent.child(name, busy, at=run[0][0]).end(at=run[-1][1])
 
 
-def _united(intervals: Sequence[Interval]) -> list[Interval]:
+def _merge_overlapping(intervals: Sequence[Interval]) -> list[Interval]:
     """Merges the intervals that overlap."""
     united: list[Interval] = []
     for start, end in sorted(intervals):
@@ -63,7 +63,7 @@ def _united(intervals: Sequence[Interval]) -> list[Interval]:
     return united
 
 
-def _runs(intervals: Sequence[Interval]) -> list[Sequence[Interval]]:
+def _split_at_widest_gaps(intervals: Sequence[Interval]) -> list[Sequence[Interval]]:
     """Splits the intervals into at most _MAX_SPANS groups, at the widest gaps."""
     if not intervals:
         return []

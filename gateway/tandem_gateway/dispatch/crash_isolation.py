@@ -25,7 +25,7 @@ from tandem_gateway.dispatch.context import DecoderInput
 # the point of the crash, which can be far ahead of the last token that a slow client has read.
 # All other requests pause meanwhile, so the number starts small. It is still small after the 2nd
 # crash, because the innocent requests usually see that one too.
-_FEW_TOKENS = 8 + contract.MOST_HELD_TOKENS
+_FEW_TOKENS = 8 + contract.MAX_BUFFERED_TOKENS
 _TOKENS_TO_RUN_ALONE = (_FEW_TOKENS, _FEW_TOKENS, 128, 2**31)
 # The quarantine ends, because two unrelated crashes can put the blame on an innocent request.
 _QUARANTINE_S = 600

@@ -5,7 +5,7 @@ from contextlib import ExitStack, aclosing
 from typing import Any, Self
 
 from tandem_core import contract
-from tandem_core.errors import ContractViolation, Overloaded, Unavailable, naming
+from tandem_core.errors import ContractViolation, Overloaded, Unavailable, naming_media_item
 from tandem_core.rpc import uploads
 from tandem_core.rpc.pool import Replica
 from tandem_core.v1.encoder_pb2 import EncodeRequest, EncodeResponse, Offer, OfferedItem, Plan
@@ -89,7 +89,7 @@ class EncodeCall:
             while isinstance(response := await call.read(), EncodeResponse):
                 if not response.HasField("upload"):
                     return response.plan
-                with naming(_name_of(response.upload.source, self._media.items)):
+                with naming_media_item(_name_of(response.upload.source, self._media.items)):
                     await self._upload(call, response.upload.source)
         return Plan()
 
@@ -114,7 +114,7 @@ def _check_plan(plan: Plan, items: Sequence[OfferedItem]) -> None:
             f"The encoder sent {len(plan.layouts)} layouts for {len(items)} media items."
         )
     for item, layout in zip(items, plan.layouts, strict=True):
-        with naming(item.name):
+        with naming_media_item(item.name):
             if not (spans := contract.spans_of(layout)):
                 raise ContractViolation("The layout has 0 spans, and needs at least 1.")
             for span in spans:

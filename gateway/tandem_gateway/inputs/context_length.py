@@ -31,7 +31,7 @@ def check_resumption(resume: Resumption, max_tokens: int) -> None:
         )
 
 
-def answer_room(
+def resolve_max_tokens(
     text_tokens: int, media_tokens: Sequence[int], sampling: Sampling, limit: int
 ) -> int:
     """Returns max_tokens. If the request does not set it, it is the rest of the context."""

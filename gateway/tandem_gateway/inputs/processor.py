@@ -104,7 +104,7 @@ class InputProcessor:
             prompt = await self.prompt(completion, layouts, request.template_variables)
             text_tokens = sum(len(segment.tokens.token_ids) for segment in prompt)
             media_tokens = [report.tokens for report in reports]
-            sampling.max_tokens = context_length.answer_room(
+            sampling.max_tokens = context_length.resolve_max_tokens(
                 text_tokens, media_tokens, request.sampling, request.context.model.max_model_len
             )
         record.note_prompt(text_tokens, reports)

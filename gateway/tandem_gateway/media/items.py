@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from tandem_core import contract
 from tandem_core.api import media_options
-from tandem_core.errors import InvalidRequest, naming
+from tandem_core.errors import InvalidRequest, naming_media_item
 from tandem_core.rpc import uploads
 from tandem_core.v1.encoder_pb2 import OfferedItem
 from tandem_core.v1.gateway_pb2 import Completion, Media
@@ -59,7 +59,7 @@ async def collect_media(
     items = []
     inline: dict[bytes, bytes] = {}  # By digest.
     for name, media in named_media(completion):
-        with naming(name):
+        with naming_media_item(name):
             item = _item(media, name, completion, defaults)
         if media.HasField("data"):
             data = media.data  # Each access to the field copies it.

@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tandem_core.runtime.addresses import format_address, host_and_port
 from tandem_gateway.telemetry import metrics
 
-_PATIENCE_S = 2.0
+_SCRAPE_TIMEOUT_S = 2.0
 
 
 class Scraper:
@@ -50,7 +50,7 @@ class _Collector:
 async def _scrape(client: httpx.AsyncClient, url: str) -> list[Metric]:
     """A dead or frozen replica has no series, as when Prometheus scrapes it directly."""
     try:
-        async with asyncio.timeout(_PATIENCE_S):  # httpx's own timeout is for each read.
+        async with asyncio.timeout(_SCRAPE_TIMEOUT_S):  # httpx's own timeout is for each read.
             response = await client.get(url)
         return list(text_string_to_metric_families(response.text))
     except (TimeoutError, httpx.HTTPError, httpx.InvalidURL, ValueError):

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from tandem_compute.gpu.card import INTERPRETED
+from tandem_compute.gpu.device import INTERPRETED
 
 _INTERPRETED = tl.constexpr(INTERPRETED)
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tandem_compute.gpu import attention_kernels as kernels
 from tandem_compute.gpu.batches import SPAN_ROWS, PlacedBatch
-from tandem_compute.gpu.card import Gpu, ceil_div, next_power_of_two
+from tandem_compute.gpu.device import Gpu, ceil_div, next_power_of_two
 from tandem_compute.ops import HeadNorms, LayerCache, checked
 
 MAX_HEAD_DIM = 128

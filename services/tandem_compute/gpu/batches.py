@@ -7,7 +7,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from tandem_compute.gpu.card import round_up
+from tandem_compute.gpu.device import round_up
 from tandem_compute.ops import Batch
 
 # Decode-only batches are padded to one of these sizes, so that a few CUDA graphs serve them all.

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tandem_compute.gpu.card import Gpu, next_power_of_two
+from tandem_compute.gpu.device import Gpu, next_power_of_two
 from tandem_compute.ops import checked
 
 

@@ -9,12 +9,12 @@ from torch import Tensor
 from tandem_compute.awq import Matrix
 from tandem_compute.gpu.attention import Attention
 from tandem_compute.gpu.batches import PlacedBatch
-from tandem_compute.gpu.card import INTERPRETED, Gpu
+from tandem_compute.gpu.device import INTERPRETED, Gpu
 from tandem_compute.gpu.experts import StackedExperts
 from tandem_compute.gpu.graphs import CudaCapture, GraphRunner
+from tandem_compute.gpu.matmul import Matmul
 from tandem_compute.gpu.norm import rms_norm
 from tandem_compute.gpu.packing import PackedLayer
-from tandem_compute.gpu.products import Matmul
 from tandem_compute.ops import (
     Activation,
     Batch,

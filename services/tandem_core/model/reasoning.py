@@ -17,7 +17,7 @@ from tandem_core.model.tokenizer import Tokenizer
 class Phase(Enum):
     UNDECIDED = auto()  # The output is only white space so far. The model may think or answer.
     THINKING = auto()
-    THOUGHT = auto()  # The reasoning has ended, and only white space has followed it.
+    THINKING_DONE = auto()  # The reasoning has ended, and only white space has followed it.
     ANSWERING = auto()
 
 
@@ -27,13 +27,13 @@ class Reasoning:
     def __init__(self, tokenizer: Tokenizer, markers: ReasoningMarkers) -> None:
         ids = tokenizer.markers
         self._tokenizer = tokenizer
-        self.opener = ids[markers.start]
-        self.closer = ids[markers.end]
-        self.answer_opener = ids.get(markers.answer_start)
+        self.start_id = ids[markers.start]
+        self.end_id = ids[markers.end]
+        self.answer_start_id = ids.get(markers.answer_start)
         # These tokens surround the reasoning and the answer, and are part of neither text.
         delimiters = (markers.start, markers.end, markers.answer_start, markers.answer_end)
-        self.frames = {ids[marker] for marker in delimiters if marker in ids}
-        self.highlights = {ids[marker] for marker in markers.highlights if marker in ids}
+        self.delimiter_ids = {ids[marker] for marker in delimiters if marker in ids}
+        self.highlight_ids = {ids[marker] for marker in markers.highlights if marker in ids}
 
     @classmethod
     def of(cls, checkpoint: Checkpoint, tokenizer: Tokenizer) -> Self | None:
@@ -50,17 +50,17 @@ class Reasoning:
     def phase_after_prompt(self, prompt: Sequence[int]) -> Phase:
         """A chat template may open the reasoning, or close it to turn thinking off."""
         last = next((token for token in reversed(prompt) if not self.is_blank(token)), None)
-        if last == self.opener:
+        if last == self.start_id:
             return Phase.THINKING
-        if last == self.closer:
-            return Phase.THOUGHT
+        if last == self.end_id:
+            return Phase.THINKING_DONE
         return Phase.UNDECIDED
 
     def phase_after(self, phase: Phase, token_id: int) -> Phase:
-        if token_id == self.opener:
+        if token_id == self.start_id:
             return Phase.THINKING
-        if token_id in (self.closer, self.answer_opener) and phase is not Phase.ANSWERING:
-            return Phase.THOUGHT
+        if token_id in (self.end_id, self.answer_start_id) and phase is not Phase.ANSWERING:
+            return Phase.THINKING_DONE
         if phase is Phase.THINKING or self.is_blank(token_id):
             return phase
         return Phase.ANSWERING

@@ -53,7 +53,7 @@ class Certificate:
         self._last_warning = ""
 
     @classmethod
-    def of_front(cls, certfile: str | None, keyfile: str | None) -> "Certificate | None":
+    def of_api(cls, certfile: str | None, keyfile: str | None) -> "Certificate | None":
         if certfile is None:
             if keyfile is not None:
                 raise StartupError("--ssl-keyfile needs --ssl-certfile.")

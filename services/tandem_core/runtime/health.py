@@ -10,7 +10,7 @@ from tandem_core.v1 import replica_pb2 as pb
 
 METRICS_CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 # Time for an interrupted call to send its error to the caller.
-_PARTING_S = 1.0
+_EVICTION_GRACE_S = 1.0
 
 
 @dataclass(slots=True)
@@ -83,7 +83,7 @@ class Health:
             if not eviction.expired():
                 eviction.reschedule(0)
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._idle.wait(), _PARTING_S)
+            await asyncio.wait_for(self._idle.wait(), _EVICTION_GRACE_S)
 
     def _stopping(self) -> Draining:
         return Draining(f"The {self._tier} is stopping.", retry_after_s=1)

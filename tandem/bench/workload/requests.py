@@ -7,7 +7,7 @@ from functools import cache
 from itertools import accumulate, cycle
 from random import Random
 
-from tandem.bench.workload import drawing
+from tandem.bench.workload import synthetic
 from tandem.bench.workload.files import File, Item, Kind
 
 
@@ -33,8 +33,8 @@ class Workload:
     input_len: int
     output_len: int
     images_per_prompt: int
-    image_size: drawing.Size
-    video_size: drawing.Size
+    image_size: synthetic.Size
+    video_size: synthetic.Size
     video_seconds: float
 
     def counts(self) -> Counter[Kind]:
@@ -80,11 +80,13 @@ class Workload:
             for _ in range(self.items_in(kind)):
                 file = next(by_kind[kind], None)  # None if the user gave no file of this kind.
                 items.append(read(file) if file else self._random_item(kind, rng))
-            text = drawing.prompt(rng, self.input_len) if self.prompt is None else self.prompt
+            text = synthetic.prompt(rng, self.input_len) if self.prompt is None else self.prompt
             yield Request(kind, tuple(items), text)
 
     def _random_item(self, kind: Kind, rng: Random) -> Item:
         if kind == "image":
-            return Item(kind, "A drawn image", "image/jpeg", drawing.picture(rng, self.image_size))
-        clip = drawing.clip(rng, self.video_size, self.video_seconds)
+            return Item(
+                kind, "A drawn image", "image/jpeg", synthetic.picture(rng, self.image_size)
+            )
+        clip = synthetic.clip(rng, self.video_size, self.video_seconds)
         return Item(kind, "A drawn video", "video/mp4", clip)

@@ -14,7 +14,7 @@ from tandem_compute.ranks import Ranks
 from tandem_core.errors import StartupError
 from tandem_core.model.checkpoint import Checkpoint
 from tandem_decoder.model.families import architecture_of
-from tandem_decoder.worker.loading import needs_of
+from tandem_decoder.worker.loading import memory_needs_of
 from tandem_encoder.families.registry import family_of
 
 
@@ -46,7 +46,7 @@ def start_encoder(folder):
 
 def start_decoder(folder):
     weights = weights_in(folder)
-    return needs_of(architecture_of(weights), weights, Ranks(), None, "auto")
+    return memory_needs_of(architecture_of(weights), weights, Ranks(), None, "auto")
 
 
 def quantised(**settings):

@@ -8,7 +8,7 @@ import pytest
 from tandem_compute.loading.dry_run import dry_run_load
 from tandem_encoder.families.registry import family_of
 from tests.support.models.published import published
-from tests.support.models.shapes import rehearsed_decoder, without_values
+from tests.support.models.shapes import dry_run_decoder, without_values
 
 
 def read(name):
@@ -24,7 +24,7 @@ def glm_4_5v(folder):
 def check_each_is_read_once(weights):
     """Returns the bytes of both tiers together."""
     encoder = dry_run_load("encoder", weights, family_of(weights.checkpoint).load_tower)
-    decoder = rehearsed_decoder(weights)
+    decoder = dry_run_decoder(weights)
     assert encoder.uses + decoder.uses == dict.fromkeys(weights.stored, 1)
     return encoder.bytes + decoder.bytes
 
@@ -59,6 +59,6 @@ def test_all_18_106_tensors_of_glm_4_5v_are_read_once_in_their_shapes(tmp_path):
 
 def test_glm_4_5v_shards_four_ways(tmp_path):
     weights = glm_4_5v(tmp_path / "model")
-    whole = rehearsed_decoder(weights).bytes
+    whole = dry_run_decoder(weights).bytes
     for rank in range(4):
-        assert rehearsed_decoder(weights, rank, 4).bytes == pytest.approx(whole / 4, rel=0.005)
+        assert dry_run_decoder(weights, rank, 4).bytes == pytest.approx(whole / 4, rel=0.005)

@@ -7,16 +7,16 @@ import pytest
 import torch
 import triton
 
-from tandem_compute.gpu import attention_kernels, experts, norm, product_kernels
-from tandem_compute.gpu.card import LATE_COMPILATION, warn_of_compilations
+from tandem_compute.gpu import attention_kernels, experts, matmul_kernels, norm
+from tandem_compute.gpu.device import LATE_COMPILATION, warn_of_compilations
 from tandem_compute.gpu.ops import TritonOps
 from tandem_compute.ranks import Ranks
 from tandem_core.errors import StartupError
-from tandem_decoder.model.architecture import Mixture, Names, Rope
+from tandem_decoder.model.architecture import MoeConfig, Rope, TensorNames
 from tandem_decoder.model.transformer import Transformer
 from tandem_decoder.worker import warm_up
 from tandem_decoder.worker.runner import execute
-from tests.compute.triton.cards import (
+from tests.compute.triton.mock_gpus import (
     A10_AND_L4_SHARED_BYTES,
     A100,
     H100,
@@ -36,8 +36,10 @@ EXPERTS = replace(
     kv_heads=8,
     vocabulary=151552,
     rope=Rope(1e4, axes=(0,) * 32),
-    names=Names("model.", head_norms=("q_norm", "k_norm"), after_mlp_norm="post_mlp_layernorm"),
-    mixture=Mixture(0, 128, 8, expert_width=1408, shared_width=1408, normalises=True, scale=1),
+    names=TensorNames(
+        "model.", head_norms=("q_norm", "k_norm"), after_mlp_norm="post_mlp_layernorm"
+    ),
+    mixture=MoeConfig(0, 128, 8, expert_width=1408, shared_width=1408, normalises=True, scale=1),
 )
 SMOLVLM = replace(
     DENSE,
@@ -91,7 +93,7 @@ def test_every_kernel_compiles_within_the_cards_shared_memory(gpu):
         assert not re.search(r"\.tf32|\batom\.|\bred\.", kernel.asm["ptx"]), kernel.name
     assert {kernel.name for kernel in compiled} == {
         name
-        for module in (attention_kernels, experts, norm, product_kernels)
+        for module in (attention_kernels, experts, norm, matmul_kernels)
         for name, value in vars(module).items()
         if isinstance(value, triton.JITFunction)
         and value.module == module.__name__

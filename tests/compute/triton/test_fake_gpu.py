@@ -15,13 +15,13 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from tandem_compute.gpu.ops import TritonOps
 from tandem_compute.ranks import Ranks
 from tandem_core.v1.sampling_pb2 import Sampling
-from tandem_decoder.model.architecture import Mixture, Names
+from tandem_decoder.model.architecture import MoeConfig, TensorNames
 from tandem_decoder.model.rotary import Rotary
 from tandem_decoder.model.transformer import Transformer
 from tandem_decoder.sampling import gpu
 from tandem_decoder.sampling.cpu import Draw
 from tandem_decoder.worker import warm_up
-from tests.compute.triton.cards import without_pinning_or_graphs
+from tests.compute.triton.mock_gpus import without_pinning_or_graphs
 from tests.gpu.decoding import BLOCKS, sequences, step
 from tests.support.models.random_decoders import TINY, RandomWeights
 
@@ -30,8 +30,8 @@ ARCH = replace(
     TINY,
     layers=2,
     planes=2,
-    names=Names("model.", head_norms=("q_norm", "k_norm")),
-    mixture=Mixture(1, 4, 2, expert_width=32, shared_width=32, normalises=True, scale=1),
+    names=TensorNames("model.", head_norms=("q_norm", "k_norm")),
+    mixture=MoeConfig(1, 4, 2, expert_width=32, shared_width=32, normalises=True, scale=1),
 )
 
 

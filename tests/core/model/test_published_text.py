@@ -181,7 +181,7 @@ def test_a_model_that_does_not_think_has_the_right_end_tokens(load, name, ends):
     [
         ("GLM-4.1V", {}, Phase.UNDECIDED),
         ("GLM-4.5V", {}, Phase.UNDECIDED),
-        ("GLM-4.5V", {"enable_thinking": False}, Phase.THOUGHT),
+        ("GLM-4.5V", {"enable_thinking": False}, Phase.THINKING_DONE),
     ],
 )
 def test_glm_may_think_unless_its_prompt_says_that_it_has(load, name, variables, phase):

@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tandem_core.errors import StartupError
-from tandem_decoder.model.architecture import Architecture, Mixture, Names, Rope
+from tandem_decoder.model.architecture import Architecture, MoeConfig, Rope, TensorNames
 from tandem_decoder.model.shard import shards_of
-from tests.support.models.shapes import internvl_awq, rehearsed_decoder
+from tests.support.models.shapes import dry_run_decoder, internvl_awq
 
 QWEN2_VL_2B = Architecture(
     layers=28,
@@ -20,7 +20,7 @@ QWEN2_VL_2B = Architecture(
     context=32_768,
     norm_epsilon=1e-6,
     rope=Rope(1e6, ()),
-    names=Names(""),
+    names=TensorNames(""),
     has_qkv_bias=True,
     may_tie=True,
 )
@@ -64,7 +64,7 @@ def test_seventy_groups_go_four_ways_unevenly_and_two_kv_heads_are_replicated():
 
 
 def test_a_width_that_awq_cannot_quantise_does_not_keep_the_experts_from_splitting():
-    experts = Mixture(1, 128, 8, expert_width=1408, shared_width=1408, normalises=True, scale=1)
+    experts = MoeConfig(1, 128, 8, expert_width=1408, shared_width=1408, normalises=True, scale=1)
     shards = shards_of(replace(QWEN2_VL_2B, mlp_width=10_944, mixture=experts), 2, 128)
     assert [shard.mlp for shard in shards] == [range(5440), range(5440, 10_944)]
     assert [shard.expert for shard in shards] == [range(640), range(640, 1408)]
@@ -79,7 +79,7 @@ def test_heads_that_would_cut_an_awq_group_are_refused():
 def test_internvl2_40b_awq_shards_eight_ways(tmp_path):
     shape = {"layers": 60, "width": 7168, "mlp_width": 20_480, "heads": 56, "vocabulary": 64_007}
     weights = internvl_awq(tmp_path, "llama", **shape)
-    whole = rehearsed_decoder(weights).bytes
+    whole = dry_run_decoder(weights).bytes
     assert whole == pytest.approx(19.35e9, rel=0.01)
     for rank in range(8):
-        assert rehearsed_decoder(weights, rank, 8).bytes == pytest.approx(whole / 8, rel=0.005)
+        assert dry_run_decoder(weights, rank, 8).bytes == pytest.approx(whole / 8, rel=0.005)

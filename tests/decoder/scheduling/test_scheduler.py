@@ -192,7 +192,7 @@ def test_a_live_stream_gets_a_token_in_every_step_of_a_long_prefill():
     long = simulation.submit(Request(text(*[2] * 300)))
     for _ in range(20):
         simulation.step()
-    assert (live.num_output_tokens, long.computed) == (21, 180)
+    assert (live.num_output_tokens, long.num_computed_tokens) == (21, 180)
 
 
 def test_a_short_prompt_passes_a_queue_of_long_ones_which_a_stream_of_them_cannot_starve():
@@ -202,7 +202,7 @@ def test_a_short_prompt_passes_a_queue_of_long_ones_which_a_stream_of_them_canno
     photo = simulation.submit(Request(text(*[4] * 64)))
     for _ in range(4):
         simulation.step()
-    assert (photo.num_output_tokens, videos[0].computed) == (1, 96)
+    assert (photo.num_output_tokens, videos[0].num_computed_tokens) == (1, 96)
 
     for step in range(3 * 640 // 16):
         if len(simulation.open) < 6:

@@ -8,7 +8,7 @@ from tandem_compute.ranks import Ranks
 from tandem_core.contract import BLOCK_TOKENS, GB
 from tandem_core.errors import StartupError
 from tandem_decoder.model.families import architecture_of
-from tandem_decoder.worker.loading import GPU_MARGIN_BYTES, needs_of
+from tandem_decoder.worker.loading import GPU_MARGIN_BYTES, memory_needs_of
 from tandem_decoder.worker.memory_plan import MemoryNeeds
 from tests.support.models.shapes import internvl_awq
 
@@ -56,7 +56,9 @@ def test_the_context_that_is_advised_before_loading_still_fits_beside_a_step():
 def test_the_plan_counts_weights_as_torchs_ops_keep_them(tmp_path):
     shape = {"layers": 2, "width": 1024, "mlp_width": 512, "heads": 8, "vocabulary": 100}
     weights = internvl_awq(tmp_path, "llama", **shape)
-    needs = needs_of(architecture_of(weights), weights, Ranks(), None, "auto", in_float32=True)
+    needs = memory_needs_of(
+        architecture_of(weights), weights, Ranks(), None, "auto", in_float32=True
+    )
     assert needs.weight_bytes == 4 * 1024 * (2 * (4 * 1024 + 3 * 512 + 2) + 2 * 100 + 1)
 
 
@@ -77,7 +79,9 @@ def test_internvl_chat_v1_5_awq_fits_four_16_gb_cards_and_not_one(tmp_path):
         assert placed["encoder"][0]["device"] == placed["decoder"][0]["device"]
         room = int(placed["decoder"][0]["gpu_memory_utilization"] * card)
         for rank in range(cards):
-            needs = needs_of(architecture_of(weights), weights, Ranks(rank, cards), 8192, "auto")
+            needs = memory_needs_of(
+                architecture_of(weights), weights, Ranks(rank, cards), 8192, "auto"
+            )
             blocks = needs.blocks_on_gpu(room - GPU_MARGIN_BYTES - largest_step, None)
             yield blocks * BLOCK_TOKENS // 8192
 

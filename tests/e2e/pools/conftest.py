@@ -24,7 +24,7 @@ def _lone(tiers, tiny, tmp_path_factory):
         tiny,
         tmp_path_factory.mktemp("faults"),
         1,
-        drops_idlers_on_cue=True,
+        has_manual_idle_timers=True,
         gateway={"replica_wait": 0.5, "max_inflight_mb": 8, **short_drain},
         encoder={"max_queued_tiles": 100, **short_drain},
         decoder={"max_queued_requests": 6, "max_queued_tokens": 5000, **short_drain},

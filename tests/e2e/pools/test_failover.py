@@ -39,7 +39,7 @@ def test_kill_9(pair, expected, salt, meanwhile, name, stage):
     pair.faults.arm(stage)
     with pair.client() as client:
         asking = meanwhile(client.ask, *QUESTION, cache_salt=salt, **SAMPLED)
-        pair.faults.struck()
+        pair.faults.wait_until_reached()
         if (name, stage) in (("decoder", "plan"), ("encoder", "decode")):
             # No replica of this tier has the request at this stage, so both are killed.
             for replica in getattr(pair, f"{name}s"):
@@ -63,7 +63,7 @@ def check_a_large_upload_survives(pair, client, meanwhile, stop_signal):
     pair.faults.arm("fill")
     with pair.client() as failing_over:
         asking = meanwhile(failing_over.ask, "", large, **question)
-        (lost := pair.by_pid(pair.faults.struck())).process.send_signal(stop_signal)
+        (lost := pair.by_pid(pair.faults.wait_until_reached())).process.send_signal(stop_signal)
         try:
             assert asking.result(PATIENCE_S).choices == client.ask("", large, **question).choices
         finally:
@@ -94,7 +94,7 @@ def test_the_rest_of_an_upload_that_is_no_longer_needed_does_not_hold_up_the_ans
     before = sum(pair.total("generated_tokens"))
     pair.faults.arm("fill")
     asking = meanwhile(asyncio.run, ask())
-    kill(pair.by_pid(pair.faults.struck()))
+    kill(pair.by_pid(pair.faults.wait_until_reached()))
     assert asking.result(PATIENCE_S).usage.completion_tokens == 300
     assert sum(pair.total("generated_tokens")) - before == 300
 
@@ -113,7 +113,7 @@ def test_nothing_else_runs_once_a_request_is_said_to_be_alone(pair, server):
         assert notice.is_alone
         announced = pair.decoders[0].state().generated_tokens
         acknowledge(pair.decoders[0], notice)
-        pair.faults.struck()
+        pair.faults.wait_until_reached()
         assert pair.decoders[0].state().generated_tokens == announced
     for call in (other, isolated):
         call.cancel()
@@ -125,7 +125,7 @@ def test_an_http_client_sees_one_stream_with_its_schema_kept(pair, server, salt)
     fields |= {"ignore_eos": False, "max_tokens": 150}
     pair.faults.arm("decode")
     with pair.servers[0].stream(user(image(scene(111))), cache_salt=salt, **fields) as chunks:
-        kill(pair.by_pid(pair.faults.struck()))
+        kill(pair.by_pid(pair.faults.wait_until_reached()))
         assert streamed_tokens(chunks) == server.ask(user(image(scene(111))), **fields).tokens
 
 

@@ -42,7 +42,7 @@ def test_sigstop(pair, expected, salt, meanwhile, monkeypatch, name, stage):
     pair.faults.arm(stage)
     with pair.client() as client:
         asking = meanwhile(client.ask, *QUESTION, cache_salt=salt, **SAMPLED)
-        pair.faults.struck()
+        pair.faults.wait_until_reached()
         (frozen := pair.busy(name, client)).process.send_signal(signal.SIGSTOP)
         try:
             pair.faults.release()
@@ -57,10 +57,12 @@ def test_a_request_is_not_blamed_when_two_replicas_freeze_under_it(pair, expecte
     pair.faults.arm("fetch")
     with pair.client() as client:
         asking = meanwhile(client.ask, *QUESTION, cache_salt=salt, **SAMPLED)
-        (first := pair.by_pid(pair.faults.struck())).process.send_signal(signal.SIGSTOP)
+        (first := pair.by_pid(pair.faults.wait_until_reached())).process.send_signal(signal.SIGSTOP)
         pair.faults.release()
         pair.faults.arm("fetch")
-        (second := pair.by_pid(pair.faults.struck())).process.send_signal(signal.SIGSTOP)
+        (second := pair.by_pid(pair.faults.wait_until_reached())).process.send_signal(
+            signal.SIGSTOP
+        )
         kill(first)
         first.start()
         pair.faults.release()

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tandem_core.contract import MOST_HELD_TOKENS
+from tandem_core.contract import MAX_BUFFERED_TOKENS
 from tests.support.messages import user
 from tests.support.tiers import faults
 from tests.support.tiers.cluster import Tiers, streamed_tokens
@@ -10,7 +10,7 @@ from tests.support.tiers.cluster import Tiers, streamed_tokens
 MADE_BEFORE_THE_HOLD = 30
 
 
-@pytest.mark.parametrize("interval", [1, MOST_HELD_TOKENS])
+@pytest.mark.parametrize("interval", [1, MAX_BUFFERED_TOKENS])
 def test_all_but_the_last_few_tokens_arrive_without_a_further_step(
     tiny, encoder, tmp_path, interval
 ):
@@ -23,7 +23,7 @@ def test_all_but_the_last_few_tokens_arrive_without_a_further_step(
             tokens = []
             while len(tokens) < MADE_BEFORE_THE_HOLD - (interval - 1):
                 tokens += streamed_tokens([next(chunks)])
-            held.struck()
+            held.wait_until_reached()
             held.release()
             tokens += streamed_tokens(chunks)
         assert tokens == server.ask(user("Hi"), max_tokens=41).tokens

@@ -36,7 +36,7 @@ def check_the_error_names_the_tier(lone, salt, meanwhile, name, stage, stop_sign
     lone.faults.arm(stage)
     with lone.client() as client:
         asking = meanwhile(client.ask, "Hi", scene(114), cache_salt=salt, ignore_eos=True)
-        lone.faults.struck()
+        lone.faults.wait_until_reached()
         (lost := lone.busy(name, client)).process.send_signal(stop_signal)
         try:
             lone.faults.release()
@@ -90,7 +90,7 @@ def test_text_is_answered_without_an_encoder(lone):
 def test_an_answer_waits_for_the_only_decoders_to_come_back(pair, server, salt):
     pair.faults.arm("decode")
     with pair.servers[0].stream(MESSAGE, max_tokens=60, cache_salt=salt) as chunks:
-        pair.faults.struck()
+        pair.faults.wait_until_reached()
         for decoder in pair.decoders:
             decoder.process.kill()
         eventually(lambda: not pair.servers[0].http.get("/ready").is_success)
@@ -102,7 +102,7 @@ def test_an_answer_waits_for_the_only_decoders_to_come_back(pair, server, salt):
 def test_a_draining_gateway_refuses_new_work_and_finishes_the_old(pair, server, salt):
     pair.faults.arm("decode")
     with pair.servers[0].stream(MESSAGE, max_tokens=60, cache_salt=salt) as chunks:
-        pair.faults.struck()
+        pair.faults.wait_until_reached()
         pair.gateways[0].process.terminate()
         eventually(lambda: pair.servers[0].http.get("/ready").status_code == 503)
         assert "stopping" in pair.servers[0].refusal(MESSAGE, status=503)["message"]
@@ -123,7 +123,7 @@ def test_callers_behind_a_load_balancer_leave_a_gateway_that_drains(pair, server
     ):
         pair.faults.arm("decode")
         asking = meanwhile(client.ask, "Hi", cache_salt=salt, **fields)
-        pair.faults.struck()
+        pair.faults.wait_until_reached()
         assert http.get("/ready").is_success
         for_grpc.port, for_http.port = new.flags["grpc_port"], new.flags["port"]
         old.process.terminate()

@@ -123,7 +123,7 @@ def test_a_photo_goes_ahead_of_long_videos_that_came_first(lone, salt, meanwhile
         for film in films:
             message = user(video(LONG_VIDEO, num_frames=-1))
             stack.enter_context(over_http(server, message, cache_salt=film))
-        lone.faults.struck()
+        lone.faults.wait_until_reached()
         wait_for_fetches(encoder, 3)
         photo = user(image(scene(121), max_dynamic_patch=2))
         asking = meanwhile(server.ask, photo, max_tokens=1, cache_salt=salt)
@@ -163,7 +163,7 @@ def test_hanging_up_stops_the_tower(lone, salt):
     [server], message = lone.servers, user(video(LONG_VIDEO, num_frames=-1))
     lone.faults.arm("fetch")
     with over_grpc(server, message, max_tokens=1, cache_salt=salt):
-        lone.faults.struck()
+        lone.faults.wait_until_reached()
     eventually(lone.holds_nothing)
     lone.faults.release()
     server.ask(user(image(scene(34), detail="low")), cache_salt=f"after {salt}")

@@ -39,9 +39,9 @@ def test_a_stalled_tier_exits_with_its_stacks_and_queues_and_the_answer_comes_an
     logged = {tier: len(tier.log.read_text()) for tier in pair.all}
     pair.faults.arm(stage, action)
     with pair.client() as failing_over:
-        with pair.faults.sparing_the_stalled():
+        with pair.faults.without_watchdog_exit():
             asking = meanwhile(failing_over.ask, "Hi", scene(112), cache_salt=salt, **QUESTION)
-            stalled = pair.by_pid(pair.faults.struck())
+            stalled = pair.by_pid(pair.faults.wait_until_reached())
             if action == "wedge" and stalled.name != "gateway":
                 check = HealthStub(stalled.channel).Check
                 eventually(
@@ -81,7 +81,7 @@ def test_requests_outlive_the_only_decoder_however_long_it_was_stalled(tiers, ti
     pair.faults.arm("decode", "wedge")
     replacement.wait_until_listening()
     with ExitStack() as stack:
-        with pair.faults.sparing_the_stalled():
+        with pair.faults.without_watchdog_exit():
             chunks = stack.enter_context(gateway.stream(user("Hi"), max_tokens=60))
             eventually(lambda: "has stalled" in gateway.tiers[0].log.read_text())
             time.sleep(OUTLASTS_A_STALL_S)

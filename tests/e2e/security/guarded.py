@@ -64,7 +64,7 @@ class Guarded(Server):
         gateway = gateway_for(
             tiers, model, encoder, decoder, api_key=f"{ALICE}, {BOB}", **files, **flags
         )
-        trust = Certificate.of_front(*files.values()).trust()
+        trust = Certificate.of_api(*files.values()).trust()
         gateway.channel = open_blocking_channel(gateway.address, trust)
         super().__init__(model, gateway, encoder, decoder)
         self.url, self.address = self.url.replace("http", "https"), f"grpcs://{gateway.address}"

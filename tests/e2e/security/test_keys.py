@@ -17,7 +17,7 @@ from tests.e2e.security.guarded import ALICE, BOB, bearer
 from tests.support.drawing import encoded
 from tests.support.messages import image, scene, user
 from tests.support.tiers.cluster import PATIENCE_S, Reply, body_of
-from tests.tandem.batch.doorman import Doorman
+from tests.tandem.batch.gateway_proxy import GatewayProxy
 
 CHAT = "/v1/chat/completions"
 REFUSED = {
@@ -204,11 +204,11 @@ def test_a_key_refused_in_mid_job_stops_it_and_fails_no_row(server, tmp_path, af
             refuse()
 
     job = {"prompt": "What?", "max_tokens": 2, "concurrency": 1, "progress": False}
-    with Doorman(server.gateway) as doorman, tandem.Client(doorman.address) as client:
-        doorman.before = before
+    with GatewayProxy(server.gateway) as proxy, tandem.Client(proxy.address) as client:
+        proxy.before = before
         with pytest.raises(tandem.BatchError, match=r"Withdrawn\. The job has stopped"):
             tandem.run_batch(client, pictures, tmp_path / "out.jsonl", **job)
-        assert doorman.asked == ["0.png", "1.png", "2.png"]
+        assert proxy.requested_files == ["0.png", "1.png", "2.png"]
     with tandem.Client(server.tiers[0].address) as client:
         assert not tandem.run_batch(client, pictures, tmp_path / "out.jsonl", **job).failed
     assert len((tmp_path / "out.jsonl").read_text().splitlines()) == 4

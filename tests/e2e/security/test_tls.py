@@ -126,9 +126,9 @@ def test_unusable_files_stop_the_start_but_not_a_running_tier(tmp_path, caplog, 
 def test_the_apis_key_may_share_its_file_and_its_chain_may_have_links(tmp_path):
     issued = trustme.CA().create_child_ca().issue_cert("*.tandem.test")
     issued.private_key_and_cert_chain_pem.write_to_path(both := tmp_path / "both.pem")
-    assert Certificate.of_front(both, None).trust().server_name == "tandem.tandem.test"
+    assert Certificate.of_api(both, None).trust().server_name == "tandem.tandem.test"
     with pytest.raises(StartupError, match="--ssl-keyfile needs --ssl-certfile"):
-        Certificate.of_front(None, both)
+        Certificate.of_api(None, both)
 
 
 @pytest.mark.slow

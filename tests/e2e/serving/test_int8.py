@@ -13,7 +13,7 @@ from tandem_compute.ranks import Ranks
 from tandem_core.errors import StartupError
 from tandem_core.model.checkpoint import DEFAULT_MODEL, Checkpoint
 from tandem_decoder.model.families import architecture_of
-from tandem_decoder.worker.loading import needs_of
+from tandem_decoder.worker.loading import memory_needs_of
 from tandem_encoder.tower import loading
 from tests.e2e.serving.checks import SCORED, check_invariance, top_logprobs
 from tests.support.messages import image, scene, user
@@ -49,7 +49,9 @@ def test_its_results_do_not_depend_on_the_batch(own_tiers, tiny, narrow):
 def test_the_memory_plan_counts_a_byte_a_weight(tiny):
     def weight_bytes(**settings):
         weights = Weights(Checkpoint(tiny), "bfloat16", **settings)
-        return needs_of(architecture_of(weights), weights, Ranks(0, 1), None, "auto").weight_bytes
+        return memory_needs_of(
+            architecture_of(weights), weights, Ranks(0, 1), None, "auto"
+        ).weight_bytes
 
     stored = Weights(Checkpoint(tiny), "bfloat16").stored
     layers = [n for n in stored if n == "lm_head.weight" or ("text_model" in n and "_proj." in n)]
@@ -68,7 +70,7 @@ def test_the_memory_plan_counts_a_byte_a_weight(tiny):
 def test_it_says_where_the_tower_gains_nothing(monkeypatch, caplog, kernels, flags, said):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: flags)
     with caplog.at_level(logging.WARNING):
-        loading._say_what_int8_gains(kernels)
+        loading._warn_if_int8_is_not_faster(kernels)
     assert said in caplog.text if said else not caplog.text
 
 

@@ -43,7 +43,7 @@ def ask_and_kill(pair, collector, caller, salt, stage, *exported_first):
         asking = threads.submit(
             caller.post, pair.servers[0], QUESTION, cache_salt=salt, max_tokens=60
         )
-        victim = pair.by_pid(pair.faults.struck())
+        victim = pair.by_pid(pair.faults.wait_until_reached())
         collector.trace(caller.trace_id, *exported_first)
         kill(victim)
         pair.faults.release()
@@ -104,7 +104,7 @@ def test_a_full_decoder_that_is_passed_over_shows_as_a_retry(pair, collector, ca
     pair.faults.arm("prefill")
     with ThreadPoolExecutor() as threads:
         threads.submit(server.ask, question, cache_salt=salt)
-        full = pair.by_pid(pair.faults.struck())
+        full = pair.by_pid(pair.faults.wait_until_reached())
         assert caller.post(server, question, cache_salt=salt).is_success
         pair.faults.release()
     trace = collector.trace(caller.trace_id, "gateway:chat")

@@ -270,9 +270,9 @@ def test_the_probes_follow_a_decoder_from_loading_to_draining(tiers, tiny, fleet
     behind = Server(tiny, fleet.gateways[0], encoder, decoder)
     server = tiers.gateway(behind)
     fleet.faults.arm("prefill")
-    with fleet.faults.sparing_the_stalled(), ThreadPoolExecutor() as threads:
+    with fleet.faults.without_watchdog_exit(), ThreadPoolExecutor() as threads:
         asking = threads.submit(server.ask, user("Hi"), max_tokens=40)
-        fleet.faults.struck()
+        fleet.faults.wait_until_reached()
         wait_for_state(503, "stalled")
         decoder.process.terminate()
         wait_for_state(503, "draining")

@@ -71,7 +71,7 @@ def test_a_hold_up_falls_in_its_own_stage_alone(
     fleet.faults.arm(stage)
     with ThreadPoolExecutor() as threads:
         threads.submit(caller.post, traced, QUESTION, cache_salt=salt, max_tokens=40)
-        fleet.faults.struck()
+        fleet.faults.wait_until_reached()
         time.sleep(0.02)
         held_at = time.time()
         time.sleep(0.02)
@@ -104,7 +104,7 @@ def test_a_wait_behind_another_request_is_the_encoders_queue(
     fleet.faults.arm("fetch")
     with ThreadPoolExecutor() as threads:
         threads.submit(traced.ask, QUESTION, cache_salt=salt)
-        fleet.faults.struck()
+        fleet.faults.wait_until_reached()
         decoding = {"name": "tandem_encoder_busy_seconds_total", "stage": "media_decode"}
         before = value_of(encoder, **decoding)
         threads.submit(caller.post, traced, QUESTION, cache_salt=salt + "2")
@@ -195,7 +195,7 @@ def test_a_full_queue_shows_where_the_request_was_refused(fleet, traced, collect
     fleet.faults.arm("prefill")
     with ThreadPoolExecutor() as threads:
         threads.submit(traced.ask, user("Hi"), max_tokens=1)
-        fleet.faults.struck()
+        fleet.faults.wait_until_reached()
         for _ in range(3):
             threads.submit(traced.ask, user("Hi"), max_tokens=1)
         eventually(lambda: value_of(traced.tiers[0], "tandem_gateway_open_requests") == 4)
@@ -217,7 +217,7 @@ def test_hanging_up_marks_the_open_spans_as_cancelled(fleet, traced, collector, 
     before = len(lines_of(traced))
     fleet.faults.arm("fetch")
     with over_http(traced, QUESTION, cache_salt=salt):
-        fleet.faults.struck()
+        fleet.faults.wait_until_reached()
     [line] = eventually(lambda: [x for x in lines_of(traced)[before:] if x["outcome"] != "ok"])
     trace = collector.trace(line["trace_id"], "gateway:chat", "decoder:fetch", "encoder:encode")
 
@@ -249,7 +249,7 @@ def test_callers_words_stay_out_of_spans_logs_and_metrics(fleet, traced, collect
 
 def test_a_thousand_turns_at_the_tower_are_a_few_spans_cut_at_the_widest_gaps():
     turns = [(at + 500 * (at >= 700), at + 500 * (at >= 700) + 0.5) for at in range(1000)]
-    runs = stage_timer._runs(stage_timer._united([*turns, (0.1, 0.2)]))
+    runs = stage_timer._split_at_widest_gaps(stage_timer._merge_overlapping([*turns, (0.1, 0.2)]))
 
     assert len(runs) == 12
     assert list(itertools.chain(*runs)) == turns

@@ -11,7 +11,7 @@ from tandem_core.model.checkpoint import Checkpoint
 from tandem_core.model.tokenizer import Tokenizer
 from tandem_core.v1 import gateway_pb2 as pb
 from tests.support.messages import assistant, scene, user
-from tests.support.models.thinking_model import ANSWER, SPARE_ROWS, THOUGHT
+from tests.support.models.thinking_model import ANSWER, EXTRA_ROWS, THOUGHT
 from tests.support.tiers.cluster import TANDEM
 
 QUESTION = user("Why?")
@@ -156,7 +156,7 @@ def test_a_stream_resumes_from_any_token(thinker, schema):
 
 
 def test_a_token_that_the_tokenizer_lacks_has_no_text_and_can_be_resumed(thinker, tokenizer):
-    unknown_id = tokenizer.size + SPARE_ROWS - 1
+    unknown_id = tokenizer.size + EXTRA_ROWS - 1
     reply = ask(thinker, logit_bias={unknown_id: 100}, max_tokens=2, logprobs=True)
     assert (reply.tokens, reply.text) == ([unknown_id] * 2, "")
     assert [token["bytes"] for token in reply.choice["logprobs"]["content"]] == [[], []]

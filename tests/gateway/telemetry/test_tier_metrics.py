@@ -24,7 +24,7 @@ def test_a_replica_is_scraped_directly_even_if_a_proxy_is_set(host, monkeypatch)
         proxy.bind(("127.0.0.1", 0))  # It does not listen, so it refuses connections.
         monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{proxy.getsockname()[1]}")
         monkeypatch.setenv("no_proxy", "")
-        monkeypatch.setattr(tier_metrics, "_PATIENCE_S", PATIENCE_S)
+        monkeypatch.setattr(tier_metrics, "_SCRAPE_TIMEOUT_S", PATIENCE_S)
         text = asyncio.run(tier_metrics.Scraper(address).text()).decode()
         server.shutdown()
 

@@ -9,7 +9,7 @@ from tandem_compute.awq import Quantized
 from tandem_compute.loading.weights import Weights
 from tandem_compute.ops import Extent
 from tandem_core.contract import BLOCK_TOKENS, POSITION_AXES
-from tandem_decoder.model.architecture import Architecture, Names, Rope
+from tandem_decoder.model.architecture import Architecture, Rope, TensorNames
 from tandem_decoder.worker.runner import StepPlan
 
 QWEN_7B = Architecture(
@@ -23,7 +23,7 @@ QWEN_7B = Architecture(
     context=32768,
     norm_epsilon=1e-6,
     rope=Rope(1e6, axes=(0,) * 64),
-    names=Names("model."),
+    names=TensorNames("model."),
     has_qkv_bias=True,
     may_tie=False,
 )

@@ -25,7 +25,7 @@ def without_values(folder, shapes, dtype="bfloat16"):
     return Weights(Checkpoint(folder), dtype, {n: stored(n, shape) for n, shape in shapes.items()})
 
 
-def rehearsed_decoder(weights, rank=0, size=1):
+def dry_run_decoder(weights, rank=0, size=1):
     arch, ranks = architecture_of(weights), Ranks(rank, size)
     return dry_run_load("decoder", weights, lambda empty, ops: Transformer(arch, empty, ops, ranks))
 

@@ -19,7 +19,7 @@ SCRIPT = [
     *("\n", "<think>", "\t", *THOUGHT, "\r", "</think>", "\f"),
     *("<answer>", "4", "<|begin_of_box|>", ";", "2", "<|end_of_box|>", "</answer>"),
 ]
-SPARE_ROWS = 5  # The LM head has this many more rows than the tokenizer has tokens.
+EXTRA_ROWS = 5  # The LM head has this many more rows than the tokenizer has tokens.
 
 TEMPLATE = """
 {%- for turn in messages %}
@@ -41,7 +41,7 @@ def write(tiny, folder):
     _edit(folder / "tokenizer_config.json", added_tokens_decoder=added)
     checkpoint = Checkpoint(folder)
     tokenizer = Tokenizer(checkpoint)
-    rows = tokenizer.size + SPARE_ROWS
+    rows = tokenizer.size + EXTRA_ROWS
     ends = [*checkpoint.end_token_ids, tokenizer.markers["</answer>"]]
     _edit(folder / "generation_config.json", eos_token_id=ends)
     _edit(folder / "config.json", text_config=checkpoint.text_config | {"vocab_size": rows})

@@ -33,7 +33,7 @@ class Faults:
     """Controls the tiers through files in a folder. A test arms a stage with a fault."""
 
     folder: Path
-    drops_idlers_on_cue: bool = False
+    has_manual_idle_timers: bool = False
 
     def arm(self, stage, action="hold"):
         """The first process that reaches `stage` stops there.
@@ -56,7 +56,7 @@ class Faults:
         self.arm("idle timers")
 
     @contextmanager
-    def sparing_the_stalled(self):
+    def without_watchdog_exit(self):
         """A watchdog reports a stall as usual, but does not end its tier within this block."""
         self.arm("spare")
         try:
@@ -77,7 +77,7 @@ class Faults:
             file.unlink()
         return [int(file.stem) for file in files]
 
-    def struck(self):
+    def wait_until_reached(self):
         """Waits until a process reaches the armed stage, and returns its id."""
         return int(eventually(lambda: list(self.folder.glob("*.taken")))[0].stem)
 
@@ -104,14 +104,14 @@ class Faults:
         _before(Pipeline, "_run_tower", self._tower)
         _before(Layer, "__call__", self._slow_layer)
         _before(tower.Layer, "forward", self._slow_layer)
-        _before(context_length, "answer_room", lambda *_: self._reach("assemble"))
+        _before(context_length, "resolve_max_tokens", lambda *_: self._reach("assemble"))
         self._before_coroutine(Planner, "plan")
         self._before_coroutine(SourceCache, "fill")
         self._resolve_from_file()
         self._wait_before_batches(Pipeline)
         self._spare_on_cue()
         _keep_short_timers_for_a_hog()
-        if self.drops_idlers_on_cue:
+        if self.has_manual_idle_timers:
             self._start_idle_timers_on_cue()
 
     def _reach(self, stage):

@@ -22,10 +22,10 @@ _MOST_UNREAD_MESSAGES = 40
 
 class Fleet:
     def __init__(
-        self, tiers, model, folder, size, drops_idlers_on_cue=False, environment=None, **flags
+        self, tiers, model, folder, size, has_manual_idle_timers=False, environment=None, **flags
     ):
         """`flags` has a dictionary for `every` tier, or for any of the three."""
-        self.faults = Faults(folder, drops_idlers_on_cue)
+        self.faults = Faults(folder, has_manual_idle_timers)
         prepare = WithEnvironment(environment or {}, self.faults)
 
         def start(name, **wiring):

@@ -5,7 +5,7 @@ import pytest
 from tandem import Client
 from tandem.batch import run_batch
 from tests.support.messages import clip, scene
-from tests.tandem.batch.doorman import Doorman
+from tests.tandem.batch.gateway_proxy import GatewayProxy
 from tests.tandem.batch.jobs import SHORT_CAPTIONS, write_rows
 
 
@@ -42,7 +42,7 @@ def address(server):
 
 @pytest.fixture
 def proxy(server):
-    with Doorman(server.gateway) as proxy:
+    with GatewayProxy(server.gateway) as proxy:
         yield proxy
 
 

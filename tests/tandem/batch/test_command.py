@@ -17,7 +17,7 @@ from click.testing import CliRunner
 
 from tandem.batch import BatchError, BatchStopped
 from tests.support.tiers.cluster import PATIENCE_S, eventually
-from tests.tandem.batch.doorman import hang
+from tests.tandem.batch.gateway_proxy import hang
 from tests.tandem.batch.jobs import command, ids, lines, pictures, run, write_rows
 
 
@@ -38,14 +38,14 @@ def test_a_job_that_is_killed_again_and_again_ends_as_if_undisturbed(
         flags = {"server": proxy.address, "window": 1, "concurrency": 4}
         job = command(folder / "in.jsonl", output=output, **flags)
         # Calls hang after the first 35, so a late kill cannot let one run do half of the job.
-        enough, max_calls = size(output) + more_bytes, len(proxy.asked) + 35
-        proxy.before = lambda _, context: len(proxy.asked) > max_calls and hang(context)
+        enough, max_calls = size(output) + more_bytes, len(proxy.requested_files) + 35
+        proxy.before = lambda _, context: len(proxy.requested_files) > max_calls and hang(context)
         with subprocess.Popen(job, stderr=subprocess.DEVNULL) as process:
             eventually(
                 lambda: (
                     process.poll() is not None
                     or size(output) >= enough
-                    or len(proxy.asked) > max_calls
+                    or len(proxy.requested_files) > max_calls
                 )
             )
             time.sleep(rng.uniform(0, 0.02 if more_bytes else 0.6))
@@ -75,7 +75,7 @@ def test_a_kill_in_the_middle_of_retrying_loses_no_row(caption, proxy, folder, o
     proxy.before = lambda name, context: name == "late-3.png" and hang(context)
     flags = {"server": proxy.address, "concurrency": 1, "retry_failed": True}
     with subprocess.Popen(command(folder / "in.jsonl", output=output, **flags)) as process:
-        eventually(lambda: "late-3.png" in proxy.asked or process.poll() is not None)
+        eventually(lambda: "late-3.png" in proxy.requested_files or process.poll() is not None)
         process.kill()
     assert (ids(output), ids(errors)) == ([0, 2], [1])
     caption()
@@ -106,7 +106,7 @@ def test_a_signal_ends_the_job_with_a_summary(proxy, folder, output, errors, sto
         text=True,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
-        eventually(lambda: "1.png" in proxy.asked or process.poll() is not None)
+        eventually(lambda: "1.png" in proxy.requested_files or process.poll() is not None)
         process.send_signal(stop)
         _, stderr = process.communicate(timeout=PATIENCE_S)
     assert (process.returncode, ids(output), ids(errors)) == (128 + stop, [0], [])

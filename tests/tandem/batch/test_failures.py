@@ -16,7 +16,7 @@ from tandem.batch.running.concurrency import ConcurrencyLimit
 from tandem_core.errors import CrashedReplica, Overloaded, TandemError, Unavailable
 from tests.support.tiers.cluster import PATIENCE_S, eventually
 from tests.support.tiers.ports import free_ports
-from tests.tandem.batch.doorman import hang
+from tests.tandem.batch.gateway_proxy import hang
 from tests.tandem.batch.jobs import ids, lines, pictures
 
 
@@ -59,13 +59,13 @@ def test_an_outage_that_does_not_end_stops_the_job_and_fails_no_row(caption, pro
 
 def test_a_job_backs_off_when_the_server_is_overloaded(caption, proxy, output):
     def refuse_the_first_twelve(*_):
-        if len(proxy.asked) <= 12:
+        if len(proxy.requested_files) <= 12:
             raise Overloaded("Full.", retry_after_s=0.001)
 
     proxy.before = refuse_the_first_twelve
     caption(pictures(8), via=proxy.address)
     assert ids(output) == list(range(8))
-    assert len(set(proxy.asked[:12])) <= 4
+    assert len(set(proxy.requested_files[:12])) <= 4
 
 
 def test_concurrency_is_reached_and_not_passed(caption, proxy):
@@ -137,7 +137,7 @@ def test_a_read_that_never_returns_does_not_hang_the_job(caption, errors, monkey
 
 def test_a_row_that_brings_its_neighbours_down_fails_alone(caption, proxy, output, errors):
     def crash(name, _):
-        if name == "1.png" or proxy.asked.count(name) <= 2:
+        if name == "1.png" or proxy.requested_files.count(name) <= 2:
             raise Unavailable("The decoder is gone.")
 
     proxy.before = crash
@@ -151,7 +151,10 @@ def test_a_row_that_crashed_a_replica_is_not_sent_again(caption, proxy, errors):
 
     proxy.before = crash
     caption(pictures(1), via=proxy.address)
-    assert (proxy.asked, lines(errors)[0]["error"]["code"]) == (["0.png"], "crashed_replica")
+    assert (proxy.requested_files, lines(errors)[0]["error"]["code"]) == (
+        ["0.png"],
+        "crashed_replica",
+    )
 
 
 @pytest.mark.parametrize("name", ["same", "same.json", "same.errors.jsonl", "loop.jsonl"])
@@ -170,7 +173,7 @@ def test_sampling_flags_are_warned_of_when_greedy(caption, caplog, temperature):
 
 def test_a_model_that_is_replaced_during_a_job_stops_it(caption, proxy, output, errors):
     def replace(response):
-        if response.HasField("started") and len(proxy.asked) > 2:
+        if response.HasField("started") and len(proxy.requested_files) > 2:
             response.started.fingerprint = "newer"
 
     proxy.on_response = replace
@@ -222,12 +225,12 @@ def test_a_server_that_fails_everything_stops_the_job(caption, proxy, errors):
     proxy.before = fail
     with pytest.raises(BatchStopped, match=r"files in a row have failed.*A fault"):
         caption(pictures(80), via=proxy.address, concurrency=1)
-    assert len(lines(errors)) == len(proxy.asked) == MAX_CONSECUTIVE_FAILURES
+    assert len(lines(errors)) == len(proxy.requested_files) == MAX_CONSECUTIVE_FAILURES
 
 
 def test_a_disk_that_vanishes_stops_the_job_and_fails_no_row(caption, proxy, folder, errors):
     def unmount(response):
-        if response.HasField("finished") and proxy.asked:
+        if response.HasField("finished") and proxy.requested_files:
             for picture in folder.glob("*.png"):
                 picture.unlink()
 

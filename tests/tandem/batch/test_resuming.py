@@ -70,7 +70,7 @@ def test_only_missing_windows_are_done_again(caption, proxy, output):
     caption([{"path": "clip.mp4"}] * 2, window=2)
     output.write_text("".join(output.read_text().splitlines(keepends=True)[:-2]))
     caption(window=2, via=proxy.address)
-    assert len(proxy.asked) == 2
+    assert len(proxy.requested_files) == 2
     assert sorted(line["start_s"] for line in lines(output)) == [0, 0, 2, 2, 4, 4]
 
     kinds = set()

@@ -87,7 +87,7 @@ def test_a_tier_chooses_its_device_and_precision(cards):
     with pytest.raises(StartupError, match="--device cuda needs 1 GPU"):
         chosen("cuda", "auto")
     cards += [(8, 0), (9, 0)]
-    assert chosen("auto", "auto", wanted=2) == ("cuda:0,cuda:1", "bfloat16")
+    assert chosen("auto", "auto", gpu_count=2) == ("cuda:0,cuda:1", "bfloat16")
     assert chosen("cpu", "float32") == ("cpu", "float32")
     cards[0] = (7, 5)
     assert chosen("cuda:1", "auto") == ("cuda:1", "float16")

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from PIL import Image
 
-from tandem_core.errors import naming
+from tandem_core.errors import naming_media_item
 from tandem_encoder.media.image.frame_delays import delays_s
 from tandem_encoder.media.image.opener import OpenImage, open_image
 from tandem_encoder.media.pixels import letterbox
@@ -109,5 +109,5 @@ def _open_sampled_frame(file: MediaFile, number: int, limits: MediaLimits) -> It
         stream.seek(sum(file.frame_sizes[:number]))
         data = stream.read(file.frame_sizes[number])
     name = f"frame {number + 1} of {len(file.frame_sizes)}"
-    with naming(name), open_image(io.BytesIO(data), limits) as image:
+    with naming_media_item(name), open_image(io.BytesIO(data), limits) as image:
         yield image

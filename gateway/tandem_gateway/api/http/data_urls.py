@@ -16,7 +16,7 @@ def as_url(file_data: str) -> str:
     return file_data if ":" in file_data[:8] else f"data:;base64,{file_data}"
 
 
-def is_one(url: str) -> bool:
+def is_data_url(url: str) -> bool:
     return url[:5].lower() == "data:"
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from pydantic import BaseModel
 
 from tandem_core.api import media_options, response_format
-from tandem_core.errors import InvalidRequest, naming
+from tandem_core.errors import InvalidRequest, naming_media_item
 from tandem_core.v1 import gateway_pb2 as pb
 from tandem_core.v1 import media_pb2
 from tandem_core.v1.sampling_pb2 import Sampling
@@ -124,10 +124,10 @@ def _fill_media(media: pb.Media, part: schema.MediaPart, path: str, files: _File
         return
     else:
         media.name, url = given.filename or path, data_urls.as_url(given.file_data or "")
-    if not data_urls.is_one(url):
+    if not data_urls.is_data_url(url):
         media.url = url.encode(errors="replace").decode()
         return
-    with naming(media.name):
+    with naming_media_item(media.name):
         contents = data_urls.decode(url)
     media.data = b"".join(contents)
     if len(contents) > 1:

@@ -9,7 +9,7 @@ from functools import partial
 
 import httpx
 
-from tandem_core.errors import InvalidMedia, InvalidRequest, MediaTooLarge, naming
+from tandem_core.errors import InvalidMedia, InvalidRequest, MediaTooLarge, naming_media_item
 from tandem_core.runtime.deadlines import time_limit
 from tandem_core.v1.gateway_pb2 import Completion, Media
 from tandem_core.v1.media_pb2 import Source
@@ -88,7 +88,7 @@ class UrlReader:
 
         async def worker(queue: Iterator[tuple[str, _Read]]) -> None:
             for url, read in queue:
-                with naming(names[url]):
+                with naming_media_item(names[url]):
                     contents[url] = await read()
 
         late = "The request's URLs have reached --url-timeout, after being read"
@@ -98,7 +98,7 @@ class UrlReader:
         ):
             reads = {}
             for url in reversed(names):  # Check every URL before any is fetched.
-                with naming(names[url]):
+                with naming_media_item(names[url]):
                     reads[url] = self._checked_read(url, downloads, transport)
             queue = iter(reads.items())
             try:

@@ -14,12 +14,12 @@ from tandem_core.errors import TandemError
 from tandem_core.v1 import gateway_pb2_grpc
 
 
-class Doorman(gateway_pb2_grpc.GatewayServicer):
+class GatewayProxy(gateway_pb2_grpc.GatewayServicer):
     def __init__(self, real):
         # Runs before each Chat call about a file, with the file's name. It may block or raise.
         self.before = lambda name, context: None
         self.on_response = lambda response: None
-        self.asked = []  # The file name of each Chat call.
+        self.requested_files = []  # The file name of each Chat call.
         self.uploads, self.in_flight = 0, 0
         self._real, self._lock = real, threading.Lock()
         self._server = grpc.server(ThreadPoolExecutor(80))
@@ -49,7 +49,7 @@ class Doorman(gateway_pb2_grpc.GatewayServicer):
     @contextmanager
     def _track_call(self, name, context):
         with self._lock:
-            self.asked.append(name)
+            self.requested_files.append(name)
             self.in_flight += 1
         try:
             yield

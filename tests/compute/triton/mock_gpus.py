@@ -9,7 +9,7 @@ from triton import knobs
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
 
-from tandem_compute.gpu.card import Gpu
+from tandem_compute.gpu.device import Gpu
 
 
 @dataclass(frozen=True)
