@@ -9,7 +9,6 @@ import torch
 
 import tandem
 from tests.support.models import thinking_model, tiny_model
-from tests.support.patience import LONGEST_TEST_S
 from tests.support.tiers.cluster import Tiers, eventually
 from tests.support.tiers.meddler import Meddler
 
@@ -63,9 +62,6 @@ def pytest_collection():
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
-    for item in items:
-        if item.get_closest_marker("slow") or item.get_closest_marker("real_model"):
-            item.add_marker(pytest.mark.timeout(LONGEST_TEST_S))  # Its own limit would come first.
     if hasattr(config, "workerinput"):
         rank_of = {Path(__file__).parent / name: at for at, name in enumerate(LONGEST_FILES)}
         items.sort(key=lambda item: rank_of.get(item.path, len(rank_of)))

@@ -5,7 +5,7 @@ import time
 
 # Only a hang reaches this limit. A command that loads torch can take minutes on a crowded machine.
 PATIENCE_S = 300
-# The same for a whole test that is slow or runs the real model, and for one answer.
+# The same for a whole test, and for one answer.
 LONGEST_TEST_S = 1200
 # For a limit that a test must wait out. A replica counts as dead after two thirds of it, and that
 # is still longer than a stall.
