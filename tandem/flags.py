@@ -11,12 +11,17 @@ import click
 
 from tandem_core.api import media_options
 from tandem_core.model.checkpoint import DEFAULT_MODEL
-from tandem_core.runtime.flags import AMOUNT as AMOUNT
-from tandem_core.runtime.flags import COUNT as COUNT
-from tandem_core.runtime.flags import PORT, Devices, Integer, JsonObject, flags_of, format_value
-from tandem_core.runtime.flags import SECONDS as SECONDS
-from tandem_core.runtime.flags import SEED as SEED
-from tandem_core.runtime.flags import Flag as Flag
+from tandem_core.runtime.flags import (
+    COUNT,
+    PORT,
+    SECONDS,
+    Devices,
+    Flag,
+    Integer,
+    JsonObject,
+    flags_of,
+    format_value,
+)
 from tandem_core.runtime.settings import ComputeSettings
 from tandem_decoder import settings as decoder
 from tandem_encoder import settings as encoder

@@ -12,14 +12,14 @@ from tandem import Answer, Media, MediaReport, Message, Stream, flags
 from tandem.cli.connect import CONNECTING, client_for
 from tandem.cli.media import as_text, options_by_kind, rereadable
 from tandem.client.thinking import why_only_thinking
-from tandem.flags import Flag
 from tandem.process import lifecycle
+from tandem_core.runtime.flags import COUNT, SEED, Flag
 
 _SYSTEM = Flag("system", str, None, "A system message.")
 _SAMPLING = (
-    Flag("max-tokens", flags.COUNT, 512, "The most tokens to generate, reasoning included."),
+    Flag("max-tokens", COUNT, 512, "The most tokens to generate, reasoning included."),
     Flag("temperature", float, 0, "0 is greedy."),
-    Flag("seed", flags.SEED, None, "Makes sampling repeatable."),
+    Flag("seed", SEED, None, "Makes sampling repeatable."),
     flags.CHAT_TEMPLATE_KWARGS,
 )
 _STAGES = {

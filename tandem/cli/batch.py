@@ -22,9 +22,9 @@ from tandem.batch.job import SHARD_PLACEHOLDER, Job
 from tandem.batch.running.backoff import RETRYABLE_ERRORS
 from tandem.cli.connect import CONNECTING, client_for
 from tandem.cli.media import as_text, options_by_kind
-from tandem.flags import Flag
 from tandem.process import lifecycle
 from tandem_core.errors import StartupError, TandemError
+from tandem_core.runtime.flags import AMOUNT, COUNT, SEED, Flag
 
 _SOME_FAILED, _REFUSED, _STOPPED = 1, 2, 3  # Exit statuses.
 _POD_INDEX_VARIABLE = "JOB_COMPLETION_INDEX"  # Kubernetes sets it in an Indexed Job.
@@ -68,23 +68,23 @@ _JOB_FLAGS = (
     Flag("prompt-column", str, None, "The column with prompts, if not `prompt`. '' for none."),
     Flag("media-root", _PATH, None, "The base of relative paths. By default, INPUT's folder."),
     Flag("caption-column", str, None, "The output column for the caption, if not `caption`."),
-    Flag("window", flags.AMOUNT, None, "Split videos into windows of this many seconds each."),
+    Flag("window", AMOUNT, None, "Split videos into windows of this many seconds each."),
     Flag("overlap", float, 0, "Seconds by which each window overlaps the next."),
     Flag("shard", _Shard(), None, "Run shard I of N, from 0. In an Indexed Job, N is enough."),
-    Flag("concurrency", flags.COUNT, defaults.CONCURRENCY, "Maximum requests in flight."),
-    Flag("timeout", flags.AMOUNT, defaults.TIMEOUT_S, "Seconds allowed for each request."),
+    Flag("concurrency", COUNT, defaults.CONCURRENCY, "Maximum requests in flight."),
+    Flag("timeout", AMOUNT, defaults.TIMEOUT_S, "Seconds allowed for each request."),
     Flag("outage-timeout", float, defaults.OUTAGE_TIMEOUT_S, "Seconds to wait in an outage."),
     Flag("retry-failed", bool, False, "Retry the rows in the errors file."),
     Flag("skip-done", _PATH, None, "Skip the rows that this output of another tool has captioned."),
     Flag("dry-run", bool, False, "Only list missing files and count tokens. Writes nothing."),
 )
 _REQUEST_FLAGS = (
-    Flag("max-tokens", flags.COUNT, defaults.MAX_TOKENS, "Token limit, including reasoning."),
+    Flag("max-tokens", COUNT, defaults.MAX_TOKENS, "Token limit, including reasoning."),
     Flag("temperature", float, 0, "Sampling temperature. 0 is greedy."),
     Flag("top-p", float, None, "Sample from the top tokens with this total probability."),
     Flag("top-k", int, None, "Sample from this many of the top tokens."),
     Flag("repetition-penalty", float, None, "Values above 1 discourage repeated tokens."),
-    Flag("seed", flags.SEED, None, "Makes sampling repeatable."),
+    Flag("seed", SEED, None, "Makes sampling repeatable."),
     Flag("response-format", _ResponseFormat(), None, "OpenAI's response_format, for JSON output."),
     flags.CHAT_TEMPLATE_KWARGS,
     *flags.MEDIA_OPTIONS,

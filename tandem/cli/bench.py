@@ -19,7 +19,7 @@ from tandem.bench.targets.base import Options, Target
 from tandem.bench.workload.files import File
 from tandem.bench.workload.requests import Workload
 from tandem.cli import bench_flags
-from tandem.cli.connect import CONNECTING, OWN_TIERS, client_for, was_typed
+from tandem.cli.connect import CONNECTING, LOCAL_TIER_FLAGS, client_for, is_on_command_line
 from tandem.cli.media import as_text, options_by_kind
 from tandem.process import lifecycle
 from tandem_core.api import api_keys
@@ -86,7 +86,7 @@ def _workload(settings: Mapping[str, Any]) -> Workload:
 def _refuse_flags_without_effect(workload: Workload, settings: Mapping[str, Any]) -> None:
     def refuse(keys: Iterable[str], needs: str) -> None:
         for key in keys:
-            if was_typed(key):
+            if is_on_command_line(key):
                 raise click.UsageError(f"--{key.replace('_', '-')} needs {needs}.")
 
     for_images, for_videos = (
@@ -126,17 +126,21 @@ def _connecting(
     from tandem.bench.targets.http_sender import HttpSender
 
     # A flag on the command line overrides an environment variable for the other.
-    if settings["base_url"] and settings["server"] and was_typed("base_url") == was_typed("server"):
+    if (
+        settings["base_url"]
+        and settings["server"]
+        and is_on_command_line("base_url") == is_on_command_line("server")
+    ):
         raise click.UsageError("Give --base-url or --server, not both.")
-    if settings["base_url"] is None or was_typed("server"):
+    if settings["base_url"] is None or is_on_command_line("server"):
         over_grpc.check(options)
         with client_for(settings) as client:
             yield over_grpc.target(client, options)
         return
-    for flag in OWN_TIERS:
-        if was_typed(flag.key):
+    for flag in LOCAL_TIER_FLAGS:
+        if is_on_command_line(flag.key):
             raise click.UsageError(f"--{flag.name} is the server's to set, so not with --base-url.")
-    if was_typed("ssl_server_name"):
+    if is_on_command_line("ssl_server_name"):
         raise click.UsageError("--ssl-server-name needs --server.")
     source = click.get_current_context().get_parameter_source("model")
     key, authorities = settings["api_key"], None
@@ -149,6 +153,6 @@ def _connecting(
         timeout_s=options.timeout,
         authorities=authorities,
     )
-    if was_typed("ssl_ca_certs") and sender.url.scheme != "https":
+    if is_on_command_line("ssl_ca_certs") and sender.url.scheme != "https":
         raise click.UsageError("--ssl-ca-certs needs a --base-url that starts with https://.")
     yield over_http.target(sender, options)

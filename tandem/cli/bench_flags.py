@@ -9,7 +9,7 @@ import click
 
 from tandem import flags
 from tandem.bench.workload.files import KINDS
-from tandem.flags import Flag
+from tandem_core.runtime.flags import AMOUNT, COUNT, SECONDS, SEED, Flag
 
 _SIDES = range(16, 8192 + 1)
 
@@ -23,7 +23,7 @@ class _Mix(click.ParamType[Any]):
             kind, has_share, share = entry.strip().partition("=")
             if kind not in KINDS or kind in shares:
                 self.fail("not text, image or video, or a mix such as text=3,image=1", param, ctx)
-            shares[kind] = flags.SECONDS.convert(share, param, ctx) if has_share else 1
+            shares[kind] = SECONDS.convert(share, param, ctx) if has_share else 1
         return shares
 
 
@@ -49,7 +49,7 @@ class _Rate(click.ParamType[Any]):
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
         if click.FLOAT.convert(value, param, ctx) == math.inf:  # In vLLM, inf means no limit.
             return None
-        return flags.AMOUNT.convert(value, param, ctx)
+        return AMOUNT.convert(value, param, ctx)
 
 
 class _Percentiles(click.ParamType[Any]):
@@ -64,22 +64,22 @@ class _Percentiles(click.ParamType[Any]):
 
 _PATH = click.Path(dir_okay=False, readable=False, path_type=Path)
 LOAD = (
-    Flag("num-prompts", flags.COUNT, 16, "The number of requests to measure."),
-    Flag("max-concurrency", flags.COUNT, None, "Maximum requests in flight. Default: no limit."),
+    Flag("num-prompts", COUNT, 16, "The number of requests to measure."),
+    Flag("max-concurrency", COUNT, None, "Maximum requests in flight. Default: no limit."),
     Flag("request-rate", _Rate(), None, "Requests per second (Poisson). Default: all at once."),
     Flag("num-warmups", click.IntRange(0), 1, "Untimed requests of each kind, sent first."),
-    Flag("timeout", flags.SECONDS, 600, "Seconds after which a request counts as failed."),
+    Flag("timeout", SECONDS, 600, "Seconds after which a request counts as failed."),
 )
 CONTENT = (
     Flag("mix", _Mix(), None, "Request kinds, as in text=6,video=1. Default: from FILES, or text."),
     Flag("prompt", str, None, "One prompt for all requests, instead of random ones."),
-    Flag("input-len", flags.COUNT, 32, "Words in a random prompt. A word is about one token."),
-    Flag("output-len", flags.COUNT, 64, "Tokens in each answer."),
-    Flag("images-per-prompt", flags.COUNT, 1, "Images in each image request."),
+    Flag("input-len", COUNT, 32, "Words in a random prompt. A word is about one token."),
+    Flag("output-len", COUNT, 64, "Tokens in each answer."),
+    Flag("images-per-prompt", COUNT, 1, "Images in each image request."),
     Flag("image-size", _Size(is_even=False), "1024x768", "The size of generated images."),
     Flag("video-size", _Size(is_even=True), "640x360", "The size of generated videos."),
-    Flag("video-seconds", flags.SECONDS, 4, "The length of generated videos."),
-    Flag("seed", flags.SEED, None, "Seeds the content and the arrival times. Default: random."),
+    Flag("video-seconds", SECONDS, 4, "The length of generated videos."),
+    Flag("seed", SEED, None, "Seeds the content and the arrival times. Default: random."),
     Flag("use-caches", bool, False, "Let requests hit Tandem's caches."),
     Flag("temperature", click.FloatRange(0, 2), 0, "Sampling temperature. 0 is greedy."),
     Flag("extra-body", flags.CHAT_TEMPLATE_KWARGS.type, None, "Fields to add, or null to drop."),

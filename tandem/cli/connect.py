@@ -10,12 +10,12 @@ from click.core import ParameterSource
 
 from tandem import Client, flags, launch
 from tandem.cli.media import as_text
-from tandem.flags import Flag
 from tandem.process import lifecycle
 from tandem_core.errors import ModelNotFound
+from tandem_core.runtime.flags import Flag
 
 # The flags for tiers that a command starts itself.
-OWN_TIERS = (*flags.COMPUTE, *flags.MEMORY, *flags.MEDIA_LIMITS)
+LOCAL_TIER_FLAGS = (*flags.COMPUTE, *flags.MEMORY, *flags.MEDIA_LIMITS)
 _TLS = (
     Flag("ssl-ca-certs", str, None, "The CA file for the server's certificate, if private."),
     Flag("ssl-server-name", str, None, "The name in the certificate, if not the server's host."),
@@ -27,7 +27,7 @@ SERVER = (
     ),
     *_TLS,
 )
-CONNECTING = (*SERVER, flags.MODEL, *OWN_TIERS)
+CONNECTING = (*SERVER, flags.MODEL, *LOCAL_TIER_FLAGS)
 
 log = logging.getLogger(__name__)
 
@@ -36,8 +36,8 @@ log = logging.getLogger(__name__)
 def client_for(settings: Mapping[str, Any]) -> Iterator[Client]:
     """`settings` must have the values of the CONNECTING flags."""
     model = settings["model"]
-    with connected(model, settings, OWN_TIERS) as client:
-        if settings["server"] and was_typed("model"):
+    with connected(model, settings, LOCAL_TIER_FLAGS) as client:
+        if settings["server"] and is_on_command_line("model"):
             served = client.describe().name
             if served != model:
                 raise ModelNotFound.instead_of(model, served)
@@ -49,7 +49,7 @@ def connected(model: str, settings: Mapping[str, Any], serving: Sequence[Flag]) 
     """Connects to --server. Without it, starts tiers for `model` with the `serving` flags."""
     if not settings["server"]:
         for flag in _TLS:
-            if was_typed(flag.key):
+            if is_on_command_line(flag.key):
                 raise click.UsageError(f"--{flag.name} needs --server.")
         log.info("Loading %s", model)
         lifecycle.interrupt_on_termination()
@@ -58,13 +58,13 @@ def connected(model: str, settings: Mapping[str, Any], serving: Sequence[Flag]) 
             yield client
         return
     for flag in serving:
-        if was_typed(flag.key):
+        if is_on_command_line(flag.key):
             raise click.UsageError(f"--{flag.name} is the server's to set, so not with --server.")
     tls = {flag.key: settings[flag.key] for flag in _TLS}
     with Client(as_text(settings["server"]), api_key=settings["api_key"], **tls) as client:
         yield client
 
 
-def was_typed(key: str) -> bool:
+def is_on_command_line(key: str) -> bool:
     """Whether the flag is on the command line, as opposed to a variable or a default."""
     return click.get_current_context().get_parameter_source(key) is ParameterSource.COMMANDLINE

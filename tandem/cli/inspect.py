@@ -11,10 +11,10 @@ import click
 
 from tandem import flags
 from tandem.cli.media import as_text, options_by_kind, rereadable
-from tandem.flags import Flag
 from tandem.process import lifecycle
 from tandem_core.errors import TandemError
 from tandem_core.model.checkpoint import Checkpoint, Json
+from tandem_core.runtime.flags import COUNT, Flag
 
 if TYPE_CHECKING:
     from tandem_encoder.inspection.inspector import Inspector
@@ -24,7 +24,7 @@ _OUTPUTS = (
     flags.MODEL,
     Flag(
         "max-model-len",
-        flags.COUNT,
+        COUNT,
         None,
         "The server's context, which a video with no option must fit. By default, the model's.",
     ),

@@ -13,11 +13,11 @@ import click
 from tandem import flags
 from tandem.cli.connect import SERVER, connected
 from tandem.cli.media import rereadable
-from tandem.flags import Flag
 from tandem.process import lifecycle
 from tandem.verify.bounds import Bound, bound_for
 from tandem_core.errors import ModelMismatch
 from tandem_core.model.checkpoint import Checkpoint
+from tandem_core.runtime.flags import COUNT, Flag
 
 if TYPE_CHECKING:
     from tandem.verify.cases import ServedCase
@@ -28,8 +28,8 @@ _TIER_FLAGS = [
     if flag not in (*flags.GATEWAY, flags.LOG_LEVEL, flags.QUANTIZATION)
 ]
 _VERIFY_FLAGS = (
-    Flag("max-tokens", flags.COUNT, 16, "Tokens to compare in each answer."),
-    Flag("num-frames", flags.COUNT, 5, "Frames from each video."),
+    Flag("max-tokens", COUNT, 16, "Tokens to compare in each answer."),
+    Flag("num-frames", COUNT, 5, "Frames from each video."),
     Flag(
         "reference-device",
         click.Choice(["auto", "cpu", "cuda"]),

@@ -93,7 +93,7 @@ class _Watchdog:
             # Report unhealthy first, so that no new work is sent to a tier that is about to exit.
             self._health.is_stalled = longest_s >= self._timeout_s / 2
             if longest_s >= self._timeout_s:
-                self._give_up(threads[stuck_s.index(longest_s)])
+                self._exit_stalled(threads[stuck_s.index(longest_s)])
 
     def _set_timers(self) -> None:
         """These timers catch a stall that holds the GIL, which stops the watchdog's thread too."""
@@ -105,7 +105,7 @@ class _Watchdog:
         self._loop_progress.tick()
         self._reporter.queues = self._health.queues()
 
-    def _give_up(self, thread: Progress) -> None:
+    def _exit_stalled(self, thread: Progress) -> None:
         log.critical(
             "The %s has had work and made no progress for %g s (--watchdog-timeout). Exiting",
             thread.name,

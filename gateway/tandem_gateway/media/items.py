@@ -121,9 +121,9 @@ def _item(media: Media, name: str, completion: Completion, defaults: MediaDefaul
     if media.kind != MEDIA_KIND_VIDEO:
         own = media_options.only_for(MEDIA_KIND_IMAGE, media.options)
         layers = defaults.image_options, completion.image_options, own
-        item.image_options.CopyFrom(media_options.layered(layers))
+        item.image_options.CopyFrom(media_options.merge(layers))
     if media.kind != MEDIA_KIND_IMAGE:
         own = media_options.only_for(MEDIA_KIND_VIDEO, media.options)
         layers = defaults.video_options, completion.video_options, own
-        item.video_options.CopyFrom(media_options.layered(layers))
+        item.video_options.CopyFrom(media_options.merge(layers))
     return item

@@ -144,7 +144,7 @@ def from_names(given: Mapping[str, Any]) -> pb.MediaOptions:
     return pb.MediaOptions(**fields)
 
 
-def layered(layers: Iterable[pb.MediaOptions]) -> pb.MediaOptions:
+def merge(layers: Iterable[pb.MediaOptions]) -> pb.MediaOptions:
     """Merges options, such as the server's, the request's and the item's. Later layers win."""
     options = pb.MediaOptions()
     for layer in layers:
@@ -160,7 +160,7 @@ def layered(layers: Iterable[pb.MediaOptions]) -> pb.MediaOptions:
 
 def only_for(kind: Kind, options: pb.MediaOptions) -> pb.MediaOptions:
     """Returns a copy without the options that are for the other kind of media."""
-    kept = layered([options])
+    kept = merge([options])
     for field, _ in options.ListFields():
         if not OPTIONS[field.name].applies_to(kind):
             kept.ClearField(field.name)  # type: ignore[arg-type]

@@ -172,13 +172,13 @@ class Faults:
     def _spare_on_cue(self):
         from tandem.process.watchdog import _Watchdog
 
-        give_up = _Watchdog._give_up
+        give_up = _Watchdog._exit_stalled
 
         def patched(*arguments):
             if not (self.folder / "spare").exists():
                 give_up(*arguments)
 
-        _Watchdog._give_up = patched
+        _Watchdog._exit_stalled = patched
 
     def _start_idle_timers_on_cue(self):
         from tandem_core.rpc import uploads

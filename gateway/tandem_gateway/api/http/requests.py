@@ -74,10 +74,8 @@ def media_settings_of(settings: schema.MediaSettings) -> pb.Completion:
     flat = _options(processor)
     flat_image = media_options.only_for(media_pb2.MEDIA_KIND_IMAGE, flat)
     flat_video = media_options.only_for(media_pb2.MEDIA_KIND_VIDEO, flat)
-    image = media_options.layered(
-        [flat_image, _options(processor.images_kwargs), _options(io.image)]
-    )
-    video = media_options.layered([flat_video, _options(processor.videos_kwargs)])
+    image = media_options.merge([flat_image, _options(processor.images_kwargs), _options(io.image)])
+    video = media_options.merge([flat_video, _options(processor.videos_kwargs)])
     for name, value in io.video.model_dump(exclude_none=True).items():
         if video.HasField(name) and getattr(video, name) != value:  # type: ignore[arg-type]
             raise InvalidRequest(
