@@ -38,10 +38,9 @@ class SafeTemplate:
         user_text = [part.get("text") for turn in turns for part in turn.parts]
         user_text += [turn.reasoning for turn in turns]
         user_text += variables.values()
-        if map_strings(self._escaper.escape, user_text) == user_text:
-            return rendered
-
-        with suppress(InvalidRequest):
+        with suppress(InvalidRequest, RecursionError):  # Variables can be nested to any depth.
+            if map_strings(self._escaper.escape, user_text) == user_text:
+                return rendered
             escaped = self._escaping_template.render(turns, variables, now)
             if self._escaper.unescape(escaped) == rendered:
                 return escaped

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import sys
 
 import pytest
 import tokenizers
@@ -12,7 +13,8 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from tandem_core.errors import InvalidRequest
 from tandem_core.model.checkpoint import Checkpoint
-from tandem_core.model.template import ChatTemplate
+from tandem_core.model.safe_template import SafeTemplate
+from tandem_core.model.template import ChatTemplate, Turn
 from tandem_core.model.tokenizer import Tokenizer
 from tandem_core.v1.gateway_pb2 import Message
 from tandem_gateway.inputs.prompt import PromptBuilder, token_ids_of
@@ -131,6 +133,18 @@ def test_text_is_refused_if_its_characters_cannot_be_traced(check):
     assert check(source, ["b a"]) == []
     with pytest.raises(InvalidRequest, match="cannot be told apart"):
         check(source, ["b <|end|>"])  # A stand-in sorts after "b", and "<" sorts before it.
+
+
+def test_a_variable_that_is_nested_too_deeply_to_escape_is_the_callers_error(tmp_path):
+    (tmp_path / "config.json").write_text("{}")
+    (tmp_path / "chat_template.jinja").write_text("{{ messages[0].content }}{{ not note }}")
+    template = SafeTemplate(ChatTemplate(Checkpoint(tmp_path)), MARKERS)
+    note = "<|end|>"
+    for _ in range(sys.getrecursionlimit()):
+        note = [note]
+    with pytest.raises(InvalidRequest) as raised:
+        template.render([Turn("user", [])], {"note": note})
+    assert raised.value.param == "chat_template_kwargs"
 
 
 FRAGMENTS = sorted({part for m in MARKERS for n in range(len(m)) for part in (m[:n], m[n:])})
