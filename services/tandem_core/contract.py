@@ -60,16 +60,15 @@ def check_span(span: pb.Span) -> None:
 
 def check_shape(got: pb.EmbeddingShape, wanted: pb.EmbeddingShape, *, by: str) -> None:
     """`by` says where the wanted shape comes from, such as "the layout"."""
-    for template, ours, theirs in (
+    for template, actual, expected in (
         ("{} rows", got.rows, wanted.rows),
         ("{} planes", got.planes, wanted.planes),
         ("width {}", got.width, wanted.width),
         ("{} values", dtype_name(got.dtype), dtype_name(wanted.dtype)),
     ):
-        if ours != theirs:
-            raise ContractViolation(
-                f"An embedding has {template.format(ours)}, but {by} has {template.format(theirs)}."
-            )
+        if actual != expected:
+            has, needs = template.format(actual), template.format(expected)
+            raise ContractViolation(f"An embedding has {has}, but {by} has {needs}.")
 
 
 def check_fingerprint(encoders: str, decoders: str) -> None:

@@ -182,6 +182,8 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
 
 def from_proto(error: pb.Error) -> TandemError:
     kind = _BY_CODE.get(error.code, TandemError)
-    if error.is_draining or error.is_full:
-        kind = Draining if error.is_draining else Full
+    if error.is_draining:
+        kind = Draining
+    elif error.is_full:
+        kind = Full
     return kind(error.message, param=error.param, retry_after_s=error.retry_after_s)

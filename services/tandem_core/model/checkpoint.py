@@ -108,10 +108,9 @@ class Checkpoint:
 
     def awq_group_size(self) -> int:
         """Raises StartupError for any quantisation other than 4-bit AWQ in the GEMM layout."""
-        given = self.config.get("quantization_config") or self.text_config.get(
-            "quantization_config"
-        )
-        settings: Json = {name: supported[0] for name, supported in _AWQ.items()} | (given or {})
+        key = "quantization_config"
+        given = self.config.get(key) or self.text_config.get(key) or {}
+        settings: Json = {name: supported[0] for name, supported in _AWQ.items()} | given
         for name, supported in _AWQ.items():
             if str(settings[name]).lower() not in [str(value).lower() for value in supported]:
                 raise StartupError(

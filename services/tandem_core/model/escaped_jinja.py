@@ -1,7 +1,7 @@
 """A Jinja environment in which escaped text behaves like the real text.
 
 For example, `'</think>' in content` is true although the `<` in `content` is a stand-in.
-A template never receives unescaped text from this module, so a gap here cannot create a marker.
+A template never receives unescaped text from this module, so a missed case cannot create a marker.
 """
 
 import functools

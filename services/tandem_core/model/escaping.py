@@ -15,7 +15,7 @@ _STAND_INS = [chr(code) for code in range(0xD800, ord(MEDIA_MARK))]
 
 
 class Escaper:
-    """Escapes the characters that markers start with, or `every_character` that markers contain.
+    """Escapes each character that starts a marker. With `every_character`, each one in a marker.
 
     Escapers of the same markers use the same stand-ins, so each can unescape the other's text.
     """
@@ -38,7 +38,7 @@ class Escaper:
 
 
 def _replace_all(text: str, pattern: re.Pattern[str], table: dict[str, str]) -> str:
-    """This is much faster than str.translate on text that is not ASCII."""
+    """Does the same as str.translate, but is much faster on text that is not ASCII."""
     for character in set(pattern.findall(text)):
         # Jinja's Markup strings override `replace`, to escape the new text for HTML.
         text = str.replace(text, character, table[character])

@@ -1,6 +1,6 @@
 """What each model family needs for its text. The other modules here name no family.
 
-Most families need no entry in `FAMILIES`, because their tokenizer and chat template say it all.
+Most families need no entry in `FAMILIES`, because their own files have all that is needed.
 """
 
 from collections.abc import Callable, Mapping
@@ -49,7 +49,7 @@ class TextFamily:
     reasoning: ReasoningMarkers = ReasoningMarkers()
     # The vocabulary is read from the first of these files that exists.
     vocabulary_files: tuple[str, ...] = ("tokenizer.json", "tokenizer.model", "vocab.json")
-    # vocab.json does not say how text is split into words, so this does, by tokenizer_class.
+    # The pattern that splits text into words, by tokenizer_class. vocab.json does not have it.
     word_patterns: Mapping[str, str] = field(
         default_factory=lambda: {"Qwen2Tokenizer": _QWEN2_WORD_PATTERN}
     )

@@ -2,7 +2,6 @@
 
 import json
 import re
-from datetime import datetime
 from typing import Any, NoReturn
 
 import jinja2.ext
@@ -21,7 +20,7 @@ class ChatEnvironment(ImmutableSandboxedEnvironment):
         extensions = [jinja2.ext.loopcontrols, _GenerationTag]
         super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
         self.filters["tojson"] = _to_json
-        self.globals |= {"raise_exception": _raise_exception, "strftime_now": _now, **constants}
+        self.globals |= {"raise_exception": _raise_exception, **constants}
 
 
 def error_text(message: object) -> str:
@@ -53,10 +52,6 @@ def _to_json(
     if ensure_ascii:
         return _NON_ASCII_EXCEPT_SURROGATES.sub(lambda found: json.dumps(found[0])[1:-1], text)
     return text
-
-
-def _now(pattern: str) -> str:
-    return datetime.now().strftime(pattern)
 
 
 def _raise_exception(reason: str) -> NoReturn:

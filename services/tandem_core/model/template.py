@@ -48,7 +48,7 @@ class ChatTemplate:
             raise StartupError(f"The model's chat template is broken: {error}") from error
         # The variables that a request may set. Constants such as eos_token are not among them.
         undeclared = jinja2.meta.find_undeclared_variables(self.syntax_tree)
-        self.variables = sorted(undeclared - {"messages"})
+        self.variables = sorted(undeclared - {"messages", "strftime_now"})
         # A template takes a message's content as a string or as a list of parts. Given the other
         # form, it drops the text or quotes it.
         self._takes_strings = self._shows_probe(_PROBE)
@@ -66,10 +66,8 @@ class ChatTemplate:
         self, turns: Iterable[Turn], variables: Json | None = None, now: datetime | None = None
     ) -> str:
         context = {name: self._escape(value) for name, value in (variables or {}).items()}
-        if now:
-            context["strftime_now"] = now.strftime
         try:
-            return self._render([self._message(turn) for turn in turns], context)
+            return self._render([self._message(turn) for turn in turns], context, now)
         except _RENDER_ERRORS as error:
             param = "chat_template_kwargs" if variables else "messages"
             raise InvalidRequest(
@@ -93,13 +91,14 @@ class ChatTemplate:
 
     def _shows_probe(self, content: str | list[Json]) -> bool:
         try:
-            return _PROBE in self._render([{"role": "user", "content": content}], {})
+            return _PROBE in self._render([{"role": "user", "content": content}], {}, None)
         except (*_RENDER_ERRORS, InvalidRequest):
             return False
 
-    def _render(self, messages: list[Json], context: Json) -> str:
+    def _render(self, messages: list[Json], context: Json, now: datetime | None) -> str:
         defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
-        return self._compiled.render(defaults | context, messages=messages)
+        strftime = (now or datetime.now()).strftime
+        return self._compiled.render(defaults | context, messages=messages, strftime_now=strftime)
 
 
 def template_source(checkpoint: Checkpoint) -> str:

@@ -20,16 +20,14 @@ class Tokenizer:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._vocabulary = read_vocabulary(checkpoint)
         self._added = _added_tokens(checkpoint, self._vocabulary)
-        markers = {
-            token_id: token
-            for token_id, token in self._added.items()
-            if token.special or _BRACKETED.fullmatch(token.content)
-        }
+        markers: dict[int, AddedToken] = {}
+        words: dict[int, AddedToken] = {}
+        for token_id, token in self._added.items():
+            is_marker = token.special or _BRACKETED.fullmatch(token.content)
+            group = markers if is_marker else words
+            group[token_id] = token
         self._vocabulary.reserve(markers)
         self._markers = _Splitter(markers)
-        words = {
-            token_id: token for token_id, token in self._added.items() if token_id not in markers
-        }
         self._words = _Splitter(words)
         self.markers = self._markers.ids  # Maps each marker's text to its id.
         self._escaper = Escaper(self.markers)

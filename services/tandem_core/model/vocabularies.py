@@ -154,14 +154,10 @@ def _build_bpe(vocab: Path, config: Json, patterns: Mapping[str, str]) -> tokeni
         raise ValueError("merges.txt is missing")
     built = tokenizers.Tokenizer(models.BPE.from_file(str(vocab), str(merges)))
     built.normalizer = normalizers.NFC()
-    built.pre_tokenizer = pre_tokenizers.Sequence(
-        [
-            pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated"),
-            pre_tokenizers.ByteLevel(
-                add_prefix_space=bool(config.get("add_prefix_space")), use_regex=False
-            ),
-        ]
-    )
+    add_prefix_space = bool(config.get("add_prefix_space"))
+    into_words = pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated")
+    into_bytes = pre_tokenizers.ByteLevel(add_prefix_space=add_prefix_space, use_regex=False)
+    built.pre_tokenizer = pre_tokenizers.Sequence([into_words, into_bytes])
     built.decoder = decoders.ByteLevel()
     return built
 

@@ -26,7 +26,7 @@ def connection_error(peer: str, code: StatusCode, text: str) -> PeerLost | None:
         return any(phrase in text.lower() for phrase in phrases)
 
     if mentions(_NEVER_CONNECTED) and mentions(_CLOSED):
-        # The caller gets no more than this when it is the server that refuses the handshake.
+        # If the server refuses the handshake, the caller sees only a closed connection.
         return HandshakeFailed(
             peer,
             "does not answer, but closes each connection at once. A server does that if only one "

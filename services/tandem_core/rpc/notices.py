@@ -10,8 +10,7 @@ import grpc
 from tandem_core.v1 import notices_pb2 as pb
 from tandem_core.v1.notices_pb2_grpc import NoticesServicer, NoticesStub
 
-# Other requests are paused during the wait. A frozen caller, or one of an older release, never
-# acknowledges.
+# The wait pauses other requests, and a frozen caller or an older release never acknowledges.
 _ACKNOWLEDGE_TIMEOUT_S = 1.0
 
 

@@ -26,12 +26,12 @@ Tier = Literal["encoder", "decoder"]
 
 PROBE_EVERY_S = 1.0
 LOOK_UP_EVERY_S = 2.0
-_PROBE_AGAIN_S = 0.1
+_RETRY_PROBE_S = 0.1
 # Routing avoids a replica whose probe takes this long, well before the replica counts as dead.
 _SLOW_PROBE_S = 1.5
 _FULL_FOR_S = 0.25  # How long a replica is assumed to stay full after it has refused a request.
 _REMEMBERED_INSTANCES = 256
-_SILENT = "does not answer"
+_NO_ANSWER = "does not answer"
 _PROBLEMS: dict[int, str] = {CONDITION_DRAINING: "is stopping", CONDITION_STALLED: "has stalled"}
 
 log = logging.getLogger(__name__)
@@ -89,14 +89,14 @@ class Replica:
         self.stub: Any = (EncoderStub if self._tier == "encoder" else DecoderStub)(self.channel)
 
     def note_failure(self, error: TandemError) -> None:
-        problem = error.problem if isinstance(error, HandshakeFailed) else _SILENT
+        problem = error.problem if isinstance(error, HandshakeFailed) else _NO_ANSWER
         # A replica that is silent at first may be starting. A TLS problem will not go away.
-        if not self.state and problem not in (_SILENT, self.problem):
+        if not self.state and problem not in (_NO_ANSWER, self.problem):
             log.warning("%s %s", self.name, problem)
         self.note(problem, is_reachable=False)
 
     def note(self, problem: str, *, is_reachable: bool = True) -> None:
-        # A draining or stalled replica still has requests, so it is not counted as absent yet.
+        # A draining or stalled replica still has requests, so `absent_for_s` counts it as present.
         if (self.is_reachable or is_reachable) and (self.is_listed or problem):
             self._last_served[self.info.fingerprint] = time.monotonic()
         if self.state and problem != self.problem:
@@ -158,22 +158,18 @@ class Pool:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[Self]:
-        following = asyncio.create_task(self._follow())
-        following.add_done_callback(exit_if_failed)
+        watching = asyncio.create_task(self._watch_dns())
+        watching.add_done_callback(exit_if_failed)
         try:
             yield self
         finally:
-            following.cancel()
-            await asyncio.gather(following, return_exceptions=True)
+            watching.cancel()
+            await asyncio.gather(watching, return_exceptions=True)
 
     def serving(self) -> list[Replica]:
         """The replicas that can take new requests. One with several addresses is listed once."""
-        fit = (
-            replica
-            for replica in self.replicas.values()
-            if replica.is_listed and not replica.problem
-        )
-        return list({replica.info.instance_id: replica for replica in fit}.values())
+        usable = [each for each in self.replicas.values() if each.is_listed and not each.problem]
+        return list({each.info.instance_id: each for each in usable}.values())
 
     def absent_for_s(self, fingerprint: str) -> float:
         """For how long the pool has had no replica of this model."""
@@ -182,10 +178,9 @@ class Pool:
         return time.monotonic() - self._last_served.get(fingerprint, -math.inf)
 
     def problems(self) -> str:
-        listed = [replica for replica in self.replicas.values() if replica.is_listed]
-        sentences = [
-            f"{replica.name} {replica.problem or 'has another model'}." for replica in listed[:8]
-        ]
+        """Says why the replicas cannot take a request, for an error message."""
+        listed = [each for each in self.replicas.values() if each.is_listed]
+        sentences = [f"{each.name} {each.problem or 'has another model'}." for each in listed[:8]]
         return " ".join(sentences) or f"No address was found for {self._discovery.targets}."
 
     def calls(self) -> dict[str, int]:
@@ -204,16 +199,15 @@ class Pool:
         with suppress(TimeoutError):
             await asyncio.wait_for(self._changed.wait(), timeout_s)
 
-    async def _follow(self) -> None:
+    async def _watch_dns(self) -> None:
         async with asyncio.TaskGroup() as probes:
             while True:
                 listed = await self._discovery.addresses()
                 for address in sorted(listed - self.replicas.keys()):
-                    joining = Replica(
+                    self.replicas[address] = Replica(
                         self.tier, address, self._keepalive_s, self._trust(), self._last_served
                     )
-                    self.replicas[address] = joining
-                    probes.create_task(self._keep_probing(joining))
+                    probes.create_task(self._keep_probing(self.replicas[address]))
                 for address, replica in self.replicas.items():
                     replica.is_listed = address in listed
                 await asyncio.sleep(LOOK_UP_EVERY_S)
@@ -222,7 +216,7 @@ class Pool:
         # A replica that has left DNS is kept while it answers, because it may still hold leases.
         while replica.is_listed or replica.is_reachable or replica.own_calls:
             await self._probe(replica)
-            await asyncio.sleep(PROBE_EVERY_S if replica.is_reachable else _PROBE_AGAIN_S)
+            await asyncio.sleep(PROBE_EVERY_S if replica.is_reachable else _RETRY_PROBE_S)
         del self.replicas[replica.address]
         await replica.channel.close()
 

@@ -70,9 +70,9 @@ def _error_of(failure: grpc.RpcError, peer: str) -> TandemError:
         return DeadlineExceeded(f"{peer} did not answer in time.")
     if code == grpc.StatusCode.UNAUTHENTICATED:  # A proxy sends this status without details.
         return InvalidApiKey(f"{peer} refused the API key: {text}")
-    return connection_error(peer, code, text) or TandemError(
-        f"{peer} failed with {code.name}: {text}"
-    )
+    if error := connection_error(peer, code, text):
+        return error
+    return TandemError(f"{peer} failed with {code.name}: {text}")
 
 
 def _shortened(message: str) -> str:

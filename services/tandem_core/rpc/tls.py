@@ -100,7 +100,7 @@ class Certificate:
         return context
 
     def _current(self) -> _Loaded:
-        """If the new files are unusable, as when half are replaced, the old ones stay in use."""
+        """Reloads changed files. The old ones stay in use if the new ones are unusable."""
         with self._reloading:
             try:
                 if (contents := self._read()) != self._contents:
@@ -119,26 +119,26 @@ class Certificate:
     def _load(self) -> _Loaded:
         """Tests the files in a handshake, because gRPC's own errors name no file and no cause."""
         contents = self._read()
-        anchors = self._authorities or self.chain_file
+        trusted = self._authorities or self.chain_file
         server, client = map(self._context, (ssl.PROTOCOL_TLS_SERVER, ssl.PROTOCOL_TLS_CLIENT))
         client.check_hostname = self._name is not None
-        _trust_only(client, anchors)
+        _trust_only(client, trusted)
         if self._authorities:
-            _trust_only(server, anchors)
+            _trust_only(server, trusted)
         try:
-            described = _handshake(server, client, self._name)
+            certificate = _handshake(server, client, self._name)
         except ssl.SSLError as error:
             reason = str(getattr(error, "verify_message", None) or error.reason).rstrip(".")
             message = f"Peers would refuse {self.chain_file}: {reason}."
             if self._authorities:
                 message += (
-                    f" It must be signed by {anchors}, be for both servers and clients, and have "
+                    f" It must be signed by {trusted}, be for both servers and clients, and have "
                     f"the name {self._name!r} (--tier-tls-name)."
                 )
             raise StartupError(message) from None
         if self._read() != contents:
             raise StartupError(f"{self.chain_file} changed while it was being read.")
-        return _Loaded(server, _a_name_in(described), *contents)
+        return _Loaded(server, _first_name_in(certificate), *contents)
 
     def _context(self, side: Any) -> ssl.SSLContext:
         def refuse_password() -> NoReturn:  # OpenSSL would ask for it on the terminal.
@@ -191,7 +191,7 @@ def _handshake(server: ssl.SSLContext, client: ssl.SSLContext, name: str | None)
     return ends[0].getpeercert()
 
 
-def _a_name_in(described: Any) -> str | None:
-    fields = [*described.get("subjectAltName", ()), *(rdn[0] for rdn in described["subject"])]
+def _first_name_in(certificate: Any) -> str | None:
+    fields = [*certificate.get("subjectAltName", ()), *(rdn[0] for rdn in certificate["subject"])]
     names = (value for kind, value in fields if kind in ("DNS", "IP Address", "commonName"))
     return next((name.replace("*", "tandem") for name in names), None)

@@ -9,8 +9,8 @@ from tandem_core.errors import Full, Overloaded
 # One request counts for at most this share of the limit. So even a very large request can be
 # admitted, and it leaves room for others.
 _LARGEST_SHARE = 0.3
-_RETRY_AFTER_S = (0.25, 30.0)
-_SMOOTHING = 0.1
+_MIN_RETRY_AFTER_S, _MAX_RETRY_AFTER_S = 0.25, 30.0
+_SMOOTHING = 0.1  # The weight of the latest request in the mean service time.
 
 
 class AdmissionLimit:
@@ -26,9 +26,10 @@ class AdmissionLimit:
         """Raises Overloaded if `cost` does not fit."""
         if (excess := self.used + self._counted(cost) - self._limit) > 0:
             # Estimate Retry-After: the whole queue drains in about the mean service time.
-            least, most = _RETRY_AFTER_S
-            wait_s = min(max(least, self._mean_service_s * excess / self.used), most)
-            raise (Full if self.used >= self._limit else Overloaded)(
+            estimate_s = self._mean_service_s * excess / self.used
+            wait_s = min(max(_MIN_RETRY_AFTER_S, estimate_s), _MAX_RETRY_AFTER_S)
+            kind = Full if self.used >= self._limit else Overloaded
+            raise kind(
                 f"The server is busy, with {self.used:,} {self._what} and a limit of "
                 f"{self._limit:,} ({self._flag}). Try again in {wait_s:.1f} s.",
                 retry_after_s=wait_s,

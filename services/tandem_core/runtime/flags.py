@@ -56,7 +56,7 @@ def setting(type: Any, default: Any, help: str, *, repr: bool = True, **options:
 
 
 def flags_of(settings: Any) -> tuple[Flag, ...]:
-    """Returns the flags of a dataclass. Its own come before inherited ones, to lead in --help."""
+    """Returns the flags of a dataclass. Its own come before inherited ones, as in --help."""
     declared = {each.name: each.metadata["flag"] for each in fields(settings) if each.metadata}
     keys = dict.fromkeys(key for cls in settings.__mro__ for key in inspect.get_annotations(cls))
     return tuple(

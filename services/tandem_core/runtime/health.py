@@ -28,8 +28,8 @@ class Progress:
 class Health:
     def __init__(self, tier: str) -> None:
         self.threads: list[Progress] = []
-        self.queues: Callable[[], str] = str  # Describes the queues, for the watchdog's report.
-        self.metrics: Callable[[], bytes] = bytes  # In Prometheus's text format.
+        self.queues: Callable[[], str] = lambda: ""  # For the watchdog's report of a stall.
+        self.metrics: Callable[[], bytes] = lambda: b""  # In Prometheus's text format.
         self.draining = asyncio.Event()
         self.is_stalled = False
         self._tier = tier

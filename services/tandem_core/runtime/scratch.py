@@ -16,10 +16,10 @@ def scratch_folder(parent: str | None) -> Iterator[Path]:
     # Folder locks do not work across a network, so each machine removes only its own folders.
     prefix = f"tandem-on-{socket.gethostname()}+"
     made = Path(tempfile.mkdtemp(prefix="tandem-", dir=parent))
-    for left in made.parent.glob(f"{prefix}*"):
-        with suppress(OSError), _locked(left):
-            shutil.rmtree(left)
-    with _locked(made):
+    for other in made.parent.glob(f"{prefix}*"):
+        with suppress(OSError), _locked(other):
+            shutil.rmtree(other)
+    with _locked(made):  # It gets the prefix only once it is locked, so no other tier removes it.
         folder = made.rename(made.with_name(prefix + made.name.removeprefix("tandem-")))
         try:
             yield folder

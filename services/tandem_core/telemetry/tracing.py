@@ -10,7 +10,6 @@ import logging
 import os
 import time
 from collections.abc import Iterable, Mapping
-from types import TracebackType
 from typing import Any, Self
 
 import grpc
@@ -24,7 +23,7 @@ from tandem_core.errors import TandemError
 CANCELLED = "cancelled"
 CAPTURE_VARIABLE = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
 
-# W3C requires passing on this much. A far longer header would overflow gRPC's metadata.
+# W3C requires passing on headers of this length. Far longer ones overflow gRPC's metadata.
 _LONGEST_HEADER = 512
 _W3C = TraceContextTextMapPropagator()
 
@@ -108,10 +107,10 @@ class TraceSpan:
         context = self._span.get_span_context()
         if not context.is_valid:
             return self
-        kind = SpanKind.SERVER if context.is_remote and kind is SpanKind.INTERNAL else kind
-        return TraceSpan(
-            _tracer.start_span(name, self._context, kind, attributes, None, _epoch_ns(at))
-        )
+        if context.is_remote and kind is SpanKind.INTERNAL:
+            kind = SpanKind.SERVER
+        span = _tracer.start_span(name, self._context, kind, attributes, start_time=_epoch_ns(at))
+        return TraceSpan(span)
 
     def call(self, name: str, address: str) -> "TraceSpan":
         host, _, port = address.rpartition(":")
@@ -145,9 +144,7 @@ class TraceSpan:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self, kind: object, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         self.end(error)
 
 
