@@ -1,7 +1,6 @@
 """The asyncio client."""
 
 import asyncio
-import os
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import aclosing
 from functools import partial
@@ -10,10 +9,10 @@ from typing import Any, Self, Unpack
 import grpc
 
 from tandem.client import replies
-from tandem.client.inputs import Attachment, Options, Prompt
+from tandem.client.inputs import Attachment, CallOptions, Prompt
 from tandem.client.requests import Request
-from tandem.client.results import Answer, Delta, MediaReport, ModelInfo, TokenCount
-from tandem.client.target import DEFAULT_ADDRESS, Route, Target
+from tandem.client.results import Answer, Delta, ModelInfo, TokenCount
+from tandem.client.target import BaseClient, Route
 from tandem_core.errors import TandemError, Unavailable
 from tandem_core.rpc import uploads
 from tandem_core.rpc.channels import open_channel
@@ -23,60 +22,36 @@ from tandem_core.v1 import gateway_pb2 as pb
 from tandem_core.v1.gateway_pb2_grpc import GatewayStub
 
 
-class AsyncClient:
+class AsyncClient(BaseClient):
     """`Client` for asyncio. Files are read and hashed in threads, off the event loop."""
 
-    def __init__(
-        self,
-        address: str = DEFAULT_ADDRESS,
-        *,
-        timeout: float | None = None,
-        api_key: str | None = None,
-        ssl_ca_certs: str | os.PathLike[str] | None = None,
-        ssl_server_name: str | None = None,
-    ) -> None:
-        self._target = Target(address, timeout, api_key, ssl_ca_certs, ssl_server_name)
+    def _set_up_channels(self) -> None:
         # A channel belongs to one event loop, but a client may be used in several loops in turn.
         self._channels: dict[tuple[asyncio.AbstractEventLoop, str], grpc.aio.Channel] = {}
 
-    @property
-    def address(self) -> str:
-        return self._target.address
-
     async def ask(
-        self,
-        prompt: Prompt,
-        *media: Attachment,
-        timeout: float | None = None,
-        **options: Unpack[Options],
+        self, prompt: Prompt, *media: Attachment, **options: Unpack[CallOptions]
     ) -> Answer:
         """Answers a question or a conversation. `media` goes before the last message's text."""
-        async with self.stream(prompt, *media, timeout=timeout, **options) as stream:
+        async with self.stream(prompt, *media, **options) as stream:
             async for _ in stream:
                 pass
             return stream.answer
 
     def stream(
-        self,
-        prompt: Prompt,
-        *media: Attachment,
-        timeout: float | None = None,
-        **options: Unpack[Options],
+        self, prompt: Prompt, *media: Attachment, **options: Unpack[CallOptions]
     ) -> "AsyncStream":
         """Like `ask`, but streams the answer. The request is sent when reading starts."""
-        prepare = partial(Request, prompt, media, options)
-        return AsyncStream(_Call("Chat", self._stub, self._target.route(timeout), prepare))
+        route = self._target.route(options.pop("timeout", None))
+        call = _Call("Chat", self._stub, route, partial(Request, prompt, media, options))
+        return AsyncStream(call)
 
     async def tokenize(
-        self,
-        prompt: Prompt,
-        *media: Attachment,
-        timeout: float | None = None,
-        **options: Unpack[Options],
+        self, prompt: Prompt, *media: Attachment, **options: Unpack[CallOptions]
     ) -> TokenCount:
         """Counts the prompt's tokens, in all and per media item, without running the model."""
-        prepare = partial(Request, prompt, media, options)
-        call = _Call("Tokenize", self._stub, self._target.route(timeout), prepare)
+        route = self._target.route(options.pop("timeout", None))
+        call = _Call("Tokenize", self._stub, route, partial(Request, prompt, media, options))
         return replies.token_count([response async for response in call.responses()])
 
     async def describe(self, *, timeout: float | None = None) -> ModelInfo:
@@ -111,30 +86,20 @@ class AsyncClient:
         return GatewayStub(self._channels[key])
 
 
-class AsyncStream:
+class AsyncStream(replies.BaseStream):
     """Yields an answer's deltas. Closing it, or leaving its `async with`, cancels the request."""
 
     def __init__(self, call: "_Call") -> None:
+        super().__init__()
         self._call = call
-        self._collector = replies.ResponseCollector()
 
     async def __aiter__(self) -> AsyncIterator[Delta]:
         async with aclosing(self._call.responses()) as responses:
             async for response in responses:
-                if delta := self._collector.add(response):
+                if delta := self._add(response):
                     yield delta
         if not self._call.is_cancelled:
-            self._collector.check_finished()
-
-    @property
-    def media(self) -> tuple[MediaReport, ...]:
-        """The size and token count of each media item. Available from the first delta on."""
-        return self._collector.media
-
-    @property
-    def answer(self) -> Answer:
-        """The whole answer. Available once the stream has been read to its end."""
-        return self._collector.answer()
+            self._check_finished()
 
     async def close(self) -> None:
         self._call.cancel()
@@ -154,7 +119,6 @@ class _Call:
     ) -> None:
         self.is_cancelled = False
         self._method = method
-        self._request_type = getattr(pb, f"{method}Request")
         self._stub = stub
         self._route = route
         self._prepare = prepare
@@ -166,9 +130,17 @@ class _Call:
             return
         request = await asyncio.to_thread(self._prepare)
         while not self.is_cancelled:
+            method = getattr(self._stub(self._route.address), self._method)
+            self._call = call = method(**self._route.call_options)
             try:
-                async with aclosing(self._attempt(request)) as responses:
-                    async for response in responses:
+                with translating_errors(self._route.peer):
+                    await self._write(completion=request.completion)
+                    while (response := await call.read()) is not grpc.aio.EOF:
+                        if response.HasField("upload"):
+                            await self._upload(request, response)
+                            continue
+                        request.record_for_resume(response)
+                        self._route.note_response(response)
                         yield response
                 return
             except TandemError as error:
@@ -178,24 +150,8 @@ class _Call:
                     raise
                 if not self.is_cancelled:
                     raise Unavailable("The client was closed during the call.") from None
-
-    async def _attempt(self, request: Request) -> AsyncGenerator[Any, None]:
-        method = getattr(self._stub(self._route.address), self._method)
-        self._call = call = method(**self._route.call_options)
-        try:
-            with translating_errors(self._route.peer):
-                await uploads.write_quietly(call, self._request_type(completion=request.completion))
-                while (response := await call.read()) is not grpc.aio.EOF:
-                    if response.HasField("upload"):
-                        await self._upload(request, response)
-                        continue
-                    if isinstance(response, pb.ChatResponse):
-                        request.record_for_resume(response)
-                        if response.HasField("delta"):
-                            self._route.note_progress()
-                    yield response
-        finally:
-            call.cancel()
+            finally:
+                call.cancel()
 
     def cancel(self) -> None:
         self.is_cancelled = True
@@ -205,5 +161,9 @@ class _Call:
     async def _upload(self, request: Request, response: Any) -> None:
         chunks = request.chunks_of(response.upload.source)
         while chunk := await asyncio.to_thread(next, chunks, None):
-            if not await uploads.write_quietly(self._call, self._request_type(chunk=chunk)):
+            if not await self._write(chunk=chunk):
                 return
+
+    async def _write(self, **fields: object) -> bool:
+        request_type = getattr(pb, f"{self._method}Request")
+        return await uploads.write_quietly(self._call, request_type(**fields))

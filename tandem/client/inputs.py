@@ -55,6 +55,10 @@ class Options(MediaOptions, total=False):
     cache_salt: str | None
 
 
+class CallOptions(Options, total=False):
+    timeout: float | None  # Seconds for the whole call. By default, the client's `timeout`.
+
+
 class Media:
     """An image or a video, with its own options. The server detects the kind from the bytes.
 

@@ -10,8 +10,8 @@ from tandem_core.v1 import gateway_pb2 as pb
 from tandem_core.v1.media_pb2 import MediaReport
 
 
-class ResponseCollector:
-    """Collects a Chat call's responses into an Answer."""
+class BaseStream:
+    """Collects a Chat call's responses into an Answer, for Stream and AsyncStream."""
 
     def __init__(self) -> None:
         self._started = pb.Started()
@@ -20,9 +20,10 @@ class ResponseCollector:
 
     @property
     def media(self) -> tuple[results.MediaReport, ...]:
+        """The size and token count of each media item. Available from the first delta on."""
         return _media(self._started.media)
 
-    def add(self, response: pb.ChatResponse) -> results.Delta | None:
+    def _add(self, response: pb.ChatResponse) -> results.Delta | None:
         if response.HasField("delta"):
             delta = _delta(response.delta)
             self._deltas[delta.choice].append(delta)
@@ -33,11 +34,13 @@ class ResponseCollector:
             self._finished = response.finished
         return None
 
-    def check_finished(self) -> None:
+    def _check_finished(self) -> None:
         if self._finished is None:
             raise ContractViolation("The server ended the stream before the answer's end.")
 
+    @property
     def answer(self) -> results.Answer:
+        """The whole answer. Available once the stream has been read to its end."""
         if self._finished is None:
             raise RuntimeError("A stream has an answer only once it has been read to its end.")
         usage = self._finished.usage

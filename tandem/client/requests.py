@@ -12,7 +12,7 @@ from tandem.client.sources import Upload, upload_of
 from tandem_core.api import media_options, response_format
 from tandem_core.errors import ContractViolation, InvalidRequest, did_you_mean, naming_media_item
 from tandem_core.v1 import gateway_pb2 as pb
-from tandem_core.v1.media_pb2 import MEDIA_KIND_IMAGE, MEDIA_KIND_VIDEO, Source, UploadChunk
+from tandem_core.v1.media_pb2 import MediaOptions, Source, UploadChunk
 from tandem_core.v1.sampling_pb2 import Sampling
 
 _URL = re.compile("https?://|file:/", re.IGNORECASE)
@@ -41,8 +41,10 @@ class Request:
                     else:
                         parts.add(media=self._media(part, f"messages[{turn}].parts[{index}]"))
 
-    def record_for_resume(self, response: pb.ChatResponse) -> None:
+    def record_for_resume(self, response: object) -> None:
         """Adds the received tokens to `completion`, so another gateway can continue the answer."""
+        if not isinstance(response, pb.ChatResponse):
+            return
         resume = self.completion.resume
         if response.HasField("started") and not resume.answers:
             resume.seed, resume.fingerprint = response.started.seed, response.started.fingerprint
@@ -71,7 +73,7 @@ class Request:
         with naming_media_item(name):
             for option, value in _given(media.options, media_options.OPTIONS).items():
                 with _converting(option):
-                    item.options.MergeFrom(media_options.from_names({option: value}))
+                    item.options.MergeFrom(_media_options_with(option, value))
         return item
 
 
@@ -115,6 +117,12 @@ def _converting(name: str) -> Iterator[None]:
         raise InvalidRequest(f"{name} has an unusable value: {error}", param=name) from error
 
 
+def _media_options_with(name: str, value: Any) -> MediaOptions:
+    if name in ("sampling", "background") and not value:  # protobuf takes sampling=0 as unset.
+        return MediaOptions(**{name: value})
+    return media_options.from_names({name: value})
+
+
 def _completion_with(name: str, value: Any) -> pb.Completion:
     """Returns a Completion in which only this option is set."""
     match name:
@@ -127,10 +135,10 @@ def _completion_with(name: str, value: Any) -> pb.Completion:
         case "chat_template_kwargs":
             return pb.Completion(chat_template_kwargs=json.dumps(dict(value)))
         case _ if name in media_options.OPTIONS:
-            options = media_options.from_names({name: value})
+            options = _media_options_with(name, value)
             return pb.Completion(
-                image_options=media_options.only_for(MEDIA_KIND_IMAGE, options),
-                video_options=media_options.only_for(MEDIA_KIND_VIDEO, options),
+                image_options=media_options.only_for(media_options.IMAGE, options),
+                video_options=media_options.only_for(media_options.VIDEO, options),
             )
         case _ if name in Sampling.DESCRIPTOR.fields_by_name:
             return pb.Completion(sampling=Sampling(**{name: value}))

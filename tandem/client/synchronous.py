@@ -1,6 +1,5 @@
 """The blocking client."""
 
-import os
 import queue
 import threading
 from collections.abc import Iterator, Mapping
@@ -8,10 +7,10 @@ from contextlib import contextmanager
 from typing import Any, Self, Unpack
 
 from tandem.client import replies
-from tandem.client.inputs import Attachment, Options, Prompt
+from tandem.client.inputs import Attachment, CallOptions, Prompt
 from tandem.client.requests import Request
-from tandem.client.results import Answer, Delta, MediaReport, ModelInfo, TokenCount
-from tandem.client.target import DEFAULT_ADDRESS, Route, Target
+from tandem.client.results import Answer, Delta, ModelInfo, TokenCount
+from tandem.client.target import BaseClient, Route
 from tandem_core.errors import TandemError, Unavailable
 from tandem_core.rpc.channels import open_blocking_channel
 from tandem_core.rpc.status import translating_errors
@@ -20,7 +19,7 @@ from tandem_core.v1.gateway_pb2_grpc import GatewayStub
 from tandem_core.v1.media_pb2 import Source
 
 
-class Client:
+class Client(BaseClient):
     """Calls a gateway over gRPC. One client can be shared by any number of threads.
 
     `address` may list several gateways, with commas. If a call loses its gateway, it continues at
@@ -31,58 +30,31 @@ class Client:
     name, or for `ssl_server_name`. It must be signed by a public CA, or by one in `ssl_ca_certs`.
     """
 
-    def __init__(
-        self,
-        address: str = DEFAULT_ADDRESS,
-        *,
-        timeout: float | None = None,
-        api_key: str | None = None,
-        ssl_ca_certs: str | os.PathLike[str] | None = None,
-        ssl_server_name: str | None = None,
-    ) -> None:
-        self._target = Target(address, timeout, api_key, ssl_ca_certs, ssl_server_name)
+    def _set_up_channels(self) -> None:
         self._channels = {
             each: open_blocking_channel(each, self._target.trust) for each in self._target.addresses
         }
         self._stubs = {each: GatewayStub(channel) for each, channel in self._channels.items()}
 
-    @property
-    def address(self) -> str:
-        return self._target.address
-
-    def ask(
-        self,
-        prompt: Prompt,
-        *media: Attachment,
-        timeout: float | None = None,
-        **options: Unpack[Options],
-    ) -> Answer:
+    def ask(self, prompt: Prompt, *media: Attachment, **options: Unpack[CallOptions]) -> Answer:
         """Answers a question or a conversation. `media` goes before the last message's text."""
-        with self.stream(prompt, *media, timeout=timeout, **options) as stream:
+        with self.stream(prompt, *media, **options) as stream:
             for _ in stream:
                 pass
             return stream.answer
 
     def stream(
-        self,
-        prompt: Prompt,
-        *media: Attachment,
-        timeout: float | None = None,
-        **options: Unpack[Options],
+        self, prompt: Prompt, *media: Attachment, **options: Unpack[CallOptions]
     ) -> "Stream":
         """Like `ask`, but streams the answer. The server's errors are raised while it is read."""
-        route = self._target.route(timeout)
+        route = self._target.route(options.pop("timeout", None))
         return Stream(_Call("Chat", self._stubs, route, Request(prompt, media, options)))
 
     def tokenize(
-        self,
-        prompt: Prompt,
-        *media: Attachment,
-        timeout: float | None = None,
-        **options: Unpack[Options],
+        self, prompt: Prompt, *media: Attachment, **options: Unpack[CallOptions]
     ) -> TokenCount:
         """Counts the prompt's tokens, in all and per media item, without running the model."""
-        route = self._target.route(timeout)
+        route = self._target.route(options.pop("timeout", None))
         call = _Call("Tokenize", self._stubs, route, Request(prompt, media, options))
         return replies.token_count(list(call))
 
@@ -110,32 +82,22 @@ class Client:
         self.close()
 
 
-class Stream:
-    """A request's deltas. Leaving the loop, or `close` in any thread, cancels it."""
+class Stream(replies.BaseStream):
+    """Yields an answer's deltas. Leaving the loop, or `close` in any thread, cancels the call."""
 
     def __init__(self, call: "_Call") -> None:
+        super().__init__()
         self._call = call
-        self._collector = replies.ResponseCollector()
 
     def __iter__(self) -> Iterator[Delta]:
         try:
             for response in self._call:
-                if delta := self._collector.add(response):
+                if delta := self._add(response):
                     yield delta
             if not self._call.is_cancelled:
-                self._collector.check_finished()
+                self._check_finished()
         finally:
             self.close()
-
-    @property
-    def media(self) -> tuple[MediaReport, ...]:
-        """The size and token count of each media item. Available from the first delta on."""
-        return self._collector.media
-
-    @property
-    def answer(self) -> Answer:
-        """The whole answer. Available once the stream has been read to its end."""
-        return self._collector.answer()
 
     def close(self) -> None:
         self._call.cancel()
@@ -157,10 +119,7 @@ def _calling(route: Route) -> Iterator[None]:
 
 
 class _Call:
-    """One Chat or Tokenize call, which fails over to the next gateway.
-
-    It yields the gateway's responses. Upload requests are answered here and not yielded.
-    """
+    """One Chat or Tokenize call, which fails over to the next gateway."""
 
     def __init__(
         self, method: str, stubs: Mapping[str, object], route: Route, request: Request
@@ -174,15 +133,26 @@ class _Call:
         self._send()
 
     def __iter__(self) -> Iterator[Any]:
+        """Yields the gateway's responses. Upload requests are answered here and not yielded."""
         while not self.is_cancelled:
+            call = self._call
             try:
-                yield from self._responses()
+                with translating_errors(self._route.peer):
+                    for response in call:
+                        if response.HasField("upload"):
+                            self._sender.requested_sources.put(response.upload.source)
+                            continue
+                        self._request.record_for_resume(response)
+                        self._route.note_response(response)
+                        yield response
                 return
             except TandemError as error:
                 with self._lock:
                     if not self.is_cancelled:
                         self._route.fail_over(self._sender.failure or error)
                         self._send()
+            finally:
+                call.cancel()
 
     def cancel(self) -> None:
         with self._lock:
@@ -197,21 +167,6 @@ class _Call:
         # gRPC's sending thread must end with the call. add_callback fails if it has ended.
         if not self._call.add_callback(self._sender.stop):
             self._sender.stop()
-
-    def _responses(self) -> Iterator[Any]:
-        try:
-            with translating_errors(self._route.peer):
-                for response in self._call:
-                    if response.HasField("upload"):
-                        self._sender.requested_sources.put(response.upload.source)
-                        continue
-                    if isinstance(response, pb.ChatResponse):
-                        self._request.record_for_resume(response)
-                        if response.HasField("delta"):
-                            self._route.note_progress()
-                    yield response
-        finally:
-            self._call.cancel()
 
 
 class _Sender:

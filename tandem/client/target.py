@@ -1,8 +1,9 @@
-"""Chooses the gateway for a call, and fails over to the next one if it is lost."""
+"""Where a client's calls go: its gateways, and the failover from one to the next."""
 
 import os
 import random
 import sys
+from abc import ABC, abstractmethod
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,33 @@ from tandem_core.api import api_keys
 from tandem_core.errors import Draining, InvalidRequest, PeerLost, StartupError, TandemError
 from tandem_core.rpc import tls
 from tandem_core.runtime.deadlines import Deadline
+from tandem_core.v1.gateway_pb2 import ChatResponse
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 _TLS, _PLAIN = "grpcs://", "grpc://"
+
+
+class BaseClient(ABC):
+    """The constructor of Client and AsyncClient."""
+
+    def __init__(
+        self,
+        address: str = DEFAULT_ADDRESS,
+        *,
+        timeout: float | None = None,
+        api_key: str | None = None,
+        ssl_ca_certs: str | os.PathLike[str] | None = None,
+        ssl_server_name: str | None = None,
+    ) -> None:
+        self._target = Target(address, timeout, api_key, ssl_ca_certs, ssl_server_name)
+        self._set_up_channels()
+
+    @property
+    def address(self) -> str:
+        return self._target.address
+
+    @abstractmethod
+    def _set_up_channels(self) -> None: ...
 
 
 class Target:
@@ -58,9 +83,6 @@ class Target:
     def route(self, timeout: float | None) -> "Route":
         return Route(self, Deadline.after(self._timeout if timeout is None else timeout))
 
-    def next_address(self, address: str) -> str:
-        return self.addresses[(self.addresses.index(address) + 1) % len(self.addresses)]
-
 
 class Route:
     """The failover state of one call."""
@@ -82,21 +104,24 @@ class Route:
     def call_options(self) -> dict[str, Any]:
         return {"timeout": self.deadline.timeout, "metadata": self._metadata}
 
-    def note_progress(self) -> None:
-        self._tries, self._draining_error = 0, None
+    def note_response(self, response: object) -> None:
+        """A gateway that sends tokens works, so the count of tries starts again."""
+        if isinstance(response, ChatResponse) and response.HasField("delta"):
+            self._tries, self._draining_error = 0, None
 
     def fail_over(self, error: TandemError) -> None:
         """Switches to the next gateway, or raises if a retry cannot help."""
         self._tries += 1
-        can_retry = isinstance(error, PeerLost | Draining) and not self._target.is_closed
-        if not can_retry:
+        if self._target.is_closed or not isinstance(error, PeerLost | Draining):
             raise error from None
         if isinstance(error, Draining):
             self._draining_error = error
-        # There is one try more than addresses, because one address may lead to several gateways.
-        if self._tries > len(self._target.addresses):
+        addresses = self._target.addresses
+        # Allow one extra try, because one address may lead to several gateways.
+        if self._tries > len(addresses):
             raise self._draining_error or error from None
-        self.address = self._target.current = self._target.next_address(self.address)
+        next_index = (addresses.index(self.address) + 1) % len(addresses)
+        self.address = self._target.current = addresses[next_index]
 
 
 def _trace_headers() -> tuple[tuple[str, str], ...]:
@@ -117,6 +142,6 @@ def _without_scheme(address: str) -> str:
 
 
 def _authorization(api_key: str | None) -> tuple[tuple[str, str], ...]:
-    """Uses the first key if there are several, as in a variable that the gateway shares."""
+    """Uses the first key. The variable may list several, because the gateway reads it too."""
     listed = os.environ.get(api_keys.VARIABLE) if api_key is None else api_key
     return (("authorization", f"Bearer {api_keys.keys_in(listed)[0]}"),) if listed else ()

@@ -255,6 +255,12 @@ def test_closing_a_client_during_a_stream_raises(client):
             client.close()
 
 
+def test_a_sampling_of_zero_means_unset(any_client):
+    expected = any_client.tokenize("Hi", clip())
+    assert any_client.tokenize("Hi", clip(), sampling=0) == expected
+    assert any_client.tokenize("Hi", Media(clip(), sampling=0)) == expected
+
+
 def test_importing_it_loads_no_torch():
     program = "import sys; from tandem import *; print({'torch', 'numpy'} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "set()\n"
