@@ -2,15 +2,12 @@
 
 import atexit
 import os
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from tandem import flags
 from tandem.process.lifecycle import TierProcess
-
-if TYPE_CHECKING:
-    from tandem.process.status_server import StatusServer
 
 
 @click.command()
@@ -31,12 +28,12 @@ def gateway(**settings: Any) -> None:
 def encoder(metrics_port: int | None, **settings: Any) -> None:
     """Run the encoder tier: media and the vision tower."""
     process = _process("encoder", settings)
-    status = _status_server(settings["host"], metrics_port)
+    process.serve_status(settings["host"], metrics_port)
     _prepare_to_compute(settings)
     from tandem_encoder.server import serving
     from tandem_encoder.settings import Settings
 
-    process.run(serving(Settings(**settings)), status)
+    process.run(serving(Settings(**settings)))
 
 
 @click.command()
@@ -45,7 +42,7 @@ def encoder(metrics_port: int | None, **settings: Any) -> None:
 def decoder(metrics_port: int | None, **settings: Any) -> None:
     """Run the decoder tier: the KV cache and generation."""
     process = _process("decoder", settings)
-    status = _status_server(settings["host"], metrics_port)
+    process.serve_status(settings["host"], metrics_port)
     _prepare_to_compute(settings)
     from tandem_decoder.server import serving
     from tandem_decoder.settings import Settings
@@ -58,21 +55,13 @@ def decoder(metrics_port: int | None, **settings: Any) -> None:
     if place.ranks.size > 1:
         # Skip Python's normal exit. It shuts NCCL down, which can wait forever for a dead rank.
         atexit.register(lambda: os._exit(exit_status))
-    process.run(serving(decoder_settings, place), status)
+    process.run(serving(decoder_settings, place))
     exit_status = 0
 
 
 def _process(tier: str, settings: dict[str, Any]) -> TierProcess:
     """Removes the process flags from `settings`, which leaves the fields of the tier's Settings."""
     return TierProcess(tier, **{flag.key: settings.pop(flag.key) for flag in flags.PROCESS})
-
-
-def _status_server(host: str, port: int | None) -> "StatusServer | None":
-    from tandem.process.status_server import StatusServer
-
-    # torchrun gives all ranks the same flags, but only rank 0 may open the port.
-    is_follower = "TORCHELASTIC_RUN_ID" in os.environ and os.environ["RANK"] != "0"
-    return StatusServer(host, port) if port and not is_follower else None
 
 
 def _prepare_to_compute(settings: dict[str, Any]) -> None:

@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from tandem_core.api import api_keys
@@ -24,23 +25,17 @@ _RESTART_BACKOFF_S = 1.0
 log = logging.getLogger(__name__)
 
 
+@dataclass
 class Child:
     """One replica: its command line, and the process that currently runs it."""
 
-    def __init__(
-        self,
-        name: str,
-        arguments: Sequence[str],
-        listens_at: tuple[str, int],
-        api_key: str | None = None,
-    ) -> None:
-        self.name = name
-        self.has_ever_listened = False
-        self.failed_starts = 0
-        self._arguments = arguments
-        self._listens_at = listens_at
-        self._api_key = api_key
-        self.is_starting = True
+    name: str
+    _arguments: Sequence[str]
+    _listens_at: tuple[str, int]
+    _api_key: str | None = field(default=None, repr=False)
+    is_starting: bool = True
+    has_ever_listened: bool = False
+    failed_starts: int = 0
 
     def start(self, scratch: Path) -> None:
         self.is_starting = True

@@ -60,8 +60,8 @@ def launch_tiers(model: str, settings: Mapping[str, Any]) -> Iterator[Tiers]:
     host, grpc_port = settings["host"], settings["grpc_port"]
     replicas = settings.get("encoders", 1) + settings.get("decoders", 1)
     with ExitStack() as stack:
-        # Bind the gateway's ports for a moment. This fails if another server has one, which could
-        # be mistaken for the gateway. It also keeps them from being reserved for another tier.
+        # Bind the gateway's ports for a moment, so that they are not reserved for another tier.
+        # This also fails if a server already listens there. It would be mistaken for the gateway.
         with (
             listen_on(host, settings["port"], "--port"),
             listen_on(host, grpc_port, "--grpc-port"),
@@ -74,9 +74,8 @@ def launch_tiers(model: str, settings: Mapping[str, Any]) -> Iterator[Tiers]:
         supervisor = Supervisor(children, Path(stack.enter_context(scratch)))
         stack.enter_context(supervisor.running())
         scheme = "grpcs://" if certificate else ""
-        tiers = Tiers(
-            scheme + format_address(*address), children[0], supervisor, api_key, certificate
-        )
+        grpc_address = scheme + format_address(*address)
+        tiers = Tiers(grpc_address, children[0], supervisor, api_key, certificate)
         _wait_until_ready(tiers)
         yield tiers
 
@@ -114,11 +113,8 @@ def _children(
         shared["served_model_name"] = model  # The gateway's own MODEL is the local folder.
 
     def arguments(tier: str, values: Mapping[str, Any]) -> list[str]:
-        return [
-            tier,
-            str(checkpoint.folder),
-            *flags.as_arguments(flags.TIER_COMMANDS[tier], values),
-        ]
+        tier_flags = flags.as_arguments(flags.TIER_COMMANDS[tier], values)
+        return [tier, str(checkpoint.folder), *tier_flags]
 
     children = [Child("gateway", arguments("gateway", shared), gateway_address, api_key)]
     for tier, pool in pools.items():

@@ -8,13 +8,10 @@ import signal
 import sys
 import threading
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
 
 from tandem.process import watchdog
 from tandem_core.runtime.health import Health
-
-if TYPE_CHECKING:
-    from tandem.process.status_server import StatusServer
 
 log = logging.getLogger(__name__)
 
@@ -48,42 +45,43 @@ def _tracing(tier: str) -> AbstractContextManager[None]:
     return exporting(tier)
 
 
+@dataclass
 class TierProcess:
     """SIGTERM drains the tier. SIGINT, a second SIGTERM or a closed stdin stops it at once."""
 
-    def __init__(
-        self,
-        tier: str,
-        *,
-        log_level: str,
-        exit_with_stdin: bool,
-        watchdog_timeout: float,
-        drain_timeout: float,
-    ) -> None:
-        self._tier = tier
-        self._watchdog_timeout_s = watchdog_timeout
-        self._drain_timeout_s = drain_timeout
+    tier: str
+    log_level: str
+    exit_with_stdin: bool
+    watchdog_timeout: float
+    drain_timeout: float
+
+    def __post_init__(self) -> None:
+        self._health: Health | None = None  # None until the model has loaded.
         self._is_orphaned = False
         gc.disable()  # Until the tier serves. Imports create many objects and little garbage.
-        set_up_logging(tier, log_level)
-        self._reporter = watchdog.StackReporter(tier)
-        if exit_with_stdin:
+        set_up_logging(self.tier, self.log_level)
+        self._reporter = watchdog.StackReporter(self.tier)
+        if self.exit_with_stdin:
             threading.Thread(target=self._stop_when_stdin_closes, daemon=True).start()
 
-    def run(
-        self, service: AbstractAsyncContextManager[Health], status: "StatusServer | None" = None
-    ) -> None:
+    def serve_status(self, host: str, port: int | None) -> None:
+        from tandem.process.status_server import StatusServer
+
+        # torchrun gives all ranks the same flags, but only rank 0 may open the port.
+        is_follower = "TORCHELASTIC_RUN_ID" in os.environ and os.environ["RANK"] != "0"
+        if port and not is_follower:
+            StatusServer(host, port, lambda: self._health)
+
+    def run(self, service: AbstractAsyncContextManager[Health]) -> None:
         import uvloop  # Slow to import, and most commands use this module only for logging.
 
         # asyncio's SIGINT handler acts at the next await, which is minutes away if a model loads.
         if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
             signal.signal(signal.SIGINT, signal.SIG_DFL)
-        with _tracing(self._tier):
-            uvloop.run(self._serve(service, status))
+        with _tracing(self.tier):
+            uvloop.run(self._serve(service))
 
-    async def _serve(
-        self, service: AbstractAsyncContextManager[Health], status: "StatusServer | None"
-    ) -> None:
+    async def _serve(self, service: AbstractAsyncContextManager[Health]) -> None:
         async with service as health:
             # Without freeze(), each full collection pauses all threads to scan torch's objects.
             gc.collect()
@@ -93,9 +91,8 @@ class TierProcess:
             signals: asyncio.Queue[int] = asyncio.Queue()
             for stop in (signal.SIGINT, signal.SIGTERM):
                 asyncio.get_running_loop().add_signal_handler(stop, signals.put_nowait, stop)
-            if status:
-                status.health = health
-            with watchdog.watching(health, self._reporter, self._watchdog_timeout_s):
+            self._health = health
+            with watchdog.watching(health, self._reporter, self.watchdog_timeout):
                 if await signals.get() == signal.SIGTERM and not self._is_orphaned:
                     await self._drain(health, signals)
                 await health.evict()
@@ -103,14 +100,10 @@ class TierProcess:
     async def _drain(self, health: Health, signals: asyncio.Queue[int]) -> None:
         if health.open_calls:
             log.info(
-                "Stopping: %d calls have up to %g s to end",
-                health.open_calls,
-                self._drain_timeout_s,
+                "Stopping: %d calls have up to %g s to end", health.open_calls, self.drain_timeout
             )
         tasks = asyncio.create_task(health.drain()), asyncio.create_task(signals.get())
-        await asyncio.wait(
-            tasks, timeout=self._drain_timeout_s, return_when=asyncio.FIRST_COMPLETED
-        )
+        await asyncio.wait(tasks, timeout=self.drain_timeout, return_when=asyncio.FIRST_COMPLETED)
         for task in tasks:
             task.cancel()
 

@@ -1,8 +1,8 @@
 """The HTTP server at --metrics-port. Its own threads answer even while the tier loads or stalls."""
 
 import logging
-import socket
 import threading
+from collections.abc import Callable
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
@@ -21,15 +21,15 @@ class StatusServer(ThreadingTCPServer):
 
     daemon_threads = True
 
-    def __init__(self, host: str, port: int) -> None:
-        self.health: Health | None = None  # None until the model has loaded.
+    def __init__(self, host: str, port: int, get_health: Callable[[], Health | None]) -> None:
+        self._get_health = get_health
         super().__init__((host, port), _Handler, bind_and_activate=False)
         self.socket.close()
         self.socket = listen_on(host, port, "--metrics-port")
         threading.Thread(target=self.serve_forever, args=[None], name="status", daemon=True).start()
 
     def answer(self, path: str) -> tuple[HTTPStatus, str, bytes]:
-        match path, self.health:
+        match path, self._get_health():
             case "/metrics", health:
                 return HTTPStatus.OK, METRICS_CONTENT_TYPE, health.metrics() if health else b""
             case "/health", _:
@@ -43,9 +43,7 @@ class StatusServer(ThreadingTCPServer):
                 return status, _PLAIN, f"{word}\n".encode()
         return HTTPStatus.NOT_FOUND, _PLAIN, b"This port has /metrics, /health and /ready.\n"
 
-    def handle_error(
-        self, request: socket.socket | tuple[bytes, socket.socket], client_address: object
-    ) -> None:
+    def handle_error(self, request: object, client_address: object) -> None:
         log.debug("A request to --metrics-port failed", exc_info=True)
 
 

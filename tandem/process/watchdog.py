@@ -116,7 +116,7 @@ class _Watchdog:
 
 
 def _wait_in_named_frame(name: str, event: threading.Event, seconds: float) -> None:
-    """Waits in a function called `name`. faulthandler prints only frames, and so prints `name`."""
+    """faulthandler prints only function names, so wait in a function that is called `name`."""
     FunctionType(_wait.__code__.replace(co_name=name), {})(event, seconds)
 
 
