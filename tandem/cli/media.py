@@ -38,5 +38,5 @@ def rereadable(file: Path) -> Iterator[Path]:
 
 
 def as_text(argument: str | Path) -> str:
-    """Replaces bytes that are not UTF-8. An argument may have them, but a protobuf string not."""
+    """Replaces bytes that are not UTF-8. A protobuf string cannot hold them."""
     return os.fsencode(argument).decode(errors="replace")

@@ -1,12 +1,10 @@
 """`tandem verify`: compares a server's answers with those of transformers."""
 
-import logging
 import sys
 import tempfile
-from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
@@ -14,13 +12,9 @@ from tandem import flags
 from tandem.cli.connect import SERVER, connected
 from tandem.cli.media import rereadable
 from tandem.process import lifecycle
-from tandem.verify.bounds import Bound, bound_for
 from tandem_core.errors import ModelMismatch
 from tandem_core.model.checkpoint import Checkpoint
 from tandem_core.runtime.flags import COUNT, Flag
-
-if TYPE_CHECKING:
-    from tandem.verify.cases import ServedCase
 
 _TIER_FLAGS = [
     flag
@@ -38,9 +32,6 @@ _VERIFY_FLAGS = (
     ),
 )
 _PRECISIONS = ("float32", "bfloat16", "float16")
-_TRANSFORMERS_VERSION = (5, 27)
-
-log = logging.getLogger(__name__)
 
 
 @click.command()
@@ -66,8 +57,9 @@ def verify(model: str, files: tuple[Path, ...], **settings: Any) -> None:
             served = ask_all(client, paths, scratch, settings["max_tokens"], settings["num_frames"])
         if settings["kv_cache_dtype"] != "auto":
             precision += f" with a KV cache in {settings['kv_cache_dtype']}"
-        bound = _bound(checkpoint, precision, settings["kernels"])
-        if not _report(served, checkpoint, precision, bound, device):
+        from tandem.verify.comparison import compare_all
+
+        if not compare_all(served, checkpoint, precision, settings["kernels"], device):
             sys.exit(1)
 
 
@@ -97,57 +89,3 @@ def _precision(checkpoint: Checkpoint, fingerprint: str) -> str:
         f"The server does not serve the model in {checkpoint.folder}: their fingerprints differ. "
         "Give the server's own model as MODEL, and use the same version of Tandem on both sides."
     )
-
-
-def _bound(checkpoint: Checkpoint, precision: str, kernels: str) -> Bound:
-    from tandem.verify.models import is_quantized
-
-    return bound_for(
-        is_float32=precision == "float32",
-        rounds_awq_inputs=kernels != "torch" and is_quantized(checkpoint),
-        has_experts="n_routed_experts" in checkpoint.text_config,
-    )
-
-
-def _report(
-    served: Sequence["ServedCase"],
-    checkpoint: Checkpoint,
-    precision: str,
-    bound: Bound,
-    device: str,
-) -> bool:
-    """Runs transformers on each case, prints the comparison, and returns whether all match."""
-    import torch
-    import transformers
-
-    from tandem.verify import comparison
-    from tandem.verify.reference import Reference
-
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    torch.backends.cudnn.allow_tf32 = False  # TF32 convolutions keep only 11 bits.
-    log.info("Loading the reference")
-    reference = Reference(checkpoint, device=device)
-    outcomes = []
-    for case in served:
-        log.info("Asking transformers: %s", case.name)
-        outcomes.append(comparison.compare(case, reference, bound))
-
-    click.echo(
-        f"Served in {precision}, beside transformers {transformers.__version__} in float32 on "
-        f"{device}.\n{bound}\n\n{comparison.table(outcomes)}\n"
-    )
-    for subject in reference.unchecked:
-        click.echo(f"Not checked: {subject}.")
-    if bound.tighter_flags:
-        click.echo(f"A small fault can hide in that bound. For a tight one: {bound.tighter_flags}.")
-    failures = sum(outcome.first_difference is not None for outcome in outcomes)
-    version = tuple(map(int, transformers.__version__.split(".")[:2]))
-    if failures and version < _TRANSFORMERS_VERSION:
-        click.echo(
-            "Tandem follows transformers {}.{}, and older versions lay out Qwen's videos "
-            "differently. Upgrade it, and run this again.".format(*_TRANSFORMERS_VERSION)
-        )
-    total = len(outcomes)
-    click.echo(f"{failures} of {total} cases differ." if failures else f"All {total} cases match.")
-    return not failures

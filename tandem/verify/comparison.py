@@ -1,20 +1,29 @@
-"""Compares a served answer with the reference's logprobs, and formats the results."""
+"""Compares the served answers with the reference's logprobs, and prints the results."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 from pathlib import Path
 
 import av
+import click
+import torch
+import transformers
 from torch import Tensor
 
 from tandem.client.results import Logprob, MediaReport
-from tandem.verify import media
-from tandem.verify.bounds import Bound
+from tandem.verify import media, models
+from tandem.verify.bounds import Bound, bound_for
 from tandem.verify.cases import ServedCase
 from tandem.verify.processors import Part, Turn
 from tandem.verify.reference import Reference
 from tandem_core.errors import StartupError
+from tandem_core.model.checkpoint import Checkpoint
+
+_TRANSFORMERS_VERSION = (5, 27)
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,7 +35,46 @@ class Outcome:
     largest_gap: float | None = None
 
 
-def compare(served: ServedCase, reference: Reference, bound: Bound) -> Outcome:
+def compare_all(
+    served: Sequence[ServedCase], checkpoint: Checkpoint, precision: str, kernels: str, device: str
+) -> bool:
+    """Runs transformers on each case, prints the comparison, and returns whether all match."""
+    bound = bound_for(
+        is_float32=precision == "float32",
+        rounds_awq_inputs=kernels != "torch" and models.is_quantized(checkpoint),
+        has_experts="n_routed_experts" in checkpoint.text_config,
+    )
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    torch.backends.cudnn.allow_tf32 = False  # TF32 convolutions keep only 11 bits.
+    log.info("Loading the reference")
+    reference = Reference(checkpoint, device=device)
+    outcomes = []
+    for case in served:
+        log.info("Asking transformers: %s", case.name)
+        outcomes.append(_compare(case, reference, bound))
+
+    click.echo(
+        f"Served in {precision}, beside transformers {transformers.__version__} in float32 on "
+        f"{device}.\n{bound}\n\n{_table(outcomes)}\n"
+    )
+    for subject in reference.unchecked:
+        click.echo(f"Not checked: {subject}.")
+    if bound.tighter_flags:
+        click.echo(f"A small fault can hide in that bound. For a tight one: {bound.tighter_flags}.")
+    failures = sum(outcome.first_difference is not None for outcome in outcomes)
+    version = tuple(map(int, transformers.__version__.split(".")[:2]))
+    if failures and version < _TRANSFORMERS_VERSION:
+        click.echo(
+            "Tandem follows transformers {}.{}, and older versions lay out Qwen's videos "
+            "differently. Upgrade it, and run this again.".format(*_TRANSFORMERS_VERSION)
+        )
+    total = len(outcomes)
+    click.echo(f"{failures} of {total} cases differ." if failures else f"All {total} cases match.")
+    return not failures
+
+
+def _compare(served: ServedCase, reference: Reference, bound: Bound) -> Outcome:
     inputs = reference.inputs(_turns(served), served.prompt_ids)
     expected_ids = inputs["input_ids"][0].tolist()
     for index, (ours, theirs) in enumerate(zip_longest(served.prompt_ids, expected_ids)):
@@ -50,7 +98,7 @@ def compare(served: ServedCase, reference: Reference, bound: Bound) -> Outcome:
     )
 
 
-def table(outcomes: Sequence[Outcome]) -> str:
+def _table(outcomes: Sequence[Outcome]) -> str:
     rows = [("case", "prompt", "same token", "largest gap", "result")]
     for outcome in outcomes:
         served, is_scored = outcome.served, outcome.largest_gap is not None

@@ -46,7 +46,7 @@ def read_clip(file: Path | BinaryIO, timestamps_s: Sequence[float]) -> Clip:
                 frames.append(picture.rotate(frame.rotation, expand=True))
     if len(frames) < len(timestamps_s):
         raise ValueError(f"it has no frame at {timestamps_s[len(frames)]:.3f} s")
-    # transformers computes a frame's time from its index. A variable rate needs fractional ones.
+    # transformers computes a frame's time from its index. A variable rate needs fractions.
     indices = [round(time_s * rate, 6) for time_s in timestamps_s]
     metadata = VideoMetadata(count, rate, duration=count / rate, frames_indices=indices)  # type: ignore[arg-type]
     return Clip(frames, metadata)

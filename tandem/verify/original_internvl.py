@@ -43,8 +43,14 @@ _TENSOR_RENAMES = {
     r"\.ffn_norm": ".post_attention_layernorm",
 }
 _UNCHANGED_VISION_SETTINGS = (
-    *("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"),
-    *("image_size", "patch_size", "hidden_act", "layer_norm_eps"),
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "image_size",
+    "patch_size",
+    "hidden_act",
+    "layer_norm_eps",
 )
 
 
@@ -96,7 +102,7 @@ def _by_kv_head(rows: torch.Tensor, text: Any) -> tuple[torch.Tensor, ...]:
 
 
 class Processor:
-    """Uses the served text tokens, because only the checkpoint's code has the prompt format."""
+    """Takes the text tokens from the server, because transformers lacks the prompt format."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         config, tower = checkpoint.config, checkpoint.config["vision_config"]

@@ -2,14 +2,13 @@
 
 import copy
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 import transformers
 from PIL import Image
 
-# In transformers 5.17, importing SmolVLM's from the top level fails without torchvision.
+# In transformers 5.17, the top-level import of SmolVLM's image processor needs torchvision.
 from transformers.models.glm4v.image_processing_pil_glm4v import Glm4vImageProcessorPil
 from transformers.models.got_ocr2.image_processing_pil_got_ocr2 import GotOcr2ImageProcessorPil
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
@@ -28,8 +27,7 @@ class Turn(NamedTuple):
     parts: Sequence[Part]
 
 
-@dataclass(frozen=True, slots=True)
-class _Family:
+class _Family(NamedTuple):
     processor: str
     image_processor: Any
     frames: type[videos.FrameProcessor]
