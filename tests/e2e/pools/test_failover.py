@@ -141,7 +141,7 @@ def test_n_unseeded_answers_go_on_at_another_gateway_as_they_began(pair, client)
                     kill(lost := pair.busy("gateway", failing_over))
                     hold.close()
             assert failing_over._target.current != lost.address
-            return stream.answer, stream._transcript._started.seed
+            return stream.answer, stream._started.seed
 
     answer, seed = asyncio.run(ask())
     assert answer.choices == client.ask(*QUESTION, **fields | {"seed": seed}).choices
