@@ -38,25 +38,20 @@ class _GivenShard(NamedTuple):
     is_index_from_pod: bool
 
 
-class _Shard(click.ParamType[Any]):
-    name = "i/n"
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        given_index, _, count = value.rpartition("/")
-        index = given_index or os.environ.get(_POD_INDEX_VARIABLE, "")
-        if not (index.isdecimal() and count.isdecimal()):
-            self.fail(f"not I/N, such as 0/8, or N where {_POD_INDEX_VARIABLE} is set", param, ctx)
-        return _GivenShard((int(index), int(count)), is_index_from_pod=not given_index)
+# click shows the name of a flag's parser in --help, and reports its ValueError as a usage error.
+def shard(value: str) -> _GivenShard:
+    given_index, _, count = value.rpartition("/")
+    index = given_index or os.environ.get(_POD_INDEX_VARIABLE, "")
+    if not (index.isdecimal() and count.isdecimal()):
+        raise ValueError(f"not I/N, such as 0/8, or N where {_POD_INDEX_VARIABLE} is set")
+    return _GivenShard((int(index), int(count)), is_index_from_pod=not given_index)
 
 
-class _ResponseFormat(click.ParamType[Any]):
-    name = "json|file"
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        try:
-            return json.loads(value if value.lstrip().startswith("{") else Path(value).read_bytes())
-        except (OSError, ValueError) as error:
-            self.fail(f"neither JSON nor a file of it: {error}", param, ctx)
+def json_or_file(value: str) -> Any:
+    try:
+        return json.loads(value if value.lstrip().startswith("{") else Path(value).read_bytes())
+    except (OSError, ValueError) as error:
+        raise ValueError(f"neither JSON nor a file of it: {error}") from None
 
 
 _PATH = click.Path(path_type=Path)
@@ -70,7 +65,7 @@ _JOB_FLAGS = (
     Flag("caption-column", str, None, "The output column for the caption, if not `caption`."),
     Flag("window", AMOUNT, None, "Split videos into windows of this many seconds each."),
     Flag("overlap", float, 0, "Seconds by which each window overlaps the next."),
-    Flag("shard", _Shard(), None, "Run shard I of N, from 0. In an Indexed Job, N is enough."),
+    Flag("shard", shard, None, "I/N runs shard I of N, from 0. In an Indexed Job, N is enough."),
     Flag("concurrency", COUNT, defaults.CONCURRENCY, "Maximum requests in flight."),
     Flag("timeout", AMOUNT, defaults.TIMEOUT_S, "Seconds allowed for each request."),
     Flag("outage-timeout", float, defaults.OUTAGE_TIMEOUT_S, "Seconds to wait in an outage."),
@@ -85,7 +80,7 @@ _REQUEST_FLAGS = (
     Flag("top-k", int, None, "Sample from this many of the top tokens."),
     Flag("repetition-penalty", float, None, "Values above 1 discourage repeated tokens."),
     Flag("seed", SEED, None, "Makes sampling repeatable."),
-    Flag("response-format", _ResponseFormat(), None, "OpenAI's response_format, for JSON output."),
+    Flag("response-format", json_or_file, None, "OpenAI's response_format, for JSON output."),
     flags.CHAT_TEMPLATE_KWARGS,
     *flags.MEDIA_OPTIONS,
 )
@@ -132,10 +127,10 @@ def _job(settings: dict[str, Any]) -> Job:
         if settings[name]:
             given[name] = as_text(settings[name])
     output: Path = settings["output"]
-    shard: _GivenShard | None = settings["shard"]
-    given["shard"] = shard.index_and_count if shard else None
+    part: _GivenShard | None = settings["shard"]
+    given["shard"] = part.index_and_count if part else None
     # All pods of an Indexed Job get the same flags, but each needs its own output file.
-    if shard and shard.is_index_from_pod and SHARD_PLACEHOLDER not in str(output):
+    if part and part.is_index_from_pod and SHARD_PLACEHOLDER not in str(output):
         given["output"] = output.parent / f"{output.stem}.{SHARD_PLACEHOLDER}{output.suffix}"
     if not settings["server"]:
         given["outage_timeout"] = min(settings["outage_timeout"], _LOCAL_OUTAGE_TIMEOUT_S)

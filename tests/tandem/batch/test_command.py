@@ -166,6 +166,14 @@ def test_in_a_pod_only_a_shard_without_its_index_renames_the_output(invoke, shar
     assert (job.results_file.name, job.prompt_name) == (name, "")
 
 
+@pytest.mark.parametrize(
+    ("flag", "message"), [("--shard=a/2", "not I/N"), ("--response-format={", "neither JSON nor")]
+)
+def test_a_flag_that_cannot_be_parsed_is_a_usage_error(invoke, flag, message):
+    result = invoke(Mock(), flag)
+    assert result.exit_code == 2 and message in result.stderr
+
+
 def test_a_dry_run_lists_missing_files_and_counts_the_jobs_tokens(caption, address, folder, output):
     rows = [*pictures(2), {"path": "clip.mp4"}, {"path": "absent.png"}, {"path": "page.png"}]
     source = write_rows(folder / "in.jsonl", rows)
