@@ -2,8 +2,9 @@
 
 import os
 from contextlib import AbstractContextManager, closing, nullcontext
+from dataclasses import asdict
 from pathlib import Path
-from typing import Unpack
+from typing import Any, Unpack
 
 from tandem.batch.errors import BatchError
 from tandem.batch.job import CONCURRENCY, MAX_TOKENS, OUTAGE_TIMEOUT_S, TIMEOUT_S, Job
@@ -71,7 +72,7 @@ def run_batch(
 
 def run_job(job: Job, connection: AbstractContextManager[Client], *, is_shown: bool) -> BatchReport:
     """Checks the input before it connects, because connecting may load a model."""
-    with OutputWriter(job) as output, load_state(job, is_new=output.is_new) as state:
+    with closing(OutputWriter(job)) as output, load_state(job, is_new=output.is_new) as state:
         if state.pending.known_file is None and len(state.pending) >= MAX_CONSECUTIVE_FAILURES:
             example = job.root / next(iter(state.pending)).row.path
             raise BatchError(
@@ -83,4 +84,5 @@ def run_job(job: Job, connection: AbstractContextManager[Client], *, is_shown: b
             output.begin(state, state.settings_to_save(model))
             with closing(Progress(state, is_shown=is_shown)) as progress:
                 Runner(state, client, model, output, progress).run()
-    return state.pending.stats.report(job.results_file, job.errors_file, progress.elapsed_s)
+    totals: dict[str, Any] = asdict(state.pending.stats) | {"elapsed_s": progress.elapsed_s}
+    return BatchReport(output=job.results_file, errors=job.errors_file, **totals)

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import NamedTuple
 
 from tandem.batch.errors import BatchStopped
 from tandem.batch.job import Job
@@ -19,11 +18,6 @@ from tandem_core.errors import ContextLengthExceeded, TandemError
 
 _SAMPLED_ROWS = 64
 _THREADS = 4
-
-
-class _Cost(NamedTuple):
-    captions: int
-    prompt_tokens: int
 
 
 def dry_run(
@@ -55,32 +49,33 @@ def dry_run(
             with ThreadPoolExecutor(_THREADS) as threads:
                 outcomes = list(threads.map(lambda pair: _cost(client, job, *pair), sample))
 
-    costs = [outcome for outcome in outcomes if isinstance(outcome, _Cost)]
-    for outcome in outcomes:
-        if isinstance(outcome, TandemError):
-            echo(f"Would fail: {outcome}")
+    errors = [outcome for outcome in outcomes if isinstance(outcome, TandemError)]
+    costs = [outcome for outcome in outcomes if not isinstance(outcome, TandemError)]
+    for failure in errors:
+        echo(f"Would fail: {failure}")
     scale = found / len(sample)
-    captions = round(scale * sum(cost.captions for cost in costs))
-    tokens = round(scale * sum(cost.prompt_tokens for cost in costs))
+    captions = round(scale * sum(count for count, _ in costs))
+    tokens = round(scale * sum(count for _, count in costs))
     basis = "Measured on every row" if scale == 1 else f"Estimated from {len(sample)} rows"
     max_generated = captions * (job.options.get("max_tokens") or 0)
     echo(
         f"{basis}: {captions:,} captions, {tokens:,} prompt tokens, and at most "
         f"{max_generated:,} generated"
     )
-    return found == to_do and len(costs) == len(sample)
+    return found == to_do and not errors
 
 
-def _cost(client: Client, job: Job, task: Task, file: Path) -> _Cost | TandemError:
+def _cost(client: Client, job: Job, task: Task, file: Path) -> tuple[int, int] | TandemError:
+    """Returns the row's number of captions, and their prompt tokens in all."""
     try:
         windows = find_windows(client, job, task.row, file) if job.window else []
         tasks = task.split(windows) or [task]
-        # The last window may be short. The others have equal lengths, so one stands for them all.
+        # The last window may be short. The others are equal, so only one of them is measured.
         tokens = _prompt_tokens(client, job, tasks[-1], file)
         if len(tasks) > 1:
             middle = tasks[len(tasks) // 2 - 1]
             tokens += (len(tasks) - 1) * _prompt_tokens(client, job, middle, file)
-        return _Cost(len(tasks), tokens)
+        return len(tasks), tokens
     except RETRYABLE_ERRORS as error:
         raise BatchStopped(str(error)) from error
     except TandemError as error:

@@ -17,9 +17,7 @@ class BatchStopped(BatchError):
 class NoCaption(InvalidRequest):
     """The model wrote reasoning but no answer. This fails one row, not the job."""
 
-    @property
-    def code(self) -> str:
-        return "no_caption"
+    code = "no_caption"
 
 
 def printable(text: str) -> str:

@@ -19,10 +19,7 @@ def _unique_members(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 parse = json.JSONDecoder(
-    parse_float=Number,
-    parse_int=Number,
-    parse_constant=Number,
-    object_pairs_hook=_unique_members,
+    parse_float=Number, parse_int=Number, parse_constant=Number, object_pairs_hook=_unique_members
 ).decode
 _encode_scalar = json.JSONEncoder(ensure_ascii=False).encode
 

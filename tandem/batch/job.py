@@ -7,7 +7,6 @@ from os.path import realpath, relpath
 from pathlib import Path
 
 from tandem.batch.errors import BatchError
-from tandem.batch.inputs.rows import Row
 from tandem.client.inputs import Message, Options
 
 MAX_TOKENS = 512
@@ -15,7 +14,7 @@ CONCURRENCY = 64
 TIMEOUT_S = 600
 OUTAGE_TIMEOUT_S = 3600
 SHARD_PLACEHOLDER = "{shard}"
-# The output adds these to a row's own columns, beside the caption.
+# Each output line has the row's own columns, the caption, and some of these columns.
 ADDED_COLUMNS = ("finish_reason", "usage", "timestamps_s", "timings", "error", "tandem")
 
 
@@ -52,11 +51,11 @@ class Job:
 
     @property
     def errors_file(self) -> Path:
-        return self._beside_results(".errors.jsonl")
+        return self.results_file.with_suffix(".errors.jsonl")
 
     @property
     def settings_file(self) -> Path:
-        return self._beside_results(".job.json")
+        return self.results_file.with_suffix(".job.json")
 
     @property
     def root(self) -> Path:
@@ -85,15 +84,6 @@ class Job:
     def messages(self, row_prompt: str | None) -> list[Message]:
         question = Message("user", row_prompt or self.prompt or "")
         return [question] if self.system is None else [Message("system", self.system), question]
-
-    def time_range_s(self, row: Row) -> tuple[float, float]:
-        """The part of the video to caption. A row's own times override the job's."""
-        start_s = self.options.get("start_s") if row.start_s is None else row.start_s
-        end_s = self.options.get("end_s") if row.end_s is None else row.end_s
-        return start_s or 0.0, math.inf if end_s is None else end_s
-
-    def _beside_results(self, ending: str) -> Path:
-        return Path(str(self.results_file).removesuffix(".jsonl") + ending)
 
     def _invalid_argument(self) -> str | None:
         # With any other name, two jobs could have the same errors file or settings file.

@@ -1,7 +1,8 @@
 """Finds a manifest's columns by name, ignoring case and spacing."""
 
+import logging
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -23,6 +24,8 @@ _NEAR_MISSES = {
     "end_s": re.compile(rf"(clip_|time_|t_)?(end|stop){_TIME_UNIT}"),
     "prompt": re.compile(r"(user_|text_)?(prompt|question|query|instruction)(s|_text)?"),
 }
+
+log = logging.getLogger(__name__)
 
 
 def is_media_name(value: object) -> bool:
@@ -60,7 +63,7 @@ def choose_path_column(rows: Sequence[Mapping[str, Any]], wanted: str | None, fi
     # JSONL rows may spell one column in several ways. The earliest row's spelling is kept.
     names = list({normalize(name): name for row in reversed(rows) for name in row}.values())
     if wanted is not None:
-        require_column(names, wanted, file)
+        _require_column(names, wanted, file)
         return wanted
 
     def has_values_like(pattern: re.Pattern[str], name: str) -> bool:
@@ -76,24 +79,28 @@ def choose_path_column(rows: Sequence[Mapping[str, Any]], wanted: str | None, fi
     else:
         candidates = by_name + by_value
     if len(candidates) != 1:
-        raise BatchError(
-            f"Which column of {file} names the files: {_quoted(candidates or names)}? "
-            "Choose with --column."
-        )
+        shown = ", ".join(map(repr, candidates or names))
+        raise BatchError(f"Which column of {file} names the files: {shown}? Choose with --column.")
     return candidates[0]
 
 
-def require_column(names: Sequence[str], wanted: str, file: str) -> None:
-    if normalize(wanted) not in map(normalize, names):
-        raise BatchError(f"{file} has no column {wanted!r}, only {_quoted(names)}.")
-
-
-def near_misses(names: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """Yields pairs such as ("Start Time", "start_s"), if there is no column `start_s`."""
+def check_columns(rows: Sequence[Mapping[str, Any]], prompt_name: str, file: str) -> None:
+    """Raises if --prompt-column is missing. Warns of names such as "Start Time" for `start_s`."""
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    is_prompt_chosen = normalize(prompt_name) != "prompt"
+    if is_prompt_chosen and prompt_name:
+        _require_column(names, prompt_name, file)
     for expected, pattern in _NEAR_MISSES.items():
-        if expected not in map(normalize, names):
-            yield from ((name, expected) for name in names if pattern.fullmatch(normalize(name)))
+        if expected in map(normalize, names) or (expected == "prompt" and is_prompt_chosen):
+            continue
+        remedy = f"If it has seconds, call it {expected}"
+        if expected == "prompt":
+            remedy = "To use it, call it prompt or give --prompt-column"
+        for name in names:
+            if pattern.fullmatch(normalize(name)):
+                log.warning("The column %r is not used. %s", name, remedy)
 
 
-def _quoted(names: Iterable[str]) -> str:
-    return ", ".join(map(repr, names))
+def _require_column(names: Sequence[str], wanted: str, file: str) -> None:
+    if normalize(wanted) not in map(normalize, names):
+        raise BatchError(f"{file} has no column {wanted!r}, only {', '.join(map(repr, names))}.")

@@ -1,6 +1,6 @@
 """Finds a CSV file's delimiter and its header line, which may be below some title lines.
 
-`csv.Sniffer` cannot do this: it knows no titles, and it splits a plain list of files at a letter.
+`csv.Sniffer` does not skip titles, and in a plain list of files it takes a letter as the delimiter.
 """
 
 import csv

@@ -72,9 +72,8 @@ def _json_records(lines: Iterable[str], path: Path) -> Iterator[Record]:
                 raise ValueError("it has no braces")
         except (ValueError, RecursionError) as error:
             cause = re.sub(r": line \d+ column \d+ \((.*)\)", r", \1", str(error))
-            raise BatchError(
-                f"{path}, line {number}: this is not a JSON object: {cause}."
-            ) from None
+            message = f"{path}, line {number}: this is not a JSON object: {cause}."
+            raise BatchError(message) from None
         yield number, record
 
 

@@ -6,7 +6,7 @@ import logging
 import math
 import re
 import unicodedata
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain, islice
 from os.path import isfile, lexists
@@ -14,14 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from tandem.batch.errors import BatchError, printable
-from tandem.batch.inputs.columns import (
-    choose_path_column,
-    find_columns,
-    is_blank,
-    near_misses,
-    normalize,
-    require_column,
-)
+from tandem.batch.inputs.columns import check_columns, choose_path_column, find_columns, is_blank
 from tandem.batch.inputs.folder import media_in
 from tandem.batch.inputs.manifest import read_manifest
 from tandem_core.errors import InvalidMedia, InvalidRequest
@@ -76,32 +69,18 @@ def read_rows(
     records = read_manifest(source, column, may_be_truncated=is_old_output)
     if not (first := list(islice(records, _SAMPLED_ROWS))):
         raise BatchError(f"{source} has no rows.")
-    name = choose_path_column([columns for _, columns in first], column, str(source))
+    sample = [columns for _, columns in first]
+    name = choose_path_column(sample, column, str(source))
     if not is_old_output:
         log.info("The files are in the column %s", printable(name))
-        names = list(dict.fromkeys(key for _, columns in first for key in columns))
-        _check_columns(names, prompt_name, str(source))
+        check_columns(sample, prompt_name, str(source))
     return name, (_row(line, columns, name, prompt_name) for line, columns in chain(first, records))
-
-
-def _check_columns(names: Sequence[str], prompt_name: str, file: str) -> None:
-    is_prompt_chosen = normalize(prompt_name) != "prompt"
-    if is_prompt_chosen and prompt_name:
-        require_column(names, prompt_name, file)
-    for name, expected in near_misses(names):
-        if expected != "prompt":
-            log.warning("The column %r is not used. If it has seconds, call it %s", name, expected)
-        elif not is_prompt_chosen:
-            log.warning(
-                "The column %r is not used. To use it, call it prompt or give --prompt-column", name
-            )
 
 
 def _row(line: int, columns: dict[str, Any], path_name: str, prompt_name: str) -> Row:
     row = Row(columns, line)
-    path, prompt, start, end = find_columns(
-        tuple(columns), path_name, prompt_name, "start_s", "end_s"
-    )
+    names = tuple(columns)
+    path, prompt, start, end = find_columns(names, path_name, prompt_name, "start_s", "end_s")
     try:
         row.path = _text(columns, path) or ""
         row.prompt = _text(columns, prompt) if prompt_name else None

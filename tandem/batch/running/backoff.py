@@ -4,7 +4,7 @@ import logging
 import random
 import time
 
-from tandem.batch.errors import BatchError, BatchStopped, printable
+from tandem.batch.errors import BatchStopped, printable
 from tandem.client.synchronous import Client
 from tandem_core.errors import (
     DeadlineExceeded,
@@ -23,11 +23,6 @@ RETRYABLE_ERRORS = (Overloaded, Unavailable, EmbeddingGone, DeadlineExceeded, Mo
 POLL_INTERVAL_S = 0.25
 
 log = logging.getLogger(__name__)
-
-
-def api_key_error(error: InvalidApiKey) -> BatchError:
-    """A refused key stops the job, because no row is at fault and waiting will not help."""
-    return BatchError(f"{error} The job has stopped. With a right key, run it again to resume.")
 
 
 class Backoff:
@@ -63,8 +58,8 @@ class Backoff:
         if self._needs_probe:
             try:
                 self._client.describe(timeout=DESCRIBE_TIMEOUT_S)
-            except InvalidApiKey as error:
-                raise api_key_error(error) from error
+            except InvalidApiKey:  # This is not an outage, and the runner reports it.
+                raise
             except TandemError as error:
                 self._retry_at = time.monotonic() + POLL_INTERVAL_S
                 self._check_outage_timeout(error)

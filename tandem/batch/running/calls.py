@@ -18,13 +18,15 @@ def find_windows(client: Client, job: Job, row: Row, file: Path) -> list[Window]
     """Asks the server for the video's duration, which also uploads it. An image has no windows."""
     assert job.window is not None
     one_frame = Media(file, start_s=row.start_s, end_s=row.end_s, num_frames=1)
-    [report] = client.tokenize(
-        job.messages(row.prompt), one_frame, timeout=job.timeout, **job.options
-    ).media
+    messages = job.messages(row.prompt)
+    [report] = client.tokenize(messages, one_frame, timeout=job.timeout, **job.options).media
     if report.duration_s is None:
         return []
-    start_s, end_s = job.time_range_s(row)
-    return windows_of(start_s, min(end_s, report.duration_s), job.window, job.overlap)
+    # A row's own times override the job's.
+    start_s = job.options.get("start_s") if row.start_s is None else row.start_s
+    end_s = job.options.get("end_s") if row.end_s is None else row.end_s
+    end_s = report.duration_s if end_s is None else min(end_s, report.duration_s)
+    return windows_of(start_s or 0.0, end_s, job.window, job.overlap)
 
 
 class Call:

@@ -5,18 +5,11 @@ from pathlib import Path
 
 from tandem.batch.errors import BatchStopped
 from tandem.batch.inputs.rows import Row
-from tandem_core.errors import (
-    ContextLengthExceeded,
-    InvalidMedia,
-    InvalidRequest,
-    MediaTooLarge,
-    ModelNotFound,
-    TandemError,
-)
+from tandem_core import errors
 
 MAX_CONSECUTIVE_FAILURES = 20
-# One row or the job's settings can cause these. Once the job has a caption, it is the row.
-_ROW_OR_SETTINGS_ERRORS = (ContextLengthExceeded, MediaTooLarge, InvalidRequest)
+# The cause of these is one row or the job's settings. Once any row has a caption, it is the row.
+_AMBIGUOUS_ERRORS = (errors.ContextLengthExceeded, errors.MediaTooLarge, errors.InvalidRequest)
 
 
 class CircuitBreaker:
@@ -24,7 +17,7 @@ class CircuitBreaker:
         self._known_file = known_file
         self._has_captions = has_captions
         self._failed_paths: set[str] = set()  # Since the last caption.
-        self._last_error: TandemError | None = None
+        self._last_error: errors.TandemError | None = None
 
     @property
     def is_tripped(self) -> bool:
@@ -36,18 +29,18 @@ class CircuitBreaker:
         self._has_captions = True
         self._failed_paths.clear()
 
-    def on_failure(self, row: Row, error: TandemError) -> None:
+    def on_failure(self, row: Row, error: errors.TandemError) -> None:
         """Raises at once if the model or the media's disk is gone."""
-        if isinstance(error, ModelNotFound):
+        if isinstance(error, errors.ModelNotFound):
             raise BatchStopped(str(error)) from error
-        if isinstance(error, InvalidMedia):
+        if isinstance(error, errors.InvalidMedia):
             if self._known_file and not isfile(self._known_file):  # noqa: PTH113
                 raise BatchStopped(
                     f"{self._known_file} has vanished during the job. Is its disk still mounted? "
                     "Run the job again to resume."
                 ) from error
             return
-        is_row_at_fault = self._has_captions and isinstance(error, _ROW_OR_SETTINGS_ERRORS)
+        is_row_at_fault = self._has_captions and isinstance(error, _AMBIGUOUS_ERRORS)
         if not (row.error or is_row_at_fault):
             self._failed_paths.add(row.path)
             self._last_error = error

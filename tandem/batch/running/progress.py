@@ -30,7 +30,8 @@ class Progress:
     def __init__(self, state: JobState, *, is_shown: bool) -> None:
         self._job, self._stats, self._is_shown = state.job, state.pending.stats, is_shown
         self._total_rows, self._pending_rows = state.pending.total_rows, len(state.pending)
-        self._done_this_run = 0.0  # In rows. A window counts as a fraction of its row.
+        self.done_this_run = 0.0  # In rows. A window counts as a fraction of its row.
+        self._captioned_before = self._stats.captioned
         self._failures = 0
         self._started_at = self._shown_at = time.monotonic()
         self._print(f"{self._pending_rows:,} of {self._total_rows:,} rows to do")
@@ -46,9 +47,6 @@ class Progress:
     def elapsed_s(self) -> float:
         return time.monotonic() - self._started_at
 
-    def advance(self, rows: float) -> None:
-        self._done_this_run += rows
-
     def print_failure(self, error: TandemError) -> None:
         self._failures += 1
         if self._failures <= _FAILURES_SHOWN:
@@ -59,20 +57,21 @@ class Progress:
         if time.monotonic() - self._shown_at < interval_s:
             return
         self._shown_at = time.monotonic()
+        status = f"{self._counts()}, {self._time_left()}"
         if self._bar.disable:
-            self._print(self._status())
+            self._print(status)
         else:
             self._bar.n = self._rows_done
-            self._bar.set_description_str(self._status())
+            self._bar.set_description_str(status)
 
     def close(self) -> None:
         self._bar.close()
         stats, job = self._stats, self._job
-        self._print(self._status(is_last=True))
+        self._print(f"{self._counts()}, in {_format_duration(self.elapsed_s)}")
         self._print(f"Captions in {job.results_file}: {stats.captioned:,}")
-        if stats.new_captions:
+        if new_captions := stats.captioned - self._captioned_before:
             means = [
-                f"{label} {stats.timings.get(key, 0) / stats.new_captions:.2f}"
+                f"{label} {stats.timings.get(key, 0) / new_captions:.2f}"
                 for label, key in _STAGES.items()
             ]
             self._print(f"Seconds for each caption: {', '.join(means)}")
@@ -88,21 +87,19 @@ class Progress:
 
     @property
     def _rows_done(self) -> int:
-        return self._total_rows - self._pending_rows + int(self._done_this_run + 1e-6)
+        whole_rows = int(self.done_this_run + 1e-6)  # Fractions can sum to just under a row.
+        return self._total_rows - self._pending_rows + whole_rows
 
-    def _status(self, *, is_last: bool = False) -> str:
-        elapsed_s = self.elapsed_s
-        if is_last:
-            timing = f"in {_format_duration(elapsed_s)}"
-        elif self._done_this_run:
-            rows_left = max(0, self._pending_rows - self._done_this_run)
-            timing = f"{_format_duration(rows_left * elapsed_s / self._done_this_run)} left"
-        else:
-            timing = "time left not yet known"
-        return (
-            f"{self._rows_done:,}/{self._total_rows:,} rows, {self._stats.failed:,} failed, "
-            f"{60 * self._stats.new_captions / elapsed_s:,.1f} captions/min, {timing}"
-        )
+    def _counts(self) -> str:
+        per_minute = 60 * (self._stats.captioned - self._captioned_before) / self.elapsed_s
+        rows = f"{self._rows_done:,}/{self._total_rows:,}"
+        return f"{rows} rows, {self._stats.failed:,} failed, {per_minute:,.1f} captions/min"
+
+    def _time_left(self) -> str:
+        if not self.done_this_run:
+            return "time left not yet known"
+        rows_left = max(0, self._pending_rows - self.done_this_run)
+        return f"{_format_duration(rows_left * self.elapsed_s / self.done_this_run)} left"
 
     def _print(self, line: str) -> None:
         if self._is_shown:

@@ -8,9 +8,8 @@ from collections import deque
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 
-from tandem.batch.errors import BatchStopped, NoCaption
-from tandem.batch.inputs.windows import Window
-from tandem.batch.running.backoff import RETRYABLE_ERRORS, Backoff, api_key_error
+from tandem.batch.errors import BatchError, BatchStopped, NoCaption
+from tandem.batch.running.backoff import RETRYABLE_ERRORS, Backoff
 from tandem.batch.running.calls import Call, CallResult
 from tandem.batch.running.circuit_breaker import CircuitBreaker
 from tandem.batch.running.concurrency import ConcurrencyLimit
@@ -64,6 +63,10 @@ class Runner:
                     self._handle(result)
                 self._output.sync_if_due()
                 self._progress.show()
+        except InvalidApiKey as error:  # No row is at fault, and waiting will not help.
+            raise BatchError(
+                f"{error} The job has stopped. With a right key, run it again to resume."
+            ) from error
         finally:
             for call in self._calls:
                 call.cancel()
@@ -107,10 +110,12 @@ class Runner:
         match outcome:
             case Answer():
                 self._write_caption(call, outcome)
-            case list():
-                self._queue_windows(call.task, outcome)
+            case []:  # An image has no windows, and gets one caption.
+                self._waiting.appendleft(Task(call.task.row, call.task.status))
+            case list():  # A video's windows go ahead of the next video.
+                self._waiting.extendleft(reversed(call.task.split(outcome)))
             case InvalidApiKey():
-                raise api_key_error(outcome) from outcome
+                raise outcome
             case Overloaded():
                 self._concurrency.halve(call.in_flight)
                 self._backoff.on_overload(outcome, is_idle=not self._calls)
@@ -136,13 +141,8 @@ class Runner:
             return
         self._output.add_caption(call.task, answer)
         self._stats.add_answer(answer)
-        self._progress.advance(call.task.progress)
+        self._progress.done_this_run += call.task.progress
         self._breaker.on_caption(call.file)
-
-    def _queue_windows(self, task: Task, windows: list[Window]) -> None:
-        # An image has no windows, and gets one caption.
-        tasks = task.split(windows) if windows else [Task(task.row, task.status)]
-        self._waiting.extendleft(reversed(tasks))  # Ahead of the next video.
 
     def _retry(self, call: Call, error: TandemError) -> None:
         task = call.task
@@ -160,5 +160,5 @@ class Runner:
         self._breaker.on_failure(task.row, error)
         self._output.add_failure(task, error)
         self._stats.failed += 1
-        self._progress.advance(task.progress)
+        self._progress.done_this_run += task.progress
         self._progress.print_failure(error)

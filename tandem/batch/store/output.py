@@ -3,7 +3,7 @@
 import time
 from contextlib import ExitStack, closing
 from dataclasses import asdict
-from typing import Any, Self
+from typing import Any
 
 from tandem.batch import exact_json
 from tandem.batch.job import ADDED_COLUMNS, Job
@@ -23,12 +23,9 @@ class OutputWriter:
         self._job = job
         self._files = ExitStack()
         self._results = self._files.enter_context(closing(AppendOnlyFile(job.results_file)))
+        self.is_new = self._results.is_new
         self._errors: AppendOnlyFile | None = None
         self._synced_at = time.monotonic()
-
-    @property
-    def is_new(self) -> bool:
-        return self._results.is_new
 
     def begin(self, state: JobState, settings: SavedSettings) -> None:
         self._errors = self._files.enter_context(closing(AppendOnlyFile(self._job.errors_file)))
@@ -59,10 +56,7 @@ class OutputWriter:
             self._errors.sync()
             self._synced_at = time.monotonic()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
+    def close(self) -> None:
         with self._files:
             if self.is_new and self._errors is None:  # The job was refused before `begin`.
                 self._job.results_file.unlink(missing_ok=True)

@@ -56,7 +56,6 @@ class PendingRows:
         self.total_rows = 0  # In this shard, finished or not.
         self.known_file: Path | None = None  # A media file that existed when the input was read.
         self._job = job
-        self._root = job.root
         self._file = tempfile.SpooledTemporaryFile(_MAX_BYTES_IN_MEMORY)  # noqa: SIM115
         self._statuses: list[RowStatus] = []  # One for each row in the file.
 
@@ -106,6 +105,7 @@ class PendingRows:
     def _rows_in_shard(self, rows: Iterable[Row]) -> Iterator[tuple[str, Row]]:
         """Yields each row with its key. A key has no line number, so rows may be reordered."""
         index, count = self._job.shard or (0, 1)
+        root = self._job.root
         copies: dict[str, int] = {}
         for row in rows:
             self._check(row)
@@ -113,7 +113,7 @@ class PendingRows:
                 continue
             if self.known_file is None:
                 with suppress(TandemError):
-                    self.known_file = row.file(self._root)
+                    self.known_file = row.file(root)
             self.total_rows += 1
             identity = row.identity
             copy = copies.get(identity, 0)  # Identical rows are numbered, so each gets a line.

@@ -1,7 +1,7 @@
 """Counts a job's captions, failures and tokens, for the progress bar and the final report."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from tandem.batch.store.row_status import RowStatus
@@ -10,7 +10,7 @@ from tandem.client.results import Answer
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class BatchReport:
-    """The outcome of a job. It counts output lines (rows or windows), earlier runs' included."""
+    """The outcome of a job. It counts output lines (rows or windows) from all of its runs."""
 
     output: Path
     errors: Path
@@ -28,6 +28,8 @@ class BatchReport:
 
 @dataclass(slots=True)
 class JobStats:
+    """The running totals for a BatchReport."""
+
     captioned: int = 0
     cut_short: int = 0
     failed: int = 0
@@ -35,7 +37,6 @@ class JobStats:
     skipped: int = 0
     prompt_tokens: int = 0
     completion_tokens: int = 0
-    new_captions: int = 0  # Captions written by this run.
     timings: dict[str, float] = field(default_factory=dict)
 
     def add_earlier_lines(self, status: RowStatus) -> None:
@@ -45,7 +46,6 @@ class JobStats:
         self.resumed += status.captioned + status.failed
 
     def add_answer(self, answer: Answer) -> None:
-        self.new_captions += 1
         self.captioned += 1
         if answer.finish_reason == "length":
             self.cut_short += 1
@@ -53,8 +53,3 @@ class JobStats:
         self.completion_tokens += answer.usage.completion_tokens
         for stage, seconds in answer.timings.items():
             self.timings[stage] = self.timings.get(stage, 0.0) + seconds
-
-    def report(self, output: Path, errors: Path, elapsed_s: float) -> BatchReport:
-        totals = asdict(self)
-        del totals["new_captions"]
-        return BatchReport(output=output, errors=errors, elapsed_s=elapsed_s, **totals)

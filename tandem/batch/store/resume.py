@@ -28,8 +28,9 @@ class JobState:
 
     def settings_to_save(self, model: ModelInfo) -> SavedSettings:
         """Raises if another model wrote the earlier captions."""
-        if self.saved:
-            self.saved.check_model(model, self.job)
+        if (saved := self.saved) and model.fingerprint != saved.fingerprint:
+            old, new = f"{saved.model} ({saved.fingerprint})", f"{model.name} ({model.fingerprint})"
+            raise changed_settings_error([f"the model was {old} and is now {new}"], self.job)
         root, relative_root = str(self.job.root.resolve()), self.job.relative_root
         return SavedSettings(self.settings, root, relative_root, model.name, model.fingerprint)
 

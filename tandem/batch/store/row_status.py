@@ -11,6 +11,11 @@ from tandem.batch.errors import BatchError
 from tandem.batch.store.settings import check_version
 
 _EVERY_WINDOW = -1  # All bits are set.
+_DAMAGED = "this line is damaged. Delete it, and its row will be done again."
+_FROM_OTHER_TOOL = (
+    "tandem batch did not write this. Choose another --output. "
+    "To take over another tool's job, give its file to --skip-done."
+)
 
 
 @dataclass(slots=True)
@@ -19,7 +24,7 @@ class RowStatus:
 
     key: str
     windows: int = 1
-    done: int = 0  # Bit i is set if window i has a line. A set for each row would be too large.
+    done: int = 0  # Bit i is set if window i has a line. A set would take too much memory.
     captioned: int = 0
     cut_short: int = 0
     failed: int = 0
@@ -57,9 +62,10 @@ def read_statuses(path: Path, statuses: dict[str, RowStatus]) -> int:
                     # The last line may be partial. After a power cut, it may be all zeros.
                     if not line.endswith(b"\n") and line.startswith((b"{", b"\0")):
                         break
-                    raise _unreadable(path, number, is_from_other_tool=not size) from None
+                    problem = _DAMAGED if size else _FROM_OTHER_TOOL
+                    raise BatchError(f"{path}, line {number}: {problem}") from None
                 except (KeyError, TypeError):
-                    raise _unreadable(path, number, is_from_other_tool=True) from None
+                    raise BatchError(f"{path}, line {number}: {_FROM_OTHER_TOOL}") from None
                 size += len(line)
     except OSError as error:
         raise BatchError(f"Cannot read {path}: {error.strerror}.") from error
@@ -91,14 +97,3 @@ def _parse(line: bytes) -> Any:
     except ValueError:
         # from_json refuses lone surrogates and huge integers, which a row's columns can hold.
         return json.loads(line.decode("utf-8-sig"), parse_int=str)
-
-
-def _unreadable(path: Path, number: int, *, is_from_other_tool: bool) -> BatchError:
-    if is_from_other_tool:
-        return BatchError(
-            f"{path}, line {number}: tandem batch did not write this. Choose another --output. "
-            "To take over another tool's job, give its file to --skip-done."
-        )
-    return BatchError(
-        f"{path}, line {number}: this line is damaged. Delete it, and its row will be done again."
-    )

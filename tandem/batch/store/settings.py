@@ -1,4 +1,4 @@
-"""Saves a job's settings in F.job.json, so that a resumed job cannot mix in other settings."""
+"""Saves a job's settings beside its output, so that it cannot be resumed with other ones."""
 
 import json
 import os
@@ -11,7 +11,6 @@ from tandem.batch.errors import BatchError
 from tandem.batch.inputs.columns import normalize
 from tandem.batch.job import Job
 from tandem.batch.store.append_only_file import writing
-from tandem.client.results import ModelInfo
 
 FORMAT_VERSION = 1
 # The salt changes no caption, and the model is saved as its fingerprint.
@@ -64,23 +63,16 @@ class SavedSettings:
             if old != new:
                 flag = "--" + name.replace("_", "-")
                 changes.append(f"{flag} was {_shown(old)} and is now {_shown(new)}")
-        if not self._has_same_root(job):
+        try:
+            is_same_root = job.root.samefile(str(self.media_root))
+        except (OSError, ValueError):  # The saved root is gone. It may have moved with the output.
+            is_same_root = self.relative_media_root == job.relative_root
+        if not is_same_root:
             changes.append(
                 f"--media-root was {self.media_root} and is now {job.root.resolve()} (if the "
                 f"files are the same, edit media_root in {job.settings_file})"
             )
         return changes
-
-    def _has_same_root(self, job: Job) -> bool:
-        try:
-            return job.root.samefile(str(self.media_root))
-        except (OSError, ValueError):  # The saved root is gone. It may have moved with the output.
-            return self.relative_media_root == job.relative_root
-
-    def check_model(self, model: ModelInfo, job: Job) -> None:
-        if model.fingerprint != self.fingerprint:
-            old, new = f"{self.model} ({self.fingerprint})", f"{model.name} ({model.fingerprint})"
-            raise changed_settings_error([f"the model was {old} and is now {new}"], job)
 
 
 def settings_of(job: Job, column: str) -> dict[str, Any]:

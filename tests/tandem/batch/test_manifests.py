@@ -219,3 +219,13 @@ def test_a_folder_gives_its_media_in_order_and_says_what_it_left_out(tmp_path, c
     (tmp_path / "b" / "up").symlink_to(tmp_path)
     assert [row.path for row in read_rows(tmp_path, None)[1]] == ["a.png", "b/z.jpg", "c.MP4"]
     assert "1, such as notes.txt" in caplog.text
+
+
+@pytest.mark.parametrize("prompt_name", ["prompt", "Question", ""])
+def test_a_column_with_nearly_the_right_name_is_warned_of(tmp_path, caplog, prompt_name):
+    path = tmp_path / "in.csv"
+    path.write_text("path,Start Time,Question,stop,end_s\na.mp4,1,Who?,2,2\n")
+    read_rows(path, None, prompt_name)
+    assert "'Start Time' is not used. If it has seconds, call it start_s" in caplog.text
+    assert ("'Question' is not used. To use it" in caplog.text) == (prompt_name == "prompt")
+    assert "'stop'" not in caplog.text
