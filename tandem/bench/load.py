@@ -24,15 +24,6 @@ class RequestRecord:
     result: Reply | Failure
 
     @property
-    def reply(self) -> Reply | None:
-        return self.result if isinstance(self.result, Reply) else None
-
-    @property
-    def first_token_s(self) -> float | None:
-        reply = self.reply
-        return reply.arrivals[0].at - self.began_at if reply and reply.arrivals else None
-
-    @property
     def total_s(self) -> float:
         return self.ended_at - self.began_at
 

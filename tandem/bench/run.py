@@ -57,9 +57,8 @@ def run(
 
 async def _prepare_requests(workload: Workload, target: Target) -> list[tuple[Kind, Send]]:
     requests = []
-    for request in tqdm(
-        workload.requests(), "Preparing", total=workload.num_prompts, leave=False, disable=None
-    ):
+    total = workload.num_prompts
+    for request in tqdm(workload.requests(), "Preparing", total, leave=False, disable=None):
         requests.append((request.kind, target.prepare(request)))
         await asyncio.sleep(0)  # Lets Ctrl-C cancel this loop.
     return requests

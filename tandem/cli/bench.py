@@ -14,7 +14,7 @@ import click
 from click.core import ParameterSource
 
 from tandem import flags
-from tandem.bench.report.output_files import OutputFiles, as_json
+from tandem.bench.report import output_files
 from tandem.bench.targets.base import Options, Target
 from tandem.bench.workload.files import File
 from tandem.bench.workload.requests import Workload
@@ -46,14 +46,14 @@ def bench(**settings: Any) -> None:
     lifecycle.set_up_logging("tandem", "info")
     lifecycle.interrupt_on_termination()
     workload, options = _workload(settings), _options(settings)
-    outputs = OutputFiles(settings["result_filename"], settings["plot"])
-    outputs.check(settings["files"])
+    json_file, plot_file = settings["result_filename"], settings["plot"]
+    output_files.check(json_file, plot_file, inputs=settings["files"])
     with _connecting(settings, options) as target:
         results = run(target, workload, options, settings["metric_percentiles"])
         try:
-            click.echo(as_json(results) if settings["json"] else table(results))
+            click.echo(output_files.as_json(results) if settings["json"] else table(results))
         finally:  # Write the files even if standard output is a closed pipe.
-            outputs.write(results)
+            output_files.write(results, json_file, plot_file)
     if results["interrupted"]:
         sys.exit(128 + signal.SIGINT)
     if not results["completed"]:
@@ -125,12 +125,9 @@ def _connecting(
     from tandem.bench.targets import over_grpc, over_http
     from tandem.bench.targets.http_sender import HttpSender
 
-    # A flag on the command line overrides an environment variable for the other.
-    if (
-        settings["base_url"]
-        and settings["server"]
-        and is_on_command_line("base_url") == is_on_command_line("server")
-    ):
+    # Both may be set if exactly one is on the command line. It overrides the other's variable.
+    is_ambiguous = is_on_command_line("base_url") == is_on_command_line("server")
+    if settings["base_url"] and settings["server"] and is_ambiguous:
         raise click.UsageError("Give --base-url or --server, not both.")
     if settings["base_url"] is None or is_on_command_line("server"):
         over_grpc.check(options)

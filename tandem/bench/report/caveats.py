@@ -17,7 +17,7 @@ def caveats(
     load: LoadGenerator, target: Target, workload: Workload, options: Options
 ) -> Iterator[str]:
     yield from _about_load(load, workload)
-    if replies := [record.reply for record in load.records if record.reply]:
+    if replies := [record.result for record in load.records if isinstance(record.result, Reply)]:
         if len(replies) < len(load.records):
             yield "Times and tokens leave out the failed requests, which may be the slowest."
         yield from _about_answers(replies, target, options)

@@ -4,7 +4,6 @@ import json
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 
 from tandem.batch.errors import printable
@@ -18,34 +17,34 @@ def as_json(results: Json) -> str:
     return json.dumps(results, indent=1)
 
 
-@dataclass(frozen=True, slots=True)
-class OutputFiles:
-    json_file: Path | None
-    plot_file: Path | None
+def check(json_file: Path | None, plot_file: Path | None, inputs: Iterable[Path]) -> None:
+    if plot_file:
+        _check_plotting(plot_file)
+    taken = set(map(os.path.realpath, inputs))
+    for path in filter(None, (json_file, plot_file)):
+        if (real := os.path.realpath(path)) in taken:
+            raise StartupError(
+                f"{printable(str(path))} is named twice, and would be written over. "
+                "Give each output a name of its own."
+            )
+        taken.add(real)
+        with _writing(path):  # Neither changes an existing file, nor leaves a new one behind.
+            if not path.exists():
+                path.touch()
+                path.resolve().unlink()
+            elif not path.is_fifo():  # Closing a pipe would tell its reader that the data ended.
+                path.open("a").close()
 
-    def check(self, inputs: Iterable[Path]) -> None:
-        if self.plot_file:
-            _check_plotting(self.plot_file)
-        taken = set(map(os.path.realpath, inputs))
-        for path in filter(None, (self.json_file, self.plot_file)):
-            if (real := os.path.realpath(path)) in taken:
-                raise StartupError(
-                    f"{printable(str(path))} is named twice, and would be written over. "
-                    "Give each output a name of its own."
-                )
-            taken.add(real)
-            with _writing(path):
-                _try_writing(path)
 
-    def write(self, results: Json) -> None:
-        if self.json_file:
-            with _writing(self.json_file):
-                self.json_file.write_text(as_json(results) + "\n")
-        if self.plot_file:
-            from tandem.bench.report import plot
+def write(results: Json, json_file: Path | None, plot_file: Path | None) -> None:
+    if json_file:
+        with _writing(json_file):
+            json_file.write_text(as_json(results) + "\n")
+    if plot_file:
+        from tandem.bench.report import plot
 
-            with _writing(self.plot_file):
-                plot.save(results, self.plot_file)
+        with _writing(plot_file):
+            plot.save(results, plot_file)
 
 
 def _check_plotting(path: Path) -> None:
@@ -57,15 +56,6 @@ def _check_plotting(path: Path) -> None:
         raise StartupError(
             f"--plot needs matplotlib ({error}). Run `pip install matplotlib`, or leave it out."
         ) from None
-
-
-def _try_writing(path: Path) -> None:
-    """Does not change an existing file, and does not leave a new one behind."""
-    if not path.exists():
-        path.touch()
-        path.resolve().unlink()
-    elif not path.is_fifo():  # Closing a pipe would tell its reader that the data has ended.
-        path.open("a").close()
 
 
 @contextmanager

@@ -75,7 +75,7 @@ def _request(record: RequestRecord, started_at: float, has_stages: bool) -> Json
     if isinstance(reply, Failure):
         return known | {"e2el_s": record.total_s, "cause": reply.cause, "error": str(reply)}
     return known | {
-        "ttft_s": record.first_token_s,
+        "ttft_s": reply.arrivals[0].at - record.began_at if reply.arrivals else None,
         "tpot_s": reply.per_token_s,
         "e2el_s": record.total_s,
         "prompt_tokens": reply.prompt_tokens,

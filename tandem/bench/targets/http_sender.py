@@ -44,11 +44,10 @@ class HttpSender:
         self._headers = {"Content-Type": "application/json", "Accept-Encoding": "identity"}
         if api_key:
             self._headers["Authorization"] = f"Bearer {api_key}"
-        self._ssl_context = (
-            ssl.create_default_context(cadata=authorities)
-            if authorities
-            else httpx.create_ssl_context()
-        )
+        if authorities:
+            self._ssl_context = ssl.create_default_context(cadata=authorities)
+        else:
+            self._ssl_context = httpx.create_ssl_context()
         # Each connection has its own client, because httpx's pool takes time quadratic in its size.
         try:
             self._idle_clients = [self._new_client()]

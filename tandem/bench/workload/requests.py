@@ -85,8 +85,7 @@ class Workload:
 
     def _random_item(self, kind: Kind, rng: Random) -> Item:
         if kind == "image":
-            return Item(
-                kind, "A drawn image", "image/jpeg", synthetic.picture(rng, self.image_size)
-            )
+            picture = synthetic.picture(rng, self.image_size)
+            return Item(kind, "A drawn image", "image/jpeg", picture)
         clip = synthetic.clip(rng, self.video_size, self.video_seconds)
         return Item(kind, "A drawn video", "video/mp4", clip)
