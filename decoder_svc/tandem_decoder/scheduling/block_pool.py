@@ -26,11 +26,11 @@ class BlockPool:
             blocks.append(block)
         return blocks
 
-    def can_allocate(self, reused: Sequence[int], num_new: int) -> bool:
+    def allocate(self, reused: Sequence[int], num_new: int) -> list[int] | None:
+        """Returns the `reused` blocks and then `num_new` new ones, or None if there are too few."""
         num_reused = sum(block in self.cached_blocks for block in reused)
-        return num_new + num_reused <= len(self.free_blocks) + len(self.cached_blocks)
-
-    def allocate(self, reused: Sequence[int], num_new: int) -> list[int]:
+        if num_new + num_reused > len(self.free_blocks) + len(self.cached_blocks):
+            return None
         for block in reused:
             self.cached_blocks.pop(block, None)
         blocks = list(reused) + [self._pop_free_or_evict() for _ in range(num_new)]

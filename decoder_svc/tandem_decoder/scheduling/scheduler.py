@@ -131,16 +131,21 @@ class Scheduler:
     def _grow_running(self) -> None:
         index = 0
         while index < len(self.running):
-            if self._try_grow(self.running[index]):
+            if self._try_allocate(self.running[index], []):
                 index += 1
             else:
                 self._preempt_newest()
 
-    def _try_grow(self, sequence: Sequence) -> bool:
-        if num_new := sequence.num_blocks_needed - len(sequence.blocks):
-            if not self.pool.can_allocate([], num_new):
-                return False
-            sequence.blocks += self.pool.allocate([], num_new)
+    def _try_allocate(self, sequence: Sequence, prefix: list[int]) -> bool:
+        """Gives the sequence all the blocks that it lacks. Only a new sequence has a `prefix`."""
+        num_new = sequence.num_blocks_needed - len(sequence.blocks) - len(prefix)
+        if num_new == 0:
+            return True
+        blocks = self.pool.allocate(prefix, num_new)
+        if blocks is None:
+            return False
+        sequence.blocks += blocks
+        sequence.num_computed_tokens += len(prefix) * BLOCK_TOKENS
         return True
 
     def _preempt_newest(self) -> None:
@@ -164,7 +169,7 @@ class Scheduler:
             prefix = self._cached_prefix(sequence)
             if sequence.unfetched_spans(len(prefix) * BLOCK_TOKENS):
                 missing_embeddings.append(sequence)
-            elif self._try_start(sequence, prefix):
+            elif self._try_allocate(sequence, prefix):
                 self.running.append(sequence)
                 budget -= sequence.num_pending_tokens
             else:
@@ -181,17 +186,8 @@ class Scheduler:
         if len(prefills) != 1:
             return None
         shortest = min(self.waiting, key=lambda sequence: sequence.num_uncached_tokens)
-        return (
-            shortest if 2 * shortest.num_uncached_tokens <= prefills[0].num_pending_tokens else None
-        )
-
-    def _try_start(self, sequence: Sequence, prefix: list[int]) -> bool:
-        num_new = sequence.num_blocks_needed - len(prefix)
-        if not self.pool.can_allocate(prefix, num_new):
-            return False
-        sequence.blocks = self.pool.allocate(prefix, num_new)
-        sequence.num_computed_tokens = len(prefix) * BLOCK_TOKENS
-        return True
+        is_short = 2 * shortest.num_uncached_tokens <= prefills[0].num_pending_tokens
+        return shortest if is_short else None
 
     def _prefill_budget(self, num_decodes: int) -> int:
         if not num_decodes:
@@ -199,7 +195,7 @@ class Scheduler:
         return min(self._token_budget - num_decodes, self._mixed_prefill_budget)
 
     def _divide_token_budget(self) -> list[Chunk]:
-        """Decodes go first. The oldest prefill gets half of the rest, and then the shortest go."""
+        """Decodes go first. The oldest prefill gets half of the rest, then the shortest follow."""
         counts = {sequence: 1 for sequence in self.running if sequence.num_pending_tokens == 1}
         budget = self._prefill_budget(len(counts))
         if prefills := [sequence for sequence in self.running if sequence.num_pending_tokens > 1]:
@@ -216,9 +212,8 @@ class Scheduler:
         ]
 
     def _schedule_alone(self, sequence: Sequence) -> Chunk:
-        while not (sequence.blocks or self._try_start(sequence, self._cached_prefix(sequence))):
-            self._preempt_newest()
-        while not self._try_grow(sequence):
+        prefix = [] if sequence.blocks else self._cached_prefix(sequence)
+        while not self._try_allocate(sequence, prefix):
             self._preempt_newest()
         end = sequence.num_computed_tokens + min(sequence.num_pending_tokens, self._token_budget)
         return Chunk(sequence, sequence.num_computed_tokens, end)
