@@ -10,14 +10,11 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from functools import partial
 
-import grpc
-
-from tandem_core.errors import CrashedReplica, TandemError
-from tandem_core.rpc.connection_errors import is_crash
-from tandem_core.rpc.notices import Notices, acknowledge
-from tandem_core.v1.encoder_pb2 import Heartbeat
+from tandem_core.rpc.notices import Notices
 from tandem_decoder.engine.engine import Engine
 from tandem_decoder.engine.request_state import Output, RequestState
+
+Fetch = Callable[[list[bytes]], Awaitable[None]]  # Fetches embeddings, given their handles.
 
 
 class CrashIsolation:
@@ -30,14 +27,12 @@ class CrashIsolation:
 
     @asynccontextmanager
     async def isolating(
-        self,
-        request: RequestState,
-        num_tokens: int,
-        fetch: Callable[[list[bytes]], Awaitable[None]],
+        self, request: RequestState, num_tokens: int, fetch: Fetch
     ) -> AsyncIterator[None]:
         """Runs the block, and then the request's next `num_tokens`, with all other requests paused.
 
-        The block must submit the request. If `num_tokens` is 0, nothing is paused.
+        The block must submit the request. If `num_tokens` is 0, nothing is paused. If this raises,
+        call `Engine.cancel` before any `await`. The scheduler isolates only one request at a time.
         """
         if not num_tokens:
             yield
@@ -59,22 +54,3 @@ class CrashIsolation:
             await self._notices.deliver(send_notice)
             yield
             await ended.wait()
-
-
-class EncoderCrashDetector:
-    """Tells whether an encoder crashed while its vision tower was running this request."""
-
-    def __init__(self, channel: grpc.aio.Channel) -> None:
-        self._channel = channel
-        self._is_in_tower = False
-
-    async def on_heartbeat(self, heartbeat: Heartbeat) -> None:
-        if heartbeat.HasField("is_in_tower"):
-            self._is_in_tower = heartbeat.is_in_tower
-        # This comes second, because the encoder may crash as soon as it has the acknowledgement.
-        if heartbeat.notice_id:
-            await acknowledge(self._channel, heartbeat.notice_id)
-
-    def raise_if_crashed(self, error: TandemError) -> None:
-        if is_crash(error) and self._is_in_tower:
-            raise CrashedReplica.of("encoder") from None

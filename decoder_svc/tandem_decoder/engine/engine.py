@@ -42,7 +42,7 @@ class Engine:
         self.scheduler = scheduler
         self.generated_tokens = 0
         self.busy_s = 0.0
-        # The engine does not have requests that wait for an encoder, so that wait is not a stall.
+        # A request that waits for an encoder is outside the engine, so its wait is not a stall.
         self.progress = Progress("engine", lambda: not (self._is_idle and self._inbox.empty()))
         model.after_each_layer = self.progress.tick
         scheduler.on_preemption = self._record_preemption

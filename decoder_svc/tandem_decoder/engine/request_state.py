@@ -2,13 +2,14 @@
 
 import asyncio
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
 from tandem_core.errors import TandemError
 from tandem_core.v1.decoder_pb2 import GeneratedToken
 from tandem_core.v1.layout_pb2 import EmbeddingShape
+from tandem_core.v1.replica_pb2 import PeakMemory
 from tandem_core.v1.sampling_pb2 import FINISH_REASON_UNSPECIFIED, FinishReason, Sampling
 from tandem_decoder.engine.stages import Stages
 from tandem_decoder.sampling.grammar import Grammar
@@ -44,8 +45,7 @@ class FetchStats:
     fetch_s: float = 0
     media_decode_s: float = 0
     tower_s: float = 0
-    encoder_resident_bytes: int = 0
-    encoder_gpu_bytes: int = 0
+    encoder_peak: PeakMemory = field(default_factory=PeakMemory)
 
 
 class RequestState:

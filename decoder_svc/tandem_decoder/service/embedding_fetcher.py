@@ -8,23 +8,23 @@ from typing import Any
 from torch import Tensor
 
 from tandem_compute import embeddings
-from tandem_core import contract
-from tandem_core.errors import ContractViolation, DeadlineExceeded, EmbeddingGone, Unavailable
+from tandem_core import contract, errors
+from tandem_core.rpc.connection_errors import is_crash
+from tandem_core.rpc.notices import acknowledge
 from tandem_core.rpc.pool import LOOK_UP_EVERY_S, PROBE_EVERY_S, Pool, Replica
 from tandem_core.runtime.deadlines import Deadline, time_limit
 from tandem_core.v1 import encoder_pb2 as pb
 from tandem_core.v1.decoder_pb2 import GenerateRequest
 from tandem_core.v1.layout_pb2 import EmbeddingShape
-from tandem_decoder.engine.crash_isolation import EncoderCrashDetector
 from tandem_decoder.engine.request_state import RequestState
 
 _READ_TIMEOUT_S = 15 * contract.HEARTBEAT_S
 
 
+@dataclass(frozen=True, slots=True)
 class EmbeddingFetcher:
-    def __init__(self, encoders: Pool, fingerprint: str) -> None:
-        self._encoders = encoders
-        self._fingerprint = fingerprint
+    encoders: Pool
+    fingerprint: str
 
     async def fetch(
         self,
@@ -49,21 +49,20 @@ class EmbeddingFetcher:
         )
         headers = request.stages.span.headers
         call = encoder.stub.Fetch(fetch_request, timeout=deadline.timeout, metadata=headers)
-        crash_detector = EncoderCrashDetector(encoder.channel)
-        reader = _Reader(call, encoder.name, self._fingerprint, crash_detector)
+        reader = _Reader(call, encoder, self.fingerprint)
         try:
             with encoder.counted(), encoder.calling():
                 fetched, summary = await reader.receive(shapes)
-        except (Unavailable, DeadlineExceeded) as error:
-            crash_detector.raise_if_crashed(error)
-            raise EmbeddingGone(str(error)) from None
+        except (errors.Unavailable, errors.DeadlineExceeded) as error:
+            if is_crash(error) and reader.is_in_tower:
+                raise errors.CrashedReplica.of("encoder") from None
+            raise errors.EmbeddingGone(str(error)) from None
         finally:
             call.cancel()
         request.stages.enter("queue")
         request.embeddings.update(fetched)
         stats = request.fetch_stats
-        stats.encoder_resident_bytes = summary.peak.resident_bytes
-        stats.encoder_gpu_bytes = summary.peak.gpu_bytes
+        stats.encoder_peak = summary.peak
         if request.first_step_at is None:
             stats.fetch_s += time.perf_counter() - started_at
             stats.media_decode_s += summary.media_decode_s
@@ -71,7 +70,7 @@ class EmbeddingFetcher:
 
     async def _find(self, instance_id: str) -> Replica:
         """Waits a moment if needed, because the gateway may discover a new encoder first."""
-        pool, deadline = self._encoders, Deadline.after(LOOK_UP_EVERY_S + PROBE_EVERY_S)
+        pool, deadline = self.encoders, Deadline.after(LOOK_UP_EVERY_S + PROBE_EVERY_S)
         while True:
             known = [r for r in pool.replicas.values() if r.info.instance_id == instance_id]
             if known:
@@ -79,20 +78,20 @@ class EmbeddingFetcher:
             if instance_id in pool.replaced or not deadline.remaining_s:
                 break
             await pool.next_probe(deadline.remaining_s)
-        raise EmbeddingGone(
+        raise errors.EmbeddingGone(
             f"The media was planned by encoder {instance_id[:64]}, which the decoder cannot find. "
             "Give the gateway and the decoder the same --encoder."
         )
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class _Reader:
     """Reads a Fetch stream: a header and data for each handle, and then a summary."""
 
     call: Any
-    peer: str
+    encoder: Replica
     fingerprint: str
-    crash_detector: EncoderCrashDetector
+    is_in_tower: bool = False  # While this is true, the request is blamed if the encoder crashes.
 
     async def receive(
         self, shapes: Mapping[bytes, EmbeddingShape]
@@ -101,46 +100,47 @@ class _Reader:
         message = await self._read()
         for handle, shape in shapes.items():
             if not message.HasField("header"):
-                raise ContractViolation(
+                raise errors.ContractViolation(
                     f"The encoder sent {len(tensors)} embeddings, but {len(shapes)} were asked for."
                 )
-            self._check_header(message.header, handle, shape)
+            header = message.header
+            contract.check_fingerprint(header.fingerprint, self.fingerprint)
+            if header.handle != handle:
+                raise errors.ContractViolation(
+                    f"The encoder sent handle {header.handle.hex()}, but {handle.hex()} was due."
+                )
+            contract.check_shape(header.shape, shape, by="the layout")
+
             data, size = bytearray(), contract.bytes_of(shape)
             while (message := await self._read()).HasField("data"):
                 data += message.data
                 if len(data) > size:
                     break
             if len(data) != size:
-                raise ContractViolation(
+                raise errors.ContractViolation(
                     f"An embedding has {len(data) / size * shape.rows:g} rows ({len(data)} bytes), "
                     f"but the layout has {shape.rows} rows ({size} bytes)."
                 )
             tensors[handle] = embeddings.from_bytes(data, shape)
             embeddings.check_finite(tensors[handle])
         if not message.HasField("summary"):
-            raise ContractViolation(
+            raise errors.ContractViolation(
                 f"After the {len(shapes)} embeddings that were asked for, the encoder sent "
                 f"{message.WhichOneof('message') or 'nothing'} instead of its summary."
             )
         return tensors, message.summary
 
-    def _check_header(
-        self, header: pb.EmbeddingHeader, handle: bytes, shape: EmbeddingShape
-    ) -> None:
-        contract.check_fingerprint(header.fingerprint, self.fingerprint)
-        if header.handle != handle:
-            raise ContractViolation(
-                f"The encoder sent handle {header.handle.hex()}, but {handle.hex()} was due."
-            )
-        contract.check_shape(header.shape, shape, by="the layout")
-
     async def _read(self) -> pb.FetchResponse:
         """Returns the next message that is not a heartbeat, or an empty one at the stream's end."""
         while True:
-            async with time_limit(_READ_TIMEOUT_S, f"{self.peer} sent nothing"):
+            async with time_limit(_READ_TIMEOUT_S, f"{self.encoder.name} sent nothing"):
                 message = await self.call.read()
             if not isinstance(message, pb.FetchResponse):
                 return pb.FetchResponse()
             if not message.HasField("heartbeat"):
                 return message
-            await self.crash_detector.on_heartbeat(message.heartbeat)
+            if message.heartbeat.HasField("is_in_tower"):
+                self.is_in_tower = message.heartbeat.is_in_tower
+            # This comes second, because the encoder may crash as soon as it is acknowledged.
+            if message.heartbeat.notice_id:
+                await acknowledge(self.encoder.channel, message.heartbeat.notice_id)

@@ -69,8 +69,11 @@ class DecoderService:
     async def _generate(
         self, message: pb.GenerateRequest, context: Context, stages: Stages
     ) -> None:
-        # 1. Admit. The request counts as queued until its first token.
-        with self._admit(message) as queued:
+        with ExitStack() as queued:
+            # 1. Admit. The request counts as queued until its first token.
+            num_tokens, is_admitted = contract.length_of(message.prompt), message.is_admitted
+            queued.enter_context(self._queued_requests.holding(1, is_admitted=is_admitted))
+            queued.enter_context(self._queued_tokens.holding(num_tokens, is_admitted=is_admitted))
             deadline = Deadline.after(context.time_remaining())
 
             # 2. Validate.
@@ -109,13 +112,6 @@ class DecoderService:
                 await stream_outputs(request, context, on_first_token=queued.close)
             finally:
                 running.cancel()
-
-    def _admit(self, message: pb.GenerateRequest) -> ExitStack:
-        num_tokens, is_admitted = contract.length_of(message.prompt), message.is_admitted
-        with ExitStack() as queued:
-            queued.enter_context(self._queued_requests.holding(1, is_admitted=is_admitted))
-            queued.enter_context(self._queued_tokens.holding(num_tokens, is_admitted=is_admitted))
-            return queued.pop_all()
 
     async def MatchPrefix(
         self, message: pb.MatchPrefixRequest, context: Context

@@ -9,7 +9,6 @@ from grpc.aio import ServicerContext
 from tandem_compute import usage
 from tandem_core.errors import TandemError
 from tandem_core.v1.decoder_pb2 import GenerateResponse
-from tandem_core.v1.replica_pb2 import PeakMemory
 from tandem_decoder.engine.request_state import Output, RequestState
 from tandem_decoder.service import metrics
 
@@ -26,7 +25,8 @@ async def stream_outputs(
             on_first_token()
             _add_first_token_stats(response, request)
         if is_first or response.finish_reason:
-            _add_peak_memory(response, request)
+            response.encoder_peak.CopyFrom(request.fetch_stats.encoder_peak)
+            response.decoder_peak.CopyFrom(usage.peak_memory())
         if response.tokens or response.is_alone:
             await context.write(response)
         if error:
@@ -62,11 +62,3 @@ def _add_first_token_stats(response: GenerateResponse, request: RequestState) ->
     timings.prefill_s = time.perf_counter() - request.first_step_at
     response.cached_tokens = request.num_cached_tokens
     metrics.count_prompt(len(request.inputs.prompt), request.num_cached_tokens)
-
-
-def _add_peak_memory(response: GenerateResponse, request: RequestState) -> None:
-    stats = request.fetch_stats
-    response.encoder_peak.CopyFrom(
-        PeakMemory(resident_bytes=stats.encoder_resident_bytes, gpu_bytes=stats.encoder_gpu_bytes)
-    )
-    response.decoder_peak.CopyFrom(usage.peak_memory())
