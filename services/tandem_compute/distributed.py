@@ -27,18 +27,6 @@ _SHUTDOWN_GRACE_S = 0.3
 log = logging.getLogger(__name__)
 
 
-class RankMonitor:
-    """Exits this process when another rank is lost. The gateway then fails over."""
-
-    def __init__(self) -> None:
-        self.is_stopping = threading.Event()
-
-    def exit_on_lost_rank(self, reason: str) -> None:
-        if not self.is_stopping.wait(_SHUTDOWN_GRACE_S):
-            log.critical("%s, so all ranks stop", reason)
-            os._exit(LOST_RANK_STATUS)
-
-
 @dataclass(frozen=True, kw_only=True)
 class ConnectedRanks(Ranks):
     control: Any = field(repr=False)  # A gloo group, for tensors on the host.
@@ -79,52 +67,52 @@ class ConnectedRanks(Ranks):
         return parts
 
 
-@contextmanager
-def connected(
-    ranks: Ranks,
-    init_method: str,
-    device: torch.device,
-    monitor: RankMonitor,
-    *,
-    heartbeat_timeout_s: float,
-    deterministic: bool,
-) -> Iterator[Ranks]:
-    """Joins the process group. A rank that is silent for `heartbeat_timeout_s` counts as lost."""
-    distributed.init_process_group(
-        "gloo", init_method, _INIT_TIMEOUT, world_size=ranks.size, rank=ranks.rank
-    )
-    control = distributed.new_group(timeout=_FOREVER)
-    is_gpu = device.type == "cuda"
-    data = distributed.new_group(backend="nccl") if is_gpu else control
-    distributed.barrier()
-    heartbeat_group = distributed.new_group(timeout=timedelta(seconds=heartbeat_timeout_s))
-    heartbeat = threading.Thread(
-        target=_heartbeat_loop,
-        args=(heartbeat_group, monitor, heartbeat_timeout_s),
-        name="heartbeat",
-        daemon=True,
-    )
-    heartbeat.start()
-    # On CPUs, results are always batch-invariant.
-    ordered = deterministic or not is_gpu
-    yield ConnectedRanks(ranks.rank, ranks.size, control=control, data=data, deterministic=ordered)
-    monitor.is_stopping.set()
-    heartbeat.join()
-    if not is_gpu:  # With NCCL this would hang on ranks that have exited, and on live CUDA graphs.
-        distributed.destroy_process_group()
+@dataclass
+class RankGroup:
+    """Connects this rank to the others. If one is lost, it exits, and the gateway fails over."""
 
+    device: torch.device
+    timeout_s: float  # A rank that is silent for this long counts as lost.
+    deterministic: bool
+    is_stopping: threading.Event = field(default_factory=threading.Event)
 
-def _heartbeat_loop(heartbeat_group: Any, monitor: RankMonitor, heartbeat_timeout_s: float) -> None:
-    while not monitor.is_stopping.is_set():
-        started_at = time.monotonic()
-        try:
-            distributed.all_reduce(torch.zeros(1), group=heartbeat_group)
-        except RuntimeError as error:
-            log.debug("The heartbeat failed: %s", error)
-            if time.monotonic() - started_at >= heartbeat_timeout_s:
-                monitor.exit_on_lost_rank(
-                    f"A rank was silent for {heartbeat_timeout_s:g} s (--replica-timeout)"
-                )
-            else:
-                monitor.exit_on_lost_rank("A rank has died")
-        monitor.is_stopping.wait(heartbeat_timeout_s / _HEARTBEATS_PER_TIMEOUT)
+    @contextmanager
+    def connected(self, ranks: Ranks, init_method: str) -> Iterator[Ranks]:
+        rank, size = ranks.rank, ranks.size
+        distributed.init_process_group(
+            "gloo", init_method, _INIT_TIMEOUT, world_size=size, rank=rank
+        )
+        control = distributed.new_group(timeout=_FOREVER)
+        is_gpu = self.device.type == "cuda"
+        data = distributed.new_group(backend="nccl") if is_gpu else control
+        distributed.barrier()
+        group = distributed.new_group(timeout=timedelta(seconds=self.timeout_s))
+        thread = threading.Thread(
+            target=self._heartbeat, args=[group], name="heartbeat", daemon=True
+        )
+        thread.start()
+        # On CPUs, results are always batch-invariant.
+        deterministic = self.deterministic or not is_gpu
+        yield ConnectedRanks(rank, size, control=control, data=data, deterministic=deterministic)
+        self.is_stopping.set()
+        thread.join()
+        if not is_gpu:  # With NCCL this would hang on exited ranks, and on live CUDA graphs.
+            distributed.destroy_process_group()
+
+    def exit_on_lost_rank(self, reason: str) -> None:
+        if not self.is_stopping.wait(_SHUTDOWN_GRACE_S):
+            log.critical("%s, so all ranks stop", reason)
+            os._exit(LOST_RANK_STATUS)
+
+    def _heartbeat(self, heartbeat_group: Any) -> None:
+        while not self.is_stopping.is_set():
+            started_at = time.monotonic()
+            try:
+                distributed.all_reduce(torch.zeros(1), group=heartbeat_group)
+            except RuntimeError as error:
+                log.debug("The heartbeat failed: %s", error)
+                reason = "A rank has died"
+                if time.monotonic() - started_at >= self.timeout_s:
+                    reason = f"A rank was silent for {self.timeout_s:g} s (--replica-timeout)"
+                self.exit_on_lost_rank(reason)
+            self.is_stopping.wait(self.timeout_s / _HEARTBEATS_PER_TIMEOUT)

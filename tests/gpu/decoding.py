@@ -73,10 +73,8 @@ def decode(model, answers=None):
 def decode_as_rank(rank, folder, device_type, work):
     device = torch.device("cuda", rank) if device_type == "cuda" else torch.device("cpu")
     set_current_device(device)
-    monitor, init_method = distributed.RankMonitor(), (work / "meeting").as_uri()
-    with distributed.connected(
-        Ranks(rank, 2), init_method, device, monitor, heartbeat_timeout_s=120, deterministic=False
-    ) as ranks:
+    group = distributed.RankGroup(device, timeout_s=120, deterministic=False)
+    with group.connected(Ranks(rank, 2), (work / "meeting").as_uri()) as ranks:
         model = load(folder, TritonOps(device, torch.float32, deterministic=False), ranks=ranks)
         if rank:
             follow(model)

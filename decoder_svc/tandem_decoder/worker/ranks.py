@@ -14,11 +14,11 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from typing import NoReturn, Self
 
-from tandem_compute import distributed
+from tandem_compute.distributed import RankGroup
 from tandem_compute.ranks import Ranks
 from tandem_core.errors import StartupError
 from tandem_decoder.model.transformer import Transformer
@@ -37,7 +37,7 @@ class RankPlacement:
 
     ranks: Ranks
     local: Ranks  # Among the ranks on this machine.
-    init_method: str | None = None  # For torch.distributed. None if rank 0 must start the others.
+    init_method: str = ""  # For torch.distributed. Empty if rank 0 must start the others.
 
     @classmethod
     def of(cls, settings: Settings) -> Self:
@@ -61,15 +61,15 @@ def lead(
     if place.ranks.size == 1:
         yield loader.load(place.ranks)
         return
-    monitor = distributed.RankMonitor()
+    group = RankGroup(loader.device, settings.replica_timeout, settings.deterministic)
     with ExitStack() as stack:
-        if place.init_method is None:
+        if not place.init_method:
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="tandem-ranks-"))
             place = replace(place, init_method=f"file://{folder}/store")
             # Followers get the folder, because the name could resolve to another revision later.
             found = replace(settings, model=str(loader.weights.checkpoint.folder))
-            stack.enter_context(_followers(found, place, monitor))
-        ranks = stack.enter_context(_connected(settings, place, loader, monitor))
+            stack.enter_context(_followers(found, place, group))
+        ranks = stack.enter_context(group.connected(place.ranks, place.init_method))
         yield loader.load(ranks)
         ranks.broadcast(b"")  # Tells the followers to stop.
 
@@ -81,8 +81,8 @@ def follow(settings: Settings, place: RankPlacement) -> NoReturn:
     logging.disable(logging.INFO)  # These lines would repeat those of rank 0.
     try:
         loader = Loader(settings, place.ranks, place.local)
-        monitor = distributed.RankMonitor()
-        with _connected(settings, place, loader, monitor) as ranks:
+        group = RankGroup(loader.device, settings.replica_timeout, settings.deterministic)
+        with group.connected(place.ranks, place.init_method) as ranks:
             model, _ = loader.load(ranks)
             gc.enable()  # The command line disables garbage collection to start faster.
             runner.follow(model)
@@ -93,29 +93,12 @@ def follow(settings: Settings, place: RankPlacement) -> NoReturn:
         os._exit(1)
 
 
-def _connected(
-    settings: Settings, place: RankPlacement, loader: Loader, monitor: distributed.RankMonitor
-) -> AbstractContextManager[Ranks]:
-    assert place.init_method is not None
-    return distributed.connected(
-        place.ranks,
-        place.init_method,
-        loader.device,
-        monitor,
-        heartbeat_timeout_s=settings.replica_timeout,
-        deterministic=settings.deterministic,
-    )
-
-
 @contextmanager
-def _followers(
-    settings: Settings, place: RankPlacement, monitor: distributed.RankMonitor
-) -> Iterator[None]:
+def _followers(settings: Settings, place: RankPlacement, group: RankGroup) -> Iterator[None]:
     def watch(rank: int, process: subprocess.Popen[bytes]) -> None:
         status = process.wait()
-        monitor.exit_on_lost_rank(
-            f"Rank {rank} ended with {'signal' if status < 0 else 'status'} {abs(status)}"
-        )
+        cause = f"signal {-status}" if status < 0 else f"status {status}"
+        group.exit_on_lost_rank(f"Rank {rank} ended with {cause}")
 
     if sys.platform == "linux":  # Ranks on one machine do not need to listen on the network.
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
@@ -127,7 +110,7 @@ def _followers(
             process = stack.enter_context(subprocess.Popen(command, stdin=subprocess.DEVNULL))
             stack.callback(process.kill)
             threading.Thread(target=watch, args=(rank, process), daemon=True).start()
-        stack.callback(monitor.is_stopping.set)
+        stack.callback(group.is_stopping.set)
         yield
 
 
