@@ -10,18 +10,7 @@ import torch
 from torch import Tensor
 
 from tandem_compute.awq import Matrix
-from tandem_compute.native.library import (
-    AttentionArguments,
-    CacheArguments,
-    ExpertsArguments,
-    Format,
-    Library,
-    LinearArguments,
-    NormArguments,
-    Program,
-    RotaryArguments,
-    WindowsArguments,
-)
+from tandem_compute.native import library
 from tandem_compute.native.memory import Arena
 from tandem_compute.native.panels import PackedLayer, Packer, Precision
 from tandem_compute.ops import (
@@ -39,11 +28,11 @@ from tandem_compute.ops import (
 
 HEAD_DIM_MULTIPLE = 16
 _CACHE_FORMATS = {
-    torch.float32: Format.FLOAT32,
-    torch.bfloat16: Format.BF16,
-    torch.int8: Format.INT8,
+    torch.float32: library.Format.FLOAT32,
+    torch.bfloat16: library.Format.BF16,
+    torch.int8: library.Format.INT8,
 }
-# Small steps are recorded and replayed, like CUDA graphs. In larger ones Python's time is minor.
+# Small steps are recorded and replayed, like CUDA graphs. Larger ones spend little time in Python.
 _MAX_REPLAYED_ROWS = 16
 
 
@@ -63,7 +52,7 @@ class NativeOps:
         self.name = name
         # The portable build has no integer instructions that are faster than float ones.
         self.precision = precision or (Precision.BF16 if name == "portable" else Precision.INT16)
-        self._library = Library(path, threads)
+        self._library = library.Library(path, threads)
         self._packer = Packer(self._library.lanes, self.precision)
         self._recording: _Recording | None = None
 
@@ -82,7 +71,7 @@ class NativeOps:
     def experts(self, routing: Routing, weights: Iterable[tuple[Matrix, Matrix]]) -> Experts:
         pack, count = self._packer.pack, len(routing.bias)
         layers = [
-            layer.arguments()
+            layer.arguments
             for gate_up, down in weights
             for layer in (pack(gate_up, activation=Activation.SWIGLU), pack(down))
         ]
@@ -92,12 +81,12 @@ class NativeOps:
             raise ValueError(f"The routing needs {count} experts of one shape.")
         if not 0 < routing.chosen <= count:
             raise ValueError(f"{routing.chosen} of {count} experts cannot be chosen.")
-        table = (LinearArguments * len(layers))(*layers)
+        table = (library.LinearArguments * len(layers))(*layers)
 
         def apply(x: Tensor, router_logits: Tensor, residual: Tensor) -> Tensor:
             rows = len(x)
             out = self._empty(rows, width)
-            arguments = ExpertsArguments(
+            arguments = library.ExpertsArguments(
                 _address(x, rows, width),
                 _address(router_logits, rows, count),
                 _address(routing.bias, count),
@@ -121,7 +110,7 @@ class NativeOps:
     ) -> Tensor:
         rows, width = x.shape
         out = self._empty(rows, width)
-        call = NormArguments(x=_address(x, rows, width), weight=_address(weight, width))
+        call = library.NormArguments(x=_address(x, rows, width), weight=_address(weight, width))
         call.out, call.rows, call.width, call.epsilon = out.data_ptr(), rows, width, epsilon
         if residual is not None:
             call.residual = _address(residual, rows, width)
@@ -133,7 +122,8 @@ class NativeOps:
         rows, width = x.shape
         out = self._empty(rows, width)
         pointers = _address(x, rows, width), _address(weight, width), _address(bias, width)
-        self._call(None, NormArguments(*pointers, None, out.data_ptr(), rows, width, epsilon))
+        call = library.NormArguments(*pointers, None, out.data_ptr(), rows, width, epsilon)
+        self._call(None, call)
         return out
 
     def place(self, batch: Batch) -> Batch:
@@ -154,7 +144,7 @@ class NativeOps:
             raise ValueError(f"A head size of {head_dim} is no multiple of {HEAD_DIM_MULTIPLE}.")
         stride = queries.stride(0)
         rotated, out = self._empty(rows, heads * head_dim), self._empty(rows, heads * head_dim)
-        cache_arguments = CacheArguments(
+        cache_arguments = library.CacheArguments(
             cache.keys.data_ptr(),
             cache.values.data_ptr(),
             None if cache.scales is None else cache.scales.data_ptr(),
@@ -162,7 +152,7 @@ class NativeOps:
             head_dim,
             _CACHE_FORMATS[cache.keys.dtype],
         )
-        rotate = RotaryArguments(
+        rotate = library.RotaryArguments(
             _address(queries, rows, heads * head_dim, row_stride=stride),
             _address(keys, rows, kv_heads * head_dim, row_stride=stride),
             _address(values, rows, kv_heads * head_dim, row_stride=stride),
@@ -176,7 +166,7 @@ class NativeOps:
             head_dim**-0.5,
             norms.epsilon if norms else 0,
         )
-        attend = AttentionArguments(
+        attend = library.AttentionArguments(
             rotated.data_ptr(), out.data_ptr(), cache_arguments, rows, heads
         )
         self._call(batch, rotate, attend)
@@ -188,7 +178,7 @@ class NativeOps:
         shape = windows * patches, heads * head_dim
         inputs = [x.flatten(2).flatten(0, 1) for x in (queries, keys, values)]
         out = self._empty(*shape)
-        arguments = WindowsArguments(
+        arguments = library.WindowsArguments(
             *(_address(x, *shape, row_stride=x.stride(0)) for x in inputs),
             out.data_ptr(),
             *(x.stride(0) for x in inputs),
@@ -215,11 +205,11 @@ class NativeOps:
         return run
 
     def _multiply(self, layer: PackedLayer, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        rows, call = len(x), layer.arguments()
-        out = self._empty(rows, layer.outputs)
-        call.x, call.rows, call.out = _address(x, rows, layer.inputs), rows, out.data_ptr()
+        rows, call = len(x), library.LinearArguments.from_buffer_copy(layer.arguments)
+        out = self._empty(rows, call.outputs)
+        call.x, call.rows, call.out = _address(x, rows, call.inputs), rows, out.data_ptr()
         if residual is not None:
-            call.residual = _address(residual, rows, layer.outputs)
+            call.residual = _address(residual, rows, call.outputs)
         self._call(None, call)
         return out
 
@@ -232,7 +222,7 @@ class NativeOps:
             result = forward(fixed_input, batch)
         finally:
             self._recording = None
-        program = Program(self._library, calls)
+        program = library.Program(self._library, calls)
 
         def replay(x: Tensor, batch: Batch) -> Tensor:
             fixed_input.copy_(x)
@@ -250,7 +240,7 @@ class NativeOps:
         if self._recording:
             self._recording.calls.extend(calls)
         else:
-            Program(self._library, calls).run(batch)
+            library.Program(self._library, calls).run(batch)
 
 
 def _address(tensor: Tensor, *shape: int, row_stride: int | None = None) -> int:

@@ -38,36 +38,16 @@ class Precision(Enum):
 class PackedLayer:
     words: Tensor  # int32 [panels, words of one output, outputs in a panel]
     scales: Tensor | None
-    biases: Tensor | None
-    inputs: int
-    outputs: int
-    format: Format
-    activation: Activation
-    group_size: int
-    input_bits: int
-
-    def arguments(self) -> LinearArguments:
-        """The arguments of a kernel call. The caller sets `x`, `rows` and `out`."""
-        return LinearArguments(
-            bias=None if self.biases is None else self.biases.data_ptr(),
-            weight=self.words.data_ptr(),
-            scales=None if self.scales is None else self.scales.data_ptr(),
-            inputs=self.inputs,
-            padded_inputs=(self.inputs + _INPUT_MULTIPLE - 1) // _INPUT_MULTIPLE * _INPUT_MULTIPLE,
-            outputs=self.outputs,
-            panels=self.words.shape[0],
-            format=self.format,
-            activation=self.activation,
-            group_size=self.group_size,
-            input_bits=self.input_bits,
-        )
+    # Everything but `x`, `rows`, `residual` and `out`. The Packer's arena owns what it points to.
+    arguments: LinearArguments
 
     def rows(self, outputs: Tensor) -> Tensor:
         """Unpacks some rows of the weight to float32, for an embedding lookup."""
         size = self.words.shape[2]
         found = self.words[outputs // size, :, outputs % size].contiguous()
-        rows = found.view(_DTYPES[self.format])[:, : self.inputs].float().contiguous()
-        if self.format == Format.INT8:
+        stored, inputs = self.arguments.format, self.arguments.inputs
+        rows = found.view(_DTYPES[stored])[:, :inputs].float().contiguous()
+        if stored == Format.INT8:
             rows -= integers.BYTE_OFFSET
         return rows if self.scales is None else rows * self.scales[outputs, None]
 
@@ -104,17 +84,21 @@ class Packer:
                     _copy_to_panels(row_scales, scales[panel : panel + step, :, part])
                 if bias is not None:
                     _copy_to_panels(bias[rows], biases[panel : panel + step, :, part])
-        return PackedLayer(
-            panels.flatten(2),
-            scales.flatten() if stored in (Format.INT16, Format.INT8) else None,
-            None if bias is None else biases.flatten(),
-            inputs,
-            outputs,
-            stored,
-            activation,
-            weight.group_size if isinstance(weight, Quantized) else 0,
-            self._input_bits,
+        has_scales = stored in (Format.INT16, Format.INT8)
+        arguments = LinearArguments(
+            bias=None if bias is None else biases.data_ptr(),
+            weight=panels.data_ptr(),
+            scales=scales.data_ptr() if has_scales else None,
+            inputs=inputs,
+            padded_inputs=math.ceil(inputs / _INPUT_MULTIPLE) * _INPUT_MULTIPLE,
+            outputs=outputs,
+            panels=count,
+            format=stored,
+            activation=activation,
+            group_size=weight.group_size if isinstance(weight, Quantized) else 0,
+            input_bits=self._input_bits,
         )
+        return PackedLayer(panels.flatten(2), scales.flatten() if has_scales else None, arguments)
 
     def _format_of(self, weight: Matrix) -> Format:
         if isinstance(weight, Quantized):
