@@ -92,9 +92,8 @@ def concat(tensors: Sequence[Tensor]) -> Tensor:
     """Like torch.cat, but avoids its meta kernel, which takes a second to import."""
     first = tensors[0]
     if first.is_meta:
-        return torch.empty(
-            sum(map(len, tensors)), *first.shape[1:], dtype=first.dtype, device="meta"
-        )
+        rows = sum(map(len, tensors))
+        return torch.empty(rows, *first.shape[1:], dtype=first.dtype, device="meta")
     return torch.cat(list(tensors))
 
 

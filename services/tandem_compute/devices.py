@@ -27,19 +27,15 @@ class Hardware:
     def choose(
         cls, device: str, dtype: str, quantization: str | None = None, *, gpu_count: int = 1
     ) -> Self:
-        """Resolves --device, --dtype and --quantization.
-
-        If `device` is "auto" or "cuda", it takes the first `wanted` GPUs.
-        """
+        """Resolves the flags. A `device` of "auto" or "cuda" takes the first `gpu_count` GPUs."""
         if device == "cpu" or (device == "auto" and not _has_usable_gpu()):
             if quantization and dtype not in ("auto", "bfloat16"):
                 raise StartupError(
                     f"--quantization {quantization} does not go with --dtype {dtype}. "
                     "Leave one of them out."
                 )
-            return cls(
-                (torch.device("cpu"),), "bfloat16" if dtype == "auto" else dtype, quantization
-            )
+            dtype = "bfloat16" if dtype == "auto" else dtype
+            return cls((torch.device("cpu"),), dtype, quantization)
         if quantization:
             raise StartupError(
                 f"--quantization {quantization} runs on CPUs alone. Add --device cpu, or serve an "

@@ -1,5 +1,6 @@
 """The layers that all families share. Each loads only this rank's shard of its weights."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -40,42 +41,39 @@ class Layer:
     def __init__(self, source: LayerSource, index: int) -> None:
         arch, names = source.arch, source.arch.names
         source = source.within(f"layers.{index}")
-        self._attention = _Attention(source)
-        self._mlp: _Mlp | _MixtureOfExperts = (
-            _MixtureOfExperts(source.within(names.mlp), arch.mixture)
-            if arch.mixture and index >= arch.mixture.dense_layers
-            else _Mlp(source.within(names.mlp), arch.mlp_width, source.shard.mlp)
+        attention = _Attention(source)
+        mlp: _Mlp | _MixtureOfExperts
+        if arch.mixture and index >= arch.mixture.dense_layers:
+            mlp = _MixtureOfExperts(source.within(names.mlp), arch.mixture)
+        else:
+            mlp = _Mlp(source.within(names.mlp), arch.mlp_width, source.shard.mlp)
+        self._attention = _Residual(
+            source, attention, names.attention_norm, names.after_attention_norm
         )
-        self._attention_residual = _Residual(
-            source, names.attention_norm, names.after_attention_norm
-        )
-        self._mlp_residual = _Residual(source, names.mlp_norm, names.after_mlp_norm)
+        self._mlp = _Residual(source, mlp, names.mlp_norm, names.after_mlp_norm)
 
     def __call__(self, x: Tensor, cache: LayerCache, batch: Batch) -> Tensor:
-        normed, residual = self._attention_residual.before(x)
-        x = self._attention_residual.after(x, self._attention(normed, residual, cache, batch))
-        normed, residual = self._mlp_residual.before(x)
-        return self._mlp_residual.after(x, self._mlp(normed, residual))
+        return self._mlp(self._attention(x, cache, batch))
 
 
 class _Residual:
-    """What surrounds a sublayer: its norms, the all-reduce and the residual connection."""
+    """Wraps a sublayer in its norms, the all-reduce and the residual connection."""
 
-    def __init__(self, source: LayerSource, before: str, after: str | None) -> None:
+    def __init__(
+        self, source: LayerSource, sublayer: Callable[..., Tensor], before: str, after: str | None
+    ) -> None:
         self._ops, self._ranks, self._epsilon = source.ops, source.ranks, source.arch.norm_epsilon
+        self._sublayer = sublayer
         self._input_norm = source.norm(before, source.arch.width)
         self._output_norm = source.norm(after, source.arch.width) if after else None
 
-    def before(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
-        """Returns the sublayer's input, and the residual if its last matmul should add it."""
-        # Only one rank adds the residual, because the all-reduce sums the outputs of all ranks.
-        adds = self._output_norm is None and self._ranks.rank == 0
-        return self._ops.rms_norm(x, self._input_norm, self._epsilon), x if adds else None
-
-    def after(self, x: Tensor, result: Tensor) -> Tensor:
-        total = self._ranks.all_reduce(result)
+    def __call__(self, x: Tensor, *arguments: object) -> Tensor:
+        normed = self._ops.rms_norm(x, self._input_norm, self._epsilon)
         if self._output_norm is None:
-            return total
+            # The sublayer adds the residual. Only one rank does, as the all-reduce sums them all.
+            residual = x if self._ranks.rank == 0 else None
+            return self._ranks.all_reduce(self._sublayer(normed, residual, *arguments))
+        total = self._ranks.all_reduce(self._sublayer(normed, None, *arguments))
         return self._ops.rms_norm(total, self._output_norm, self._epsilon, residual=x)
 
 
@@ -111,7 +109,7 @@ class _Attention:
 
 
 def _rotary_order(arch: Architecture) -> list[int]:
-    """Reorders a head's dims to NeoX style for the ops. Doing so to q and k changes no score."""
+    """A head's dims in NeoX order, which the ops need. q and k share it, so no score changes."""
     rotated = 2 * len(arch.rope.axes) if arch.rope.pairs_neighbours else 0
     return [*range(0, rotated, 2), *range(1, rotated, 2), *range(rotated, arch.head_dim)]
 

@@ -1,6 +1,7 @@
 """Which part of a model each rank holds under tensor parallelism."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -29,18 +30,15 @@ def shards_of(arch: Architecture, ranks: int, group_size: int) -> list[Shard]:
     try:
         return _shards(arch, ranks, group_size)
     except _Indivisible as part:
-        usable = [n for n in range(1, _MAX_SUGGESTED_RANKS + 1) if _divides(arch, n, group_size)]
+        usable = []
+        for size in range(1, _MAX_SUGGESTED_RANKS + 1):
+            with suppress(_Indivisible):
+                _shards(arch, size, group_size)
+                usable.append(str(size))
         raise StartupError(
             f"This model cannot be split {ranks} ways, because of its {part}. "
-            f"These values of --tensor-parallel-size work: {', '.join(map(str, usable))}."
+            f"These values of --tensor-parallel-size work: {', '.join(usable)}."
         ) from None
-
-
-def _divides(arch: Architecture, ranks: int, group_size: int) -> bool:
-    try:
-        return bool(_shards(arch, ranks, group_size))
-    except _Indivisible:
-        return False
 
 
 def _shards(arch: Architecture, ranks: int, group_size: int) -> list[Shard]:

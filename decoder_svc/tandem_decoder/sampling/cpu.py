@@ -79,7 +79,9 @@ def sample(logits: Scores, draw: Draw) -> GeneratedToken:
     if draw.is_greedy:
         token = GeneratedToken(token_id=int(scores.argmax()))
     else:
-        token = GeneratedToken(token_id=_pick(_weights(scores, sampling), draw.uniform()))
+        cumulative = np.cumsum(_weights(scores, sampling))
+        chosen = np.searchsorted(cumulative, draw.uniform() * cumulative[-1], side="right")
+        token = GeneratedToken(token_id=int(chosen))
 
     if sampling.HasField("top_logprobs"):
         shifted = logits.astype(np.float64) - logits.max()
@@ -131,8 +133,3 @@ def _top_indices(values: Scores, count: int) -> NDArray[np.intp]:
         return np.empty(0, np.intp)
     candidates = np.flatnonzero(values >= np.partition(values, -count)[-count])
     return candidates[np.argsort(-values[candidates], kind="stable")[:count]]
-
-
-def _pick(weights: Scores, uniform: float) -> int:
-    cumulative = np.cumsum(weights)
-    return int(np.searchsorted(cumulative, uniform * cumulative[-1], side="right"))

@@ -18,11 +18,7 @@ from tandem_core.model.tokenizer import Tokenizer
 from tandem_core.runtime.deadlines import time_limit
 
 # If white space is flexible, a model may write only white space until max_tokens.
-_FIXED_SPACING: Any = {
-    "whitespace_flexible": False,
-    "item_separator": ", ",
-    "key_separator": ": ",
-}
+_FIXED_SPACING: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # How many markers and line breaks a model may put before or after its reasoning.
 _MAX_LEAD_IN = 4
 _COMPILE_TIMEOUT_S = 60
@@ -86,16 +82,13 @@ class _GrammarAfterReasoning(Grammar):
     """Applies the schema only after a thinking model's reasoning."""
 
     def __init__(
-        self,
-        matcher: llguidance.LLMatcher,
-        tokens: _GrammarTokenizer,
-        reasoning: Reasoning,
-        phase: Phase,
+        self, matcher: llguidance.LLMatcher, tokens: _GrammarTokenizer, prompt: Sequence[int]
     ) -> None:
+        assert tokens.reasoning
         super().__init__(matcher, len(tokens.tokens))
         self._tokens = tokens
-        self._reasoning = reasoning
-        self._phase = phase
+        self._reasoning = tokens.reasoning
+        self._phase = tokens.reasoning.phase_after_prompt(prompt)
         self._lead_in: list[int] = []  # The tokens since the start, or since the reasoning ended.
         super().allowed()  # Refuses a schema that nothing matches, before the model reasons.
 
@@ -153,21 +146,17 @@ class Grammars:
             source = llguidance.LLMatcher.grammar_from_json_schema(json_schema, _FIXED_SPACING)
         except ValueError as error:
             raise _schema_error(str(error)) from None
-        tokens = self._load_tokenizer()
+        with self._loading:  # Loaded at first use, because many servers never get a schema.
+            if self._tokens is None:
+                self._tokens = _GrammarTokenizer(self._checkpoint, self._vocabulary)
+            tokens = self._tokens
         matcher = llguidance.LLMatcher(tokens.compiled, source, log_level=0, limits=_LIMITS)
-        if reasoning := tokens.reasoning:
-            phase = reasoning.phase_after_prompt(prompt)
-            grammar: Grammar = _GrammarAfterReasoning(matcher, tokens, reasoning, phase)
+        if tokens.reasoning:
+            grammar: Grammar = _GrammarAfterReasoning(matcher, tokens, prompt)
         else:
             grammar = Grammar(matcher, self._vocabulary)
         grammar.advance(answer_so_far)
         return grammar
-
-    def _load_tokenizer(self) -> _GrammarTokenizer:
-        with self._loading:  # Loaded at first use, because many servers never get a schema.
-            if self._tokens is None:
-                self._tokens = _GrammarTokenizer(self._checkpoint, self._vocabulary)
-            return self._tokens
 
 
 def _schema_error(reason: str) -> InvalidRequest:

@@ -34,21 +34,14 @@ def compile_kernels(model: Transformer, max_tokens: int, max_sequences: int) -> 
 
     The model's cache must have a block for each sequence.
     """
-    _prefill_steps(model, max_tokens)
-    _decode_steps(model, max_sequences)
-
-
-def _prefill_steps(model: Transformer, max_tokens: int) -> None:
-    """A matmul's tile size depends on its rows. The powers of two cover every tile size."""
+    # A matmul's tile size depends on its rows. The powers of two cover every tile size.
     powers_of_two = {2**exponent for exponent in range(1, max_tokens.bit_length())}
     for tokens in sorted(powers_of_two | {max_tokens}, reverse=True):
         # The cache may be small. All tokens can share one block, because the results are unused.
         blocks = [0] * math.ceil(tokens / BLOCK_TOKENS)
         execute(model, _plan([0] * tokens, [Extent(0, tokens, blocks)], sampled=1), [])
 
-
-def _decode_steps(model: Transformer, max_sequences: int) -> None:
-    """The largest batch goes first, so that the smaller CUDA graphs can reuse its memory."""
+    # The largest batch goes first, so that the smaller CUDA graphs can reuse its memory.
     for count in range(max_sequences, 0, -1):
         extents = [Extent(0, 1, [block]) for block in range(count)]
         execute(model, _plan([0] * count, extents, count), [])

@@ -29,17 +29,9 @@ class Attention:
     dtype: torch.dtype
     deterministic: bool
 
-    def __call__(
-        self,
-        queries: Tensor,
-        keys: Tensor,
-        values: Tensor,
-        cache: LayerCache,
-        batch: PlacedBatch,
-        norms: HeadNorms | None,
-    ) -> Tensor:
-        rotated = self._rotate_and_store(queries, keys, values, cache, batch, norms)
-        out = self.gpu.empty(*queries.shape)
+    def attend(self, rotated: Tensor, cache: LayerCache, batch: PlacedBatch) -> Tensor:
+        rows, kv_heads, group, dim = rotated.shape
+        out = self.gpu.empty(rows, kv_heads * group * dim)
         if len(batch.prefills):
             span_rows = min(max(batch.row_counts), SPAN_ROWS)
             self._attend(rotated, cache, batch, batch.prefills, span_rows, out)
@@ -47,7 +39,7 @@ class Attention:
             self._attend(rotated, cache, batch, batch.decodes, 1, out)
         return out
 
-    def _rotate_and_store(
+    def rotate_and_store(
         self,
         queries: Tensor,
         keys: Tensor,
@@ -56,6 +48,7 @@ class Attention:
         batch: PlacedBatch,
         norms: HeadNorms | None,
     ) -> Tensor:
+        """Writes the keys and values to the cache. Returns the rotated queries, for `attend`."""
         _, kv_heads, _, dim = cache.values.shape
         (rows, pairs), group = batch.cos.shape, queries.shape[1] // (kv_heads * dim)
         if not 2 * pairs <= dim <= MAX_HEAD_DIM:

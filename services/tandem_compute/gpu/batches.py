@@ -84,9 +84,8 @@ class PlacedBatch(Batch):
         sources = batch.slots, batch.visible, batch.table_starts, *spans, batch.cos, batch.sin
         for target, source in zip(targets, (*sources, batch.tables), strict=True):
             target.narrow(0, 0, len(source)).copy_(source)
-        placed = cls.from_buffer(
-            host_buffer.to(device, non_blocking=True), layout, batch.row_counts
-        )
+        buffer = host_buffer.to(device, non_blocking=True)
+        placed = cls.from_buffer(buffer, layout, batch.row_counts)
         return placed if padded == rows else placed._without_padding()
 
     @classmethod

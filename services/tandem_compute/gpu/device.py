@@ -6,13 +6,11 @@ from typing import Any, Self
 
 import torch
 import triton
-import triton.language as tl
 
 from tandem_compute.gpu import LATE_COMPILATION
 from tandem_core.errors import StartupError
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
-TRITON_TYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 
 _TURING, _AMPERE = 75, 80
 

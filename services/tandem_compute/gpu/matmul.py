@@ -166,10 +166,8 @@ class Matmul:
             sums = torch.mm(x.float(), weight.float().T)
         else:
             sums = torch.mm(x, weight.T, out_dtype=torch.float32)
-        has_no_epilogue = (
-            layer.bias is None and residual is None and layer.activation is Activation.IDENTITY
-        )
-        if has_no_epilogue and layer.columns == layer.outputs:
+        is_plain = layer.bias is None and layer.activation is Activation.IDENTITY
+        if is_plain and residual is None and layer.columns == layer.outputs:
             return sums
         return self._epilogue(layer, sums, 1, residual)
 

@@ -74,7 +74,9 @@ class TritonOps:
         batch: Batch,
         norms: HeadNorms | None = None,
     ) -> Tensor:
-        return self._attention(queries, keys, values, cache, self.place(batch), norms)
+        placed = self.place(batch)
+        rotated = self._attention.rotate_and_store(queries, keys, values, cache, placed, norms)
+        return self._attention.attend(rotated, cache, placed)
 
     def compile(self, forward: Forward) -> Forward:
         if INTERPRETED:

@@ -119,7 +119,6 @@ def _index_bin(path: Path) -> dict[str, StoredTensor]:
         start = tensor.untyped_storage()._checkpoint_offset + tensor.storage_offset() * size
         elements = 1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
         end = start + elements * size
-        tensors[name] = StoredTensor(
-            path, shape, tensor.dtype, start, end, None if tensor.is_contiguous() else strides
-        )
+        own_strides = None if tensor.is_contiguous() else strides
+        tensors[name] = StoredTensor(path, shape, tensor.dtype, start, end, own_strides)
     return tensors

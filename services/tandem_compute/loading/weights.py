@@ -135,7 +135,7 @@ def _index(rows: Indices, origin: int = 0) -> slice | Tensor:
 
 
 def with_progress(items: Sequence[T], what: str) -> Iterator[T]:
-    """Yields `items` and logs progress. Other tiers share the terminal, and would break a bar."""
+    """Yields `items` and logs progress. Other tiers' output would break a progress bar."""
     log.info("Loading %d %s", len(items), what)
     reported = time.monotonic()
     for done, item in enumerate(items):
