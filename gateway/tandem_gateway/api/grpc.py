@@ -71,8 +71,8 @@ class GatewayServicer:
     async def Chat(self, _: object, context: ServicerContext[Any, pb.ChatResponse]) -> None:
         stream = _ClientStream(context, pb.ChatResponse)
         async with self._receive("chat", context, stream) as (completion, read):
-            events = self._backend.chat.complete(completion, read, stream.deadline)
-            async with aclosing(events) as responses:
+            responses = self._backend.chat.complete(completion, read, stream.deadline)
+            async with aclosing(responses):
                 async for response in responses:
                     await stream.write(response)
 

@@ -47,12 +47,6 @@ def recording(
         record.close()
 
 
-def note_error(error: TandemError) -> None:
-    """For an error that becomes an HTTP response, and so is not raised through `recording`."""
-    if record := current.get(None):
-        record.note_error(error)
-
-
 @dataclass
 class TokenCounts:
     """Has the fields of `Usage` in gateway.proto."""

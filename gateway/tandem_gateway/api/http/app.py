@@ -13,11 +13,12 @@ from starlette.responses import PlainTextResponse
 from tandem_core import __version__
 from tandem_core.errors import InvalidRequest, ModelNotFound, TandemError
 from tandem_core.model.checkpoint import Json
+from tandem_core.rpc.status import as_tandem_error
 from tandem_core.runtime.health import METRICS_CONTENT_TYPE
 from tandem_gateway.api.backend import Backend
 from tandem_gateway.api.http.admission import AdmissionMiddleware
 from tandem_gateway.api.http.auth import ApiKeyMiddleware
-from tandem_gateway.api.http.completions import CompletionResponse, TokenizeResponse
+from tandem_gateway.api.http.completions import CancellableResponse
 from tandem_gateway.api.http.errors import ErrorBody, error_response, from_validation_errors
 from tandem_gateway.api.http.file_routes import file_routes
 from tandem_gateway.api.http.page_routes import page_routes
@@ -26,7 +27,7 @@ from tandem_gateway.telemetry.tier_metrics import Scraper
 
 
 def create_app(backend: Backend, scraper: Scraper, max_body_bytes: int) -> FastAPI:
-    chat, admission = backend.chat, backend.admission
+    admission, served = backend.admission, backend.chat.model_name
     app = FastAPI(
         title="Tandem",
         version=__version__,
@@ -37,18 +38,17 @@ def create_app(backend: Backend, scraper: Scraper, max_body_bytes: int) -> FastA
     )
     app.add_middleware(AdmissionMiddleware, admission=admission, max_body_bytes=max_body_bytes)
     app.add_middleware(ApiKeyMiddleware, keys=backend.keys)  # Added last, so it runs first.
-    served = chat.model_name
     model = {"id": served, "object": "model", "created": int(time.time()), "owned_by": "tandem"}
 
     @app.post("/v1/chat/completions")
     async def chat_completions(body: ChatBody) -> Response:
         """Answers a conversation, which may hold images and videos."""
-        return CompletionResponse(backend, body)
+        return CancellableResponse(backend, "chat", body)
 
     @app.post("/tokenize")
     async def tokenize(body: ChatBody) -> Response:
         """Counts a conversation's tokens, in all and for each media item, without answering."""
-        return TokenizeResponse(backend, body)
+        return CancellableResponse(backend, "tokenize", body)
 
     @app.get("/v1/models")
     async def list_models() -> Json:
@@ -77,7 +77,7 @@ def create_app(backend: Backend, scraper: Scraper, max_body_bytes: int) -> FastA
         """200 if every tier can serve, or else 503 with the reason."""
         try:
             admission.health.check_not_draining()
-            described = chat.describe()
+            described = backend.chat.describe()
         except TandemError as error:
             return error_response(error, HTTPStatus.SERVICE_UNAVAILABLE)
         return {
@@ -89,30 +89,23 @@ def create_app(backend: Backend, scraper: Scraper, max_body_bytes: int) -> FastA
 
     app.include_router(file_routes(backend.files))
     app.include_router(page_routes())
-    _add_error_handlers(app)
+    for kind in (TandemError, RequestValidationError, ClientDisconnect, HTTPException):
+        app.add_exception_handler(kind, _handle_error)
     return app
 
 
-def _add_error_handlers(app: FastAPI) -> None:
-    @app.exception_handler(TandemError)
-    async def tandem_error(request: Request, error: TandemError) -> Response:
-        return error_response(error)
-
-    @app.exception_handler(RequestValidationError)
-    async def invalid_body(request: Request, error: RequestValidationError) -> Response:
+async def _handle_error(request: Request, error: Exception) -> Response:
+    if isinstance(error, RequestValidationError):
         return error_response(from_validation_errors(error.errors()))
-
-    @app.exception_handler(ClientDisconnect)
-    async def client_disconnected(request: Request, error: ClientDisconnect) -> Response:
+    if isinstance(error, ClientDisconnect):
         return error_response(InvalidRequest("The body is cut short."))
-
-    @app.exception_handler(HTTPException)
-    async def http_error(request: Request, error: HTTPException) -> Response:
-        if isinstance(error.__cause__, TandemError):  # From AdmissionMiddleware.
-            return error_response(error.__cause__)
-        message = error.detail
-        if error.status_code in (HTTPStatus.NOT_FOUND, HTTPStatus.METHOD_NOT_ALLOWED):
-            message = f"There is no {request.method} {request.scope['path'][:100]}. See /docs."
-        response = error_response(InvalidRequest(message), error.status_code)
-        response.headers.update(error.headers or {})
-        return response
+    if not isinstance(error, HTTPException):
+        return error_response(as_tandem_error(error))
+    if isinstance(error.__cause__, TandemError):  # From AdmissionMiddleware.
+        return error_response(error.__cause__)
+    message = error.detail
+    if error.status_code in (HTTPStatus.NOT_FOUND, HTTPStatus.METHOD_NOT_ALLOWED):
+        message = f"There is no {request.method} {request.scope['path'][:100]}. See /docs."
+    response = error_response(InvalidRequest(message), error.status_code)
+    response.headers.update(error.headers or {})
+    return response

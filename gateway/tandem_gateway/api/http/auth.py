@@ -5,34 +5,27 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tandem_core.errors import InvalidApiKey
 from tandem_gateway.api.http.errors import error_response
-from tandem_gateway.auth import ApiKeys, Tenant
+from tandem_gateway.auth import ApiKeys
 
 _PUBLIC_PATHS = {"/", "/health", "/ready", "/metrics", "/docs", "/openapi.json"}
-_TENANT = "tandem.tenant"
 
 
 class ApiKeyMiddleware:
+    """Stores the caller's Tenant in the scope, where Starlette's `request.auth` finds it."""
+
     def __init__(self, app: ASGIApp, keys: ApiKeys) -> None:
         self._app = app
         self._keys = keys
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        is_public_path = scope["path"] in _PUBLIC_PATHS or scope["path"].startswith("/page/")
         try:
-            if not _is_public(scope["method"], scope["path"]):
+            if not (is_public_path and scope["method"] in ("GET", "HEAD")):
                 headers = Headers(scope=scope).getlist("authorization")
-                scope[_TENANT] = self._keys.authenticate(headers)
+                scope["auth"] = self._keys.authenticate(headers)
         except InvalidApiKey as error:
             refusal = error_response(error)
             refusal.headers["WWW-Authenticate"] = "Bearer"
             await refusal(scope, receive, send)
         else:
             await self._app(scope, receive, send)
-
-
-def tenant_of(scope: Scope) -> Tenant:
-    tenant: Tenant = scope[_TENANT]
-    return tenant
-
-
-def _is_public(method: str, path: str) -> bool:
-    return method in ("GET", "HEAD") and (path in _PUBLIC_PATHS or path.startswith("/page/"))

@@ -1,7 +1,6 @@
 """The responses of /v1/chat/completions and /tokenize. A disconnect cancels the work."""
 
 import asyncio
-from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator
 from contextlib import aclosing
 
@@ -13,22 +12,23 @@ from tandem_core.model.checkpoint import Json
 from tandem_core.rpc.status import as_tandem_error
 from tandem_core.v1 import gateway_pb2 as pb
 from tandem_gateway.api.backend import Backend
-from tandem_gateway.api.http.auth import tenant_of
 from tandem_gateway.api.http.errors import error_response
 from tandem_gateway.api.http.events import HEADERS, events_of, last_events
 from tandem_gateway.api.http.requests import completion_of, file_ids_in
 from tandem_gateway.api.http.responses import Reply, WholeChoice, tokenize_body
 from tandem_gateway.api.http.schema import ChatBody
 from tandem_gateway.media.items import ReadSource
+from tandem_gateway.telemetry.request_record import Operation
 
 # A body up to this size is converted on the event loop, because a thread would take longer.
 _SMALL_BODY_BYTES = 4096
 
 
-class _CancellableResponse(Response, ABC):
-    def __init__(self, backend: Backend, body: ChatBody) -> None:
+class CancellableResponse(Response):
+    def __init__(self, backend: Backend, operation: Operation, body: ChatBody) -> None:
         super().__init__()
         self._backend = backend
+        self._operation = operation
         self._request = body
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -39,10 +39,10 @@ class _CancellableResponse(Response, ABC):
             watching.add_done_callback(lambda _: answering.cancel())
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        tenant = tenant_of(scope)
+        tenant, length = scope["auth"], Headers(scope=scope).get("content-length")
         try:
             with self._backend.files.use(file_ids_in(self._request), tenant) as files:
-                if _is_small(scope):
+                if length is not None and int(length) <= _SMALL_BODY_BYTES:
                     completion = completion_of(self._request, files)
                 else:
                     completion = await asyncio.to_thread(completion_of, self._request, files)
@@ -57,31 +57,17 @@ class _CancellableResponse(Response, ABC):
         if result is not None:
             await JSONResponse(result)(scope, receive, send)
 
-    @abstractmethod
     async def _work(self, completion: pb.Completion, read: ReadSource, send: Send) -> Json | None:
         """Returns the JSON body, or None if it has streamed the response itself."""
-
-
-class TokenizeResponse(_CancellableResponse):
-    async def _work(self, completion: pb.Completion, read: ReadSource, send: Send) -> Json:
-        return tokenize_body(await self._backend.chat.tokenize(completion, read))
-
-
-class CompletionResponse(_CancellableResponse):
-    """Sends the HTTP status after the first token, so a refused stream gets an error status."""
-
-    async def _work(self, completion: pb.Completion, read: ReadSource, send: Send) -> Json | None:
+        if self._operation == "tokenize":
+            return tokenize_body(await self._backend.chat.tokenize(completion, read))
         async with aclosing(self._backend.chat.complete(completion, read)) as events:
+            # The HTTP status waits for the first token, so a refused stream gets an error status.
             reply = Reply(self._request, (await anext(events)).started)
             if not self._request.stream:
                 return await _whole(reply, events)
             await _stream(reply, events, send)
             return None
-
-
-def _is_small(scope: Scope) -> bool:
-    length = Headers(scope=scope).get("content-length")
-    return length is not None and int(length) <= _SMALL_BODY_BYTES
 
 
 async def _until_disconnected(receive: Receive) -> None:

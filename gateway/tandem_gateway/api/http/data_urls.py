@@ -16,10 +16,6 @@ def as_url(file_data: str) -> str:
     return file_data if ":" in file_data[:8] else f"data:;base64,{file_data}"
 
 
-def is_data_url(url: str) -> bool:
-    return url[:5].lower() == "data:"
-
-
 def decode(url: str) -> list[bytes]:
     """Returns one file, or several if commas separate them. Several are the frames of a video."""
     start = url.find(",") + 1

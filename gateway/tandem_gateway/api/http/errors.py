@@ -27,7 +27,9 @@ class ErrorBody(BaseModel):
 
 
 def error_body(error: TandemError) -> Json:
-    request_record.note_error(error)  # Every error that is sent passes through here.
+    # An error that becomes a response is not raised through `recording`, so it is noted here.
+    if record := request_record.current.get(None):
+        record.note_error(error)
     details = ErrorDetails(
         message=_encodable(str(error)),
         type="invalid_request_error" if error.http_status < 500 else "server_error",

@@ -4,7 +4,6 @@ from fastapi import APIRouter, Request
 from pydantic import ValidationError
 
 from tandem_core.model.checkpoint import Json
-from tandem_gateway.api.http.auth import tenant_of
 from tandem_gateway.api.http.errors import from_validation_errors
 from tandem_gateway.api.http.multipart import UploadForm
 from tandem_gateway.api.http.schema import UploadFields
@@ -20,7 +19,7 @@ def file_routes(files: FileStore) -> APIRouter:
     async def upload_file(request: Request) -> Json:
         """Stores an image or a video, which messages can then name by its id."""
         form = UploadForm(request)
-        with files.add(tenant_of(request.scope)) as file:
+        with files.add(request.auth) as file:
             await files.fill(file, form.file_chunks())
             try:
                 fields = UploadFields.model_validate(form.fields)
@@ -33,12 +32,12 @@ def file_routes(files: FileStore) -> APIRouter:
     @routes.get("/{file_id}")
     async def describe_file(file_id: str, request: Request) -> Json:
         """Returns a stored file's name, size and time of expiry."""
-        return _file_object(files.find(file_id, tenant_of(request.scope)))
+        return _file_object(files.find(file_id, request.auth))
 
     @routes.delete("/{file_id}")
     async def delete_file(file_id: str, request: Request) -> Json:
         """Deletes a file. Requests that are already using it continue."""
-        files.delete(file_id, tenant_of(request.scope))
+        files.delete(file_id, request.auth)
         return {"id": file_id, "object": "file", "deleted": True}
 
     return routes

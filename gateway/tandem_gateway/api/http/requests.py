@@ -13,20 +13,6 @@ from tandem_core.v1.sampling_pb2 import Sampling
 from tandem_gateway.api.http import data_urls, schema
 from tandem_gateway.media.files import StoredFile
 
-# These have the same name and meaning in the body and in the Sampling message.
-_SAMPLING_FIELDS = {
-    "temperature",
-    "top_p",
-    "top_k",
-    "min_p",
-    "seed",
-    "logit_bias",
-    "stop_token_ids",
-    "presence_penalty",
-    "frequency_penalty",
-    "repetition_penalty",
-    "ignore_eos",
-}
 _KINDS = {
     "image_url": media_pb2.MEDIA_KIND_IMAGE,
     "video_url": media_pb2.MEDIA_KIND_VIDEO,
@@ -43,18 +29,17 @@ def file_ids_in(body: schema.ChatBody) -> Iterator[str]:
 
 
 def completion_of(body: schema.ChatBody, files: _Files) -> pb.Completion:
-    completion = media_settings_of(body)
-    completion.MergeFrom(
-        pb.Completion(
-            model=body.model,
-            sampling=_sampling(body),
-            stop=body.stop,
-            skip_special_tokens=body.skip_special_tokens,
-            cache_salt=body.cache_salt,
-            return_token_ids=body.return_token_ids,
-            n=body.n,
-        )
+    media_settings = media_settings_of(body)
+    completion = pb.Completion(
+        model=body.model,
+        sampling=_sampling(body),
+        stop=body.stop,
+        skip_special_tokens=body.skip_special_tokens,
+        cache_salt=body.cache_salt,
+        return_token_ids=body.return_token_ids,
+        n=body.n,
     )
+    completion.MergeFrom(media_settings)
     if body.chat_template_kwargs:
         completion.chat_template_kwargs = json.dumps(body.chat_template_kwargs)
     for turn, message in enumerate(body.messages):
@@ -92,13 +77,12 @@ def media_settings_of(settings: schema.MediaSettings) -> pb.Completion:
 def _sampling(body: schema.ChatBody) -> Sampling:
     if body.top_logprobs and not body.logprobs:
         raise InvalidRequest("top_logprobs needs logprobs to be true.", param="top_logprobs")
-    return Sampling(
-        **body.model_dump(include=_SAMPLING_FIELDS),
-        max_tokens=_one_of(body, "max_tokens", "max_completion_tokens", "max_new_tokens"),
-        min_tokens=_one_of(body, "min_tokens", "min_new_tokens") or 0,
-        top_logprobs=(body.top_logprobs or 0) if body.logprobs else None,
-        json_schema=response_format.schema_of(body.response_format),
-    )
+    # A field of the body goes to the field of Sampling that has the same name.
+    fields = body.model_dump(include=set(Sampling.DESCRIPTOR.fields_by_name))
+    fields["max_tokens"] = _one_of(body, "max_tokens", "max_completion_tokens", "max_new_tokens")
+    fields["min_tokens"] = _one_of(body, "min_tokens", "min_new_tokens") or 0
+    fields["top_logprobs"] = (body.top_logprobs or 0) if body.logprobs else None
+    return Sampling(**fields, json_schema=response_format.schema_of(body.response_format))
 
 
 def _one_of(body: schema.ChatBody, *synonyms: str) -> int | None:
@@ -122,7 +106,7 @@ def _fill_media(media: pb.Media, part: schema.MediaPart, path: str, files: _File
         return
     else:
         media.name, url = given.filename or path, data_urls.as_url(given.file_data or "")
-    if not data_urls.is_data_url(url):
+    if url[:5].lower() != "data:":
         media.url = url.encode(errors="replace").decode()
         return
     with naming_media_item(media.name):

@@ -103,12 +103,11 @@ class Reply:
     def _choice(self, index: int, tokens: pb.Delta | WholeChoice, **fields: object) -> Json:
         choice: Json = {"index": index, "logprobs": None, "finish_reason": None, **fields}
         if tokens.logprobs:
-            choice["logprobs"] = {
-                "content": [
-                    _scored(token.chosen) | {"top_logprobs": [_scored(top) for top in token.top]}
-                    for token in tokens.logprobs
-                ]
-            }
+            content = [
+                _scored(token.chosen) | {"top_logprobs": [_scored(top) for top in token.top]}
+                for token in tokens.logprobs
+            ]
+            choice["logprobs"] = {"content": content}
         if self._body.return_token_ids:
             choice["token_ids"] = list(tokens.token_ids)
         return choice
