@@ -2,11 +2,9 @@
 
 import time
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from contextlib import aclosing, closing
 
-from tandem_core.model.checkpoint import Checkpoint
-from tandem_core.model.reasoning import Phase, Reasoning
-from tandem_core.model.tokenizer import Tokenizer
+from tandem_core.model.reasoning import Phase
 from tandem_core.runtime.deadlines import NEVER, Deadline
 from tandem_core.v1 import gateway_pb2 as pb
 from tandem_core.v1.media_pb2 import MediaReport
@@ -18,7 +16,7 @@ from tandem_gateway.dispatch.generate_call import GenerateCall
 from tandem_gateway.dispatch.replicas import ReplicaPools
 from tandem_gateway.inputs.processor import CheckedRequest, InputProcessor
 from tandem_gateway.inputs.prompt import token_ids_of
-from tandem_gateway.media.items import MediaDefaults, ReadSource, report_of
+from tandem_gateway.media.items import ReadSource, report_of
 from tandem_gateway.outputs.choices import interleave
 from tandem_gateway.outputs.processor import OutputProcessor
 from tandem_gateway.telemetry import request_record
@@ -26,21 +24,12 @@ from tandem_gateway.telemetry import request_record
 
 class Chat:
     def __init__(
-        self,
-        checkpoint: Checkpoint,
-        model_name: str,
-        pools: ReplicaPools,
-        admission: AdmissionController,
-        media_defaults: MediaDefaults,
+        self, inputs: InputProcessor, pools: ReplicaPools, admission: AdmissionController
     ) -> None:
-        self.model_name = model_name
+        self.model_name = inputs.model_name
+        self._inputs = inputs
         self._pools = pools
         self._admission = admission
-        self._tokenizer = Tokenizer(checkpoint)
-        self._reasoning = Reasoning.of(checkpoint, self._tokenizer)
-        self._inputs = InputProcessor(
-            checkpoint, self._tokenizer, model_name, pools, media_defaults
-        )
         self._quarantine = Quarantine()
 
     async def complete(
@@ -55,9 +44,9 @@ class Chat:
             self._pools.refuse_if_decoders_are_full()
         # 2. Check all that can be checked without decoding the media.
         with record.span.child("prepare"):
-            request = await self._inputs.check(completion, read_source, deadline, record)
+            request = await self._inputs.check(completion, read_source, deadline)
         encode_call = EncodeCall(request.context, request.media, is_admitted=is_resumed)
-        with self._admission.admit_choices(request.n), encode_call:
+        with self._admission.admit_choices(request.n), closing(encode_call):
             # 3. Plan the media on an encoder. A layout says which tokens an item needs.
             planning_at = time.perf_counter()
             layouts = await encode_call.open()
@@ -95,9 +84,9 @@ class Chat:
         record = request_record.current.get()
         record.note_received(self.model_name, completion)
         with record.span.child("prepare"):
-            request = await self._inputs.check(completion, read_source, deadline, record)
+            request = await self._inputs.check(completion, read_source, deadline)
         # This request will not run the vision tower, so a full queue must not refuse it.
-        with EncodeCall(request.context, request.media, is_admitted=True) as encode_call:
+        with closing(EncodeCall(request.context, request.media, is_admitted=True)) as encode_call:
             layouts = await encode_call.open()
         with record.span.child("assemble"):
             prompt = await self._inputs.prompt(completion, layouts, request.template_variables)
@@ -117,11 +106,12 @@ class Chat:
     def _output_processors(
         self, request: CheckedRequest, decoder_input: DecoderInput
     ) -> list[OutputProcessor]:
+        tokenizer, reasoning = self._inputs.tokenizer, self._inputs.reasoning
         phase = Phase.ANSWERING
-        if self._reasoning:
-            phase = self._reasoning.phase_after_prompt(list(token_ids_of(decoder_input.prompt)))
+        if reasoning:
+            phase = reasoning.phase_after_prompt(list(token_ids_of(decoder_input.prompt)))
         outputs = [
-            OutputProcessor(self._tokenizer, request.completion, choice, self._reasoning, phase)
+            OutputProcessor(tokenizer, request.completion, choice, reasoning, phase)
             for choice in range(request.n)
         ]
         # The choices of a resumed request have tokens already.

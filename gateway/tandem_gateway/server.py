@@ -35,10 +35,11 @@ from tandem_gateway.api.http.schema import MediaSettings
 from tandem_gateway.auth import ApiKeys
 from tandem_gateway.chat import Chat
 from tandem_gateway.dispatch.replicas import ReplicaPools
+from tandem_gateway.inputs.processor import InputProcessor
 from tandem_gateway.media.files import FileStore
 from tandem_gateway.media.items import MediaDefaults
 from tandem_gateway.media.urls.folder import LocalFolder
-from tandem_gateway.media.urls.reader import UrlLimits, UrlReader
+from tandem_gateway.media.urls.reader import UrlReader
 from tandem_gateway.media.urls.web import WebFetcher
 from tandem_gateway.settings import Settings
 from tandem_gateway.telemetry import metrics, request_log
@@ -67,40 +68,32 @@ async def serving(settings: Settings) -> AsyncIterator[Health]:
     health = Health("gateway")
     admission = AdmissionController(health, int(settings.max_inflight_mb * MB))
     model_name = settings.served_model_name or settings.model
-    chat = Chat(checkpoint, model_name, pools, admission, defaults)
+    chat = Chat(InputProcessor(checkpoint, model_name, pools, defaults), pools, admission)
     health.queues = lambda: (
         f"{health.open_calls} requests open ({admission.in_flight.used} bytes), with calls at "
         f"encoders {encoders.calls()} and decoders {decoders.calls()}"
     )
     metrics.add_gauges(admission, (encoders, decoders), pools.counts)
-    async with (
-        request_log.writing(),
-        _files(settings) as files,
-        encoders.running(),
-        decoders.running(),
-    ):
-        await asyncio.gather(encoders.wait_for_first_probes(), decoders.wait_for_first_probes())
+    with request_log.writing(), scratch_folder(settings.spool_dir) as folder:
+        files = FileStore(folder, int(settings.files_gb * GB), settings.files_ttl)
         backend = Backend(chat, admission, keys, files, urls)
-        async with (
-            _serving_http(settings, backend, scraper, api_certificate),
-            _serving_grpc(settings, backend, api_certificate),
-        ):
-            ports = (format_address(settings.host, p) for p in (settings.port, settings.grpc_port))
-            log.info("Listening on %s for HTTP and on %s for gRPC", *ports)
-            yield health
+        async with encoders.running(), decoders.running():
+            await asyncio.gather(encoders.wait_for_first_probes(), decoders.wait_for_first_probes())
+            async with (
+                _serving_http(settings, backend, scraper, api_certificate),
+                _serving_grpc(settings, backend, api_certificate),
+            ):
+                http_address = format_address(settings.host, settings.port)
+                grpc_address = format_address(settings.host, settings.grpc_port)
+                log.info("Listening on %s for HTTP and on %s for gRPC", http_address, grpc_address)
+                yield health
 
 
 def _url_reader(settings: Settings) -> UrlReader:
     domains, path = settings.allowed_media_domains, settings.allowed_local_media_path
-    limits = UrlLimits(int(settings.max_url_mb * MB), settings.url_timeout)
     web = WebFetcher(domains) if domains else None
-    return UrlReader(web, LocalFolder(path) if path else None, limits)
-
-
-@asynccontextmanager
-async def _files(settings: Settings) -> AsyncIterator[FileStore]:
-    with scratch_folder(settings.spool_dir) as folder:
-        yield FileStore(folder, int(settings.files_gb * GB), settings.files_ttl)
+    folder = LocalFolder(path) if path else None
+    return UrlReader(web, folder, int(settings.max_url_mb * MB), settings.url_timeout)
 
 
 def _serving_grpc(
@@ -130,7 +123,9 @@ async def _serving_http(
     settings: Settings, backend: Backend, scraper: Scraper, certificate: Certificate | None
 ) -> AsyncIterator[None]:
     with listen_on(settings.host, settings.port, "--port") as listener:
-        _drop_clients_that_stop_reading(listener)
+        if hasattr(socket, "TCP_USER_TIMEOUT"):  # Linux then drops a client that stops reading.
+            timeout_ms = int(1000 * uploads.IDLE_TIMEOUT_S)
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, timeout_ms)
         app = create_app(backend, scraper, int(settings.max_body_mb * MB))
         config = uvicorn.Config(
             RecordingMiddleware(app),
@@ -149,13 +144,6 @@ async def _serving_http(
         finally:
             await http.stop()
             await running
-
-
-def _drop_clients_that_stop_reading(listener: socket.socket) -> None:
-    """Makes Linux close a connection whose client has read nothing for the idle timeout."""
-    if hasattr(socket, "TCP_USER_TIMEOUT"):
-        timeout_ms = int(1000 * uploads.IDLE_TIMEOUT_S)
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, timeout_ms)
 
 
 class _HttpServer(uvicorn.Server):
@@ -183,5 +171,4 @@ def _media_defaults(settings: Settings) -> MediaDefaults:
         raise StartupError(str(from_validation_errors(error.errors()))) from None
     except InvalidRequest as error:
         raise StartupError(str(error)) from None
-    max_media_tokens = defaults.max_media_tokens if defaults.HasField("max_media_tokens") else None
-    return MediaDefaults(defaults.image_options, defaults.video_options, max_media_tokens)
+    return MediaDefaults(defaults.image_options, defaults.video_options, settings.max_media_tokens)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack, aclosing
-from typing import Any, Self
+from typing import Any
 
 from tandem_core import contract
 from tandem_core.errors import ContractViolation, Overloaded, Unavailable, naming_media_item
@@ -62,12 +62,6 @@ class EncodeCall:
 
     def close(self) -> None:
         self._stream.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     async def _call(self, encoder: Replica) -> Plan:
         context = self._context

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing, suppress
+from contextlib import aclosing, closing, suppress
 
 from tandem_core import contract
 from tandem_core.errors import (
@@ -48,7 +48,7 @@ class GenerateCall:
         if not is_first_choice:  # It starts when the first choice has a token.
             encode_call = encode_call.closed_copy()
             self._is_admitted = True
-        with encode_call:
+        with closing(encode_call):
             while True:
                 request = self._request(encode_call)
                 decoder = await self._choose_decoder(request)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from tandem_core import contract
 from tandem_core.errors import InvalidRequest, ModelNotFound, Unavailable
 from tandem_core.model.checkpoint import Checkpoint, Json
+from tandem_core.model.reasoning import Reasoning
 from tandem_core.model.template import ChatTemplate
 from tandem_core.model.tokenizer import Tokenizer
 from tandem_core.runtime.deadlines import Deadline, time_limit
@@ -22,7 +23,7 @@ from tandem_gateway.inputs import context_length
 from tandem_gateway.inputs.prompt import PromptBuilder, check_messages
 from tandem_gateway.inputs.sampling_params import SamplingDefaults
 from tandem_gateway.media.items import MediaDefaults, ReadSource, RequestMedia, collect_media
-from tandem_gateway.telemetry.request_record import RequestRecord
+from tandem_gateway.telemetry import request_record
 
 _MAX_CHOICES = 128
 _PROMPT_TIMEOUT_S = 60
@@ -40,26 +41,18 @@ class CheckedRequest:
 
 class InputProcessor:
     def __init__(
-        self,
-        checkpoint: Checkpoint,
-        tokenizer: Tokenizer,
-        model_name: str,
-        pools: ReplicaPools,
-        media_defaults: MediaDefaults,
+        self, checkpoint: Checkpoint, model_name: str, pools: ReplicaPools, defaults: MediaDefaults
     ) -> None:
-        self._tokenizer = tokenizer
-        self._model_name = model_name
+        self.model_name = model_name
+        self.tokenizer = Tokenizer(checkpoint)
+        self.reasoning = Reasoning.of(checkpoint, self.tokenizer)
         self._pools = pools
-        self._media_defaults = media_defaults
-        self._prompts = PromptBuilder(ChatTemplate(checkpoint), tokenizer)
-        self._sampling = SamplingDefaults(checkpoint, tokenizer)
+        self._media_defaults = defaults
+        self._prompts = PromptBuilder(ChatTemplate(checkpoint), self.tokenizer)
+        self._sampling = SamplingDefaults(checkpoint, self.tokenizer)
 
     async def check(
-        self,
-        completion: Completion,
-        read_source: ReadSource,
-        deadline: Deadline,
-        record: RequestRecord,
+        self, completion: Completion, read_source: ReadSource, deadline: Deadline
     ) -> CheckedRequest:
         n = completion.n if completion.HasField("n") else 1
         self._check_fields(completion, n)
@@ -73,7 +66,7 @@ class InputProcessor:
                 f"gateway serves {model.fingerprint}. Ask again from the start."
             )
         context_length.check_characters(
-            completion, self._tokenizer.longest_token, model.max_model_len
+            completion, self.tokenizer.longest_token, model.max_model_len
         )
         if any(item.kind != MEDIA_KIND_IMAGE for item in media.items):
             # The encoder fits a video into the context that the text and the answer leave free.
@@ -83,7 +76,7 @@ class InputProcessor:
                 text_tokens=contract.length_of(text_only),
                 answer_tokens=sampling.max_tokens or sampling.min_tokens,
             )
-        context = RequestContext(self._pools, model, deadline, record)
+        context = RequestContext(self._pools, model, deadline, request_record.current.get())
         return CheckedRequest(completion, n, sampling, variables, media, context)
 
     async def prompt(
@@ -107,22 +100,20 @@ class InputProcessor:
             sampling.max_tokens = context_length.resolve_max_tokens(
                 text_tokens, media_tokens, request.sampling, request.context.model.max_model_len
             )
-        record.note_prompt(text_tokens, reports)
-        record.note_sampling(sampling, request.n)
+        record.note_input(text_tokens, reports, sampling, request.n)
         context_length.check_resumption(completion.resume, sampling.max_tokens)
         key = routing.conversation_key(completion, media)
         return DecoderInput(media.namespace, prompt, sampling, key, completion.HasField("resume"))
 
     def _check_fields(self, completion: Completion, n: int) -> None:
-        if completion.model not in ("", self._model_name):
-            raise ModelNotFound.instead_of(completion.model, self._model_name)
+        if completion.model not in ("", self.model_name):
+            raise ModelNotFound.instead_of(completion.model, self.model_name)
         if not 1 <= n <= _MAX_CHOICES:
             raise InvalidRequest(f"n must be from 1 to {_MAX_CHOICES}, not {n}.", param="n")
         check_messages(completion.messages)
-        if completion.HasField("resume") and len(completion.resume.answers) != n:
-            raise InvalidRequest(
-                f"resume has {len(completion.resume.answers)} answers, and n is {n}.",
-                param="resume",
-            )
-        for received in completion.resume.answers:
+        answers = completion.resume.answers
+        if completion.HasField("resume") and len(answers) != n:
+            message = f"resume has {len(answers)} answers, and n is {n}."
+            raise InvalidRequest(message, param="resume")
+        for received in answers:
             contract.check_token_ids("resume", received.token_ids, self._sampling.vocab_size)

@@ -3,7 +3,7 @@
 import bisect
 import itertools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from tandem_core.errors import ContractViolation, InvalidRequest
 from tandem_core.model.checkpoint import Json
@@ -24,16 +24,16 @@ def check_messages(messages: Sequence[Message]) -> None:
     if not messages:
         raise InvalidRequest("messages is empty.", param="messages")
     for index, message in enumerate(messages):
+        path = f"messages[{index}]"
         if message.role not in _ROLES:
             raise InvalidRequest(
-                f"messages[{index}] has the role {message.role!r}. Use one of {', '.join(_ROLES)}.",
-                param=f"messages[{index}].role",
+                f"{path} has the role {message.role!r}. Use one of {', '.join(_ROLES)}.",
+                param=f"{path}.role",
             )
         if message.reasoning_content and message.role != "assistant":
             raise InvalidRequest(
-                f"messages[{index}] has reasoning_content, which only an assistant's message "
-                "takes.",
-                param=f"messages[{index}].reasoning_content",
+                f"{path} has reasoning_content, which only an assistant's message takes.",
+                param=f"{path}.reasoning_content",
             )
 
 
@@ -53,7 +53,7 @@ class PromptBuilder:
         """Parses and checks a request's chat_template_kwargs."""
         try:
             variables: Json = json.loads(chat_template_kwargs or "{}")
-            # JSON can hold a lone surrogate, which could pass for a stand-in. encode() refuses it.
+            # encode() refuses a lone surrogate, which SafeTemplate could mistake for its escapes.
             map_strings(lambda text: text.encode().decode(), list(variables.values()))
         except (ValueError, AttributeError, RecursionError):
             raise InvalidRequest(
@@ -82,11 +82,17 @@ class PromptBuilder:
             turns.append(Turn(_ROLES[message.role], parts, message.reasoning_content))
             media.append([part for part in content if isinstance(part, Layout)])
         items = list(itertools.chain.from_iterable(media))
+        markers = sorted({layout.slot.marker for layout in items} - {""}, key=len, reverse=True)
 
-        markers = {layout.slot.marker for layout in items} - {""}
-        first, *others = self._texts_around_media(turns, variables, markers)
+        def texts_around_media(turns: list[Turn]) -> list[str]:
+            rendered = self._template.render(turns, variables)
+            for marker in markers:
+                rendered = rendered.replace(marker, MEDIA_MARK)
+            return rendered.split(MEDIA_MARK)
+
+        first, *others = texts_around_media(turns)
         if len(others) != len(items):
-            self._check_media_roles(turns, media, variables, markers)
+            _check_media_roles(turns, media, texts_around_media)
             raise ContractViolation(
                 f"The chat template left {len(others)} places for {len(items)} media items."
             )
@@ -95,42 +101,6 @@ class PromptBuilder:
             pieces += [s.span if s.HasField("span") else s.text for s in layout.segments]
             pieces.append(following)
         return list(self._tokenise(pieces))
-
-    def _texts_around_media(
-        self, turns: list[Turn], variables: Json | None, markers: set[str]
-    ) -> list[str]:
-        """Renders the template, and splits the output wherever it shows a media item."""
-        rendered = self._template.render(turns, variables)
-        for marker in sorted(markers, key=len, reverse=True):
-            rendered = rendered.replace(marker, MEDIA_MARK)
-        return rendered.split(MEDIA_MARK)
-
-    def _check_media_roles(
-        self,
-        turns: list[Turn],
-        media: list[list[Layout]],
-        variables: Json | None,
-        markers: set[str],
-    ) -> None:
-        """Many templates show media only in user messages. Names the first message that fails."""
-        candidates = [i for i, turn in enumerate(turns) if turn.role != "user" and media[i]]
-
-        def loses_media(last: int) -> bool:
-            """Whether the template loses an item when the candidates after `last` are emptied."""
-            emptied = {i for i in candidates if i > last}
-            kept = [
-                turn._replace(parts=[]) if i in emptied else turn for i, turn in enumerate(turns)
-            ]
-            expected = sum(len(items) for i, items in enumerate(media) if i not in emptied)
-            return len(self._texts_around_media(kept, variables, markers)) - 1 != expected
-
-        if candidates and not loses_media(-1):
-            index = candidates[bisect.bisect_left(candidates, True, key=loses_media)]
-            raise InvalidRequest(
-                f"messages[{index}] has media, and this model's chat template shows none in a "
-                f"{turns[index].role} message. Move it to a user message.",
-                param=f"messages[{index}]",
-            )
 
     def _tokenise(self, pieces: list[str | Span]) -> Iterator[PromptSegment]:
         # Adjacent texts are joined first, because one token may cover parts of both.
@@ -144,6 +114,28 @@ class PromptBuilder:
             if piece is not None:
                 yield PromptSegment(span=piece)
             text = ""
+
+
+def _check_media_roles(
+    turns: list[Turn], media: list[list[Layout]], render: Callable[[list[Turn]], list[str]]
+) -> None:
+    """Many templates show media only in user messages. Names the first message that fails."""
+    candidates = [i for i, turn in enumerate(turns) if turn.role != "user" and media[i]]
+
+    def loses_media(last: int) -> bool:
+        """Whether the template loses an item when the candidates after `last` are emptied."""
+        emptied = {i for i in candidates if i > last}
+        kept = [turn._replace(parts=[]) if i in emptied else turn for i, turn in enumerate(turns)]
+        expected = sum(len(items) for i, items in enumerate(media) if i not in emptied)
+        return len(render(kept)) - 1 != expected
+
+    if candidates and not loses_media(-1):
+        index = candidates[bisect.bisect_left(candidates, True, key=loses_media)]
+        raise InvalidRequest(
+            f"messages[{index}] has media, and this model's chat template shows none in a "
+            f"{turns[index].role} message. Move it to a user message.",
+            param=f"messages[{index}]",
+        )
 
 
 def _template_part(part: str | Layout) -> Json:

@@ -4,7 +4,7 @@ import secrets
 
 from tandem_core import contract
 from tandem_core.errors import InvalidRequest
-from tandem_core.model.checkpoint import Checkpoint
+from tandem_core.model.checkpoint import Checkpoint, Json
 from tandem_core.model.template import end_token_ids
 from tandem_core.model.tokenizer import Tokenizer
 from tandem_core.v1.gateway_pb2 import Completion
@@ -24,14 +24,8 @@ class SamplingDefaults:
             temperature=0, repetition_penalty=config.get("repetition_penalty")
         )
         if config.get("do_sample"):
-            self._defaults.MergeFrom(
-                Sampling(
-                    temperature=config.get("temperature", 1),
-                    top_p=config.get("top_p"),
-                    top_k=config.get("top_k"),
-                    min_p=config.get("min_p"),
-                )
-            )
+            filters: Json = {name: config.get(name) for name in ("top_p", "top_k", "min_p")}
+            self._defaults.MergeFrom(Sampling(temperature=config.get("temperature", 1), **filters))
 
     def apply_to(self, completion: Completion) -> Sampling:
         """Fills in everything except max_tokens, which depends on the length of the prompt."""

@@ -52,9 +52,13 @@ async def collect_media(
     """`read_other` reads the files whose bytes are not in the Completion itself."""
     media_options.check(completion.image_options, MEDIA_KIND_IMAGE)
     media_options.check(completion.video_options, MEDIA_KIND_VIDEO)
-    max_media_tokens = _checked_token_limit(defaults.max_media_tokens)
+    limit = defaults.max_media_tokens
     if completion.HasField("max_media_tokens"):
-        max_media_tokens = _checked_token_limit(completion.max_media_tokens)
+        limit = completion.max_media_tokens
+    if limit is not None and limit < 1:
+        raise InvalidRequest(
+            f"max_media_tokens must be 1 or more, not {limit}.", param="max_media_tokens"
+        )
 
     items = []
     inline: dict[bytes, bytes] = {}  # By digest.
@@ -77,7 +81,7 @@ async def collect_media(
         return read_inline(source) if is_inline else read_other(source)
 
     namespace = hashlib.sha256(completion.cache_salt.encode()).digest()
-    return RequestMedia(namespace, items, max_media_tokens, read_source)
+    return RequestMedia(namespace, items, limit, read_source)
 
 
 def named_media(completion: Completion) -> Iterator[tuple[str, Media]]:
@@ -98,14 +102,6 @@ def report_of(layout: Layout) -> MediaReport:
         timestamps_s=layout.timestamps_s,
         duration_s=layout.duration_s if layout.HasField("duration_s") else None,
     )
-
-
-def _checked_token_limit(limit: int | None) -> int | None:
-    if limit is not None and limit < 1:
-        raise InvalidRequest(
-            f"max_media_tokens must be 1 or more, not {limit}.", param="max_media_tokens"
-        )
-    return limit
 
 
 def _item(media: Media, name: str, completion: Completion, defaults: MediaDefaults) -> OfferedItem:

@@ -7,11 +7,7 @@ from tandem_core.model.reasoning import Phase, Reasoning
 from tandem_core.model.tokenizer import Tokenizer
 from tandem_core.v1 import gateway_pb2 as pb
 from tandem_core.v1.decoder_pb2 import GeneratedToken, GenerateResponse
-from tandem_core.v1.sampling_pb2 import (
-    FINISH_REASON_STOP,
-    FINISH_REASON_UNSPECIFIED,
-    FinishReason,
-)
+from tandem_core.v1.sampling_pb2 import FINISH_REASON_STOP, FINISH_REASON_UNSPECIFIED, FinishReason
 from tandem_gateway.outputs.detokenizer import Detokenizer, StopChecker
 from tandem_gateway.outputs.reasoning_parser import ReasoningParser
 from tandem_gateway.telemetry.request_record import RequestRecord

@@ -12,9 +12,8 @@ class ReasoningParser:
         self.token_count = 0  # Includes the markers, such as <think>.
         self._reasoning = reasoning
         self._phase = phase
-        self._hidden = reasoning.delimiter_ids | (
-            reasoning.highlight_ids if skip_special_tokens else set()
-        )
+        highlights = reasoning.highlight_ids if skip_special_tokens else set()
+        self._hidden = reasoning.delimiter_ids | highlights
         self._detokenizer = Detokenizer(tokenizer, skip_special_tokens=skip_special_tokens)
         self._has_text = False
         self._spaces = ""  # Trailing whitespace. It is sent only if more text follows.

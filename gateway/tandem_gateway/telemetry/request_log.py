@@ -5,8 +5,8 @@ import logging
 import os
 import queue
 import threading
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 from tandem_core.model.checkpoint import Json
 from tandem_gateway.telemetry import metrics
@@ -29,8 +29,8 @@ def write(line: Json) -> None:
         metrics.DROPPED_LINES.inc()
 
 
-@asynccontextmanager
-async def writing() -> AsyncIterator[None]:
+@contextmanager
+def writing() -> Iterator[None]:
     """A thread writes the lines. If standard error blocks, lines are lost but no request waits."""
     thread = threading.Thread(target=_write_lines, name="request log", daemon=True)
     thread.start()

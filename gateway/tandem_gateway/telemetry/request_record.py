@@ -25,8 +25,6 @@ from tandem_gateway.telemetry.transcript import Transcript
 
 Operation = Literal["chat", "tokenize"]
 
-_TRACED_SAMPLING = ("max_tokens", "temperature", "top_p", "top_k", "seed")
-
 current: ContextVar["RequestRecord"] = ContextVar("record")
 
 
@@ -93,18 +91,14 @@ class RequestRecord:
         if self.span.is_recording and tracing.captures_content():
             self._transcript = Transcript(completion)
 
-    def note_prompt(self, text_tokens: int, media: Sequence[MediaReport]) -> None:
+    def note_input(
+        self, text_tokens: int, media: Sequence[MediaReport], sampling: Sampling, choices: int
+    ) -> None:
         self.usage.prompt_tokens = text_tokens + sum(item.tokens for item in media)
-        for item in media:
-            if item.kind == MEDIA_KIND_IMAGE:
-                self.usage.image_tokens += item.tokens
-            elif item.kind == MEDIA_KIND_VIDEO:
-                self.usage.video_tokens += item.tokens
-
-    def note_sampling(self, sampling: Sampling, choices: int) -> None:
-        self.span.set(
-            {f"gen_ai.request.{name}": getattr(sampling, name) for name in _TRACED_SAMPLING}
-        )
+        self.usage.image_tokens = sum(i.tokens for i in media if i.kind == MEDIA_KIND_IMAGE)
+        self.usage.video_tokens = sum(i.tokens for i in media if i.kind == MEDIA_KIND_VIDEO)
+        for name in ("max_tokens", "temperature", "top_p", "top_k", "seed"):
+            self.span.set({f"gen_ai.request.{name}": getattr(sampling, name)})
         self.span.set({"gen_ai.request.choice.count": choices})
 
     def note_first_token(self, response: GenerateResponse) -> None:

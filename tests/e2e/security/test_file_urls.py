@@ -13,7 +13,8 @@ from tandem_core.errors import DeadlineExceeded, InvalidMedia, StartupError
 from tandem_core.rpc import uploads
 from tandem_core.v1 import gateway_pb2 as pb
 from tandem_gateway.media.urls import folder
-from tandem_gateway.media.urls.reader import UrlLimits, UrlReader
+from tandem_gateway.media.urls.reader import UrlReader
+from tandem_gateway.telemetry.request_record import recording
 from tests.support.drawing import encoded
 from tests.support.messages import image, scene, user
 from tests.support.tiers.cluster import PATIENCE_S, eventually
@@ -108,15 +109,16 @@ def test_a_link_put_in_after_the_check_is_not_followed(tmp_path, monkeypatch, sw
 @pytest.mark.parametrize("later", [b"12", b"12345"])
 def test_a_file_that_changes_length_between_its_readings_is_refused(tmp_path, later):
     (file := tmp_path / "a.png").write_bytes(b"123")
-    reader = UrlReader(None, folder.LocalFolder(str(tmp_path)), UrlLimits(100, 100))
+    reader = UrlReader(None, folder.LocalFolder(str(tmp_path)), 100, 100)
     completion = pb.Completion()
     part = completion.messages.add().parts.add(media=pb.Media(url=file.as_uri()))
 
     async def read_twice():
-        async with reader.resolve(completion, None, None) as read:
-            assert await _read(read(part.media.source)) == b"123"
-            file.write_bytes(later)
-            await _read(read(part.media.source))
+        with recording("chat", "grpc", None):
+            async with reader.resolve(completion, None, None) as read:
+                assert await _read(read(part.media.source)) == b"123"
+                file.write_bytes(later)
+                await _read(read(part.media.source))
 
     with pytest.raises(InvalidMedia, match="changed"):
         asyncio.run(read_twice())

@@ -28,26 +28,17 @@ _Read = Callable[[], Awaitable["_Content"]]
 
 
 @dataclass(frozen=True, slots=True)
-class UrlLimits:
-    """These apply to all the URLs of one request together."""
-
-    size_bytes: int
-    timeout_s: float
-
-
-@dataclass(frozen=True, slots=True)
 class _Content:
     source: Source
     chunks: Callable[[], _Chunks]
 
 
+@dataclass(frozen=True, slots=True)
 class UrlReader:
-    def __init__(
-        self, web: WebFetcher | None, folder: LocalFolder | None, limits: UrlLimits
-    ) -> None:
-        self._web = web
-        self._folder = folder
-        self._limits = limits
+    web: WebFetcher | None
+    folder: LocalFolder | None
+    max_bytes: int  # Both limits apply to all the URLs of one request together.
+    timeout_s: float
 
     @asynccontextmanager
     async def resolve(
@@ -59,9 +50,8 @@ class UrlReader:
             yield read_other
             return
         with ExitStack() as held:
-            downloads = _Downloads(self._limits.size_bytes, files, held)
-            record = request_record.current.get(None)
-            with record.span.child("download") if record else nullcontext():
+            downloads = _Downloads(self.max_bytes, files, held)
+            with request_record.current.get().span.child("download"):
                 contents = await self._read_all(items, downloads)
             by_digest = {content.source.digest: content for content in contents.values()}
             for _, media in items:
@@ -91,10 +81,10 @@ class UrlReader:
                 with naming_media_item(names[url]):
                     contents[url] = await read()
 
-        late = "The request's URLs have reached --url-timeout, after being read"
+        timeout_message = "The request's URLs have reached --url-timeout, after being read"
         async with (
-            time_limit(self._limits.timeout_s, late),
-            self._web.transport() if self._web else nullcontext() as transport,
+            time_limit(self.timeout_s, timeout_message),
+            self.web.transport() if self.web else nullcontext() as transport,
         ):
             reads = {}
             for url in reversed(names):  # Check every URL before any is fetched.
@@ -113,14 +103,14 @@ class UrlReader:
         self, url: str, downloads: "_Downloads", transport: httpx.AsyncHTTPTransport | None
     ) -> _Read:
         scheme = url[:8].partition(":")[0].lower()
-        if scheme in ("http", "https") and self._web and transport:
-            return partial(downloads.download, self._web, transport, self._web.check_url(url))
-        if scheme == "file" and self._folder:
-            return partial(downloads.hash_file, self._folder, url)
+        if scheme in ("http", "https") and self.web and transport:
+            return partial(downloads.download, self.web, transport, self.web.check_url(url))
+        if scheme == "file" and self.folder:
+            return partial(downloads.hash_file, self.folder, url)
         raise InvalidRequest(self._refusal_message(scheme))
 
     def _refusal_message(self, scheme: str) -> str:
-        if not (self._web or self._folder):
+        if not (self.web or self.folder):
             return (
                 f"This server does not fetch URLs or read paths. {_SEND_BYTES}, or start it with "
                 "--allowed-media-domains or --allowed-local-media-path."
@@ -128,27 +118,27 @@ class UrlReader:
         if scheme in ("http", "https", "file"):
             flag = "--allowed-local-media-path" if scheme == "file" else "--allowed-media-domains"
             return f"This server reads no {scheme}: URLs. {_SEND_BYTES}, or start it with {flag}."
-        known = ["http://", "https://"] if self._web else []
-        if self._folder:
+        known = ["http://", "https://"] if self.web else []
+        if self.folder:
             known.append("file:///")
         return f"The URL does not start with {' or '.join(known)}. {_SEND_BYTES}, or such a URL."
 
 
+@dataclass(slots=True)
 class _Downloads:
     """Counts the bytes that one request reads. Its downloads stay on disk until `held` closes."""
 
-    def __init__(self, limit: int, files: FileStore, held: ExitStack) -> None:
-        self._limit = limit
-        self._files = files
-        self._held = held
-        self._size = 0
+    limit: int
+    files: FileStore
+    held: ExitStack
+    size: int = 0
 
     async def download(
         self, web: WebFetcher, transport: httpx.AsyncHTTPTransport, url: httpx.URL
     ) -> _Content:
-        file = self._held.enter_context(self._files.temporary())
+        file = self.held.enter_context(self.files.temporary())
         async with aclosing(web.chunks(transport, url, self._check_room)) as chunks:
-            await self._files.fill(file, (self._counted(chunk) async for chunk in chunks))
+            await self.files.fill(file, (self._counted(chunk) async for chunk in chunks))
         return _Content(file.source, file.chunks)
 
     async def hash_file(self, folder: LocalFolder, url: str) -> _Content:
@@ -165,13 +155,13 @@ class _Downloads:
 
     def _counted(self, chunk: bytes) -> bytes:
         self._check_room(len(chunk))
-        self._size += len(chunk)
+        self.size += len(chunk)
         return chunk
 
     def _check_room(self, size: int) -> None:
-        if self._size + size > self._limit:
+        if self.size + size > self.limit:
             raise MediaTooLarge(
-                f"The request's URLs hold more than the limit of {self._limit:,} bytes. "
+                f"The request's URLs hold more than the limit of {self.limit:,} bytes. "
                 f"{_SEND_BYTES}, or raise --max-url-mb."
             )
 
