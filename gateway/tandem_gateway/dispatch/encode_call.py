@@ -29,7 +29,7 @@ class EncodeCall:
         self._stream = ExitStack()
 
     def closed_copy(self) -> "EncodeCall":
-        """Has the same plan, and can be opened and closed independently."""
+        """Returns a call with the same plan, which can be opened and closed independently."""
         copy = EncodeCall(self._context, self._media, is_admitted=self._is_admitted)
         copy.plan = self.plan
         return copy

@@ -10,7 +10,7 @@ from tandem_gateway.media.items import RequestMedia
 
 # A conversation goes to one of this many decoders. Each is asked how much of it is cached there.
 _PREFERRED_DECODERS = 3
-# A cache hit is worth some load, up to: factor * the lowest load of any replica + slack.
+# A replica is skipped, even with a cache hit, if its load is over factor * lowest load + slack.
 _LOAD_FACTOR = 1.25
 _ENCODER_SLACK, _DECODER_SLACK = 2, 8
 # A cached prefix matters if it has at least two blocks, and at least this share of the prompt.

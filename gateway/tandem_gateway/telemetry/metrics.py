@@ -15,10 +15,10 @@ ALL = Metrics("gateway")
 REQUESTS = ALL.counter(
     "requests", "Requests that have ended.", outcome=("ok", "cancelled", *ERROR_CODES)
 )
-TOKENS = ALL.counter("tokens", "Tokens of requests that had an answer begun.", kind=TOKEN_KINDS)
+TOKENS = ALL.counter("tokens", "Tokens of requests that got a first token.", kind=TOKEN_KINDS)
 FAILOVERS = ALL.counter("failovers", "Times that a request lost a replica's work.", tier=_TIERS)
-RETRIES = ALL.counter("retries", "Times that a request went on after a refusal.", tier=_TIERS)
-DROPPED_LINES = ALL.counter("dropped_log_lines", "Lines that standard error did not take.")
+RETRIES = ALL.counter("retries", "Retries after a full replica refused.", tier=_TIERS)
+DROPPED_LINES = ALL.counter("dropped_log_lines", "Request log lines that were not written.")
 FIRST_TOKEN_SECONDS = ALL.histogram("first_token_seconds", "Time to the first token.", SECONDS)
 BETWEEN_TOKENS_SECONDS = ALL.histogram(
     "between_tokens_seconds", "Time between an answer's tokens.", SHORT_SECONDS
@@ -33,7 +33,7 @@ def add_gauges(admission: AdmissionController, pools: Sequence[Pool], replicas: 
     """Collect these only on the event loop, because the pools are not thread-safe."""
     ALL.gauge("open_requests", "Requests that have not ended.", lambda: admission.health.open_calls)
     ALL.gauge(
-        "in_flight_bytes", "What counts to --max-inflight-mb.", lambda: admission.in_flight.used
+        "in_flight_bytes", "Bytes used of --max-inflight-mb.", lambda: admission.in_flight.used
     )
     ALL.gauge(
         "open_calls",

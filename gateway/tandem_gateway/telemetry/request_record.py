@@ -210,7 +210,7 @@ class RequestRecord:
         self.span.end(self._error)
 
     def _log_line(self, outcome: str, timings: Timings) -> Json:
-        # The first token comes from the prefill.
+        # The first token comes from the prefill, so it does not count for the decode speed.
         decoded, decode_s = self.usage.completion_tokens - 1, timings.decode_s
         peaks = {"gateway": memory.peak_resident_bytes(), **self._peak_bytes}
         return {

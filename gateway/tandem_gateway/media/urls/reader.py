@@ -44,7 +44,7 @@ class UrlReader:
     async def resolve(
         self, completion: Completion, files: FileStore, read_other: ReadSource
     ) -> AsyncIterator[ReadSource]:
-        """Changes `completion` in place. Yields a `read_other` that can also read the URLs."""
+        """Changes `completion` in place. Yields a reader of the URLs and the other files."""
         items = [(name, media) for name, media in named_media(completion) if media.HasField("url")]
         if not items:
             yield read_other
