@@ -1,5 +1,6 @@
 import json
 import shutil
+import weakref
 
 import pytest
 import torch
@@ -111,3 +112,16 @@ def test_units_in_one_call_give_the_rows_of_each_alone(written, name):
     for kernels in KERNELS:
         tower = load(checkpoint, kernels)
         assert error(tower(units), torch.cat([tower([unit]) for unit in units])) < FLOAT32
+
+
+@pytest.mark.parametrize("name", ["qwen2_vl", "glm4v"])
+def test_the_embedded_patches_are_freed_before_the_last_layer(written, name):
+    checkpoint, embedded, is_alive = written(name), [], []
+    runner = load(checkpoint, "torch")
+    tower = runner._tower
+    tower._embed.register_forward_hook(lambda _, __, out: embedded.append(weakref.ref(out)))
+    tower._vision.merger.register_forward_hook(
+        lambda *_: is_alive.append(embedded[0]() is not None)
+    )
+    runner([noise(checkpoint)])
+    assert is_alive == [False]

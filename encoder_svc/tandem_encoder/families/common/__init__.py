@@ -1,1 +1,1 @@
-"""The interface of a model family, and the code that all families share."""
+"""The base class of a model family, and the code that all families share."""

@@ -31,8 +31,6 @@ class AttentionWindows:
         return cls(((1, patches),), unrotated, unrotated)
 
     def to(self, device: torch.device) -> Self:
-        if self.cos.device == device:
-            return self
         return replace(self, cos=self.cos.to(device), sin=self.sin.to(device))
 
 
@@ -41,7 +39,6 @@ class Attention:
 
     def __init__(self, kernel: Kernel | None) -> None:
         self._attend = _InWindows(kernel or _on_torch)
-        self._full = AttentionWindows.full(0)
 
     def __call__(
         self, queries: Tensor, keys: Tensor, values: Tensor, windows: AttentionWindows
@@ -55,10 +52,8 @@ class Attention:
         self, module: nn.Module, queries: Tensor, keys: Tensor, values: Tensor, *_: Any, **__: Any
     ) -> tuple[Tensor, None]:
         """Full attention, with the signature that transformers' AttentionInterface expects."""
-        if len(self._full.cos) != keys.shape[2]:
-            self._full = AttentionWindows.full(keys.shape[2])
         q, k, v = (x.transpose(1, 2).contiguous() for x in (queries, keys, values))
-        return self(q, k, v, self._full), None
+        return self(q, k, v, AttentionWindows.full(keys.shape[2])), None
 
 
 class _InWindows(nn.Module):

@@ -1,11 +1,14 @@
-"""The interface of a model family, and the layouts that a family builds."""
+"""The base class of a model family, and the layouts that a family builds."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING
 
 from tandem_core.v1.layout_pb2 import TemplateSlot
 from tandem_core.v1.media_pb2 import MediaOptions
+from tandem_encoder.families.common.processor import Normalisation
 from tandem_encoder.media.preprocessing import PixelSpec
 from tandem_encoder.media.types import MediaProbe, Size
 
@@ -57,16 +60,24 @@ class ResolutionCandidate:
     build_layout: Callable[[], MediaLayout]
 
 
-class Family(Protocol):
-    planes: int
+class Family(ABC):
+    # "module:class", under `families`. The module imports torch, so only `load_tower` imports it.
+    tower_class: str
+    normalisation: Normalisation
+    placeholder: int  # The token id that stands for one media token in a prompt.
     width: int
+    planes = 1
 
-    def placeholder_token_id(self, probe: MediaProbe) -> int: ...
-
+    @abstractmethod
     def resolution_candidates(
         self, probe: MediaProbe, options: MediaOptions
     ) -> list[ResolutionCandidate]:
         """The resolution that the options ask for, then each lower one that they allow."""
 
+    def placeholder_token_id(self, probe: MediaProbe) -> int:
+        return self.placeholder
+
     def load_tower(self, weights: "Weights", ops: "Ops", devices: Devices = ()) -> Tower:
         """Spreads the layers over `devices`, or else uses `ops.device`. Input goes to the first."""
+        build: Callable[..., Tower] = resolve_name(f"tandem_encoder.families.{self.tower_class}")
+        return build(self, weights, ops, devices)

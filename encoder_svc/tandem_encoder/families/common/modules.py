@@ -25,7 +25,7 @@ Read = Callable[..., Tensor]  # Has the signature of Weights.read.
 
 
 class ModuleLoader:
-    """Load modules in the order that they run. Each goes to the device of the latest layer."""
+    """Call it in the order that the modules run. Each goes to the last placed layer's device."""
 
     def __init__(
         self, weights: Weights, ops: Ops, devices: Devices, read: Read | None = None

@@ -1,7 +1,6 @@
 """Reads the settings of a checkpoint's image processor and video processor."""
 
 from dataclasses import dataclass
-from typing import Self
 
 from tandem_core.errors import InvalidRequest
 from tandem_core.model.checkpoint import Checkpoint, Json
@@ -16,19 +15,18 @@ class Normalisation:
     std: tuple[float, ...]
     scale: float = 1 / 255
 
-    @classmethod
-    def from_config(cls, settings: Json, fallback: Self) -> Self:
+    def overridden_by(self, settings: Json) -> "Normalisation":
         def each_channel(name: str, default: tuple[float, ...]) -> tuple[float, ...]:
             value = settings.get(name) or default
             return (value,) * 3 if isinstance(value, int | float) else tuple(value)
 
-        scale = settings.get("rescale_factor") or fallback.scale
+        scale = settings.get("rescale_factor") or self.scale
         if settings.get("do_rescale") is False:
             scale = 1.0
         if settings.get("do_normalize") is False:
-            return cls((0.0,) * 3, (1.0,) * 3, scale)
-        mean = each_channel("image_mean", fallback.mean)
-        return cls(mean, each_channel("image_std", fallback.std), scale)
+            return Normalisation((0.0,) * 3, (1.0,) * 3, scale)
+        mean = each_channel("image_mean", self.mean)
+        return Normalisation(mean, each_channel("image_std", self.std), scale)
 
 
 SIGLIP = Normalisation((0.5,) * 3, (0.5,) * 3)

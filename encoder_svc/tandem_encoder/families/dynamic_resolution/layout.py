@@ -1,11 +1,10 @@
 """Lays out an image, or each pair of a video's frames, as a token grid with M-RoPE positions."""
 
 import math
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import ClassVar
 
 import numpy as np
 from PIL import Image
@@ -13,26 +12,13 @@ from PIL import Image
 from tandem_core.model.checkpoint import Checkpoint
 from tandem_core.v1.layout_pb2 import TemplateSlot
 from tandem_core.v1.media_pb2 import MediaOptions
-from tandem_encoder.families.common.base import MediaLayout, ResolutionCandidate, Unit
-from tandem_encoder.families.common.processor import Normalisation, image_settings, video_settings
+from tandem_encoder.families.common.base import Family, MediaLayout, ResolutionCandidate, Unit
+from tandem_encoder.families.common.processor import CLIP, image_settings, video_settings
 from tandem_encoder.families.dynamic_resolution.smart_resize import PixelBounds, candidate_sizes
 from tandem_encoder.media.preprocessing import PixelSpec
 from tandem_encoder.media.types import Frame, MediaProbe, Size
 
 Pair = tuple[Frame, ...]  # Has temporal_patch_size frames, which is usually two.
-
-
-@dataclass(frozen=True, slots=True)
-class FamilyDefaults:
-    """A family's marker text, and the settings to use when a checkpoint leaves them out."""
-
-    patch_size: int
-    normalisation: Normalisation
-    image_bounds: PixelBounds
-    video_bounds: PixelBounds
-    around_image: tuple[str, str]
-    image_marker: str
-    video_marker: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,24 +45,31 @@ class Grid:
         return Unit(spec, self.rows, tuple(positions.ravel().tolist()), advance)
 
 
-class DynamicResolutionFamily(ABC):
-    defaults: ClassVar[FamilyDefaults]
-    planes = 1
+class DynamicResolutionFamily(Family):
+    around_image: tuple[str, str]  # The text before and after an image's tokens.
+    image_marker: str  # What the chat template writes for an image.
+    video_marker: str
+    # The settings to use when a checkpoint leaves them out.
+    default_patch_size = 14
+    default_normalisation = CLIP
+    default_image_bounds: PixelBounds
+    default_video_bounds: PixelBounds
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        defaults, vision = self.defaults, checkpoint.config["vision_config"]
-        self.width: int = checkpoint.text_config["hidden_size"]
-        self._checkpoint, self._vision = checkpoint, vision
-        patch_size = vision.get("patch_size", defaults.patch_size)
+        vision = self.vision_config = checkpoint.config["vision_config"]
+        self.width = checkpoint.text_config["hidden_size"]
+        self._checkpoint = checkpoint
+        patch_size = vision.get("patch_size", self.default_patch_size)
         self._cell = patch_size * vision.get("spatial_merge_size", 2)
         self._depth: int = vision.get("temporal_patch_size", 2)
         images, videos = image_settings(checkpoint), video_settings(checkpoint)
-        self._normalisation = Normalisation.from_config(images, defaults.normalisation)
+        self.normalisation = self.default_normalisation.overridden_by(images)
         self._resample = Image.Resampling(images.get("resample", Image.Resampling.BICUBIC))
         self._bounds = {
-            "image": defaults.image_bounds.overridden_by(images),
-            "video": defaults.video_bounds.overridden_by(videos),
+            "image": self.default_image_bounds.overridden_by(images),
+            "video": self.default_video_bounds.overridden_by(videos),
         }
+        self.placeholder = self._token_id("image_token_id")
 
     def resolution_candidates(
         self, probe: MediaProbe, options: MediaOptions
@@ -99,14 +92,13 @@ class DynamicResolutionFamily(ABC):
         return int(config[name] if name in config else self._checkpoint.text_config[name])
 
     def _build_layout(self, probe: MediaProbe, options: MediaOptions, grid: Grid) -> MediaLayout:
-        defaults = self.defaults
         if probe.kind == "image":
-            opening, closing = defaults.around_image
-            slot = TemplateSlot(part_type="image", marker=defaults.image_marker)
+            opening, closing = self.around_image
+            slot = TemplateSlot(part_type="image", marker=self.image_marker)
             return MediaLayout((opening, grid.unit(probe.frames), closing), (grid.size,), slot)
         depth = self._depth
         padding = -len(probe.frames) % depth  # The last frame is repeated to fill its pair.
         frames = probe.frames + (probe.frames[-1],) * padding
         pairs = [frames[first : first + depth] for first in range(0, len(frames), depth)]
-        slot = TemplateSlot(part_type="video", marker=defaults.video_marker)
+        slot = TemplateSlot(part_type="video", marker=self.video_marker)
         return MediaLayout(tuple(self._video(pairs, grid, probe, options)), (grid.size,), slot)

@@ -21,7 +21,7 @@ from tandem_core.model.checkpoint import Json
 from tandem_encoder.families.common.attention import AttentionWindows
 from tandem_encoder.families.common.base import Devices
 from tandem_encoder.families.common.modules import ModuleLoader, prefix_of
-from tandem_encoder.families.common.processor import Normalisation
+from tandem_encoder.families.dynamic_resolution.layout import DynamicResolutionFamily
 
 # The MLP runs on this many patches at a time, which bounds the memory of its activations.
 _PATCHES_PER_MLP = {"cpu": 512, "gpu": 16384}
@@ -53,16 +53,11 @@ class Patches:
 
 class DynamicResolutionTower(ABC):
     def __init__(
-        self,
-        config: Json,
-        width: int,
-        normalisation: Normalisation,
-        weights: Weights,
-        ops: Ops,
-        devices: Devices,
+        self, family: DynamicResolutionFamily, weights: Weights, ops: Ops, devices: Devices
     ) -> None:
+        config = {k: v for k, v in family.vision_config.items() if k != "model_type"}
         with torch.device("meta"):
-            vision = self._build({k: v for k, v in config.items() if k != "model_type"}, width)
+            vision = self._build(config, family.width)
         self._vision, self._config = vision, vision.config
         loader = ModuleLoader(weights, ops, devices)
         prefix = prefix_of(weights, ("model.visual.", "visual."), "patch_embed.proj.weight")
@@ -71,15 +66,15 @@ class DynamicResolutionTower(ABC):
             self._load_block(loader, prefix, index)
         self._load_end(loader, prefix)
         self._attention, self._devices = loader.attention, loader.layer_devices
-        self._normalise = loader.normaliser(normalisation)
+        self._normalise = loader.normaliser(family.normalisation)
 
     @torch.inference_mode()
     def __call__(self, pixels: Tensor) -> Tensor:
         units, _, height, width, _ = pixels.shape
         side, merge = self._config.patch_size, self._config.spatial_merge_size
         patches = Patches(height // side, width // side, merge)
-        x = self._embed(self._patchify(self._normalise(pixels), patches))
-        planes = self._encode(x, patches)
+        # No variable holds the embedded patches, so their memory is freed after the first block.
+        planes = self._encode(self._embed(self._patchify(pixels, patches)), patches)
         rows = torch.stack([plane.to(planes[0].device) for plane in planes], dim=1)
         return rows.view(units, -1, *rows.shape[1:])
 
@@ -100,9 +95,9 @@ class DynamicResolutionTower(ABC):
         loader.load(self._vision.merger, f"{prefix}merger.")
 
     def _patchify(self, pixels: Tensor, patches: Patches) -> Tensor:
-        """Flattens each patch as (channel, time, y, x). An image is repeated in time."""
+        """Returns normalised patches, each as (channel, time, y, x). An image repeats in time."""
         side, merge = self._config.patch_size, patches.merge
-        clip = pixels.expand(-1, self._config.temporal_patch_size, -1, -1, -1)
+        clip = self._normalise(pixels).expand(-1, self._config.temporal_patch_size, -1, -1, -1)
         cut: Tensor = clip.unflatten(3, (-1, merge, side)).unflatten(2, (-1, merge, side))
         return cut.permute(0, 2, 5, 3, 6, 8, 1, 4, 7).flatten(5).flatten(1, 4)
 

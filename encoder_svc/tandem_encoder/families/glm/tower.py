@@ -28,8 +28,8 @@ class GLMTower(DynamicResolutionTower):
     def _encode(self, x: Tensor, patches: Patches) -> list[Tensor]:
         vision = self._vision
         table = vision.embeddings.position_embedding.weight
-        positions = patches.interpolate(table, "bicubic", align_corners=False)
-        x = vision.post_conv_layernorm(x) + positions
+        x = vision.post_conv_layernorm(x)
+        x = x + patches.interpolate(table, "bicubic", align_corners=False)
         windows = self._full_attention(x, patches, patches.order)
         for index in range(self._config.depth):
             x = self._block(index, x, windows)

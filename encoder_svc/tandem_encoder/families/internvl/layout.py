@@ -2,7 +2,6 @@
 
 import math
 from functools import partial
-from typing import TYPE_CHECKING
 
 from PIL import Image
 
@@ -10,55 +9,33 @@ from tandem_core.errors import InvalidRequest
 from tandem_core.model.checkpoint import Checkpoint
 from tandem_core.v1.layout_pb2 import TemplateSlot
 from tandem_core.v1.media_pb2 import DETAIL_LOW, MediaOptions
-from tandem_encoder.families.common.base import (
-    Devices,
-    MediaLayout,
-    ResolutionCandidate,
-    Tower,
-    Unit,
-)
-from tandem_encoder.families.common.processor import (
-    IMAGENET,
-    Normalisation,
-    image_settings,
-    no_size_fits_error,
-)
+from tandem_encoder.families.common.base import Family, MediaLayout, ResolutionCandidate, Unit
+from tandem_encoder.families.common.processor import IMAGENET, image_settings, no_size_fits_error
 from tandem_encoder.families.internvl.settings import InternVLSettings
 from tandem_encoder.media.preprocessing import PixelSpec
 from tandem_encoder.media.types import Frame, MediaProbe, Size
-
-if TYPE_CHECKING:
-    from tandem_compute.loading.weights import Weights
-    from tandem_compute.ops import Ops
 
 _MAX_TILES = 128  # The largest number that InternVL's authors use.
 
 Grid = tuple[int, int]  # Columns, rows.
 
 
-class InternVL:
-    planes = 1
+class InternVL(Family):
+    tower_class = "internvl.tower:InternVLTower"
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         if checkpoint.config["model_type"] == "internvl_chat":
-            self._settings = InternVLSettings.from_original(checkpoint)
+            self.settings = InternVLSettings.from_original(checkpoint)
         else:
-            self._settings = InternVLSettings.from_hf(checkpoint)
-        self.width = self._settings.width
-        self._normalisation = Normalisation.from_config(image_settings(checkpoint), IMAGENET)
-
-    def placeholder_token_id(self, probe: MediaProbe) -> int:
-        return self._settings.placeholder
-
-    def load_tower(self, weights: "Weights", ops: "Ops", devices: Devices = ()) -> Tower:
-        from tandem_encoder.families.internvl.tower import InternVLTower
-
-        return InternVLTower(self._settings, self._normalisation, weights, ops, devices)
+            self.settings = InternVLSettings.from_hf(checkpoint)
+        self.width = checkpoint.text_config["hidden_size"]
+        self.placeholder = self.settings.placeholder
+        self.normalisation = IMAGENET.overridden_by(image_settings(checkpoint))
 
     def resolution_candidates(
         self, probe: MediaProbe, options: MediaOptions
     ) -> list[ResolutionCandidate]:
-        settings = self._settings
+        settings = self.settings
         floor, min_tiles, max_tiles = self._tile_bounds(probe, options)
         if probe.kind == "video":
             rows = len(probe.frames) * settings.rows
@@ -77,7 +54,7 @@ class InternVL:
 
     def _tile_bounds(self, probe: MediaProbe, options: MediaOptions) -> tuple[int, int, int]:
         """Returns the fewest tiles allowed, and the range of tiles for the first candidate."""
-        settings, area = self._settings, self._settings.tile**2
+        settings, area = self.settings, self.settings.tile**2
         floor = max(1, options.min_dynamic_patch, math.ceil(options.min_pixels / area))
         default = settings.max_tiles
         if floor > default:
@@ -102,7 +79,7 @@ class InternVL:
         return floor, floor if has_own_floor else settings.min_tiles, max_tiles
 
     def _image(self, frame: Frame, grid: Grid) -> MediaLayout:
-        side = self._settings.tile
+        side = self.settings.tile
         size = grid[0] * side, grid[1] * side
         units = [
             self._unit(frame, size, (left, top, left + side, top + side))
@@ -112,12 +89,12 @@ class InternVL:
         thumbnail = self._unit(frame, (side, side))
         if grid == (1, 1):
             units = [thumbnail]
-        elif self._settings.has_thumbnail:
+        elif self.settings.has_thumbnail:
             units.append(thumbnail)
         return self._layout("image", ["<img>", *units, "</img>"], size)
 
     def _video(self, probe: MediaProbe) -> MediaLayout:
-        size = self._settings.tile, self._settings.tile
+        size = self.settings.tile, self.settings.tile
         segments: list[str | Unit] = []
         for number, frame in enumerate(probe.frames, start=1):
             segments += [f"Frame{number}: <img>", self._unit(frame, size), "</img>", "\n"]
@@ -127,11 +104,11 @@ class InternVL:
         self, frame: Frame, size: Size, crop: tuple[int, int, int, int] | None = None
     ) -> Unit:
         spec = PixelSpec((frame,), (size,), Image.Resampling.BICUBIC, crop)
-        return Unit(spec, self._settings.rows)
+        return Unit(spec, self.settings.rows)
 
     def _layout(self, kind: str, segments: list[str | Unit], size: Size) -> MediaLayout:
         """A chat template that has a marker for the item adds the newline. If not, add it here."""
-        if marker := self._settings.markers.get(kind):
+        if marker := self.settings.markers.get(kind):
             slot = TemplateSlot(part_type=kind, marker=marker)
             return MediaLayout(tuple(segments), (size,), slot)
         return MediaLayout((*segments, "\n"), (size,))

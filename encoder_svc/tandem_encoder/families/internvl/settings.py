@@ -27,7 +27,6 @@ _ORIGINAL_VISION = {
 class InternVLSettings:
     is_original: bool
     vision: Json  # The vision config, with transformers' names.
-    width: int
     tile: int
     min_tiles: int
     max_tiles: int
@@ -58,7 +57,6 @@ class InternVLSettings:
         return cls(
             is_original=True,
             vision=vision,
-            width=checkpoint.text_config["hidden_size"],
             tile=config.get("force_image_size") or _side(vision["image_size"]),
             min_tiles=config.get("min_dynamic_patch", 1) if is_tiled else 1,
             max_tiles=config.get("max_dynamic_patch", 6) if is_tiled else 1,
@@ -88,7 +86,6 @@ class InternVLSettings:
         return cls(
             is_original=False,
             vision=config["vision_config"],
-            width=checkpoint.text_config["hidden_size"],
             tile=_side(config["vision_config"].get("image_size", 448)),
             min_tiles=processor.get("min_patches", 1),
             max_tiles=processor.get("max_patches", 12),

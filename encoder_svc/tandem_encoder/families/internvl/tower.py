@@ -16,8 +16,7 @@ from tandem_compute.ops import Ops
 from tandem_core.errors import StartupError
 from tandem_encoder.families.common.base import Devices
 from tandem_encoder.families.common.modules import ModuleLoader, prefix_of
-from tandem_encoder.families.common.processor import Normalisation
-from tandem_encoder.families.internvl.settings import InternVLSettings
+from tandem_encoder.families.internvl.layout import InternVL
 
 _ORIGINAL_NAMES = {
     "vision_tower.": "vision_model.",
@@ -40,18 +39,13 @@ _ORIGINAL_NAMES = {
 
 
 class InternVLTower:
-    def __init__(
-        self,
-        settings: InternVLSettings,
-        normalisation: Normalisation,
-        weights: Weights,
-        ops: Ops,
-        devices: Devices,
-    ) -> None:
+    def __init__(self, family: InternVL, weights: Weights, ops: Ops, devices: Devices) -> None:
+        settings = family.settings
         config = InternVLVisionConfig.from_dict(dict(settings.vision))
+        # Only the fields that the projector reads.
         outer_config: Any = SimpleNamespace(
             vision_config=config,
-            text_config=SimpleNamespace(hidden_size=settings.width),
+            text_config=SimpleNamespace(hidden_size=family.width),
             downsample_ratio=1 / settings.merge,
             projector_hidden_act=settings.projector_activation,
         )
@@ -84,7 +78,8 @@ class InternVLTower:
                 weights.ignore(_original_name(name) if settings.is_original else name)
 
         self._embeddings, self._projector, self._settings = vision.embeddings, projector, settings
-        self._normalise, self._devices = loader.normaliser(normalisation), loader.layer_devices
+        self._normalise = loader.normaliser(family.normalisation)
+        self._devices = loader.layer_devices
 
     @torch.inference_mode()
     def __call__(self, pixels: Tensor) -> Tensor:

@@ -2,55 +2,35 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tandem_core.errors import InvalidRequest
 from tandem_core.model.checkpoint import Checkpoint
 from tandem_core.v1.media_pb2 import FRAME_SAMPLING_KEYFRAMES, FRAME_SAMPLING_MOTION, MediaOptions
-from tandem_encoder.families.common.base import Devices, Tower, Unit
-from tandem_encoder.families.common.processor import CLIP, SIGLIP
-from tandem_encoder.families.dynamic_resolution.layout import (
-    DynamicResolutionFamily,
-    FamilyDefaults,
-    Grid,
-    Pair,
-)
+from tandem_encoder.families.common.base import Unit
+from tandem_encoder.families.common.processor import SIGLIP
+from tandem_encoder.families.dynamic_resolution.layout import DynamicResolutionFamily, Grid, Pair
 from tandem_encoder.families.dynamic_resolution.smart_resize import PixelBounds
 from tandem_encoder.media.types import MediaProbe
-
-if TYPE_CHECKING:
-    from tandem_compute.loading.weights import Weights
-    from tandem_compute.ops import Ops
 
 _START, _END = "<|vision_start|>", "<|vision_end|>"
 _MAX_TIME_POSITION = 1 << 24  # RoPE angles are float32, which holds integers exactly up to here.
 
 
 class Qwen2VL(DynamicResolutionFamily):
-    defaults = FamilyDefaults(
-        patch_size=14,
-        normalisation=CLIP,
-        image_bounds=PixelBounds(3136, 12845056),
-        video_bounds=PixelBounds(3136, 12845056),
-        around_image=(_START, _END),
-        image_marker=f"{_START}<|image_pad|>{_END}",
-        video_marker=f"{_START}<|video_pad|>{_END}",
-    )
+    tower_class = "qwen.tower:Qwen2Tower"
+    around_image = _START, _END
+    image_marker = f"{_START}<|image_pad|>{_END}"
+    video_marker = f"{_START}<|video_pad|>{_END}"
+    default_image_bounds = default_video_bounds = PixelBounds(3136, 12845056)
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
-        self._placeholders = {kind: self._token_id(f"{kind}_token_id") for kind in self._bounds}
+        self._video_placeholder = self._token_id("video_token_id")
 
     def placeholder_token_id(self, probe: MediaProbe) -> int:
-        return self._placeholders[probe.kind]
-
-    def load_tower(self, weights: "Weights", ops: "Ops", devices: Devices = ()) -> Tower:
-        from tandem_encoder.families.qwen.tower import Qwen2Tower
-
-        return Qwen2Tower(self._vision, self.width, self._normalisation, weights, ops, devices)
+        return self._video_placeholder if probe.kind == "video" else self.placeholder
 
     def _video(
         self, pairs: list[Pair], grid: Grid, probe: MediaProbe, options: MediaOptions
@@ -66,13 +46,10 @@ class Qwen2VL(DynamicResolutionFamily):
 
 
 class Qwen25VL(Qwen2VL):
-    def load_tower(self, weights: "Weights", ops: "Ops", devices: Devices = ()) -> Tower:
-        from tandem_encoder.families.qwen.tower import Qwen25Tower
-
-        return Qwen25Tower(self._vision, self.width, self._normalisation, weights, ops, devices)
+    tower_class = "qwen.tower:Qwen25Tower"
 
     def _times(self, pairs: list[Pair], probe: MediaProbe, options: MediaOptions) -> list[int]:
-        per_second = self._vision.get("tokens_per_second", 4)
+        per_second = self.vision_config.get("tokens_per_second", 4)
         if options.sampling in (FRAME_SAMPLING_KEYFRAMES, FRAME_SAMPLING_MOTION):
             # These frames are not evenly spaced, so each pair is placed by its own timestamp.
             since_s = np.array([pair[0].time_s for pair in pairs]) - pairs[0][0].time_s
@@ -92,22 +69,15 @@ class Qwen25VL(Qwen2VL):
 
 
 class Qwen3VL(Qwen2VL):
-    defaults = replace(
-        Qwen2VL.defaults,
-        patch_size=16,
-        normalisation=SIGLIP,
-        image_bounds=PixelBounds(65536, 16777216),
-        video_bounds=PixelBounds(4096, 25165824, is_for_clip=True),
-    )
+    tower_class = "qwen.tower:Qwen3Tower"
+    default_patch_size = 16
+    default_normalisation = SIGLIP
+    default_image_bounds = PixelBounds(65536, 16777216)
+    default_video_bounds = PixelBounds(4096, 25165824, is_for_clip=True)
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
-        self.planes = 1 + len(self._vision.get("deepstack_visual_indexes", (8, 16, 24)))
-
-    def load_tower(self, weights: "Weights", ops: "Ops", devices: Devices = ()) -> Tower:
-        from tandem_encoder.families.qwen.tower import Qwen3Tower
-
-        return Qwen3Tower(self._vision, self.width, self._normalisation, weights, ops, devices)
+        self.planes = 1 + len(self.vision_config.get("deepstack_visual_indexes", (8, 16, 24)))
 
     def _video(
         self, pairs: list[Pair], grid: Grid, probe: MediaProbe, options: MediaOptions

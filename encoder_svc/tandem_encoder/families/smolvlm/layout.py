@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
-from typing import TYPE_CHECKING
 
 from num2words import num2words
 from PIL import Image
@@ -12,25 +11,10 @@ from PIL import Image
 from tandem_core.model.checkpoint import Checkpoint
 from tandem_core.v1.layout_pb2 import TemplateSlot
 from tandem_core.v1.media_pb2 import DETAIL_LOW, MediaOptions
-from tandem_encoder.families.common.base import (
-    Devices,
-    MediaLayout,
-    ResolutionCandidate,
-    Tower,
-    Unit,
-)
-from tandem_encoder.families.common.processor import (
-    SIGLIP,
-    Normalisation,
-    image_settings,
-    no_size_fits_error,
-)
+from tandem_encoder.families.common.base import Family, MediaLayout, ResolutionCandidate, Unit
+from tandem_encoder.families.common.processor import SIGLIP, image_settings, no_size_fits_error
 from tandem_encoder.media.preprocessing import PixelSpec
 from tandem_encoder.media.types import Frame, MediaProbe, Size
-
-if TYPE_CHECKING:
-    from tandem_compute.loading.weights import Weights
-    from tandem_compute.ops import Ops
 
 _FAKE_IMAGE_TOKEN = "<fake_token_around_image>"
 _MAX_TILES_A_SIDE = 6  # The vocabulary ends at <row_6_col_6>.
@@ -55,29 +39,21 @@ class _Grid:
         return self.tiles + 1 if self.tiles > 1 else 1
 
 
-class SmolVLM:
-    planes = 1
+class SmolVLM(Family):
+    tower_class = "smolvlm.tower:SmolVLMTower"
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        config = self._config = checkpoint.config
+        config = self.config = checkpoint.config
         processor = image_settings(checkpoint, required=True)
-        self._normalisation = Normalisation.from_config(processor, SIGLIP)
-        self.width: int = config["text_config"]["hidden_size"]
-        self._placeholder: int = config["image_token_id"]
+        self.normalisation = SIGLIP.overridden_by(processor)
+        self.width = config["text_config"]["hidden_size"]
+        self.placeholder = config["image_token_id"]
         self._tile: int = processor["max_image_size"]["longest_edge"]
         self._edge: int = processor["size"]["longest_edge"]
         self._splits: bool = processor.get("do_image_splitting", True)
         self._resample = Image.Resampling(processor.get("resample", Image.Resampling.LANCZOS))
         patch = config["vision_config"]["patch_size"]
         self._rows: int = (self._tile // patch // config["scale_factor"]) ** 2
-
-    def placeholder_token_id(self, probe: MediaProbe) -> int:
-        return self._placeholder
-
-    def load_tower(self, weights: "Weights", ops: "Ops", devices: Devices = ()) -> Tower:
-        from tandem_encoder.families.smolvlm.tower import SmolVLMTower
-
-        return SmolVLMTower(self._config, self._normalisation, weights, ops, devices)
 
     def resolution_candidates(
         self, probe: MediaProbe, options: MediaOptions

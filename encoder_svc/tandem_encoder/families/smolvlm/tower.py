@@ -10,11 +10,10 @@ from transformers.models.smolvlm.modeling_smolvlm import SmolVLMConnector, SmolV
 
 from tandem_compute.loading.weights import Weights
 from tandem_compute.ops import Ops
-from tandem_core.model.checkpoint import Json
 from tandem_encoder.families.common.attention import AttentionWindows
 from tandem_encoder.families.common.base import Devices
 from tandem_encoder.families.common.modules import ModuleLoader
-from tandem_encoder.families.common.processor import Normalisation
+from tandem_encoder.families.smolvlm.layout import SmolVLM
 
 
 class _PatchEmbedding(nn.Module):
@@ -55,19 +54,12 @@ class Layer(nn.Module):
 
 
 class SmolVLMTower:
-    def __init__(
-        self,
-        config: Json,
-        normalisation: Normalisation,
-        weights: Weights,
-        ops: Ops,
-        devices: Devices,
-    ) -> None:
+    def __init__(self, family: SmolVLM, weights: Weights, ops: Ops, devices: Devices) -> None:
         # Only the fields that the connector reads. transformers warns about the full config's ids.
         outer_config: Any = SimpleNamespace(
-            scale_factor=config["scale_factor"],
-            vision_config=SmolVLMVisionConfig.from_dict(config["vision_config"]),
-            text_config=SimpleNamespace(hidden_size=config["text_config"]["hidden_size"]),
+            scale_factor=family.config["scale_factor"],
+            vision_config=SmolVLMVisionConfig.from_dict(family.config["vision_config"]),
+            text_config=SimpleNamespace(hidden_size=family.width),
         )
         with torch.device("meta"):
             vision: Any = SmolVLMVisionTransformer(outer_config.vision_config)
@@ -87,7 +79,7 @@ class SmolVLMTower:
 
         self._vision = vision
         self._connector, self._devices = connector, loader.layer_devices
-        self._normalise = loader.normaliser(normalisation)
+        self._normalise = loader.normaliser(family.normalisation)
 
     @torch.inference_mode()
     def __call__(self, pixels: Tensor) -> Tensor:
