@@ -91,7 +91,7 @@ class _Worker:
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, "media-worker")
         self._process: _Process | None = None
-        self._abandoned: Future[Any] | None = None  # A call that failed, or whose caller left.
+        self._abandoned: Future[Any] | None = None  # A call that failed, or was cancelled.
         self._grace: asyncio.TimerHandle | None = None
 
     def restart(self) -> None:
@@ -107,7 +107,7 @@ class _Worker:
             await asyncio.wait([ending])
         self._end_abandoned()
         # Replace a process that died while idle, so that the next file is not blamed for it.
-        if self._process is None or self._process.has_exited():
+        if self._process is None or self._process.popen.poll() is not None:
             self.restart()
         if self._ready_message.done() and self._ready_message.exception() is None:
             return
@@ -149,7 +149,7 @@ class _Worker:
     def _kill(self) -> None:
         self._abandoned = None
         if self._process is not None:
-            self._process.kill()
+            self._process.popen.kill()
             self._thread.submit(self._process.reap)
             self._process = None
 
@@ -157,15 +157,15 @@ class _Worker:
 class _Process:
     def __init__(self) -> None:
         # asyncio's subprocesses are not used: uvloop forks, which is slow with a large heap.
-        self._popen = subprocess.Popen(
+        self.popen = subprocess.Popen(
             [sys.executable, "-P", "-m", "tandem_encoder.media.worker_main"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OPENBLAS_NUM_THREADS": "1"},
             process_group=0,  # So Ctrl-C does not reach it, even while Python is starting.
         )
-        assert self._popen.stdin is not None and self._popen.stdout is not None
-        self._calls, self._answers = self._popen.stdin, self._popen.stdout
+        assert self.popen.stdin is not None and self.popen.stdout is not None
+        self._calls, self._answers = self.popen.stdin, self.popen.stdout
 
     def exchange(self, call: bytes) -> Any:
         pickle.dump(call, self._calls)
@@ -176,14 +176,8 @@ class _Process:
         # Unpickling from the pipe reads large arrays with no extra copy, and releases the GIL.
         return pickle.load(self._answers)
 
-    def has_exited(self) -> bool:
-        return self._popen.poll() is not None
-
-    def kill(self) -> None:
-        self._popen.kill()
-
     def reap(self) -> None:
-        self._popen.wait()
+        self.popen.wait()
         self._answers.close()
         with suppress(BrokenPipeError):
             self._calls.close()

@@ -1,7 +1,7 @@
 """Opens a video with FFmpeg, which is not allowed to read any other file or URL."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, TypeAlias
@@ -52,7 +52,7 @@ class Container:
             raise
         format_name = self._input.format.name
         self.is_stream = format_name in _STREAM_FORMATS
-        # For these formats FFmpeg invents the pts, and invents different ones after a seek.
+        # For these formats FFmpeg guesses each pts, and its guesses change after a seek.
         self.stores_display_times = format_name not in ("avi", "asf", *_BARE_FORMATS)
         is_mp4 = format_name.startswith("mov")
         self.headers_suffice = is_mp4 and self.stream.codec_context.name in ("h264", "hevc")
@@ -71,7 +71,7 @@ class Container:
     def packets_from(self, point: SeekPoint) -> Iterator[Packet]:
         """Yields packets from `point` on. If the seek misses it, scans from the file's start."""
         packets = self.packets()
-        first = self._find(point, packets) if self._seek(point) else None
+        first = _find(point, packets) if self._seek(point) else None
         if first is None:
             self._input.close()
             self._open()
@@ -82,6 +82,11 @@ class Container:
         self.stream.codec_context.skip_frame = "DEFAULT"
         yield first
         yield from packets
+
+    def decode(self, packets: Iterable[Packet]) -> Iterator[av.VideoFrame]:
+        for packet in packets:
+            yield from self.stream.decode(packet)
+        yield from self.stream.decode(None)
 
     def _open(self) -> None:
         self._file.seek(0)
@@ -111,15 +116,6 @@ class Container:
             return False
         return True
 
-    @staticmethod
-    def _find(point: SeekPoint, packets: Iterator[Packet]) -> "Packet | None":
-        for packet in packets:
-            if _is_at(packet, point):
-                return packet
-            if (packet.pos or 0) > (point.offset or 0):
-                break
-        return None
-
 
 @contextmanager
 def reporting_damage() -> Iterator[None]:
@@ -127,6 +123,15 @@ def reporting_damage() -> Iterator[None]:
         yield
     except (av.FFmpegError, OSError) as error:
         raise InvalidMedia(f"The video is truncated or damaged: {error.strerror}.") from error
+
+
+def _find(point: SeekPoint, packets: Iterator[Packet]) -> "Packet | None":
+    for packet in packets:
+        if _is_at(packet, point):
+            return packet
+        if (packet.pos or 0) > (point.offset or 0):
+            break
+    return None
 
 
 def _is_at(packet: Packet, point: SeekPoint) -> bool:

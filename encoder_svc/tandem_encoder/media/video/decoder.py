@@ -4,15 +4,14 @@ import os
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, closing, contextmanager
-from functools import partial
+from contextlib import ExitStack
 from itertools import chain, groupby, islice, repeat
 from pathlib import Path
 
 import av
 
 from tandem_core.errors import InvalidMedia
-from tandem_encoder.media.types import Frame, SeekPlan, SeekPoint
+from tandem_encoder.media.types import Frame, SeekPlan
 from tandem_encoder.media.video.container import Container, Packet, reporting_damage
 
 _THREADS = min(4, os.cpu_count() or 1)
@@ -28,15 +27,18 @@ def decode_frames(path: Path, frames: Sequence[Frame]) -> Generator[av.VideoFram
     by_keyframe = groupby(frames, lambda frame: _seek_plan(frame).keyframe)
     groups = [list(group) for _, group in by_keyframe]
     threads = max(1, min(_THREADS, len(groups)))
-    with (
-        reporting_damage(),
-        closing(_ContainerPool(path, threads=_THREADS // threads)) as containers,
-        ThreadPoolExecutor(threads) as pool,
-    ):
+    idle: list[Container] = []  # Reused, as opening the file takes as long as decoding a keyframe.
+    with reporting_damage(), ExitStack() as opened, ThreadPoolExecutor(threads) as pool:
 
         def decode(group: Sequence[Frame]) -> _Decoded:
-            with containers.borrow(_seek_plan(group[0])) as container:
-                yield from _decode_group(container, group)
+            try:
+                container = idle.pop()
+            except IndexError:
+                probe_codec = _seek_plan(group[0]).needs_codec_probe
+                container = Container(path, _THREADS // threads, probe_codec)
+                opened.callback(container.close)
+            yield from _decode_group(container, group)
+            idle.append(container)
 
         def start(group: Sequence[Frame]) -> tuple[Future[list[av.VideoFrame]], _Decoded]:
             decoded = decode(group)
@@ -50,31 +52,6 @@ def decode_frames(path: Path, frames: Sequence[Frame]) -> Generator[av.VideoFram
             if waiting:
                 started.append(start(waiting.popleft()))
             yield from chain(ready, rest)
-
-
-class _ContainerPool:
-    """A pool of open containers. Opening the file takes as long as decoding a keyframe."""
-
-    def __init__(self, path: Path, threads: int) -> None:
-        self._open = partial(Container, path, threads)
-        self._opened = ExitStack()
-        self._idle: list[Container] = []
-
-    @contextmanager
-    def borrow(self, plan: SeekPlan) -> Iterator[Container]:
-        try:
-            container = self._idle.pop()
-        except IndexError:
-            container = self._opened.enter_context(closing(self._open(plan.needs_codec_probe)))
-        yield container
-        self._idle.append(container)
-
-    def close(self) -> None:
-        self._opened.close()
-
-
-def play_from(container: Container, start: SeekPoint) -> _Decoded:
-    return _decode(container, container.packets_from(start))
 
 
 def _seek_plan(frame: Frame) -> SeekPlan:
@@ -94,7 +71,7 @@ def _decode_group(container: Container, frames: Sequence[Frame]) -> _Decoded:
             yield picture
     # Frames remain if the keyframe only starts an intra refresh, or a packet has no new picture.
     if wanted:
-        pictures = play_from(container, plan.earlier_keyframe)
+        pictures = container.decode(container.packets_from(plan.earlier_keyframe))
         yield from _pictures_at(wanted, ((picture.pts or 0, picture) for picture in pictures))
 
 
@@ -109,7 +86,7 @@ def _decode_wanted(container: Container, plan: SeekPlan, wanted: set[int]) -> _D
             if not wanted:
                 return
 
-    return _decode(container, packets())
+    return container.decode(packets())
 
 
 def _decode_numbered(container: Container, plan: SeekPlan) -> Iterator[tuple[int, av.VideoFrame]]:
@@ -131,7 +108,7 @@ def _decode_numbered(container: Container, plan: SeekPlan) -> Iterator[tuple[int
             yield packet
 
     number = plan.earlier_keyframe.frames_before
-    for picture in _decode(container, numbered_packets()):
+    for picture in container.decode(numbered_packets()):
         while group_starts and (picture.pts or 0) >= group_starts[0]:
             number = group_starts.popleft()
         yield number, picture
@@ -154,9 +131,3 @@ def _pictures_at(
     if previous is None:
         raise InvalidMedia("The video is damaged: a frame cannot be decoded.")
     yield from repeat(previous, len(wanted))
-
-
-def _decode(container: Container, packets: Iterable[Packet]) -> _Decoded:
-    for packet in packets:
-        yield from container.stream.decode(packet)
-    yield from container.stream.decode(None)

@@ -1,6 +1,7 @@
 """Lists a video's frames from its packets. Headers often have wrong counts, rates and lengths."""
 
 import math
+from collections.abc import Iterator
 from itertools import islice
 
 import av
@@ -10,14 +11,13 @@ from tandem_core.errors import InvalidMedia
 from tandem_encoder.media.timeline import Indices, Timeline
 from tandem_encoder.media.types import SeekPlan, SeekPoint
 from tandem_encoder.media.video.container import Container
-from tandem_encoder.media.video.decoder import play_from
 
 # A value that the container does not give is NaN.
 _PACKET = np.dtype(
     [(name, np.float64) for name in ("pts", "dts", "duration", "offset", "size")]
     + [(name, np.bool_) for name in ("key", "hidden", "partial")]
 )
-_CLOCK_JUMP_S = 10  # In a broadcast stream, a longer gap is a splice and not a pause.
+_CLOCK_JUMP_S = 10  # In a broadcast stream, a longer gap means that the clock has jumped.
 _FALLBACK_FPS = 25
 _ORDER_SAMPLE = 12  # This many pictures include a B-frame, if the stream uses B-frames.
 
@@ -33,7 +33,10 @@ class VideoIndex:
         self._uses_pts = self._has_usable_timestamps()
         if self._uses_pts and self._lost_display_order():  # This check reads self._uses_pts.
             self._uses_pts = False
-        self.first_picture = self._first_picture()
+        first_picture = next(self._play(), None)
+        if first_picture is None:
+            raise InvalidMedia("The video is damaged: none of its frames can be decoded.")
+        self.first_picture = first_picture
         self._shown = self._packet_of_each_frame()
         self.timeline = self._timeline()
 
@@ -75,14 +78,11 @@ class VideoIndex:
         reordered = (np.diff(self._packets["pts"]) < 0).any()
         if reordered or not self._container.stream.codec_context.has_b_frames:
             return False
-        opening = islice(play_from(self._container, self._seek_point(0)), _ORDER_SAMPLE)
+        opening = islice(self._play(), _ORDER_SAMPLE)
         return bool((np.diff([picture.pts or 0 for picture in opening]) < 0).any())
 
-    def _first_picture(self) -> av.VideoFrame:
-        picture = next(play_from(self._container, self._seek_point(0)), None)
-        if picture is None:
-            raise InvalidMedia("The video is damaged: none of its frames can be decoded.")
-        return picture
+    def _play(self) -> Iterator[av.VideoFrame]:
+        return self._container.decode(self._container.packets_from(self._seek_point(0)))
 
     def _packet_of_each_frame(self) -> Indices:
         if not self._uses_pts:
