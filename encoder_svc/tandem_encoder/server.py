@@ -8,7 +8,6 @@ from tandem_compute.devices import Hardware
 from tandem_compute.loading.weights import Weights
 from tandem_core.contract import DTYPES, GB
 from tandem_core.model.checkpoint import Checkpoint
-from tandem_core.rpc.notices import Notices
 from tandem_core.rpc.server import new_replica_info, serving_grpc
 from tandem_core.rpc.tls import Certificate
 from tandem_core.runtime.addresses import format_address
@@ -22,7 +21,6 @@ from tandem_encoder.media.workers import WorkerPool
 from tandem_encoder.planning.planner import Planner
 from tandem_encoder.service import metrics
 from tandem_encoder.service.servicer import EncoderService
-from tandem_encoder.service.validation import OfferLimits
 from tandem_encoder.settings import Settings
 from tandem_encoder.storage.embedding_cache import EmbeddingCache
 from tandem_encoder.storage.source_cache import SourceCache
@@ -40,14 +38,9 @@ async def serving(settings: Settings) -> AsyncIterator[Health]:
     hardware = Hardware.choose(settings.device, settings.dtype, settings.quantization)
     weights = Weights(checkpoint, hardware.dtype, quantization=hardware.quantization)
     ops = loading.choose_ops(hardware, settings.kernels, settings.threads)
-    cache_bytes = int(settings.embedding_cache_gb * GB)
+    cache_bytes, deterministic = int(settings.embedding_cache_gb * GB), settings.deterministic
     runner = loading.load_tower(
-        family,
-        weights,
-        hardware,
-        ops,
-        cache_bytes=cache_bytes,
-        deterministic=settings.deterministic,
+        family, weights, hardware, ops, cache_bytes=cache_bytes, deterministic=deterministic
     )
 
     with scratch_folder(settings.spool_dir) as folder:
@@ -60,11 +53,10 @@ async def serving(settings: Settings) -> AsyncIterator[Health]:
             health = Health("encoder")
             queue = AdmissionLimit(settings.max_queued_tiles, "tiles queued", "--max-queued-tiles")
             service = EncoderService(
+                settings=settings,
                 replica=new_replica_info(checkpoint, weights.fingerprint()),
                 health=health,
-                notices=Notices(),
                 dtype=DTYPES[hardware.dtype],
-                limits=OfferLimits(settings.max_media_items, int(settings.max_media_gb * GB)),
                 queue=queue,
                 source_cache=source_cache,
                 planner=planner,

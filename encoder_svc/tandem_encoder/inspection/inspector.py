@@ -10,7 +10,7 @@ from PIL import Image
 
 from tandem_core.model.checkpoint import Json
 from tandem_core.v1.encoder_pb2 import OfferedItem
-from tandem_encoder.inspection.sheet import ContactSheet, Picture
+from tandem_encoder.inspection.sheet import ContactSheet, thumbnail_of
 from tandem_encoder.media.preprocessing import PixelSpec
 from tandem_encoder.planning.planner import FRAMES_PER_BATCH, PlannedItem, Planner
 from tandem_encoder.planning.resolution import MediaTokenLimit
@@ -45,7 +45,7 @@ class Inspector:
         return report
 
     async def _decode(self, item: PlannedItem) -> list[str]:
-        """Returns the paths of the saved frames. Always decodes, as only that finds damage."""
+        """Returns the paths of the saved frames. Decodes even if none is saved, to find damage."""
         units, is_video = item.layout.units, item.probe.kind == "video"
         sizes, resample = item.layout.sizes, units[0].pixel_spec.resample
         if not (self.frames_folder or self.sheet):
@@ -65,7 +65,7 @@ class Inspector:
                     image.save(saved[-1], compress_level=1)
                 if self.sheet:
                     label = f"{spec.frames[0].time_s:.2f} s" if is_video else ""
-                    pictures.append(Picture.of(image, tiles, label))
+                    pictures.append((thumbnail_of(image, tiles), label))
         if self.sheet:
             width, height = item.layout.sizes[-1]
             title = f"{item.name}: seen at {width}x{height}, {item.layout.rows} tokens"

@@ -1,9 +1,7 @@
 """A contact sheet: each file's pictures as the model gets them, with tile borders and times."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
 
 from PIL import Image, ImageDraw, ImageFont
 
@@ -14,21 +12,15 @@ _CELL = 160
 _GAP = 8
 _LINE = 22
 
+Picture = tuple[Image.Image, str]  # A thumbnail and its label.
 
-@dataclass(frozen=True, slots=True)
-class Picture:
-    thumbnail: Image.Image
-    label: str
 
-    @classmethod
-    def of(cls, image: Image.Image, tiles: Sequence[tuple[int, ...]], label: str) -> Self:
-        scale = (3 * _CELL if tiles else _CELL) / max(image.size)
-        thumbnail = image.resize(
-            (round(image.width * scale) or 1, round(image.height * scale) or 1)
-        )
-        for box in tiles:
-            ImageDraw.Draw(thumbnail).rectangle([edge * scale for edge in box], outline="white")
-        return cls(thumbnail, label)
+def thumbnail_of(image: Image.Image, tiles: Sequence[tuple[int, ...]]) -> Image.Image:
+    scale = (3 * _CELL if tiles else _CELL) / max(image.size)
+    thumbnail = image.resize((round(image.width * scale) or 1, round(image.height * scale) or 1))
+    for box in tiles:
+        ImageDraw.Draw(thumbnail).rectangle([edge * scale for edge in box], outline="white")
+    return thumbnail
 
 
 class ContactSheet:
@@ -50,11 +42,12 @@ class ContactSheet:
             top += _LINE
             for first in range(0, len(pictures), _COLUMNS):
                 row = pictures[first : first + _COLUMNS]
-                for column, picture in enumerate(row):
+                for column, (thumbnail, label) in enumerate(row):
                     left = _GAP + column * (_CELL + _GAP)
-                    placed.append((left, top, picture.thumbnail))
-                    texts.append((left, top + picture.thumbnail.height + 2, picture.label))
-                top += row[0].thumbnail.height + (_LINE if row[0].label else _GAP)
+                    placed.append((left, top, thumbnail))
+                    texts.append((left, top + thumbnail.height + 2, label))
+                thumbnail, label = row[0]
+                top += thumbnail.height + (_LINE if label else _GAP)
             top += _GAP
 
         sheet = Image.new("RGB", (_GAP + _COLUMNS * (_CELL + _GAP), top), "whitesmoke")

@@ -43,10 +43,6 @@ class FrameOptions:
             given["sampling"] = name.removeprefix("FRAME_SAMPLING_").lower()
         return cls(**given)
 
-    @property
-    def sets_frame_count(self) -> bool:
-        return bool(self.num_frames or self.fps or self.max_frames)
-
 
 @dataclass(frozen=True, slots=True)
 class MediaLimits:

@@ -41,11 +41,11 @@ class PlannedItem:
     layout: MediaLayout
 
 
+@dataclass
 class Planner:
-    def __init__(self, family: Family, workers: WorkerPool, limits: MediaLimits) -> None:
-        self._family = family
-        self._workers = workers
-        self._limits = limits
+    family: Family
+    workers: WorkerPool
+    limits: MediaLimits
 
     async def plan(
         self, items: Sequence[tuple[OfferedItem, Path]], token_limit: MediaTokenLimit
@@ -56,7 +56,7 @@ class Planner:
                 file = MediaFile(path, tuple(item.frame_sizes))
                 probe = await self._probe(item, file)
                 options = item.video_options if probe.kind == "video" else item.image_options
-                choices.append(ResolutionChoice.of(item.name, self._family, probe, options))
+                choices.append(ResolutionChoice(item.name, self.family, probe, options))
                 probed.append((item.name, item.source.digest, _background(options), file, probe))
             # If these items cannot fit at their lowest resolution, the others need not be read.
             token_limit.check_context(sum(choice.candidates[-1].rows for choice in choices))
@@ -65,9 +65,7 @@ class Planner:
 
     async def pixels_of(self, item: PlannedItem, specs: Sequence[PixelSpec]) -> list[Pixels]:
         with naming_media_item(item.name):
-            return await self._workers.run(
-                preprocess, item.file, item.probe, item.background, specs
-            )
+            return await self.workers.run(preprocess, item.file, item.probe, item.background, specs)
 
     def layout_message(
         self, item: PlannedItem, scope: bytes, dtype: layout_pb2.DType.ValueType
@@ -76,7 +74,7 @@ class Planner:
 
         `scope` identifies the namespace and the model.
         """
-        family, is_video = self._family, item.probe.kind == "video"
+        family, is_video = self.family, item.probe.kind == "video"
         item_hash = _digest(scope, item.digest, item.file.frame_sizes, item.background)
         width, height = item.layout.sizes[-1]
         message = layout_pb2.Layout(
@@ -107,7 +105,7 @@ class Planner:
         media_options.check(item.image_options, media_pb2.MEDIA_KIND_IMAGE)
         media_options.check(item.video_options, media_pb2.MEDIA_KIND_VIDEO)
         kind, options = _KINDS.get(item.kind), FrameOptions.from_message(item.video_options)
-        return await self._workers.run(reader.probe, file, kind, options, self._limits)
+        return await self.workers.run(reader.probe, file, kind, options, self.limits)
 
 
 def _digest(*parts: object) -> bytes:

@@ -9,34 +9,30 @@ from typing import Self
 from tandem_core.errors import ContextLengthExceeded, InvalidRequest, naming_media_item
 from tandem_core.v1.encoder_pb2 import Offer
 from tandem_core.v1.media_pb2 import MediaOptions
-from tandem_encoder.families.common.base import Family, MediaLayout, ResolutionCandidate
-from tandem_encoder.media.types import FrameOptions, MediaProbe
+from tandem_encoder.families.common.base import Family, MediaLayout
+from tandem_encoder.media.types import MediaProbe
 
-# The encoder refuses media of more than this many context lengths. The gateway refuses a smaller
-# excess, because its error can also give the number of text tokens.
+# The encoder refuses media of more than this many context lengths. The gateway refuses media that
+# is over by less, because its error can also give the number of text tokens.
 _MAX_CONTEXT_LENGTHS = 4
 # At least 1/8 of the context is kept for the text and the answer. While they need no more, a video
 # has the same size in each turn of a chat, so its cached embeddings can be reused.
 _RESERVED_CONTEXT_DIVISOR = 8
+# A video with one of these options is not shrunk to fit the context.
+_TOKEN_COUNT_OPTIONS = ("num_frames", "fps", "max_frames", "min_pixels", "max_pixels")
 _TOKENS_AROUND_AN_ITEM = 16  # For text that the chat template may add, such as "Video 1: ".
 _SPECIAL_TOKEN_OR_CHARACTER = re.compile(r"<\|\w+\|>|.", re.DOTALL)
 
 
-@dataclass(slots=True)
 class ResolutionChoice:
     """An item's candidates, from the most tokens to the fewest, and the one chosen so far."""
 
-    name: str
-    candidates: list[ResolutionCandidate]
-    shrinks_to_fit_context: bool  # True for a video with no option on its frame count or size.
-    index: int = 0
-
-    @classmethod
-    def of(cls, name: str, family: Family, probe: MediaProbe, options: MediaOptions) -> Self:
-        sets_size = options.HasField("min_pixels") or options.HasField("max_pixels")
-        sets_tokens = sets_size or FrameOptions.from_message(options).sets_frame_count
-        shrinks = probe.kind == "video" and not sets_tokens
-        return cls(name, family.resolution_candidates(probe, options), shrinks)
+    def __init__(self, name: str, family: Family, probe: MediaProbe, options: MediaOptions) -> None:
+        self.name = name
+        self.candidates = family.resolution_candidates(probe, options)
+        self.index = 0
+        sets_tokens = any(field.name in _TOKEN_COUNT_OPTIONS for field, _ in options.ListFields())
+        self.shrinks_to_fit_context = probe.kind == "video" and not sets_tokens
 
     @property
     def rows(self) -> int:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import aclosing, closing
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 from grpc.aio import ServicerContext
 
@@ -25,34 +25,37 @@ from tandem_encoder.planning.resolution import MediaTokenLimit
 from tandem_encoder.service import metrics
 from tandem_encoder.service.crash_isolation import TowerAnnouncer
 from tandem_encoder.service.fetch_stream import FetchStream
-from tandem_encoder.service.validation import OfferLimits
+from tandem_encoder.service.validation import check_offer
+from tandem_encoder.settings import Settings
 from tandem_encoder.storage.embedding_cache import EmbeddingCache
 from tandem_encoder.storage.leases import Leases, units_by_key
 from tandem_encoder.storage.source_cache import CachedSource, SourceCache
 from tandem_encoder.tower.pipeline import Pipeline
 from tandem_encoder.tower.stage_timer import StageTimer
 
+_EncodeContext: TypeAlias = ServicerContext[Any, pb.EncodeResponse]
+
 
 @dataclass(kw_only=True)
 class EncoderService:
+    settings: Settings
     replica: ReplicaInfo
     health: Health
-    notices: Notices
     dtype: DType.ValueType
-    limits: OfferLimits
     queue: AdmissionLimit  # Counts the tiles that open leases may need the tower for.
     source_cache: SourceCache
     planner: Planner
     embedding_cache: EmbeddingCache
     pipeline: Pipeline
+    notices: Notices = field(default_factory=Notices)
     leases: Leases = field(default_factory=Leases)
     open_requests: int = 0
 
-    async def Encode(self, _: object, context: ServicerContext[Any, pb.EncodeResponse]) -> None:
+    async def Encode(self, _: object, context: _EncodeContext) -> None:
         self.open_requests += 1
         try:
             async with reporting_errors(context):
-                # Read the offer before any refusal. A caller that is writing can miss the status.
+                # Read before refusing, as a caller that is still writing can miss the error.
                 offer = await uploads.read_message(context, "offer")
                 with counting(metrics.ERRORS):
                     async with self.health.call():
@@ -60,12 +63,10 @@ class EncoderService:
         finally:
             self.open_requests -= 1
 
-    async def _encode(
-        self, offer: pb.Offer, context: ServicerContext[Any, pb.EncodeResponse]
-    ) -> None:
+    async def _encode(self, offer: pb.Offer, context: _EncodeContext) -> None:
         """Plans a request's media and holds its lease. The tower runs later, in Fetch."""
         caller = TraceSpan.of_caller(context.invocation_metadata())
-        self.limits.check(offer)
+        check_offer(offer, self.settings)
         sources = [item.source for item in offer.items]
         await self.source_cache.wait_for_other_uploads(offer.namespace, sources)
         with self.source_cache.reserve(offer.namespace, sources) as files:
@@ -97,10 +98,7 @@ class EncoderService:
                 await context.read()
 
     async def _receive(
-        self,
-        offer: pb.Offer,
-        files: Sequence[CachedSource],
-        context: ServicerContext[Any, pb.EncodeResponse],
+        self, offer: pb.Offer, files: Sequence[CachedSource], context: _EncodeContext
     ) -> int:
         """Asks the gateway for each incomplete file. Returns the number of bytes received."""
         size = 0
@@ -139,7 +137,7 @@ class EncoderService:
         metrics.EMBEDDINGS.labels("cache").inc(len(cached))
         metrics.EMBEDDINGS.labels("tower").inc(len(missing))
 
-        timer = StageTimer()
+        timer = StageTimer(self.pipeline.busy_s)
         announcer = TowerAnnouncer(stream, self.notices, request.is_suspect)
         # Pin the files, because the lease can close while a worker is reading them.
         with self.source_cache.pin([unit.source for unit in missing]), timer.traced_under(span):

@@ -3,16 +3,10 @@
 import asyncio
 import itertools
 import threading
-import time
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
-from contextlib import (
-    AbstractAsyncContextManager,
-    AsyncExitStack,
-    asynccontextmanager,
-    contextmanager,
-)
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 
 import torch
@@ -28,7 +22,7 @@ from tandem_encoder.storage.embedding_cache import Embedding, EmbeddingCache
 from tandem_encoder.storage.leases import LeasedUnit
 from tandem_encoder.tower.runner import Runner
 from tandem_encoder.tower.scheduling import FairShare, Priority, PrioritySemaphore
-from tandem_encoder.tower.stage_timer import Stage, StageTimer
+from tandem_encoder.tower.stage_timer import StageTimer
 
 _MAX_BATCHES_PER_FETCH = 2
 _MAX_BATCHES = 8  # Bounds the pixels in memory, however many requests are waiting.
@@ -57,7 +51,7 @@ class Pipeline:
     def __init__(self, planner: Planner, runner: Runner, cache: EmbeddingCache) -> None:
         self.encoded_units = 0
         self.queued_tiles = 0
-        self.busy_s = {"media_decode": 0.0, "tower": 0.0}
+        self.busy_s = {"media_decode": 0.0, "tower": 0.0}  # Each Fetch's StageTimer adds to it.
         self.fair_share = FairShare()
         self.progress = Progress("tower", lambda: bool(self._running_calls))
         self._planner = planner
@@ -96,21 +90,12 @@ class Pipeline:
         """Decodes the batch's frames in a media worker, then runs the tower on their pixels."""
         async with fetch.acquire(self._batch_slots):
             specs = [unit.pixel_spec for unit in batch]
-            with self._timing("media_decode", fetch):
+            with fetch.timer.during("media_decode"):
                 pixels = await self._planner.pixels_of(batch[0].item, specs)
             results: list[Embedding] = []
             for inputs in self._split_into_calls(list(zip(batch, pixels, strict=True))):
                 results += await self._encode_call(inputs, fetch)
             return results
-
-    @contextmanager
-    def _timing(self, stage: Stage, fetch: _Fetch) -> Iterator[None]:
-        started_at = time.perf_counter()
-        try:
-            with fetch.timer.during(stage):
-                yield
-        finally:
-            self.busy_s[stage] += time.perf_counter() - started_at
 
     def _split_into_calls(self, inputs: list[_TowerInput]) -> Iterator[list[_TowerInput]]:
         """A tower call takes consecutive units of one shape, up to the runner's limit."""
@@ -122,14 +107,15 @@ class Pipeline:
     async def _encode_call(self, inputs: list[_TowerInput], fetch: _Fetch) -> list[Embedding]:
         async with fetch.acquire(self._tower_lock):
             if self._running_calls:
-                # A cancelled request's call is still running. It must end before `in_tower`.
+                # A cancelled request's call is still running. Wait, so that this request is not
+                # blamed if that call crashes the encoder.
                 await asyncio.wrap_future(self._tower_thread.submit(lambda: None))
             # Another request may have encoded the same media while this one waited.
             found = {unit.key: hit for unit, _ in inputs if (hit := self._cache.get(unit.key))}
             missing = [(unit, pixels) for unit, pixels in inputs if unit.key not in found]
             if missing:
                 async with fetch.in_tower():
-                    with self._timing("tower", fetch):
+                    with fetch.timer.during("tower"):
                         computed = await self._run_in_tower_thread(missing)
                 for (unit, _), embedding in zip(missing, computed, strict=True):
                     self.encoded_units += 1

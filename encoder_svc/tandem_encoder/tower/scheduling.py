@@ -19,7 +19,7 @@ class FairShare:
     def __init__(self) -> None:
         self.requests = 0
         self._arrivals = itertools.count()
-        self._virtual_time = 0.0  # The tiles that a request open since the start would have had.
+        self._virtual_time = 0.0  # Tiles encoded so far, divided among the open requests.
 
     @contextmanager
     def add_request(self, tiles: int) -> Iterator[Priority]:

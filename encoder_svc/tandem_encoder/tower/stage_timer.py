@@ -17,7 +17,8 @@ _MIN_SHOWN_S = 0.01  # Shorter waits, and shorter gaps between spans, are not sh
 
 
 class StageTimer:
-    def __init__(self) -> None:
+    def __init__(self, busy_s: dict[str, float]) -> None:
+        self._busy_s = busy_s  # Totals over all requests, for the metrics. It has no "queue".
         self._intervals: defaultdict[Stage, list[Interval]] = defaultdict(list)
 
     def seconds(self, stage: Stage) -> float:
@@ -30,7 +31,9 @@ class StageTimer:
             yield
         finally:
             end, tower_calls = time.perf_counter(), self._intervals["tower"]
-            if stage == "queue" and tower_calls:
+            if stage != "queue":
+                self._busy_s[stage] += end - start
+            elif tower_calls:
                 # Waiting for this request's own tower call does not count as time in the queue.
                 start = max(start, tower_calls[-1][1])
             if stage != "queue" or end - start > _MIN_SHOWN_S:
@@ -42,25 +45,23 @@ class StageTimer:
             yield
         finally:
             if parent.is_recording:
-                for stage, intervals in self._intervals.items():
-                    _add_spans(parent, stage.replace("_", " "), intervals)
+                self._add_spans(parent)
 
-
-def _add_spans(parent: TraceSpan, name: str, intervals: Sequence[Interval]) -> None:
-    for run in _split_at_widest_gaps(_merge_overlapping(intervals)):
-        busy = {"tandem.busy_s": sum(end - start for start, end in run)}
-        parent.child(name, busy, at=run[0][0]).end(at=run[-1][1])
+    def _add_spans(self, parent: TraceSpan) -> None:
+        for stage, intervals in self._intervals.items():
+            for run in _split_at_widest_gaps(_merge_overlapping(intervals)):
+                busy = {"tandem.busy_s": sum(end - start for start, end in run)}
+                parent.child(stage.replace("_", " "), busy, at=run[0][0]).end(at=run[-1][1])
 
 
 def _merge_overlapping(intervals: Sequence[Interval]) -> list[Interval]:
-    """Merges the intervals that overlap."""
-    united: list[Interval] = []
+    merged: list[Interval] = []
     for start, end in sorted(intervals):
-        if united and start <= united[-1][1]:
-            united[-1] = united[-1][0], max(end, united[-1][1])
+        if merged and start <= merged[-1][1]:
+            merged[-1] = merged[-1][0], max(end, merged[-1][1])
         else:
-            united.append((start, end))
-    return united
+            merged.append((start, end))
+    return merged
 
 
 def _split_at_widest_gaps(intervals: Sequence[Interval]) -> list[Sequence[Interval]]:

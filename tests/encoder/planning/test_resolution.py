@@ -13,7 +13,7 @@ ITS_ROWS = 16 * 69 * 39
 def rows(limit, *items, model="qwen2_vl"):
     """Each item is a MediaProbe and its options."""
     choices = [
-        ResolutionChoice.of("it", family(model), probe, from_names(given)) for probe, given in items
+        ResolutionChoice("it", family(model), probe, from_names(given)) for probe, given in items
     ]
     return [layout.rows for layout in limit.fit(choices)]
 

@@ -44,7 +44,8 @@ async def planned(checkpoint, folder, *files):
 
 
 async def encode(pipeline, units):
-    data = [each.data async for each in pipeline.encode(units, StageTimer(), nullcontext)]
+    timer = StageTimer(pipeline.busy_s)
+    data = [each.data async for each in pipeline.encode(units, timer, nullcontext)]
     return torch.frombuffer(bytearray(b"".join(data)), dtype=torch.float32)
 
 
@@ -67,6 +68,7 @@ def test_equal_units_share_a_bounded_call_and_stored_ones_are_left_out(written, 
             assert error(await encode(pipeline, units), alone) < 1e-5
             # Two pairs are decoded, of which one is stored; then four; then one; then the image.
             assert sorted(calls) == [1, 1, 1, 1, 3] and pipeline.encoded_units == 8
+            assert min(pipeline.busy_s.values()) > 0
 
     asyncio.run(scenario())
 
