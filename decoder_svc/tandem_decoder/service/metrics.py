@@ -42,7 +42,7 @@ def register(health: Health, engine: Engine, memory: EmbeddingMemory) -> None:
         },
         "state",
     )
-    ALL.gauge("embedding_bytes", "What counts to --embedding-budget-gb.", lambda: memory.reserved)
+    ALL.gauge("embedding_bytes", "Bytes used of --embedding-budget-gb.", lambda: memory.reserved)
     ALL.gauge("memory_bytes", "The process's memory.", usage.readings, "kind")
     ALL.total("generated_tokens", "Tokens generated.", lambda: engine.generated_tokens)
     ALL.total("preemptions", "Times that a request lost its blocks.", lambda: scheduler.preemptions)

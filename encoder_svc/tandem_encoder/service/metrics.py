@@ -22,8 +22,8 @@ def watch(
     ALL.gauge(
         "queued_tiles", "Tiles and frames that decoders wait for.", lambda: pipeline.queued_tiles
     )
-    ALL.gauge("cache_bytes", "What counts to --embedding-cache-gb.", lambda: embedding_cache.used)
-    ALL.gauge("spool_bytes", "What counts to --spool-gb.", lambda: source_cache.used)
+    ALL.gauge("cache_bytes", "Bytes used of --embedding-cache-gb.", lambda: embedding_cache.used)
+    ALL.gauge("spool_bytes", "Bytes used of --spool-gb.", lambda: source_cache.used)
     ALL.gauge("memory_bytes", "The process's memory.", usage.readings, "kind")
     ALL.total("busy_seconds", "Time spent in each stage.", lambda: pipeline.busy_s, "stage")
     ALL.total("progress", "Rises with each layer that is run.", lambda: pipeline.progress.ticks)

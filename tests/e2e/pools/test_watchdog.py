@@ -28,7 +28,7 @@ def _pair(tiers, tiny, tmp_path_factory):
     [
         ("decode", "wedge", "in _run_model", "1 running"),
         ("fetch", "wedge", "in _worker", "1 fetches waiting for the tower"),
-        ("assemble", "wedge", "in assemble", "requests open"),
+        ("assemble", "wedge", "in decoder_input", "requests open"),
         ("decode", "hog", "in _run_model", "blocks held"),
     ],
     ids=["engine", "tower", "gateway's event loop", "holding the GIL"],
