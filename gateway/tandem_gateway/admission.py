@@ -25,5 +25,5 @@ class AdmissionController:
                 yield
 
     def admit_choices(self, n: int) -> AbstractContextManager[None]:
-        """Counts each choice after the first as a request, because no decoder may refuse it."""
+        """Counts the extra choices (n - 1) as requests, because decoders never refuse them."""
         return self.in_flight.holding((n - 1) * _OVERHEAD_BYTES) if n > 1 else nullcontext()

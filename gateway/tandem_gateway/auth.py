@@ -16,7 +16,7 @@ class Tenant:
     key_digest: bytes = field(default=b"", repr=False)
 
     def private_salt(self, cache_salt: str) -> str:
-        """Every cache key includes the salt. No other tenant can produce the one returned."""
+        """Mixes the API key into `cache_salt`, so that tenants never share a cache entry."""
         if not self.key_digest:
             return cache_salt
         return hmac.digest(self.key_digest, cache_salt.encode(), "sha256").hex()

@@ -10,7 +10,7 @@ from tandem_core.runtime.settings import POOL_HELP, EncoderPoolSettings, SpoolSe
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(EncoderPoolSettings, SpoolSettings, TierSettings):
-    # Overridden because `tandem serve` lets the user choose the gateway's address, and no other.
+    # Declared again, so that `tandem serve` offers --host. It sets the other tiers' hosts itself.
     host: str = setting(str, TierSettings.host, "The address to listen on for HTTP and gRPC.")
     port: int = setting(PORT, 8000, "The HTTP port.")
     grpc_port: int = setting(PORT, 50051, "The gRPC port.")

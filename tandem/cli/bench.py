@@ -125,7 +125,7 @@ def _connecting(
     from tandem.bench.targets import over_grpc, over_http
     from tandem.bench.targets.http_sender import HttpSender
 
-    # Both may be set if exactly one is on the command line. It overrides the other's variable.
+    # If one is a flag and the other is an environment variable, the flag wins.
     is_ambiguous = is_on_command_line("base_url") == is_on_command_line("server")
     if settings["base_url"] and settings["server"] and is_ambiguous:
         raise click.UsageError("Give --base-url or --server, not both.")

@@ -41,7 +41,7 @@ _PRECISIONS = ("float32", "bfloat16", "float16")
 def verify(model: str, files: tuple[Path, ...], **settings: Any) -> None:
     """Check that MODEL, as served, answers as it does in transformers.
 
-    FILES are images and videos to ask about. Without them, some are drawn.
+    FILES are images and videos to ask about. Without them, samples are generated.
     """
     from tandem.verify.cases import ask_all
 

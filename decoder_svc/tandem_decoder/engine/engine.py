@@ -112,7 +112,7 @@ class Engine:
         return True
 
     def _flush_outbox(self, event_loop: asyncio.AbstractEventLoop, next_step: list[Chunk]) -> None:
-        # Tokens may wait for a step that has only decodes. A prefill could delay them too long.
+        # Keep tokens buffered only if the next step has no prefill, because a prefill is slow.
         is_decode_only = next_step and all(chunk.end - chunk.start == 1 for chunk in next_step)
         if is_decode_only and not self._outbox.is_due:
             return
@@ -165,8 +165,8 @@ class Engine:
             self.scheduler.commit(chunk)
         for request, outcome in result.outcomes.items():
             if isinstance(outcome, cpu.NotFinite):
-                # A NaN passes through the causal mask to its chunk's earlier rows. So other
-                # requests must not reuse any of these blocks.
+                # The causal mask does not stop a NaN, so earlier tokens of the chunk may be
+                # corrupt too. Remove all of this request's blocks from the prefix cache.
                 self.scheduler.pool.uncache(request.sequence.blocks)
             if isinstance(outcome, Exception):
                 self._fail(request, outcome)

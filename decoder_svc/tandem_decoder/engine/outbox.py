@@ -32,7 +32,7 @@ class Outbox:
 
     @property
     def is_due(self) -> bool:
-        """True if the calls cannot wait for another step as long as the last one."""
+        """True if the calls must be sent now. Assumes the next step is as slow as the last."""
         return (
             self._is_urgent
             or self._steps >= self._max_steps

@@ -109,7 +109,7 @@ class _Attention:
 
 
 def _rotary_order(arch: Architecture) -> list[int]:
-    """A head's dims in NeoX order, which the ops need. q and k share it, so no score changes."""
+    """Reorders a head's dims for NeoX-style RoPE. Reordering both q and k keeps the scores."""
     rotated = 2 * len(arch.rope.axes) if arch.rope.pairs_neighbours else 0
     return [*range(0, rotated, 2), *range(1, rotated, 2), *range(rotated, arch.head_dim)]
 

@@ -158,7 +158,7 @@ class Scheduler:
     def _start_waiting(self) -> list[Sequence]:
         """Moves sequences from `waiting` to `running`. Returns those that lack embeddings."""
         missing_embeddings: list[Sequence] = []
-        # A prompt gets blocks only when a step has room for it. Its cached prefix may still grow.
+        # Start a prompt only when a step has room. While it waits, more of it may get cached.
         pending = [sequence.num_pending_tokens for sequence in self.running]
         num_decodes = pending.count(1)
         budget = self._prefill_budget(num_decodes) - (sum(pending) - num_decodes)

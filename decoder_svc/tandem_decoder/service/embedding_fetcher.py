@@ -69,7 +69,7 @@ class EmbeddingFetcher:
             stats.tower_s += summary.tower_s
 
     async def _find(self, instance_id: str) -> Replica:
-        """Waits a moment if needed, because the gateway may discover a new encoder first."""
+        """Waits briefly for an unknown encoder, which the gateway may have discovered first."""
         pool, deadline = self.encoders, Deadline.after(LOOK_UP_EVERY_S + PROBE_EVERY_S)
         while True:
             known = [r for r in pool.replicas.values() if r.info.instance_id == instance_id]
@@ -141,6 +141,6 @@ class _Reader:
                 return message
             if message.heartbeat.HasField("is_in_tower"):
                 self.is_in_tower = message.heartbeat.is_in_tower
-            # This comes second, because the encoder may crash as soon as it is acknowledged.
+            # Acknowledge only after setting `is_in_tower`. The tower then runs, and may crash.
             if message.heartbeat.notice_id:
                 await acknowledge(self.encoder.channel, message.heartbeat.notice_id)

@@ -33,7 +33,7 @@ _DRIFT_BYTES = GB // 10
 _CPU_MEMORY_UTILIZATION = 0.85
 _CPU_TOKEN_BUDGET = 256
 _GPU_TOKEN_BUDGET = 2048
-# A CPU prefills 64 tokens as efficiently as 256, and the step's decodes wait a quarter as long.
+# On a CPU, a chunk of 64 tokens is as efficient as one of 256, and it delays decodes less.
 _CPU_MIXED_PREFILL_BUDGET = 64
 
 log = logging.getLogger(__name__)

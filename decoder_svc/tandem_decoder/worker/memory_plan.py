@@ -35,7 +35,7 @@ class MemoryNeeds:
     def blocks_on_gpu(self, available: int, kv_cache_gb: float | None, uncertain: int = 0) -> int:
         """Without `kv_cache_gb`, the cache takes all the memory that the weights leave.
 
-        Up to `uncertain` bytes may prove to be in use, so an error's advice does not count on them.
+        `available` may be `uncertain` bytes too high. Errors suggest limits that allow for this.
         """
         left = available - self.weight_bytes
         if left <= 0:

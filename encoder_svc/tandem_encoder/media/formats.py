@@ -38,7 +38,10 @@ def image_format(stream: BinaryIO) -> str | None:
 
 
 def refuse_bare_mjpeg(stream: BinaryIO) -> None:
-    """MJPEG would be read as one JPEG. Photos can also hold JPEGs, but few, or an MPF index."""
+    """Refuses a stream of joined JPEGs, which would otherwise be read as a single image.
+
+    A photo can contain extra JPEGs too. But it has only a few, or it lists them in an MPF index.
+    """
     stream.seek(0)
     start = stream.read(_MJPEG_SEARCH_BYTES)
     if start.count(b"\xff\xd9\xff\xd8\xff") >= 3 and b"MPF\0" not in start:

@@ -12,8 +12,8 @@ from tandem_core.v1.media_pb2 import MediaOptions
 from tandem_encoder.families.common.base import Family, MediaLayout
 from tandem_encoder.media.types import MediaProbe
 
-# The encoder refuses media of more than this many context lengths. The gateway refuses media that
-# is over by less, because its error can also give the number of text tokens.
+# The encoder refuses media only if it is over this many times the context length. A smaller excess
+# is left to the gateway, whose error message can also give the number of text tokens.
 _MAX_CONTEXT_LENGTHS = 4
 # At least 1/8 of the context is kept for the text and the answer. While they need no more, a video
 # has the same size in each turn of a chat, so its cached embeddings can be reused.

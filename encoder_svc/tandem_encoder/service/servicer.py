@@ -42,7 +42,7 @@ class EncoderService:
     replica: ReplicaInfo
     health: Health
     dtype: DType.ValueType
-    queue: AdmissionLimit  # Counts the tiles that open leases may need the tower for.
+    queue: AdmissionLimit  # The tiles that the tower may have to encode for open requests.
     source_cache: SourceCache
     planner: Planner
     embedding_cache: EmbeddingCache

@@ -25,7 +25,7 @@ class Backend:
     ) -> AbstractAsyncContextManager[ReadSource]:
         """Replaces the cache salt and the URLs, and yields a reader for the request's files.
 
-        It works in place, because a copy would include all inline media. `Chat` only reads it.
+        It changes `completion` in place, because a copy would duplicate all inline media.
         """
         completion.cache_salt = tenant.private_salt(completion.cache_salt)
         return self.urls.resolve(completion, self.files, read_upload)

@@ -47,7 +47,7 @@ class CrashIsolation:
         self._is_alone = response.is_alone
         if response.tokens and not response.is_alone:
             self.tokens_to_run_alone = 0
-        # The decoder starts after this, so a crash cannot come before `_is_alone` is set.
+        # Acknowledge only after setting `_is_alone`. The decoder then runs, and may crash.
         if response.notice_id:
             await acknowledge(decoder.channel, response.notice_id)
 

@@ -52,7 +52,7 @@ class ReplicaPools:
         return {pool.tier: len(self.serving(pool, model)) for pool in pools}
 
     def refuse_if_decoders_are_full(self) -> None:
-        """Under overload, preparing requests that will be refused would slow the admitted ones."""
+        """Refuses early if every decoder was just full, so that no work is wasted."""
         decoders = self.serving(self.decoders, ServedModel(self._fingerprint))
         refusals = [refusal for each in decoders if (refusal := each.recent_refusal())]
         if refusals and len(refusals) == len(decoders):

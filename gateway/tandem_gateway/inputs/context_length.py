@@ -10,7 +10,7 @@ _MAX_ITEMS_IN_MESSAGE = 16
 
 
 def check_characters(completion: Completion, longest_token: int, limit: int) -> None:
-    """Refuses, without tokenizing it, text that is too long even if every token is the longest."""
+    """A quick check before tokenizing. Refuses text with too many characters to ever fit."""
     characters = sum(len(part.text) for turn in completion.messages for part in turn.parts)
     characters += sum(len(turn.reasoning_content) for turn in completion.messages)
     characters += len(completion.chat_template_kwargs)

@@ -123,7 +123,7 @@ def _check_media_roles(
     candidates = [i for i, turn in enumerate(turns) if turn.role != "user" and media[i]]
 
     def loses_media(last: int) -> bool:
-        """Whether the template loses an item when the candidates after `last` are emptied."""
+        """Whether the template drops media, ignoring non-user messages after index `last`."""
         emptied = {i for i in candidates if i > last}
         kept = [turn._replace(parts=[]) if i in emptied else turn for i, turn in enumerate(turns)]
         expected = sum(len(items) for i, items in enumerate(media) if i not in emptied)

@@ -135,7 +135,7 @@ OPTIONS = {
 
 
 def from_names(given: Mapping[str, Any]) -> pb.MediaOptions:
-    """Converts options from the form that users write. Ignores None, and keys of other things."""
+    """Converts options from the form that users write. Skips None values and unknown keys."""
     fields: dict[str, Any] = {
         name: OPTIONS[name].type.to_proto(value)
         for name, value in given.items()

@@ -107,8 +107,9 @@ class EscapedTextEnvironment(ChatEnvironment):
         if not isinstance(expected, str | list | tuple) or self.unescape(result) == expected:
             return result
 
-        # The operation may search for its argument, so escape that too. The new text of a `replace`
-        # is also escaped, or a user could write a marker by writing the text that it replaces.
+        # Retry with escaped arguments, so that a search such as split("<") finds its match.
+        # Escape the new text of a `replace` too. Otherwise a user could trigger a replacement
+        # that inserts a marker.
         if args and isinstance(args[0], str):
             text = text.replace(args[0], self.escape(args[0]))
         kwargs = {name: self.escape(value) for name, value in kwargs.items()}

@@ -10,7 +10,7 @@ import grpc
 from tandem_core.v1 import notices_pb2 as pb
 from tandem_core.v1.notices_pb2_grpc import NoticesServicer, NoticesStub
 
-# The wait pauses other requests, and a frozen caller or an older release never acknowledges.
+# Short, because other requests pause meanwhile. A frozen or older caller never acknowledges.
 _ACKNOWLEDGE_TIMEOUT_S = 1.0
 
 

@@ -69,7 +69,7 @@ class Certificate:
         return cls(Path(folder, "tls.crt"), Path(folder, "tls.key"), Path(folder, "ca.crt"), name)
 
     def trust(self) -> Trust:
-        """Trusts servers of the same authority. Without one, it trusts only this certificate."""
+        """Returns settings for calling a server. They trust our CAs, or else this certificate."""
         loaded = self._current()
         if loaded.authorities:
             return Trust(loaded.authorities, self._name, loaded.chain, loaded.key)

@@ -45,7 +45,7 @@ async def read_chunks(
 
 
 async def write_quietly(call: grpc.aio.StreamStreamCall[Any, Any], message: object) -> bool:
-    """Returns False if the call has ended. Only a read of the call raises the reason."""
+    """Returns False if the call has ended. To get the error, read from the call."""
     try:
         await call.write(message)
     except (asyncio.InvalidStateError, grpc.RpcError):

@@ -57,7 +57,7 @@ def find_header(head: Sequence[str], path: Path, column: str | None) -> Line:
     headers = [line for line in lines if is_split_like_rows(line) or _has_known_name(line, column)]
     if not headers:
         is_table = any(all(len(row.cells) > 1 for row in rows) for rows in parsed.values() if rows)
-        # A list of files looks like a table if every name has a comma. Then the first file exists.
+        # Commas in file names can look like columns. If line 1 names a real file, it is a list.
         if is_table and not isfile(path.parent / head[0].strip()):  # noqa: PTH113
             raise BatchError(f"{path} has no header. Add a first line that names its columns.")
         return Line("\t", 0, [column or "path"])

@@ -121,7 +121,7 @@ def _by_column(names: Sequence[str], cells: Sequence[str]) -> dict[str, str]:
 
 
 def _contains_a_row(cell: str, delimiter: str, width: int) -> bool:
-    """A stray quote makes the rows after it part of one cell."""
+    """Whether a cell seems to contain other rows, as happens after an unclosed quote."""
 
     def is_row(line: str) -> bool:
         cells = line.split(delimiter)

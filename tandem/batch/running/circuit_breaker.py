@@ -8,7 +8,7 @@ from tandem.batch.inputs.rows import Row
 from tandem_core import errors
 
 MAX_CONSECUTIVE_FAILURES = 20
-# The cause of these is one row or the job's settings. Once any row has a caption, it is the row.
+# A bad row or bad job settings can cause these. After any row has succeeded, the row is blamed.
 _AMBIGUOUS_ERRORS = (errors.ContextLengthExceeded, errors.MediaTooLarge, errors.InvalidRequest)
 
 

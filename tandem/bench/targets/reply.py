@@ -70,7 +70,7 @@ class Reply:
         if len(self.arrivals) < 2:
             return None
         first, last = self.arrivals[0], self.arrivals[-1]
-        # Without ids, final tokens that have no text bring no chunk. Use the answer's end then.
+        # Without token ids, last tokens that have no text cannot be seen. So use the end time.
         last_at = last.at if last.tokens else self.ended_at
         later_tokens = self.output_tokens - (first.tokens or 1)
         return (last_at - first.at) / later_tokens if later_tokens > 0 else None

@@ -25,7 +25,7 @@ Read = Callable[..., Tensor]  # Has the signature of Weights.read.
 
 
 class ModuleLoader:
-    """Call it in the order that the modules run. Each goes to the last placed layer's device."""
+    """Load modules in the order in which they run. Each goes to the latest layer's device."""
 
     def __init__(
         self, weights: Weights, ops: Ops, devices: Devices, read: Read | None = None

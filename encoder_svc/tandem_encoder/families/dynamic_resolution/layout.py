@@ -38,7 +38,7 @@ class Grid:
         return self.shape[0] * self.shape[1]
 
     def unit(self, frames: Pair, time: int = 0, *, is_last: bool = True) -> Unit:
-        """Only the last unit of a clip advances the position, so that all share one origin."""
+        """A clip's units count positions from the same start, so only the last has an advance."""
         positions = np.indices((1, *self.shape)).reshape(3, -1).T + np.array([time, 0, 0])
         advance = max(time + 1, *self.shape) if is_last else 0
         spec = PixelSpec(frames, (self.size,), self.resample)

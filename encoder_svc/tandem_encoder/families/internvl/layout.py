@@ -58,7 +58,7 @@ class InternVL(Family):
         floor = max(1, options.min_dynamic_patch, math.ceil(options.min_pixels / area))
         default = settings.max_tiles
         if floor > default:
-            # Allow a range. If the minimum is a prime, its only grids are one tile thick.
+            # Allow more than the minimum. Exactly 13 tiles, for example, must be 1x13 or 13x1.
             default = min(2 * floor, _MAX_TILES)
         max_tiles = options.max_dynamic_patch or default
         if options.max_pixels:

@@ -69,7 +69,8 @@ def _decode_group(container: Container, frames: Sequence[Frame]) -> _Decoded:
         if wanted and picture.pts == wanted[0]:
             wanted.popleft()
             yield picture
-    # Frames remain if the keyframe only starts an intra refresh, or a packet has no new picture.
+    # Some frames may be missing: the keyframe only began an intra refresh, or a packet had no new
+    # picture. Decode again from the earlier keyframe.
     if wanted:
         pictures = container.decode(container.packets_from(plan.earlier_keyframe))
         yield from _pictures_at(wanted, ((picture.pts or 0, picture) for picture in pictures))

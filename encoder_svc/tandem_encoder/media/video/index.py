@@ -19,7 +19,7 @@ _PACKET = np.dtype(
 )
 _CLOCK_JUMP_S = 10  # In a broadcast stream, a longer gap means that the clock has jumped.
 _FALLBACK_FPS = 25
-_ORDER_SAMPLE = 12  # This many pictures include a B-frame, if the stream uses B-frames.
+_ORDER_SAMPLE = 12  # Enough pictures to see a B-frame, if the stream has any.
 
 
 class VideoIndex:

@@ -27,7 +27,7 @@ class ErrorBody(BaseModel):
 
 
 def error_body(error: TandemError) -> Json:
-    # An error that becomes a response is not raised through `recording`, so it is noted here.
+    # Record the error here. It becomes a response, so recording.py never sees an exception.
     if record := request_record.current.get(None):
         record.note_error(error)
     details = ErrorDetails(
@@ -53,7 +53,7 @@ def from_validation_errors(errors: Sequence[Mapping[str, Any]]) -> InvalidReques
         return InvalidRequest(f"The body is not valid JSON: {error['ctx']['error']}.")
     steps = [step for step in error["loc"] if step != "body"]
     separator = ": "
-    if error["type"] == "refused_field":  # From schema.py. The field is its sentence's subject.
+    if error["type"] == "refused_field":  # From schema.py. Its message follows the field's name.
         steps.append(error["ctx"]["field"])
         separator = " "
     path = ""

@@ -60,7 +60,7 @@ class LocalFolder:
         if not (path.is_relative_to(self._root) or path.is_relative_to(root)):
             raise PermissionError
         *folders, name = Path(realpath(path)).relative_to(root).parts
-        # Open one component at a time and follow no link: a link may be newer than the check.
+        # Open each part of the path without following links. One may be added after the check.
         with ExitStack() as opened:
             parent = None
             for folder in (str(root), *folders):
