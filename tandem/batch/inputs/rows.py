@@ -37,7 +37,7 @@ class Row:
 
     @property
     def identity(self) -> str:
-        """Returns a hash of the request and a hash of all columns. Jobs store it: never change it."""
+        """A hash of the request, and a hash of all columns. Jobs store it, so never change it."""
         times = "faulty" if self.error else f"{self.start_s}-{self.end_s}"
         request = f"{self.path}\0{self.prompt or ''}\0{times}"
         return f"{digest(request)}-{digest(_sorted_json(self.columns))}"

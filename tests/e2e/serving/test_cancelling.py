@@ -30,15 +30,15 @@ def over_grpc(server, message, **fields):
     call.cancel()
 
 
-FRONTS = [over_http, over_http_streamed, over_grpc]
+CLIENTS = [over_http, over_http_streamed, over_grpc]
 
 
-@pytest.mark.parametrize("front", FRONTS)
-def test_hanging_up_before_the_first_token(meddled, front):
+@pytest.mark.parametrize("connect", CLIENTS)
+def test_hanging_up_before_the_first_token(meddled, connect):
     (server, meddler), released = meddled, threading.Event()
     meddler.on_fetch = lambda replies: replies if released.wait(PATIENCE_S) else ()
     before = server.decoder_state().generated_tokens
-    with front(server, user(image(scene(30))), max_tokens=LONG):
+    with connect(server, user(image(scene(30))), max_tokens=LONG):
         eventually(lambda: server.decoder_state().reserved_embedding_bytes)
         assert server.encoder_state().open_leases == 1
     eventually(server.holds_nothing)
@@ -46,11 +46,11 @@ def test_hanging_up_before_the_first_token(meddled, front):
     assert server.decoder_state().generated_tokens == before
 
 
-@pytest.mark.parametrize("front", FRONTS)
-def test_hanging_up_during_the_answer(server, front):
+@pytest.mark.parametrize("connect", CLIENTS)
+def test_hanging_up_during_the_answer(server, connect):
     before = server.decoder_state().generated_tokens
     with holding() as held:
-        with front(server, user(image(scene(31))), max_tokens=LONG, cache_salt=held):
+        with connect(server, user(image(scene(31))), max_tokens=LONG, cache_salt=held):
             eventually(lambda: server.decoder_state().generated_tokens > before)
             eventually(lambda: server.encoder_state().open_leases == 0)
             assert server.decoder_state().used_blocks, "the lease must end before the answer does"
@@ -99,7 +99,7 @@ def test_callers_who_leave_at_random_moments_change_nobodys_answer(server, cramp
         if seed % 3 == 0:
             assert cramped.ask(messages[which], **fields).tokens == expected[which]
             return
-        with rng.choice(FRONTS)(cramped, messages[which], **fields):
+        with rng.choice(CLIENTS)(cramped, messages[which], **fields):
             time.sleep(rng.random() ** 3 * 0.4)
 
     with ThreadPoolExecutor(8) as threads:

@@ -8,10 +8,10 @@ from dataclasses import replace
 from PIL import Image
 
 from tandem_core.errors import naming_media_item
+from tandem_encoder.media.frame_sampling import DEFAULT_FPS, EVERY_FRAME, choose_frames
 from tandem_encoder.media.image.frame_delays import delays_s
 from tandem_encoder.media.image.opener import OpenImage, open_image
 from tandem_encoder.media.pixels import letterbox
-from tandem_encoder.media.sampling import DEFAULT_FPS, EVERY_FRAME, choose_frames
 from tandem_encoder.media.timeline import Indices, Timeline
 from tandem_encoder.media.types import (
     WHITE,

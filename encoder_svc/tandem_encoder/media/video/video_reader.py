@@ -11,9 +11,9 @@ from av.video.reformatter import ColorPrimaries, ColorTrc, VideoReformatter
 from PIL import Image
 
 from tandem_core.errors import InvalidMedia
+from tandem_encoder.media.frame_sampling import choose_frames
 from tandem_encoder.media.motion import THUMBNAIL_SIZE
 from tandem_encoder.media.pixels import Transpose, letterbox, to_rgb, transposed, transposed_size
-from tandem_encoder.media.sampling import choose_frames
 from tandem_encoder.media.timeline import Indices
 from tandem_encoder.media.types import (
     Colour,

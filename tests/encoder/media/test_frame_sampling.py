@@ -6,8 +6,8 @@ from PIL import Image
 
 from tandem_core.api.media_options import from_names
 from tandem_core.errors import InvalidRequest
+from tandem_encoder.media.frame_sampling import choose_frames
 from tandem_encoder.media.reader import read_frames
-from tandem_encoder.media.sampling import choose_frames
 from tandem_encoder.media.timeline import Timeline
 from tandem_encoder.media.types import FrameOptions, MediaLimits
 from tandem_encoder.media.video.container import Container
