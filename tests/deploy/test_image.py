@@ -36,7 +36,8 @@ def default_of(tier, flag):
 
 def test_the_build_context_has_every_package():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
-    needed = [*project["tool"]["setuptools"]["packages"]["find"]["where"], "setup.py"]
+    packages = project["tool"]["setuptools"]["package-dir"].values()
+    needed = [*(folder.split("/")[0] for folder in packages), "setup.py"]
     kept = {line[1:] for line in (ROOT / ".dockerignore").read_text().split() if line[0] == "!"}
     assert {*needed, project["project"]["readme"]} <= kept
 

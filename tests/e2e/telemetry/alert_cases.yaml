@@ -1,5 +1,5 @@
 # For `promtool test rules`. Each case lists every alert that fires, so it also shows which do not.
-rule_files: [../../helm/tandem/files/alerts.yaml]
+rule_files: [../../../helm/tandem/files/alerts.yaml]
 evaluation_interval: 30s
 tests:
   - name: a stuck decoder, beside one that works and one that is idle
