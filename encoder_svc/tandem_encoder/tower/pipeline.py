@@ -152,7 +152,7 @@ def _to_embedding(unit: LeasedUnit, rows: torch.Tensor) -> Embedding:
     shape = embeddings.shape_of(rows)
     with naming_media_item(unit.item.name):
         contract.check_shape(shape, unit.shape, by="the layout")
-        if rows.dtype == torch.float16 and not rows.isfinite().all():
+        if rows.dtype == torch.float16 and not embeddings.is_finite(rows):
             raise ContractViolation(
                 "The vision tower overflowed on it, since float16 holds nothing over 65,504. "
                 "Serve this model with --dtype bfloat16, or float32 on a GPU without that. "
