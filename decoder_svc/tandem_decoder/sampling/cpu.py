@@ -44,7 +44,7 @@ class Draw:
         """The tokens that repetition_penalty applies to."""
         if self.sampling.repetition_penalty in (0, 1):
             return _NO_TOKENS
-        return np.unique(np.array(self.sequence.token_ids, np.int64))
+        return self.sequence.unique_token_ids()
 
     def offsets(self) -> dict[int, float]:
         """What logit_bias, the additive penalties and min_tokens add to each token's logit."""

@@ -4,6 +4,9 @@ import hashlib
 import math
 from collections.abc import Container, Iterable
 
+import numpy as np
+from numpy.typing import NDArray
+
 from tandem_core.contract import BLOCK_TOKENS
 from tandem_decoder.scheduling.prompt import PlacedSpan, Prompt
 
@@ -20,6 +23,8 @@ class Sequence:
         self.num_uncached_tokens = 0  # Measured once, when the sequence is added to the scheduler.
         self._fetched = fetched
         self._hashes = [hashlib.sha256(namespace).digest()]
+        self._unique_ids = np.empty(0, np.int64)
+        self._num_tokens_in_unique_ids = 0
 
     @property
     def num_pending_tokens(self) -> int:
@@ -33,6 +38,16 @@ class Sequence:
     @property
     def num_blocks_needed(self) -> int:
         return math.ceil(len(self.token_ids) / BLOCK_TOKENS)
+
+    def unique_token_ids(self) -> NDArray[np.int64]:
+        """Each id once. The sampler asks at every step, so only the new tokens are examined."""
+        new_ids = self.token_ids[self._num_tokens_in_unique_ids :]
+        self._num_tokens_in_unique_ids = len(self.token_ids)
+        if len(new_ids) > 1:
+            self._unique_ids = np.union1d(self._unique_ids, new_ids)
+        elif new_ids and new_ids[0] not in self._unique_ids:
+            self._unique_ids = np.concatenate([self._unique_ids, new_ids])
+        return self._unique_ids
 
     def unfetched_spans(self, start: int) -> list[PlacedSpan]:
         spans = self.prompt.spans_within(start, len(self.prompt))

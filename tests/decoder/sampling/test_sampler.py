@@ -93,6 +93,14 @@ def test_penalties_and_biases_move_the_greedy_choice(module, settings, token):
     assert choose(module, **settings).token_id == token
 
 
+def test_the_penalised_tokens_keep_up_with_a_growing_answer():
+    rng, draw = random.Random(0), draw_of(prompt=[7, 3, 7], repetition_penalty=2)
+    for _ in range(100):
+        assert sorted(draw.seen_tokens()) == sorted(set(draw.sequence.token_ids))
+        assert draw.seen_tokens().dtype == np.int64
+        draw.sequence.token_ids += rng.choices(range(150), k=rng.choice([0, 1, 1, 3]))
+
+
 @both_samplers
 def test_logprobs_are_the_models_own_whatever_was_chosen(module):
     token = choose(module, logit_bias={2: 9}, top_logprobs=2)
