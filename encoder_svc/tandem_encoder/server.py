@@ -8,6 +8,7 @@ from tandem_compute.devices import Hardware
 from tandem_compute.loading.weights import Weights
 from tandem_core.contract import DTYPES, GB
 from tandem_core.model.checkpoint import Checkpoint
+from tandem_core.rpc.fetch_data import SerializedResponses
 from tandem_core.rpc.server import new_replica_info, serving_grpc
 from tandem_core.rpc.tls import Certificate
 from tandem_core.runtime.addresses import format_address
@@ -74,6 +75,7 @@ async def serving(settings: Settings) -> AsyncIterator[Health]:
                 health,
                 settings.replica_timeout,
                 certificate=certificate,
+                interceptors=[SerializedResponses()],
                 notices=service.notices,
             ):
                 log.info("Ready on %s", address)

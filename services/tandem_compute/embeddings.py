@@ -1,4 +1,4 @@
-"""Converts embeddings between tensors and the bytes that are sent over gRPC."""
+"""Embeddings in host memory: their shapes, their bytes, and the check that they are finite."""
 
 import math
 
@@ -9,6 +9,11 @@ from tandem_core.contract import DTYPES, dtype_name
 from tandem_core.errors import ContractViolation
 from tandem_core.v1.layout_pb2 import EmbeddingShape
 
+_INFINITY_BITS = {
+    dtype: int.from_bytes(torch.tensor([math.inf], dtype=dtype).view(torch.uint8).numpy(), "little")
+    for dtype in (torch.float32, torch.bfloat16, torch.float16)
+}
+
 
 def shape_of(rows: Tensor) -> EmbeddingShape:
     count, planes, width = rows.shape
@@ -16,19 +21,29 @@ def shape_of(rows: Tensor) -> EmbeddingShape:
     return EmbeddingShape(rows=count, planes=planes, width=width, dtype=dtype)
 
 
-def to_bytes(rows: Tensor) -> bytes:
-    return rows.contiguous().view(torch.uint8).numpy().tobytes()
+def as_bytes(rows: Tensor) -> memoryview:
+    """Shares the memory of contiguous rows."""
+    return rows.flatten().view(torch.uint8).numpy().data
 
 
-def from_bytes(data: bytearray, shape: EmbeddingShape) -> Tensor:
+def as_rows(data: Tensor, shape: EmbeddingShape) -> Tensor:
+    """Shares the memory of a uint8 tensor."""
     dtype = getattr(torch, dtype_name(shape.dtype))
-    return torch.frombuffer(data, dtype=dtype).view(shape.rows, shape.planes, shape.width)
+    return data.view(dtype).view(shape.rows, shape.planes, shape.width)
 
 
-def is_finite(rows: Tensor) -> bool:
-    # A NaN spreads to both extremes. Finding them is about 50 times as fast as `rows.isfinite()`.
-    lowest, highest = rows.aminmax()
-    return math.isfinite(lowest) and math.isfinite(highest)
+def is_finite(values: Tensor) -> bool:
+    """Reads the values as integers. In each sign, infinity and NaN are then the largest.
+
+    NumPy does the work, because torch would wake its threads, which then spin for a while.
+    """
+    size, infinity = values.itemsize, _INFINITY_BITS[values.dtype]
+    signed = values.view(torch.int32 if size == 4 else torch.int16).numpy()
+    negative_infinity = infinity | 1 << (8 * size - 1)
+    return bool(
+        signed.max(initial=0) < infinity
+        and signed.view(f"u{size}").max(initial=0) < negative_infinity
+    )
 
 
 def check_finite(rows: Tensor) -> None:

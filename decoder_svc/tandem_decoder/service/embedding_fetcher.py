@@ -10,6 +10,7 @@ from torch import Tensor
 from tandem_compute import embeddings
 from tandem_core import contract, errors
 from tandem_core.rpc.connection_errors import is_crash
+from tandem_core.rpc.fetch_data import fetch_method
 from tandem_core.rpc.notices import acknowledge
 from tandem_core.rpc.pool import LOOK_UP_EVERY_S, PROBE_EVERY_S, Pool, Replica
 from tandem_core.runtime.deadlines import Deadline, time_limit
@@ -17,14 +18,17 @@ from tandem_core.v1 import encoder_pb2 as pb
 from tandem_core.v1.decoder_pb2 import GenerateRequest
 from tandem_core.v1.layout_pb2 import EmbeddingShape
 from tandem_decoder.engine.request_state import RequestState
+from tandem_decoder.service.receive_buffers import ReceiveBuffers
 
 _READ_TIMEOUT_S = 15 * contract.HEARTBEAT_S
+_Message = pb.FetchResponse | memoryview  # A view stands for a `data` message.
 
 
 @dataclass(frozen=True, slots=True)
 class EmbeddingFetcher:
     encoders: Pool
     fingerprint: str
+    buffers: ReceiveBuffers
 
     async def fetch(
         self,
@@ -48,8 +52,9 @@ class EmbeddingFetcher:
             is_suspect=message.is_suspect_in_encoder,
         )
         headers = request.stages.span.headers
-        call = encoder.stub.Fetch(fetch_request, timeout=deadline.timeout, metadata=headers)
-        reader = _Reader(call, encoder, self.fingerprint)
+        start_call = fetch_method(encoder.channel)
+        call = start_call(fetch_request, timeout=deadline.timeout, metadata=headers)
+        reader = _Reader(call, encoder, self.fingerprint, self.buffers)
         try:
             with encoder.counted(), encoder.calling():
                 fetched, summary = await reader.receive(shapes)
@@ -91,6 +96,7 @@ class _Reader:
     call: Any
     encoder: Replica
     fingerprint: str
+    buffers: ReceiveBuffers
     is_in_tower: bool = False  # While this is true, the request is blamed if the encoder crashes.
 
     async def receive(
@@ -99,7 +105,7 @@ class _Reader:
         tensors: dict[bytes, Tensor] = {}
         message = await self._read()
         for handle, shape in shapes.items():
-            if not message.HasField("header"):
+            if isinstance(message, memoryview) or not message.HasField("header"):
                 raise errors.ContractViolation(
                     f"The encoder sent {len(tensors)} embeddings, but {len(shapes)} were asked for."
                 )
@@ -110,34 +116,46 @@ class _Reader:
                     f"The encoder sent handle {header.handle.hex()}, but {handle.hex()} was due."
                 )
             contract.check_shape(header.shape, shape, by="the layout")
-
-            data, size = bytearray(), contract.bytes_of(shape)
-            while (message := await self._read()).HasField("data"):
-                data += message.data
-                if len(data) > size:
-                    break
-            if len(data) != size:
-                raise errors.ContractViolation(
-                    f"An embedding has {len(data) / size * shape.rows:g} rows ({len(data)} bytes), "
-                    f"but the layout has {shape.rows} rows ({size} bytes)."
-                )
-            tensors[handle] = embeddings.from_bytes(data, shape)
-            embeddings.check_finite(tensors[handle])
-        if not message.HasField("summary"):
+            tensors[handle], message = await self._receive_rows(shape)
+        if isinstance(message, memoryview) or not message.HasField("summary"):
+            sent = "data" if isinstance(message, memoryview) else message.WhichOneof("message")
             raise errors.ContractViolation(
                 f"After the {len(shapes)} embeddings that were asked for, the encoder sent "
-                f"{message.WhichOneof('message') or 'nothing'} instead of its summary."
+                f"{sent or 'nothing'} instead of its summary."
             )
         return tensors, message.summary
 
-    async def _read(self) -> pb.FetchResponse:
+    async def _receive_rows(self, shape: EmbeddingShape) -> tuple[Tensor, _Message]:
+        """Returns the rows, and the message that follows them."""
+        size = contract.bytes_of(shape)
+        rows = embeddings.as_rows(await self.buffers.allocate(size), shape)
+        buffer, values = embeddings.as_bytes(rows), rows.flatten()
+        received, is_finite = 0, True
+        while isinstance(message := await self._read(), memoryview):
+            start, received = received, received + len(message)
+            if received > size:
+                break
+            buffer[start:received] = message
+            # Check each chunk while it is in the CPU's cache. The event loop then never waits long.
+            chunk = values[start // rows.itemsize : received // rows.itemsize]
+            is_finite &= embeddings.is_finite(chunk)
+        if received != size:
+            raise errors.ContractViolation(
+                f"An embedding has {received / size * shape.rows:g} rows ({received} bytes), "
+                f"but the layout has {shape.rows} rows ({size} bytes)."
+            )
+        if not is_finite:
+            embeddings.check_finite(rows)
+        return rows, message
+
+    async def _read(self) -> _Message:
         """Returns the next message that is not a heartbeat, or an empty one at the stream's end."""
         while True:
             async with time_limit(_READ_TIMEOUT_S, f"{self.encoder.name} sent nothing"):
                 message = await self.call.read()
-            if not isinstance(message, pb.FetchResponse):
+            if not isinstance(message, _Message):
                 return pb.FetchResponse()
-            if not message.HasField("heartbeat"):
+            if isinstance(message, memoryview) or not message.HasField("heartbeat"):
                 return message
             if message.heartbeat.HasField("is_in_tower"):
                 self.is_in_tower = message.heartbeat.is_in_tower

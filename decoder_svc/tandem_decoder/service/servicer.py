@@ -27,6 +27,7 @@ from tandem_decoder.scheduling.sequence import Sequence
 from tandem_decoder.service import metrics
 from tandem_decoder.service.embedding_fetcher import EmbeddingFetcher
 from tandem_decoder.service.embedding_memory import EmbeddingMemory
+from tandem_decoder.service.receive_buffers import ReceiveBuffers
 from tandem_decoder.service.streaming import stream_outputs
 from tandem_decoder.service.validation import RequestValidator
 from tandem_decoder.settings import Settings
@@ -54,7 +55,7 @@ class DecoderService:
             loader.arch, weights.dtype_name, fingerprint, loader.needs.max_model_len
         )
         self._embedding_memory = EmbeddingMemory(int(settings.embedding_budget_gb * contract.GB))
-        self._fetcher = EmbeddingFetcher(encoders, fingerprint)
+        self._fetcher = EmbeddingFetcher(encoders, fingerprint, ReceiveBuffers(loader.device))
         self._grammars = Grammars(weights.checkpoint, loader.arch.vocabulary)
         self._crash_isolation = CrashIsolation(engine, self.notices)
         metrics.register(health, engine, self._embedding_memory)

@@ -8,29 +8,31 @@ from typing import Any
 from grpc.aio import BaseError, ServicerContext
 
 from tandem_core import contract
-from tandem_core.rpc import uploads
 from tandem_core.v1 import encoder_pb2 as pb
 from tandem_encoder.storage.embedding_cache import Embedding
 
 
 class FetchStream:
-    def __init__(self, context: ServicerContext[Any, pb.FetchResponse], fingerprint: str) -> None:
+    def __init__(self, context: ServicerContext[Any, bytes], fingerprint: str) -> None:
         self._context = context
         self._fingerprint = fingerprint
         self._write_lock = asyncio.Lock()  # gRPC allows one write at a time.
         self._queued_writes: set[asyncio.Task[None]] = set()
 
     async def write(self, response: pb.FetchResponse) -> None:
+        await self._write_serialized(response.SerializeToString())
+
+    async def _write_serialized(self, message: bytes) -> None:
         async with self._write_lock:
-            await self._context.write(response)
+            await self._context.write(message)
 
     async def send_embedding(self, handle: bytes, embedding: Embedding) -> None:
         header = pb.EmbeddingHeader(
             handle=handle, shape=embedding.shape, fingerprint=self._fingerprint
         )
         await self.write(pb.FetchResponse(header=header))
-        for chunk in uploads.in_chunks(embedding.data):
-            await self.write(pb.FetchResponse(data=chunk))
+        for message in embedding.messages:
+            await self._write_serialized(message)
 
     async def next_with_heartbeats(self, embeddings: AsyncIterator[Embedding]) -> Embedding:
         """Waits for the next embedding. Heartbeats show the decoder that the encoder is alive."""

@@ -112,9 +112,7 @@ class EncoderService:
             size += item.source.size_bytes
         return size
 
-    async def Fetch(
-        self, request: pb.FetchRequest, context: ServicerContext[Any, pb.FetchResponse]
-    ) -> None:
+    async def Fetch(self, request: pb.FetchRequest, context: ServicerContext[Any, bytes]) -> None:
         caller = TraceSpan.of_caller(context.invocation_metadata())
         stream = FetchStream(context, self.replica.fingerprint)
         async with reporting_errors(context):

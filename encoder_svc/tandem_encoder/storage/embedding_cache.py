@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from dataclasses import dataclass
 
+from tandem_core import contract
 from tandem_core.v1.layout_pb2 import EmbeddingShape
 
 Key = tuple[bytes, bytes]  # Namespace, handle.
@@ -11,7 +12,12 @@ Key = tuple[bytes, bytes]  # Namespace, handle.
 @dataclass(frozen=True, slots=True)
 class Embedding:
     shape: EmbeddingShape
-    data: bytes
+    # The rows, as serialized `data` messages. So the event loop sends them without a copy.
+    messages: tuple[bytes, ...]
+
+    @property
+    def size(self) -> int:
+        return contract.bytes_of(self.shape)
 
 
 class EmbeddingCache:
@@ -26,10 +32,10 @@ class EmbeddingCache:
         return self._entries.get(key)
 
     def put(self, key: Key, embedding: Embedding) -> None:
-        if key in self._entries or len(embedding.data) > self._capacity:
+        if key in self._entries or embedding.size > self._capacity:
             return
         self._entries[key] = embedding
-        self.used += len(embedding.data)
+        self.used += embedding.size
         while self.used > self._capacity:
             _, oldest = self._entries.popitem(last=False)
-            self.used -= len(oldest.data)
+            self.used -= oldest.size

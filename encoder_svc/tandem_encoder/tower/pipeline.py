@@ -15,6 +15,7 @@ from torch.nn.modules.module import register_module_forward_hook
 from tandem_compute import embeddings
 from tandem_core import contract
 from tandem_core.errors import ContractViolation, naming_media_item
+from tandem_core.rpc import fetch_data
 from tandem_core.runtime.health import Progress
 from tandem_encoder.media.preprocessing import Pixels
 from tandem_encoder.planning.planner import FRAMES_PER_BATCH, Planner
@@ -159,7 +160,7 @@ def _to_embedding(unit: LeasedUnit, rows: torch.Tensor) -> Embedding:
                 "Another size of the picture (max_pixels) may pass."
             )
         embeddings.check_finite(rows)
-    return Embedding(shape, embeddings.to_bytes(rows))
+    return Embedding(shape, fetch_data.serialize(embeddings.as_bytes(rows)))
 
 
 def _split_into_batches(units: Sequence[LeasedUnit]) -> Iterator[list[LeasedUnit]]:

@@ -129,7 +129,8 @@ def test_an_encoder_that_was_frozen_and_unlisted_is_found_again(pair, monkeypatc
             finally:
                 encoder.process.send_signal(signal.SIGCONT)
             listed.append(encoder.address)
-            assert (await EmbeddingFetcher(pool, "")._find(instance_id)).address == encoder.address
+            fetcher = EmbeddingFetcher(pool, "", buffers=None)
+            assert (await fetcher._find(instance_id)).address == encoder.address
 
     asyncio.run(scenario())
 

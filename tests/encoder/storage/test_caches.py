@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from tandem_core.errors import InvalidRequest, MediaTooLarge, Overloaded
+from tandem_core.v1.layout_pb2 import EmbeddingShape
 from tandem_encoder.storage.embedding_cache import Embedding, EmbeddingCache
 from tandem_encoder.storage.source_cache import SourceCache
 from tests.support.tiers.inner_calls import source_of
@@ -31,14 +32,18 @@ def was_cached(cache, data, namespace=b""):
 
 
 def test_the_embedding_cache_evicts_the_least_recently_used_to_stay_within_its_bytes():
-    cache = EmbeddingCache(10)
-    cache.put("old", Embedding(None, b"1234"))
-    cache.put("new", Embedding(None, b"1234"))
+    cache = EmbeddingCache(20)
+
+    def put(key, rows):  # Each row has two bytes.
+        cache.put(key, Embedding(EmbeddingShape(rows=rows, planes=1, width=1), messages=()))
+
+    put("old", 4)
+    put("new", 4)
     cache.get("old")
-    cache.put("newest", Embedding(None, b"123"))
-    cache.put("too large", Embedding(None, bytes(11)))
+    put("newest", 3)
+    put("too large", 11)
     kept = [key for key in ("old", "new", "newest", "too large") if cache.get(key)]
-    assert (kept, cache.used) == (["old", "newest"], 7)
+    assert (kept, cache.used) == (["old", "newest"], 14)
 
 
 def test_the_source_cache_evicts_the_least_recently_used_to_stay_within_its_bytes(tmp_path):

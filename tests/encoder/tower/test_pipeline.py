@@ -9,6 +9,7 @@ from torch import nn
 
 from tandem_core import contract
 from tandem_core.api.media_options import from_names
+from tandem_core.rpc import fetch_data
 from tandem_core.v1.encoder_pb2 import OfferedItem
 from tandem_encoder.families.registry import family_of
 from tandem_encoder.media.types import MediaLimits
@@ -45,7 +46,8 @@ async def planned(checkpoint, folder, *files):
 
 async def encode(pipeline, units):
     timer = StageTimer(pipeline.busy_s)
-    data = [each.data async for each in pipeline.encode(units, timer, nullcontext)]
+    embeddings = [each async for each in pipeline.encode(units, timer, nullcontext)]
+    data = [fetch_data.parse(message) for each in embeddings for message in each.messages]
     return torch.frombuffer(bytearray(b"".join(data)), dtype=torch.float32)
 
 
