@@ -39,7 +39,7 @@ class BareEngine:
         place = RankPlacement.of(settings)
         loader = Loader(settings, place.ranks, place.local)
         self._model, blocks = loader.load(place.ranks)
-        self._scheduler = Scheduler(BlockPool(blocks), loader.token_budget, settings.max_num_seqs)
+        self._scheduler = Scheduler(BlockPool(blocks), loader.token_budget, loader.limits.sequences)
 
     def generate(self, prompt: list[int], tokens: int) -> tuple[list[int], float]:
         """The greedy answer, and the mean time from one of its tokens to the next."""

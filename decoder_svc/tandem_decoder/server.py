@@ -30,12 +30,12 @@ async def serving(settings: Settings, place: ranks.RankPlacement) -> AsyncIterat
         scheduler = Scheduler(
             BlockPool(blocks),
             loader.token_budget,
-            settings.max_num_seqs,
+            loader.limits.sequences,
             loader.mixed_prefill_budget,
         )
         engine = Engine(model, scheduler, settings.stream_interval)
         health = Health("decoder")
-        service = DecoderService(settings, loader, encoders, engine, health)
+        service = DecoderService(loader.limits, loader, encoders, engine, health)
         health.threads = [engine.progress]
         health.queues = service.describe_queues
         address = format_address(settings.host, settings.port)

@@ -39,18 +39,31 @@ class Settings(MemorySettings, ComputeSettings, EncoderPoolSettings, TierSetting
         "The most tokens in one step. By default, 2048 on a GPU. On a CPU it is 256, with at most "
         "64 prompt tokens while other requests decode.",
     )
-    max_num_seqs: int = setting(COUNT, 64, "The most requests in one step.")
+    max_num_seqs: int | None = setting(
+        COUNT,
+        None,
+        "The most requests in one step. By default, 4 for each GB of GPU memory, from 64 to 256.",
+    )
     stream_interval: int = setting(
         Integer(1, MAX_BUFFERED_TOKENS),
         MAX_BUFFERED_TOKENS,
         "When steps are fast, send up to this many tokens in one message.",
     )
-    max_queued_requests: int = setting(
-        COUNT, 256, "The most requests that may wait. Above it, new requests get 429."
+    max_queued_requests: int | None = setting(
+        COUNT,
+        None,
+        "The most requests that may wait. Above it, new requests get 429. By default, 4 times "
+        "--max-num-seqs, and at least 256.",
     )
-    max_queued_tokens: int = setting(
-        COUNT, 131072, "The most prompt tokens that may wait. Above it, new requests get 429."
+    max_queued_tokens: int | None = setting(
+        COUNT,
+        None,
+        "The most prompt tokens that may wait. Above it, new requests get 429. By default, 2048 "
+        "times --max-num-seqs, and at least 131072.",
     )
-    embedding_budget_gb: float = setting(
-        AMOUNT, 1, "The decoder's memory for the embeddings of open requests."
+    embedding_budget_gb: float | None = setting(
+        AMOUNT,
+        None,
+        "Host memory for embeddings that are not yet in the KV cache. By default, 1/16 of the "
+        "machine's memory, and at least 1.",
     )

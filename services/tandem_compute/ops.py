@@ -3,12 +3,15 @@
 A row is one token. reference.py implements the ops in torch, native/ in C, and gpu/ in Triton.
 """
 
+from array import array
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Protocol, Self
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from tandem_compute.awq import Matrix
@@ -76,13 +79,21 @@ class Routing:
     scale: float
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # Not frozen, because every step makes many, and that would be slower.
 class Extent:
     """One sequence's tokens [start, end) in a step. `blocks` is the sequence's block table."""
 
     start: int
     end: int
     blocks: Sequence[int]
+
+
+def token_indices(extents: Sequence[Extent]) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
+    """Returns each row's index within its sequence, and each extent's number of rows."""
+    ends = np.array([extent.end for extent in extents], np.int32)
+    counts = ends - np.array([extent.start for extent in extents], np.int32)
+    shifts = (ends - counts.cumsum(dtype=np.int32)).repeat(counts)
+    return shifts + np.arange(len(shifts), dtype=np.int32), counts
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,21 +110,24 @@ class Batch:
 
     @classmethod
     def of(cls, extents: Sequence[Extent], cos: Tensor, sin: Tensor) -> Self:
-        slots: list[int] = []
-        visible: list[int] = []
-        table_starts: list[int] = []
-        tables: list[int] = []
+        blocks, first_blocks = array("i"), []
         for extent in extents:
-            for index in range(extent.start, extent.end):
-                block, offset = divmod(index, BLOCK_TOKENS)
-                slots.append(extent.blocks[block] * BLOCK_TOKENS + offset)
-                visible.append(index + 1)
-                table_starts.append(len(tables))
-            tables += extent.blocks
-        per_row = torch.tensor([slots, visible, table_starts], dtype=torch.int32)
-        blocks = torch.tensor(tables, dtype=torch.int32)
-        row_counts = tuple(extent.end - extent.start for extent in extents)
-        return cls(per_row[0], per_row[1], per_row[2], blocks, cos, sin, row_counts)
+            first_blocks.append(len(blocks))
+            blocks.extend(extent.blocks)  # This is one memory copy, if they are an array too.
+        tables = np.array(blocks)
+        indices, row_counts = token_indices(extents)
+        table_starts = np.array(first_blocks, np.int32).repeat(row_counts)
+        slots = tables[table_starts + indices // BLOCK_TOKENS] * BLOCK_TOKENS
+        slots += indices % BLOCK_TOKENS
+        return cls(
+            torch.from_numpy(slots),
+            torch.from_numpy(indices + 1),
+            torch.from_numpy(table_starts),
+            torch.from_numpy(tables),
+            cos,
+            sin,
+            tuple(row_counts.tolist()),
+        )
 
     @property
     def sequences(self) -> int:

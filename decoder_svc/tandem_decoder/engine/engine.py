@@ -163,6 +163,8 @@ class Engine:
     def _commit(self, result: _StepResult) -> None:
         for chunk in result.computed_chunks:
             self.scheduler.commit(chunk)
+            if chunk.needs_logits:
+                self._drop_embeddings(self._requests[chunk.sequence])
         for request, outcome in result.outcomes.items():
             if isinstance(outcome, cpu.NotFinite):
                 # The causal mask does not stop a NaN, so earlier tokens of the chunk may be
@@ -204,13 +206,19 @@ class Engine:
             self._outbox.put(partial(request.handles_to_fetch.put_nowait, handles))
         else:
             self._requests[request.sequence] = request
+            request.has_embedding_memory = True
             self.scheduler.add(request.sequence)
 
     def _remove(self, request: RequestState) -> None:
         self.scheduler.remove(request.sequence)
-        if self._requests.pop(request.sequence, None):
-            self._outbox.put(partial(request.handles_to_fetch.put_nowait, []))
+        self._requests.pop(request.sequence, None)
+        self._drop_embeddings(request)
+
+    def _drop_embeddings(self, request: RequestState) -> None:
         request.embeddings.clear()
+        if request.has_embedding_memory:
+            request.has_embedding_memory = False
+            self._outbox.put(partial(request.handles_to_fetch.put_nowait, []))
 
     def _fail(self, request: RequestState, error: Exception) -> None:
         self._remove(request)

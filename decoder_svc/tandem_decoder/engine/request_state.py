@@ -57,7 +57,7 @@ class RequestState:
 
         # The event loop sets these while the engine does not have the request.
         self.grammar: Grammar | None = None
-        # Kept until the request ends, so that a preempted request does not fetch them again.
+        # The engine drops them when the prompt is in the KV cache.
         self.embeddings: dict[bytes, Tensor] = {}
         self.fetch_stats = FetchStats()
 
@@ -67,8 +67,10 @@ class RequestState:
         )
         self.first_step_at: float | None = None
         self.num_cached_tokens = 0
+        self.has_embedding_memory = False
 
         # The event loop reads these queues.
         self.outputs: asyncio.Queue[Output | TandemError] = asyncio.Queue()
-        # The embeddings that the engine needs before it goes on. An empty list means it is done.
+        # The embeddings that the engine needs before it goes on. An empty list means that it has
+        # dropped all embeddings, so their memory is free.
         self.handles_to_fetch: asyncio.Queue[list[bytes]] = asyncio.Queue()

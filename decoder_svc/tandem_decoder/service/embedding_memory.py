@@ -1,4 +1,4 @@
-"""Limits the memory that the embeddings of open requests use."""
+"""Limits the memory for embeddings that are not yet in the KV cache."""
 
 import asyncio
 from collections.abc import AsyncIterator

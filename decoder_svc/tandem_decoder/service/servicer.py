@@ -30,7 +30,7 @@ from tandem_decoder.service.embedding_memory import EmbeddingMemory
 from tandem_decoder.service.receive_buffers import ReceiveBuffers
 from tandem_decoder.service.streaming import stream_outputs
 from tandem_decoder.service.validation import RequestValidator
-from tandem_decoder.settings import Settings
+from tandem_decoder.worker.limits import Limits
 from tandem_decoder.worker.loading import Loader
 
 Context = ServicerContext[Any, Any]
@@ -38,7 +38,7 @@ Context = ServicerContext[Any, Any]
 
 class DecoderService:
     def __init__(
-        self, settings: Settings, loader: Loader, encoders: Pool, engine: Engine, health: Health
+        self, limits: Limits, loader: Loader, encoders: Pool, engine: Engine, health: Health
     ) -> None:
         weights, fingerprint = loader.weights, loader.weights.fingerprint()
         self.notices = Notices()
@@ -46,15 +46,15 @@ class DecoderService:
         self._health = health
         self._engine = engine
         self._queued_requests = AdmissionLimit(
-            settings.max_queued_requests, "requests queued", "--max-queued-requests"
+            limits.queued_requests, "requests queued", "--max-queued-requests"
         )
         self._queued_tokens = AdmissionLimit(
-            settings.max_queued_tokens, "prompt tokens queued", "--max-queued-tokens"
+            limits.queued_tokens, "prompt tokens queued", "--max-queued-tokens"
         )
         self._validator = RequestValidator(
             loader.arch, weights.dtype_name, fingerprint, loader.needs.max_model_len
         )
-        self._embedding_memory = EmbeddingMemory(int(settings.embedding_budget_gb * contract.GB))
+        self._embedding_memory = EmbeddingMemory(limits.embedding_bytes)
         self._fetcher = EmbeddingFetcher(encoders, fingerprint, ReceiveBuffers(loader.device))
         self._grammars = Grammars(weights.checkpoint, loader.arch.vocabulary)
         self._crash_isolation = CrashIsolation(engine, self.notices)
@@ -81,11 +81,18 @@ class DecoderService:
             inputs = self._validator.validate(message)
             request = RequestState(inputs, stages)
             fetch = partial(self._fetcher.fetch, message, deadline, request)
+            size = sum(map(contract.bytes_of, inputs.shapes.values()))
+
+            async def fetch_until_computed(handles: list[bytes]) -> None:
+                """This repeats if the cached prefix is evicted before the request runs."""
+                while handles:
+                    await fetch(handles)
+                    self._engine.submit(request)
+                    handles = await request.handles_to_fetch.get()
 
             async def run_in_engine() -> None:
                 try:
-                    # 3. Reserve memory for the embeddings.
-                    size = sum(map(contract.bytes_of, inputs.shapes.values()))
+                    # 3. Reserve memory for the embeddings, until they are in the KV cache.
                     async with self._embedding_memory.reserve(size):
                         # 4. Submit to the engine, which looks the prompt up in the prefix cache.
                         isolating = self._crash_isolation.isolating
@@ -96,11 +103,14 @@ class DecoderService:
                                 )
                             self._engine.submit(request)
 
-                        # 5. Fetch the embeddings that the cache does not cover, and submit again.
-                        # This repeats if the cached prefix is evicted before the request runs.
-                        while handles := await request.handles_to_fetch.get():
-                            await fetch(handles)
-                            self._engine.submit(request)
+                        # 5. Fetch the embeddings that the cache does not cover.
+                        await fetch_until_computed(await request.handles_to_fetch.get())
+
+                    # A request that is preempted later may need its embeddings again.
+                    while True:
+                        handles = await request.handles_to_fetch.get()
+                        async with self._embedding_memory.reserve(size):
+                            await fetch_until_computed(handles)
                 except Exception as error:
                     request.outputs.put_nowait(as_tandem_error(error))
                 finally:

@@ -22,6 +22,7 @@ from tandem_decoder.model.shard import shards_of
 from tandem_decoder.model.transformer import Transformer
 from tandem_decoder.settings import Settings
 from tandem_decoder.worker import warm_up
+from tandem_decoder.worker.limits import Limits
 from tandem_decoder.worker.memory_plan import MemoryNeeds
 
 # Kept free for the CUDA context, CUDA graphs, and steps with other shapes than the profiled one.
@@ -59,6 +60,10 @@ class Loader:
         if not hardware.is_gpu and not settings.max_num_batched_tokens:
             self.token_budget = _CPU_TOKEN_BUDGET
             self.mixed_prefill_budget = _CPU_MIXED_PREFILL_BUDGET
+        gpu_bytes = 0
+        if hardware.is_gpu:
+            gpu_bytes = ranks.size * torch.cuda.mem_get_info(self.device)[1]
+        self.limits = Limits.of(settings, capacity.machine_bytes(), gpu_bytes)
         self._settings, self._local = settings, local
         self._hardware = replace(hardware, devices=(self.device,))
         self._ops = self._choose_ops()
@@ -86,7 +91,8 @@ class Loader:
 
     def _load(self, ranks: Ranks) -> tuple[Transformer, int]:
         model = Transformer(self.arch, self.weights, self._ops, ranks)
-        sequences = min(self._settings.max_num_seqs, self.token_budget)
+        sequences = ranks.minimum(min(self.limits.sequences, self.token_budget))
+        self.limits = replace(self.limits, sequences=sequences)
         if self._hardware.is_gpu:
             torch.cuda.empty_cache()
             # torch's allocator keeps this step's memory, so the KV cache can take what is left.
@@ -102,6 +108,7 @@ class Loader:
         cpu.keep_freed_memory()
         each = f" in each of {ranks.size} ranks" if ranks.size > 1 else ""
         log.info("Memory%s: %s", each, self.needs.describe(blocks))
+        log.info("Limits: %s", self.limits.describe())
         return model, blocks
 
     def _blocks(self, loaded_bytes: int) -> int:

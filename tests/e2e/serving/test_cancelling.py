@@ -53,7 +53,8 @@ def test_hanging_up_during_the_answer(server, connect):
         with connect(server, user(image(scene(31))), max_tokens=LONG, cache_salt=held):
             eventually(lambda: server.decoder_state().generated_tokens > before)
             eventually(lambda: server.encoder_state().open_leases == 0)
-            assert server.decoder_state().used_blocks, "the lease must end before the answer does"
+            eventually(lambda: server.decoder_state().reserved_embedding_bytes == 0)
+            assert server.decoder_state().used_blocks, "both must end before the answer does"
         eventually(server.holds_nothing)
     assert server.decoder_state().generated_tokens - before < LONG
 
