@@ -16,6 +16,7 @@ from tandem_core.runtime.admission import AdmissionLimit
 from tandem_core.runtime.health import Health
 from tandem_core.runtime.scratch import scratch_folder
 from tandem_core.v1.encoder_pb2_grpc import add_EncoderServicer_to_server
+from tandem_encoder.defaults import Limits
 from tandem_encoder.families.registry import family_of
 from tandem_encoder.media.types import MediaLimits
 from tandem_encoder.media.workers import WorkerPool
@@ -39,20 +40,21 @@ async def serving(settings: Settings) -> AsyncIterator[Health]:
     hardware = Hardware.choose(settings.device, settings.dtype, settings.quantization)
     weights = Weights(checkpoint, hardware.dtype, quantization=hardware.quantization)
     ops = loading.choose_ops(hardware, settings.kernels, settings.threads)
-    cache_bytes, deterministic = int(settings.embedding_cache_gb * GB), settings.deterministic
+    limits = Limits.choose(settings, is_gpu=hardware.is_gpu)
+    cache_bytes, deterministic = int(limits.embedding_cache_gb * GB), settings.deterministic
     runner = loading.load_tower(
         family, weights, hardware, ops, cache_bytes=cache_bytes, deterministic=deterministic
     )
 
     with scratch_folder(settings.spool_dir) as folder:
-        async with WorkerPool(settings.media_workers, settings.media_timeout) as workers:
-            limits = MediaLimits(settings.max_media_pixels, settings.max_media_frames)
-            planner = Planner(family, workers, limits)
+        async with WorkerPool(limits.media_workers, settings.media_timeout) as workers:
+            media_limits = MediaLimits(settings.max_media_pixels, settings.max_media_frames)
+            planner = Planner(family, workers, media_limits)
             embedding_cache = EmbeddingCache(cache_bytes)
             source_cache = SourceCache(folder, int(settings.spool_gb * GB))
             pipeline = Pipeline(planner, runner, embedding_cache)
             health = Health("encoder")
-            queue = AdmissionLimit(settings.max_queued_tiles, "tiles queued", "--max-queued-tiles")
+            queue = AdmissionLimit(limits.max_queued_tiles, "tiles queued", "--max-queued-tiles")
             service = EncoderService(
                 settings=settings,
                 replica=new_replica_info(checkpoint, weights.fingerprint()),

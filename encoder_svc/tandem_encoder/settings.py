@@ -23,11 +23,22 @@ class MediaLimitSettings:
 @dataclass(frozen=True, kw_only=True)
 class Settings(MediaLimitSettings, ComputeSettings, SpoolSettings, TierSettings):
     port: int = setting(PORT, 50052, "The gRPC port.", set_by_launcher=True)
-    embedding_cache_gb: float = setting(AMOUNT, 0.25, "Memory for the encoder's embedding cache.")
-    spool_gb: float = setting(AMOUNT, 16, "The encoder's disk space for uploaded media.")
-    max_queued_tiles: int = setting(
-        COUNT, 1024, "The most tiles and frames that may wait. Above it, new requests get 429."
+    embedding_cache_gb: float | None = setting(
+        AMOUNT,
+        None,
+        "Memory for the encoder's embedding cache. By default 0.25, or up to 4 with a GPU.",
     )
-    media_workers: int = setting(COUNT, 2, "The number of processes that decode media.")
+    spool_gb: float = setting(AMOUNT, 16, "The encoder's disk space for uploaded media.")
+    max_queued_tiles: int | None = setting(
+        COUNT,
+        None,
+        "The most tiles and frames that may wait. Above it, new requests get 429. By default 1024, "
+        "or 4096 with a GPU.",
+    )
+    media_workers: int | None = setting(
+        COUNT,
+        None,
+        "The number of processes that decode media. By default 2 to 32, by the cores and memory.",
+    )
     max_media_items: int = setting(COUNT, 256, "The most images and videos in one request.")
     max_media_gb: float = setting(AMOUNT, 8, "The largest image or video file.")

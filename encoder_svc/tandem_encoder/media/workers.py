@@ -27,6 +27,7 @@ _PIPE_CLOSED = (EOFError, OSError, pickle.UnpicklingError)
 
 class WorkerPool:
     def __init__(self, count: int, timeout_s: float) -> None:
+        self.count = count
         self._timeout_s = timeout_s
         self._workers = [_Worker() for _ in range(count)]
         self._idle: asyncio.Queue[_Worker] = asyncio.Queue()

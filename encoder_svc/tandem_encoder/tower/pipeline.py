@@ -25,8 +25,7 @@ from tandem_encoder.tower.runner import Runner
 from tandem_encoder.tower.scheduling import FairShare, Priority, PrioritySemaphore
 from tandem_encoder.tower.stage_timer import StageTimer
 
-_MAX_BATCHES_PER_FETCH = 2
-_MAX_BATCHES = 8  # Bounds the pixels in memory, however many requests are waiting.
+_BATCHES_PER_WORKER = 4  # Bounds the pixels in memory, however many requests are waiting.
 
 # Wraps each tower call. While it is entered, the tower runs no other request.
 InTower = Callable[[], AbstractAsyncContextManager[None]]
@@ -58,7 +57,9 @@ class Pipeline:
         self._planner = planner
         self._runner = runner
         self._cache = cache
-        self._batch_slots = PrioritySemaphore(_MAX_BATCHES)
+        # One video can keep all workers busy. A single worker must still decode ahead.
+        self._read_ahead = max(2, planner.workers.count)
+        self._batch_slots = PrioritySemaphore(_BATCHES_PER_WORKER * self._read_ahead)
         self._tower_lock = PrioritySemaphore(1)
         self._tower_thread = ThreadPoolExecutor(1, "tower")
         self._running_calls: set[Future[list[Embedding]]] = set()
@@ -75,7 +76,7 @@ class Pipeline:
             with self.fair_share.add_request(sum(tiles_left)) as priority:
                 fetch = _Fetch(priority, timer, in_tower)
                 while batches or started:
-                    while batches and len(started) < _MAX_BATCHES_PER_FETCH:
+                    while batches and len(started) < self._read_ahead:
                         encoding = self._encode_batch(batches.popleft(), fetch)
                         started.append(asyncio.create_task(encoding))
                     for embedding in await started.popleft():
