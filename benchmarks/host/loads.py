@@ -58,8 +58,10 @@ class Loads:
             raise RuntimeError("An answer ended before the measurement did.")
 
         async def receive(steps: int) -> None:
-            wanted = received["tokens"] + steps * batch
-            await _until(lambda: received["tokens"] >= wanted)
+            tokens, last_step = received["tokens"] + steps * batch, self._decode_steps() + steps
+            await _until(lambda: received["tokens"] >= tokens)
+            # Those tokens may have been a backlog from earlier steps.
+            await _until(lambda: self._decode_steps() >= last_step)
 
         async with (
             asyncio.timeout(_TIMEOUT_S),
@@ -91,6 +93,7 @@ class Loads:
             "context": decoder["decode_context"] / rows,
             "loop": decoder["loop_s"] / rows,
             "idle": 1 - decoder["busy_s"] / decoder["clock_s"],
+            "busy": decoder["busy_s"] / decoder["decode_steps"],
             "starved": decoder["engine_starved_s"] / decoder["clock_s"],
             "overhead": decoder["overhead_s"] / decoder["decode_steps"],
             "gateway": spent["gateway"]["process_s"] / tokens,
@@ -166,8 +169,11 @@ class Loads:
         """Waits until the cancelled answers have left the decoder."""
         steps = None
         async with asyncio.timeout(_TIMEOUT_S):
-            while steps != (steps := self.tiers.ask("counters")["decoder"]["decode_steps"]):
+            while steps != (steps := self._decode_steps()):
                 await asyncio.sleep(0.3)
+
+    def _decode_steps(self) -> float:
+        return self.tiers.ask("counters")["decoder"]["decode_steps"]
 
     @contextmanager
     def _measuring(self) -> Iterator[Counters]:

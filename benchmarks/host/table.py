@@ -30,6 +30,7 @@ def _gateway(protocol: str, load: str) -> list[Row]:
 def _idle(batch: int, load: str) -> list[Row]:
     return [
         Row(f"Device idle, decoding at batch {batch}", load, "idle", "%", limit=0.1),
+        Row("  the device's time in a step", load, "busy", "ms"),
         Row("  the engine's CPU time in a step", load, "step", "ms"),
         Row("  the engine waited for a core", load, "starved", "%"),
         Row("  tokens that the clients kept up with", load, "delivered", "%"),

@@ -18,7 +18,7 @@ from tandem.launcher.ports import reserved_ports
 
 ROOT = Path(__file__).resolve().parents[2]
 TIERS = ("gateway", "encoder", "decoder")
-_START_TIMEOUT_S = 600
+_START_TIMEOUT_S, _STOP_TIMEOUT_S = 600, 20
 # The same limits for every checkout, whatever its defaults are.
 _DECODER_LIMITS = (
     "--max-model-len=16384",
@@ -34,7 +34,6 @@ Counters = dict[str, defaultdict[str, float]]  # By tier, and then by name.
 class Tiers:
     http_port: int
     grpc_port: int
-    log: Path
     processes: dict[str, subprocess.Popen] = field(default_factory=dict)
     controls: dict[str, Connection] = field(default_factory=dict)
 
@@ -79,7 +78,7 @@ def running(
             "encoder": [f"--port={encoder_port}", gpu],
             "decoder": [f"--port={decoder_port}", gpu, encoder, *decoder],
         }
-        tiers = Tiers(http_port, grpc_port, log)
+        tiers = Tiers(http_port, grpc_port)
         for tier in TIERS:
             ours, theirs = Pipe()
             arguments = {
@@ -98,7 +97,7 @@ def running(
                 pass_fds=[theirs.fileno()],
             )
             theirs.close()
-            tiers.processes[tier] = stack.enter_context(process)  # On exit it closes stdin.
+            tiers.processes[tier] = stack.enter_context(process)
             tiers.controls[tier] = stack.enter_context(ours)
         try:
             yield tiers
@@ -107,5 +106,13 @@ def running(
             print(f"The log of {checkout} ends with:", *lines[-60:], sep="\n", file=sys.stderr)
             raise
         finally:
-            for process in tiers.processes.values():
-                process.stdin.close()
+            _stop(list(tiers.processes.values()))
+
+
+def _stop(processes: list[subprocess.Popen]) -> None:
+    for process in processes:
+        process.stdin.close()
+    for process in processes:
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(_STOP_TIMEOUT_S)
+        process.kill()

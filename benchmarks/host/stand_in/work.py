@@ -51,7 +51,6 @@ class EncoderWork(Work):
         width = self._config["hidden_size"]
         if result.nbytes >= 2 * width:
             rows = result.nbytes // (2 * width)
-            self._counts["launches"] += len(DEVICE.launches)
             DEVICE.run(floors.tower_s(rows))
             self._counts["embedding_bytes"] += result.nbytes
             self._counts["process_at_output_s"] = began_s
@@ -102,7 +101,8 @@ class DecoderWork(Work):
             "engine_s": ended_s - self._step_ended_s,
         }
         if self._engine is threading.current_thread():
-            self._counts.update({f"{kind}_{name}": count for name, count in counts.items()})
+            # A new Counter, so that another thread never reads half of a step's counts.
+            self._counts = self._counts + Counter({f"{kind}_{n}": counts[n] for n in counts})
         self._engine, self._step_ended_s = threading.current_thread(), ended_s
         DEVICE.run(floors.step_s(rows, contexts))
 
