@@ -11,11 +11,9 @@ _OVERHEAD_BYTES = 256 << 10
 
 
 class AdmissionController:
-    def __init__(self, health: Health, max_bytes: int) -> None:
+    def __init__(self, health: Health, in_flight: AdmissionLimit) -> None:
         self.health = health
-        self.in_flight = AdmissionLimit(
-            max_bytes, "bytes of requests in flight", "--max-inflight-mb"
-        )
+        self.in_flight = in_flight
 
     @asynccontextmanager
     async def admit(self, size: int, *, is_admitted: bool = False) -> AsyncIterator[None]:

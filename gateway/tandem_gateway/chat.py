@@ -24,13 +24,17 @@ from tandem_gateway.telemetry import request_record
 
 class Chat:
     def __init__(
-        self, inputs: InputProcessor, pools: ReplicaPools, admission: AdmissionController
+        self,
+        inputs: InputProcessor,
+        pools: ReplicaPools,
+        admission: AdmissionController,
+        quarantine: Quarantine,
     ) -> None:
         self.model_name = inputs.model_name
         self._inputs = inputs
         self._pools = pools
         self._admission = admission
-        self._quarantine = Quarantine()
+        self._quarantine = quarantine
 
     async def complete(
         self, completion: pb.Completion, read_source: ReadSource, deadline: Deadline = NEVER

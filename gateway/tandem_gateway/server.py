@@ -8,9 +8,9 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager, context
 
 import uvicorn
 from pydantic import ValidationError
+from starlette.types import ASGIApp
 
 from tandem_core.api import media_options
-from tandem_core.contract import GB
 from tandem_core.errors import InvalidRequest, StartupError, TandemError
 from tandem_core.model.checkpoint import Checkpoint
 from tandem_core.rpc import uploads
@@ -20,7 +20,6 @@ from tandem_core.rpc.server import serving_grpc
 from tandem_core.rpc.tls import Certificate
 from tandem_core.runtime.addresses import format_address, listen_on
 from tandem_core.runtime.health import Health
-from tandem_core.runtime.scratch import scratch_folder
 from tandem_core.runtime.tasks import exit_if_failed
 from tandem_core.v1.gateway_pb2_grpc import add_GatewayServicer_to_server
 from tandem_core.v1.media_pb2 import MEDIA_KIND_IMAGE, MEDIA_KIND_VIDEO
@@ -36,16 +35,16 @@ from tandem_gateway.auth import ApiKeys
 from tandem_gateway.chat import Chat
 from tandem_gateway.dispatch.replicas import ReplicaPools
 from tandem_gateway.inputs.processor import InputProcessor
-from tandem_gateway.media.files import FileStore
 from tandem_gateway.media.items import MediaDefaults
 from tandem_gateway.media.urls.folder import LocalFolder
 from tandem_gateway.media.urls.reader import UrlReader
 from tandem_gateway.media.urls.web import WebFetcher
-from tandem_gateway.settings import Settings
+from tandem_gateway.multiprocess.placement import Placement
+from tandem_gateway.settings import MB, Settings
+from tandem_gateway.state import open_state
 from tandem_gateway.telemetry import metrics, request_log
 from tandem_gateway.telemetry.tier_metrics import Scraper
 
-MB = 10**6
 _FLUSH_S = 1.0
 # The client must be the one to close an idle connection, or a request sent just then is lost.
 # httpx keeps an idle connection for 5 s, and Google's load balancers for 600.
@@ -55,7 +54,8 @@ log = logging.getLogger(__name__)
 
 
 @asynccontextmanager
-async def serving(settings: Settings) -> AsyncIterator[Health]:
+async def serving(settings: Settings, placement: Placement | None = None) -> AsyncIterator[Health]:
+    """`placement` is given if this is one of several processes (--api-server-count)."""
     defaults = _media_defaults(settings)
     scraper = Scraper(settings.tier_metrics)
     keys, urls = ApiKeys(settings.api_key), _url_reader(settings)
@@ -66,26 +66,34 @@ async def serving(settings: Settings) -> AsyncIterator[Health]:
     checkpoint = Checkpoint.find(settings.model, weights=False)
     pools = ReplicaPools(encoders, decoders, checkpoint.metadata_digest, settings.replica_wait)
     health = Health("gateway")
-    admission = AdmissionController(health, int(settings.max_inflight_mb * MB))
     model_name = settings.served_model_name or settings.model
-    chat = Chat(InputProcessor(checkpoint, model_name, pools, defaults), pools, admission)
-    health.queues = lambda: (
-        f"{health.open_calls} requests open ({admission.in_flight.used} bytes), with calls at "
-        f"encoders {encoders.calls()} and decoders {decoders.calls()}"
-    )
-    metrics.add_gauges(admission, (encoders, decoders), pools.counts)
-    with request_log.writing(), scratch_folder(settings.spool_dir) as folder:
-        files = FileStore(folder, int(settings.files_gb * GB), settings.files_ttl)
-        backend = Backend(chat, admission, keys, files, urls)
+    inputs = InputProcessor(checkpoint, model_name, pools, defaults)
+    with request_log.writing(), open_state(settings, placement) as state:
+        admission = AdmissionController(health, state.in_flight)
+        chat = Chat(inputs, pools, admission, state.quarantine)
+        backend = Backend(chat, admission, keys, state.files, urls, state.started_at)
+        health.queues = lambda: (
+            f"{health.open_calls} requests open ({admission.in_flight.used} bytes), with calls at "
+            f"encoders {encoders.calls()} and decoders {decoders.calls()}"
+        )
+        metrics.add_gauges(admission, (encoders, decoders), pools.counts)
+
+        async def metrics_text() -> bytes:
+            return await scraper.text(await state.collect_metrics())
+
+        app = create_app(backend, metrics_text, int(settings.max_body_mb * MB))
         async with encoders.running(), decoders.running():
             await asyncio.gather(encoders.wait_for_first_probes(), decoders.wait_for_first_probes())
+            await state.wait_for_other_processes()
             async with (
-                _serving_http(settings, backend, scraper, api_certificate),
+                _serving_http(settings, app, api_certificate),
                 _serving_grpc(settings, backend, api_certificate),
+                state.running(),
             ):
-                http_address = format_address(settings.host, settings.port)
-                grpc_address = format_address(settings.host, settings.grpc_port)
-                log.info("Listening on %s for HTTP and on %s for gRPC", http_address, grpc_address)
+                if not placement:  # Otherwise the parent process logs this, once.
+                    http = format_address(settings.host, settings.port)
+                    grpc = format_address(settings.host, settings.grpc_port)
+                    log.info("Listening on %s for HTTP and on %s for gRPC", http, grpc)
                 yield health
 
 
@@ -115,18 +123,19 @@ def _serving_grpc(
         certificate=certificate,
         interceptors=[ApiKeyInterceptor(backend.keys)] if backend.keys.are_required else [],
         is_balanced=True,
+        reuse_port=settings.api_server_count > 1,
     )
 
 
 @asynccontextmanager
 async def _serving_http(
-    settings: Settings, backend: Backend, scraper: Scraper, certificate: Certificate | None
+    settings: Settings, app: ASGIApp, certificate: Certificate | None
 ) -> AsyncIterator[None]:
-    with listen_on(settings.host, settings.port, "--port") as listener:
+    reuse_port = settings.api_server_count > 1
+    with listen_on(settings.host, settings.port, "--port", reuse_port=reuse_port) as listener:
         if hasattr(socket, "TCP_USER_TIMEOUT"):  # Linux then drops a client that stops reading.
             timeout_ms = int(1000 * uploads.IDLE_TIMEOUT_S)
             listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, timeout_ms)
-        app = create_app(backend, scraper, int(settings.max_body_mb * MB))
         config = uvicorn.Config(
             RecordingMiddleware(app),
             log_config=None,

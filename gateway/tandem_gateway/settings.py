@@ -4,8 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tandem_core.runtime.flags import AMOUNT, COUNT, PORT, SECONDS, JsonObject, setting
+from tandem_core.runtime.flags import AMOUNT, COUNT, PORT, SECONDS, Integer, JsonObject, setting
 from tandem_core.runtime.settings import POOL_HELP, EncoderPoolSettings, SpoolSettings, TierSettings
+
+MB = 10**6
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,6 +16,9 @@ class Settings(EncoderPoolSettings, SpoolSettings, TierSettings):
     host: str = setting(str, TierSettings.host, "The address to listen on for HTTP and gRPC.")
     port: int = setting(PORT, 8000, "The HTTP port.")
     grpc_port: int = setting(PORT, 50051, "The gRPC port.")
+    api_server_count: int = setting(
+        Integer(1, 256), 1, "How many gateway processes share the two ports."
+    )
     served_model_name: str | None = setting(
         str, None, "The model's name in the API. By default, MODEL."
     )

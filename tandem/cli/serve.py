@@ -2,7 +2,6 @@
 
 import logging
 import signal
-import threading
 from contextlib import suppress
 from typing import Any
 
@@ -26,13 +25,11 @@ def serve(model: str, **settings: Any) -> None:
     lifecycle.interrupt_on_termination()
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)
     with suppress(KeyboardInterrupt), launch_tiers(model, settings) as tiers:
-        terminated = threading.Event()
-        signal.signal(signal.SIGTERM, lambda *_: terminated.set())
-        signal.signal(signal.SIGUSR1, lambda number, _: tiers.supervisor.send_signal(number))
+        terminated = lifecycle.drain_on_termination()
+        tiers.supervisor.forward(signal.SIGUSR1)
         scheme = "https" if tiers.certificate else "http"
         url = f"{scheme}://{format_address(settings['host'], settings['port'])}"
         log.info("Ready: %s to chat, %s/v1, and gRPC on %s", url, url, tiers.grpc_address)
         while not terminated.is_set():
             tiers.supervisor.poll()
-        signal.signal(signal.SIGTERM, signal.default_int_handler)  # A second SIGTERM stops at once.
-        tiers.drain()
+        tiers.supervisor.drain_gateways()

@@ -1,4 +1,4 @@
-"""`tandem gateway`, `tandem encoder` and `tandem decoder`: each runs one tier in this process."""
+"""`tandem gateway`, `tandem encoder` and `tandem decoder`: each runs one replica of a tier."""
 
 import atexit
 import os
@@ -8,6 +8,7 @@ import click
 
 from tandem import flags
 from tandem.process.lifecycle import TierProcess
+from tandem_gateway.multiprocess.placement import Placement
 
 
 @click.command()
@@ -15,11 +16,18 @@ from tandem.process.lifecycle import TierProcess
 @flags.taking(flags.TIER_COMMANDS["gateway"])
 def gateway(**settings: Any) -> None:
     """Run the gateway tier: HTTP and gRPC for clients."""
+    placement = Placement.from_environment()
+    if settings["api_server_count"] > 1 and not placement:
+        from tandem.launcher.gateway_processes import run_gateway_processes
+
+        run_gateway_processes(settings)
+        return
     process = _process("gateway", settings)
+    process.ignores_second_sigterm = placement is not None
     from tandem_gateway.server import serving
     from tandem_gateway.settings import Settings
 
-    process.run(serving(Settings(**settings)))
+    process.run(serving(Settings(**settings), placement))
 
 
 @click.command()

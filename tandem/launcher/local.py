@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tandem.client.synchronous import Client
-from tandem.launcher.ports import LOOPBACK, reserved_ports
+from tandem.launcher.ports import reserved_ports
 from tandem_core.errors import StartupError, did_you_mean
 from tandem_core.model.checkpoint import DEFAULT_MODEL
+from tandem_core.runtime.addresses import LOOPBACK
 
 
 @contextmanager

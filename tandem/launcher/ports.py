@@ -1,11 +1,11 @@
-"""Reserves ports for tiers, which start to listen only when their model has loaded."""
+"""Reserves ports for tiers, which start to listen only when they have loaded."""
 
 import socket
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-LOOPBACK = "127.0.0.1"
+from tandem_core.runtime.addresses import LOOPBACK, listen_on
 
 
 @contextmanager
@@ -24,3 +24,17 @@ def reserved_ports(count: int) -> Iterator[list[int]]:
         if sys.platform != "linux":  # Other systems would not let the tier bind it.
             stack.close()
         yield ports
+
+
+@contextmanager
+def shared_port(host: str, port: int, flag: str) -> Iterator[None]:
+    """Holds a port on Linux for processes that will listen on it with SO_REUSEPORT.
+
+    It binds without that option, so it fails if any server listens there, or if another parent
+    holds the port in this way.
+    """
+    with listen_on(host, port, flag) as held:
+        held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
+        held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
+        held.shutdown(socket.SHUT_RD)  # It stays bound, but takes no connections.
+        yield

@@ -3,6 +3,7 @@
 import logging
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -33,9 +34,14 @@ class Child:
     _arguments: Sequence[str]
     _listens_at: tuple[str, int]
     _api_key: str | None = field(default=None, repr=False)
+    _variables: Mapping[str, str] = field(default_factory=dict)
     is_starting: bool = True
     has_ever_listened: bool = False
     failed_starts: int = 0
+
+    @property
+    def is_gateway(self) -> bool:
+        return self._arguments[0] == "gateway"
 
     def start(self, scratch: Path) -> None:
         self.is_starting = True
@@ -80,6 +86,7 @@ class Child:
     def _environment(self) -> Mapping[str, str]:
         """Only the gateway gets the API key. It is not an argument, as `ps` would show it."""
         others = {name: value for name, value in os.environ.items() if name != api_keys.VARIABLE}
+        others |= self._variables
         return others if self._api_key is None else others | {api_keys.VARIABLE: self._api_key}
 
     def _listens(self) -> bool:
@@ -119,10 +126,24 @@ class Supervisor:
             raise self._failure
         time.sleep(_POLL_S)
 
-    def send_signal(self, signal: int) -> None:
-        for child in self._started:
-            if not child.is_starting:  # A starting tier may have no handler yet.
-                child.process.send_signal(signal)
+    def forward(self, number: signal.Signals) -> None:
+        """From now on, the children get this signal whenever this process does."""
+
+        def send(*_: object) -> None:
+            for child in self._started:
+                if not child.is_starting:  # A starting tier may have no handler yet.
+                    child.process.send_signal(number)
+
+        signal.signal(number, send)
+
+    def drain_gateways(self) -> None:
+        """The other tiers keep running, because the open requests still need them."""
+        self.stop_restarting()
+        gateways = [child.process for child in self._started if child.is_gateway]
+        for process in gateways:
+            process.terminate()
+        for process in gateways:
+            process.wait()
 
     def stop_restarting(self) -> None:
         self._stopped.set()
@@ -143,7 +164,7 @@ class Supervisor:
         if not child.has_ever_listened or child.failed_starts >= _MAX_FAILED_STARTS:
             raise StartupError(
                 f"The {child.name} stopped with {ending} before it could serve. Its reason is "
-                "above. The other tiers are stopped too."
+                "above. The other processes are stopped too."
             )
         log.warning("The %s stopped with %s. Starting it again", child.name, ending)
         child.reap()
@@ -153,7 +174,8 @@ class Supervisor:
     def _stop_all(self) -> None:
         try:
             # Stop the gateway first, or it would report the other tiers as lost.
-            for children in (self._started[:1], self._started[1:]):
+            for is_gateway in (True, False):
+                children = [child for child in self._started if child.is_gateway == is_gateway]
                 for child in children:
                     child.ask_to_stop()
                 deadline = time.monotonic() + _STOP_GRACE_S

@@ -11,13 +11,13 @@ from typing import Any
 from tandem import flags
 from tandem.client.synchronous import Client
 from tandem.launcher import placement
-from tandem.launcher.ports import LOOPBACK, reserved_ports
+from tandem.launcher.ports import reserved_ports
 from tandem.launcher.supervisor import Child, Supervisor
 from tandem_core.api import api_keys
 from tandem_core.errors import DeadlineExceeded, Unavailable
 from tandem_core.model.checkpoint import Checkpoint
 from tandem_core.rpc.tls import Certificate
-from tandem_core.runtime.addresses import format_address, listen_on
+from tandem_core.runtime.addresses import LOOPBACK, format_address, listen_on
 
 _WILDCARDS = {"0.0.0.0": LOOPBACK, "::": "::1"}
 
@@ -25,7 +25,6 @@ _WILDCARDS = {"0.0.0.0": LOOPBACK, "::": "::1"}
 @dataclass(frozen=True, slots=True)
 class Tiers:
     grpc_address: str
-    gateway: Child
     supervisor: Supervisor
     api_key: str | None = field(repr=False)
     certificate: Certificate | None
@@ -40,12 +39,6 @@ class Tiers:
             ssl_ca_certs=certificate.chain_file if certificate else None,
             ssl_server_name=certificate.trust().server_name if certificate else None,
         )
-
-    def drain(self) -> None:
-        """Drains only the gateway, because its open requests still need the other tiers."""
-        self.supervisor.stop_restarting()
-        self.gateway.process.terminate()
-        self.gateway.process.wait()
 
 
 @contextmanager
@@ -75,7 +68,7 @@ def launch_tiers(model: str, settings: Mapping[str, Any]) -> Iterator[Tiers]:
         stack.enter_context(supervisor.running())
         scheme = "grpcs://" if certificate else ""
         grpc_address = scheme + format_address(*address)
-        tiers = Tiers(grpc_address, children[0], supervisor, api_key, certificate)
+        tiers = Tiers(grpc_address, supervisor, api_key, certificate)
         _wait_until_ready(tiers)
         yield tiers
 

@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
@@ -27,6 +28,29 @@ def interrupt_on_termination() -> None:
     for stop in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(stop) == signal.SIG_DFL:  # Under nohup, SIGHUP stays ignored.
             signal.signal(stop, signal.default_int_handler)
+
+
+def drain_on_termination() -> threading.Event:
+    """For a supervisor. The first SIGTERM sets the event, and a second one acts as Ctrl-C does."""
+    terminated = threading.Event()
+
+    def handle(*_: object) -> None:
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        terminated.set()
+
+    signal.signal(signal.SIGTERM, handle)
+    return terminated
+
+
+def when_stdin_closes(stop: Callable[[], None]) -> None:
+    """The system closes this pipe whenever the supervisor ends, even by kill -9."""
+
+    def wait_and_stop() -> None:
+        while os.read(sys.stdin.fileno(), 1024):
+            pass
+        stop()
+
+    threading.Thread(target=wait_and_stop, daemon=True).start()
 
 
 def _tracing(tier: str) -> AbstractContextManager[None]:
@@ -54,6 +78,8 @@ class TierProcess:
     exit_with_stdin: bool
     watchdog_timeout: float
     drain_timeout: float
+    # systemd sends SIGTERM to all of a gateway's processes, and their parent then sends it again.
+    ignores_second_sigterm: bool = False
 
     def __post_init__(self) -> None:
         self._health: Health | None = None  # None until the model has loaded.
@@ -62,7 +88,7 @@ class TierProcess:
         set_up_logging(self.tier, self.log_level)
         self._reporter = watchdog.StackReporter(self.tier)
         if self.exit_with_stdin:
-            threading.Thread(target=self._stop_when_stdin_closes, daemon=True).start()
+            when_stdin_closes(self._stop_as_orphan)
 
     def serve_status(self, host: str, port: int | None) -> None:
         from tandem.process.status_server import StatusServer
@@ -102,14 +128,16 @@ class TierProcess:
             log.info(
                 "Stopping: %d calls have up to %g s to end", health.open_calls, self.drain_timeout
             )
-        tasks = asyncio.create_task(health.drain()), asyncio.create_task(signals.get())
+        tasks = [asyncio.create_task(c) for c in (health.drain(), self._wait_for_stop(signals))]
         await asyncio.wait(tasks, timeout=self.drain_timeout, return_when=asyncio.FIRST_COMPLETED)
         for task in tasks:
             task.cancel()
 
-    def _stop_when_stdin_closes(self) -> None:
-        """The system closes this pipe whenever the supervisor ends, even by kill -9."""
-        while os.read(sys.stdin.fileno(), 1024):
-            pass
+    async def _wait_for_stop(self, signals: asyncio.Queue[int]) -> None:
+        while await signals.get() == signal.SIGTERM:
+            if self._is_orphaned or not self.ignores_second_sigterm:
+                return
+
+    def _stop_as_orphan(self) -> None:
         self._is_orphaned = True
         os.kill(os.getpid(), signal.SIGTERM)

@@ -28,6 +28,7 @@ VALUES = (
         "secrets": {"hubToken": "hub-token"},
         "monitoring": {"serviceMonitor": True},
         "batch": {"flags": {"prompt": PROMPT, "max-tokens": 4, "num-frames": 2}},
+        "gateway": {"flags": {"api-server-count": 2}},
         "decoder": {"resources": {"requests": {"cpu": "500m"}, "limits": {"cpu": 3}}},
     },
     {tier: {"autoscaling": {"enabled": True}} for tier in TIERS},

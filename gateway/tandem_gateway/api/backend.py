@@ -19,6 +19,7 @@ class Backend:
     keys: ApiKeys
     files: FileStore
     urls: UrlReader
+    started_at: float
 
     def resolve(
         self, completion: Completion, tenant: Tenant, read_upload: ReadSource

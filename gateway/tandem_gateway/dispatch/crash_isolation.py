@@ -72,7 +72,7 @@ class CrashIsolation:
         self.is_suspect_in_encoder = True
 
 
-class _Entry(NamedTuple):
+class QuarantineEntry(NamedTuple):
     expires_at: float
     message: str
 
@@ -81,21 +81,29 @@ class Quarantine:
     """The requests that recently failed with CrashedReplica."""
 
     def __init__(self) -> None:
-        self._entries: dict[bytes, _Entry] = {}
+        self._entries: dict[bytes, QuarantineEntry] = {}
 
     @contextmanager
     def guard(self, request_id: str, request: DecoderInput) -> Iterator[None]:
         """Refuses a request that is in quarantine, and adds one that raises CrashedReplica."""
-        now = time.monotonic()
-        self._entries = {key: each for key, each in self._entries.items() if each.expires_at > now}
-        if self._entries and (entry := self._entries.get(_key_of(request))):
+        entries = self._current_entries()
+        if entries and (entry := entries.get(_key_of(request))):
             raise CrashedReplica(f"The same request failed a short while ago. {entry.message}")
         try:
             yield
         except CrashedReplica as error:
             log.error("Request %s failed: %s", request_id, error)
-            self._entries[_key_of(request)] = _Entry(time.monotonic() + _QUARANTINE_S, str(error))
+            expires_at = time.monotonic() + _QUARANTINE_S
+            self._add(_key_of(request), QuarantineEntry(expires_at, str(error)))
             raise
+
+    def _current_entries(self) -> dict[bytes, QuarantineEntry]:
+        now = time.monotonic()
+        self._entries = {key: each for key, each in self._entries.items() if each.expires_at > now}
+        return self._entries
+
+    def _add(self, key: bytes, entry: QuarantineEntry) -> None:
+        self._entries[key] = entry
 
 
 def _key_of(request: DecoderInput) -> bytes:

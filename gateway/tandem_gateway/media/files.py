@@ -56,7 +56,7 @@ class FileStore:
     @contextmanager
     def temporary(self) -> Iterator[StoredFile]:
         """Yields an empty file to `fill`. No other request can find it, and it is deleted after."""
-        file = StoredFile(self._folder / f"file-{secrets.token_hex(16)}", ref_count=1)
+        file = self._new_file()
         try:
             yield file
         finally:
@@ -74,7 +74,7 @@ class FileStore:
 
     async def fill(self, file: StoredFile, chunks: AsyncIterable[bytes]) -> None:
         digest, size = hashlib.sha256(), 0
-        try:
+        with reporting_disk_errors():
             # A cleaner of temporary files may have removed the folder.
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             with file.path.open("wb") as stream:
@@ -87,11 +87,6 @@ class FileStore:
                     size += len(chunk)
                     self._reserve(file, max(size, _MIN_FILE_BYTES))
                     await asyncio.to_thread(write, chunk)
-        except OSError as error:
-            raise Overloaded(
-                f"The gateway cannot store the upload: {error.strerror}.",
-                retry_after_s=_RETRY_AFTER_S,
-            ) from error
         if not size:
             raise InvalidMedia("The file is empty.", param="file")
         file.source = Source(digest=digest.digest(), size_bytes=size)
@@ -101,11 +96,7 @@ class FileStore:
         if (file := self._listed.get(file_id)) and not file.path.exists():
             self._unlist(file)
         if file_id not in self._listed or self._listed[file_id].owner != tenant:
-            raise FileNotFound(
-                f"There is no file {file_id[:100]!r}. It has expired, was deleted, or went to "
-                "another gateway. Upload it again.",
-                param="file_id",
-            )
+            raise no_such_file(file_id)
         return self._listed[file_id]
 
     def delete(self, file_id: str, tenant: Tenant) -> None:
@@ -124,6 +115,9 @@ class FileStore:
         finally:
             for file in files.values():
                 self._release(file)
+
+    def _new_file(self) -> StoredFile:
+        return StoredFile(self._folder / f"file-{secrets.token_hex(16)}", ref_count=1)
 
     def _reserve(self, file: StoredFile, size: int) -> None:
         if size > self._capacity:
@@ -158,3 +152,21 @@ class FileStore:
         if not file.ref_count:
             file.path.unlink(missing_ok=True)
             self._used -= file.counted_bytes
+
+
+def no_such_file(file_id: str) -> FileNotFound:
+    return FileNotFound(
+        f"There is no file {file_id[:100]!r}. It has expired, was deleted, or went to another "
+        "gateway. Upload it again.",
+        param="file_id",
+    )
+
+
+@contextmanager
+def reporting_disk_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise Overloaded(
+            f"The gateway cannot store the upload: {error.strerror}.", retry_after_s=_RETRY_AFTER_S
+        ) from error

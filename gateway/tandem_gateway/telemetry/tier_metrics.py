@@ -11,7 +11,6 @@ from prometheus_client.core import Metric
 from prometheus_client.parser import text_string_to_metric_families
 
 from tandem_core.runtime.addresses import format_address, host_and_port
-from tandem_gateway.telemetry import metrics
 
 _SCRAPE_TIMEOUT_S = 2.0
 
@@ -25,10 +24,10 @@ class Scraper:
         # No scrape uses TLS. Without this, httpx would load the CA certificates for each client.
         self._tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
-    async def text(self) -> bytes:
+    async def text(self, own: Iterable[Metric]) -> bytes:
         async with httpx.AsyncClient(verify=self._tls, trust_env=False, timeout=None) as client:
             scraped = await asyncio.gather(*(_scrape(client, url) for url in self._urls.values()))
-        merged = {family.name: family for family in metrics.ALL.registry.collect()}
+        merged = {family.name: family for family in own}
         for address, families in zip(self._urls, scraped, strict=True):
             for family in families:
                 empty = Metric(family.name, family.documentation, family.type)

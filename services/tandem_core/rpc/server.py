@@ -50,6 +50,7 @@ async def serving_grpc(
     interceptors: Sequence[grpc.aio.ServerInterceptor] = (),
     is_balanced: bool = False,
     notices: Notices | None = None,
+    reuse_port: bool = False,
 ) -> AsyncIterator[None]:
     """Serves `tandem.v1.<name>`. `is_balanced` means that a load balancer may be in front of it.
 
@@ -61,8 +62,8 @@ async def serving_grpc(
         *connection_options(keepalive_s),
         # A peer with a shorter timeout pings more often, and must not be disconnected for it.
         ("grpc.http2.max_ping_strikes", 0),
-        # Otherwise a second server on the same port would silently take half of the calls.
-        ("grpc.so_reuseport", 0),
+        # gRPC's default is on, so a second server would silently take half of the connections.
+        ("grpc.so_reuseport", int(reuse_port)),
     ]
     server = grpc.aio.server(options=options, interceptors=interceptors)
     register(servicer, server)

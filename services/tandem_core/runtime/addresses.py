@@ -5,6 +5,8 @@ import socket
 
 from tandem_core.errors import StartupError
 
+LOOPBACK = "127.0.0.1"
+
 
 def format_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
@@ -17,10 +19,10 @@ def host_and_port(target: str, flag: str) -> tuple[str, int]:
     return host.strip("[]"), int(port)
 
 
-def listen_on(host: str, port: int, flag: str) -> socket.socket:
+def listen_on(host: str, port: int, flag: str, *, reuse_port: bool = False) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        return socket.create_server((host, port), family=family)
+        return socket.create_server((host, port), family=family, reuse_port=reuse_port)
     except OSError as error:
         reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
         raise StartupError(

@@ -25,7 +25,7 @@ def test_a_replica_is_scraped_directly_even_if_a_proxy_is_set(host, monkeypatch)
         monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{proxy.getsockname()[1]}")
         monkeypatch.setenv("no_proxy", "")
         monkeypatch.setattr(tier_metrics, "_SCRAPE_TIMEOUT_S", PATIENCE_S)
-        text = asyncio.run(tier_metrics.Scraper(address).text()).decode()
+        text = asyncio.run(tier_metrics.Scraper(address).text([])).decode()
         server.shutdown()
 
     assert f'queued{{replica="{address}"}} 3.0' in text

@@ -108,7 +108,8 @@ def test_stopping_the_launcher_while_models_load_leaves_no_process_behind(tiny, 
 @pytest.fixture(scope="module")
 def with_two_decoders(tiny, tmp_path_factory):
     """Two tests share it, because it starts slowly. The second test stops it."""
-    with serving(tiny, tmp_path_factory.mktemp("two"), "--decoders=2") as served:
+    flags = "--decoders=2", "--api-server-count=2"
+    with serving(tiny, tmp_path_factory.mktemp("two"), *flags) as served:
         served.wait_until_ready()
         eventually(lambda: served.http.get("/ready").json()["decoders"] == 2)
         yield served
@@ -134,7 +135,7 @@ def test_dead_tiers_are_started_again_and_sigterm_lets_an_answer_end(with_two_de
     served, message = with_two_decoders, user(image(scene()))
     expected = server.ask(message, max_tokens=3000).tokens
     served.process.send_signal(signal.SIGUSR1)
-    eventually(lambda: served.log.read_text().count(") has queues: ") == 4)
+    eventually(lambda: served.log.read_text().count(") has queues: ") == 5)
 
     served.tier("encoder").kill()
     body = body_of([message], {"max_tokens": 3000, "stream": True})

@@ -1,6 +1,6 @@
 """The HTTP routes."""
 
-import time
+from collections.abc import Awaitable, Callable
 from http import HTTPStatus
 
 from fastapi import Depends, FastAPI, Request, Response
@@ -23,10 +23,11 @@ from tandem_gateway.api.http.errors import ErrorBody, error_response, from_valid
 from tandem_gateway.api.http.file_routes import file_routes
 from tandem_gateway.api.http.page_routes import page_routes
 from tandem_gateway.api.http.schema import ChatBody
-from tandem_gateway.telemetry.tier_metrics import Scraper
 
 
-def create_app(backend: Backend, scraper: Scraper, max_body_bytes: int) -> FastAPI:
+def create_app(
+    backend: Backend, metrics_text: Callable[[], Awaitable[bytes]], max_body_bytes: int
+) -> FastAPI:
     admission, served = backend.admission, backend.chat.model_name
     app = FastAPI(
         title="Tandem",
@@ -38,7 +39,12 @@ def create_app(backend: Backend, scraper: Scraper, max_body_bytes: int) -> FastA
     )
     app.add_middleware(AdmissionMiddleware, admission=admission, max_body_bytes=max_body_bytes)
     app.add_middleware(ApiKeyMiddleware, keys=backend.keys)  # Added last, so it runs first.
-    model = {"id": served, "object": "model", "created": int(time.time()), "owned_by": "tandem"}
+    model = {
+        "id": served,
+        "object": "model",
+        "created": int(backend.started_at),
+        "owned_by": "tandem",
+    }
 
     @app.post("/v1/chat/completions")
     async def chat_completions(body: ChatBody) -> Response:
@@ -70,7 +76,7 @@ def create_app(backend: Backend, scraper: Scraper, max_body_bytes: int) -> FastA
     @app.get("/metrics", response_class=PlainTextResponse)
     async def export_metrics() -> Response:
         """Metrics in Prometheus's text format."""
-        return Response(await scraper.text(), media_type=METRICS_CONTENT_TYPE)
+        return Response(await metrics_text(), media_type=METRICS_CONTENT_TYPE)
 
     @app.get("/ready", response_model=Json)
     async def ready() -> Json | Response:

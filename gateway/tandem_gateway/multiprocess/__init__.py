@@ -1,0 +1,1 @@
+"""What a gateway's processes share with --api-server-count: files, limits and metrics."""

@@ -1,0 +1,99 @@
+"""The state that outlives a request: in one process, or shared by --api-server-count processes."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Iterable, Iterator
+from contextlib import asynccontextmanager, closing, contextmanager
+from pathlib import Path
+
+from prometheus_client.core import Metric
+
+from tandem_core.contract import GB
+from tandem_core.runtime.admission import AdmissionLimit
+from tandem_core.runtime.scratch import scratch_folder
+from tandem_core.runtime.tasks import exit_if_failed
+from tandem_gateway.dispatch.crash_isolation import Quarantine
+from tandem_gateway.media.files import FileStore
+from tandem_gateway.multiprocess.database import Database
+from tandem_gateway.multiprocess.files import SharedFileStore
+from tandem_gateway.multiprocess.limits import SharedAdmissionLimit, SharedQuarantine
+from tandem_gateway.multiprocess.metrics import SharedMetrics
+from tandem_gateway.multiprocess.placement import Placement
+from tandem_gateway.settings import MB, Settings
+from tandem_gateway.telemetry import metrics
+
+_IN_FLIGHT = "bytes of requests in flight", "--max-inflight-mb"
+_UPKEEP_EVERY_S = 1.0
+_POLL_S = 0.01
+
+
+class State:
+    """The state of a gateway that has a single process."""
+
+    def __init__(self, settings: Settings, folder: Path) -> None:
+        self.started_at = time.time()
+        self.in_flight = AdmissionLimit(int(settings.max_inflight_mb * MB), *_IN_FLIGHT)
+        self.quarantine = Quarantine()
+        self.files = FileStore(folder, int(settings.files_gb * GB), settings.files_ttl)
+
+    async def collect_metrics(self) -> Iterable[Metric]:
+        return metrics.ALL.registry.collect()
+
+    async def wait_for_other_processes(self) -> None:
+        """Call this just before the ports open."""
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Enter this once the ports are open."""
+        yield
+
+
+class SharedState(State):
+    def __init__(self, settings: Settings, placement: Placement) -> None:
+        self._placement = placement
+        self._database = database = Database(placement.database, placement.index)
+        self._metrics = SharedMetrics(database, metrics.ALL.registry, placement.metrics_ports)
+        self.started_at = placement.started_at
+        max_bytes = int(settings.max_inflight_mb * MB)
+        self.in_flight = SharedAdmissionLimit(database, max_bytes, *_IN_FLIGHT)
+        self.quarantine = SharedQuarantine(database)
+        self.files: SharedFileStore = SharedFileStore(
+            database, Path(placement.files_folder), int(settings.files_gb * GB), settings.files_ttl
+        )
+
+    async def collect_metrics(self) -> Iterable[Metric]:
+        return await self._metrics.collect()
+
+    async def wait_for_other_processes(self) -> None:
+        """Otherwise the clients that are waiting would all connect to the first process."""
+        self._metrics.save()  # A restarted process does not wait, because all rows exist already.
+        count = len(self._placement.metrics_ports)
+        while self._database.value("SELECT count(*) FROM metrics") < count:
+            await asyncio.sleep(_POLL_S)
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        # The parent process takes this port's opening as the sign that this process serves.
+        with closing(await self._metrics.listen()):
+            upkeep = asyncio.create_task(self._keep_up())
+            upkeep.add_done_callback(exit_if_failed)
+            try:
+                yield
+            finally:
+                upkeep.cancel()
+                self._metrics.save()
+
+    async def _keep_up(self) -> None:
+        while True:
+            self.files.remove_expired()
+            self._metrics.save()  # If this process is killed, only its latest counts are lost.
+            await asyncio.sleep(_UPKEEP_EVERY_S)
+
+
+@contextmanager
+def open_state(settings: Settings, placement: Placement | None) -> Iterator[State]:
+    if placement:
+        yield SharedState(settings, placement)
+        return
+    with scratch_folder(settings.spool_dir) as folder:
+        yield State(settings, folder)
