@@ -11,7 +11,8 @@ from tandem.cli.tiers import decoder
 from tandem_core.contract import BLOCK_TOKENS
 from tandem_core.v1.decoder_pb2 import PromptSegment, TokenRun
 from tandem_core.v1.sampling_pb2 import Sampling
-from tandem_decoder.sampling.cpu import Draw, sample_all
+from tandem_decoder.sampling.cpu import sample_all
+from tandem_decoder.sampling.draws import Draw
 from tandem_decoder.scheduling.block_pool import BlockPool
 from tandem_decoder.scheduling.prompt import Prompt
 from tandem_decoder.scheduling.scheduler import Scheduler
@@ -49,9 +50,10 @@ class BareEngine:
         while len(times) < tokens:
             [chunk] = scheduler.schedule().chunks
             logits = run_step(self._model, [chunk], lambda _: {})
-            scheduler.commit(chunk)
+            scheduler.advance(chunk)
+            scheduler.cache_blocks(chunk)
             if logits is not None:
-                sequence.token_ids.append(sample_all(logits, draws)[0].token_id)
+                sequence.token_ids.append(sample_all(logits, draws).wait()[0].token_id)
                 times.append(time.perf_counter())
         scheduler.remove(sequence)
         return sequence.token_ids[len(prompt) :], statistics.mean(b - a for a, b in pairwise(times))
@@ -69,7 +71,8 @@ def scheduling_s(sequences: int) -> float:
         assert len(chunks) == sequences
         _plan(chunks, lambda _: {})
         for chunk in chunks:
-            scheduler.commit(chunk)
+            scheduler.advance(chunk)
+            scheduler.cache_blocks(chunk)
             chunk.sequence.token_ids.append(0)
 
     step()  # Prefills all the prompts.

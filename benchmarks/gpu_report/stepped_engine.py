@@ -47,13 +47,11 @@ class SteppedEngine(Engine):
         self._numbers = itertools.count()
 
     def step(self) -> None:
-        self._commit(self._run_model(self._schedule()))
-        for call in self._outbox.take():
-            call()
+        self._step()
 
     def prefill(self, tokens: int) -> None:
         request = self._add_random(tokens, Sampling(temperature=0, max_tokens=1))
-        while self.scheduler.has_work:
+        while self._has_work or self._outbox:
             self.step()
         _raise_any_error(request)
 
@@ -67,8 +65,10 @@ class SteppedEngine(Engine):
             # The prompts are marked as computed. Computing them would take most of the run's time.
             while any(request.sequence.num_pending_tokens > 1 for request in requests):
                 for chunk in self._schedule():
-                    self.scheduler.commit(replace(chunk, end=min(chunk.end, context - 1)))
+                    chunk.sequence.num_computed_tokens = min(chunk.end, context - 1)
             yield
+            self._commit()
+            self._flush_outbox([])
             for request in requests:
                 _raise_any_error(request)
             if len(self.scheduler.running) != batch:

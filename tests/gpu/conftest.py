@@ -15,7 +15,7 @@ collect_ignore = []
 if not (find_spec("av") and find_spec("PIL")):
     collect_ignore.append("test_towers.py")
 if not (INTERPRETED or torch.cuda.is_available()):
-    collect_ignore += ["test_kernels.py", "test_graphs.py", "test_decoder.py"]
+    collect_ignore += ["test_kernels.py", "test_graphs.py", "test_decoder.py", "test_sampler.py"]
 
 
 def pytest_addoption(parser):

@@ -40,7 +40,7 @@ def sequences():
     return made
 
 
-def step(model, running, max_rows=100):
+def step(model, running, max_rows=100, sampled=None):
     """Runs one step. Returns the logits of the sequences whose last token it computes."""
     shape = MEDIA_ROWS, model.arch.planes, model.arch.width
     media = {b"media": torch.linspace(0, 999, torch.Size(shape).numel()).sin().view(shape)}
@@ -48,7 +48,7 @@ def step(model, running, max_rows=100):
         Chunk(s, s.num_computed_tokens, s.num_computed_tokens + min(s.num_pending_tokens, max_rows))
         for s in running
     ]
-    logits = run_step(model, chunks, lambda _: media)
+    logits = run_step(model, chunks, lambda _: media, sampled)
     for chunk in chunks:
         chunk.sequence.num_computed_tokens = chunk.end
     return logits
@@ -59,14 +59,18 @@ def decode(model, answers=None):
 
     With `answers`, those tokens are fed back in place of the model's own (teacher forcing).
     """
-    running, rows = sequences(), []
+    running, rows, sampled, unread = sequences(), [], None, []
     for batch in (running, running, running, running[:1]):
-        logits = step(model, batch, max_rows=9).cpu()
-        for sequence, row in zip(
-            [s for s in batch if not s.num_pending_tokens], logits, strict=True
-        ):
-            sequence.token_ids.append(answers[len(rows)] if answers else int(row.argmax()))
-            rows.append(row)
+        logits = step(model, batch, max_rows=9, sampled=sampled).cpu()
+        # As in the engine, a step takes the previous step's tokens from the device.
+        for sequence, token_id in unread:
+            sequence.token_ids[-1] = token_id
+        token_ids = answers[len(rows) :][: len(logits)] if answers else logits.argmax(1).tolist()
+        unread = list(zip([s for s in batch if not s.num_pending_tokens], token_ids, strict=True))
+        for row, (sequence, _) in enumerate(unread):
+            sequence.add_placeholder(row)
+        sampled = torch.tensor(token_ids, device=model.ops.device)
+        rows += logits
     return torch.stack(rows).argmax(1).tolist(), torch.stack(rows)
 
 

@@ -1,4 +1,8 @@
-"""The thread that owns the scheduler and the model. A step is schedule, run, commit."""
+"""The thread that owns the scheduler and the model. A step is schedule, run, sample, commit.
+
+On a GPU, steps overlap. The engine launches a step's model while the previous step still runs, and
+commits the previous step after that. So the GPU always has work while Python runs.
+"""
 
 import asyncio
 import logging
@@ -6,7 +10,7 @@ import os
 import queue
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -21,18 +25,20 @@ from tandem_core.v1.sampling_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
 from tandem_decoder.engine.outbox import Call, Outbox
 from tandem_decoder.engine.request_state import Output, RequestState
 from tandem_decoder.model.transformer import Transformer
-from tandem_decoder.sampling import cpu, gpu
+from tandem_decoder.sampling.draws import NotFinite, Sampled
 from tandem_decoder.scheduling.scheduler import Chunk, Scheduler
 from tandem_decoder.scheduling.sequence import Sequence
-from tandem_decoder.worker.runner import run_step
+from tandem_decoder.worker.runner import new_sampler, run_step
+
+_NOTHING_SAMPLED = Sampled(list)
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(slots=True)
-class _StepResult:
-    computed_chunks: list[Chunk]
-    outcomes: dict[RequestState, cpu.Outcome]  # The next token, or an error.
+class _LaunchedStep:
+    chunks: list[Chunk]
+    sampled: Sampled  # One outcome for each chunk that needs logits.
 
 
 class Engine:
@@ -47,8 +53,11 @@ class Engine:
         model.after_each_layer = self.progress.tick
         scheduler.on_preemption = self._record_preemption
         self._model = model
-        # Chosen by the kernels, not the device, so that Triton's interpreter runs the GPU sampler.
-        self._sample_all = gpu.sample_all if model.ops.name == "triton" else cpu.sample_all
+        self._sampler = new_sampler(model, scheduler.max_running)
+        # A CPU has finished a step when the call returns, so there is nothing to overlap.
+        self._can_overlap = model.ops.name == "triton"
+        self._in_flight: _LaunchedStep | None = None  # Launched, and not yet committed.
+        self._deliver: Callable[[list[Call]], object] = _call_all
         self._is_idle = True
         self._requests: dict[Sequence, RequestState] = {}
         self._inbox: queue.SimpleQueue[Call | None] = queue.SimpleQueue()
@@ -57,7 +66,8 @@ class Engine:
     @contextmanager
     def running(self) -> Iterator[None]:
         loop = asyncio.get_running_loop()
-        thread = threading.Thread(target=self._loop, args=[loop], name="engine")
+        self._deliver = lambda calls: loop.call_soon_threadsafe(_call_all, calls)
+        thread = threading.Thread(target=self._loop, name="engine")
         thread.start()
         try:
             yield
@@ -76,23 +86,16 @@ class Engine:
     async def call_between_steps(self, call: Call) -> None:
         """Makes the call in the engine's thread, and waits until it has returned."""
         done = asyncio.Event()
+        self._inbox.put(self._commit)
         self._inbox.put(call)
         self._inbox.put(partial(self._outbox.put, done.set))
         await done.wait()
 
-    def _loop(self, event_loop: asyncio.AbstractEventLoop) -> None:
+    def _loop(self) -> None:
         try:
             devices.set_current_device(self._model.ops.device)
             while self._read_inbox():
-                began_at = time.perf_counter()
-                chunks = self._schedule()
-                self._flush_outbox(event_loop, chunks)
-                if chunks:
-                    result = self._run_model(chunks)
-                    self._commit(result)
-                    step_s = time.perf_counter() - began_at
-                    self._outbox.record_step(step_s)
-                    self.busy_s += step_s
+                self._step()
         except BaseException:
             # The block pool may be inconsistent, and without this thread every request would hang.
             log.critical("The engine failed outside any request", exc_info=True)
@@ -100,8 +103,8 @@ class Engine:
 
     def _read_inbox(self) -> bool:
         """Sleeps while there is nothing to do. Returns False when the engine must stop."""
-        while not self._inbox.empty() or not (self.scheduler.has_work or self._outbox):
-            if not self.scheduler.has_work:
+        while not self._inbox.empty() or not (self._has_work or self._outbox):
+            if not self._has_work:
                 self._is_idle = True
                 self.progress.tick()
             call = self._inbox.get()
@@ -111,13 +114,32 @@ class Engine:
             call()
         return True
 
-    def _flush_outbox(self, event_loop: asyncio.AbstractEventLoop, next_step: list[Chunk]) -> None:
+    @property
+    def _has_work(self) -> bool:
+        return self.scheduler.has_work or self._in_flight is not None
+
+    def _step(self) -> None:
+        began_at, previous = time.perf_counter(), self._in_flight
+        chunks = self._schedule()
+        self._flush_outbox(previous.chunks if previous else chunks)
+        if chunks:
+            # A request that runs alone sends each token before its next step, which may crash.
+            is_alone = self.scheduler.is_alone(chunks[0].sequence)
+            self._run(chunks, overlap=self._can_overlap and not is_alone)
+        else:
+            self._commit()
+        if chunks or previous:
+            step_s = time.perf_counter() - began_at
+            self._outbox.record_step(step_s)
+            self.busy_s += step_s
+
+    def _flush_outbox(self, next_step: list[Chunk]) -> None:
         # Keep tokens buffered only if the next step has no prefill, because a prefill is slow.
         is_decode_only = next_step and all(chunk.end - chunk.start == 1 for chunk in next_step)
         if is_decode_only and not self._outbox.is_due:
             return
         if calls := self._outbox.take():
-            event_loop.call_soon_threadsafe(_call_all, calls)
+            self._deliver(calls)
 
     def _schedule(self) -> list[Chunk]:
         step = self.scheduler.schedule()
@@ -125,71 +147,110 @@ class Engine:
             self._add(self._requests.pop(sequence))
         return step.chunks
 
-    def _run_model(self, chunks: list[Chunk]) -> _StepResult:
-        self._record_prefill_starts(chunks)
-        sampled = [self._requests[chunk.sequence] for chunk in chunks if chunk.needs_logits]
-        try:
-            logits = run_step(self._model, chunks, lambda each: self._requests[each].embeddings)
-            return _StepResult(chunks, {} if logits is None else self._sample(sampled, logits))
-        except Exception as error:
-            devices.check_usable(self._model.ops.device)
-            if len(chunks) == 1:
-                return _StepResult([], {self._requests[chunks[0].sequence]: as_tandem_error(error)})
-        finally:
-            self.progress.tick()
-        # One request may be the cause, or the whole batch may not have fitted in memory.
-        log.warning("A step of %d requests failed, so each runs alone", len(chunks))
-        result = _StepResult([], {})
-        for chunk in chunks:
-            retried = self._run_model([chunk])
-            result.computed_chunks += retried.computed_chunks
-            result.outcomes |= retried.outcomes
-        return result
-
-    def _sample(
-        self, requests: list[RequestState], logits: Tensor
-    ) -> dict[RequestState, cpu.Outcome]:
-        draws, errors = [], {}
+    def _run(self, chunks: list[Chunk], *, overlap: bool) -> None:
+        """With `overlap`, the step stays in flight until the next one is launched."""
+        requests = [self._requests[chunk.sequence] for chunk in chunks]
         for request in requests:
-            try:
-                allowed = request.grammar.allowed() if request.grammar else None
-            except Exception as error:
-                allowed = None
-                errors[request] = as_tandem_error(error)
-            inputs = request.inputs
-            draws.append(cpu.Draw(inputs.sampling, inputs.choice, request.sequence, allowed))
-        return dict(zip(requests, self._sample_all(logits, draws), strict=True)) | errors
+            if request.stages.current not in ("prefill", "decode"):
+                request.note_prefill_start()
+        previous_tokens = self._in_flight.sampled.on_gpu if self._in_flight else None
+        try:
+            logits = run_step(self._model, chunks, self._embeddings_of, previous_tokens)
+        except Exception as error:
+            self._retry(chunks, error)
+            return
+        self.progress.tick()
+        # A grammar needs the previous token. So the sampler waits for it, though the model did not.
+        self._commit()
+        try:
+            sampled = _NOTHING_SAMPLED if logits is None else self._sample(chunks, requests, logits)
+        except Exception as error:
+            self._retry(chunks, error)
+            return
+        self._in_flight = _LaunchedStep(chunks, sampled)
+        self._advance(chunks, requests)
+        if not overlap:
+            self._commit()
 
-    def _commit(self, result: _StepResult) -> None:
-        for chunk in result.computed_chunks:
-            self.scheduler.commit(chunk)
+    def _sample(self, chunks: list[Chunk], requests: list[RequestState], logits: Tensor) -> Sampled:
+        """A request that ended in the previous step still has a row. Its token is not used."""
+        draws = []
+        for chunk, request in zip(chunks, requests, strict=True):
             if chunk.needs_logits:
-                self._drop_embeddings(self._requests[chunk.sequence])
-        for request, outcome in result.outcomes.items():
-            if isinstance(outcome, cpu.NotFinite):
-                # The causal mask does not stop a NaN, so earlier tokens of the chunk may be
-                # corrupt too. Remove all of this request's blocks from the prefix cache.
-                self.scheduler.pool.uncache(request.sequence.blocks)
-            if isinstance(outcome, Exception):
-                self._fail(request, outcome)
+                draws.append(request.draw)
+                if request.grammar and not chunk.is_stale:
+                    try:
+                        request.draw.allowed = request.grammar.allowed()
+                    except Exception as error:
+                        self._fail(request, error)
+        return self._sampler(logits, draws)
+
+    def _advance(self, chunks: list[Chunk], requests: list[RequestState]) -> None:
+        """Updates the sequences as if the step had finished, so that the next can be scheduled."""
+        sampled_row = 0
+        for chunk, request in zip(chunks, requests, strict=True):
+            if not chunk.is_stale:
+                self.scheduler.advance(chunk)
+                if chunk.needs_logits:
+                    self._drop_embeddings(request)
+                    # The last token gets no placeholder, and so no row in the next step.
+                    if chunk.end + 1 < request.max_length:
+                        chunk.sequence.add_placeholder(sampled_row)
+            if chunk.needs_logits:
+                sampled_row += 1
+
+    def _retry(self, chunks: list[Chunk], error: Exception) -> None:
+        """One request may be the cause, or the whole batch may not have fitted in memory."""
+        devices.check_usable(self._model.ops.device)
+        self.progress.tick()
+        self._commit()
+        if len(chunks) > 1:
+            log.warning("A step of %d requests failed, so each runs alone", len(chunks))
+        for chunk in chunks:
+            if chunk.is_stale:
                 continue
-            try:
-                self._append_token(request, outcome)
-            except Exception as error:
-                self._fail(request, error)
+            if len(chunks) > 1:
+                self._run([chunk], overlap=False)
+            else:
+                self._fail(self._requests[chunk.sequence], error)
+
+    def _commit(self) -> None:
+        """Waits for the step in flight, if there is one, and hands out its tokens."""
+        step, self._in_flight = self._in_flight, None
+        if step is None:
+            return
+        outcomes = iter(step.sampled.wait())
+        for chunk in step.chunks:
+            outcome = next(outcomes) if chunk.needs_logits else None
+            if chunk.is_stale:
+                continue
+            self.scheduler.cache_blocks(chunk)
+            request = self._requests[chunk.sequence]
+            if isinstance(outcome, GeneratedToken):
+                try:
+                    self._append_token(request, outcome)
+                except Exception as error:
+                    self._fail(request, error)
+            elif outcome is not None:
+                if isinstance(outcome, NotFinite):
+                    # The causal mask does not stop a NaN, so earlier tokens of the chunk may be
+                    # corrupt too. Remove all of this request's blocks from the prefix cache.
+                    self.scheduler.pool.uncache(chunk.blocks)
+                self._fail(request, outcome)
 
     def _append_token(self, request: RequestState, token: GeneratedToken) -> None:
-        sequence = request.sequence
+        sequence, token_id = request.sequence, token.token_id
+        sequence.drop_placeholder()
         was_alone = self.scheduler.is_alone(sequence)
-        sequence.token_ids.append(token.token_id)
+        sequence.token_ids.append(token_id)
         self.generated_tokens += 1
         output = Output(token, is_alone=was_alone and self.scheduler.is_alone(sequence))
-        if token.token_id in request.stop_token_ids:
+        if token_id in request.stop_token_ids:
             output.finish_reason = FINISH_REASON_STOP
-        elif sequence.num_output_tokens >= request.inputs.sampling.max_tokens:
+        elif len(sequence.token_ids) >= request.max_length:
             output.finish_reason = FINISH_REASON_LENGTH
         elif request.grammar:
-            request.grammar.advance([token.token_id])
+            request.grammar.advance([token_id])
         send = partial(request.outputs.put_nowait, output)
         if output.finish_reason:
             self._outbox.put(send)
@@ -224,16 +285,8 @@ class Engine:
         self._remove(request)
         self._outbox.put(partial(request.outputs.put_nowait, as_tandem_error(error)))
 
-    def _record_prefill_starts(self, chunks: list[Chunk]) -> None:
-        for chunk in chunks:
-            request = self._requests[chunk.sequence]
-            if request.stages.current not in ("prefill", "decode"):
-                pending = chunk.sequence.num_pending_tokens
-                tokens = {"tandem.cached_tokens": chunk.start, "tandem.computed_tokens": pending}
-                request.stages.enter("prefill", tokens)
-            if request.first_step_at is None:
-                request.first_step_at = time.perf_counter()
-                request.num_cached_tokens = min(chunk.start, len(chunk.sequence.prompt))
+    def _embeddings_of(self, sequence: Sequence) -> dict[bytes, Tensor]:
+        return self._requests[sequence].embeddings
 
     def _record_preemption(self, sequence: Sequence) -> None:
         self._requests[sequence].stages.enter("preempted")

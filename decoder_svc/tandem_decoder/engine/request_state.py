@@ -12,6 +12,7 @@ from tandem_core.v1.layout_pb2 import EmbeddingShape
 from tandem_core.v1.replica_pb2 import PeakMemory
 from tandem_core.v1.sampling_pb2 import FINISH_REASON_UNSPECIFIED, FinishReason, Sampling
 from tandem_decoder.engine.stages import Stages
+from tandem_decoder.sampling.draws import Draw
 from tandem_decoder.sampling.grammar import Grammar
 from tandem_decoder.scheduling.prompt import Prompt
 from tandem_decoder.scheduling.sequence import Sequence
@@ -52,6 +53,7 @@ class RequestState:
     def __init__(self, inputs: RequestInputs, stages: Stages) -> None:
         self.inputs = inputs
         self.stop_token_ids = frozenset(inputs.sampling.stop_token_ids)
+        self.max_length = len(inputs.prompt) + inputs.sampling.max_tokens
         self.stages = stages
         self.arrived_at = time.perf_counter()
 
@@ -65,6 +67,7 @@ class RequestState:
         self.sequence = Sequence(
             inputs.prompt, inputs.namespace, self.embeddings, inputs.resume_token_ids
         )
+        self.draw = Draw(inputs.sampling, inputs.choice, self.sequence)
         self.first_step_at: float | None = None
         self.num_cached_tokens = 0
         self.has_embedding_memory = False
@@ -74,3 +77,12 @@ class RequestState:
         # The embeddings that the engine needs before it goes on. An empty list means that it has
         # dropped all embeddings, so their memory is free.
         self.handles_to_fetch: asyncio.Queue[list[bytes]] = asyncio.Queue()
+
+    def note_prefill_start(self) -> None:
+        """Call this before the first step, and before the first step after a preemption."""
+        cached, pending = self.sequence.num_computed_tokens, self.sequence.num_pending_tokens
+        tokens = {"tandem.cached_tokens": cached, "tandem.computed_tokens": pending}
+        self.stages.enter("prefill", tokens)
+        if self.first_step_at is None:
+            self.first_step_at = time.perf_counter()
+            self.num_cached_tokens = min(cached, len(self.inputs.prompt))

@@ -1,77 +1,25 @@
 """The CPU sampler. It keeps no state, so any replica can continue a request."""
 
-import math
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tandem_core.errors import TandemError
 from tandem_core.v1.decoder_pb2 import GeneratedToken
 from tandem_core.v1.sampling_pb2 import Sampling
-from tandem_decoder.scheduling.sequence import Sequence
+from tandem_decoder.sampling.draws import Draw, NotFinite, Outcome, Sampled
 
 Scores = NDArray[np.floating]
-Outcome = GeneratedToken | TandemError
-
-# Below this, dividing by the temperature could overflow, and the choice is greedy anyway.
-_GREEDY_BELOW = 1e-5
-_NO_TOKENS = np.empty(0, np.int64)
 
 
-@dataclass(frozen=True, slots=True)
-class Draw:
-    """Everything that the next token depends on, except the logits."""
-
-    sampling: Sampling
-    choice: int  # Which of the request's `n` choices this is.
-    sequence: Sequence
-    allowed: NDArray[np.bool_] | None = None  # A grammar's mask over the vocabulary.
-
-    @property
-    def is_greedy(self) -> bool:
-        # Some checkpoints ask for greedy sampling with top_k 1. That needs no sorting either.
-        return self.sampling.temperature < _GREEDY_BELOW or self.sampling.top_k == 1
-
-    def uniform(self) -> float:
-        key = [self.sampling.seed % 2**64, self.choice, self.sequence.num_output_tokens]
-        return np.random.default_rng(key).random()
-
-    def seen_tokens(self) -> NDArray[np.int64]:
-        """The tokens that repetition_penalty applies to."""
-        if self.sampling.repetition_penalty in (0, 1):
-            return _NO_TOKENS
-        return self.sequence.unique_token_ids()
-
-    def offsets(self) -> dict[int, float]:
-        """What logit_bias, the additive penalties and min_tokens add to each token's logit."""
-        sampling, sequence = self.sampling, self.sequence
-        offsets = dict(sampling.logit_bias)
-        if sampling.presence_penalty or sampling.frequency_penalty:
-            for token_id, times in Counter(sequence.token_ids[len(sequence.prompt) :]).items():
-                penalty = sampling.presence_penalty + sampling.frequency_penalty * times
-                offsets[token_id] = offsets.get(token_id, 0) - penalty
-        if sequence.num_output_tokens < sampling.min_tokens:
-            offsets |= dict.fromkeys(sampling.stop_token_ids, -math.inf)
-        return offsets
-
-
-class NotFinite(TandemError):
-    def __init__(self) -> None:
-        super().__init__(
-            "The model's logits for this request are NaN or infinite. If it runs in float16, it "
-            "has overflowed: use --dtype bfloat16 or float32."
-        )
-
-
-def sample_all(logits: Tensor, draws: Iterable[Draw]) -> list[Outcome]:
-    return [
+def sample_all(logits: Tensor, draws: Iterable[Draw]) -> Sampled:
+    outcomes: list[Outcome] = [
         sample(row, draw) if np.isfinite(row).all() else NotFinite()
         for row, draw in zip(logits.numpy(), draws, strict=True)
     ]
+    return Sampled(lambda: outcomes)
 
 
 def sample(logits: Scores, draw: Draw) -> GeneratedToken:
@@ -79,8 +27,10 @@ def sample(logits: Scores, draw: Draw) -> GeneratedToken:
     if draw.is_greedy:
         token = GeneratedToken(token_id=int(scores.argmax()))
     else:
+        key = [draw.seed, draw.choice, draw.sequence.num_output_tokens]
+        uniform = np.random.default_rng(key).random()
         cumulative = np.cumsum(_weights(scores, sampling))
-        chosen = np.searchsorted(cumulative, draw.uniform() * cumulative[-1], side="right")
+        chosen = np.searchsorted(cumulative, uniform * cumulative[-1], side="right")
         token = GeneratedToken(token_id=int(chosen))
 
     if sampling.HasField("top_logprobs"):
@@ -93,12 +43,16 @@ def sample(logits: Scores, draw: Draw) -> GeneratedToken:
 
 
 def _adjusted(logits: Scores, draw: Draw) -> Scores:
-    seen, offsets = draw.seen_tokens(), draw.offsets()
-    if len(seen) == 0 and not offsets and draw.allowed is None:
+    sampling, sequence, offsets = draw.sampling, draw.sequence, draw.biases()
+    if sampling.presence_penalty or sampling.frequency_penalty:
+        for token_id, times in Counter(sequence.token_ids[len(sequence.prompt) :]).items():
+            penalty = sampling.presence_penalty + sampling.frequency_penalty * times
+            offsets[token_id] = offsets.get(token_id, 0) - penalty
+    if draw.repetition_penalty == 1 and not offsets and draw.allowed is None:
         return logits
     scores = logits.copy()
-    if len(seen):
-        penalty = draw.sampling.repetition_penalty
+    if (penalty := draw.repetition_penalty) != 1:
+        seen = sequence.unique_token_ids()
         scores[seen] *= np.where(scores[seen] < 0, penalty, 1 / penalty)
     if offsets:
         scores[list(offsets)] += list(offsets.values())

@@ -1,110 +1,160 @@
-"""The GPU sampler. It samples a batch as cpu.py does, and copies only the results to the host.
+"""The GPU sampler. It chooses the same tokens as cpu.py, and does not wait for the GPU."""
 
-Sums over the vocabulary use integers, so they do not depend on the order in which a kernel adds.
-"""
-
-import math
 from collections.abc import Sequence
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from tandem_compute.devices import to_device_async
+from tandem_compute.gpu.device import Gpu, ceil_div, next_power_of_two
 from tandem_core.v1.decoder_pb2 import GeneratedToken
-from tandem_decoder.sampling.cpu import Draw, NotFinite, Outcome
+from tandem_decoder.sampling import kernels
+from tandem_decoder.sampling.draws import Draw, NotFinite, Outcome, Sampled
+from tandem_decoder.sampling.uniforms import uniforms
 
-_ONE = 2.0**40  # A weight of 1 in fixed point. The sum of 2^22 such weights fits in 63 bits.
+_NO_MASK = -1
+_MAX_TEMPERATURE = 1e30  # A masked token's -inf divided by an infinite float32 would be NaN.
+_ADJUSTED_TILE, _MAX_CHOSEN_TILE = 2048, 8192
 
 
-@torch.inference_mode()
-def sample_all(logits: Tensor, draws: Sequence[Draw]) -> list[Outcome]:
-    is_finite = logits.isfinite().all(1)
-    logits = logits.where(is_finite[:, None], 0)
-    scores = _adjusted(logits, draws)
-    chosen = scores.argmax(1)
-    if rows := [row for row, draw in enumerate(draws) if not draw.is_greedy]:
-        at = _to_device(logits, rows)
-        chosen[at] = _sample_randomly(scores[at], [draws[row] for row in rows])
-    reported = [row for row, draw in enumerate(draws) if draw.sampling.HasField("top_logprobs")]
-    if reported:
-        at = _to_device(logits, reported)
-        count = max(draw.sampling.top_logprobs for draw in draws)
-        token_ids, logprobs = _logprobs(logits[at], chosen[at], count)
+class GpuSampler:
+    """A request has a slot, which keeps its settings and its token counts from step to step.
 
-    # This is the step's first synchronisation with the device. -1 marks a row that is not finite.
-    results = chosen.where(is_finite, -1).tolist()
-    tokens = [GeneratedToken(token_id=max(token_id, 0)) for token_id in results]
-    if reported:
-        for row, ids, values in zip(reported, token_ids.tolist(), logprobs.tolist(), strict=True):
-            tokens[row].logprob = values[0]
-            top = slice(1, 1 + draws[row].sampling.top_logprobs)
-            for token_id, logprob in zip(ids[top], values[top], strict=True):
+    A slot is only a cache. A request that skips a step gets a new one, filled from its tokens.
+    """
+
+    def __init__(self, device: torch.device, vocabulary: int, max_sequences: int) -> None:
+        self._gpu, self._vocabulary = Gpu.of(device), vocabulary
+        self._counts = self._gpu.empty(max_sequences, vocabulary, dtype=torch.int32)
+        self._no_masks = self._gpu.empty(1, dtype=torch.uint8)
+        self._settings = np.zeros((max_sequences, kernels.COLUMNS.value))
+        self._seeds, self._choices = np.zeros((2, max_sequences), np.uint64)
+        self._has_penalties, self._has_biases, self._has_logprobs = np.zeros(
+            (3, max_sequences), bool
+        )
+        # The slots of the last step, by the draw and the position that they are ready for.
+        self._slots: dict[tuple[Draw, int], int] = {}
+
+    @torch.inference_mode()
+    def __call__(self, logits: Tensor, draws: Sequence[Draw]) -> Sampled:
+        positions = [draw.sequence.num_output_tokens for draw in draws]
+        slots = self._take_slots(draws, positions)
+        table = self._settings[slots]
+        if table[:, kernels.TEMPERATURE.value].any():
+            key = self._seeds[slots], self._choices[slots], np.array(positions, np.uint64)
+            table[:, kernels.UNIFORM.value] = uniforms(*key)
+        masks = {row: draw.allowed for row, draw in enumerate(draws) if draw.allowed is not None}
+        table[list(masks), kernels.MASK.value] = range(len(masks))
+        settings = self._upload(table)
+
+        scores = logits = logits.contiguous()
+        biased = np.flatnonzero(self._has_biases[slots]).tolist()
+        if masks or biased or self._has_penalties[slots].any():
+            scores = self._adjusted(logits, settings, list(masks.values()))
+            self._add_biases(scores, {row: draws[row] for row in biased})
+        token_ids = self._choose(logits, scores, settings)
+
+        scored = np.flatnonzero(self._has_logprobs[slots]).tolist()
+        top_counts = {row: draws[row].sampling.top_logprobs for row in scored}
+        results = [token_ids]
+        if scored:
+            rows = self._upload(np.array(scored))
+            results += _logprobs(logits[rows], token_ids[rows], max(top_counts.values()))
+        return Sampled(_Download(results, top_counts).outcomes, token_ids)
+
+    def _take_slots(self, draws: Sequence[Draw], positions: list[int]) -> NDArray[np.int64]:
+        previous, self._slots = self._slots, {}  # If this step fails, no slot stays valid.
+        slots = [previous.get(key, -1) for key in zip(draws, positions, strict=True)]
+        if new_rows := [row for row, slot in enumerate(slots) if slot < 0]:
+            free = set(range(len(self._settings))).difference(slots)
+            for row in new_rows:
+                slots[row] = free.pop()
+                self._fill(slots[row], draws[row])
+        following = zip(draws, positions, slots, strict=True)
+        self._slots = {(draw, position + 1): slot for draw, position, slot in following}
+        return np.array(slots)
+
+    def _fill(self, slot: int, draw: Draw) -> None:
+        sampling, sequence = draw.sampling, draw.sequence
+        penalties = draw.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty
+        temperature = 0 if draw.is_greedy else min(sampling.temperature, _MAX_TEMPERATURE)
+        top_k = sampling.top_k if sampling.top_k > 0 else self._vocabulary
+        filters = top_k, sampling.top_p or 1, sampling.min_p
+        self._settings[slot] = slot, _NO_MASK, 0, temperature, *filters, *penalties
+        self._seeds[slot], self._choices[slot] = draw.seed, draw.choice
+        self._has_biases[slot] = bool(draw.biases())
+        self._has_logprobs[slot] = sampling.HasField("top_logprobs")
+        self._has_penalties[slot] = penalties != (1, 0, 0)
+        if self._has_penalties[slot]:
+            counts, token_ids = np.zeros(self._vocabulary, np.int32), np.array(sequence.token_ids)
+            counts[token_ids[: len(sequence.prompt)]] = kernels.IN_PROMPT.value
+            np.add.at(counts, token_ids[len(sequence.prompt) :], kernels.IN_ANSWER.value)
+            self._counts.select(0, slot).copy_(self._upload(counts))
+
+    def _adjusted(self, logits: Tensor, settings: Tensor, masks: list[NDArray[np.bool_]]) -> Tensor:
+        scores, bits = torch.empty_like(logits), self._no_masks
+        if masks:
+            bits = self._upload(np.stack([np.packbits(mask, bitorder="little") for mask in masks]))
+        grid = len(logits), ceil_div(self._vocabulary, _ADJUSTED_TILE)
+        arguments = logits, settings, self._counts, bits, scores, self._vocabulary, _ADJUSTED_TILE
+        self._gpu.launch(kernels.adjust_scores, grid, *arguments)
+        return scores
+
+    def _add_biases(self, scores: Tensor, draws: dict[int, Draw]) -> None:
+        biases = {
+            row * self._vocabulary + token_id: bias
+            for row, draw in draws.items()
+            for token_id, bias in draw.biases().items()
+        }
+        if biases:
+            values = self._upload(np.array(list(biases.values()), np.float32))
+            scores.view(-1).index_add_(0, self._upload(np.array(list(biases))), values)
+
+    def _choose(self, logits: Tensor, scores: Tensor, settings: Tensor) -> Tensor:
+        token_ids = self._gpu.empty(len(logits), dtype=torch.int64)
+        tile = min(next_power_of_two(self._vocabulary), _MAX_CHOSEN_TILE)
+        arguments = logits, scores, settings, self._counts, token_ids, self._vocabulary, tile
+        self._gpu.launch(kernels.choose_tokens, (len(logits),), *arguments, num_warps=16)
+        return token_ids
+
+    def _upload(self, values: NDArray[np.generic]) -> Tensor:
+        return to_device_async(torch.from_numpy(values), self._gpu.device)
+
+
+class _Download:
+    """Copies a step's results to the host. Waiting for them does not wait for any later step."""
+
+    def __init__(self, results: list[Tensor], top_counts: dict[int, int]) -> None:
+        self._results = [tensor.to("cpu", non_blocking=True) for tensor in results]
+        self._top_counts = top_counts
+        self._copied = None
+        if results[0].is_cuda:
+            self._copied = torch.cuda.Event(blocking=True)  # Otherwise the wait would spin.
+            self._copied.record()
+
+    def outcomes(self) -> list[Outcome]:
+        if self._copied is not None:
+            self._copied.synchronize()
+        token_ids, *scored = (tensor.tolist() for tensor in self._results)
+        tokens = [GeneratedToken(token_id=max(token_id, 0)) for token_id in token_ids]
+        for (row, count), ids, logprobs in zip(self._top_counts.items(), *scored, strict=True):
+            tokens[row].logprob = logprobs[0]
+            for token_id, logprob in zip(ids[1 : 1 + count], logprobs[1:], strict=False):
                 tokens[row].top_logprobs.add(token_id=token_id, logprob=logprob)
-    return [token if n >= 0 else NotFinite() for n, token in zip(results, tokens, strict=True)]
-
-
-def _to_device(like: Tensor, values: object, dtype: torch.dtype | None = None) -> Tensor:
-    return to_device_async(torch.as_tensor(values, dtype=dtype), like.device)
-
-
-def _adjusted(logits: Tensor, draws: Sequence[Draw]) -> Tensor:
-    scores, vocabulary = logits.clone(), logits.shape[1]
-    flat = scores.view(-1)
-    seen = [draw.seen_tokens() + row * vocabulary for row, draw in enumerate(draws)]
-    if any(map(len, seen)):
-        penalties = [draw.sampling.repetition_penalty for draw in draws]
-        penalty = _to_device(flat, np.repeat(penalties, list(map(len, seen))), torch.float32)
-        at = _to_device(flat, np.concatenate(seen))
-        flat[at] *= torch.where(flat[at] < 0, penalty, 1 / penalty)
-    offsets = {
-        row * vocabulary + token_id: offset
-        for row, draw in enumerate(draws)
-        for token_id, offset in draw.offsets().items()
-    }
-    if offsets:
-        at = _to_device(flat, list(offsets))
-        flat[at] += _to_device(flat, list(offsets.values()), torch.float32)
-    for row, draw in enumerate(draws):
-        if draw.allowed is not None:
-            scores[row].masked_fill_(_to_device(flat, ~draw.allowed), -math.inf)
-    return scores
-
-
-def _sample_randomly(scores: Tensor, draws: Sequence[Draw]) -> Tensor:
-    vocabulary = scores.shape[1]
-    settings = []
-    for draw in draws:
-        params = draw.sampling
-        count = params.top_k if params.top_k > 0 else vocabulary
-        share = params.top_p or 1
-        settings.append((params.temperature, count, share, params.min_p, draw.uniform()))
-    columns = _to_device(scores, settings, torch.float64).split(1, dim=1)
-    temperature, top_k, top_p, min_p, uniform = columns
-    shifted = scores - scores.amax(1, keepdim=True)
-    # The temperature is capped, because a masked token's -inf divided by inf would be NaN.
-    weights = _as_integers((shifted / temperature.clamp(max=1e30).float()).exp())
-    if any(count < vocabulary or share < 1 for _, count, share, _, _ in settings):
-        order = shifted.argsort(dim=1, descending=True, stable=True)
-        ranked = weights.gather(1, order) * (torch.arange(vocabulary, device=order.device) < top_k)
-        cumulative = ranked.cumsum(1)
-        is_kept = cumulative - ranked < (top_p * cumulative[:, -1:]).ceil().long()
-        weights.scatter_(1, order, ranked * is_kept)
-    cumulative = (weights * (weights >= (min_p * _ONE).long())).cumsum(1)
-    point = (uniform * cumulative[:, -1:]).long().minimum(cumulative[:, -1:] - 1)
-    return torch.searchsorted(cumulative, point, right=True)[:, 0]
+        return [each if n >= 0 else NotFinite() for n, each in zip(token_ids, tokens, strict=True)]
 
 
 def _logprobs(logits: Tensor, chosen: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """Token ids and their log probabilities: the chosen token first, then the top `count`."""
-    shifted = logits - logits.amax(1, keepdim=True)
-    log_total = (_as_integers(shifted.exp()).sum(1, keepdim=True).double() / _ONE).log()
-    token_ids = chosen[:, None]
+    shifted, one = logits - logits.amax(1, keepdim=True), kernels.ONE.value
+    log_total = ((shifted.exp() * one).round().long().sum(1, keepdim=True).double() / one).log()
+    token_ids = chosen.clamp(min=0)[:, None]
     if count:
-        likeliest = logits.argsort(dim=1, descending=True, stable=True)[:, :count]
-        token_ids = torch.cat([token_ids, likeliest], dim=1)
+        # topk does not say which of two equal values wins, so a key is a logit's bits and its id.
+        bits, vocabulary = logits.view(torch.int32), logits.shape[1]
+        in_order = torch.where(bits < 0, -(bits & 0x7FFFFFFF), bits).long()
+        keys = in_order * vocabulary - torch.arange(vocabulary, device=logits.device)
+        token_ids = torch.cat([token_ids, keys.topk(min(count, vocabulary)).indices], dim=1)
     return token_ids, shifted.gather(1, token_ids) - log_total
-
-
-def _as_integers(weights: Tensor) -> Tensor:
-    return (weights * _ONE).round().long()

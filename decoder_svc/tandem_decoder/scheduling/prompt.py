@@ -4,10 +4,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
+import numpy as np
+from numpy.typing import NDArray
+
 from tandem_core.contract import POSITION_AXES
 from tandem_core.v1.decoder_pb2 import PromptSegment
 
-Position = tuple[int, ...]  # Time, height, width.
+Positions = NDArray[np.int64]  # One row for each token: its time, height and width.
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,10 +20,10 @@ class PlacedSpan:
     end: int
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Prompt:
     token_ids: tuple[int, ...]
-    positions: tuple[Position, ...]
+    positions: Positions
     spans: tuple[PlacedSpan, ...]
     # The position of the first output token. With 3-D positions, it differs from the length.
     next_position: int
@@ -28,36 +31,37 @@ class Prompt:
     @classmethod
     def of(cls, segments: Iterable[PromptSegment]) -> Self:
         token_ids: list[int] = []
-        positions: list[Position] = []
+        positions: list[Positions] = []
         spans: list[PlacedSpan] = []
         origin = 0
         for segment in segments:
             if not segment.HasField("span"):
                 run = segment.tokens.token_ids
                 token_ids += run
-                positions += _text_positions(origin, len(run))
+                positions.append(_text_positions(origin, len(run)))
                 origin += len(run)
                 continue
             span, rows = segment.span, segment.span.shape.rows
             spans.append(PlacedSpan(span.handle, len(token_ids), len(token_ids) + rows))
             token_ids += [span.placeholder_token_id] * rows
             if span.positions:
-                flat = [origin + offset for offset in span.positions]
-                for at in range(0, len(flat), POSITION_AXES):
-                    positions.append(tuple(flat[at : at + POSITION_AXES]))
+                offsets = np.array(list(span.positions), np.int64)
+                positions.append(origin + offsets.reshape(rows, POSITION_AXES))
             else:
-                positions += _text_positions(origin, rows)
+                positions.append(_text_positions(origin, rows))
             origin += span.advance
-        return cls(tuple(token_ids), tuple(positions), tuple(spans), origin)
+        return cls(tuple(token_ids), np.concatenate(positions), tuple(spans), origin)
 
     def __len__(self) -> int:
         return len(self.token_ids)
 
-    def positions_of(self, start: int, end: int) -> list[Position]:
+    def positions_of(self, start: int, end: int) -> Positions:
         """The positions of tokens [start, end). The range may include output tokens."""
+        if end <= len(self):
+            return self.positions[start:end]
         first = max(start, len(self))
         in_output = _text_positions(self.next_position + first - len(self), end - first)
-        return [*self.positions[start:end], *in_output]
+        return np.concatenate([self.positions[start:], in_output])
 
     def spans_within(self, start: int, end: int) -> list[PlacedSpan]:
         if start >= len(self):
@@ -65,5 +69,5 @@ class Prompt:
         return [span for span in self.spans if span.start < end and span.end > start]
 
 
-def _text_positions(origin: int, count: int) -> list[Position]:
-    return [(position,) * POSITION_AXES for position in range(origin, origin + count)]
+def _text_positions(origin: int, count: int) -> Positions:
+    return np.arange(origin, origin + count)[:, None].repeat(POSITION_AXES, 1)

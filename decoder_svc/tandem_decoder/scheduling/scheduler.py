@@ -1,5 +1,6 @@
 """Chooses the tokens of each step: continuous batching, chunked prefill and preemption."""
 
+from array import array
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,15 +10,20 @@ from tandem_decoder.scheduling.block_pool import BlockPool
 from tandem_decoder.scheduling.sequence import Sequence
 
 
-@dataclass(frozen=True, slots=True)
 class Chunk:
-    sequence: Sequence
-    start: int
-    end: int
+    """The tokens [start, end) of a sequence, which one step computes."""
+
+    __slots__ = "blocks", "end", "needs_logits", "sequence", "start"
+
+    def __init__(self, sequence: Sequence, start: int, end: int) -> None:
+        self.sequence, self.start, self.end = sequence, start, end
+        self.blocks = sequence.blocks
+        self.needs_logits = end == len(sequence.token_ids)
 
     @property
-    def needs_logits(self) -> bool:
-        return self.end == len(self.sequence.token_ids)
+    def is_stale(self) -> bool:
+        """True if the sequence has ended or was preempted since the chunk was scheduled."""
+        return self.blocks is not self.sequence.blocks
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,12 +59,12 @@ class Scheduler:
         self.pool = pool
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # Oldest first.
+        self.max_running = min(max_running, token_budget)
         self.preemptions = 0
         self.on_preemption: Callable[[Sequence], None] = lambda _: None
         self._alone: _RunAlone | None = None
         self._token_budget = token_budget
         self._mixed_prefill_budget = mixed_prefill_budget or token_budget
-        self._max_running = min(max_running, token_budget)
 
     @property
     def has_work(self) -> bool:
@@ -84,6 +90,8 @@ class Scheduler:
         sequence.num_uncached_tokens = len(sequence.token_ids) - self.num_cached_tokens(sequence)
         if self._alone and self._alone.sequence is sequence:
             self._alone.is_added = True
+        elif sequence.was_preempted:  # It left the queue only to fetch its embeddings again.
+            self.waiting.appendleft(sequence)
         else:
             self.waiting.append(sequence)
 
@@ -118,39 +126,40 @@ class Scheduler:
                 return Step([self._schedule_alone(self._alone.sequence)], [])
             self._resume_others(self._alone)
         self._grow_running()
-        missing_embeddings = self._start_waiting()
+        missing_embeddings = self._start_waiting() if self.waiting else []
         return Step(self._divide_token_budget(), missing_embeddings)
 
-    def commit(self, chunk: Chunk) -> None:
-        """Records that the chunk is computed, and adds its full blocks to the prefix cache."""
-        sequence = chunk.sequence
-        sequence.num_computed_tokens = chunk.end
+    def advance(self, chunk: Chunk) -> None:
+        """Records that the chunk is launched, so that the next step can be scheduled after it."""
+        chunk.sequence.num_computed_tokens = chunk.end
+
+    def cache_blocks(self, chunk: Chunk) -> None:
+        """Adds the blocks that a finished chunk has filled to the prefix cache."""
         for index in range(chunk.start // BLOCK_TOKENS, chunk.end // BLOCK_TOKENS):
-            self.pool.cache(sequence.blocks[index], sequence.block_hash(index))
+            self.pool.cache(chunk.blocks[index], chunk.sequence.block_hash(index))
 
     def _grow_running(self) -> None:
-        index = 0
-        while index < len(self.running):
-            if self._try_allocate(self.running[index], []):
-                index += 1
-            else:
+        for sequence in [sequence for sequence in self.running if sequence.num_missing_blocks]:
+            # A sequence has no blocks if it was preempted here, perhaps by its own turn.
+            while sequence.blocks and not self._try_allocate(sequence, []):
                 self._preempt_newest()
 
     def _try_allocate(self, sequence: Sequence, prefix: list[int]) -> bool:
         """Gives the sequence all the blocks that it lacks. Only a new sequence has a `prefix`."""
-        num_new = sequence.num_blocks_needed - len(sequence.blocks) - len(prefix)
+        num_new = sequence.num_missing_blocks - len(prefix)
         if num_new == 0:
             return True
         blocks = self.pool.allocate(prefix, num_new)
         if blocks is None:
             return False
-        sequence.blocks += blocks
+        sequence.blocks.extend(blocks)
         sequence.num_computed_tokens += len(prefix) * BLOCK_TOKENS
         return True
 
     def _preempt_newest(self) -> None:
         sequence = self.running.pop()
         self._free(sequence)
+        sequence.was_preempted = True
         self.waiting.appendleft(sequence)
         self.preemptions += 1
         self.on_preemption(sequence)
@@ -162,7 +171,7 @@ class Scheduler:
         pending = [sequence.num_pending_tokens for sequence in self.running]
         num_decodes = pending.count(1)
         budget = self._prefill_budget(num_decodes) - (sum(pending) - num_decodes)
-        while self.waiting and len(self.running) < self._max_running:
+        while self.waiting and len(self.running) < self.max_running:
             sequence = self.waiting[0] if budget > 0 else self._short_prompt_to_start_early()
             if sequence is None:
                 break
@@ -196,32 +205,33 @@ class Scheduler:
 
     def _divide_token_budget(self) -> list[Chunk]:
         """Decodes go first. The oldest prefill gets half of the rest, then the shortest follow."""
-        counts = {sequence: 1 for sequence in self.running if sequence.num_pending_tokens == 1}
-        budget = self._prefill_budget(len(counts))
-        if prefills := [sequence for sequence in self.running if sequence.num_pending_tokens > 1]:
-            counts[prefills[0]] = min(prefills[0].num_pending_tokens, (budget + 1) // 2)
-            budget -= counts[prefills[0]]
+        decodes, prefills = [], []
+        for sequence in self.running:
+            if (pending := sequence.num_pending_tokens) == 1:
+                decodes.append(_next_chunk(sequence, 1))
+            elif pending > 1:
+                prefills.append(sequence)
+        if not prefills:
+            return decodes
+        budget = self._prefill_budget(len(decodes))
+        counts = {prefills[0]: min(prefills[0].num_pending_tokens, (budget + 1) // 2)}
+        budget -= counts[prefills[0]]
         for sequence in sorted(prefills, key=lambda sequence: sequence.num_pending_tokens):
             more = min(sequence.num_pending_tokens - counts.setdefault(sequence, 0), budget)
             counts[sequence] += more
             budget -= more
-        return [
-            Chunk(s, s.num_computed_tokens, s.num_computed_tokens + count)
-            for s, count in counts.items()
-            if count
-        ]
+        return decodes + [_next_chunk(each, count) for each, count in counts.items() if count]
 
     def _schedule_alone(self, sequence: Sequence) -> Chunk:
         prefix = [] if sequence.blocks else self._cached_prefix(sequence)
         while not self._try_allocate(sequence, prefix):
             self._preempt_newest()
-        end = sequence.num_computed_tokens + min(sequence.num_pending_tokens, self._token_budget)
-        return Chunk(sequence, sequence.num_computed_tokens, end)
+        return _next_chunk(sequence, min(sequence.num_pending_tokens, self._token_budget))
 
     def _resume_others(self, alone: _RunAlone) -> None:
         self._alone = None
         self.running.append(alone.sequence)
-        if len(self.running) > self._max_running:
+        if len(self.running) > self.max_running:
             self._preempt_newest()
         alone.on_end()
 
@@ -232,5 +242,11 @@ class Scheduler:
 
     def _free(self, sequence: Sequence) -> None:
         self.pool.free(sequence.blocks)
-        sequence.blocks = []
+        sequence.blocks = array("i")  # A new object, which makes the sequence's chunks stale.
         sequence.num_computed_tokens = 0
+        sequence.drop_placeholder()  # If the sequence runs again, it samples that token again.
+
+
+def _next_chunk(sequence: Sequence, num_tokens: int) -> Chunk:
+    start = sequence.num_computed_tokens
+    return Chunk(sequence, start, start + num_tokens)

@@ -1,7 +1,7 @@
 """A request's tokens and KV cache blocks, as the scheduler sees them."""
 
 import hashlib
-import math
+from array import array
 from collections.abc import Container, Iterable
 
 import numpy as np
@@ -9,6 +9,10 @@ from numpy.typing import NDArray
 
 from tandem_core.contract import BLOCK_TOKENS
 from tandem_decoder.scheduling.prompt import PlacedSpan, Prompt
+
+# A token that the GPU has sampled, and the host has not read yet, has a placeholder in `token_ids`.
+# The placeholder is this number minus the token's row in the sampler's result.
+FIRST_PLACEHOLDER = -2
 
 
 class Sequence:
@@ -18,9 +22,10 @@ class Sequence:
         """`fetched` is a live view of the handles whose embeddings the decoder has."""
         self.prompt = prompt
         self.token_ids = [*prompt.token_ids, *answer]
-        self.blocks: list[int] = []
+        self.blocks = array("i")  # A step copies all block tables, and an array copies fastest.
         self.num_computed_tokens = 0  # The number of tokens whose keys and values are in `blocks`.
         self.num_uncached_tokens = 0  # Measured once, when the sequence is added to the scheduler.
+        self.was_preempted = False
         self._fetched = fetched
         self._hashes = [hashlib.sha256(namespace).digest()]
         self._unique_ids = np.empty(0, np.int64)
@@ -33,11 +38,19 @@ class Sequence:
 
     @property
     def num_output_tokens(self) -> int:
-        return len(self.token_ids) - len(self.prompt)
+        return len(self.token_ids) - len(self.prompt.token_ids)
 
     @property
-    def num_blocks_needed(self) -> int:
-        return math.ceil(len(self.token_ids) / BLOCK_TOKENS)
+    def num_missing_blocks(self) -> int:
+        return (len(self.token_ids) + BLOCK_TOKENS - 1) // BLOCK_TOKENS - len(self.blocks)
+
+    def add_placeholder(self, row: int) -> None:
+        self.token_ids.append(FIRST_PLACEHOLDER - row)
+
+    def drop_placeholder(self) -> None:
+        """Does nothing if there is none."""
+        if self.token_ids[-1] <= FIRST_PLACEHOLDER:
+            self.token_ids.pop()
 
     def unique_token_ids(self) -> NDArray[np.int64]:
         """Each id once. The sampler asks at every step, so only the new tokens are examined."""
@@ -58,10 +71,8 @@ class Sequence:
         while len(self._hashes) <= block + 1:
             start = (len(self._hashes) - 1) * BLOCK_TOKENS
             end = start + BLOCK_TOKENS
-            content = (
-                self.token_ids[start:end],
-                self.prompt.positions_of(start, end),
-                [(span.handle, span.start) for span in self.prompt.spans_within(start, end)],
-            )
-            self._hashes.append(hashlib.sha256(self._hashes[-1] + repr(content).encode()).digest())
+            spans = [(span.handle, span.start) for span in self.prompt.spans_within(start, end)]
+            content = repr((self.token_ids[start:end], spans)).encode()
+            positions = self.prompt.positions_of(start, end).tobytes()
+            self._hashes.append(hashlib.sha256(self._hashes[-1] + positions + content).digest())
         return self._hashes[block + 1]

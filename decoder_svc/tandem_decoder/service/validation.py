@@ -48,7 +48,7 @@ class RequestValidator:
         prompt = Prompt.of(request.prompt)
         contract.check_token_ids("prompt", prompt.token_ids, vocabulary)
         contract.check_token_ids("resume_token_ids", request.resume_token_ids, vocabulary)
-        last = max(prompt.next_position + sampling.max_tokens - 1, *map(max, prompt.positions))
+        last = max(prompt.next_position + sampling.max_tokens - 1, int(prompt.positions.max()))
         if last > _LAST_POSITION:
             raise ContractViolation(
                 f"The request reaches position {last}, but the last is {_LAST_POSITION}."

@@ -4,17 +4,22 @@ import logging
 import os
 import pickle
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from tandem_compute.devices import to_device_async
-from tandem_compute.ops import Batch, Extent
+from tandem_compute.ops import Batch, Extent, token_indices
+from tandem_core.contract import POSITION_AXES
 from tandem_decoder.model.transformer import NO_TOKEN, Transformer
-from tandem_decoder.scheduling.prompt import Position
+from tandem_decoder.sampling import cpu
+from tandem_decoder.sampling.draws import Sampler
+from tandem_decoder.scheduling.prompt import Positions
 from tandem_decoder.scheduling.scheduler import Chunk
-from tandem_decoder.scheduling.sequence import Sequence
+from tandem_decoder.scheduling.sequence import FIRST_PLACEHOLDER, Sequence
 
 EmbeddingsOf = Callable[[Sequence], Mapping[bytes, Tensor]]
 Media = list[tuple[int, Tensor]]  # The row of the step where an embedding starts, and its rows.
@@ -26,21 +31,38 @@ log = logging.getLogger(__name__)
 class StepPlan:
     """What rank 0 sends to the other ranks. They get the embeddings through an all-reduce."""
 
-    token_ids: list[int] = field(default_factory=list)
-    positions: list[Position] = field(default_factory=list)
-    lengths: list[int] = field(default_factory=list)  # For dynamic RoPE scaling: see Rotary.
-    extents: list[Extent] = field(default_factory=list)
-    last_rows: list[int] = field(default_factory=list)  # The rows that need logits.
+    token_ids: NDArray[np.int64]  # These may include NO_TOKEN and placeholders.
+    positions: Positions
+    lengths: NDArray[np.integer]  # For dynamic RoPE scaling: see Rotary.
+    extents: list[Extent]
+    last_rows: NDArray[np.int64]  # The rows that need logits.
 
 
-def run_step(model: Transformer, chunks: list[Chunk], embeddings_of: EmbeddingsOf) -> Tensor | None:
-    """Returns one row of logits for each chunk that needs them, or None if no chunk does."""
+def new_sampler(model: Transformer, max_sequences: int) -> Sampler:
+    # Chosen by the kernels, not the device, so that Triton's interpreter runs the GPU sampler.
+    if model.ops.name != "triton":
+        return cpu.sample_all
+    from tandem_decoder.sampling.gpu import GpuSampler
+
+    return GpuSampler(model.ops.device, model.arch.vocabulary, max_sequences)
+
+
+def run_step(
+    model: Transformer,
+    chunks: list[Chunk],
+    embeddings_of: EmbeddingsOf,
+    sampled: Tensor | None = None,
+) -> Tensor | None:
+    """Returns one row of logits for each chunk that needs them, or None if no chunk does.
+
+    `sampled` has the previous step's token ids, which replace the placeholders.
+    """
     plan, media = _plan(chunks, embeddings_of)
     if model.ranks.size == 1:
-        return execute(model, plan, media)
+        return execute(model, plan, media, sampled)
     try:
         model.ranks.broadcast(pickle.dumps(plan))
-        return execute(model, plan, media)
+        return execute(model, plan, media, sampled)
     except Exception as error:
         # The ranks are at different points of the step, and cannot be synchronised again.
         log.critical("A step failed, so all ranks stop: %r", error)
@@ -54,10 +76,21 @@ def follow(model: Transformer) -> None:
 
 
 @torch.inference_mode()
-def execute(model: Transformer, plan: StepPlan, media: Media) -> Tensor | None:
-    device, count = model.ops.device, len(plan.token_ids)
-    indices = to_device_async(torch.tensor(plan.token_ids + plan.last_rows), device)
-    planes = model.embed(indices[:count])[None]
+def execute(
+    model: Transformer, plan: StepPlan, media: Media, sampled: Tensor | None = None
+) -> Tensor | None:
+    device = model.ops.device
+    unread_rows = np.flatnonzero(plan.token_ids <= FIRST_PLACEHOLDER)
+    sampled_rows = FIRST_PLACEHOLDER - plan.token_ids[unread_rows]
+    parts = plan.token_ids, plan.last_rows, unread_rows, sampled_rows
+    uploaded = to_device_async(torch.from_numpy(np.concatenate(parts)), device)
+    token_ids, last_rows, targets, sources = uploaded.split_with_sizes(list(map(len, parts)))
+    if len(unread_rows):
+        # Only rank 0 samples. The other ranks add zeros.
+        tokens = torch.zeros_like(sources) if sampled is None else sampled.index_select(0, sources)
+        token_ids.index_copy_(0, targets, model.ranks.all_reduce(tokens))
+
+    planes = model.embed(token_ids)[None]
     if NO_TOKEN in plan.token_ids:
         planes = torch.cat([planes, planes.new_zeros(model.arch.planes - 1, *planes.shape[1:])])
     for at, rows in media:
@@ -65,23 +98,41 @@ def execute(model: Transformer, plan: StepPlan, media: Media) -> Tensor | None:
     x, *deeper_planes = model.ranks.all_reduce(planes)
     batch = Batch.of(plan.extents, *model.rotary(plan.positions, plan.lengths))
     x = model.forward(x, batch, deeper_planes)
-    return model.logits(x.index_select(0, indices[count:])) if plan.last_rows else None
+    return model.logits(x.index_select(0, last_rows)) if len(plan.last_rows) else None
 
 
 def _plan(chunks: list[Chunk], embeddings_of: EmbeddingsOf) -> tuple[StepPlan, Media]:
-    plan, media = StepPlan(), []
+    extents = [Extent(chunk.start, chunk.end, chunk.blocks) for chunk in chunks]
+    indices, row_counts = token_indices(extents)
+    ends = row_counts.cumsum()
+    prompts = [chunk.sequence.prompt for chunk in chunks]
+    prompt_lengths = np.array([len(prompt.token_ids) for prompt in prompts])
+    token_ids: list[int] = []
     for chunk in chunks:
-        sequence, start, end = chunk.sequence, chunk.start, chunk.end
-        prompt, token_ids = sequence.prompt, sequence.token_ids[start:end]
-        for span in prompt.spans_within(start, end):
-            first = max(span.start, start)
-            rows = embeddings_of(sequence)[span.handle][first - span.start : end - span.start]
-            media.append((len(plan.token_ids) + first - start, rows))
-            token_ids[first - start : first - start + len(rows)] = [NO_TOKEN] * len(rows)
-        plan.token_ids += token_ids
-        plan.positions += prompt.positions_of(start, end)
-        plan.lengths += [max(index + 1, len(prompt)) for index in range(start, end)]
-        plan.extents.append(Extent(start, end, sequence.blocks))
-        if chunk.needs_logits:
-            plan.last_rows.append(len(plan.token_ids) - 1)
+        token_ids += chunk.sequence.token_ids[chunk.start : chunk.end]
+
+    # All rows are first planned as output tokens, which most are. The prompts' rows follow below.
+    shifts = np.array([prompt.next_position for prompt in prompts]) - prompt_lengths
+    plan = StepPlan(
+        np.array(token_ids),
+        (indices + shifts.repeat(row_counts))[:, None].repeat(POSITION_AXES, 1),
+        np.maximum(indices + 1, prompt_lengths.repeat(row_counts)),
+        extents,
+        ends[[chunk.needs_logits for chunk in chunks]] - 1,
+    )
+    media = []
+    for number in np.flatnonzero(indices[ends - row_counts] < prompt_lengths).tolist():
+        chunk, prompt = chunks[number], prompts[number]
+        row_of_first_token = int(ends[number]) - chunk.end
+        positions = prompt.positions_of(chunk.start, chunk.end)
+        plan.positions[row_of_first_token + chunk.start : ends[number]] = positions
+        for span in prompt.spans_within(chunk.start, chunk.end):
+            first, embedding = (
+                max(span.start, chunk.start),
+                embeddings_of(chunk.sequence)[span.handle],
+            )
+            rows = embedding[first - span.start : chunk.end - span.start]
+            at = row_of_first_token + first
+            plan.token_ids[at : at + len(rows)] = NO_TOKEN
+            media.append((at, rows))
     return plan, media

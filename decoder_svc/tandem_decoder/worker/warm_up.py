@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 
 from tandem_compute.ops import Extent
@@ -9,13 +10,12 @@ from tandem_core.contract import BLOCK_TOKENS, MAX_TOP_LOGPROBS, POSITION_AXES
 from tandem_core.v1.decoder_pb2 import PromptSegment, TokenRun
 from tandem_core.v1.sampling_pb2 import Sampling
 from tandem_decoder.model.transformer import NO_TOKEN, Transformer
-from tandem_decoder.sampling import gpu
-from tandem_decoder.sampling.cpu import Draw
+from tandem_decoder.sampling.draws import Draw
 from tandem_decoder.scheduling.prompt import Prompt
 from tandem_decoder.scheduling.sequence import Sequence
-from tandem_decoder.worker.runner import StepPlan, execute
+from tandem_decoder.worker.runner import StepPlan, execute, new_sampler
 
-_COSTLIEST_SAMPLING = Sampling(temperature=1, top_p=0.5, top_logprobs=MAX_TOP_LOGPROBS)
+_COSTLIEST_SAMPLING = Sampling(repetition_penalty=2, top_logprobs=MAX_TOP_LOGPROBS)
 
 
 def largest_step(model: Transformer, cache_dtype: torch.dtype, tokens: int, sequences: int) -> None:
@@ -26,7 +26,8 @@ def largest_step(model: Transformer, cache_dtype: torch.dtype, tokens: int, sequ
     logits = execute(model, plan, [])
     if logits is not None and model.ranks.rank == 0:
         sequence = Sequence(Prompt.of([PromptSegment(tokens=TokenRun(token_ids=[0]))]), b"", (), ())
-        gpu.sample_all(logits, [Draw(_COSTLIEST_SAMPLING, 0, sequence)] * sequences)
+        draws = [Draw(_COSTLIEST_SAMPLING, 0, sequence)] * sequences
+        new_sampler(model, sequences)(logits, draws).wait()
 
 
 def compile_kernels(model: Transformer, max_tokens: int, max_sequences: int) -> None:
@@ -48,7 +49,7 @@ def compile_kernels(model: Transformer, max_tokens: int, max_sequences: int) -> 
 
 
 def _plan(token_ids: list[int], extents: list[Extent], sampled: int) -> StepPlan:
-    rows = len(token_ids)
+    positions = np.zeros((len(token_ids), POSITION_AXES), np.int64)
     return StepPlan(
-        token_ids, [(0,) * POSITION_AXES] * rows, [1] * rows, extents, list(range(sampled))
+        np.array(token_ids), positions, positions[:, 0] + 1, extents, np.arange(sampled)
     )

@@ -2,7 +2,9 @@
 
 import re
 from dataclasses import replace
+from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import triton
@@ -14,6 +16,7 @@ from tandem_compute.ranks import Ranks
 from tandem_core.errors import StartupError
 from tandem_decoder.model.architecture import MoeConfig, Rope, TensorNames
 from tandem_decoder.model.transformer import Transformer
+from tandem_decoder.sampling import gpu as gpu_sampler
 from tandem_decoder.worker import warm_up
 from tandem_decoder.worker.runner import execute
 from tests.compute.triton.mock_gpus import (
@@ -24,6 +27,7 @@ from tests.compute.triton.mock_gpus import (
     compiling_for,
     recording_variants,
 )
+from tests.support.draws import draw_of
 from tests.support.models.random_decoders import QWEN_7B, RandomWeights, extents_of, plan_of
 
 META = torch.device("meta")
@@ -143,6 +147,20 @@ def test_no_step_compiles_anything_after_the_warm_up(gpu, arch, group, max_token
             run(model, [range(5, 5 + rows - answers), *decodes(answers, length=rows)])
     assert len(warm) > 10
     assert variants == warm
+
+
+@pytest.mark.slow
+@GPUS
+def test_the_sampler_compiles_two_kernels_for_all_requests(gpu):
+    logits, allowed = torch.empty(3, DENSE.vocabulary, device=META), np.ones(DENSE.vocabulary, bool)
+    with compiling_for(gpu) as compiled, mock.patch.object(gpu_sampler, "_Download"):
+        sampler = gpu_sampler.GpuSampler(META, DENSE.vocabulary, 3)
+        sampler(logits[:1], [draw_of()])
+        sampler(logits[:1], [draw_of(repetition_penalty=2)])
+        sampler(logits, [draw_of(temperature=1, top_p=0.5, allowed=allowed) for _ in range(3)])
+    kernels = distinct(compiled).values()
+    assert sorted(kernel.name for kernel in kernels) == ["adjust_scores", "choose_tokens"]
+    assert all(kernel.metadata.shared <= T4.shared_bytes for kernel in kernels)
 
 
 def test_a_kernel_that_the_warm_up_missed_is_logged_once(monkeypatch, caplog):

@@ -18,9 +18,9 @@ from tandem_core.v1.sampling_pb2 import Sampling
 from tandem_decoder.model.architecture import MoeConfig, TensorNames
 from tandem_decoder.model.rotary import Rotary
 from tandem_decoder.model.transformer import Transformer
-from tandem_decoder.sampling import gpu
-from tandem_decoder.sampling.cpu import Draw
+from tandem_decoder.sampling.draws import Draw
 from tandem_decoder.worker import warm_up
+from tandem_decoder.worker.runner import new_sampler
 from tests.compute.triton.mock_gpus import without_pinning_or_graphs
 from tests.gpu.decoding import BLOCKS, sequences, step
 from tests.support.models.random_decoders import TINY, RandomWeights
@@ -40,7 +40,7 @@ class HostSync(Exception):
 
 
 class NoHostSync(TorchDispatchMode):
-    """Raises on a host sync. The only transfer allowed is an asynchronous copy to the GPU."""
+    """Raises on a host sync. The only transfers allowed are asynchronous copies."""
 
     def __torch_dispatch__(self, op, types, arguments=(), options=None):
         options = options or {}
@@ -50,8 +50,8 @@ class NoHostSync(TorchDispatchMode):
         result = op(*arguments, **options)
         tensors += [x for x in tree_leaves(result) if isinstance(x, torch.Tensor)]
         is_mixed = len({x.device for x in tensors if x.dim()}) > 1
-        is_upload = options.get("non_blocking") or any(x is True for x in arguments[1:])
-        if is_mixed and not (is_upload and result.device == GPU):
+        is_asynchronous = options.get("non_blocking") or any(x is True for x in arguments[1:])
+        if is_mixed and not is_asynchronous:
             raise HostSync(op)
         return result
 
@@ -117,26 +117,31 @@ def test_a_step_mixes_no_devices_and_reads_nothing_back(launches, group_size):
     assert {"attend", "merge_splits", "multiply_vectors", "group_by_expert"} <= set(launches)
 
 
-def test_the_warm_up_and_the_sampler_wait_only_for_the_results(launches, monkeypatch):
-    model = loaded()
+def test_the_next_step_is_launched_before_any_wait_for_the_sampler(launches, monkeypatch):
+    model, running = loaded(), sequences()
     sampling = Sampling(
         temperature=1, top_k=3, top_logprobs=2, repetition_penalty=2, logit_bias={1: 1}
     )
     allowed = np.ones(ARCH.vocabulary, bool)
-    draws = [Draw(sampling, 0, sequence, allowed) for sequence in sequences()]
-    reads = []
+    draws = [Draw(sampling, 0, sequence, allowed) for sequence in running]
 
     def read(tensor):
-        reads.append(tensor.device)
+        assert tensor.device.type == "cpu" and launches[-1] == "wait"
         return [[0] * tensor.shape[1] if tensor.dim() > 1 else 0] * len(tensor)
 
+    event = SimpleNamespace(record=lambda: None, synchronize=lambda: launches.append("wait"))
+    monkeypatch.setattr(torch.cuda, "Event", lambda blocking: event)
     monkeypatch.setattr(FakeTensor, "tolist", read)
     with NoHostSync():
         warm_up.largest_step(model, torch.bfloat16, 300, 4)
         warm_up.compile_kernels(model, 20, 4)
-        reads.clear()
-        gpu.sample_all(step(model, sequences()), draws)
-    assert reads == [GPU] * 3  # The tokens, and the likeliest with their log probabilities.
+        launches.clear()
+        sampled = new_sampler(model, len(draws))(step(model, running), draws)
+        for row, sequence in enumerate(running):
+            sequence.add_placeholder(row)
+        step(model, running, sampled=sampled.on_gpu)
+        assert "wait" not in launches and {"adjust_scores", "choose_tokens"} <= set(launches)
+        assert [len(token.top_logprobs) for token in sampled.wait()] == [2, 2, 2]
 
 
 @pytest.mark.parametrize(

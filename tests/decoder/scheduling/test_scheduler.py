@@ -33,7 +33,7 @@ class Request(Sequence):
             at: (s.handle, at - s.start) for s in self.prompt.spans for at in range(s.start, s.end)
         }
         for at, token_id in enumerate(self.token_ids):
-            history = hash((history, token_id, positions[at], rows.get(at)))
+            history = hash((history, token_id, *positions[at], rows.get(at)))
             yield history
 
 
@@ -75,7 +75,8 @@ class Simulation:
         for chunk in step.chunks:
             self._compute(chunk)
         for chunk in step.chunks:
-            self.scheduler.commit(chunk)
+            self.scheduler.advance(chunk)
+            self.scheduler.cache_blocks(chunk)
             request = chunk.sequence
             if chunk.needs_logits:
                 request.token_ids.append(list(request.histories())[-1] % 3)
@@ -234,11 +235,11 @@ def test_others_pause_from_run_alone_until_the_sequence_has_its_tokens_or_is_rem
 def test_positions_follow_a_spans_grid_and_its_advance():
     grid = [0, 0, 0, 0, 0, 1, 0, 1, 0, 0, 1, 1]
     prompt = Prompt.of([text(7), span(b"cat", 4, positions=grid, advance=2), text(7)])
-    assert prompt.positions_of(0, 8) == [
-        *[(0, 0, 0), (1, 1, 1), (1, 1, 2), (1, 2, 1), (1, 2, 2)],
-        *[(3, 3, 3), (4, 4, 4), (5, 5, 5)],
+    assert prompt.positions_of(0, 8).tolist() == [
+        *[[0, 0, 0], [1, 1, 1], [1, 1, 2], [1, 2, 1], [1, 2, 2]],
+        *[[3, 3, 3], [4, 4, 4], [5, 5, 5]],
     ]
-    assert prompt.positions_of(7, 8) == [(5, 5, 5)]
+    assert prompt.positions_of(7, 8).tolist() == [[5, 5, 5]]
 
 
 def test_a_prompt_goes_in_small_chunks_only_while_an_answer_waits_for_them():
@@ -260,3 +261,15 @@ def test_a_prompt_that_no_step_has_room_for_takes_no_blocks_yet():
     first, second = (simulation.submit(Request(text(*[3] * 40))) for _ in range(2))
     simulation.step()
     assert first.blocks and not second.blocks
+
+
+def test_a_preempted_sequence_keeps_its_place_while_it_fetches_its_embeddings_again():
+    simulation = Simulation(4)
+    simulation.submit(Request(text(*[1] * 31), answer_tokens=30))
+    newer = simulation.submit(Request(span(b"cat", 31), answer_tokens=30))
+    last = simulation.submit(Request(text(*[2] * 31)))
+    simulation.step()
+    newer.fetched.clear()  # The engine drops embeddings once they are in the KV cache.
+    while not simulation.seen["fetched again"]:
+        simulation.step()
+    assert newer.fetched == {b"cat"} and list(simulation.scheduler.waiting) == [newer, last]

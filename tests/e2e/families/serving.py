@@ -26,7 +26,9 @@ class Family:
         """Prompt ids, positions, greedy tokens and top logprobs all equal transformers'."""
         reply = check_parity(self.server, self.reference, *messages, max_tokens=12, **fields)
         inputs = self.reference.inputs_for(messages, reply)
-        assert list(self.prompt(*messages).positions) == self.reference.positions(inputs)
+        assert list(map(tuple, self.prompt(*messages).positions)) == self.reference.positions(
+            inputs
+        )
         return reply
 
     def prompt(self, *messages):

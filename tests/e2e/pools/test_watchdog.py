@@ -26,10 +26,10 @@ def _pair(tiers, tiny, tmp_path_factory):
 @pytest.mark.parametrize(
     ("stage", "action", "where", "queues"),
     [
-        ("decode", "wedge", "in _run_model", "1 running"),
+        ("decode", "wedge", "in _run", "1 running"),
         ("fetch", "wedge", "in _worker", "1 fetches waiting for the tower"),
         ("assemble", "wedge", "in decoder_input", "requests open"),
-        ("decode", "hog", "in _run_model", "blocks held"),
+        ("decode", "hog", "in _run", "blocks held"),
     ],
     ids=["engine", "tower", "gateway's event loop", "holding the GIL"],
 )

@@ -3,11 +3,12 @@
 import math
 from dataclasses import replace
 
+import numpy as np
 import torch
 
 from tandem_compute.awq import Quantized
 from tandem_compute.loading.weights import Weights
-from tandem_compute.ops import Extent
+from tandem_compute.ops import Extent, token_indices
 from tandem_core.contract import BLOCK_TOKENS, POSITION_AXES
 from tandem_decoder.model.architecture import Architecture, Rope, TensorNames
 from tandem_decoder.worker.runner import StepPlan
@@ -78,13 +79,11 @@ def extents_of(ranges, capacity):
 
 def plan_of(extents, vocabulary=TINY.vocabulary):
     """A token's id depends only on its block and index, so it is the same in every step."""
-    plan = StepPlan(extents=extents)
-    for extent in extents:
-        indices = range(extent.start, extent.end)
-        plan.token_ids += [
-            (extent.blocks[index // BLOCK_TOKENS] * 7919 + index) % vocabulary for index in indices
-        ]
-        plan.positions += [(index,) * POSITION_AXES for index in indices]
-        plan.lengths += [index + 1 for index in indices]
-        plan.last_rows.append(len(plan.token_ids) - 1)
-    return plan
+    indices, row_counts = token_indices(extents)
+    token_ids = [
+        (extent.blocks[index // BLOCK_TOKENS] * 7919 + index) % vocabulary
+        for extent in extents
+        for index in range(extent.start, extent.end)
+    ]
+    positions = indices[:, None].repeat(POSITION_AXES, 1)
+    return StepPlan(np.array(token_ids), positions, indices + 1, extents, row_counts.cumsum() - 1)

@@ -130,7 +130,7 @@ class Faults:
         with suppress(FileNotFoundError):
             time.sleep(float((self.folder / "layers").read_text()))
 
-    def _step(self, model, chunks, embeddings_of):
+    def _step(self, model, chunks, *_):
         sequences = [chunk.sequence for chunk in chunks]
         slow_salts = IS_SLOW_IN_STEPS, KILLS_DECODERS_LATE
         if any(_has_salt(sequence, salt) for sequence in sequences for salt in slow_salts):
