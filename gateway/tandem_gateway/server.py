@@ -8,7 +8,6 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager, context
 
 import uvicorn
 from pydantic import ValidationError
-from starlette.types import ASGIApp
 
 from tandem_core.api import media_options
 from tandem_core.errors import InvalidRequest, StartupError, TandemError
@@ -71,24 +70,19 @@ async def serving(settings: Settings, placement: Placement | None = None) -> Asy
     with request_log.writing(), open_state(settings, placement) as state:
         admission = AdmissionController(health, state.in_flight)
         chat = Chat(inputs, pools, admission, state.quarantine)
-        backend = Backend(chat, admission, keys, state.files, urls, state.started_at)
+        backend = Backend(chat, admission, keys, urls, state)
         health.queues = lambda: (
             f"{health.open_calls} requests open ({admission.in_flight.used} bytes), with calls at "
             f"encoders {encoders.calls()} and decoders {decoders.calls()}"
         )
         metrics.add_gauges(admission, (encoders, decoders), pools.counts)
-
-        async def metrics_text() -> bytes:
-            return await scraper.text(await state.collect_metrics())
-
-        app = create_app(backend, metrics_text, int(settings.max_body_mb * MB))
         async with encoders.running(), decoders.running():
             await asyncio.gather(encoders.wait_for_first_probes(), decoders.wait_for_first_probes())
             await state.wait_for_other_processes()
             async with (
-                _serving_http(settings, app, api_certificate),
+                _serving_http(settings, backend, scraper, api_certificate),
                 _serving_grpc(settings, backend, api_certificate),
-                state.running(),
+                state.running(chat.describe),
             ):
                 if not placement:  # Otherwise the parent process logs this, once.
                     http = format_address(settings.host, settings.port)
@@ -109,7 +103,7 @@ def _serving_grpc(
 ) -> AbstractAsyncContextManager[None]:
     def can_serve() -> bool:
         with suppress(TandemError):
-            return bool(backend.chat.describe())
+            return bool(backend.describe())
         return False
 
     return serving_grpc(
@@ -129,13 +123,14 @@ def _serving_grpc(
 
 @asynccontextmanager
 async def _serving_http(
-    settings: Settings, app: ASGIApp, certificate: Certificate | None
+    settings: Settings, backend: Backend, scraper: Scraper, certificate: Certificate | None
 ) -> AsyncIterator[None]:
     reuse_port = settings.api_server_count > 1
     with listen_on(settings.host, settings.port, "--port", reuse_port=reuse_port) as listener:
         if hasattr(socket, "TCP_USER_TIMEOUT"):  # Linux then drops a client that stops reading.
             timeout_ms = int(1000 * uploads.IDLE_TIMEOUT_S)
             listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, timeout_ms)
+        app = create_app(backend, scraper, int(settings.max_body_mb * MB))
         config = uvicorn.Config(
             RecordingMiddleware(app),
             log_config=None,

@@ -2,13 +2,14 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Iterable, Iterator
-from contextlib import asynccontextmanager, closing, contextmanager
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from contextlib import asynccontextmanager, closing, contextmanager, suppress
 from pathlib import Path
 
 from prometheus_client.core import Metric
 
 from tandem_core.contract import GB
+from tandem_core.errors import TandemError, Unavailable
 from tandem_core.runtime.admission import AdmissionLimit
 from tandem_core.runtime.scratch import scratch_folder
 from tandem_core.runtime.tasks import exit_if_failed
@@ -24,7 +25,7 @@ from tandem_gateway.telemetry import metrics
 
 _IN_FLIGHT = "bytes of requests in flight", "--max-inflight-mb"
 _UPKEEP_EVERY_S = 1.0
-_POLL_S = 0.01
+_POLL_S = 0.02
 
 
 class State:
@@ -42,15 +43,18 @@ class State:
     async def wait_for_other_processes(self) -> None:
         """Call this just before the ports open."""
 
+    def check_other_processes(self) -> None:
+        """Raises Unavailable until every process has found an encoder and a decoder."""
+
     @asynccontextmanager
-    async def running(self) -> AsyncIterator[None]:
-        """Enter this once the ports are open."""
+    async def running(self, describe: Callable[[], object]) -> AsyncIterator[None]:
+        """Enter this once the ports are open. `describe` raises while a tier is missing."""
         yield
 
 
 class SharedState(State):
     def __init__(self, settings: Settings, placement: Placement) -> None:
-        self._placement = placement
+        self._count = len(placement.metrics_ports)
         self._database = database = Database(placement.database, placement.index)
         self._metrics = SharedMetrics(database, metrics.ALL.registry, placement.metrics_ports)
         self.started_at = placement.started_at
@@ -66,22 +70,41 @@ class SharedState(State):
 
     async def wait_for_other_processes(self) -> None:
         """Otherwise the clients that are waiting would all connect to the first process."""
-        self._metrics.save()  # A restarted process does not wait, because all rows exist already.
-        count = len(self._placement.metrics_ports)
-        while self._database.value("SELECT count(*) FROM metrics") < count:
+        # A restarted process does not wait, because all rows exist already.
+        self._database.run("INSERT OR IGNORE INTO processes VALUES (?, 0)", self._database.process)
+        while self._database.value("SELECT count(*) FROM processes") < self._count:
             await asyncio.sleep(_POLL_S)
 
+    def check_other_processes(self) -> None:
+        """Otherwise a client that has waited for /ready could get 503 from another process."""
+        if self._database.value("SELECT sum(has_been_ready) FROM processes") < self._count:
+            raise Unavailable(
+                "Some of the gateway's processes have not yet found the other tiers.",
+                retry_after_s=1,
+            )
+
     @asynccontextmanager
-    async def running(self) -> AsyncIterator[None]:
+    async def running(self, describe: Callable[[], object]) -> AsyncIterator[None]:
+        self._metrics.save()
         # The parent process takes this port's opening as the sign that this process serves.
         with closing(await self._metrics.listen()):
-            upkeep = asyncio.create_task(self._keep_up())
-            upkeep.add_done_callback(exit_if_failed)
+            tasks = [asyncio.create_task(c) for c in (self._keep_up(), self._note_ready(describe))]
+            for task in tasks:
+                task.add_done_callback(exit_if_failed)
             try:
                 yield
             finally:
-                upkeep.cancel()
+                for task in tasks:
+                    task.cancel()
                 self._metrics.save()
+
+    async def _note_ready(self, describe: Callable[[], object]) -> None:
+        while True:
+            with suppress(TandemError):
+                describe()
+                break
+            await asyncio.sleep(_POLL_S)
+        self._database.run("REPLACE INTO processes VALUES (?, 1)", self._database.process)
 
     async def _keep_up(self) -> None:
         while True:

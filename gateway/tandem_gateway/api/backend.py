@@ -3,13 +3,14 @@
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 
-from tandem_core.v1.gateway_pb2 import Completion
+from tandem_core.v1.gateway_pb2 import Completion, DescribeModelResponse
 from tandem_gateway.admission import AdmissionController
 from tandem_gateway.auth import ApiKeys, Tenant
 from tandem_gateway.chat import Chat
 from tandem_gateway.media.files import FileStore
 from tandem_gateway.media.items import ReadSource
 from tandem_gateway.media.urls.reader import UrlReader
+from tandem_gateway.state import State
 
 
 @dataclass(frozen=True, slots=True)
@@ -17,9 +18,19 @@ class Backend:
     chat: Chat
     admission: AdmissionController
     keys: ApiKeys
-    files: FileStore
     urls: UrlReader
-    started_at: float
+    state: State
+
+    @property
+    def files(self) -> FileStore:
+        return self.state.files
+
+    def describe(self) -> DescribeModelResponse:
+        """Raises unless the gateway is ready for new requests."""
+        self.admission.health.check_not_draining()
+        described = self.chat.describe()
+        self.state.check_other_processes()
+        return described
 
     def resolve(
         self, completion: Completion, tenant: Tenant, read_upload: ReadSource

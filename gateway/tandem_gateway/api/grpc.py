@@ -65,8 +65,7 @@ class GatewayServicer:
         self, _: object, context: ServicerContext[Any, Any]
     ) -> pb.DescribeModelResponse:
         async with reporting_errors(context):
-            self._backend.admission.health.check_not_draining()
-            return self._backend.chat.describe()
+            return self._backend.describe()
 
     async def Chat(self, _: object, context: ServicerContext[Any, pb.ChatResponse]) -> None:
         stream = _ClientStream(context, pb.ChatResponse)

@@ -12,6 +12,7 @@ _LOCK_TIMEOUT_S = 10**6
 _SCHEMA = """
 PRAGMA journal_mode = WAL;
 
+CREATE TABLE processes (process INTEGER PRIMARY KEY, has_been_ready INTEGER);
 CREATE TABLE in_flight (process INTEGER PRIMARY KEY, bytes INTEGER);
 CREATE TABLE quarantine (key BLOB PRIMARY KEY, expires_at REAL, message TEXT);
 CREATE TABLE metrics (process INTEGER PRIMARY KEY, families TEXT);

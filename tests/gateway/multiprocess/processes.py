@@ -1,13 +1,15 @@
 """A gateway with two processes, and connections that reach a chosen one."""
 
 import copy
-from contextlib import ExitStack, suppress
+import sqlite3
+from contextlib import ExitStack, closing, contextmanager, suppress
+from pathlib import Path
 
 import httpx
 import psutil
 
 from tests.support.metrics import samples_in
-from tests.support.patience import LONGEST_TEST_S
+from tests.support.patience import LONGEST_TEST_S, PATIENCE_S
 from tests.support.tiers.cluster import PLAIN_HTTP, Server, eventually
 from tests.support.tiers.ports import free_ports
 
@@ -36,7 +38,7 @@ class Processes:
 
         return eventually(serving)
 
-    def at(self, process, **options):
+    def at(self, process, is_ready=True, **options):
         """A Server whose `http` is one connection, which the kernel has given to `process`."""
         limits = httpx.Limits(max_connections=1, keepalive_expiry=None)
         usual = {"base_url": self._server.url, "timeout": LONGEST_TEST_S, **PLAIN_HTTP}
@@ -52,11 +54,26 @@ class Processes:
 
         server = copy.copy(self._server)
         server.http = eventually(connect)
-        eventually(lambda: server.http.get("/ready").is_success)
+        eventually(lambda: not is_ready or server.http.get("/ready").is_success)
         return server
 
     def both(self, **options):
         return [self.at(child, **options) for child in self.children()]
+
+    def database(self):
+        files = self.children()[0].open_files()
+        return next(Path(file.path) for file in files if file.path.endswith("gateway.db"))
+
+    @contextmanager
+    def frozen(self, process):
+        with closing(sqlite3.connect(self.database(), PATIENCE_S)) as connection:
+            connection.execute("BEGIN IMMEDIATE")  # The process must not freeze with this lock.
+            process.suspend()
+            eventually(lambda: process.status() == psutil.STATUS_STOPPED)
+        try:
+            yield
+        finally:
+            process.resume()
 
     def disconnect(self):
         self._clients.close()

@@ -4,11 +4,10 @@ import signal
 import socket
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-from tests.gateway.multiprocess.processes import Processes, is_gone
+from tests.gateway.multiprocess.processes import Processes, is_gone, metric
 from tests.support.messages import user
 from tests.support.tiers.cluster import PATIENCE_S, TANDEM, eventually, streamed_tokens
 from tests.support.tiers.cues import holding
@@ -24,10 +23,23 @@ def assert_ports_are_free(gateway):
         socket.create_server(("127.0.0.1", gateway.tier.flags[flag])).close()
 
 
+def test_no_process_is_ready_until_all_have_found_the_other_tiers(tiers, server):
+    [port] = free_ports(1)
+    gateway = Processes(tiers, server, decoder=f"127.0.0.1:{port}")
+    quick, slow = gateway.children()
+    first = gateway.at(quick, is_ready=False)
+    with gateway.frozen(slow):
+        tiers.start("decoder", server.model, port=port, encoder=server.tiers[1].address)
+        eventually(lambda: "Some of the gateway's processes" in first.http.get("/ready").text)
+        assert metric(first, "tandem_gateway_replicas", tier="decoder") == 0
+    eventually(lambda: first.http.get("/ready").is_success)
+    gateway.at(slow, is_ready=False).ask(user("Hi"))
+
+
 def test_sigterm_lets_the_answers_of_all_processes_end(tiers, server, tmp_path):
     gateway = Processes(tiers, server, spool_dir=tmp_path)
     children, (first, second), idle = gateway.children(), gateway.both(), gateway.both()
-    [database] = {f.path for f in children[0].open_files() if f.path.endswith("gateway.db")}
+    database = gateway.database()
     gateway.parent.send_signal(signal.SIGUSR1)
     eventually(lambda: all(f"(process {child.pid}) has" in gateway.log for child in children))
 
@@ -41,7 +53,7 @@ def test_sigterm_lets_the_answers_of_all_processes_end(tiers, server, tmp_path):
     assert list(map(streamed_tokens, answers)) == [server.ask(user("Hi")).tokens] * 2
     assert gateway.tier.process.wait(PATIENCE_S) == 0
     assert all(map(is_gone, children))
-    assert not list(tmp_path.iterdir()) and not Path(database).parent.exists()
+    assert not list(tmp_path.iterdir()) and not database.parent.exists()
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL], ids=lambda stop: stop.name)

@@ -1,6 +1,5 @@
 """The HTTP routes."""
 
-from collections.abc import Awaitable, Callable
 from http import HTTPStatus
 
 from fastapi import Depends, FastAPI, Request, Response
@@ -23,11 +22,10 @@ from tandem_gateway.api.http.errors import ErrorBody, error_response, from_valid
 from tandem_gateway.api.http.file_routes import file_routes
 from tandem_gateway.api.http.page_routes import page_routes
 from tandem_gateway.api.http.schema import ChatBody
+from tandem_gateway.telemetry.tier_metrics import Scraper
 
 
-def create_app(
-    backend: Backend, metrics_text: Callable[[], Awaitable[bytes]], max_body_bytes: int
-) -> FastAPI:
+def create_app(backend: Backend, scraper: Scraper, max_body_bytes: int) -> FastAPI:
     admission, served = backend.admission, backend.chat.model_name
     app = FastAPI(
         title="Tandem",
@@ -42,7 +40,7 @@ def create_app(
     model = {
         "id": served,
         "object": "model",
-        "created": int(backend.started_at),
+        "created": int(backend.state.started_at),
         "owned_by": "tandem",
     }
 
@@ -76,14 +74,14 @@ def create_app(
     @app.get("/metrics", response_class=PlainTextResponse)
     async def export_metrics() -> Response:
         """Metrics in Prometheus's text format."""
-        return Response(await metrics_text(), media_type=METRICS_CONTENT_TYPE)
+        own = await backend.state.collect_metrics()
+        return Response(await scraper.text(own), media_type=METRICS_CONTENT_TYPE)
 
     @app.get("/ready", response_model=Json)
     async def ready() -> Json | Response:
         """200 if every tier can serve, or else 503 with the reason."""
         try:
-            admission.health.check_not_draining()
-            described = backend.chat.describe()
+            described = backend.describe()
         except TandemError as error:
             return error_response(error, HTTPStatus.SERVICE_UNAVAILABLE)
         return {
