@@ -29,6 +29,7 @@ from tandem_decoder.service.embedding_fetcher import EmbeddingFetcher
 from tandem_decoder.service.embedding_memory import EmbeddingMemory
 from tandem_decoder.service.receive_buffers import ReceiveBuffers
 from tandem_decoder.service.streaming import stream_outputs
+from tandem_decoder.service.token_streams import OutputQueue, TokenStreams
 from tandem_decoder.service.validation import RequestValidator
 from tandem_decoder.worker.limits import Limits
 from tandem_decoder.worker.loading import Loader
@@ -58,6 +59,7 @@ class DecoderService:
         self._fetcher = EmbeddingFetcher(encoders, fingerprint, ReceiveBuffers(loader.device))
         self._grammars = Grammars(weights.checkpoint, loader.arch.vocabulary)
         self._crash_isolation = CrashIsolation(engine, self.notices)
+        self._token_streams = TokenStreams()
         metrics.register(health, engine, self._embedding_memory)
 
     async def Generate(self, message: pb.GenerateRequest, context: Context) -> None:
@@ -80,6 +82,7 @@ class DecoderService:
             # 2. Validate.
             inputs = self._validator.validate(message)
             request = RequestState(inputs, stages)
+            request.outputs = outputs = OutputQueue(self._token_streams, message)
             fetch = partial(self._fetcher.fetch, message, deadline, request)
             size = sum(map(contract.bytes_of, inputs.shapes.values()))
 
@@ -120,9 +123,14 @@ class DecoderService:
             # reading does not keep the memory of a finished request reserved.
             running = asyncio.create_task(run_in_engine())
             try:
-                await stream_outputs(request, context, on_first_token=queued.close)
+                await stream_outputs(request, outputs, context, on_first_token=queued.close)
             finally:
+                outputs.leave_stream()
                 running.cancel()
+
+    async def StreamTokens(self, message: pb.StreamTokensRequest, context: Context) -> None:
+        async with reporting_errors(context):
+            await self._token_streams.serve(message.stream_id, context)
 
     async def MatchPrefix(
         self, message: pb.MatchPrefixRequest, context: Context

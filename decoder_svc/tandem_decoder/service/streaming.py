@@ -11,14 +11,18 @@ from tandem_core.errors import TandemError
 from tandem_core.v1.decoder_pb2 import GenerateResponse
 from tandem_decoder.engine.request_state import Output, RequestState
 from tandem_decoder.service import metrics
+from tandem_decoder.service.token_streams import OutputQueue
 
 
 async def stream_outputs(
-    request: RequestState, context: ServicerContext[Any, Any], on_first_token: Callable[[], None]
+    request: RequestState,
+    outputs: OutputQueue,
+    context: ServicerContext[Any, Any],
+    on_first_token: Callable[[], None],
 ) -> None:
     has_sent_tokens = False
     while True:
-        response, error = await _next_response(request)
+        response, error = await _next_response(outputs)
         is_first = bool(response.tokens) and not has_sent_tokens
         if is_first:
             has_sent_tokens = True
@@ -27,7 +31,10 @@ async def stream_outputs(
         if is_first or response.finish_reason:
             response.encoder_peak.CopyFrom(request.fetch_stats.encoder_peak)
             response.decoder_peak.CopyFrom(usage.peak_memory())
-        if response.tokens or response.is_alone:
+        # Crash isolation needs the messages of a request that runs alone in order with the status.
+        if response.tokens and not (response.is_alone or response.finish_reason or error):
+            response.continues_in_stream = outputs.join_stream()
+        if response.tokens or response.is_alone or response.streamed_token_ids:
             await context.write(response)
         if error:
             raise error
@@ -35,10 +42,11 @@ async def stream_outputs(
             return
 
 
-async def _next_response(request: RequestState) -> tuple[GenerateResponse, TandemError | None]:
+async def _next_response(outputs: OutputQueue) -> tuple[GenerateResponse, TandemError | None]:
     """Waits for an output. Returns one message with all that are ready, and any error after it."""
-    response = GenerateResponse()
-    output = await request.outputs.get()
+    output = await outputs.get()
+    response = GenerateResponse(streamed_token_ids=outputs.streamed_token_ids)
+    outputs.streamed_token_ids.clear()
     while isinstance(output, Output):
         if output.token is None:
             response.notice_id = output.notice_id
@@ -46,9 +54,9 @@ async def _next_response(request: RequestState) -> tuple[GenerateResponse, Tande
             response.tokens.append(output.token)
         response.finish_reason = output.finish_reason
         response.is_alone = output.is_alone
-        if request.outputs.empty():
+        if outputs.empty():
             return response, None
-        output = request.outputs.get_nowait()
+        output = outputs.get_nowait()
     return response, output
 
 

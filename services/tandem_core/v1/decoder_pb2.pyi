@@ -194,6 +194,8 @@ class GenerateRequest(_message.Message):
     IS_ADMITTED_FIELD_NUMBER: _builtins.int
     TRIAL_TOKENS_FIELD_NUMBER: _builtins.int
     IS_SUSPECT_IN_ENCODER_FIELD_NUMBER: _builtins.int
+    STREAM_ID_FIELD_NUMBER: _builtins.int
+    CALL_ID_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     namespace: _builtins.bytes
     """As in the Offer. Prefixes are shared within a namespace only."""
@@ -209,6 +211,12 @@ class GenerateRequest(_message.Message):
     """
     is_suspect_in_encoder: _builtins.bool
     """The decoder passes this on as FetchRequest.is_suspect."""
+    stream_id: _builtins.bytes
+    """The StreamTokens call that may carry this call's tokens. It can be opened later, or never.
+    Tokens with logprobs do not use it.
+    """
+    call_id: _builtins.int
+    """This call's name in that stream."""
     @_builtins.property
     def prompt(self) -> _containers.RepeatedCompositeFieldContainer[Global___PromptSegment]: ...
     @_builtins.property
@@ -241,10 +249,12 @@ class GenerateRequest(_message.Message):
         is_admitted: _builtins.bool = ...,
         trial_tokens: _builtins.int = ...,
         is_suspect_in_encoder: _builtins.bool = ...,
+        stream_id: _builtins.bytes = ...,
+        call_id: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["encoder", b"encoder", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "encoder", b"encoder", "fingerprint", b"fingerprint", "is_admitted", b"is_admitted", "is_suspect_in_encoder", b"is_suspect_in_encoder", "namespace", b"namespace", "prompt", b"prompt", "request_id", b"request_id", "resume_token_ids", b"resume_token_ids", "sampling", b"sampling", "trial_tokens", b"trial_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_id", b"call_id", "choice", b"choice", "encoder", b"encoder", "fingerprint", b"fingerprint", "is_admitted", b"is_admitted", "is_suspect_in_encoder", b"is_suspect_in_encoder", "namespace", b"namespace", "prompt", b"prompt", "request_id", b"request_id", "resume_token_ids", b"resume_token_ids", "sampling", b"sampling", "stream_id", b"stream_id", "trial_tokens", b"trial_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -315,6 +325,8 @@ class GenerateResponse(_message.Message):
     ENCODER_PEAK_FIELD_NUMBER: _builtins.int
     DECODER_PEAK_FIELD_NUMBER: _builtins.int
     NOTICE_ID_FIELD_NUMBER: _builtins.int
+    CONTINUES_IN_STREAM_FIELD_NUMBER: _builtins.int
+    STREAMED_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     finish_reason: _sampling_pb2.FinishReason.ValueType
     """Set in the last message only."""
     cached_tokens: _builtins.int
@@ -325,6 +337,10 @@ class GenerateResponse(_message.Message):
     """The request is in crash isolation, and runs alone. A message without tokens says so first."""
     notice_id: _builtins.str
     """Set in the first message that has is_alone. The caller acknowledges it: see notices.proto."""
+    continues_in_stream: _builtins.bool
+    """The next tokens come through StreamTokens, until this call has another message. That is when
+    the answer ends or fails, or the stream closes. At most one message of a call has this set.
+    """
     @_builtins.property
     def tokens(self) -> _containers.RepeatedCompositeFieldContainer[Global___GeneratedToken]: ...
     @_builtins.property
@@ -335,6 +351,12 @@ class GenerateResponse(_message.Message):
 
     @_builtins.property
     def decoder_peak(self) -> _replica_pb2.PeakMemory: ...
+    @_builtins.property
+    def streamed_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """All tokens that went to StreamTokens since the previous message. They come before `tokens`.
+        They are repeated because this message may overtake them. The caller skips those that it has.
+        """
+
     def __init__(
         self,
         *,
@@ -346,11 +368,63 @@ class GenerateResponse(_message.Message):
         encoder_peak: _replica_pb2.PeakMemory | None = ...,
         decoder_peak: _replica_pb2.PeakMemory | None = ...,
         notice_id: _builtins.str = ...,
+        continues_in_stream: _builtins.bool = ...,
+        streamed_token_ids: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["decoder_peak", b"decoder_peak", "encoder_peak", b"encoder_peak", "timings", b"timings"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "decoder_peak", b"decoder_peak", "encoder_peak", b"encoder_peak", "finish_reason", b"finish_reason", "is_alone", b"is_alone", "notice_id", b"notice_id", "timings", b"timings", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "continues_in_stream", b"continues_in_stream", "decoder_peak", b"decoder_peak", "encoder_peak", b"encoder_peak", "finish_reason", b"finish_reason", "is_alone", b"is_alone", "notice_id", b"notice_id", "streamed_token_ids", b"streamed_token_ids", "timings", b"timings", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GenerateResponse: _TypeAlias = GenerateResponse  # noqa: Y015
+
+@_typing.final
+class StreamTokensRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STREAM_ID_FIELD_NUMBER: _builtins.int
+    stream_id: _builtins.bytes
+    """Random, and chosen by the caller."""
+    def __init__(
+        self,
+        *,
+        stream_id: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["stream_id", b"stream_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StreamTokensRequest: _TypeAlias = StreamTokensRequest  # noqa: Y015
+
+@_typing.final
+class StreamTokensResponse(_message.Message):
+    """The first `token_counts[0]` of `token_ids` belong to `call_ids[0]`, and so on."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CALL_IDS_FIELD_NUMBER: _builtins.int
+    TOKEN_COUNTS_FIELD_NUMBER: _builtins.int
+    TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def call_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def token_counts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        call_ids: _abc.Iterable[_builtins.int] | None = ...,
+        token_counts: _abc.Iterable[_builtins.int] | None = ...,
+        token_ids: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_ids", b"call_ids", "token_counts", b"token_counts", "token_ids", b"token_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StreamTokensResponse: _TypeAlias = StreamTokensResponse  # noqa: Y015

@@ -44,6 +44,11 @@ class DecoderStub:
                 request_serializer=tandem_dot_v1_dot_decoder__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=tandem_dot_v1_dot_decoder__pb2.GenerateResponse.FromString,
                 _registered_method=True)
+        self.StreamTokens = channel.unary_stream(
+                '/tandem.v1.Decoder/StreamTokens',
+                request_serializer=tandem_dot_v1_dot_decoder__pb2.StreamTokensRequest.SerializeToString,
+                response_deserializer=tandem_dot_v1_dot_decoder__pb2.StreamTokensResponse.FromString,
+                _registered_method=True)
         self.MatchPrefix = channel.unary_unary(
                 '/tandem.v1.Decoder/MatchPrefix',
                 request_serializer=tandem_dot_v1_dot_decoder__pb2.MatchPrefixRequest.SerializeToString,
@@ -70,6 +75,15 @@ class DecoderServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def StreamTokens(self, request, context):
+        """Sends the tokens of all Generate calls that name this stream, many calls in one message. A
+        message costs more CPU time than its tokens do. Using it is optional. The stream stays open
+        until the caller closes it, and its Generate calls go on without it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def MatchPrefix(self, request, context):
         """How much of a request's prompt is in the prefix cache. The call changes nothing.
         """
@@ -89,6 +103,11 @@ def add_DecoderServicer_to_server(servicer, server):
                     servicer.Generate,
                     request_deserializer=tandem_dot_v1_dot_decoder__pb2.GenerateRequest.FromString,
                     response_serializer=tandem_dot_v1_dot_decoder__pb2.GenerateResponse.SerializeToString,
+            ),
+            'StreamTokens': grpc.unary_stream_rpc_method_handler(
+                    servicer.StreamTokens,
+                    request_deserializer=tandem_dot_v1_dot_decoder__pb2.StreamTokensRequest.FromString,
+                    response_serializer=tandem_dot_v1_dot_decoder__pb2.StreamTokensResponse.SerializeToString,
             ),
             'MatchPrefix': grpc.unary_unary_rpc_method_handler(
                     servicer.MatchPrefix,
@@ -150,6 +169,33 @@ class Decoder:
             '/tandem.v1.Decoder/Generate',
             tandem_dot_v1_dot_decoder__pb2.GenerateRequest.SerializeToString,
             tandem_dot_v1_dot_decoder__pb2.GenerateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def StreamTokens(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/tandem.v1.Decoder/StreamTokens',
+            tandem_dot_v1_dot_decoder__pb2.StreamTokensRequest.SerializeToString,
+            tandem_dot_v1_dot_decoder__pb2.StreamTokensResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -38,6 +38,11 @@ class DecoderStub:
     the call fails with EMBEDDING_GONE. If the encoder died while its tower ran this request, the
     call fails with CRASHED_REPLICA.
     """
+    StreamTokens: _grpc.UnaryStreamMultiCallable[_decoder_pb2.StreamTokensRequest, _decoder_pb2.StreamTokensResponse]
+    """Sends the tokens of all Generate calls that name this stream, many calls in one message. A
+    message costs more CPU time than its tokens do. Using it is optional. The stream stays open
+    until the caller closes it, and its Generate calls go on without it.
+    """
     MatchPrefix: _grpc.UnaryUnaryMultiCallable[_decoder_pb2.MatchPrefixRequest, _decoder_pb2.MatchPrefixResponse]
     """How much of a request's prompt is in the prefix cache. The call changes nothing."""
 
@@ -50,6 +55,11 @@ class DecoderAsyncStub(DecoderStub):
     tokens. Closing the stream cancels the request and frees its memory. If the encoder is lost,
     the call fails with EMBEDDING_GONE. If the encoder died while its tower ran this request, the
     call fails with CRASHED_REPLICA.
+    """
+    StreamTokens: _aio.UnaryStreamMultiCallable[_decoder_pb2.StreamTokensRequest, _decoder_pb2.StreamTokensResponse]  # type: ignore[assignment]
+    """Sends the tokens of all Generate calls that name this stream, many calls in one message. A
+    message costs more CPU time than its tokens do. Using it is optional. The stream stays open
+    until the caller closes it, and its Generate calls go on without it.
     """
     MatchPrefix: _aio.UnaryUnaryMultiCallable[_decoder_pb2.MatchPrefixRequest, _decoder_pb2.MatchPrefixResponse]  # type: ignore[assignment]
     """How much of a request's prompt is in the prefix cache. The call changes nothing."""
@@ -72,6 +82,17 @@ class DecoderServicer(metaclass=_abc_1.ABCMeta):
         tokens. Closing the stream cancels the request and frees its memory. If the encoder is lost,
         the call fails with EMBEDDING_GONE. If the encoder died while its tower ran this request, the
         call fails with CRASHED_REPLICA.
+        """
+
+    @_abc_1.abstractmethod
+    def StreamTokens(
+        self,
+        request: _decoder_pb2.StreamTokensRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_decoder_pb2.StreamTokensResponse], _abc.AsyncIterator[_decoder_pb2.StreamTokensResponse]]:
+        """Sends the tokens of all Generate calls that name this stream, many calls in one message. A
+        message costs more CPU time than its tokens do. Using it is optional. The stream stays open
+        until the caller closes it, and its Generate calls go on without it.
         """
 
     @_abc_1.abstractmethod
