@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing, asynccontextmanager, closing, suppress
+from contextlib import aclosing, asynccontextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -10,10 +10,10 @@ import grpc
 from grpc.aio import BaseError, ServerInterceptor, ServicerContext
 from grpc_health.v1 import health as grpc_health
 
-from tandem_core.errors import InvalidApiKey, TandemError
+from tandem_core.errors import DeadlineExceeded, InvalidApiKey, TandemError
 from tandem_core.rpc import uploads
 from tandem_core.rpc.status import reporting_errors
-from tandem_core.runtime.deadlines import Deadline, time_limit
+from tandem_core.runtime.deadlines import Deadline
 from tandem_core.v1 import gateway_pb2 as pb
 from tandem_core.v1.media_pb2 import Source, UploadRequest
 from tandem_gateway.api.backend import Backend
@@ -25,6 +25,7 @@ _OPERATIONS: dict[str, Operation] = {
     "/tandem.v1.Gateway/Chat": "chat",
     "/tandem.v1.Gateway/Tokenize": "tokenize",
 }
+_LOOK_EVERY_S = 1.0
 
 
 class ApiKeyInterceptor(ServerInterceptor):
@@ -93,9 +94,9 @@ class GatewayServicer:
                 async with (
                     self._backend.admission.admit(completion.ByteSize(), is_admitted=is_resumed),
                     self._backend.resolve(completion, tenant, stream.upload) as read,
+                    stream.serving(),
                 ):
-                    with closing(stream):
-                        yield completion, read
+                    yield completion, read
 
 
 class _ClientStream:
@@ -109,8 +110,26 @@ class _ClientStream:
         self._uploading = asyncio.Lock()
         self._discarding: asyncio.Task[None] | None = None
 
+    @asynccontextmanager
+    async def serving(self) -> AsyncIterator[None]:
+        """Interrupts the block with DeadlineExceeded if the client stops reading."""
+        interruption = asyncio.timeout(None)
+        watching = asyncio.create_task(self._interrupt_stuck_write(interruption))
+        try:
+            async with interruption:
+                yield
+        except TimeoutError:
+            if not interruption.expired():
+                raise
+            seconds = uploads.IDLE_TIMEOUT_S
+            raise DeadlineExceeded(f"The client read nothing for {seconds:g} s.") from None
+        finally:
+            watching.cancel()
+            if self._discarding:
+                self._discarding.cancel()
+
     async def write(self, response: object) -> None:
-        async with self._writing, time_limit(uploads.IDLE_TIMEOUT_S, "The client read nothing"):
+        async with self._writing:
             await self._context.write(response)
 
     async def upload(self, source: Source) -> AsyncGenerator[bytes, None]:
@@ -127,9 +146,14 @@ class _ClientStream:
                 self._discarding = asyncio.create_task(_discard(chunks))
                 raise
 
-    def close(self) -> None:
-        if self._discarding:
-            self._discarding.cancel()
+    async def _interrupt_stuck_write(self, interruption: asyncio.Timeout) -> None:
+        """Looks now and then, because a timer for each write costs too much CPU time."""
+        with suppress(TimeoutError):
+            while True:
+                await asyncio.sleep(_LOOK_EVERY_S)
+                async with asyncio.timeout(uploads.IDLE_TIMEOUT_S), self._writing:
+                    pass
+        interruption.reschedule(0)
 
 
 async def _discard(chunks: AsyncGenerator[bytes, None]) -> None:

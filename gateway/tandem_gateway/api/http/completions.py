@@ -1,7 +1,7 @@
 """The responses of /v1/chat/completions and /tokenize. A disconnect cancels the work."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable
 from contextlib import aclosing
 
 from starlette.datastructures import Headers
@@ -83,17 +83,17 @@ async def _whole(reply: Reply, events: AsyncIterator[pb.ChatResponse]) -> Json:
 
 
 async def _stream(reply: Reply, events: AsyncIterator[pb.ChatResponse], send: Send) -> None:
-    async def emit(*chunks: Json) -> None:
-        await send({"type": "http.response.body", "body": events_of(*chunks), "more_body": True})
+    def emit(body: bytes) -> Awaitable[None]:
+        return send({"type": "http.response.body", "body": body, "more_body": True})
 
     await send({"type": "http.response.start", "status": 200, "headers": HEADERS})
     failure = None
     try:
-        opening = reply.first_chunks()  # Sent in one write with the first token.
+        opening = events_of(*reply.first_chunks())  # Sent in one write with the first token.
         while (event := await anext(events)).HasField("delta"):
-            await emit(*opening, *reply.chunks(event.delta))
-            opening = []
-        await emit(*reply.last_chunks(event.finished))
+            await emit(opening + reply.events(event.delta))
+            opening = b""
+        await emit(events_of(*reply.last_chunks(event.finished)))
     except Exception as error:
         failure = as_tandem_error(error)
     await send({"type": "http.response.body", "body": last_events(failure)})

@@ -1,6 +1,7 @@
 """Server-sent events."""
 
 import json
+from json.encoder import encode_basestring_ascii
 
 from tandem_core.errors import TandemError
 from tandem_core.model.checkpoint import Json
@@ -17,6 +18,16 @@ _DONE = b"data: [DONE]\n\n"
 def events_of(*chunks: Json) -> bytes:
     # The JSON is escaped to ASCII, because some clients split lines at characters like U+2028.
     return "".join(f"data: {json.dumps(c, separators=(',', ':'))}\n\n" for c in chunks).encode()
+
+
+class EventTemplate:
+    """Makes events that differ only in the last string of `chunk`, which must be empty."""
+
+    def __init__(self, chunk: Json) -> None:
+        self._before, _, self._after = events_of(chunk).decode().rpartition('""')
+
+    def event(self, text: str) -> bytes:
+        return f"{self._before}{encode_basestring_ascii(text)}{self._after}".encode()
 
 
 def last_events(error: TandemError | None = None) -> bytes:

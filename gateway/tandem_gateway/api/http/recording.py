@@ -1,5 +1,7 @@
 """Opens a RequestRecord for each chat or tokenize request, and sends its id as x-request-id."""
 
+from collections.abc import Awaitable
+
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -18,10 +20,10 @@ class RecordingMiddleware:
             return
         with recording(_OPERATIONS[scope["path"]], "http", Headers(scope=scope).items()) as record:
 
-            async def send_with_id(message: Message) -> None:
+            def send_with_id(message: Message) -> Awaitable[None]:
                 if message["type"] == "http.response.start":
                     headers = [*message["headers"], (b"x-request-id", record.id.encode())]
                     message = {**message, "headers": headers}
-                await send(message)
+                return send(message)
 
             await self._app(scope, receive, send_with_id)

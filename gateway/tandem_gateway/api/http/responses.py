@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from tandem_core.api import reports
 from tandem_core.model.checkpoint import Json
 from tandem_core.v1 import gateway_pb2 as pb
+from tandem_gateway.api.http.events import EventTemplate, events_of
 from tandem_gateway.api.http.schema import ChatBody
 
 _NO_TOKENS = pb.Delta()
@@ -47,6 +48,8 @@ class Reply:
         self._body = body
         self._started = started
         self._endings: list[Json] = []
+        self._has_token_fields = bool(body.logprobs or body.return_token_ids)
+        self._templates: dict[tuple[int, str], EventTemplate] = {}
         self._envelope = {
             "id": f"chatcmpl-{started.request_id}",
             "object": "chat.completion.chunk" if body.stream else "chat.completion",
@@ -72,7 +75,17 @@ class Reply:
         chunks[0] |= self._prompt_fields()
         return chunks
 
-    def chunks(self, delta: pb.Delta) -> list[Json]:
+    def events(self, delta: pb.Delta) -> bytes:
+        text, reasoning = delta.text, delta.reasoning_content
+        if delta.finish_reason or self._has_token_fields or (text and reasoning):
+            return events_of(*self._chunks(delta))
+        # Most chunks differ only in their text, so the JSON around it is encoded once.
+        index, name = key = delta.choice, "reasoning_content" if reasoning else "content"
+        if key not in self._templates:
+            self._templates[key] = EventTemplate(self._chunk(index, _NO_TOKENS, delta={name: ""}))
+        return self._templates[key].event(text or reasoning)
+
+    def _chunks(self, delta: pb.Delta) -> list[Json]:
         texts = {"reasoning_content": delta.reasoning_content} if delta.reasoning_content else {}
         # Some clients treat any `content`, even an empty one, as the end of the reasoning.
         if delta.text or not texts:
