@@ -59,24 +59,24 @@ class Chat:
             # 4. Build the prompt, and check that the answer fits in the context.
             decoder_input = await self._inputs.decoder_input(request, layouts, reports)
             outputs = self._output_processors(request, decoder_input)
-            streams: list[AsyncGenerator[pb.Delta, None]] = []
+            streams: list[AsyncGenerator[pb.ChatResponse, None]] = []
             for output in outputs:
                 if output.finish_reason:
                     continue  # This choice had ended before the request was resumed.
                 # 5. Generate the choice on a decoder, which fetches the embeddings itself.
                 call = GenerateCall(request.context, decoder_input, output.choice, output.token_ids)
-                responses = call.responses(encode_call, is_first_choice=not streams)
+                tokens = call.tokens(encode_call, is_first_choice=not streams)
                 # 6. Turn its tokens into text.
-                streams.append(output.deltas(responses, record))
+                streams.append(output.deltas(tokens, record))
             with self._quarantine.guard(record.id, decoder_input):
                 async with aclosing(interleave(streams)) as deltas:
                     # Started waits for the first token, so that every refusal comes before it.
                     first = await anext(deltas, None)
                     yield pb.ChatResponse(started=self._started(request, decoder_input, reports))
                     if first:
-                        yield pb.ChatResponse(delta=first)
+                        yield first
                     async for delta in deltas:
-                        yield pb.ChatResponse(delta=delta)
+                        yield delta
         # 7. Finish.
         record.usage.reasoning_tokens = sum(output.reasoning_tokens for output in outputs)
         record.note_success(output.finish_reason for output in outputs)

@@ -7,7 +7,6 @@ from contextlib import aclosing, closing, suppress
 
 from tandem_core import contract
 from tandem_core.errors import (
-    ContractViolation,
     CrashedReplica,
     EmbeddingGone,
     Overloaded,
@@ -21,6 +20,7 @@ from tandem_gateway.dispatch import routing
 from tandem_gateway.dispatch.context import DecoderInput, RequestContext
 from tandem_gateway.dispatch.crash_isolation import CrashIsolation
 from tandem_gateway.dispatch.encode_call import EncodeCall
+from tandem_gateway.dispatch.generate_reader import GenerateReader, NewTokens
 from tandem_gateway.dispatch.retry import RetryState
 
 _MATCH_TIMEOUT_S = 1.0
@@ -41,10 +41,10 @@ class GenerateCall:
         self._retry = RetryState(context, context.pools.decoders)
         self._isolation = CrashIsolation()
 
-    async def responses(
+    async def tokens(
         self, encode_call: EncodeCall, *, is_first_choice: bool
-    ) -> AsyncGenerator[GenerateResponse, None]:
-        """Yields the responses that have tokens, with no gap and no repeat after a failover."""
+    ) -> AsyncGenerator[NewTokens, None]:
+        """Yields the choice's tokens, with no gap and no repeat after a failover."""
         if not is_first_choice:  # It starts when the first choice has a token.
             encode_call = encode_call.closed_copy()
             self._is_admitted = True
@@ -53,10 +53,9 @@ class GenerateCall:
                 request = self._request(encode_call)
                 decoder = await self._choose_decoder(request)
                 try:
-                    async with aclosing(self._call(decoder, request)) as responses:
-                        async for response in responses:
-                            encode_call.close()  # The embeddings are in the KV cache.
-                            yield response
+                    async with aclosing(self._call(decoder, request, encode_call)) as attempt:
+                        async for tokens in attempt:
+                            yield tokens
                     return
                 except (CrashedReplica, EmbeddingGone, Overloaded, Unavailable) as error:
                     await self._recover(decoder, encode_call, error)
@@ -87,27 +86,29 @@ class GenerateCall:
         return routing.decoder_for(decoders, cached, contract.length_of(request.prompt))
 
     async def _call(
-        self, decoder: Replica, request: GenerateRequest
-    ) -> AsyncGenerator[GenerateResponse, None]:
+        self, decoder: Replica, request: GenerateRequest, encode_call: EncodeCall
+    ) -> AsyncGenerator[NewTokens, None]:
         with self._context.record.span.call("generate", decoder.address) as span:
             span.set({"tandem.choice": self._choice, "tandem.resumed_tokens": len(self._token_ids)})
-            timeout = self._context.deadline.timeout
-            call = decoder.stub.Generate(request, timeout=timeout, metadata=span.headers)
-            try:
-                with decoder.counted(), decoder.calling():
-                    while isinstance(response := await call.read(), GenerateResponse):
-                        self._note_response(decoder, response)
-                        await self._isolation.note_response(decoder, response)
-                        if response.finish_reason:
-                            # The caller closes this generator, which would mark the span cancelled.
-                            span.end()
-                        if response.tokens:
-                            yield response
-                        if response.finish_reason:
-                            return
-                raise ContractViolation("The decoder ended its stream without a finish reason.")
-            finally:
-                call.cancel()
+            stream = self._context.pools.token_streams.of(decoder)
+            reader = GenerateReader(stream, request, self._context.deadline.timeout, span.headers)
+            with closing(reader), decoder.counted(), decoder.calling():
+                while True:
+                    token_ids, response = await reader.read()
+                    self._token_ids += token_ids
+                    if response is None:
+                        yield token_ids, None
+                        continue
+                    self._note_response(decoder, response)
+                    await self._isolation.note_response(decoder, response)
+                    if response.finish_reason:
+                        # The caller closes this generator, which would mark the span cancelled.
+                        span.end()
+                    if token_ids:
+                        encode_call.close()  # The embeddings are in the KV cache.
+                        yield token_ids, response
+                    if response.finish_reason:
+                        return
 
     def _note_response(self, decoder: Replica, response: GenerateResponse) -> None:
         if response.HasField("timings"):  # The request has left the decoder's queue.
@@ -115,7 +116,6 @@ class GenerateCall:
         if response.HasField("decoder_peak"):
             self._context.record.note_peak_memory(response)
         if response.tokens:
-            self._token_ids.extend(token.token_id for token in response.tokens)
             self._is_admitted = True
             self._replans_since_last_token = 0
             self._retry.note_progress()

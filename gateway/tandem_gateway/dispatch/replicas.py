@@ -9,6 +9,7 @@ from tandem_core.errors import ModelMismatch, TandemError, Unavailable
 from tandem_core.rpc.pool import Pool, Replica
 from tandem_core.runtime.deadlines import Deadline
 from tandem_core.v1.gateway_pb2 import DescribeModelResponse
+from tandem_gateway.dispatch.token_streams import TokenStreams
 
 # A wait ends this long before the client's deadline, so the client gets the cause, not a timeout.
 _DEADLINE_MARGIN_S = 0.25
@@ -28,6 +29,7 @@ class ReplicaPools:
     def __init__(self, encoders: Pool, decoders: Pool, metadata_digest: str, wait_s: float) -> None:
         self.encoders = encoders
         self.decoders = decoders
+        self.token_streams = TokenStreams()
         self._metadata_digest = metadata_digest
         self._wait_s = wait_s
         self._fingerprint = ""

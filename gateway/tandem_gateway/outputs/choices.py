@@ -3,9 +3,9 @@
 import asyncio
 from collections.abc import AsyncGenerator, Sequence
 
-from tandem_core.v1.gateway_pb2 import Delta
+from tandem_core.v1.gateway_pb2 import ChatResponse
 
-_Stream = AsyncGenerator[Delta, None]
+_Stream = AsyncGenerator[ChatResponse, None]
 
 
 async def interleave(streams: Sequence[_Stream]) -> _Stream:
@@ -13,7 +13,7 @@ async def interleave(streams: Sequence[_Stream]) -> _Stream:
 
     The other streams start after the first has a delta. The prompt is then in the prefix cache.
     """
-    reads: dict[asyncio.Future[Delta | None], _Stream] = {}
+    reads: dict[asyncio.Future[ChatResponse | None], _Stream] = {}
     try:
         if not streams:
             return

@@ -10,16 +10,19 @@ class Detokenizer:
     def __init__(self, tokenizer: Tokenizer, *, skip_special_tokens: bool) -> None:
         self._tokenizer = tokenizer
         self._skip_special_tokens = skip_special_tokens
-        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._held = b""  # The start of a character.
 
-    def add(self, token_id: int) -> str:
-        if self._skip_special_tokens and self._tokenizer.is_special(token_id):
-            return ""
-        return self._utf8.decode(self._tokenizer.piece(token_id))
+    def add(self, token_ids: Sequence[int]) -> str:
+        skip = self._skip_special_tokens
+        utf8 = self._held + self._tokenizer.decode_to_bytes(token_ids, skip_special_tokens=skip)
+        text, used = codecs.utf_8_decode(utf8, "replace")
+        self._held = utf8[used:]
+        return text
 
     def flush(self) -> str:
         """Returns U+FFFD if the last token ended inside a character."""
-        return self._utf8.decode(b"", final=True)
+        held, self._held = self._held, b""
+        return held.decode(errors="replace")
 
 
 class StopChecker:

@@ -1,13 +1,14 @@
 """Turns the tokens of one choice into the deltas that the client receives."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 
 from tandem_core.model.reasoning import Phase, Reasoning
 from tandem_core.model.tokenizer import Tokenizer
 from tandem_core.v1 import gateway_pb2 as pb
-from tandem_core.v1.decoder_pb2 import GeneratedToken, GenerateResponse
+from tandem_core.v1.decoder_pb2 import GeneratedToken
 from tandem_core.v1.sampling_pb2 import FINISH_REASON_STOP, FINISH_REASON_UNSPECIFIED, FinishReason
+from tandem_gateway.dispatch.generate_reader import NewTokens
 from tandem_gateway.outputs.detokenizer import Detokenizer, StopChecker
 from tandem_gateway.outputs.reasoning_parser import ReasoningParser
 from tandem_gateway.telemetry.request_record import RequestRecord
@@ -33,63 +34,83 @@ class OutputProcessor:
         if reasoning:
             self._parser = ReasoningParser(tokenizer, reasoning, phase, skip_special_tokens=skip)
         self._stops = StopChecker(list(completion.stop))
+        self._reads_each_token = bool(reasoning or completion.stop)
         self._min_tokens = completion.sampling.min_tokens
         self._has_text = False
         if completion.HasField("resume"):
             # Replay the tokens that the client has. This restores any text that was held back.
             received = completion.resume.answers[choice]
-            tokens = (GeneratedToken(token_id=token_id) for token_id in received.token_ids)
-            self.process(GenerateResponse(tokens=tokens, finish_reason=received.finish_reason))
+            self.process(received.token_ids, pb.Delta(), received.finish_reason)
 
     @property
     def reasoning_tokens(self) -> int:
         return self._parser.token_count if self._parser else 0
 
     async def deltas(
-        self, responses: AsyncGenerator[GenerateResponse, None], record: RequestRecord
-    ) -> AsyncGenerator[pb.Delta, None]:
-        """Closes `responses` at a stop string, which cancels the call to the decoder."""
+        self, tokens: AsyncGenerator[NewTokens, None], record: RequestRecord
+    ) -> AsyncGenerator[pb.ChatResponse, None]:
+        """Closes `tokens` at a stop string, which cancels the call to the decoder."""
         previous_at = 0.0
-        async with aclosing(responses):
-            async for response in responses:
-                if not record.has_first_token:
-                    record.note_first_token(response)
-                delta = self.process(response)
-                previous_at = record.note_delta(delta, previous_at)
-                yield delta
+        async with aclosing(tokens):
+            async for token_ids, response in tokens:
+                event = pb.ChatResponse()  # Its delta is filled in place, because a copy is slow.
+                delta = event.delta
+                if response is None:
+                    count = self.process(token_ids, delta)
+                else:
+                    if not record.has_first_token:
+                        record.note_first_token(response)
+                    count = self.process(token_ids, delta, response.finish_reason)
+                    scored = [each for each in response.tokens[:count] if each.HasField("logprob")]
+                    delta.logprobs.extend(map(self._logprobs, scored))
+                previous_at = record.note_delta(delta, count, previous_at)
+                yield event
                 if self.finish_reason:
                     return
 
-    def process(self, response: GenerateResponse) -> pb.Delta:
-        delta = pb.Delta(choice=self.choice)
-        for count, token in enumerate(response.tokens, start=1):
-            self.token_ids.append(token.token_id)
-            delta.token_ids.append(token.token_id)
-            if token.HasField("logprob"):
-                delta.logprobs.append(self._logprobs(token))
-            is_last = count == len(response.tokens)
-            is_stop_token = is_last and response.finish_reason == FINISH_REASON_STOP
-            if not is_stop_token:
-                self._add_text(token.token_id, delta)
-            elif self._parser:
-                self._parser.add_stop_token()
+    def process(
+        self,
+        token_ids: Sequence[int],
+        delta: pb.Delta,
+        finish_reason: FinishReason.ValueType = FINISH_REASON_UNSPECIFIED,
+    ) -> int:
+        """Fills `delta`. Returns its number of tokens, which is less after a stop string."""
+        start = len(self.token_ids)
+        shown = token_ids[:-1] if finish_reason == FINISH_REASON_STOP else token_ids
+        if self._reads_each_token:
+            self._add_one_by_one(shown, delta)
+        else:
+            self.token_ids += shown
+            delta.text = self._sendable(self._detokenizer.add(shown))
+        if finish_reason and not self._stops.found:
+            self._finish(token_ids[len(shown) :], delta)
+        if finish_reason := FINISH_REASON_STOP if self._stops.found else finish_reason:
+            self.finish_reason = delta.finish_reason = finish_reason
+        if self.choice:
+            delta.choice = self.choice
+        delta.token_ids.extend(self.token_ids[start:])
+        return len(self.token_ids) - start
+
+    def _add_one_by_one(self, token_ids: Sequence[int], delta: pb.Delta) -> None:
+        text = reasoning = ""
+        for token_id in token_ids:
+            self.token_ids.append(token_id)
+            thought, is_answer = self._parser.add(token_id) if self._parser else ("", True)
+            reasoning += thought
+            if is_answer:
+                text += self._sendable(self._detokenizer.add([token_id]))
             if self._stops.found:
                 break
-        if response.finish_reason and not self._stops.found:
-            delta.text += self._sendable(self._detokenizer.flush())
-            delta.text += self._stops.held
-            if self._parser:
-                delta.reasoning_content += self._parser.flush()
-        self.finish_reason = FINISH_REASON_STOP if self._stops.found else response.finish_reason
-        delta.finish_reason = self.finish_reason
-        return delta
+        delta.text, delta.reasoning_content = text, reasoning
 
-    def _add_text(self, token_id: int, delta: pb.Delta) -> None:
-        reasoning, is_answer = self._parser.add(token_id) if self._parser else ("", True)
-        if reasoning:
-            delta.reasoning_content += reasoning
-        if is_answer:
-            delta.text += self._sendable(self._detokenizer.add(token_id))
+    def _finish(self, stop_token: Sequence[int], delta: pb.Delta) -> None:
+        """Counts the stop token, if there is one, and adds the text that was held back."""
+        self.token_ids += stop_token
+        delta.text += self._sendable(self._detokenizer.flush()) + self._stops.held
+        if self._parser:
+            if stop_token:
+                self._parser.add_stop_token()
+            delta.reasoning_content += self._parser.flush()
 
     def _sendable(self, text: str) -> str:
         if text and not self._has_text:

@@ -30,7 +30,7 @@ class ReasoningParser:
         if token_id in self._hidden:
             return "", False
         if is_thinking:
-            return self._trimmed(self._detokenizer.add(token_id)), False
+            return self._trimmed(self._detokenizer.add([token_id])), False
         return "", self._phase is Phase.ANSWERING
 
     def add_stop_token(self) -> None:

@@ -6,6 +6,7 @@ from tandem_core.rpc.pool import Pool
 from tandem_core.runtime import memory
 from tandem_core.telemetry.metrics import ERROR_CODES, SECONDS, SHORT_SECONDS, Metrics, Reading
 from tandem_gateway.admission import AdmissionController
+from tandem_gateway.telemetry.bulk_histogram import BulkHistogram
 
 TOKEN_KINDS = ("prompt", "cached", "image", "video", "completion")
 STAGES = ("plan", "fetch", "media_decode", "tower", "queue", "prefill", "decode")
@@ -20,9 +21,10 @@ FAILOVERS = ALL.counter("failovers", "Times that a request lost a replica's work
 RETRIES = ALL.counter("retries", "Retries after a full replica refused.", tier=_TIERS)
 DROPPED_LINES = ALL.counter("dropped_log_lines", "Request log lines that were not written.")
 FIRST_TOKEN_SECONDS = ALL.histogram("first_token_seconds", "Time to the first token.", SECONDS)
-BETWEEN_TOKENS_SECONDS = ALL.histogram(
-    "between_tokens_seconds", "Time between an answer's tokens.", SHORT_SECONDS
+BETWEEN_TOKENS_SECONDS = BulkHistogram(
+    "tandem_gateway_between_tokens_seconds", "Time between an answer's tokens.", SHORT_SECONDS
 )
+ALL.registry.register(BETWEEN_TOKENS_SECONDS)
 REQUEST_SECONDS = ALL.histogram("request_seconds", "Time to a whole answer.", SECONDS)
 STAGE_SECONDS = ALL.histogram(
     "stage_seconds", "An answer's time in each stage.", SECONDS, stage=("receive", *STAGES)

@@ -108,16 +108,14 @@ class RequestRecord:
         self.usage.cached_tokens = response.cached_tokens
         metrics.FIRST_TOKEN_SECONDS.observe(self._receive_s + self._first_token_s)
 
-    def note_delta(self, delta: pb.Delta, previous_at: float) -> float:
+    def note_delta(self, delta: pb.Delta, count: int, previous_at: float) -> float:
         """Returns the time. Pass it as `previous_at` with the next delta of the same choice."""
-        now, count = time.perf_counter(), len(delta.token_ids)
+        now = time.perf_counter()
         self.usage.completion_tokens += count
         if previous_at:
-            gaps, elapsed_s = count, now - previous_at
+            metrics.BETWEEN_TOKENS_SECONDS.observe((now - previous_at) / count, count)
         else:  # No gap comes before a choice's first token.
-            gaps, elapsed_s = count - 1, 0.0
-        for _ in range(gaps):
-            metrics.BETWEEN_TOKENS_SECONDS.observe(elapsed_s / count)
+            metrics.BETWEEN_TOKENS_SECONDS.observe(0.0, count - 1)
         if self._transcript:
             self._transcript.add(delta)
         return now

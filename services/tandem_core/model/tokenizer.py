@@ -4,6 +4,8 @@ A marker is a token that gives a prompt its structure. Every special token is a 
 added token in brackets, because checkpoints do not flag tokens such as <think> as special.
 """
 
+import functools
+import itertools
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -30,8 +32,11 @@ class Tokenizer:
         self._markers = _Splitter(markers)
         self._words = _Splitter(words)
         self.markers = self._markers.ids  # Maps each marker's text to its id.
+        special_ids = {token_id for token_id, token in self._added.items() if token.special}
+        self.is_special = special_ids.__contains__
         self._escaper = Escaper(self.markers)
         self.size = max([*self._vocabulary.ids.values(), *self._added]) + 1
+        self.piece = functools.lru_cache(maxsize=self.size)(self._piece)
         self.longest_token = max(map(len, [*self._vocabulary.ids, *self._words.ids]))
 
     def escape(self, text: str) -> str:
@@ -53,14 +58,15 @@ class Tokenizer:
         return token_ids
 
     def decode(self, token_ids: Iterable[int], *, skip_special_tokens: bool) -> str:
+        utf8 = self.decode_to_bytes(token_ids, skip_special_tokens=skip_special_tokens)
+        return utf8.decode(errors="replace")
+
+    def decode_to_bytes(self, token_ids: Iterable[int], *, skip_special_tokens: bool) -> bytes:
         if skip_special_tokens:
-            token_ids = [token_id for token_id in token_ids if not self.is_special(token_id)]
-        return b"".join(map(self.piece, token_ids)).decode(errors="replace")
+            token_ids = itertools.filterfalse(self.is_special, token_ids)
+        return b"".join(map(self.piece, token_ids))
 
-    def is_special(self, token_id: int) -> bool:
-        return token_id in self._added and self._added[token_id].special
-
-    def piece(self, token_id: int) -> bytes:
+    def _piece(self, token_id: int) -> bytes:
         """Returns a token's bytes, which may be only part of a UTF-8 character.
 
         A model's LM head often has more rows than the tokenizer has tokens. Those ids give b"".

@@ -6,8 +6,7 @@ from hypothesis import strategies as st
 
 from tandem_core.model.checkpoint import Checkpoint
 from tandem_core.model.tokenizer import Tokenizer
-from tandem_core.v1.decoder_pb2 import GenerateResponse
-from tandem_core.v1.gateway_pb2 import Completion
+from tandem_core.v1.gateway_pb2 import Completion, Delta
 from tandem_core.v1.sampling_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
 from tandem_gateway.outputs.processor import OutputProcessor
 from tests.support.models.tiny_model import SPECIAL_TOKENS
@@ -23,11 +22,9 @@ def tokenizer(tiny):
 def stream(tokenizer, token_ids, per_message=1, ending=FINISH_REASON_LENGTH, **completion):
     answer, pieces = OutputProcessor(tokenizer, Completion(**completion)), []
     for at in range(0, len(token_ids), per_message):
-        response = GenerateResponse(
-            tokens=[{"token_id": token_id} for token_id in token_ids[at : at + per_message]],
-            finish_reason=ending if at + per_message >= len(token_ids) else 0,
-        )
-        pieces.append(answer.process(response).text)
+        finish_reason = ending if at + per_message >= len(token_ids) else 0
+        answer.process(token_ids[at : at + per_message], delta := Delta(), finish_reason)
+        pieces.append(delta.text)
         if answer.finish_reason:
             break
     return pieces, answer
