@@ -21,13 +21,13 @@ MIN_GPU_GIGABYTES = {EXPERTS: 40}
 
 STAGES = {
     "kernels": "Each Triton kernel against torch in float32, by its worst row's relative error.",
-    "graphs": "Decode steps from CUDA graphs against eager ones.",
+    "graphs": "Steps from CUDA graphs against eager ones.",
     "serve": "`tandem serve` with images, a video and sampling, under `tandem verify`.",
     "deterministic": "The same answers alone and under load, with `--deterministic`.",
     "failover": "A decoder is killed in the middle of an answer.",
     "tests": "The tests in tests/gpu: tiny shapes, edge cases and every family's tower.",
     "speed": "Timings through the gateway, against the GPU's floors and transformers.",
-    "profile": "The kernels that take the most time, and how long the GPU is idle.",
+    "profile": "The kernels that take the most time, the GPU's idle time, and each kernel switch.",
 }
 
 

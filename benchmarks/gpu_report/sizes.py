@@ -27,6 +27,12 @@ class Sizes:
     repeats: int = 5
     copied_bytes: int = 1 << 30
     product_side: int = 8192
+    product_rows: tuple[int, ...] = (1, 16, 64, 256, 2048)
+
+    @property
+    def has_flash(self) -> bool:
+        """Flash attention needs the same GPUs as bfloat16 does."""
+        return self.dtype == "bfloat16"
 
 
 DRY_RUN = Sizes(
@@ -46,6 +52,7 @@ DRY_RUN = Sizes(
     repeats=1,
     copied_bytes=1 << 20,
     product_side=64,
+    product_rows=(1, 4),
 )
 
 

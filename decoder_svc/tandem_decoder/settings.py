@@ -44,6 +44,14 @@ class Settings(MemorySettings, ComputeSettings, EncoderPoolSettings, TierSetting
         None,
         "The most requests in one step. By default, 4 for each GB of GPU memory, from 64 to 256.",
     )
+    flash_prefill: bool = setting(
+        bool, False, "On a GPU, use torch's flash attention for the longest prompt in each step."
+    )
+    max_triton_rows: int | None = setting(
+        Integer(0),
+        None,
+        "On a GPU, matmuls with more rows use cuBLAS. By default 1, or 256 for AWQ (32 on a T4).",
+    )
     stream_interval: int = setting(
         Integer(1, MAX_BUFFERED_TOKENS),
         MAX_BUFFERED_TOKENS,

@@ -62,13 +62,24 @@ class Hardware:
     def is_gpu(self) -> bool:
         return self.devices[0].type == "cuda"
 
-    def ops(self, kernels: str, threads: int | None, *, deterministic: bool) -> Ops:
+    def ops(
+        self,
+        kernels: str,
+        threads: int | None,
+        *,
+        deterministic: bool,
+        flash_prefill: bool = False,
+        max_triton_rows: int | None = None,
+    ) -> Ops:
         """The decoder's ops, on the first device."""
+        uses_triton = self.is_gpu or kernels == "triton"
+        if not uses_triton and (flash_prefill or max_triton_rows is not None):
+            raise StartupError("--flash-prefill and --max-triton-rows need a GPU. Leave them out.")
         if self.quantization:
             # Quantize only the weights. Decoding is memory-bound, so int8 activations would lose
             # accuracy and gain no speed.
             return cpu.choose_ops(kernels, threads, self.dtype, Precision.INT8_WEIGHTS)
-        if not self.is_gpu and kernels != "triton":
+        if not uses_triton:
             return cpu.choose_ops(kernels, threads, self.dtype)
         if kernels not in ("auto", "triton"):
             raise StartupError(f"--kernels {kernels} runs on CPUs alone. Add --device cpu.")
@@ -86,7 +97,13 @@ class Hardware:
             log.info("Using Triton kernels on %s, a %s", device, torch.cuda.get_device_name(device))
         elif not knobs.runtime.interpret:
             raise StartupError("--kernels triton needs a GPU, or else TRITON_INTERPRET=1.")
-        return TritonOps(device, getattr(torch, self.dtype), deterministic=deterministic)
+        return TritonOps(
+            device,
+            getattr(torch, self.dtype),
+            deterministic=deterministic,
+            flash_prefill=flash_prefill,
+            max_triton_rows=max_triton_rows,
+        )
 
 
 def to_device_async(tensor: Tensor, device: torch.device) -> Tensor:

@@ -39,10 +39,11 @@ class ConnectedRanks(Ranks):
             return x
         # Sum in rank order. The order of all_reduce depends on the tensor's size and on a value's
         # position, so its result is not batch-invariant.
-        total, *others = self._all_gather(x)
+        first, *others = self._all_gather(x)
+        total = first.float()
         for part in others:
             total += part
-        return total
+        return total.to(x.dtype)
 
     def all_gather(self, x: Tensor, widths: Sequence[int]) -> Tensor:
         parts = self._all_gather(functional.pad(x, (0, max(widths) - x.shape[1])))

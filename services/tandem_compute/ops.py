@@ -1,13 +1,15 @@
-"""The interface between model code and kernels. Activations are float32 [rows, width].
+"""The interface between model code and kernels. Activations are [rows, width].
 
 A row is one token. reference.py implements the ops in torch, native/ in C, and gpu/ in Triton.
+Activations are float32 on a CPU. On a GPU, those within a sublayer are in the model's dtype. The
+residual stream, all sums and the logits are float32 everywhere.
 """
 
 from array import array
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Protocol, Self
+from typing import Protocol, Self, runtime_checkable
 
 import numpy as np
 import torch
@@ -145,7 +147,11 @@ class Experts(Protocol):
 
 
 Lookup = Callable[[Tensor], Tensor]  # An embedding lookup: token ids to float32 rows.
-Forward = Callable[[Tensor, Batch], Tensor]
+
+
+class Forward(Protocol):
+    def __call__(self, x: Tensor, batch: Batch, /, *deeper_planes: Tensor) -> Tensor:
+        """Runs all layers. Deeper planes have the shape of `x`. Leaving them out means zeros."""
 
 
 class Ops(Protocol):
@@ -159,8 +165,13 @@ class Ops(Protocol):
         weight: Matrix,
         bias: Tensor | None = None,
         activation: Activation = Activation.IDENTITY,
+        *,
+        rounds: bool = False,
     ) -> Linear:
-        """Makes a linear layer from an [outputs, inputs] weight of any supported dtype."""
+        """Makes a linear layer from an [outputs, inputs] weight of any supported dtype.
+
+        Its result is float32. With `rounds`, a GPU rounds it to the model's dtype.
+        """
 
     def table(self, weight: Tensor) -> tuple[Lookup, Linear]:
         """Makes an embedding lookup and an LM head that are tied to one copy of the weight."""
@@ -187,19 +198,39 @@ class Ops(Protocol):
     ) -> Tensor:
         """Applies RoPE, writes the keys and values to the cache, and runs paged attention."""
 
-    def compile(self, forward: Forward) -> Forward:
+    def compile(self, forward: Forward, deeper_planes: int = 0) -> Forward:
         """Returns an equivalent function, which may record the ops once and replay them.
 
-        So `forward` must use only these ops, and a result is valid only until the next call.
+        So `forward` must use only these ops, and a result is valid only until the next call. The
+        function takes a batch on the host, and up to `deeper_planes` planes.
         """
 
 
-def checked(tensor: Tensor, *shape: int, row_stride: int | None = None) -> Tensor:
-    """Checks a tensor's shape, dtype and strides. Kernels take raw pointers and check nothing."""
+@runtime_checkable
+class AddsInNorm(Protocol):
+    """Ops that add a sublayer's result to the residual stream in the next norm's kernel.
+
+    That saves a GPU one pass, because neither cuBLAS nor an all-reduce can add the residual.
+    """
+
+    def add_and_norm(
+        self, x: Tensor, update: Tensor, weight: Tensor, epsilon: float
+    ) -> tuple[Tensor, Tensor]:
+        """Returns x + update, and its `rms_norm`."""
+
+
+def checked(
+    tensor: Tensor, *shape: int, row_stride: int | None = None, dtype: torch.dtype = torch.float32
+) -> Tensor:
+    """Checks a tensor's shape, dtype and strides. Kernels take raw pointers and check nothing.
+
+    `dtype` is allowed as well as float32.
+    """
     dense = tensor.is_contiguous() if row_stride is None else tensor.stride() == (row_stride, 1)
-    if tensor.shape != shape or tensor.dtype != torch.float32 or not dense:
+    if tensor.shape != shape or tensor.dtype not in (torch.float32, dtype) or not dense:
+        name = str(dtype).removeprefix("torch.")
         raise ValueError(
-            f"A kernel needs dense float32 rows of {list(shape)}, and got {tensor.dtype} of "
+            f"A kernel needs dense {name} rows of {list(shape)}, and got {tensor.dtype} of "
             f"{list(tensor.shape)} with strides {tensor.stride()}."
         )
     return tensor

@@ -31,6 +31,8 @@ class ReferenceOps:
         weight: Matrix,
         bias: Tensor | None = None,
         activation: Activation = Activation.IDENTITY,
+        *,
+        rounds: bool = False,
     ) -> Linear:
         # Use float32: torch cannot multiply mixed dtypes, and most CPUs are slow in bfloat16.
         weight_fp32 = weight.dequantized() if isinstance(weight, Quantized) else weight.float()
@@ -111,7 +113,7 @@ class ReferenceOps:
         ]
         return torch.cat(results).flatten(1)
 
-    def compile(self, forward: Forward) -> Forward:
+    def compile(self, forward: Forward, deeper_planes: int = 0) -> Forward:
         return forward
 
 

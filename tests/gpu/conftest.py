@@ -51,10 +51,11 @@ def make_ops(device):
     from tandem_compute.gpu.device import Gpu
     from tandem_compute.gpu.ops import TritonOps
 
-    def make(dtype, *, deterministic=False):
-        if dtype == torch.bfloat16 and not Gpu.of(device).has_tensor_cores(dtype):
-            pytest.skip("this GPU has no bfloat16")
-        return TritonOps(device, dtype, deterministic=deterministic)
+    def make(dtype, *, deterministic=False, **switches):
+        needs_ampere = dtype == torch.bfloat16 or switches.get("flash_prefill")
+        if needs_ampere and not Gpu.of(device).has_tensor_cores(dtype):
+            pytest.skip("this GPU has no bfloat16 and no flash attention")
+        return TritonOps(device, dtype, deterministic=deterministic, **switches)
 
     torch.manual_seed(0)
     return make

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from tandem_compute.gpu.graphs import GraphRunner
 from tandem_compute.reference import ReferenceOps
 from tests.gpu.decoding import decode, decode_as_rank, load, sequences, step
 from tests.support.models import tiny as tiny_checkpoints
@@ -37,6 +38,19 @@ def test_a_model_decodes_to_the_same_tokens(make_ops, folders, kind):
     assert len(set(expected_tokens)) > 3
     assert tokens == expected_tokens
     assert_close(logits, expected_logits, rtol=1e-4, atol=1e-4)
+
+
+def test_a_model_with_deeper_planes_gives_the_same_bits_from_graphs(make_ops, folders, monkeypatch):
+    ops = make_ops(torch.float16, deterministic=True)
+    if ops.device.type == "cpu":
+
+        def simulated(forward, planes):
+            return GraphRunner(forward, lambda step: step, planes, prefers_flash=False)
+
+        monkeypatch.setattr(ops, "compile", simulated)
+    _, replayed = decode(load(folders["dense"], ops, "float16"))
+    monkeypatch.setattr(ops, "compile", lambda forward, _: forward)
+    assert torch.equal(replayed, decode(load(folders["dense"], ops, "float16"))[1])
 
 
 @pytest.mark.parametrize(("kind", "dtype"), [("experts", "bfloat16"), ("awq", "float16")])

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from tandem_compute.gpu import attention, batches
 from tandem_compute.ops import Activation, Extent, HeadNorms, LayerCache, Routing
 from tandem_compute.reference import ReferenceOps
 from tandem_core.errors import StartupError
@@ -26,7 +27,7 @@ def slow(*values):
 def assert_matches(ours, theirs, dtype):
     """Results are near 1. 16 bits may be four roundings off. float32 differs in sum order."""
     tolerance = 1e-5 if dtype == F32 else 4 * torch.finfo(dtype).eps
-    assert_close(ours.cpu(), theirs, rtol=tolerance, atol=tolerance, equal_nan=True)
+    assert_close(ours.cpu(), theirs.to(ours.dtype), rtol=tolerance, atol=tolerance, equal_nan=True)
 
 
 def on(device, *tensors):
@@ -68,6 +69,23 @@ def test_linear_matches_the_reference(
             x = torch.randn(rows, inputs)
             residual = None if bias is None else torch.randn_like(theirs(x))
             assert_matches(ours(*on(device, x, residual)), theirs(x, residual), dtype)
+
+
+@pytest.mark.parametrize("max_triton_rows", [0, 64], ids=["cuBLAS", "Triton"])
+@pytest.mark.parametrize(
+    ("dtype", "group", "activation", "outputs", "inputs"),
+    [(BF16, 0, IDENTITY, 32, 48), slow(F16, 0, SWIGLU, 22, 550), slow(BF16, 32, SWIGLU, 32, 64)],
+)
+def test_a_linear_that_rounds_gives_the_models_dtype(
+    make_ops, device, max_triton_rows, dtype, group, activation, outputs, inputs
+):
+    settings = matrix(outputs, inputs, dtype, group), torch.randn(outputs).to(dtype), activation
+    ours = make_ops(dtype, max_triton_rows=max_triton_rows).linear(*settings, rounds=True)
+    for rows in (1, 5):
+        x = torch.randn(rows, inputs).to(dtype)
+        result = ours(x.to(device))
+        assert result.dtype == dtype
+        assert_matches(result, REFERENCE.linear(*settings)(x.float()), dtype)
 
 
 @pytest.mark.parametrize(
@@ -126,8 +144,23 @@ def test_norm_matches_the_reference(make_ops, device, width):
     x, weight = 10 * torch.randn(3, width), torch.randn(width)
     x[1] = 0
     for residual in (None, torch.randn_like(x)):
-        ours = make_ops(F16).rms_norm(*on(device, x, weight), 1e-5, *on(device, residual))
+        ours = make_ops(F32).rms_norm(*on(device, x, weight), 1e-5, *on(device, residual))
         assert_matches(ours, REFERENCE.rms_norm(x, weight, 1e-5, residual), F32)
+
+
+@pytest.mark.parametrize("dtype", [F16, BF16])
+def test_the_residual_stream_stays_float32_and_its_norm_is_rounded_once(make_ops, device, dtype):
+    x, weight = 1e5 * torch.randn(3, 37), torch.randn(37)  # Beyond the range of float16.
+    ops, update = make_ops(dtype), (1e4 * torch.randn(3, 37)).to(dtype)
+    total, normed = ops.add_and_norm(*on(device, x, update, weight), 1e-5)
+    assert torch.equal(total.cpu(), x + update)
+    assert normed.dtype == dtype
+    expected, half_step = REFERENCE.rms_norm(x + update, weight, 1e-5), torch.finfo(dtype).eps / 2
+    assert_close(normed.cpu().float(), expected, rtol=half_step + 1e-5, atol=1e-7)
+
+    sandwiched = ops.rms_norm(*on(device, update, weight), 1e-5, *on(device, x))
+    assert sandwiched.dtype == F32
+    assert_matches(sandwiched, REFERENCE.rms_norm(update.float(), weight, 1e-5, x), F32)
 
 
 def both_experts(ops, routing, width, hidden, dtype, group):
@@ -198,12 +231,33 @@ SHORT = ([1, 66], [17, 1])
         slow(F16, False, 7, 1, 128, 32, BOUNDARIES),
         slow(BF16, False, 4, 2, 80, 40, BOUNDARIES),
         slow(BF16, True, 18, 1, 16, 0, SHORT),
+        slow(BF16, False, 2, 1, 256, 32, SHORT),
+        slow(F32, True, 2, 1, 160, 80, ([1, 17], [2, 1])),
     ],
 )
 def test_attention_matches_the_reference(
     make_ops, device, dtype, int8_cache, heads, kv_heads, head_dim, pairs, steps
 ):
-    ops, tables = make_ops(dtype), [blocks.tolist() for blocks in torch.randperm(30).split(10)]
+    check_attention(make_ops(dtype), dtype, int8_cache, heads, kv_heads, head_dim, pairs, steps)
+
+
+@pytest.mark.parametrize(("dtype", "int8_cache"), [(F16, False), slow(BF16, True)])
+def test_flash_attention_takes_the_longest_prefill_and_triton_the_rest(
+    make_ops, monkeypatch, dtype, int8_cache
+):
+    monkeypatch.setattr(batches, "MAX_FLASH_TOKENS", 40)  # The last step's context is longer.
+    steps = [1, 19, 3], [2, 17, 1], [1, 1, 1], [1, 5, 2]
+    check_attention(make_ops(dtype, flash_prefill=True), dtype, int8_cache, 4, 2, 24, 8, steps)
+
+
+def test_programs_loop_over_more_spans_than_the_grid_has(make_ops, monkeypatch):
+    for name, value in ("_USUAL_DECODES", 1), ("_USUAL_PREFILLS", 1), ("EXTRA_SPLITS", 1):
+        monkeypatch.setattr(attention, name, value)
+    check_attention(make_ops(F32), F32, False, 2, 1, 16, 8, ([2, 3, 2], [1, 1, 1]))
+
+
+def check_attention(ops, dtype, int8_cache, heads, kv_heads, head_dim, pairs, steps):
+    device, tables = ops.device, [blocks.tolist() for blocks in torch.randperm(30).split(10)]
     shape = 30, kv_heads, head_dim, torch.int8 if int8_cache else dtype
     ours, theirs = poisoned_cache(*shape, device), poisoned_cache(*shape)
     widths = [heads * head_dim, kv_heads * head_dim, kv_heads * head_dim]
@@ -214,13 +268,14 @@ def test_attention_matches_the_reference(
             for length, count, table in zip(lengths, counts, tables, strict=False)
         ]
         lengths = [extent.end for extent in extents]
-        qkv, batch = torch.randn(sum(counts), sum(widths)), batch_of(extents, pairs)
+        qkv, batch = torch.randn(sum(counts), sum(widths)).to(dtype), batch_of(extents, pairs)
         if int8_cache:
             # Make RoPE exact, or an FMA could round a key to the next int8 value.
             batch = replace(batch, cos=batch.cos.round(), sin=batch.sin.round())
             qkv[0] = 0
-        expected = attend(REFERENCE, qkv, widths, theirs, batch)
-        assert_matches(attend(ops, qkv, widths, ours, batch), expected, dtype)
+        result = attend(ops, qkv, widths, ours, batch)
+        assert result.dtype == dtype
+        assert_matches(result, attend(REFERENCE, qkv.float(), widths, theirs, batch), dtype)
 
 
 def test_attention_with_head_norms_matches_the_reference(make_ops, device):

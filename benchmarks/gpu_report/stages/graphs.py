@@ -1,66 +1,74 @@
-"""A replayed decode step must give the bits of the same step launched kernel by kernel."""
+"""A replayed step must give the bits of the same step launched kernel by kernel."""
+
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from benchmarks.gpu_report.job import Run
 from benchmarks.gpu_report.steps import Steps
-from tandem_compute.gpu.batches import BUCKETS
-from tandem_compute.gpu.graphs import GraphRunner, Step
+from tandem_compute.gpu.graphs import DECODE_BUCKETS, GraphRunner, Step
 from tandem_compute.gpu.ops import TritonOps
-from tandem_compute.ops import Batch, Forward
+from tandem_compute.ops import Batch, Extent, Forward
 
 
 @torch.inference_mode()
 def main(run: Run) -> None:
-    dtype = getattr(torch, run.sizes.dtype)
-    ops = SwitchedOps(torch.device(run.device), dtype, deterministic=False)
+    _check(run, "Graphs give the bits of eager steps", run.sizes.checked_batches)
+    if run.sizes.has_flash:
+        _check(run, "Graphs with flash attention do too", [], flash_prefill=True)
+
+
+def _check(run: Run, name: str, batches: Sequence[int], **switches: bool) -> None:
+    dtype, sizes = getattr(torch, run.sizes.dtype), run.sizes
+    ops = ComparingOps(torch.device(run.device), dtype, deterministic=False, **switches)
     steps = Steps(run, ops, layers=1)
     steps.compute_prompt(dtype)
 
-    def hidden_states(rows: int, generated: int, *, is_eager: bool) -> Tensor:
-        """The output before the LM head, which is outside the graph and depends on the batch."""
-        ops.is_eager = is_eager
-        steps.run(steps.decodes(rows, generated))
-        return ops.last_result
+    def gap(extents: list[Extent]) -> Tensor:
+        steps.run(extents)
+        return ops.last_gap
 
     # The largest first, as in a server, so that all graphs share memory as they do there.
-    batches = sorted(run.sizes.checked_batches, reverse=True)
-    gaps = {batch: [] for batch in batches}
+    gaps = {}
     # The first round captures each graph. The second replays it on new inputs, after the others.
     for generated in (0, 1):
-        for batch in batches:
+        for rows in (sizes.step_tokens - 5, sizes.step_tokens // 8):
+            prefill = steps.of_prompt(sizes.context - rows, sizes.context)
+            found = gap([*steps.decodes(3, generated), prefill])
+            gaps.setdefault(f"a prefill of {rows}", []).append(found)
+        for batch in sorted(batches, reverse=True):
             # The smallest batch that is padded to this one.
-            fewest = 1 + max((size for size in BUCKETS if size < batch), default=0)
-            replayed = [hidden_states(n, generated, is_eager=False) for n in (fewest, batch)]
-            eager = hidden_states(batch, generated, is_eager=True)
-            gaps[batch] += [(each - eager[: len(each)]).abs().max() for each in replayed]
-    largest = {batch: float(torch.stack(gaps[batch]).max()) for batch in reversed(batches)}
-    faults = [f"Batch {batch} differs by {gap:.1e}." for batch, gap in largest.items() if gap != 0]
-    detail = (
-        " ".join(faults) or f"Batches of {', '.join(map(str, largest))}, and smaller ones padded"
-    )
-    run.check("Graphs give the bits of eager steps", not faults, detail)
+            fewest = 1 + max((size for size in DECODE_BUCKETS if size < batch), default=0)
+            found = [gap(steps.decodes(rows, generated)) for rows in (fewest, batch)]
+            gaps.setdefault(f"batch {batch}", []).extend(found)
+    largest = {case: float(torch.stack(found).max()) for case, found in gaps.items()}
+    faults = [f"In {case} they differ by {gap:.1e}." for case, gap in largest.items() if gap != 0]
+    detail = " ".join(faults) or f"Checked {', '.join(largest)}"
+    run.check(name, not faults, detail)
 
 
-class SwitchedOps(TritonOps):
-    is_eager = True
-    last_result: Tensor
+class ComparingOps(TritonOps):
+    """Runs each step from a graph and eagerly. Both are padded, as cuBLAS's bits depend on rows."""
 
-    def compile(self, forward: Forward) -> Forward:
-        is_gpu = self.device.type == "cuda"
-        replayed = (
-            super().compile(forward) if is_gpu else GraphRunner(forward, _fake_capture, self.device)
+    last_gap: Tensor
+
+    def compile(self, forward: Forward, deeper_planes: int = 0) -> Forward:
+        eager, simulated = (
+            GraphRunner(forward, _no_capture, deeper_planes, prefers_flash=self._flash_prefill)
+            for _ in range(2)
         )
+        is_gpu = self.device.type == "cuda"
+        replayed = super().compile(forward, deeper_planes) if is_gpu else simulated
 
-        def switched(x: Tensor, batch: Batch) -> Tensor:
-            result = (forward if self.is_eager else replayed)(x, batch)
-            self.last_result = result.clone()
+        def both(x: Tensor, batch: Batch, *planes: Tensor) -> Tensor:
+            # The graph runs first, so that it cannot rely on the cache that the eager step writes.
+            result = replayed(x, batch, *planes)
+            self.last_gap = (result - eager(x, batch, *planes)).abs().max()
             return result
 
-        return switched
+        return both
 
 
-def _fake_capture(step: Step) -> Step:
-    """Replaces CUDA graph capture on a CPU. Like a graph, it sees only the buffers of `step`."""
+def _no_capture(step: Step) -> Step:
     return step

@@ -11,8 +11,10 @@ from benchmarks.gpu_report.job import Run
 from benchmarks.gpu_report.steps import Steps
 from tandem_compute.awq import Matrix, Quantized
 from tandem_compute.gpu.ops import TritonOps
+from tandem_compute.loading.weights import Weights
 from tandem_compute.ops import Activation, Batch, Forward, LayerCache, Routing
 from tandem_compute.reference import ReferenceOps
+from tandem_core.model.checkpoint import Checkpoint
 from tests.support.operands import poisoned_cache
 
 _FLOAT32_TOLERANCE = 1e-5  # Only the order of the sums differs.
@@ -23,9 +25,21 @@ _ROUTING_TIE = 1e-5
 @torch.inference_mode()
 def main(run: Run) -> None:
     dtype = getattr(torch, run.sizes.dtype)
-    for mode in ("default", "deterministic"):
+    # Between them, the modes take each side of every switch. By default, AWQ takes Triton for small
+    # batches, and 16-bit weights take cuBLAS.
+    is_awq = Weights(Checkpoint(run.checkpoint), run.sizes.dtype).group_size > 1
+    modes = {
+        "default": {"deterministic": False},
+        "deterministic": {"deterministic": True},
+        "switched": {
+            "deterministic": False,
+            "flash_prefill": run.sizes.has_flash,
+            "max_triton_rows": 0 if is_awq else max(run.sizes.checked_batches),
+        },
+    }
+    for mode, switches in modes.items():
         with run.part(f"The {mode} kernels run"):
-            ours = TritonOps(torch.device(run.device), dtype, deterministic=mode != "default")
+            ours = TritonOps(torch.device(run.device), dtype, **switches)
             _compare(run, mode, ComparedOps(ours, dtype))
         gc.collect()
         torch.cuda.empty_cache()
@@ -92,9 +106,11 @@ class ComparedOps:
         # The two keep their keys in different layouts, so the reference has caches of its own.
         self._caches: dict[int, tuple[LayerCache, LayerCache]] = {}
 
-    def linear(self, weight: Matrix, bias: Tensor | None = None, activation=Activation.IDENTITY):
+    def linear(
+        self, weight: Matrix, bias: Tensor | None = None, activation=Activation.IDENTITY, **how
+    ):
         weight, bias = weight.to(self.device), None if bias is None else bias.to(self.device)
-        ours = self._ours.linear(weight, bias, activation)
+        ours = self._ours.linear(weight, bias, activation, **how)
         return self._compared_linear(ours, weight, bias, activation)
 
     def table(self, weight: Tensor):
@@ -114,15 +130,20 @@ class ComparedOps:
             biased_scores = (router_logits.sigmoid() + routing.bias).topk(routing.chosen + 1).values
             clear = biased_scores[:, -2] - biased_scores[:, -1] > _ROUTING_TIE
             if clear.any():
-                expected = theirs(x, router_logits, residual)
+                expected = theirs(x.float(), router_logits, residual.float())
                 self._record(name, self._tolerance, result[clear], expected[clear], residual[clear])
             return result
 
         return both
 
     def rms_norm(self, x: Tensor, *settings, **named) -> Tensor:
-        ours, theirs = (ops.rms_norm(x, *settings, **named) for ops in (self._ours, self._theirs))
-        return self._record(f"RMS norm of {x.shape[1]}", _FLOAT32_TOLERANCE, ours, theirs)
+        ours = self._ours.rms_norm(x, *settings, **named)
+        return self._record_norm(ours, self._theirs.rms_norm(x.float(), *settings, **named))
+
+    def add_and_norm(self, x: Tensor, update: Tensor, *settings) -> tuple[Tensor, Tensor]:
+        total, normed = self._ours.add_and_norm(x, update, *settings)
+        total = self._record("Sum before a norm", _FLOAT32_TOLERANCE, total, x + update)
+        return total, self._record_norm(normed, self._theirs.rms_norm(total, *settings))
 
     def attention(
         self, queries: Tensor, keys: Tensor, values: Tensor, cache: LayerCache, batch: Batch, norms
@@ -136,13 +157,14 @@ class ComparedOps:
         ours = self._ours.attention(queries, keys, values, cache, batch, norms)
         with self.device:
             reference_cache = self._caches[id(cache)][1]
-            theirs = self._theirs.attention(queries, keys, values, reference_cache, batch, norms)
+            operands = queries.float(), keys.float(), values.float()
+            theirs = self._theirs.attention(*operands, reference_cache, batch, norms)
         name = (
             f"Attention, {queries.shape[1] // dim} heads on {kv_heads}, {_name(cache.keys)} cache"
         )
         return self._record(name, self._tolerance, ours, theirs)
 
-    def compile(self, forward: Forward) -> Forward:
+    def compile(self, forward: Forward, deeper_planes: int = 0) -> Forward:
         return forward
 
     def _compared_linear(self, ours, weight: Matrix, bias: Tensor | None, activation: Activation):
@@ -152,9 +174,20 @@ class ComparedOps:
         name = f"Product of {weight.shape[1]} inputs to {weight.shape[0]}, {kind}"
 
         def both(x: Tensor, residual: Tensor | None = None) -> Tensor:
-            return self._record(name, tolerance, ours(x, residual), theirs(x, residual), residual)
+            expected = theirs(x.float(), residual)
+            return self._record(name, tolerance, ours(x, residual), expected, residual)
 
         return both
+
+    def _record_norm(self, ours: Tensor, theirs: Tensor) -> Tensor:
+        """A 16-bit result must be the rounding of a value that is within float32's tolerance."""
+        slack = _FLOAT32_TOLERANCE * theirs.abs()
+        lowest, highest = (theirs - slack).to(ours.dtype), (theirs + slack).to(ours.dtype)
+        is_rounding = (ours.dtype != torch.float32) & (lowest <= ours) & (ours <= highest)
+        compared = torch.where(is_rounding, theirs, ours)
+        name = f"RMS norm of {ours.shape[1]}"
+        self._record(name, _FLOAT32_TOLERANCE, compared, theirs)
+        return ours if self.errors[name].are_tolerable else theirs.to(ours.dtype)
 
     def _record(
         self,
@@ -165,8 +198,11 @@ class ComparedOps:
         residual: Tensor | None = None,
     ) -> Tensor:
         # A residual is often far larger than the op's own result, and would hide an error in it.
-        added = 0 if residual is None else residual
-        self.errors.setdefault(name, Errors(tolerance)).add(ours - added, theirs - added)
+        added = 0 if residual is None else residual.float()
+        theirs = theirs.to(ours.dtype)
+        self.errors.setdefault(name, Errors(tolerance)).add(
+            ours.float() - added, theirs.float() - added
+        )
         # Replace a wrong result, or every later kernel would seem to fail too.
         return ours if self.errors[name].are_tolerable else theirs
 

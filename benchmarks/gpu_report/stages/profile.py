@@ -6,22 +6,18 @@ from functools import partial
 import numpy as np
 import torch
 from torch.autograd import DeviceType
-from torch.nn.functional import scaled_dot_product_attention
 from torch.profiler import ProfilerActivity
 
-from benchmarks.gpu_report import speed_table, timing
+from benchmarks.gpu_report import one_layer, speed_table, timing
 from benchmarks.gpu_report.job import Run
 from benchmarks.gpu_report.stepped_engine import SteppedEngine
 from tandem_compute.devices import Hardware
 from tandem_compute.loading.weights import Weights
-from tandem_compute.ops import Batch, LayerCache
 from tandem_compute.reference import ReferenceOps
 from tandem_core.model.checkpoint import Checkpoint
 from tandem_core.v1.sampling_pb2 import Sampling
-from tandem_decoder.model.transformer import Transformer
 from tandem_encoder.families.registry import family_of
 from tandem_encoder.tower import loading
-from tests.support.models.random_decoders import extents_of
 
 _LISTED_KERNELS = 8
 _GREEDY = Sampling(temperature=0)
@@ -41,11 +37,15 @@ def main(run: Run) -> None:
     for name, batch, sampling in cases:
         with run.part(name), engine.decoding(batch, sizes.context, sampling):
             _profile(run, name, engine.step)
+    arch = engine.model.arch
     for batch in sizes.timed_batches:
         with run.part(f"Attention at batch {batch}"):
-            _time_attention(run, engine.model, batch, 1)
+            one_layer.time_attention(run, arch, batch, 1)
     with run.part("Attention in a prefill"):
-        _time_attention(run, engine.model, 1, sizes.context)
+        one_layer.time_attention(run, arch, 1, sizes.context)
+    for name, group_size in ("16-bit", 1), ("AWQ", min(128, arch.width)):
+        with run.part(f"{name} products"):
+            one_layer.time_products(run, arch, name, group_size)
 
 
 def _tower(run: Run) -> Callable[[], object]:
@@ -90,31 +90,3 @@ def _profile(run: Run, name: str, work: Callable[[], object]) -> None:
     for rank, (milliseconds, calls, kernel) in enumerate(kernels[:_LISTED_KERNELS], 1):
         cells = {"Kernel": kernel[:90], "Calls": calls, "ms": milliseconds}
         run.timed_row(name, str(rank), cells | {"Of busy, %": 100 * milliseconds / busy_ms})
-
-
-@torch.inference_mode()
-def _time_attention(run: Run, model: Transformer, sequences: int, new: int) -> None:
-    """Times one layer's attention against torch's. Tandem's includes RoPE and the paged cache."""
-    arch, ops, length = model.arch, model.ops, run.sizes.context
-    dtype, heads = getattr(torch, run.sizes.dtype), (arch.heads, arch.kv_heads, arch.kv_heads)
-    extents = extents_of([range(length - new, length)] * sequences, length)
-    blocks = extents[-1].blocks[-1] + 1
-    cache = LayerCache.allocate(blocks, arch.kv_heads, arch.head_dim, dtype, ops.device)
-    cache.keys.normal_()
-    cache.values.normal_()
-    angles = torch.rand(sequences * new, len(arch.rope.axes))
-    batch = ops.place(Batch.of(extents, angles.cos(), angles.sin()))
-    qkv = torch.randn(len(angles), sum(heads) * arch.head_dim, device=ops.device)
-    parts = qkv.split([count * arch.head_dim for count in heads], 1)
-    ours_s = timing.device_s(run, lambda: ops.attention(*parts, cache, batch))
-
-    # Some of torch's fast kernels do not support GQA, so pass shapes that need none.
-    count, queries = (arch.kv_heads, arch.heads // arch.kv_heads) if new == 1 else (arch.heads, new)
-    dense = [
-        torch.randn(sequences, count, tokens, arch.head_dim, dtype=dtype, device=ops.device)
-        for tokens in (queries, length, length)
-    ]
-    torchs_s = timing.device_s(run, lambda: scaled_dot_product_attention(*dense, is_causal=new > 1))
-    name = speed_table.decode(sequences) if new == 1 else speed_table.PREFILL
-    cells = {"Tandem, µs": 1e6 * ours_s, "torch, µs": 1e6 * torchs_s}
-    run.timed_row("One layer's attention", name, cells)

@@ -9,10 +9,13 @@ from torch import Tensor
 
 from tandem_compute.awq import Matrix, concat, fuse
 from tandem_compute.loading.weights import Indices, Weights
-from tandem_compute.ops import Activation, Batch, HeadNorms, LayerCache, Ops, Routing
+from tandem_compute.ops import Activation, AddsInNorm, Batch, HeadNorms, LayerCache, Ops, Routing
 from tandem_compute.ranks import Ranks
 from tandem_decoder.model.architecture import Architecture, MoeConfig
 from tandem_decoder.model.shard import Shard
+
+# The residual stream, and a sublayer's result that is yet to be added to it.
+Stream = tuple[Tensor, Tensor | None]
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +28,17 @@ class LayerSource:
     ops: Ops
     weights: Weights
     prefix: str
+
+    @property
+    def rounds_updates(self) -> bool:
+        """Whether a GPU rounds the sublayers' results to the model's dtype.
+
+        float16 can overflow, so it is used only to halve an all-reduce. It is never used before a
+        sandwich norm, because that norm lets training make the results arbitrarily large.
+        """
+        if self.weights.dtype != torch.float16:
+            return True
+        return self.ranks.size > 1 and not self.arch.names.after_mlp_norm
 
     def within(self, name: str) -> Self:
         return replace(self, prefix=f"{self.prefix}{name}.")
@@ -52,8 +66,8 @@ class Layer:
         )
         self._mlp = _Residual(source, mlp, names.mlp_norm, names.after_mlp_norm)
 
-    def __call__(self, x: Tensor, cache: LayerCache, batch: Batch) -> Tensor:
-        return self._mlp(self._attention(x, cache, batch))
+    def __call__(self, stream: Stream, cache: LayerCache, batch: Batch) -> Stream:
+        return self._mlp(self._attention(stream, cache, batch))
 
 
 class _Residual:
@@ -64,17 +78,24 @@ class _Residual:
     ) -> None:
         self._ops, self._ranks, self._epsilon = source.ops, source.ranks, source.arch.norm_epsilon
         self._sublayer = sublayer
+        self._add_and_norm = source.ops.add_and_norm if isinstance(source.ops, AddsInNorm) else None
         self._input_norm = source.norm(before, source.arch.width)
         self._output_norm = source.norm(after, source.arch.width) if after else None
 
-    def __call__(self, x: Tensor, *arguments: object) -> Tensor:
-        normed = self._ops.rms_norm(x, self._input_norm, self._epsilon)
-        if self._output_norm is None:
+    def __call__(self, stream: Stream, *arguments: object) -> Stream:
+        x, update = stream
+        if self._add_and_norm and update is not None:
+            x, normed = self._add_and_norm(x, update, self._input_norm, self._epsilon)
+        else:
+            normed = self._ops.rms_norm(x, self._input_norm, self._epsilon)
+        if self._output_norm is None and not self._add_and_norm:
             # The sublayer adds the residual. Only one rank does, as the all-reduce sums them all.
             residual = x if self._ranks.rank == 0 else None
-            return self._ranks.all_reduce(self._sublayer(normed, residual, *arguments))
-        total = self._ranks.all_reduce(self._sublayer(normed, None, *arguments))
-        return self._ops.rms_norm(total, self._output_norm, self._epsilon, residual=x)
+            return self._ranks.all_reduce(self._sublayer(normed, residual, *arguments)), None
+        update = self._ranks.all_reduce(self._sublayer(normed, None, *arguments))
+        if self._output_norm is None:
+            return x, update
+        return self._ops.rms_norm(update, self._output_norm, self._epsilon, residual=x), None
 
 
 class _Attention:
@@ -89,11 +110,13 @@ class _Attention:
             weights.append(source.weights.matrix(source.prefix + name, outputs, arch.width, rows))
             if arch.has_qkv_bias:
                 biases.append(source.floats(f"{name}.bias", outputs, rows=rows))
-        self._qkv = source.ops.linear(fuse(weights), concat(biases) if biases else None)
+        bias = concat(biases) if biases else None
+        self._qkv = source.ops.linear(fuse(weights), bias, rounds=True)
         columns = range(heads.start * dims, heads.stop * dims)
         out = source.prefix + names.attention_out
         self._out = source.ops.linear(
-            source.weights.matrix(out, arch.width, arch.heads * dims, columns=columns)
+            source.weights.matrix(out, arch.width, arch.heads * dims, columns=columns),
+            rounds=source.rounds_updates,
         )
         self._norms = None
         if names.head_norms:
@@ -138,8 +161,8 @@ def _qkv_rows(arch: Architecture, shard: Shard) -> list[tuple[int, list[int]]]:
 class _Mlp:
     def __init__(self, source: LayerSource, width: int, own: range) -> None:
         gate_up, down = _mlp_weights(source, width, own)
-        self._gate_up = source.ops.linear(gate_up, activation=Activation.SWIGLU)
-        self._down = source.ops.linear(down)
+        self._gate_up = source.ops.linear(gate_up, activation=Activation.SWIGLU, rounds=True)
+        self._down = source.ops.linear(down, rounds=source.rounds_updates)
 
     def __call__(self, x: Tensor, residual: Tensor | None) -> Tensor:
         return self._down(self._gate_up(x), residual)

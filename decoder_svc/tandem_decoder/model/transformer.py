@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tandem_compute.loading.weights import Weights, with_progress
-from tandem_compute.ops import Batch, LayerCache, Linear, Lookup, Ops
+from tandem_compute.ops import Batch, Forward, LayerCache, Linear, Lookup, Ops
 from tandem_compute.ranks import Ranks
 from tandem_decoder.model.architecture import Architecture
 from tandem_decoder.model.layers import Layer, LayerSource
@@ -36,7 +36,9 @@ class Transformer:
         self._caches = [LayerCache.allocate(*shape, dtype, self.ops.device) for _ in self._layers]
         # A CUDA graph records all-reduces too. The CPU's replay records only its own kernels.
         can_compile = self.ranks.size == 1 or self.ops.device.type == "cuda"
-        self._compiled = self.ops.compile(self._forward) if can_compile else self._forward
+        self._compiled: Forward = self._forward
+        if can_compile:
+            self._compiled = self.ops.compile(self._forward, self.arch.planes - 1)
 
     def embed(self, token_ids: Tensor) -> Tensor:
         """Returns zeros for a token that is not in this rank's part of the vocabulary."""
@@ -45,22 +47,21 @@ class Transformer:
         return self._lookup(nearest - own.start) * (nearest == token_ids)[:, None]
 
     def forward(self, x: Tensor, batch: Batch, deeper_planes: Sequence[Tensor] = ()) -> Tensor:
-        placed = self.ops.place(batch)
-        if deeper_planes:
-            return self._forward(x, placed, deeper_planes)
-        return self._compiled(x, placed)
+        """`batch` is on the host. The result is valid until the next call."""
+        return self._compiled(x, batch, *deeper_planes)
 
     def logits(self, x: Tensor) -> Tensor:
         own = self._head(self.ops.rms_norm(x, self._norm, self.arch.norm_epsilon))
         return self.ranks.all_gather(own, self._vocabularies)
 
-    def _forward(self, x: Tensor, batch: Batch, deeper_planes: Sequence[Tensor] = ()) -> Tensor:
+    def _forward(self, x: Tensor, batch: Batch, *deeper_planes: Tensor) -> Tensor:
+        batch, update = self.ops.place(batch), None
         for index, (layer, cache) in enumerate(zip(self._layers, self._caches, strict=True)):
-            x = layer(x, cache, batch)
+            x, update = layer((x, update), cache, batch)
             if index < len(deeper_planes):
                 x = x + deeper_planes[index]
             self.after_each_layer()
-        return x
+        return x if update is None else x + update
 
 
 def _load_embeddings_and_head(source: LayerSource) -> tuple[Lookup, Linear]:

@@ -126,7 +126,13 @@ class Loader:
         settings, threads = self._settings, self._settings.threads
         if self._local.size > 1:
             threads = threads or max(1, torch.get_num_threads() // self._local.size)
-        ops = self._hardware.ops(settings.kernels, threads, deterministic=settings.deterministic)
+        ops = self._hardware.ops(
+            settings.kernels,
+            threads,
+            deterministic=settings.deterministic,
+            flash_prefill=settings.flash_prefill,
+            max_triton_rows=settings.max_triton_rows,
+        )
         if isinstance(ops, NativeOps):
             if self.arch.head_dim % HEAD_DIM_MULTIPLE:
                 raise StartupError(

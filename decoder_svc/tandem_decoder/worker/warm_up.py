@@ -35,14 +35,16 @@ def compile_kernels(model: Transformer, max_tokens: int, max_sequences: int) -> 
 
     The model's cache must have a block for each sequence.
     """
-    # A matmul's tile size depends on its rows. The powers of two cover every tile size.
-    powers_of_two = {2**exponent for exponent in range(1, max_tokens.bit_length())}
-    for tokens in sorted(powers_of_two | {max_tokens}, reverse=True):
+    from tandem_compute.gpu.graphs import mixed_bucket
+
+    # The largest step goes first, so that the smaller CUDA graphs can reuse its memory.
+    most_tokens = {mixed_bucket(tokens): tokens for tokens in range(2, max_tokens + 1)}
+    for tokens in reversed(most_tokens.values()):
         # The cache may be small. All tokens can share one block, because the results are unused.
         blocks = [0] * math.ceil(tokens / BLOCK_TOKENS)
         execute(model, _plan([0] * tokens, [Extent(0, tokens, blocks)], sampled=1), [])
 
-    # The largest batch goes first, so that the smaller CUDA graphs can reuse its memory.
+    # The head is outside the graphs, and its kernel depends on the exact number of rows.
     for count in range(max_sequences, 0, -1):
         extents = [Extent(0, 1, [block]) for block in range(count)]
         execute(model, _plan([0] * count, extents, count), [])

@@ -1,108 +1,22 @@
-"""Triton kernels for paged attention.
+"""Triton kernels for paged attention. cache_kernels.py describes the cache.
 
-In a cache block, a head's keys and values are both [BLOCK_TOKENS, DIM]. GROUP query heads share
-each of the KV_HEADS. PADDED_DIM is DIM, rounded up to a power of two.
+A CUDA graph fixes a kernel's grid. So each program reads the length of its list of spans, and loops
+if the list is longer than the grid.
 """
 
 import triton
 import triton.language as tl
 
 from tandem_compute.gpu.arithmetic import dot, round_to
+from tandem_compute.gpu.spans import MAX_SPLITS, SPAN_FIELDS
 from tandem_core.contract import BLOCK_TOKENS
 
 _BLOCK = tl.constexpr(BLOCK_TOKENS)
+_FIELDS = tl.constexpr(SPAN_FIELDS)
+_MAX_SPLITS = tl.constexpr(MAX_SPLITS)
 _LOG2_E = tl.constexpr(1.4426950408889634)
 # The initial softmax maximum. It is finite, because the difference of two infinities is NaN.
 _LOWEST = tl.constexpr(-1e30)
-# Adding and then subtracting this rounds a float32 to the nearest integer, with ties to even.
-_ROUNDER = tl.constexpr(1.5 * 2**23)
-
-
-@triton.jit
-def rotate_and_store(
-    queries: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
-    query_stride: tl.tensor,
-    key_stride: tl.tensor,
-    value_stride: tl.tensor,
-    query_norm: tl.tensor,
-    key_norm: tl.tensor,
-    epsilon: tl.tensor,
-    cos: tl.tensor,
-    sin: tl.tensor,
-    slots: tl.tensor,
-    rotated: tl.tensor,
-    cached_keys: tl.tensor,
-    cached_values: tl.tensor,
-    scales: tl.tensor,
-    KV_HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
-    PADDED_GROUP: tl.constexpr,
-    DIM: tl.constexpr,
-    PADDED_DIM: tl.constexpr,
-    PAIRS: tl.constexpr,
-) -> None:
-    """Applies QK norm and RoPE, and writes the KV cache. A program is one row and one KV head."""
-    row, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    dims = tl.arange(0, PADDED_DIM)[None, :]
-    group_heads = tl.arange(0, PADDED_GROUP)[:, None]
-    heads = (kv_head * GROUP + group_heads) * DIM
-    inside = (group_heads < GROUP) & (dims < DIM)
-    cos += row * PAIRS
-    sin += row * PAIRS
-    slot = tl.load(slots + row)
-
-    queries += row * query_stride + heads
-    query = _rotated(queries, inside, query_norm, epsilon, cos, sin, dims, DIM, PAIRS)
-    keys += row * key_stride + kv_head * DIM
-    key = _rotated(keys, dims < DIM, key_norm, epsilon, cos, sin, dims, DIM, PAIRS)
-    value = tl.load(values + row * value_stride + kv_head * DIM + dims, dims < DIM, other=0.0)
-
-    rotated += row * (KV_HEADS * GROUP * DIM)
-    tl.store(rotated + heads + dims, round_to(query, rotated.dtype.element_ty), inside)
-    if slot >= 0:
-        page = (slot // _BLOCK).to(tl.int64) * KV_HEADS + kv_head
-        if scales is not None:
-            scales += page * (2 * _BLOCK) + slot % _BLOCK
-            key = _in_8_bits(key, scales)
-            value = _in_8_bits(value, scales + _BLOCK)
-        at = (page * _BLOCK + slot % _BLOCK) * DIM + dims
-        tl.store(cached_keys + at, round_to(key, cached_keys.dtype.element_ty), dims < DIM)
-        tl.store(cached_values + at, round_to(value, cached_values.dtype.element_ty), dims < DIM)
-
-
-@triton.jit
-def _rotated(
-    heads: tl.tensor,
-    inside: tl.tensor,
-    norm: tl.tensor,
-    epsilon: tl.tensor,
-    cos: tl.tensor,
-    sin: tl.tensor,
-    dims: tl.tensor,
-    DIM: tl.constexpr,
-    PAIRS: tl.constexpr,
-) -> tl.tensor:
-    first_half, is_rotated = dims < PAIRS, dims < 2 * PAIRS
-    partners = tl.where(first_half, dims + PAIRS, dims - PAIRS)
-    own = tl.load(heads + dims, inside, other=0.0)
-    partner = tl.load(heads + partners, inside & is_rotated, other=0.0)
-    if norm is not None:
-        factor = tl.rsqrt(tl.sum(own * own, 1, keep_dims=True) / DIM + epsilon)
-        own = own * factor * tl.load(norm + dims, dims < DIM, other=0.0)
-        partner = partner * factor * tl.load(norm + partners, is_rotated, other=0.0)
-    pairs = tl.minimum(dims, partners)
-    cosine = tl.load(cos + pairs, is_rotated, other=1.0)
-    sine = tl.load(sin + pairs, is_rotated, other=0.0)
-    return own * cosine + partner * tl.where(first_half, -sine, sine)
-
-
-@triton.jit
-def _in_8_bits(head: tl.tensor, scale_out: tl.tensor) -> tl.tensor:
-    scale = tl.div_rn(tl.max(tl.abs(head)), 127.0)
-    tl.store(scale_out, scale)
-    return tl.div_rn(head, tl.where(scale > 0, scale, 1.0)) + _ROUNDER - _ROUNDER
 
 
 @triton.jit(do_not_specialize=["tiles_per_span"])
@@ -125,35 +39,65 @@ def attend(
     TILE_QUERIES: tl.constexpr,
     TILE_TOKENS: tl.constexpr,
 ) -> None:
-    """FlashAttention for one tile of queries. A query is one row of a span and one query head.
+    """FlashAttention, by tiles of queries. A query is one row of a span and one query head.
 
-    With `log_sums` this is split-KV decode: each span has one row, and the grid's third axis splits
-    its context. `out` is then [spans, heads, splits, DIM], and `merge_splits` reduces it.
+    With `log_sums` this is split-KV decode: each span is a part of one row's context. `out` is then
+    [spans, heads, DIM], and `merge_splits` reduces it.
     """
-    # Later rows have longer contexts. Start them first, so that short programs run at the end.
-    program = tl.num_programs(0) - 1 - tl.program_id(0)
-    span, kv_head = program // tiles_per_span, tl.program_id(1)
-    first_row, end_row = tl.load(spans + 2 * span), tl.load(spans + 2 * span + 1)
-    first_query = program % tiles_per_span * TILE_QUERIES
-    if first_row + first_query // GROUP >= end_row:
-        return
-    query_ids = first_query + tl.arange(0, TILE_QUERIES)
-    rows, heads = first_row + query_ids // GROUP, kv_head * GROUP + query_ids % GROUP
-    valid = rows < end_row
+    kv_head, tiles = tl.program_id(0), tl.load(spans) * tiles_per_span
     dims = tl.arange(0, PADDED_DIM)[None, :]
     in_head = (dims < DIM) | (DIM == PADDED_DIM)
-    head_rows = rows.to(tl.int64) * (KV_HEADS * GROUP) + heads
-    query = tl.load(queries + head_rows[:, None] * DIM + dims, valid[:, None] & in_head, other=0.0)
-    context_lens = tl.load(visible + rows, valid, other=0)
-    tables += tl.load(table_starts + first_row)
+    for position in range(tl.program_id(1), tiles, tl.num_programs(1)):
+        # Later rows have longer contexts. Start them first, so that short programs run at the end.
+        tile = tiles - 1 - position
+        span = tile // tiles_per_span
+        fields = spans + (1 + span) * _FIELDS
+        first_row, end_row = tl.load(fields), tl.load(fields + 1)
+        query_ids = tile % tiles_per_span * TILE_QUERIES + tl.arange(0, TILE_QUERIES)
+        rows, heads = first_row + query_ids // GROUP, kv_head * GROUP + query_ids % GROUP
+        valid = rows < end_row
+        inside = valid[:, None] & in_head
+        head_rows = rows.to(tl.int64) * (KV_HEADS * GROUP) + heads
+        query = tl.load(queries + head_rows[:, None] * DIM + dims, inside, other=0.0)
+        context_lens = tl.load(visible + rows, valid, other=0)
 
-    begin, end = 0, tl.max(context_lens)
-    if log_sums is not None:
-        split_tokens = tl.cdiv(end, tl.num_programs(2) * TILE_TOKENS) * TILE_TOKENS
-        begin = tl.program_id(2) * split_tokens
-        end = tl.minimum(end, begin + split_tokens)
+        begin, end = 0, tl.max(context_lens)
+        if log_sums is not None:
+            split_tokens = tl.cdiv(end, tl.load(fields + 3) * TILE_TOKENS) * TILE_TOKENS
+            begin = tl.load(fields + 2) * split_tokens
+            end = tl.minimum(end, begin + split_tokens)
+        table = tables + tl.load(table_starts + first_row)
+        maxima, sums, totals = _online_softmax(
+            query, keys, values, scales, table, context_lens, begin, end, KV_HEADS, DIM, TILE_TOKENS
+        )
 
-    # Online softmax. A fully masked tile changes no bit of a row's state, so chunking is exact.
+        sums = tl.where(sums == 0, 1.0, sums)  # A padding row, or a split with no tokens.
+        if log_sums is not None:
+            head_rows = span.to(tl.int64) * (KV_HEADS * GROUP) + heads
+            tl.store(log_sums + head_rows, maxima + tl.log2(sums), valid)
+        result = round_to(totals / sums[:, None], out.dtype.element_ty)
+        tl.store(out + head_rows[:, None] * DIM + dims, result, inside)
+
+
+@triton.jit
+def _online_softmax(
+    query: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    scales: tl.tensor,
+    table: tl.tensor,
+    context_lens: tl.tensor,
+    begin: tl.tensor,
+    end: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    TILE_TOKENS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A fully masked tile changes no bit of a row's state, so chunking is exact."""
+    TILE_QUERIES: tl.constexpr = query.shape[0]
+    PADDED_DIM: tl.constexpr = query.shape[1]
+    kv_head, dims = tl.program_id(0), tl.arange(0, PADDED_DIM)[None, :]
+    in_head = (dims < DIM) | (DIM == PADDED_DIM)
     maxima = tl.full((TILE_QUERIES,), _LOWEST, tl.float32)
     sums = tl.zeros((TILE_QUERIES,), tl.float32)
     totals = tl.zeros((TILE_QUERIES, PADDED_DIM), tl.float32)
@@ -162,9 +106,7 @@ def attend(
     for start in range(begin, end, TILE_TOKENS):
         tokens = start + offsets
         written = tokens < end  # Unwritten cache slots may hold NaN.
-        blocks = tl.load(tables + start // _BLOCK + offsets // _BLOCK, written, other=0).to(
-            tl.int64
-        )
+        blocks = tl.load(table + start // _BLOCK + offsets // _BLOCK, written, other=0).to(tl.int64)
         at = blocks[:, None] * (KV_HEADS * _BLOCK * DIM) + in_block
         key = tl.load(keys + at, written[:, None] & in_head, other=0.0)
         value = tl.load(values + at, written[:, None] & in_head, other=0.0)
@@ -181,35 +123,28 @@ def attend(
         maxima, sums = new_maxima, sums * decay + tl.sum(weights, 1)
         totals *= decay[:, None]
         totals = dot(round_to(weights, query.dtype), round_to(value, query.dtype), totals)
-
-    sums = tl.where(sums == 0, 1.0, sums)  # A padding row, or a split with no tokens.
-    if log_sums is not None:
-        head_rows = (span.to(tl.int64) * (KV_HEADS * GROUP) + heads) * tl.num_programs(2)
-        head_rows += tl.program_id(2)
-        tl.store(log_sums + head_rows, maxima + tl.log2(sums), valid)
-    tl.store(
-        out + head_rows[:, None] * DIM + dims, totals / sums[:, None], valid[:, None] & in_head
-    )
+    return maxima, sums, totals
 
 
-@triton.jit(do_not_specialize=["splits"])
+@triton.jit
 def merge_splits(
     parts: tl.tensor,
     log_sums: tl.tensor,
-    spans: tl.tensor,
+    decodes: tl.tensor,
     out: tl.tensor,
-    splits: tl.tensor,
     DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
-    MAX_SPLITS: tl.constexpr,
 ) -> None:
-    span, head, heads = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
-    dims, split_ids = tl.arange(0, PADDED_DIM), tl.arange(0, MAX_SPLITS)
-    head_rows = (span.to(tl.int64) * heads + head) * splits + split_ids
-    row = tl.load(spans + 2 * span).to(tl.int64)
-    logs = tl.load(log_sums + head_rows, split_ids < splits, other=float("-inf"))
-    inside = (split_ids < splits)[:, None] & (dims < DIM)[None, :]
-    results = tl.load(parts + head_rows[:, None] * DIM + dims[None, :], inside, other=0.0)
-    weights = tl.exp2(logs - tl.max(logs))
-    merged = tl.sum(results * weights[:, None], 0) / tl.sum(weights)
-    tl.store(out + (row * heads + head) * DIM + dims, merged, dims < DIM)
+    head, heads = tl.program_id(0), tl.num_programs(0)
+    dims, numbers = tl.arange(0, PADDED_DIM), tl.arange(0, _MAX_SPLITS)
+    for span in range(tl.program_id(1), tl.load(decodes), tl.num_programs(1)):
+        fields = decodes + (1 + span) * _FIELDS
+        row, exists = tl.load(fields).to(tl.int64), numbers < tl.load(fields + 3)
+        head_rows = (tl.load(fields + 2) + numbers).to(tl.int64) * heads + head
+        logs = tl.load(log_sums + head_rows, exists, other=float("-inf"))
+        inside = exists[:, None] & (dims < DIM)[None, :]
+        results = tl.load(parts + head_rows[:, None] * DIM + dims[None, :], inside, other=0.0)
+        weights = tl.exp2(logs - tl.max(logs))
+        merged = tl.sum(results * weights[:, None], 0) / tl.sum(weights)
+        at = (row * heads + head) * DIM + dims
+        tl.store(out + at, round_to(merged, out.dtype.element_ty), dims < DIM)

@@ -1,107 +1,118 @@
 """Uploads a batch's attention metadata to the GPU, as one buffer in one asynchronous copy."""
 
-from dataclasses import dataclass, replace
-from itertools import accumulate
-from typing import Self
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from tandem_compute.gpu import spans
 from tandem_compute.gpu.device import round_up
+from tandem_compute.gpu.spans import EXTRA_SPLITS, MAX_SPLITS, SPAN_FIELDS
 from tandem_compute.ops import Batch
 
-# Decode-only batches are padded to one of these sizes, so that a few CUDA graphs serve them all.
-BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
-SPAN_ROWS = 128
 NO_SLOT = -1
+# Flash attention reads a copy of the context, in a buffer of this fixed size.
+MAX_FLASH_TOKENS = 32768
 _ALIGNMENT = 4  # In int32s. Triton recompiles a kernel if a pointer is not 16-byte aligned.
 
 
-@dataclass(frozen=True, slots=True)
-class BufferLayout:
-    """The order and sizes of a batch's tensors in its int32 buffer. The block tables are last."""
+class BufferLayout(NamedTuple):
+    """Decides the size and place of each tensor in a batch's buffer, and every kernel's grid."""
 
     rows: int  # With padding.
     pairs: int
-    decodes: int
-    prefills: int
-
-    def views(self, buffer: Tensor) -> list[Tensor]:
-        """Returns views of slots, visible, table_starts, decodes, prefills, cos, sin and tables."""
-        starts = self._starts
-        parts = [
-            buffer.narrow(0, start, size) for start, size in zip(starts, self._sizes, strict=False)
-        ]
-        angles = [part.view(torch.float32).view(self.rows, self.pairs) for part in parts[5:]]
-        return [*parts[:5], *angles, buffer.narrow(0, starts[-1], len(buffer) - starts[-1])]
-
-    @property
-    def tables_offset(self) -> int:
-        return self._starts[-1]
-
-    @property
-    def _sizes(self) -> list[int]:
-        rows, angles = self.rows, self.rows * self.pairs
-        return [rows, rows, rows, 2 * self.decodes, 2 * self.prefills, angles, angles]
-
-    @property
-    def _starts(self) -> list[int]:
-        return [0, *accumulate(round_up(size, _ALIGNMENT) for size in self._sizes)]
+    has_prefills: bool
+    uses_flash: bool
 
 
 @dataclass(frozen=True, slots=True)
 class PlacedBatch(Batch):
-    """A Batch on the GPU. A span is a (first row, end row) pair within one sequence.
+    """A Batch on the GPU, with the lists of spans that spans.py describes.
 
-    A padding row has no cache slot, and attends to no token.
+    A padding row has no cache slot, and attends to no token. `row_counts` is empty, because one
+    CUDA graph serves all batches of a layout.
     """
 
-    decodes: Tensor  # The spans of the sequences that have one row.
-    prefills: Tensor  # The other rows, in spans of up to SPAN_ROWS.
-    buffer: Tensor
+    decodes: Tensor
+    splits: Tensor
+    prefills: Tensor
+    # The sequence that flash attention computes: its first row, its end row, 0 and its context.
+    flash: Tensor
     layout: BufferLayout
 
     @classmethod
-    def on(cls, device: torch.device, batch: Batch) -> Self:
+    def on(cls, device: torch.device, batch: Batch, *, prefers_flash: bool = False) -> Self:
+        """Uploads a batch without padding."""
         rows, pairs = batch.cos.shape
-        decodes: list[int] = []
-        prefills: list[int] = []
-        for count, end in zip(batch.row_counts, accumulate(batch.row_counts), strict=True):
-            target_spans = decodes if count == 1 else prefills
-            for first in range(end - count, end, SPAN_ROWS):
-                target_spans += first, min(first + SPAN_ROWS, end)
-        padded = rows if prefills else next((size for size in BUCKETS if size >= rows), rows)
-        for row in range(rows, padded):
-            decodes += row, row + 1
-        layout = BufferLayout(padded, pairs, len(decodes) // 2, len(prefills) // 2)
-
-        # Allocate on every call. torch reuses pinned memory only after its copy has finished.
-        size = layout.tables_offset + len(batch.tables)
-        host_buffer = torch.zeros(size, dtype=torch.int32, pin_memory=device.type == "cuda")
-        targets = layout.views(host_buffer)
-        targets[0].fill_(NO_SLOT)
-        spans = (torch.tensor(each, dtype=torch.int32) for each in (decodes, prefills))
-        sources = batch.slots, batch.visible, batch.table_starts, *spans, batch.cos, batch.sin
-        for target, source in zip(targets, (*sources, batch.tables), strict=True):
-            target.narrow(0, 0, len(source)).copy_(source)
-        buffer = host_buffer.to(device, non_blocking=True)
-        placed = cls.from_buffer(buffer, layout, batch.row_counts)
-        return placed if padded == rows else placed._without_padding()
+        has_prefills = rows > batch.sequences
+        layout = BufferLayout(rows, pairs, has_prefills, has_prefills and prefers_flash)
+        return cls.from_buffer(pack(batch, layout, device).to(device, non_blocking=True), layout)
 
     @classmethod
-    def from_buffer(cls, buffer: Tensor, layout: BufferLayout, row_counts: tuple[int, ...]) -> Self:
-        slots, visible, table_starts, decodes, prefills, cos, sin, tables = layout.views(buffer)
-        per_row = slots, visible, table_starts
-        return cls(*per_row, tables, cos, sin, row_counts, decodes, prefills, buffer, layout)
+    def from_buffer(cls, buffer: Tensor, layout: BufferLayout) -> Self:
+        parts = {name: buffer[place] for name, place in _places(layout).items()}
+        for name in ("cos", "sin"):
+            parts[name] = parts[name].view(torch.float32).view(layout.rows, layout.pairs)
+        return cls(**parts, row_counts=(), layout=layout)
 
-    def _without_padding(self) -> Self:
-        rows = self.sequences
-        return replace(
-            self,
-            slots=self.slots.narrow(0, 0, rows),
-            visible=self.visible.narrow(0, 0, rows),
-            table_starts=self.table_starts.narrow(0, 0, rows),
-            cos=self.cos.narrow(0, 0, rows),
-            sin=self.sin.narrow(0, 0, rows),
-            decodes=self.decodes.narrow(0, 0, 2 * rows),
-        )
+
+def tables_offset(layout: BufferLayout) -> int:
+    return int(_places(layout)["tables"].start)
+
+
+def pack(batch: Batch, layout: BufferLayout, device: torch.device) -> Tensor:
+    """Returns the contents of the batch's buffer, on the host."""
+    places, offset = _places(layout), tables_offset(layout)
+    tables = batch.tables.numpy()
+    # Allocate on every call. torch reuses pinned memory only after its copy has finished.
+    packed = torch.empty(offset + len(tables), dtype=torch.int32, pin_memory=device.type == "cuda")
+    buffer = packed.numpy()
+    buffer[:offset], buffer[offset:] = 0, tables
+    parts = {name: buffer[place] for name, place in places.items()}
+    parts["slots"].fill(NO_SLOT)
+    for name in ("slots", "visible", "table_starts", "cos", "sin"):
+        values = getattr(batch, name).numpy().reshape(-1)
+        target = parts[name].view(np.float32) if name in ("cos", "sin") else parts[name]
+        target[: len(values)] = values
+
+    # Padding rows get spans too, so that attention writes zeros for them.
+    padding = layout.rows - len(batch.slots)
+    counts = np.array(batch.row_counts + ((padding,) if layout.has_prefills else (1,) * padding))
+    end_rows, visible = counts.cumsum(), parts["visible"]
+    first_rows, is_prefill = end_rows - counts, counts > 1
+    if layout.uses_flash:
+        longest = counts[: batch.sequences].argmax()
+        context = visible[end_rows[longest] - 1]
+        if is_prefill[longest] and context <= MAX_FLASH_TOKENS:
+            parts["flash"][:] = first_rows[longest], end_rows[longest], 0, context
+            is_prefill[longest] = False
+    if layout.has_prefills:
+        spans.write_prefills(parts["prefills"], first_rows[is_prefill], end_rows[is_prefill])
+    decode_rows = first_rows[counts == 1]
+    spans.write_decodes(parts["decodes"], parts["splits"], decode_rows, visible[decode_rows])
+    return packed
+
+
+@cache
+def _places(layout: BufferLayout) -> dict[str, slice]:
+    """The block tables are last, because only their size varies within a layout."""
+    rows = layout.rows
+    sizes = {
+        "slots": rows,
+        "visible": rows,
+        "table_starts": rows,
+        "cos": rows * layout.pairs,
+        "sin": rows * layout.pairs,
+        "decodes": SPAN_FIELDS * (1 + rows),
+        "splits": SPAN_FIELDS * (1 + min(rows * MAX_SPLITS, rows + EXTRA_SPLITS)),
+        "prefills": SPAN_FIELDS * (1 + rows // 2),
+        "flash": 4,
+    }
+    places, start = {}, 0
+    for name, size in sizes.items():
+        places[name] = slice(start, start + size)
+        start += round_up(size, _ALIGNMENT)
+    return places | {"tables": slice(start, None)}

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tandem_compute.awq import Matrix
-from tandem_compute.gpu.arithmetic import sigmoid
+from tandem_compute.gpu.arithmetic import round_to, sigmoid
 from tandem_compute.gpu.device import ceil_div, next_power_of_two
 from tandem_compute.gpu.matmul import Grouping, Matmul
 from tandem_compute.gpu.packing import PackedLayer
@@ -26,13 +26,16 @@ class StackedExperts:
         weights: Iterable[tuple[Matrix, Matrix]],
     ) -> None:
         self._matmul, self._gpu, self._routing = matmul, matmul.gpu, routing
+        self._dtype = dtype
         self._count = count = len(routing.bias)
         if not 0 < routing.chosen <= count:
             raise ValueError(f"{routing.chosen} of {count} experts cannot be chosen.")
         stacks: list[PackedLayer] = []
         for index, (gate_up, down) in zip(range(count), weights, strict=True):
             layers = (
-                PackedLayer.of(gate_up, None, Activation.SWIGLU, self._gpu.device, dtype),
+                PackedLayer.of(
+                    gate_up, None, Activation.SWIGLU, self._gpu.device, dtype, rounds=True
+                ),
                 PackedLayer.of(down, None, Activation.IDENTITY, self._gpu.device, dtype),
             )
             if not stacks:
@@ -45,7 +48,6 @@ class StackedExperts:
 
     def __call__(self, x: Tensor, router_logits: Tensor, residual: Tensor) -> Tensor:
         matmul, rows, width = self._matmul, len(x), self._gate_up.inputs
-        checked(x, rows, width)
         expert_of, shares = self._route(checked(router_logits, rows, self._count))
         # If few rows share an expert, grouping rows by expert would save little memory traffic.
         if not matmul.deterministic and (rows == 1 or 4 * len(expert_of) <= self._count):
@@ -55,13 +57,13 @@ class StackedExperts:
             grouping = self._group(expert_of)
             hidden = matmul.gemm(self._gate_up, x, grouping=grouping)
             results = matmul.gemm(self._down, hidden, grouping=grouping)
-        out = self._gpu.empty(rows, width)
+        out = self._gpu.empty(rows, width, dtype=residual.dtype)
         self._gpu.launch(
             mix_results,
             (rows, ceil_div(width, _TILE)),
             results,
             shares,
-            checked(residual, rows, width),
+            checked(residual, rows, width, dtype=self._dtype),
             out,
             WIDTH=width,
             CHOSEN=self._routing.chosen,
@@ -161,8 +163,8 @@ def mix_results(
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
     inside = columns < WIDTH
-    total = tl.load(residual + row * WIDTH + columns, inside)
+    total = tl.load(residual + row * WIDTH + columns, inside).to(tl.float32)
     for rank in tl.static_range(CHOSEN):
         choice = row * CHOSEN + rank
         total += tl.load(results + choice * WIDTH + columns, inside) * tl.load(shares + choice)
-    tl.store(out + row * WIDTH + columns, total, inside)
+    tl.store(out + row * WIDTH + columns, round_to(total, out.dtype.element_ty), inside)

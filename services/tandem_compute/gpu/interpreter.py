@@ -3,12 +3,37 @@
 from dataclasses import replace
 from typing import Any
 
+import torch
+from torch import Tensor
+from torch.nn import functional
 from triton.runtime import interpreter
+
+_CPU_OPS = torch.library.Library("aten", "IMPL", "CPU")
 
 
 def adapt() -> None:
     _allow_new_numpy()
     _skip_needless_work()
+    # torch has these ops only for CUDA.
+    _CPU_OPS.impl("mm.dtype", lambda left, right, dtype: left.to(dtype) @ right.to(dtype))
+    _CPU_OPS.impl("_flash_attention_forward", _flash_attention)
+
+
+def _flash_attention(
+    queries: Tensor, keys: Tensor, values: Tensor, rows: Tensor, tokens: Tensor, *_: object
+) -> tuple[Tensor, ...]:
+    """Causal attention for one sequence. The GPU leaves other rows unwritten, so they are NaN."""
+    (first, end), (start, stop) = rows.tolist(), tokens.tolist()
+    out = torch.full_like(queries, torch.nan)
+    if first < end:
+        operands = queries[first:end], keys[start:stop], values[start:stop]
+        query, key, value = (each.float().transpose(0, 1) for each in operands)
+        mask = torch.ones(end - first, stop - start, dtype=torch.bool).tril(
+            stop - start - end + first
+        )
+        result = functional.scaled_dot_product_attention(query, key, value, mask, enable_gqa=True)
+        out[first:end] = result.transpose(0, 1)
+    return out, *(torch.empty(0) for _ in range(4))
 
 
 def _allow_new_numpy() -> None:

@@ -15,7 +15,7 @@ from tandem_compute.ops import Activation, checked
 _MAX_SPLITS = 8
 _MIN_INPUTS_PER_SPLIT = 256
 _PROGRAMS_PER_SM = 3  # Enough for some to compute while others wait for memory.
-_EPILOGUE_COLUMNS = 1024
+_EPILOGUE_COLUMNS = 2048
 _DEQUANTISED_CHUNKS = 64
 
 
@@ -37,29 +37,29 @@ class Grouping:
 class Matmul:
     gpu: Gpu
     deterministic: bool
+    max_triton_rows: int | None = None  # Larger products use cuBLAS. None chooses by the layer.
 
     def linear(self, layer: PackedLayer, x: Tensor, residual: Tensor | None = None) -> Tensor:
         rows = len(x)
-        checked(x, rows, layer.inputs)
         if residual is not None:
             checked(residual, rows, layer.outputs)
         if not rows:
-            return self.gpu.empty(0, layer.outputs)
+            return self.gpu.empty(0, layer.outputs, dtype=layer.result_dtype)
         if self.deterministic:
             return self.gemm(layer, x, residual)
         tensor_cores = self.gpu.has_tensor_cores(layer.dtype)
         if layer.group_size:
-            max_gemv_rows = 2 if tensor_cores else 8
             # Dequantizing for cuBLAS moves four more bytes for each weight, so it needs many rows.
-            prefers_cublas = rows > (256 if tensor_cores else 32)
+            max_gemv_rows, max_triton_rows = (2, 256) if tensor_cores else (8, 32)
         else:
-            max_gemv_rows, prefers_cublas = 1, True
-        if rows <= max_gemv_rows:
-            return self.gemv(layer, x, residual)
+            max_gemv_rows = max_triton_rows = 1
+        if self.max_triton_rows is not None:
+            max_triton_rows = self.max_triton_rows
         # cuBLAS may round float32 to TF32, by a global setting that any library can change.
-        if prefers_cublas and layer.dtype != torch.float32:
+        if rows > max_triton_rows and layer.dtype != torch.float32:
             return self._cublas_gemm(layer, x, residual)
-        return self.gemm(layer, x, residual)
+        multiply = self.gemv if rows <= max_gemv_rows else self.gemm
+        return multiply(layer, x, residual)
 
     def gemv(
         self,
@@ -69,7 +69,7 @@ class Matmul:
         expert_of: Tensor | None = None,
     ) -> Tensor:
         rows = len(x if expert_of is None else expert_of)
-        out = self.gpu.empty(rows, layer.outputs)
+        out = self.gpu.empty(rows, layer.outputs, dtype=layer.result_dtype)
         columns = 8 if layer.columns >= 16 * self.gpu.sm_count else 4
         # Each of a warp's 32 threads reads 16 bytes of a column at a time.
         per_warp = 1024 if layer.group_size else 512 // layer.weight.itemsize
@@ -77,7 +77,7 @@ class Matmul:
         self.gpu.launch(
             kernels.multiply_vectors,
             (rows * layer.columns // columns,),
-            _padded(x, layer),
+            _operand(x, layer),
             layer.weight,
             layer.groups,
             layer.bias,
@@ -113,12 +113,15 @@ class Matmul:
             grid = ceil_div(rows, tile.rows), column_tiles
             splits = self._splits(layer, grid[0] * grid[1])
         is_unsplit = splits == 1
-        out = self.gpu.empty(splits * rows, layer.outputs if is_unsplit else layer.columns)
+        if is_unsplit:
+            out = self.gpu.empty(rows, layer.outputs, dtype=layer.result_dtype)
+        else:
+            out = self.gpu.empty(splits * rows, layer.columns)
         no_epilogue = {"OUTPUTS": layer.columns, "ACTIVATION": int(Activation.IDENTITY)}
         self.gpu.launch(
             kernels.multiply_tiles,
             (*grid, splits),
-            _padded(x.to(layer.dtype), layer),
+            _operand(x, layer),
             layer.weight,
             layer.groups,
             layer.bias if is_unsplit else None,
@@ -137,7 +140,7 @@ class Matmul:
             num_warps=tile.warps,
             num_stages=tile.stages,
         )
-        return out if is_unsplit else self._epilogue(layer, out, splits, residual)
+        return out if is_unsplit else self._epilogue(layer, out, splits, layer.bias, residual)
 
     def _tile(self, layer: PackedLayer, rows: int) -> Tile:
         """In deterministic mode, every batch uses one tile, and so the same machine code."""
@@ -161,15 +164,15 @@ class Matmul:
 
     def _cublas_gemm(self, layer: PackedLayer, x: Tensor, residual: Tensor | None) -> Tensor:
         weight = self._dequantised(layer) if layer.group_size else layer.weight
-        x = _padded(x.to(layer.dtype), layer)
-        if self.gpu.device.type == "cpu":  # On CPUs, torch.mm has no out_dtype.
-            sums = torch.mm(x.float(), weight.float().T)
+        x = _operand(x, layer)
+        if layer.rounds:
+            sums, bias = functional.linear(x, weight, layer.cublas_bias), None
         else:
-            sums = torch.mm(x, weight.T, out_dtype=torch.float32)
-        is_plain = layer.bias is None and layer.activation is Activation.IDENTITY
+            sums, bias = torch.mm(x, weight.T, out_dtype=torch.float32), layer.bias
+        is_plain = bias is None and layer.activation is Activation.IDENTITY
         if is_plain and residual is None and layer.columns == layer.outputs:
             return sums
-        return self._epilogue(layer, sums, 1, residual)
+        return self._epilogue(layer, sums, 1, bias, residual)
 
     def _dequantised(self, layer: PackedLayer) -> Tensor:
         out = self.gpu.empty(layer.columns, layer.padded_inputs, dtype=layer.dtype)
@@ -187,14 +190,19 @@ class Matmul:
         return out
 
     def _epilogue(
-        self, layer: PackedLayer, sums: Tensor, splits: int, residual: Tensor | None
+        self,
+        layer: PackedLayer,
+        sums: Tensor,
+        splits: int,
+        bias: Tensor | None,
+        residual: Tensor | None,
     ) -> Tensor:
-        out = self.gpu.empty(len(sums) // splits, layer.outputs)
+        out = self.gpu.empty(len(sums) // splits, layer.outputs, dtype=layer.result_dtype)
         self.gpu.launch(
             kernels.finish_sums,
             (len(out), ceil_div(layer.columns, _EPILOGUE_COLUMNS)),
             sums,
-            layer.bias,
+            bias,
             residual,
             out,
             splits,
@@ -205,7 +213,9 @@ class Matmul:
         return out
 
 
-def _padded(x: Tensor, layer: PackedLayer) -> Tensor:
+def _operand(x: Tensor, layer: PackedLayer) -> Tensor:
+    """In a model, only a router needs the cast, and only unusual widths need the padding."""
+    x = checked(x, len(x), layer.inputs, dtype=layer.model_dtype).to(layer.dtype)
     missing = layer.padded_inputs - layer.inputs
     return functional.pad(x, (0, missing)) if missing else x
 

@@ -37,7 +37,7 @@ def multiply_vectors(
     TILE_COLUMNS: tl.constexpr,
     TILE_INPUTS: tl.constexpr,
 ) -> None:
-    """GEMV: one row times a few columns, in float32. It is bound by memory bandwidth."""
+    """GEMV: one row times a few columns, without tensor cores. It is bound by memory bandwidth."""
     row = tl.program_id(0) % rows
     first_column = tl.program_id(0) // rows * TILE_COLUMNS
     x += (row // FAN).to(tl.int64) * INPUTS
@@ -76,10 +76,9 @@ def _plain_sums(
     weight_rows = weight + tl.arange(0, TILE_COLUMNS)[:, None] * INPUTS
     totals = tl.zeros((TILE_COLUMNS, TILE_INPUTS), tl.float32)
     for start in range(0, INPUTS, TILE_INPUTS):
-        # Give each thread four adjacent weights, as for x, so that threads exchange no data.
-        at = tl.max_contiguous(start + tl.arange(0, TILE_INPUTS), 4)[None, :]
+        at = start + tl.arange(0, TILE_INPUTS)[None, :]
         weights = tl.load(weight_rows + at, at < INPUTS, other=0.0, cache_modifier=_BYPASS_L1)
-        totals += weights.to(tl.float32) * tl.load(x + at, at < INPUTS, other=0.0)
+        totals += weights.to(tl.float32) * tl.load(x + at, at < INPUTS, other=0.0).to(tl.float32)
     return tl.sum(totals, 1)
 
 
@@ -115,7 +114,8 @@ def _quantised_sums(
             sums = tl.zeros((TILE_COLUMNS, FOURS, 4), tl.float32)
             for plane in tl.static_range(part * PLANES, (part + 1) * PLANES):
                 inputs = tl.load(first_plane + plane * _PLANE, at < WORDS, other=0.0)
-                sums += _centred(words, zero[:, :, None], plane) * tl.reshape(inputs, (1, FOURS, 4))
+                inputs = tl.reshape(inputs.to(tl.float32), (1, FOURS, 4))
+                sums += _centred(words, zero[:, :, None], plane) * inputs
             totals += tl.sum(sums, 2) * scale
     return tl.sum(totals, 1)
 
@@ -228,7 +228,7 @@ def finish_sums(
     totals = tl.zeros((1, TILE_COLUMNS), tl.float32)
     for split in range(splits):
         at = (split * rows + row).to(tl.int64)[:, None] * COLUMNS + columns
-        totals += tl.load(sums + at, columns < COLUMNS, other=0.0)
+        totals += tl.load(sums + at, columns < COLUMNS, other=0.0).to(tl.float32)
     _finish(totals, row, row < rows, first_column, bias, residual, out, OUTPUTS, ACTIVATION)
 
 
@@ -301,4 +301,4 @@ def _finish(
     inside = live[:, None] & (columns < OUTPUTS)
     if residual is not None:
         sums += tl.load(residual + at, inside, other=0.0)
-    tl.store(out + at, sums, inside)
+    tl.store(out + at, round_to(sums, out.dtype.element_ty), inside)

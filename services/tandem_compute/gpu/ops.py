@@ -26,6 +26,7 @@ from tandem_compute.ops import (
     Lookup,
     Routing,
 )
+from tandem_core.errors import StartupError
 
 
 class TritonOps:
@@ -33,20 +34,40 @@ class TritonOps:
 
     name = "triton"
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, *, deterministic: bool) -> None:
-        self._gpu, self._dtype = Gpu.of(device), dtype
+    def __init__(
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        *,
+        deterministic: bool,
+        flash_prefill: bool = False,
+        max_triton_rows: int | None = None,
+    ) -> None:
+        self._gpu, self._dtype, self._flash_prefill = Gpu.of(device), dtype, flash_prefill
         self._gpu.require(dtype)
+        if deterministic and (flash_prefill or max_triton_rows is not None):
+            raise StartupError(
+                "--deterministic uses only Triton's kernels. Leave out --flash-prefill and "
+                "--max-triton-rows."
+            )
+        if flash_prefill and not self._gpu.has_tensor_cores(dtype):
+            raise StartupError("--flash-prefill needs an A100 or later, and a 16-bit --dtype.")
         self.device = self._gpu.device
-        self._matmul = Matmul(self._gpu, deterministic)
+        self._matmul = Matmul(self._gpu, deterministic, max_triton_rows)
         self._attention = Attention(self._gpu, dtype, deterministic)
+        # By default, cuBLAS may add the partial sums of a 16-bit result in 16 bits.
+        torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
+        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
 
     def linear(
         self,
         weight: Matrix,
         bias: Tensor | None = None,
         activation: Activation = Activation.IDENTITY,
+        *,
+        rounds: bool = False,
     ) -> Linear:
-        layer = PackedLayer.of(weight, bias, activation, self.device, self._dtype)
+        layer = PackedLayer.of(weight, bias, activation, self.device, self._dtype, rounds=rounds)
         return partial(self._matmul.linear, layer)
 
     def table(self, weight: Tensor) -> tuple[Lookup, Linear]:
@@ -60,10 +81,17 @@ class TritonOps:
     def rms_norm(
         self, x: Tensor, weight: Tensor, epsilon: float, residual: Tensor | None = None
     ) -> Tensor:
-        return rms_norm(self._gpu, x, weight, epsilon, residual)
+        return rms_norm(self._gpu, self._dtype, x, weight, epsilon, residual=residual)[1]
+
+    def add_and_norm(
+        self, x: Tensor, update: Tensor, weight: Tensor, epsilon: float
+    ) -> tuple[Tensor, Tensor]:
+        return rms_norm(self._gpu, self._dtype, x, weight, epsilon, update=update)
 
     def place(self, batch: Batch) -> PlacedBatch:
-        return batch if isinstance(batch, PlacedBatch) else PlacedBatch.on(self.device, batch)
+        if isinstance(batch, PlacedBatch):
+            return batch
+        return PlacedBatch.on(self.device, batch, prefers_flash=self._flash_prefill)
 
     def attention(
         self,
@@ -78,7 +106,8 @@ class TritonOps:
         rotated = self._attention.rotate_and_store(queries, keys, values, cache, placed, norms)
         return self._attention.attend(rotated, cache, placed)
 
-    def compile(self, forward: Forward) -> Forward:
+    def compile(self, forward: Forward, deeper_planes: int = 0) -> Forward:
         if INTERPRETED:
             return forward
-        return GraphRunner(forward, CudaCapture(self.device), self.device)
+        capture = CudaCapture(self.device)
+        return GraphRunner(forward, capture, deeper_planes, prefers_flash=self._flash_prefill)

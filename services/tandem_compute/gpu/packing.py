@@ -38,7 +38,10 @@ class PackedLayer:
     activation: Activation
     inputs: int
     outputs: int  # After the activation.
-    dtype: torch.dtype  # The GEMM rounds its operands to this dtype.
+    model_dtype: torch.dtype
+    rounds: bool  # Whether the result is in `model_dtype`, or else in float32.
+    # The bias in `model_dtype`, if cuBLAS can add it: it needs one dtype for all of its tensors.
+    cublas_bias: Tensor | None
 
     @classmethod
     def of(
@@ -48,6 +51,8 @@ class PackedLayer:
         activation: Activation,
         device: torch.device,
         dtype: torch.dtype,
+        *,
+        rounds: bool = False,
     ) -> Self:
         outputs, inputs = matrix.shape
         gated = activation is Activation.SWIGLU
@@ -72,12 +77,34 @@ class PackedLayer:
         else:
             weight = interleave_and_pad(matrix, round_up(inputs, _ALIGNMENT))
             groups, group_size = None, 0
-            dtype = torch.promote_types(dtype, matrix.dtype)
         if bias is not None:
             bias = interleave_and_pad(bias.to(device).float()[:, None], 1).flatten()
         if gated:
             outputs //= 2
-        return cls(weight, groups, group_size, bias, activation, inputs, outputs, dtype)
+        cublas_bias = bias.to(dtype) if bias is not None and rounds else None
+        return cls(
+            weight,
+            groups,
+            group_size,
+            bias,
+            activation,
+            inputs,
+            outputs,
+            dtype,
+            rounds,
+            cublas_bias,
+        )
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The dtype of the operands. It is float32 for a router. Sums are always in float32."""
+        if self.group_size or self.weight.dtype == self.model_dtype:
+            return self.model_dtype
+        return torch.float32
+
+    @property
+    def result_dtype(self) -> torch.dtype:
+        return self.model_dtype if self.rounds else torch.float32
 
     @property
     def columns(self) -> int:

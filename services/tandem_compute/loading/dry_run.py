@@ -121,6 +121,8 @@ class _DryRunOps(ReferenceOps):
         weight: Matrix,
         bias: Tensor | None = None,
         activation: Activation = Activation.IDENTITY,
+        *,
+        rounds: bool = False,
     ) -> Linear:
         if isinstance(weight, Tensor) and weight.dtype == torch.bfloat16:
             self.bf16_weights += weight.numel()

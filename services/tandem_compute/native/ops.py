@@ -1,6 +1,6 @@
 """Implements Ops with the C kernels. It checks their arguments, and replays small steps."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from ctypes import Structure, addressof
 from functools import partial
 from pathlib import Path
@@ -35,6 +35,8 @@ _CACHE_FORMATS = {
 # Small steps are recorded and replayed, like CUDA graphs. Larger ones spend little time in Python.
 _MAX_REPLAYED_ROWS = 16
 
+_Replay = Callable[[Tensor, Batch], Tensor]
+
 
 class _Recording(NamedTuple):
     calls: list[Structure]
@@ -61,6 +63,8 @@ class NativeOps:
         weight: Matrix,
         bias: Tensor | None = None,
         activation: Activation = Activation.IDENTITY,
+        *,
+        rounds: bool = False,
     ) -> Linear:
         return partial(self._multiply, self._packer.pack(weight, bias, activation))
 
@@ -191,13 +195,13 @@ class NativeOps:
         self._call(None, arguments)
         return out.view(queries.shape)
 
-    def compile(self, forward: Forward) -> Forward:
-        replays: dict[torch.Size, Forward] = {}
+    def compile(self, forward: Forward, deeper_planes: int = 0) -> Forward:
+        replays: dict[torch.Size, _Replay] = {}
         activations = Arena()
 
-        def run(x: Tensor, batch: Batch) -> Tensor:
-            if len(x) > _MAX_REPLAYED_ROWS:
-                return forward(x, batch)
+        def run(x: Tensor, batch: Batch, *planes: Tensor) -> Tensor:
+            if planes or len(x) > _MAX_REPLAYED_ROWS:
+                return forward(x, batch, *planes)
             if x.shape not in replays:
                 replays[x.shape] = self._record(forward, x, batch, activations)
             return replays[x.shape](x, batch)
@@ -213,7 +217,7 @@ class NativeOps:
         self._call(None, call)
         return out
 
-    def _record(self, forward: Forward, example: Tensor, batch: Batch, arena: Arena) -> Forward:
+    def _record(self, forward: Forward, example: Tensor, batch: Batch, arena: Arena) -> _Replay:
         arena.rewind()  # Only one replay runs at a time, so all can share one arena.
         fixed_input = arena.take(*example.shape)
         calls: list[Structure] = []

@@ -12,7 +12,12 @@ from benchmarks.gpu_report.stages.kernels import ComparedOps, _compare
 from tandem_compute.reference import ReferenceOps
 
 
-class NormOffInOneRow(ReferenceOps):
+class TorchOps(ReferenceOps):
+    def add_and_norm(self, x, update, *settings):
+        return x + update, self.rms_norm(x + update, *settings)
+
+
+class NormOffInOneRow(TorchOps):
     def rms_norm(self, x, *settings, **named):
         result = super().rms_norm(x, *settings, **named)
         if len(x) == 4:
@@ -20,14 +25,14 @@ class NormOffInOneRow(ReferenceOps):
         return result
 
 
-class AttentionWithOneNan(ReferenceOps):
+class AttentionWithOneNan(TorchOps):
     def attention(self, *arguments):
         result = super().attention(*arguments)
         result[0, 0] = torch.nan
         return result
 
 
-class ExpertsWithoutScale(ReferenceOps):
+class ExpertsWithoutScale(TorchOps):
     def experts(self, routing, weights):
         return super().experts(type(routing)(routing.bias, routing.chosen, True, 1), weights)
 
@@ -43,7 +48,7 @@ def scratch(tmp_path_factory):
 @pytest.mark.parametrize(
     ("ops", "blamed"),
     [
-        (ReferenceOps, []),
+        (TorchOps, []),
         (NormOffInOneRow, ["RMS"]),
         (AttentionWithOneNan, ["Attention,", "Attention,"]),
         (ExpertsWithoutScale, ["2"]),
@@ -61,3 +66,14 @@ def test_only_the_faulty_op_is_blamed(scratch, tmp_path, ops, blamed):
     check = json.loads((tmp_path / "results").read_text().splitlines()[-1])["checks"]
     assert check["passed"] == (not blamed)
     assert all(name in check["detail"] for name in faulty)
+
+
+@pytest.mark.parametrize(("factor", "passes"), [(1, True), (1.001, False)])
+def test_a_16_bit_norm_may_differ_only_by_its_rounding(factor, passes):
+    class RoundedNorm(TorchOps):
+        def rms_norm(self, *arguments):
+            return (super().rms_norm(*arguments) * factor).bfloat16()
+
+    compared = ComparedOps(RoundedNorm(), torch.bfloat16)
+    compared.rms_norm(torch.linspace(1, 2, 512)[None], torch.ones(512), 1e-6)
+    assert compared.errors["RMS norm of 512"].are_tolerable == passes

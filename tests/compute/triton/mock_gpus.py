@@ -95,10 +95,10 @@ def recording_variants(model):
 
 @contextmanager
 def without_pinning_or_graphs():
-    zeros = torch.zeros
+    empty = torch.empty
     with (
         mock.patch.object(torch.Tensor, "pin_memory", lambda tensor: tensor),
-        mock.patch("torch.zeros", lambda *shape, pin_memory=False, **how: zeros(*shape, **how)),
+        mock.patch("torch.empty", lambda *shape, pin_memory=False, **how: empty(*shape, **how)),
         mock.patch("tandem_compute.gpu.ops.CudaCapture", lambda device: lambda step: step),
     ):
         yield

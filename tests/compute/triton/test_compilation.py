@@ -9,7 +9,8 @@ import pytest
 import torch
 import triton
 
-from tandem_compute.gpu import attention_kernels, experts, matmul_kernels, norm
+from tandem_compute.devices import Hardware
+from tandem_compute.gpu import attention_kernels, cache_kernels, experts, matmul_kernels, norm
 from tandem_compute.gpu.device import LATE_COMPILATION, warn_of_compilations
 from tandem_compute.gpu.ops import TritonOps
 from tandem_compute.ranks import Ranks
@@ -55,6 +56,7 @@ SMOLVLM = replace(
     vocabulary=49280,
     rope=Rope(1e5, axes=(0,) * 32),
 )
+WIDE_HEADS = replace(SMOLVLM, heads=4, kv_heads=2, head_dim=256)
 GPUS = pytest.mark.parametrize("gpu", [T4, A100, H100], ids=["sm_75", "sm_80", "sm_90"])
 
 
@@ -62,9 +64,9 @@ def decodes(count, length=700):
     return [range(length, length + 1)] * count
 
 
-def model_on(gpu, arch, *, group=1, dtype=None, cache=None, ranks=1, deterministic=False):
+def model_on(gpu, arch, *, group=1, dtype=None, cache=None, ranks=1, **switches):
     dtype = dtype or (torch.float16 if gpu is T4 else torch.bfloat16)
-    ops = TritonOps(META, dtype, deterministic=deterministic)
+    ops = TritonOps(META, dtype, **{"deterministic": False} | switches)
     model = Transformer(arch, RandomWeights(dtype, META, group), ops, Ranks(0, ranks))
     model.allocate_cache(20_000, cache or dtype)
     return model
@@ -89,15 +91,21 @@ def test_every_kernel_compiles_within_the_cards_shared_memory(gpu):
         run(model_on(gpu, EXPERTS, cache=torch.int8, ranks=4), decodes(1), decodes(32), mixed)
         run(model_on(gpu, EXPERTS, group=64, cache=torch.int8, ranks=4), decodes(1), mixed)
         run(model_on(gpu, SMOLVLM, dtype=torch.float32), mixed)
+        run(model_on(gpu, WIDE_HEADS), mixed)
+        run(model_on(gpu, WIDE_HEADS, deterministic=True), mixed)
+        run(model_on(gpu, WIDE_HEADS, cache=torch.int8, flash_prefill=gpu is not T4), mixed)
+        run(model_on(gpu, WIDE_HEADS, dtype=torch.float32), mixed)
+        run(model_on(gpu, SMOLVLM, max_triton_rows=64), *map(decodes, (16, 32, 64)))
 
     room = min(gpu.shared_bytes, A10_AND_L4_SHARED_BYTES) if gpu is A100 else gpu.shared_bytes
     for kernel in distinct(compiled).values():
         assert f".target sm_{gpu.capability}" in kernel.asm["ptx"]
         assert kernel.metadata.shared <= room, kernel.name
         assert not re.search(r"\.tf32|\batom\.|\bred\.", kernel.asm["ptx"]), kernel.name
-    assert {kernel.name for kernel in compiled} == {
+    unused = {"gather_context"} if gpu is T4 else set()
+    assert {kernel.name for kernel in compiled} | unused == {
         name
-        for module in (attention_kernels, experts, norm, matmul_kernels)
+        for module in (attention_kernels, cache_kernels, experts, norm, matmul_kernels)
         for name, value in vars(module).items()
         if isinstance(value, triton.JITFunction)
         and value.module == module.__name__
@@ -110,6 +118,7 @@ def test_every_kernel_compiles_within_the_cards_shared_memory(gpu):
 def test_deterministic_steps_run_the_same_machine_code_whatever_the_batch(gpu, monkeypatch):
     """The compiler chooses the order of sums, which tests in the interpreter cannot check."""
     monkeypatch.delattr(torch, "mm")
+    monkeypatch.delattr(torch.nn.functional, "linear")
     with compiling_for(gpu) as compiled:
         model = model_on(gpu, EXPERTS, group=128, ranks=4, deterministic=True)
         kernels = []
@@ -135,18 +144,21 @@ def test_deterministic_steps_run_the_same_machine_code_whatever_the_batch(gpu, m
     ],
     ids=["dense", "AWQ", "experts", "AWQ experts in small steps", "AWQ on a T4"],
 )
-def test_no_step_compiles_anything_after_the_warm_up(gpu, arch, group, max_tokens, max_sequences):
+def test_no_step_compiles_or_captures_after_the_warm_up(
+    gpu, arch, group, max_tokens, max_sequences
+):
     # Every count up to 40, and then those on both sides of each multiple of 64.
     counts = {*range(2, 41), *range(64, max_tokens, 64), *range(65, max_tokens, 64), max_tokens}
     with recording_variants(gpu) as variants:
         model = model_on(gpu, arch, group=group)
         warm_up.compile_kernels(model, max_tokens, max_sequences)
-        warm = set(variants)
+        warm, graphs = set(variants), set(model._compiled._graphs)
         for rows in counts:
             answers = min(rows - 2, rows * 7 % max_sequences)
             run(model, [range(5, 5 + rows - answers), *decodes(answers, length=rows)])
     assert len(warm) > 10
     assert variants == warm
+    assert set(model._compiled._graphs) == graphs
 
 
 @pytest.mark.slow
@@ -185,3 +197,22 @@ def test_a_kernel_that_the_warm_up_missed_is_logged_once(monkeypatch, caplog):
 def test_a_card_that_cannot_run_the_kernels_is_refused(gpu, dtype, remedy):
     with compiling_for(gpu), pytest.raises(StartupError, match=remedy):
         TritonOps(META, dtype, deterministic=False)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "switches", "cause"),
+    [
+        (T4, {"flash_prefill": True}, "needs an A100"),
+        (H100, {"flash_prefill": True, "deterministic": True}, "--deterministic uses only"),
+        (H100, {"max_triton_rows": 0, "deterministic": True}, "--deterministic uses only"),
+    ],
+)
+def test_a_switch_that_cannot_take_effect_is_refused(gpu, switches, cause):
+    with compiling_for(gpu), pytest.raises(StartupError, match=cause):
+        model_on(gpu, SMOLVLM, **switches)
+
+
+@pytest.mark.parametrize("switch", [{"flash_prefill": True}, {"max_triton_rows": 0}])
+def test_a_cpu_refuses_the_switches(switch):
+    with pytest.raises(StartupError, match="need a GPU"):
+        Hardware.choose("cpu", "auto").ops("auto", 1, deterministic=False, **switch)

@@ -7,25 +7,26 @@ import numpy as np
 import pytest
 import torch
 import triton
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, unset_fake_temporarily
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tandem_compute.gpu.ops import TritonOps
+from tandem_compute.ops import Extent
 from tandem_compute.ranks import Ranks
 from tandem_core.v1.sampling_pb2 import Sampling
 from tandem_decoder.model.architecture import MoeConfig, TensorNames
-from tandem_decoder.model.rotary import Rotary
 from tandem_decoder.model.transformer import Transformer
 from tandem_decoder.sampling.draws import Draw
 from tandem_decoder.worker import warm_up
 from tandem_decoder.worker.runner import new_sampler
 from tests.compute.triton.mock_gpus import without_pinning_or_graphs
-from tests.gpu.decoding import BLOCKS, sequences, step
+from tests.gpu.decoding import BLOCKS, SINGLE_RANK, sequences, step
 from tests.support.models.random_decoders import TINY, RandomWeights
+from tests.support.operands import batch_of
 
-GPU, META = torch.device("cuda", 1), torch.device("meta")
+GPU, HOST, META = torch.device("cuda", 1), torch.device("cpu"), torch.device("meta")
 ARCH = replace(
     TINY,
     layers=2,
@@ -56,10 +57,20 @@ class NoHostSync(TorchDispatchMode):
         return result
 
 
-class IndexingOnMeta(TorchFunctionMode):
-    """Runs indexing on the meta device. Otherwise it needs CUDA, which a CPU build lacks."""
+class FakeOnlyOnGpu(TorchFunctionMode):
+    """Keeps the host's tensors real, because numpy reads them.
+
+    It also runs indexing on the meta device. Otherwise that needs CUDA, which a CPU build lacks.
+    """
 
     def __torch_function__(self, function, types, arguments=(), options=None):
+        leaves = tree_leaves((arguments, options))
+        if not any(
+            isinstance(x, FakeTensor) or (type(x) is type(GPU) and x == GPU) for x in leaves
+        ):
+            with unset_fake_temporarily():
+                return function(*arguments, **options or {})
+        arguments = _moved(arguments, HOST, HOST)
         try:
             return function(*arguments, **options or {})
         except RuntimeError as error:
@@ -70,6 +81,8 @@ class IndexingOnMeta(TorchFunctionMode):
 
 
 def _moved(values, source, target):
+    """Replaces the tensors on `source` with fake ones on `target`."""
+
     def move(x):
         if x.device != source:
             return x
@@ -92,22 +105,21 @@ def launches(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: properties)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: current[0])
     monkeypatch.setattr(torch.cuda, "set_device", lambda to: current.__setitem__(0, to.index))
-    rotary = Rotary(ARCH)  # Its tables are real, and stay on the host.
-    monkeypatch.setattr("tandem_decoder.model.transformer.Rotary", lambda _: rotary)
-    with without_pinning_or_graphs(), FakeTensorMode(), IndexingOnMeta():
+    monkeypatch.setattr(torch, "from_numpy", unset_fake_temporarily()(torch.from_numpy))
+    with without_pinning_or_graphs(), FakeTensorMode(), FakeOnlyOnGpu():
         yield names
 
 
-def loaded(group_size=1):
-    weights = RandomWeights(torch.bfloat16, "cpu", group_size)
-    model = Transformer(ARCH, weights, TritonOps(GPU, weights.dtype, deterministic=False), Ranks())
+def loaded(group_size=1, arch=ARCH, dtype=torch.bfloat16, ranks=SINGLE_RANK, **switches):
+    ops = TritonOps(GPU, dtype, deterministic=False, **switches)
+    model = Transformer(arch, RandomWeights(dtype, "cpu", group_size), ops, ranks)
     model.allocate_cache(BLOCKS, torch.int8)
     return model
 
 
-@pytest.mark.parametrize("group_size", [1, 32])
-def test_a_step_mixes_no_devices_and_reads_nothing_back(launches, group_size):
-    model, running = loaded(group_size), sequences()
+@pytest.mark.parametrize(("group_size", "flash_prefill"), [(1, False), (32, True)])
+def test_a_step_mixes_no_devices_and_reads_nothing_back(launches, group_size, flash_prefill):
+    model, running = loaded(group_size, flash_prefill=flash_prefill), sequences()
     with NoHostSync():
         for batch in (running, running, running[:1]):
             logits = step(model, batch)
@@ -115,6 +127,39 @@ def test_a_step_mixes_no_devices_and_reads_nothing_back(launches, group_size):
             for sequence in batch:
                 sequence.token_ids.append(0)
     assert {"attend", "merge_splits", "multiply_vectors", "group_by_expert"} <= set(launches)
+    assert ("gather_context" in launches) == flash_prefill
+
+
+@pytest.mark.parametrize(
+    ("dtype", "sandwich_norm", "reduced_dtype"),
+    [
+        (torch.bfloat16, "post_mlp_layernorm", torch.bfloat16),
+        (torch.float16, None, torch.float16),
+        (torch.float16, "post_mlp_layernorm", torch.float32),
+    ],
+)
+def test_layers_cast_nothing_and_reduce_in_16_bits(launches, dtype, sandwich_norm, reduced_dtype):
+    reduced, ops = [], []
+
+    class TwoRanks(Ranks):
+        def all_reduce(self, x):
+            reduced.append(x.dtype)
+            return x
+
+    class Recording(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, arguments=(), options=None):
+            ops.append(op)
+            return op(*arguments, **options or {})
+
+    arch = replace(TINY, layers=2, names=TensorNames("model.", after_mlp_norm=sandwich_norm))
+    model = loaded(arch=arch, dtype=dtype, ranks=TwoRanks(0, 2))
+    x, batch = torch.empty(20, arch.width, device=GPU), batch_of([Extent(0, 20, [0, 1])], 8)
+    with Recording():
+        logits = model.logits(model.forward(x, batch))
+    assert reduced == [reduced_dtype] * 4
+    assert logits.dtype == torch.float32
+    assert torch.ops.aten.mm.dtype in ops
+    assert not {torch.ops.aten._to_copy.default, torch.ops.aten.constant_pad_nd.default} & set(ops)
 
 
 def test_the_next_step_is_launched_before_any_wait_for_the_sampler(launches, monkeypatch):
