@@ -43,7 +43,7 @@ podSecurityContext:
 
 gateway:
   replicas: 1
-  flags: {}  # Any flag of `tandem gateway`, such as {served-model-name: captioner}.
+  flags: {}  # Any flag of `tandem gateway`, such as {api-server-count: 4}.
   resources:
     requests: {cpu: 500m, memory: 1Gi}
   scratchGb: 20  # The size limit of /tmp, which holds uploads.

@@ -13,9 +13,11 @@ env:
   OTEL_EXPORTER_OTLP_ENDPOINT: http://otel-collector.monitoring.svc:4318
 
 gateway:
-  autoscaling: {enabled: true, minReplicas: 2, maxReplicas: 6}
+  flags:
+    api-server-count: 4
+  autoscaling: {enabled: true, minReplicas: 2, maxReplicas: 6, target: 512}
   resources:
-    requests: {cpu: 1, memory: 4Gi}
+    requests: {cpu: 4, memory: 4Gi}
     limits: {memory: 8Gi}
 
 encoder:
@@ -23,7 +25,7 @@ encoder:
   nodeSelector: {pool: small-gpus}
   tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
   flags:
-    media-workers: 6
+    media-workers: 6  # The pod has no CPU limit, so the default would count the node's cores.
     embedding-cache-gb: 4
   autoscaling: {enabled: true, minReplicas: 2, maxReplicas: 12}
   resources:
@@ -36,7 +38,6 @@ decoder:
   tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
   flags:
     max-model-len: 32768
-    embedding-budget-gb: 8
   autoscaling: {enabled: true, minReplicas: 2, maxReplicas: 4, target: 32768}
   # So that an upgrade needs no spare GPUs.
   strategy:
