@@ -39,7 +39,14 @@ def main() -> None:
         for number, checkout in enumerate(checkouts):
             log = Path(scratch, f"{number}.log")
             profiled = options.profile if number == 0 else None
-            tiers = running(checkout, model, log, _MAX_SEQUENCES, profiled=profiled)
+            tiers = running(
+                checkout,
+                model,
+                log,
+                _MAX_SEQUENCES,
+                stream_interval=options.stream_interval,
+                profiled=profiled,
+            )
             sides.append(
                 Loads(stack.enter_context(tiers), words(_SHAPE.text["vocab_size"]), Size())
             )
@@ -76,6 +83,7 @@ def _options() -> argparse.Namespace:
     parser.add_argument("--against", type=Path, metavar="CHECKOUT", help="also run this checkout")
     parser.add_argument("--only", nargs="+", choices=table.ITEMS, help="measure only these items")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--stream-interval", type=int, help="give this flag to both decoders")
     parser.add_argument("--profile", choices=TIERS, help="profile this tier in each load")
     parser.add_argument("--out", type=Path, default=Path("build/host"), help="for the profiles")
     options = parser.parse_args()

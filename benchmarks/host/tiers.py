@@ -64,6 +64,7 @@ def running(
     log: Path,
     max_sequences: int,
     *,
+    stream_interval: int | None = None,
     profiled: str | None = None,
     extra_s: float = 0,
 ) -> Iterator[Tiers]:
@@ -72,7 +73,9 @@ def running(
         http_port, grpc_port, encoder_port, decoder_port = ports
         encoder, gpu = f"--encoder=127.0.0.1:{encoder_port}", "--device=cuda"
         gateway = f"--grpc-port={grpc_port}", f"--decoder=127.0.0.1:{decoder_port}"
-        decoder = f"--max-num-seqs={max_sequences}", *_DECODER_LIMITS
+        decoder = [f"--max-num-seqs={max_sequences}", *_DECODER_LIMITS]
+        if stream_interval is not None:
+            decoder.append(f"--stream-interval={stream_interval}")
         flags = {
             "gateway": [f"--port={http_port}", encoder, *gateway],
             "encoder": [f"--port={encoder_port}", gpu],
