@@ -39,9 +39,12 @@ async def serving(settings: Settings) -> AsyncIterator[Health]:
     family = family_of(checkpoint)
     hardware = Hardware.choose(settings.device, settings.dtype, settings.quantization)
     weights = Weights(checkpoint, hardware.dtype, quantization=hardware.quantization)
-    ops = loading.choose_ops(hardware, settings.kernels, settings.threads)
     limits = Limits.choose(settings, is_gpu=hardware.is_gpu)
     cache_bytes, deterministic = int(limits.embedding_cache_gb * GB), settings.deterministic
+    # Fused kernels round differently. With --deterministic, the bits must be the same as those of
+    # an older encoder in the pool.
+    may_fuse = not (deterministic or settings.disable_fused_tower)
+    ops = loading.choose_ops(hardware, settings.kernels, settings.threads, may_fuse=may_fuse)
     runner = loading.load_tower(
         family, weights, hardware, ops, cache_bytes=cache_bytes, deterministic=deterministic
     )

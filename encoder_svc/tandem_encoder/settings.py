@@ -40,5 +40,8 @@ class Settings(MediaLimitSettings, ComputeSettings, SpoolSettings, TierSettings)
         None,
         "The number of processes that decode media. By default 2 to 32, by the cores and memory.",
     )
+    disable_fused_tower: bool = setting(
+        bool, False, "On a GPU, run the tower on torch's ops alone, without Triton kernels."
+    )
     max_media_items: int = setting(COUNT, 256, "The most images and videos in one request.")
     max_media_gb: float = setting(AMOUNT, 8, "The largest image or video file.")

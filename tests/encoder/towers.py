@@ -31,6 +31,12 @@ def noise(checkpoint, seed=0, frames=2, cells=(5, 7)):
     return np.random.default_rng(seed).integers(256, size=(*shape, 3), dtype=np.uint8)
 
 
+def mixed_units(checkpoint):
+    """Images and frame pairs. Their sizes differ, unless the family has tiles of one size."""
+    kinds = (2, (5, 7)), (1, (4, 2)), (2, (4, 2)), (1, (1, 1))
+    return [noise(checkpoint, seed, *kind) for seed, kind in enumerate(kinds)]
+
+
 @torch.inference_mode()
 def reference(twin, checkpoint, pixels, **options):
     """[rows, planes, width]"""
@@ -51,6 +57,10 @@ def reference(twin, checkpoint, pixels, **options):
     ]
     output = twin.model.visual(torch.stack(patches), torch.tensor([[1, height, width]]))
     return torch.stack([output.pooler_output, *getattr(output, "deepstack_features", [])], dim=1)
+
+
+def all_rows(runner, units):
+    return torch.cat(runner(units))
 
 
 def error(rows, wanted):

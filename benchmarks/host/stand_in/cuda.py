@@ -124,6 +124,7 @@ def install() -> None:
     }
     for name, answer in answers.items():
         setattr(torch.cuda, name, _returning(answer))
+    torch.backends.cuda.is_flash_attention_available = _returning(True)
     torch.cuda.Event, torch.cuda.Stream = Event, Stream
     torch.cuda.CUDAGraph, torch.cuda.graph = CUDAGraph, _capturing
     torch.cuda.synchronize = lambda device=None: DEVICE.wait()

@@ -1,7 +1,7 @@
 """The encoder's part of crash isolation: it tells the decoder whose request is in the tower.
 
-The tower runs one request at a time. If the encoder dies, the request that was in the tower is the
-likely cause, and it is retried as a suspect. notices.proto describes the handshake for a suspect.
+If the encoder dies, one of the requests that were in the tower is the likely cause. Each is retried
+as a suspect, and a suspect runs alone. notices.proto describes the handshake for a suspect.
 """
 
 import asyncio
@@ -21,21 +21,26 @@ class TowerAnnouncer:
         self._stream = stream
         self._notices = notices
         self._needs_acknowledgement = is_suspect
+        self._jobs_in_tower = 0  # On a GPU, several jobs of one Fetch can run together.
 
     @asynccontextmanager
     async def in_tower(self) -> AsyncIterator[None]:
         """Wraps each tower call of one Fetch."""
-        if self._needs_acknowledgement:
-            # A decoder of an older release never acknowledges, so the tower waits for it only once.
-            self._needs_acknowledgement = await self._notices.deliver(self._queue_notice)
-        else:
-            await self._announce(is_in_tower=True)
+        self._jobs_in_tower += 1
+        await self._announce(is_in_tower=True)
         yield
-        await self._announce(is_in_tower=False)
-
-    def _queue_notice(self, notice_id: str) -> None:
-        self._stream.queue_heartbeat(Heartbeat(is_in_tower=True, notice_id=notice_id))
+        self._jobs_in_tower -= 1
+        if not self._jobs_in_tower:
+            await self._announce(is_in_tower=False)
 
     async def _announce(self, *, is_in_tower: bool) -> None:
-        written = self._stream.queue_heartbeat(Heartbeat(is_in_tower=is_in_tower))
-        await asyncio.wait([written], timeout=_WRITE_TIMEOUT_S)
+        def queue(notice_id: str = "") -> asyncio.Task[None]:
+            heartbeat = Heartbeat(is_in_tower=is_in_tower, notice_id=notice_id)
+            return self._stream.queue_heartbeat(heartbeat)
+
+        if self._needs_acknowledgement:
+            # The end is acknowledged too, or the next suspect's crash could be blamed on this one.
+            # A decoder of an older release never acknowledges, so the tower waits for it only once.
+            self._needs_acknowledgement = await self._notices.deliver(queue)
+        else:
+            await asyncio.wait([queue()], timeout=_WRITE_TIMEOUT_S)

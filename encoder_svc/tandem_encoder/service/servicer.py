@@ -140,7 +140,9 @@ class EncoderService:
         # Pin the files, because the lease can close while a worker is reading them.
         with self.source_cache.pin([unit.source for unit in missing]), timer.traced_under(span):
             # Decode the media and run the tower.
-            computed = self.pipeline.encode(missing, timer, announcer.in_tower)
+            computed = self.pipeline.encode(
+                missing, timer, announcer.in_tower, is_suspect=request.is_suspect
+            )
             async with aclosing(computed):
                 # Send the embeddings in the order of the handles, each as soon as it is ready.
                 for handle, key in zip(request.handles, keys, strict=True):

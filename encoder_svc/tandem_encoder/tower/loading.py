@@ -1,6 +1,7 @@
 """Loads the tower from a checkpoint. Memory is checked before any weights are read."""
 
 import logging
+from importlib.util import find_spec
 
 import numpy as np
 import torch
@@ -17,6 +18,7 @@ from tandem_core.contract import GB
 from tandem_core.errors import StartupError
 from tandem_core.v1.media_pb2 import DETAIL_LOW, MediaOptions
 from tandem_encoder.families.common.base import Family
+from tandem_encoder.families.common.modules import FusedOps
 from tandem_encoder.media.types import Frame, MediaProbe
 from tandem_encoder.tower.runner import GPURunner, Runner
 
@@ -29,8 +31,7 @@ _MORE_GPUS = (
 log = logging.getLogger(__name__)
 
 
-def choose_ops(hardware: Hardware, kernels: str, threads: int | None) -> Ops:
-    """The tower has no Triton kernels. On a GPU it uses torch's kernels."""
+def choose_ops(hardware: Hardware, kernels: str, threads: int | None, *, may_fuse: bool) -> Ops:
     if not hardware.is_gpu:
         # The tower is compute-bound, so int8 weights help only if the activations are int8 too.
         precision = Precision.INT8 if hardware.quantization else None
@@ -40,7 +41,12 @@ def choose_ops(hardware: Hardware, kernels: str, threads: int | None) -> Ops:
         raise StartupError(f"--kernels {kernels} runs on CPUs alone. Add --device cpu.")
     if threads:
         torch.set_num_threads(threads)
-    return ReferenceOps()
+    if not may_fuse or kernels == "torch":
+        return ReferenceOps()
+    if not find_spec("triton"):
+        log.warning("The tower runs on torch's ops alone, because triton is not installed")
+        return ReferenceOps()
+    return FusedOps()
 
 
 def load_tower(

@@ -3,11 +3,13 @@
 import asyncio
 import itertools
 import threading
+import time
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Sequence
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 from torch.nn.modules.module import register_module_forward_hook
@@ -17,19 +19,19 @@ from tandem_core import contract
 from tandem_core.errors import ContractViolation, naming_media_item
 from tandem_core.rpc import fetch_data
 from tandem_core.runtime.health import Progress
-from tandem_encoder.media.preprocessing import Pixels
 from tandem_encoder.planning.planner import FRAMES_PER_BATCH, Planner
 from tandem_encoder.storage.embedding_cache import Embedding, EmbeddingCache
 from tandem_encoder.storage.leases import LeasedUnit
+from tandem_encoder.tower.batching import Batcher, TowerInput
 from tandem_encoder.tower.runner import Runner
 from tandem_encoder.tower.scheduling import FairShare, Priority, PrioritySemaphore
 from tandem_encoder.tower.stage_timer import StageTimer
 
 _BATCHES_PER_WORKER = 4  # Bounds the pixels in memory, however many requests are waiting.
 
-# Wraps each tower call. While it is entered, the tower runs no other request.
+# Wraps each tower call that has units of the request.
 InTower = Callable[[], AbstractAsyncContextManager[None]]
-_TowerInput = tuple[LeasedUnit, Pixels]
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,21 +39,22 @@ class _Fetch:
     priority: Priority
     timer: StageTimer
     in_tower: InTower
+    is_suspect: bool
 
     @asynccontextmanager
-    async def acquire(self, semaphore: PrioritySemaphore) -> AsyncIterator[None]:
-        """Holds the semaphore, and records the wait for it as time in the queue."""
+    async def acquire(self, resource: AbstractAsyncContextManager[T]) -> AsyncIterator[T]:
+        """Holds the resource, and records the wait for it as time in the queue."""
         async with AsyncExitStack() as held:
             with self.timer.during("queue"):
-                await held.enter_async_context(semaphore.take(self.priority))
-            yield
+                value = await held.enter_async_context(resource)
+            yield value
 
 
 class Pipeline:
     def __init__(self, planner: Planner, runner: Runner, cache: EmbeddingCache) -> None:
         self.encoded_units = 0
         self.queued_tiles = 0
-        self.busy_s = {"media_decode": 0.0, "tower": 0.0}  # Each Fetch's StageTimer adds to it.
+        self.busy_s = {"media_decode": 0.0, "tower": 0.0}
         self.fair_share = FairShare()
         self.progress = Progress("tower", lambda: bool(self._running_calls))
         self._planner = planner
@@ -60,12 +63,18 @@ class Pipeline:
         # One video can keep all workers busy. A single worker must still decode ahead.
         self._read_ahead = max(2, planner.workers.count)
         self._batch_slots = PrioritySemaphore(_BATCHES_PER_WORKER * self._read_ahead)
-        self._tower_lock = PrioritySemaphore(1)
-        self._tower_thread = ThreadPoolExecutor(1, "tower")
-        self._running_calls: set[Future[list[Embedding]]] = set()
+        self._batcher = Batcher(self._start_tower, runner.pixels_per_call, runner.concurrent_calls)
+        self._tower_threads = ThreadPoolExecutor(runner.concurrent_calls, "tower")
+        self._running_calls = 0
+        self._busy_until = 0.0
 
     async def encode(
-        self, units: Sequence[LeasedUnit], timer: StageTimer, in_tower: InTower
+        self,
+        units: Sequence[LeasedUnit],
+        timer: StageTimer,
+        in_tower: InTower,
+        *,
+        is_suspect: bool = False,
     ) -> AsyncGenerator[Embedding, None]:
         """Yields the embedding of each unit, in order."""
         batches = deque(_split_into_batches(units))
@@ -74,7 +83,7 @@ class Pipeline:
         self.queued_tiles += sum(tiles_left)
         try:
             with self.fair_share.add_request(sum(tiles_left)) as priority:
-                fetch = _Fetch(priority, timer, in_tower)
+                fetch = _Fetch(priority, timer, in_tower, is_suspect)
                 while batches or started:
                     while batches and len(started) < self._read_ahead:
                         encoding = self._encode_batch(batches.popleft(), fetch)
@@ -90,58 +99,70 @@ class Pipeline:
 
     async def _encode_batch(self, batch: list[LeasedUnit], fetch: _Fetch) -> list[Embedding]:
         """Decodes the batch's frames in a media worker, then runs the tower on their pixels."""
-        async with fetch.acquire(self._batch_slots):
+        async with fetch.acquire(self._batch_slots.take(fetch.priority)):
             specs = [unit.pixel_spec for unit in batch]
             with fetch.timer.during("media_decode"):
                 pixels = await self._planner.pixels_of(batch[0].item, specs)
             results: list[Embedding] = []
-            for inputs in self._split_into_calls(list(zip(batch, pixels, strict=True))):
-                results += await self._encode_call(inputs, fetch)
+            for inputs in self._split_into_jobs(list(zip(batch, pixels, strict=True))):
+                results += await self._encode_job(inputs, fetch, runs_alone=fetch.is_suspect)
             return results
 
-    def _split_into_calls(self, inputs: list[_TowerInput]) -> Iterator[list[_TowerInput]]:
-        """A tower call takes consecutive units of one shape, up to the runner's limit."""
+    def _split_into_jobs(self, inputs: list[TowerInput]) -> Iterator[list[TowerInput]]:
+        """A job is consecutive units of one shape, as many as fit in one tower call."""
         for (_, height, width, _), group in itertools.groupby(inputs, lambda each: each[1].shape):
             same_shape, limit = list(group), self._runner.units_per_call((width, height))
             for first in range(0, len(same_shape), limit):
                 yield same_shape[first : first + limit]
 
-    async def _encode_call(self, inputs: list[_TowerInput], fetch: _Fetch) -> list[Embedding]:
-        async with fetch.acquire(self._tower_lock):
-            if self._running_calls:
-                # A cancelled request's call is still running. Wait, so that this request is not
-                # blamed if that call crashes the encoder.
-                await asyncio.wrap_future(self._tower_thread.submit(lambda: None))
+    async def _encode_job(
+        self, inputs: list[TowerInput], fetch: _Fetch, *, runs_alone: bool
+    ) -> list[Embedding]:
+        place = self._batcher.join_call(inputs, fetch.priority, runs_alone=runs_alone)
+        async with fetch.acquire(place) as job:
             # Another request may have encoded the same media while this one waited.
             found = {unit.key: hit for unit, _ in inputs if (hit := self._cache.get(unit.key))}
             missing = [(unit, pixels) for unit, pixels in inputs if unit.key not in found]
+            computed: list[Embedding] | None = []
             if missing:
                 async with fetch.in_tower():
                     with fetch.timer.during("tower"):
-                        computed = await self._run_in_tower_thread(missing)
+                        computed = await job.run(missing)
+            if computed is not None:
                 for (unit, _), embedding in zip(missing, computed, strict=True):
                     self.encoded_units += 1
                     self.fair_share.record_encoded(unit.tiles)
                     self._cache.put(unit.key, embedding)
                     found[unit.key] = embedding
-            return [found[unit.key] for unit, _ in inputs]
+                return [found[unit.key] for unit, _ in inputs]
+        # A shared call failed. Only the request that fails alone too gets an error.
+        return await self._encode_job(inputs, fetch, runs_alone=True)
 
-    async def _run_in_tower_thread(self, inputs: list[_TowerInput]) -> list[Embedding]:
-        cancelled = threading.Event()
-        call = self._tower_thread.submit(self._run_tower, inputs, cancelled)
-        self._running_calls.add(call)
-        call.add_done_callback(self._running_calls.discard)
-        try:
-            return await asyncio.wrap_future(call)
-        finally:
-            cancelled.set()
+    def _start_tower(
+        self, inputs: list[TowerInput], cancelled: threading.Event
+    ) -> asyncio.Future[list[Embedding]]:
+        started_at = time.perf_counter()
 
-    def _run_tower(self, inputs: list[_TowerInput], cancelled: threading.Event) -> list[Embedding]:
+        def count_end(_: object) -> None:
+            self._running_calls -= 1
+            # Calls overlap on a GPU, and the time that they share counts once.
+            start, self._busy_until = max(started_at, self._busy_until), time.perf_counter()
+            self.busy_s["tower"] += self._busy_until - start
+
+        call = asyncio.wrap_future(self._tower_threads.submit(self._run_tower, inputs, cancelled))
+        self._running_calls += 1
+        call.add_done_callback(count_end)
+        return call
+
+    def _run_tower(self, inputs: list[TowerInput], cancelled: threading.Event) -> list[Embedding]:
+        thread = threading.get_ident()
+
         # One large image can take minutes. This hook shows the watchdog that the tower has not
-        # stalled, and stops the call if its request is cancelled.
+        # stalled, and stops the call if its requests are cancelled.
         def after_module(*_: object) -> None:
             self.progress.tick()
-            if cancelled.is_set():
+            # The hook is global, so it also runs in the thread of an overlapping call.
+            if cancelled.is_set() and threading.get_ident() == thread:
                 raise CancelledError
 
         with register_module_forward_hook(after_module):

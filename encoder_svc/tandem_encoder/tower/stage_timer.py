@@ -18,11 +18,14 @@ _MIN_SHOWN_S = 0.01  # Shorter waits, and shorter gaps between spans, are not sh
 
 class StageTimer:
     def __init__(self, busy_s: dict[str, float]) -> None:
-        self._busy_s = busy_s  # Totals over all requests, for the metrics. It has no "queue".
+        self._busy_s = busy_s  # Totals over all requests, for the metrics.
         self._intervals: defaultdict[Stage, list[Interval]] = defaultdict(list)
 
     def seconds(self, stage: Stage) -> float:
-        return sum(end - start for start, end in self._intervals[stage])
+        intervals = self._intervals[stage]
+        if stage == "tower":  # Several jobs of one Fetch can share a call.
+            intervals = _merge_overlapping(intervals)
+        return sum(end - start for start, end in intervals)
 
     @contextmanager
     def during(self, stage: Stage) -> Iterator[None]:
@@ -31,9 +34,9 @@ class StageTimer:
             yield
         finally:
             end, tower_calls = time.perf_counter(), self._intervals["tower"]
-            if stage != "queue":
+            if stage == "media_decode":  # Requests share tower calls, so the pipeline counts those.
                 self._busy_s[stage] += end - start
-            elif tower_calls:
+            elif stage == "queue" and tower_calls:
                 # Waiting for this request's own tower call does not count as time in the queue.
                 start = max(start, tower_calls[-1][1])
             if stage != "queue" or end - start > _MIN_SHOWN_S:

@@ -271,8 +271,8 @@ class FetchRequest(_message.Message):
     request_id: _builtins.str
     namespace: _builtins.bytes
     is_suspect: _builtins.bool
-    """The request may have crashed an encoder. So the tower waits until the caller has acknowledged
-    is_in_tower.
+    """The request may have crashed an encoder. So the tower runs it alone, and waits until the
+    caller has acknowledged is_in_tower.
     """
     @_builtins.property
     def handles(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
@@ -369,9 +369,11 @@ class Heartbeat(_message.Message):
     IS_IN_TOWER_FIELD_NUMBER: _builtins.int
     NOTICE_ID_FIELD_NUMBER: _builtins.int
     is_in_tower: _builtins.bool
-    """True when the tower starts to run this request, which it runs alone. False when it stops."""
+    """True when the tower starts to run this request, and false when it stops. On a GPU, it may run
+    other requests too, unless this one is a suspect.
+    """
     notice_id: _builtins.str
-    """Set when a suspect request enters the tower. The caller acknowledges it: see notices.proto."""
+    """Set when a suspect enters or leaves the tower. The caller acknowledges it: see notices.proto."""
     def __init__(
         self,
         *,

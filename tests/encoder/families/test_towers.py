@@ -9,7 +9,7 @@ from tandem_core.errors import StartupError
 from tandem_core.model.checkpoint import Checkpoint
 from tandem_encoder.families.common import attention
 from tandem_encoder.families.dynamic_resolution import tower as dynamic_tower
-from tests.encoder.towers import TOWERS, error, load, noise, reference
+from tests.encoder.towers import TOWERS, error, load, mixed_units, noise, reference
 from tests.support.models.tiny import twin, write_twin
 
 FLOAT32 = 1e-5
@@ -108,10 +108,11 @@ def test_16_bits_on_torch_agree_with_float32_to_their_precision(written, name, m
 @pytest.mark.parametrize("name", ["smolvlm", *TOWERS])
 def test_units_in_one_call_give_the_rows_of_each_alone(written, name):
     checkpoint = written(name)
-    units = [noise(checkpoint, seed) for seed in range(3)]
+    units = mixed_units(checkpoint)
     for kernels in KERNELS:
         tower = load(checkpoint, kernels)
-        assert error(tower(units), torch.cat([tower([unit]) for unit in units])) < FLOAT32
+        for rows, unit in zip(tower(units), units, strict=True):
+            assert error(rows, tower([unit])[0]) < FLOAT32
 
 
 @pytest.mark.parametrize("name", ["qwen2_vl", "glm4v"])

@@ -52,6 +52,11 @@ def next_announcement(responses):
     return next(each.heartbeat for each in responses if each.heartbeat.HasField("is_in_tower"))
 
 
+def acknowledge(encoder, notice):
+    request = AcknowledgeRequest(notice_id=notice.notice_id)
+    NoticesStub(encoder.channel).Acknowledge(request, timeout=PATIENCE_S)
+
+
 def bytes_in(responses):
     return sum(len(response.data) for response in responses)
 
@@ -71,10 +76,13 @@ def test_only_a_suspect_waits_for_the_acknowledgement_before_the_tower_runs(
         assert waiting.HasField("heartbeat") and waiting.heartbeat == Heartbeat()
         assert not tower_log.exists()
 
-        acknowledgement = AcknowledgeRequest(notice_id=notice.notice_id)
-        NoticesStub(encoder.channel).Acknowledge(acknowledgement, timeout=PATIENCE_S)
-        assert next_announcement(responses) == Heartbeat(is_in_tower=False)
+        acknowledge(encoder, notice)
+        notice = next_announcement(responses)
+        assert not notice.is_in_tower and notice.notice_id
         assert tower_log.exists()
+        # The suspect keeps the tower until the caller knows that it has left.
+        assert next(responses) == waiting
+        acknowledge(encoder, notice)
         assert bytes_in(responses) == size
 
     with fetching(encoder, seed=2, is_suspect=False) as (responses, size):

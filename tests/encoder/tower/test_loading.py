@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -13,9 +14,10 @@ from tandem_compute.loading.weights import Weights
 from tandem_compute.reference import ReferenceOps
 from tandem_core.contract import GB
 from tandem_core.errors import StartupError
+from tandem_encoder.families.common.modules import FusedOps
 from tandem_encoder.families.registry import family_of
 from tandem_encoder.tower import loading, runner
-from tests.encoder.towers import load, noise
+from tests.encoder.towers import all_rows, load, mixed_units
 
 CPU = torch.device("cpu")
 
@@ -29,6 +31,9 @@ def gpus(monkeypatch):
     empty = torch.empty
     monkeypatch.setattr(torch, "empty", lambda *a, pin_memory=False, **k: empty(*a, **k))
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
+    for name in ("Stream", "Event", "stream", "current_stream"):
+        monkeypatch.setattr(torch.cuda, name, mock.MagicMock())
+    monkeypatch.setattr(torch.Tensor, "record_stream", lambda *_: None)
     monkeypatch.setattr(capacity, "gpu_bytes_left", lambda *_: 2 * GB)
     return FakeGPUs((CPU, CPU), "float32")
 
@@ -44,10 +49,26 @@ def started(checkpoint, hardware, deterministic=False):
 def test_the_gpu_path_warms_up_and_gives_the_same_rows(written, gpus, monkeypatch, name):
     monkeypatch.setattr(runner, "_PIXELS_PER_GPU_CALL", 2 * 224**2)
     checkpoint = written(name)
-    units, on_gpus = [noise(checkpoint, seed) for seed in range(2)], started(checkpoint, gpus)
-    assert torch.equal(on_gpus(units), load(checkpoint, "torch")(units))
+    units, on_gpus = mixed_units(checkpoint), started(checkpoint, gpus)
+    assert torch.equal(all_rows(on_gpus, units), all_rows(load(checkpoint, "torch"), units))
     assert on_gpus.units_per_call((224, 224)) == 2 and on_gpus.units_per_call((448, 448)) == 1
     assert started(checkpoint, gpus, deterministic=True).units_per_call((28, 28)) == 1
+
+
+@pytest.mark.parametrize(
+    ("kernels", "may_fuse", "has_triton", "kind"),
+    [
+        ("auto", True, True, FusedOps),
+        ("auto", False, True, ReferenceOps),
+        ("auto", True, False, ReferenceOps),
+        ("torch", True, True, ReferenceOps),
+    ],
+)
+def test_a_gpu_gets_fused_kernels_by_default(
+    gpus, monkeypatch, kernels, may_fuse, has_triton, kind
+):
+    monkeypatch.setattr(loading, "find_spec", lambda _: has_triton)
+    assert type(loading.choose_ops(gpus, kernels, None, may_fuse=may_fuse)) is kind
 
 
 def test_a_tower_that_cannot_fit_is_refused_before_a_tensor_is_read(written, gpus, monkeypatch):

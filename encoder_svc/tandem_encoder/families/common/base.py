@@ -18,9 +18,9 @@ if TYPE_CHECKING:
     from tandem_compute.loading.weights import Weights
     from tandem_compute.ops import Ops
 
-# Takes uint8 [units, frames, height, width, RGB]. Returns [units, rows, planes, width].
+# Takes each unit's uint8 [frames, height, width, RGB]. Returns each unit's [rows, planes, width].
 # A row is the embedding of one media token. Planes after the first are DeepStack features.
-Tower = Callable[["Tensor"], "Tensor"]
+Tower = Callable[[Sequence["Tensor"]], Sequence["Tensor"]]
 Devices = Sequence["device"]
 
 

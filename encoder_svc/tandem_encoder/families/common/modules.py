@@ -15,6 +15,7 @@ from tandem_compute.loading.weights import Weights, with_progress
 from tandem_compute.native.ops import NativeOps
 from tandem_compute.native.panels import Precision
 from tandem_compute.ops import Activation, Ops
+from tandem_compute.reference import ReferenceOps
 from tandem_encoder.families.common.attention import Attention
 from tandem_encoder.families.common.base import Devices
 from tandem_encoder.families.common.processor import Normalisation
@@ -22,6 +23,12 @@ from tandem_encoder.families.common.processor import Normalisation
 log = logging.getLogger(__name__)
 
 Read = Callable[..., Tensor]  # Has the signature of Weights.read.
+
+
+class FusedOps(ReferenceOps):
+    """Asks a tower for its fused GPU kernels. A tower that has none uses torch's."""
+
+    name = "triton"
 
 
 class ModuleLoader:
@@ -74,25 +81,25 @@ class ModuleLoader:
                 module.set_submodule(name, self.linear(child, path, activation))
                 continue
             for leaf, empty in list(child.named_parameters(recurse=False)):
-                value = self._tensor(path + leaf, empty)
+                value = self.tensor(path + leaf, empty)
                 child.register_parameter(leaf, nn.Parameter(value, requires_grad=False))
         module.eval()
 
-    def _tensor(self, name: str, empty: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    def tensor(self, name: str, empty: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         return self._read(name, *empty.shape).to(self._device, dtype or self._dtype)
 
     def linear(
         self, empty: Any, prefix: str, activation: Activation = Activation.IDENTITY
     ) -> nn.Module:
         """`empty` can also be a convolution with stride = kernel size, for flattened patches."""
-        weight = self._tensor(f"{prefix}weight", empty.weight, self._linear_dtype).flatten(1)
-        bias = None if empty.bias is None else self._tensor(f"{prefix}bias", empty.bias)
+        weight = self.tensor(f"{prefix}weight", empty.weight, self._linear_dtype).flatten(1)
+        bias = None if empty.bias is None else self.tensor(f"{prefix}bias", empty.bias)
         return self._linear(weight, bias, activation)
 
     def merged_linear(self, empty: nn.Linear, prefixes: Sequence[str]) -> nn.Module:
         """Merges linear layers that have one shape and biases, so their input is read once."""
-        weights = [self._tensor(f"{p}weight", empty.weight, self._linear_dtype) for p in prefixes]
-        biases = [self._tensor(f"{p}bias", empty.bias) for p in prefixes]
+        weights = [self.tensor(f"{p}weight", empty.weight, self._linear_dtype) for p in prefixes]
+        biases = [self.tensor(f"{p}bias", empty.bias) for p in prefixes]
         return self._linear(torch.cat(weights), torch.cat(biases), Activation.IDENTITY)
 
     def _linear(self, weight: Tensor, bias: Tensor | None, activation: Activation) -> nn.Module:
@@ -110,7 +117,7 @@ class ModuleLoader:
         if not self._kernels:
             self.load(empty, prefix)
             return empty
-        weight, bias = (self._tensor(prefix + leaf, empty.weight) for leaf in ("weight", "bias"))
+        weight, bias = (self.tensor(prefix + leaf, empty.weight) for leaf in ("weight", "bias"))
         kernel = partial(self._kernels.layer_norm, weight=weight, bias=bias, epsilon=empty.eps)
         return _Function(_by_rows(kernel))
 

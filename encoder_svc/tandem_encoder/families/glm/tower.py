@@ -8,7 +8,8 @@ from transformers.models.glm4v.modeling_glm4v import Glm4vVisionModel
 
 from tandem_core.model.checkpoint import Json
 from tandem_encoder.families.common.modules import ModuleLoader
-from tandem_encoder.families.dynamic_resolution.tower import DynamicResolutionTower, Patches
+from tandem_encoder.families.dynamic_resolution.patches import Patches
+from tandem_encoder.families.dynamic_resolution.tower import DynamicResolutionTower
 
 
 class GLMTower(DynamicResolutionTower):
@@ -30,7 +31,7 @@ class GLMTower(DynamicResolutionTower):
         table = vision.embeddings.position_embedding.weight
         x = vision.post_conv_layernorm(x)
         x = x + patches.interpolate(table, "bicubic", align_corners=False)
-        windows = self._full_attention(x, patches, patches.order)
+        windows = self._full_attention(x, patches, patches.coordinates)
         for index in range(self._config.depth):
             x = self._block(index, x, windows)
         cells = vision.post_layernorm(x).view(-1, patches.merge**2, x.shape[-1])

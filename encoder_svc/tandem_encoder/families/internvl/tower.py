@@ -1,5 +1,6 @@
 """InternViT and its projector. Both checkpoint formats load into transformers' modules."""
 
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -82,7 +83,8 @@ class InternVLTower:
         self._devices = loader.layer_devices
 
     @torch.inference_mode()
-    def __call__(self, pixels: Tensor) -> Tensor:
+    def __call__(self, units: Sequence[Tensor]) -> Sequence[Tensor]:
+        pixels = torch.stack(list(units))
         x = self._embeddings(self._normalise(pixels).squeeze(1).permute(0, 3, 1, 2))
         for layer, device in zip(self._layers, self._devices, strict=True):
             x = layer(x.to(device))
@@ -92,7 +94,7 @@ class InternVLTower:
         if self._settings.is_transposed:
             squares = squares.transpose(1, 2)
         rows: Tensor = self._projector(squares.flatten(1, 2))
-        return rows.unsqueeze(2)
+        return rows.unsqueeze(2).unbind()
 
 
 class _OriginalWeights:

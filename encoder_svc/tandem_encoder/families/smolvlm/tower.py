@@ -1,5 +1,6 @@
 """SmolVLM2's vision tower and connector."""
 
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -82,8 +83,8 @@ class SmolVLMTower:
         self._normalise = loader.normaliser(family.normalisation)
 
     @torch.inference_mode()
-    def __call__(self, pixels: Tensor) -> Tensor:
-        tiles = self._normalise(pixels).squeeze(1).permute(0, 3, 1, 2)
+    def __call__(self, units: Sequence[Tensor]) -> Sequence[Tensor]:
+        tiles = self._normalise(torch.stack(list(units))).squeeze(1).permute(0, 3, 1, 2)
         vision, side = self._vision, tiles.shape[-1] // self._vision.embeddings.patch_size
         unpadded = torch.ones(len(tiles), side, side, dtype=torch.bool, device=tiles.device)
         x = vision.embeddings(tiles, unpadded)
@@ -91,4 +92,4 @@ class SmolVLMTower:
         for layer, device in zip(vision.encoder.layers, self._devices, strict=True):
             x = layer(x.to(device), windows)
         rows: Tensor = self._connector(vision.post_layernorm(x))
-        return rows.unsqueeze(2)
+        return rows.unsqueeze(2).unbind()
