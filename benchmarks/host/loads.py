@@ -121,6 +121,8 @@ class Loads:
         return {
             "step": decoder["prefill_engine_s"] / steps,
             "forward": decoder["prefill_forward_s"] / steps,
+            "loop": decoder["loop_s"] / steps,
+            "idle": 1 - decoder["busy_s"] / decoder["clock_s"],
             "rows": decoder["prefill_rows"] / steps,
             "launches": decoder["prefill_launches"] / steps,
             "overhead": decoder["overhead_s"] / steps,

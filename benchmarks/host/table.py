@@ -48,6 +48,8 @@ ITEMS = {
         Row("Engine, in a step with prefill rows", "prefill", "step", "ms", 5),
         Row("  in the model's forward pass", "prefill", "forward", "ms"),
         Row("  launches in the forward pass", "prefill", "launches", ""),
+        Row("  the decoder's event loop, per step", "prefill", "loop", "ms"),
+        Row("  device idle", "prefill", "idle", "%"),
         Row("  rows", "prefill", "rows", ""),
         Row("  the stand-in's overhead, left out", "prefill", "overhead", "ms"),
     ],

@@ -68,11 +68,18 @@ class Sequence:
 
     def block_hash(self, block: int) -> bytes:
         """Hashes everything that a full block's keys and values depend on, with earlier blocks."""
-        while len(self._hashes) <= block + 1:
-            start = (len(self._hashes) - 1) * BLOCK_TOKENS
-            end = start + BLOCK_TOKENS
-            spans = [(span.handle, span.start) for span in self.prompt.spans_within(start, end)]
-            content = repr((self.token_ids[start:end], spans)).encode()
-            positions = self.prompt.positions_of(start, end).tobytes()
-            self._hashes.append(hashlib.sha256(self._hashes[-1] + positions + content).digest())
+        if len(self._hashes) <= block + 1:
+            # Hashing the whole prompt at once is several times faster than block by block.
+            self._hash_until(max(block + 1, len(self.prompt) // BLOCK_TOKENS) * BLOCK_TOKENS)
         return self._hashes[block + 1]
+
+    def _hash_until(self, end: int) -> None:
+        start = (len(self._hashes) - 1) * BLOCK_TOKENS
+        tokens = np.column_stack([self.token_ids[start:end], self.prompt.positions_of(start, end)])
+        contents = [block.tobytes() for block in tokens.reshape(-1, BLOCK_TOKENS, tokens.shape[1])]
+        for span in self.prompt.spans_within(start, end):
+            # Only a span's first block names it, because each hash covers the earlier ones.
+            if span.start >= start:
+                contents[(span.start - start) // BLOCK_TOKENS] += repr(span).encode()
+        for content in contents:
+            self._hashes.append(hashlib.sha256(self._hashes[-1] + content).digest())
