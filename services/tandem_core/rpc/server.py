@@ -7,6 +7,7 @@ import uuid
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
+from weakref import WeakSet
 
 import grpc
 from grpc_health.v1 import health as grpc_health
@@ -26,6 +27,7 @@ from tandem_core.v1.replica_pb2 import Replica as ReplicaInfo
 
 _HEALTH_EVERY_S = 0.2
 _STOP_GRACE_S = 0.5  # Time for interrupted calls to send their status.
+_UNWIND_S = 1.0
 
 
 def new_replica_info(checkpoint: Checkpoint, fingerprint: str) -> ReplicaInfo:
@@ -65,7 +67,8 @@ async def serving_grpc(
         # gRPC's default is on, so a second server would silently take half of the connections.
         ("grpc.so_reuseport", int(reuse_port)),
     ]
-    server = grpc.aio.server(options=options, interceptors=interceptors)
+    handlers = _Handlers()
+    server = grpc.aio.server(options=options, interceptors=[handlers, *interceptors])
     register(servicer, server)
     checks = grpc_health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
@@ -92,6 +95,26 @@ async def serving_grpc(
         await server.stop(grace=_STOP_GRACE_S)
         if goaway:
             goaway.cancel()
+        await handlers.wait()
+
+
+class _Handlers(grpc.aio.ServerInterceptor):
+    """The tasks of a server's calls. `stop` cancels them, but returns before they have ended.
+
+    If the event loop then closed, gRPC would log a traceback for each of them.
+    """
+
+    def __init__(self) -> None:
+        self._tasks: WeakSet[asyncio.Task[Any]] = WeakSet()
+
+    async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
+        if task := asyncio.current_task():
+            self._tasks.add(task)
+        return await continuation(handler_call_details)
+
+    async def wait(self) -> None:
+        if tasks := list(self._tasks):
+            await asyncio.wait(tasks, timeout=_UNWIND_S)
 
 
 async def _send_goaway_at_drain(server: grpc.aio.Server, health: Health) -> None:
