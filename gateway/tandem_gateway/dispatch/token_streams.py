@@ -73,7 +73,11 @@ class TokenStream:
             call = self.decoder.stub.StreamTokens(StreamTokensRequest(stream_id=self.id))
             async for response in call:
                 token_ids, start = response.token_ids[:], 0
-                for call_id, count in zip(response.call_ids, response.token_counts, strict=True):
+                call_ids, counts = response.call_ids[:], response.token_counts[:]
+                if len(call_ids) != len(counts) or sum(counts) != len(token_ids):
+                    log.warning("%s sent wrong counts in its token stream", self.decoder.name)
+                    return  # The Generate calls repeat the tokens, and go on without the stream.
+                for call_id, count in zip(call_ids, counts, strict=True):
                     if call_id in self._inboxes:
                         self._inboxes[call_id].put(token_ids[start : start + count])
                     start += count

@@ -30,6 +30,7 @@ class Relay(DecoderServicer):
 
     def reset(self):
         self.on_stream = iter
+        self.streaming_decoder = self._real
         self.is_older = False
         self.calls, self.streams, self.refusals = [], [], 0
         self.carried = []  # What the decoder has sent through StreamTokens.
@@ -45,7 +46,7 @@ class Relay(DecoderServicer):
         if self.is_older:
             self.refusals += 1
             context.abort(grpc.StatusCode.UNIMPLEMENTED, "Method not found!")
-        self.streams.append(call := self._real.StreamTokens(request))
+        self.streams.append(call := self.streaming_decoder.StreamTokens(request))
         return self._pass_on(call, self.on_stream(self._noted(call)), context)
 
     def _noted(self, replies):
@@ -145,6 +146,40 @@ def test_answers_go_on_when_the_stream_breaks_and_loses_tokens(relayed, server):
         step_until(lambda: len(relay.carried) > count)
         relay.streams[0].cancel()
     assert len(relay.calls) == 2
+
+
+@pytest.mark.parametrize("field", ["call_ids", "token_counts", "token_ids"])
+def test_answers_go_on_without_a_stream_whose_counts_are_wrong(relayed, server, field):
+    front, relay = relayed
+
+    def shortened(reply):
+        del getattr(reply, field)[0]
+        return reply
+
+    relay.on_stream = lambda replies: map(shortened, replies)
+    with two_answers(front, server) as step_until:
+        step_until(lambda: relay.carried and relay.streams[0].done())
+    assert len(relay.calls) == 2
+
+
+def test_a_proxy_may_send_the_stream_to_another_decoder(relayed, server, cramped):
+    front, relay = relayed
+    relay.streaming_decoder = cramped.decoder
+    with two_answers(front, server) as step_until:
+        step_until(lambda: relay.streams)
+    assert (len(relay.calls), relay.carried) == (2, [])
+
+
+def test_a_stop_string_in_the_stream_ends_only_its_own_answer(relayed, server):
+    front, relay = relayed
+    whole = server.ask(user("Hi"), logprobs=True, **SAMPLED).text
+    stop = {"stop": whole[100:106], "n": 2}
+    expected = server.ask(user("Hi"), logprobs=True, **SAMPLED, **stop)["choices"]
+    with two_answers(front, server) as step_until:
+        step_until(lambda: carries_both(relay))
+        choices = front.ask(user("Hi"), **SAMPLED, **stop)["choices"]
+    assert choices == [choice | {"logprobs": None} for choice in expected]
+    assert choices[0]["finish_reason"] == "stop"
 
 
 def test_a_failover_continues_after_the_tokens_that_the_stream_brought(relayed, server):
