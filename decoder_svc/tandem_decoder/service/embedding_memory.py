@@ -1,6 +1,7 @@
 """Limits the memory for embeddings that are not yet in the KV cache."""
 
 import asyncio
+import bisect
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from tandem_core.errors import MediaTooLarge
 @dataclass(slots=True, eq=False)
 class _Reservation:
     size: int
+    arrived_at: float
     granted: asyncio.Event = field(default_factory=asyncio.Event)
 
 
@@ -23,7 +25,8 @@ class EmbeddingMemory:
         self._reservations: list[_Reservation] = []  # Granted and waiting ones, oldest first.
 
     @asynccontextmanager
-    async def reserve(self, size: int) -> AsyncIterator[None]:
+    async def reserve(self, size: int, arrived_at: float) -> AsyncIterator[None]:
+        """`arrived_at` is the request's, so a preempted answer does not wait for the queue."""
         if size > self._capacity:
             raise MediaTooLarge(
                 f"The media needs {size:,} bytes of embeddings, over the limit of "
@@ -32,8 +35,8 @@ class EmbeddingMemory:
         if not size:
             yield
             return
-        reservation = _Reservation(size)
-        self._reservations.append(reservation)
+        reservation = _Reservation(size, arrived_at)
+        bisect.insort(self._reservations, reservation, key=lambda each: each.arrived_at)
         try:
             self._grant_waiting()
             await reservation.granted.wait()

@@ -85,6 +85,7 @@ class DecoderService:
             request.outputs = outputs = OutputQueue(self._token_streams, message)
             fetch = partial(self._fetcher.fetch, message, deadline, request)
             size = sum(map(contract.bytes_of, inputs.shapes.values()))
+            reserve = partial(self._embedding_memory.reserve, size, request.arrived_at)
 
             async def fetch_until_computed(handles: list[bytes]) -> None:
                 """This repeats if the cached prefix is evicted before the request runs."""
@@ -96,7 +97,7 @@ class DecoderService:
             async def run_in_engine() -> None:
                 try:
                     # 3. Reserve memory for the embeddings, until they are in the KV cache.
-                    async with self._embedding_memory.reserve(size):
+                    async with reserve():
                         # 4. Submit to the engine, which looks the prompt up in the prefix cache.
                         isolating = self._crash_isolation.isolating
                         async with isolating(request, message.trial_tokens, fetch):
@@ -112,7 +113,7 @@ class DecoderService:
                     # A request that is preempted later may need its embeddings again.
                     while True:
                         handles = await request.handles_to_fetch.get()
-                        async with self._embedding_memory.reserve(size):
+                        async with reserve():
                             await fetch_until_computed(handles)
                 except Exception as error:
                     request.outputs.put_nowait(as_tandem_error(error))

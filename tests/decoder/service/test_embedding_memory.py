@@ -8,7 +8,7 @@ def test_a_reservation_skips_the_queue_only_if_it_delays_nobody_and_cancelling_f
         memory, holders = EmbeddingMemory(10), []
 
         async def hold(name, size):
-            async with memory.reserve(size):
+            async with memory.reserve(size, arrived_at=0):
                 holders.append(name)
                 await asyncio.Event().wait()
 
@@ -26,5 +26,22 @@ def test_a_reservation_skips_the_queue_only_if_it_delays_nobody_and_cancelling_f
         assert (holders[3:], memory.reserved) == (["small"], 10)
         await cancel(*sizes)
         assert memory.reserved == 0
+
+    asyncio.run(scenario())
+
+
+def test_a_preempted_request_goes_before_those_that_arrived_after_it():
+    async def scenario():
+        memory, order = EmbeddingMemory(10), []
+
+        async def hold(arrived_at):
+            async with memory.reserve(6, arrived_at):
+                order.append(arrived_at)
+
+        async with memory.reserve(6, arrived_at=3):
+            waiting = asyncio.gather(*map(hold, (4, 5, 1, 2)))
+            await asyncio.sleep(0)
+        await waiting
+        assert (order, memory.reserved) == ([1, 2, 4, 5], 0)
 
     asyncio.run(scenario())

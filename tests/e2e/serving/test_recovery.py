@@ -1,10 +1,15 @@
 """Answers that continue after the decoder has lost what it had of them."""
 
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
 import pytest
 
+from tandem_core.contract import GB
 from tandem_core.errors import EmbeddingGone
 from tandem_core.v1.encoder_pb2 import FetchRequest
 from tests.support.messages import image, scene, user
+from tests.support.models.tiny_model import ROWS_PER_TILE, WIDTH
 from tests.support.tiers.cluster import eventually, streamed_tokens
 from tests.support.tiers.cues import holding
 from tests.support.tiers.inner_calls import generate_request, generated, raising
@@ -48,3 +53,25 @@ def test_an_answer_goes_on_when_its_prefix_its_lease_and_its_embeddings_are_all_
         assert streamed_tokens(younger) == expected
         assert list(older)[-1]["choices"][0]["finish_reason"] == "length"
     assert forgetful.encoder_state().encoded_units - runs >= 13, "it must have planned again"
+
+
+@pytest.mark.parametrize("stores_embeddings", [True, False])
+def test_preempted_answers_share_an_embedding_budget_that_fits_one(
+    tiers, tiny, encoder, server, stores_embeddings
+):
+    if not stores_embeddings:
+        encoder = tiers.start("encoder", tiny, embedding_cache_gb=1e-9)
+    one_tile_gb = 4 * ROWS_PER_TILE * WIDTH / GB
+    limits = {
+        "max_model_len": 400,
+        "kv_cache_gb": 0.00011,
+        "embedding_budget_gb": 1.5 * one_tile_gb,
+    }
+    tight = tiers.server(tiny, encoder, **limits)
+    messages = [user(image(scene(60 + number), detail="low")) for number in range(6)]
+    fields = {"max_tokens": 350, "temperature": 1, "seed": 1}
+    with holding(until_there_are=4) as held, ThreadPoolExecutor(6) as threads:
+        replies = list(threads.map(partial(tight.ask, cache_salt=held, **fields), messages))
+    assert tight.decoder_state().preemptions >= 3
+    assert [each.tokens for each in replies] == [server.ask(m, **fields).tokens for m in messages]
+    eventually(tight.holds_nothing)
