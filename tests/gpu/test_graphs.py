@@ -1,7 +1,9 @@
 """Compares CUDA graph replays with eager steps. Without a GPU, the capture is faked."""
 
+import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -116,6 +118,25 @@ def test_steps_launched_ahead_of_a_busy_device_keep_their_own_batches(device, re
         work @ work.T
     results = [forward(x, decoding(3, length)).clone() for length in range(30)]
     assert [result.flatten().tolist() for result in results] == [[n + 1] * 3 for n in range(30)]
+
+
+@pytest.mark.parametrize("was_enabled", [True, False])
+def test_no_garbage_is_collected_during_a_capture(device, monkeypatch, was_enabled):
+    if device.type != "cuda":
+        monkeypatch.setattr(torch, "cuda", mock.MagicMock())
+    x, could_collect = torch.zeros(1, device=device), []
+
+    def step():
+        could_collect.append(gc.isenabled())
+        return x + 1
+
+    if not was_enabled:
+        gc.disable()
+    try:
+        assert graphs.CudaCapture(device)(step)().tolist() == [1]
+        assert (could_collect, gc.isenabled()) == ([was_enabled, False], was_enabled)
+    finally:
+        gc.enable()
 
 
 def test_a_capture_in_one_thread_survives_pinning_in_another(device, replayed):

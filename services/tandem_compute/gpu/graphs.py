@@ -1,6 +1,8 @@
 """Runs steps as CUDA graphs, which avoid the host's cost of launching each kernel."""
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
@@ -45,9 +47,10 @@ class CudaCapture:
                 step()
             torch.cuda.current_stream().wait_stream(self._stream)
             # In the default mode, the capture would fail if another thread pinned memory.
-            with torch.cuda.graph(
+            capturing = torch.cuda.graph(
                 graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local"
-            ):
+            )
+            with _gc_disabled(), capturing:
                 result = step()
 
         def replay() -> Tensor:
@@ -55,6 +58,18 @@ class CudaCapture:
             return result
 
         return replay
+
+
+@contextmanager
+def _gc_disabled() -> Iterator[None]:
+    """A collection could destroy an unused graph, and that makes a capture fail."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class _Buffers(NamedTuple):
