@@ -74,14 +74,16 @@ def decode(model, answers=None):
     return torch.stack(rows).argmax(1).tolist(), torch.stack(rows)
 
 
-def decode_as_rank(rank, folder, device_type, work):
+def decode_as_rank(rank, folder, device_type, work, answers_by_dtype):
     device = torch.device("cuda", rank) if device_type == "cuda" else torch.device("cpu")
     set_current_device(device)
     group = distributed.RankGroup(device, timeout_s=120, deterministic=False)
     with group.connected(Ranks(rank, 2), (work / "meeting").as_uri()) as ranks:
-        model = load(folder, TritonOps(device, torch.float32, deterministic=False), ranks=ranks)
-        if rank:
-            follow(model)
-        else:
-            torch.save(decode(model), work / "result.pt")
-            ranks.broadcast()
+        for dtype, answers in answers_by_dtype.items():
+            ops = TritonOps(device, getattr(torch, dtype), deterministic=False)
+            model = load(folder, ops, dtype, ranks)
+            if rank:
+                follow(model)
+            else:
+                torch.save(decode(model, answers), work / f"{dtype}.pt")
+                ranks.broadcast()

@@ -72,13 +72,16 @@ def test_deterministic_logits_are_the_same_decoded_alone_and_recomputed_in_a_bat
     assert torch.equal(step(model, batch[::-1])[-1:], decoded)
 
 
-def test_two_ranks_decode_to_the_same_tokens(device, folders, tmp_path):
+def test_two_ranks_match_one_in_float32_and_with_16_bit_all_reduces(device, folders, tmp_path):
     if device.type == "cuda" and torch.cuda.device_count() < 2:
         pytest.skip("needs 2 GPUs")
-    torch.multiprocessing.spawn(
-        decode_as_rank, (folders["experts"], device.type, tmp_path), nprocs=2
-    )
-    tokens, logits = torch.load(tmp_path / "result.pt")
-    expected_tokens, expected_logits = decode(load(folders["experts"], ReferenceOps()))
+    folder = folders["experts"]
+    answers, expected_in_16_bits = decode(load(folder, ReferenceOps(), "float16"))
+    arguments = folder, device.type, tmp_path, {"float32": None, "float16": answers}
+    torch.multiprocessing.spawn(decode_as_rank, arguments, nprocs=2)
+    tokens, logits = torch.load(tmp_path / "float32.pt")
+    expected_tokens, expected_logits = decode(load(folder, ReferenceOps()))
     assert tokens == expected_tokens
     assert_close(logits, expected_logits, rtol=1e-4, atol=1e-4)
+    error = torch.load(tmp_path / "float16.pt")[1] - expected_in_16_bits
+    assert error.norm() < 4 * torch.finfo(torch.float16).eps * expected_in_16_bits.norm()

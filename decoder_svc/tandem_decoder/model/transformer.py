@@ -27,6 +27,9 @@ class Transformer:
         self.after_each_layer: Callable[[], None] = lambda: None
         self._vocabularies = [len(shard.vocabulary) for shard in shards]
         self._lookup, self._head = _load_embeddings_and_head(source)
+        # GPUs all-reduce the embeddings in the model's dtype, which holds them exactly.
+        is_reduced_on_gpus = ranks.size > 1 and ops.name == "triton"
+        self._embedding_dtype = weights.dtype if is_reduced_on_gpus else torch.float32
         self._norm = source.norm("norm", arch.width)
         self._layers = [Layer(source, n) for n in with_progress(range(arch.layers), "layers")]
 
@@ -44,11 +47,12 @@ class Transformer:
         """Returns zeros for a token that is not in this rank's part of the vocabulary."""
         own = self.shard.vocabulary
         nearest = token_ids.clamp(own.start, own.stop - 1)
-        return self._lookup(nearest - own.start) * (nearest == token_ids)[:, None]
+        rows = self._lookup(nearest - own.start).to(self._embedding_dtype)
+        return rows * (nearest == token_ids)[:, None]
 
     def forward(self, x: Tensor, batch: Batch, deeper_planes: Sequence[Tensor] = ()) -> Tensor:
         """`batch` is on the host. The result is valid until the next call."""
-        return self._compiled(x, batch, *deeper_planes)
+        return self._compiled(x.float(), batch, *(plane.float() for plane in deeper_planes))
 
     def logits(self, x: Tensor) -> Tensor:
         own = self._head(self.ops.rms_norm(x, self._norm, self.arch.norm_epsilon))

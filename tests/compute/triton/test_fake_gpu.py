@@ -17,13 +17,13 @@ from tandem_compute.ops import Extent
 from tandem_compute.ranks import Ranks
 from tandem_core.v1.sampling_pb2 import Sampling
 from tandem_decoder.model.architecture import MoeConfig, TensorNames
-from tandem_decoder.model.transformer import Transformer
+from tandem_decoder.model.transformer import NO_TOKEN, Transformer
 from tandem_decoder.sampling.draws import Draw
 from tandem_decoder.worker import warm_up
-from tandem_decoder.worker.runner import new_sampler
+from tandem_decoder.worker.runner import execute, new_sampler
 from tests.compute.triton.mock_gpus import without_pinning_or_graphs
 from tests.gpu.decoding import BLOCKS, SINGLE_RANK, sequences, step
-from tests.support.models.random_decoders import TINY, RandomWeights
+from tests.support.models.random_decoders import TINY, RandomWeights, plan_of
 from tests.support.operands import batch_of
 
 GPU, HOST, META = torch.device("cuda", 1), torch.device("cpu"), torch.device("meta")
@@ -160,6 +160,40 @@ def test_layers_cast_nothing_and_reduce_in_16_bits(launches, dtype, sandwich_nor
     assert logits.dtype == torch.float32
     assert torch.ops.aten.mm.dtype in ops
     assert not {torch.ops.aten._to_copy.default, torch.ops.aten.constant_pad_nd.default} & set(ops)
+
+
+def test_embeddings_are_reduced_in_16_bits_and_enter_the_layers_in_float32(launches):
+    reduced, entered = [], []
+
+    class TwoRanks(Ranks):
+        def all_reduce(self, x):
+            reduced.append(x.dtype)
+            return x
+
+    def layers(x, batch, *deeper_planes):
+        entered.extend(plane.dtype for plane in (x, *deeper_planes))
+        return x
+
+    model = loaded(ranks=TwoRanks(0, 2))
+    model._compiled = layers
+    plan = plan_of([Extent(0, 2, [0])])
+    plan.token_ids[0] = NO_TOKEN
+    execute(model, plan, [])
+    assert (reduced, entered) == ([torch.bfloat16], [torch.float32] * ARCH.planes)
+
+
+def test_the_head_is_one_matmul_for_all_rows(launches):
+    model, rows = loaded(), []
+
+    class Recording(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, arguments=(), options=None):
+            if op.overloadpacket is torch.ops.aten.mm:
+                rows.append(len(arguments[0]))
+            return op(*arguments, **options or {})
+
+    with Recording():
+        model.logits(torch.empty(256, ARCH.width, device=GPU))
+    assert rows == [256]
 
 
 def test_the_next_step_is_launched_before_any_wait_for_the_sampler(launches, monkeypatch):
