@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable
+from itertools import pairwise
 
 import torch
 
@@ -26,6 +27,19 @@ def median_s(run: Run, work: Callable[[], object], repeats: int) -> float:
         synchronize(run)
         times.append(time.perf_counter() - started_at)
     return statistics.median(times[1:])
+
+
+def overlapped_s(step: Callable[[], object], repeats: int) -> float:
+    """The median time of an engine's step, which waits only for the step before it.
+
+    A synchronization between steps would add the host's time to the GPU's. The first step is not
+    counted, because it has no step to wait for.
+    """
+    ends = []
+    for _ in range(1 + repeats):
+        step()
+        ends.append(time.perf_counter())
+    return statistics.median(later - earlier for earlier, later in pairwise(ends))
 
 
 def device_s(run: Run, work: Callable[[], object]) -> float:

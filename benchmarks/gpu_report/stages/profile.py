@@ -33,10 +33,12 @@ def main(run: Run) -> None:
     with run.part(speed_table.PREFILL):
         _profile(run, speed_table.PREFILL, partial(engine.prefill, sizes.context))
     cases = [(speed_table.decode(batch), batch, _GREEDY) for batch in sizes.timed_batches]
-    cases.append((f"{cases[-1][0]}, sampled with a penalty", cases[-1][1], _SAMPLED))
+    # The sampler gives each row one program, so a small batch is its worst case.
+    for batch in dict.fromkeys((sizes.timed_batches[0], sizes.timed_batches[-1])):
+        cases.append((f"{speed_table.decode(batch)}, sampled with a penalty", batch, _SAMPLED))
     for name, batch, sampling in cases:
         with run.part(name), engine.decoding(batch, sizes.context, sampling):
-            _profile(run, name, engine.step)
+            _profile(run, name, engine.step, overlaps=True)
     arch = engine.model.arch
     for batch in sizes.timed_batches:
         with run.part(f"Attention at batch {batch}"):
@@ -63,10 +65,14 @@ def _tower(run: Run) -> Callable[[], object]:
     return lambda: runner([pixels])
 
 
-def _profile(run: Run, name: str, work: Callable[[], object]) -> None:
+def _profile(run: Run, name: str, work: Callable[[], object], *, overlaps: bool = False) -> None:
     """The profiler slows the host, so the wall time is measured in separate calls."""
     repeats = run.sizes.repeats
-    whole_ms = 1e3 * timing.median_s(run, work, repeats)
+    if overlaps:
+        whole_ms = 1e3 * timing.overlapped_s(work, 2 * repeats)
+        timing.synchronize(run)  # Otherwise the profiler would see a part of the last step.
+    else:
+        whole_ms = 1e3 * timing.median_s(run, work, repeats)
     activity = ProfilerActivity.CPU if run.is_dry_run else ProfilerActivity.CUDA
     with torch.profiler.profile(activities=[activity]) as profiler:
         for _ in range(repeats):
