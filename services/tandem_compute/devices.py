@@ -1,6 +1,7 @@
 """Chooses a tier's devices, its dtype, and the ops that run on those devices."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
@@ -109,6 +110,15 @@ class Hardware:
 def to_device_async(tensor: Tensor, device: torch.device) -> Tensor:
     """Copies a host tensor to the device. It uses pinned memory, so the host does not wait."""
     return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+
+
+def record_event(device: torch.device) -> Callable[[], None]:
+    """Returns a function that waits for the work launched so far, and not for any later work."""
+    if device.type != "cuda":
+        return lambda: None
+    event = torch.cuda.Event(blocking=True)  # Otherwise the wait would spin.
+    event.record()
+    return event.synchronize
 
 
 def set_current_device(device: torch.device) -> None:

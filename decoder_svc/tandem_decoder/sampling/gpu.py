@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tandem_compute.devices import to_device_async
+from tandem_compute.devices import record_event, to_device_async
 from tandem_compute.gpu.device import Gpu, ceil_div, next_power_of_two
 from tandem_core.v1.decoder_pb2 import GeneratedToken
 from tandem_decoder.sampling import kernels
@@ -129,14 +129,10 @@ class _Download:
     def __init__(self, results: list[Tensor], top_counts: dict[int, int]) -> None:
         self._results = [tensor.to("cpu", non_blocking=True) for tensor in results]
         self._top_counts = top_counts
-        self._copied = None
-        if results[0].is_cuda:
-            self._copied = torch.cuda.Event(blocking=True)  # Otherwise the wait would spin.
-            self._copied.record()
+        self._wait_for_copies = record_event(results[0].device)
 
     def outcomes(self) -> list[Outcome]:
-        if self._copied is not None:
-            self._copied.synchronize()
+        self._wait_for_copies()
         token_ids, *scored = (tensor.tolist() for tensor in self._results)
         tokens = [GeneratedToken(token_id=max(token_id, 0)) for token_id in token_ids]
         for (row, count), ids, logprobs in zip(self._top_counts.items(), *scored, strict=True):
