@@ -90,7 +90,8 @@ class Scheduler:
         sequence.num_uncached_tokens = len(sequence.token_ids) - self.num_cached_tokens(sequence)
         if self._alone and self._alone.sequence is sequence:
             self._alone.is_added = True
-        elif sequence.was_preempted:  # It left the queue only to fetch its embeddings again.
+        elif sequence.was_preempted or sequence.num_output_tokens:
+            # It has waited once already. It left to get its embeddings again, or it failed over.
             self.waiting.appendleft(sequence)
         else:
             self.waiting.append(sequence)

@@ -1,6 +1,7 @@
 """The Decoder gRPC service. `_generate` is one request, from start to end."""
 
 import asyncio
+import math
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -85,7 +86,9 @@ class DecoderService:
             request.outputs = outputs = OutputQueue(self._token_streams, message)
             fetch = partial(self._fetcher.fetch, message, deadline, request)
             size = sum(map(contract.bytes_of, inputs.shapes.values()))
-            reserve = partial(self._embedding_memory.reserve, size, request.arrived_at)
+            # A resumed answer is older than the queue, though its call is new.
+            arrived_at = -math.inf if inputs.resume_token_ids else request.arrived_at
+            reserve = partial(self._embedding_memory.reserve, size, arrived_at)
 
             async def fetch_until_computed(handles: list[bytes]) -> None:
                 """This repeats if the cached prefix is evicted before the request runs."""

@@ -212,6 +212,15 @@ def test_a_short_prompt_passes_a_queue_of_long_ones_which_a_stream_of_them_canno
     assert [video.num_output_tokens for video in videos] == [1, 1, 1]
 
 
+def test_a_resumed_answer_does_not_wait_for_the_queue():
+    simulation = Simulation(16, max_running=1)
+    simulation.submit(Request(text(1)))
+    resumed = Request(text(2), answer_tokens=3)
+    resumed.token_ids.append(0)
+    simulation.submit(resumed)
+    assert [chunk.sequence for chunk in simulation.step().chunks] == [resumed]
+
+
 def test_others_pause_from_run_alone_until_the_sequence_has_its_tokens_or_is_removed():
     simulation = Simulation(16)
     scheduler, ended = simulation.scheduler, []
