@@ -72,8 +72,9 @@ JOBS = (
     Job("tests", None, 200, gigabytes=8),
     Job("speed", DENSE, 150, dry_run_on_torch=True),
     Job("speed", DENSE_AWQ, 100, dry_run_on_torch=True),
-    Job("speed", DENSE, 80, program="transformers"),
     Job("profile", DENSE, 100),
+    # It is last because it matters least, and the time may run out.
+    Job("speed", DENSE, 80, program="transformers"),
 )
 
 
