@@ -30,8 +30,6 @@ from tandem_decoder.scheduling.scheduler import Chunk, Scheduler
 from tandem_decoder.scheduling.sequence import Sequence
 from tandem_decoder.worker.runner import new_sampler, run_step
 
-_NOTHING_SAMPLED = Sampled(list)
-
 log = logging.getLogger(__name__)
 
 
@@ -163,7 +161,7 @@ class Engine:
         # A grammar needs the previous token. So the sampler waits for it, though the model did not.
         self._commit()
         try:
-            sampled = _NOTHING_SAMPLED if logits is None else self._sample(chunks, requests, logits)
+            sampled = self._sample(chunks, requests, logits)
         except Exception as error:
             self._retry(chunks, error)
             return
@@ -172,8 +170,12 @@ class Engine:
         if not overlap:
             self._commit()
 
-    def _sample(self, chunks: list[Chunk], requests: list[RequestState], logits: Tensor) -> Sampled:
+    def _sample(
+        self, chunks: list[Chunk], requests: list[RequestState], logits: Tensor | None
+    ) -> Sampled:
         """A request that ended in the previous step still has a row. Its token is not used."""
+        if logits is None:
+            return Sampled.nothing(self._model.ops.device)
         draws = []
         for chunk, request in zip(chunks, requests, strict=True):
             if chunk.needs_logits:

@@ -3,11 +3,14 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from tandem_compute import devices
 from tandem_core.errors import TandemError
 from tandem_core.v1.decoder_pb2 import GeneratedToken
 from tandem_core.v1.sampling_pb2 import Sampling
@@ -55,6 +58,21 @@ class Sampled:
 
     wait: Callable[[], list[Outcome]]
     on_gpu: Tensor | None = None  # The token ids. The next step can use them without waiting.
+
+    @classmethod
+    def nothing(cls, device: torch.device) -> Self:
+        """For a step without logits, which the engine must wait for too.
+
+        Otherwise it would launch all chunks of a long prompt at once. New requests and cancels
+        would then wait for all of them, and the watchdog would see no progress.
+        """
+        wait_for_step = devices.record_event(device)
+
+        def wait() -> list[Outcome]:
+            wait_for_step()
+            return []
+
+        return cls(wait)
 
 
 Sampler = Callable[[Tensor, list[Draw]], Sampled]  # Takes one row of logits for each draw.

@@ -35,7 +35,7 @@ def compile_kernels(model: Transformer, max_tokens: int, max_sequences: int) -> 
 
     The model's cache must have a block for each sequence.
     """
-    from tandem_compute.gpu.graphs import mixed_bucket
+    from tandem_compute.gpu.graphs import DECODE_BUCKETS, mixed_bucket
 
     # The largest step goes first, so that the smaller CUDA graphs can reuse its memory.
     most_tokens = {mixed_bucket(tokens): tokens for tokens in range(2, max_tokens + 1)}
@@ -44,10 +44,13 @@ def compile_kernels(model: Transformer, max_tokens: int, max_sequences: int) -> 
         blocks = [0] * math.ceil(tokens / BLOCK_TOKENS)
         execute(model, _plan([0] * tokens, [Extent(0, tokens, blocks)], sampled=1), [])
 
-    # The head is outside the graphs, and its kernel depends on the exact number of rows.
-    for count in range(max_sequences, 0, -1):
+    for count in sorted({min(size, max_sequences) for size in DECODE_BUCKETS}, reverse=True):
         extents = [Extent(0, 1, [block]) for block in range(count)]
         execute(model, _plan([0] * count, extents, count), [])
+
+    # The head is outside the graphs, and its kernel depends on the exact number of rows.
+    for count in range(max_sequences, 0, -1):
+        model.logits(torch.zeros(count, model.arch.width, device=model.ops.device))
 
 
 def _plan(token_ids: list[int], extents: list[Extent], sampled: int) -> StepPlan:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from tandem_compute import cpu
+from tandem_compute import cpu, devices
 from tandem_compute.ranks import Ranks
 from tandem_core.telemetry.tracing import TraceSpan
 from tandem_core.v1.decoder_pb2 import PromptSegment
@@ -125,6 +125,15 @@ def test_a_step_is_launched_before_the_previous_one_is_read(model):
     engine.finish([request])
     assert engine.events == ["launch 1", "launch 1", "wait", "launch 1", "wait", "wait"]
     assert len(outputs_of(request)) == engine.generated_tokens == 3
+
+
+def test_a_long_prefill_is_never_more_than_one_step_ahead_of_the_gpu(model, monkeypatch):
+    engine = Driver(model, overlap=True)
+    monkeypatch.setattr(devices, "record_event", lambda _: lambda: engine.events.append("wait"))
+    request = request_of(PromptSegment(tokens={"token_ids": [1] * 90}), max_tokens=1)
+    engine._add(request)
+    engine.finish([request])
+    assert engine.events == ["launch 1", *["launch 1", "wait"] * 3, "wait"]
 
 
 def test_a_request_that_runs_alone_is_read_before_its_next_step(model):
