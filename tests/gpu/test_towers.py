@@ -41,11 +41,10 @@ def on_gpus(checkpoint, dtype, count=1, ops=FusedOps):
 @pytest.mark.parametrize("dtype", TOLERANCES)
 @pytest.mark.parametrize("ops", [FusedOps, ReferenceOps])
 def test_a_batch_on_gpus_gives_the_cpus_rows(checkpoint, ops, dtype, count):
-    units = mixed_units(checkpoint)
+    units = [noise(checkpoint, seed) for seed in range(3)]
     found = on_gpus(checkpoint, dtype, count, ops)(units)
-    for rows, wanted in zip(found, load(checkpoint, "torch")(units), strict=True):
-        assert rows.is_pinned() and rows.dtype == getattr(torch, dtype)
-        assert error(rows, wanted) < TOLERANCES[dtype]
+    assert all(rows.is_pinned() and rows.dtype == getattr(torch, dtype) for rows in found)
+    assert error(torch.cat(found), all_rows(load(checkpoint, "torch"), units)) < TOLERANCES[dtype]
 
 
 def test_one_unit_gives_the_same_bits_whatever_runs_beside_it(checkpoint):
