@@ -22,6 +22,7 @@ MIN_GPU_GIGABYTES = {EXPERTS: 40}
 STAGES = {
     "kernels": "Each Triton kernel against torch in float32, by its worst row's relative error.",
     "graphs": "Steps from CUDA graphs against eager ones.",
+    "tower": "The fused and the unfused tower against float32, by the worst row's relative error.",
     "serve": "`tandem serve` with images, a video and sampling, under `tandem verify`.",
     "deterministic": "The same answers alone and under load, with `--deterministic`.",
     "failover": "A decoder is killed in the middle of an answer.",
@@ -63,6 +64,9 @@ JOBS = (
     Job("graphs", DENSE, 120, gigabytes=5),
     Job("graphs", SMALL_AWQ, 150, gigabytes=3),
     Job("graphs", EXPERTS, 150, gigabytes=10),
+    Job("tower", DENSE, 90, gigabytes=7),
+    Job("tower", SMALL_AWQ, 90, gigabytes=7),
+    Job("tower", EXPERTS, 90, gigabytes=8),
     Job("serve", DENSE, 200, gigabytes=32),
     Job("serve", EXPERTS, 200, gigabytes=40, dry_run_on_torch=True),
     Job("serve", SMALL_AWQ, 200, gigabytes=13, dry_run_on_torch=True),

@@ -3,21 +3,17 @@
 from collections.abc import Callable
 from functools import partial
 
-import numpy as np
 import torch
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity
 
-from benchmarks.gpu_report import one_layer, speed_table, timing
+from benchmarks.gpu_report import one_layer, speed_table, timing, towers
 from benchmarks.gpu_report.job import Run
 from benchmarks.gpu_report.stepped_engine import SteppedEngine
-from tandem_compute.devices import Hardware
-from tandem_compute.loading.weights import Weights
+from tandem_compute.ops import Ops
 from tandem_compute.reference import ReferenceOps
-from tandem_core.model.checkpoint import Checkpoint
 from tandem_core.v1.sampling_pb2 import Sampling
-from tandem_encoder.families.registry import family_of
-from tandem_encoder.tower import loading
+from tandem_encoder.families.common.modules import FusedOps
 
 _LISTED_KERNELS = 8
 _GREEDY = Sampling(temperature=0)
@@ -25,9 +21,10 @@ _SAMPLED = Sampling(temperature=0.7, top_p=0.9, repetition_penalty=1.05)
 
 
 def main(run: Run) -> None:
-    with run.part(speed_table.TOWER):
-        _profile(run, speed_table.TOWER, _tower(run))
-    torch.cuda.empty_cache()
+    for suffix, ops in ("", FusedOps()), (", with --disable-fused-tower", ReferenceOps()):
+        with run.part(speed_table.TOWER + suffix):
+            _profile_tower(run, suffix, ops)
+        torch.cuda.empty_cache()
 
     engine, sizes = SteppedEngine(run), run.sizes
     with run.part(speed_table.PREFILL):
@@ -50,19 +47,12 @@ def main(run: Run) -> None:
             one_layer.time_products(run, arch, name, group_size)
 
 
-def _tower(run: Run) -> Callable[[], object]:
-    checkpoint, hardware = Checkpoint(run.checkpoint), Hardware.choose(run.device, run.sizes.dtype)
-    runner = loading.load_tower(
-        family_of(checkpoint),
-        Weights(checkpoint, hardware.dtype),
-        hardware,
-        ReferenceOps(),
-        cache_bytes=0,
-        deterministic=run.options.is_deterministic,
-    )
-    width, height = run.sizes.photo
-    pixels = np.random.default_rng(0).integers(256, size=(1, height, width, 3), dtype=np.uint8)
-    return lambda: runner([pixels])
+def _profile_tower(run: Run, suffix: str, ops: Ops) -> None:
+    runner = towers.load(run, ops, run.sizes.dtype)
+    photo = [towers.noise(run.sizes.photo)]
+    _profile(run, speed_table.TOWER + suffix, partial(runner, photo))
+    pairs = [towers.noise(run.sizes.clip, frames=2)] * runner.units_per_call(run.sizes.clip)
+    _profile(run, f"The tower, for a full call of frame pairs{suffix}", partial(runner, pairs))
 
 
 def _profile(run: Run, name: str, work: Callable[[], object], *, overlaps: bool = False) -> None:

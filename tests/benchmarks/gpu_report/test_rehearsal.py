@@ -26,6 +26,7 @@ LIBRARIES = """
 REPEATS = {
     *(f"kernels:{model}" for model in (plan.DENSE, plan.DENSE_AWQ)),
     *(f"graphs:{model}" for model in (plan.SMALL_AWQ, plan.EXPERTS)),
+    *(f"tower:{model}" for model in (plan.SMALL_AWQ, plan.EXPERTS)),
     f"deterministic:{plan.EXPERTS}",
 }
 
