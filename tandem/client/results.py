@@ -24,6 +24,7 @@ class MediaReport:
     height: int
     timestamps_s: tuple[float, ...]
     duration_s: float | None  # Of the whole video, even if only a part was sampled.
+    warnings: tuple[str, ...] = ()  # What was damaged, skipped or assumed.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -38,6 +38,7 @@ class Inspector:
             "resized_width": layout.sizes[-1][0],
             "resized_height": layout.sizes[-1][1],
             "tokens": layout.rows,
+            "warnings": list(probe.warnings),
         }
         saved = await self._decode(item)
         if self.frames_folder:

@@ -112,6 +112,10 @@ class MediaProbe:
     frames: tuple[Frame, ...]
     limits: MediaLimits = field(default_factory=MediaLimits)  # Pictures can grow mid-stream.
     video_shape: VideoShape | None = None  # Only in video containers.
+    warnings: tuple[str, ...] = ()  # What was damaged, skipped or assumed.
+    # The names of the conversions that only some files need, such as "deinterlace". They enter the
+    # handles, so that no cache confuses these pixels with those of a release that lacks one.
+    conversions: tuple[str, ...] = ()
 
     @property
     def timestamps_s(self) -> list[float]:

@@ -75,7 +75,8 @@ class Planner:
         `scope` identifies the namespace and the model.
         """
         family, is_video = self.family, item.probe.kind == "video"
-        item_hash = _digest(scope, item.digest, item.file.frame_sizes, item.background)
+        source = item.digest, item.file.frame_sizes
+        item_hash = _digest(scope, *source, item.background, *item.probe.conversions)
         width, height = item.layout.sizes[-1]
         message = layout_pb2.Layout(
             slot=item.layout.slot,
@@ -84,6 +85,7 @@ class Planner:
             height=height,
             timestamps_s=item.probe.timestamps_s,
             duration_s=item.probe.duration_s if is_video else None,
+            warnings=item.probe.warnings,
         )
         for segment in item.layout.segments:
             if isinstance(segment, str):

@@ -101,6 +101,7 @@ def report_of(layout: Layout) -> MediaReport:
         height=layout.height,
         timestamps_s=layout.timestamps_s,
         duration_s=layout.duration_s if layout.HasField("duration_s") else None,
+        warnings=layout.warnings,
     )
 
 

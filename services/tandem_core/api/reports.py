@@ -20,6 +20,7 @@ def media(report: MediaReport) -> Json:
         "height": report.height,
         "timestamps_s": tuple(report.timestamps_s),
         "duration_s": report.duration_s if report.HasField("duration_s") else None,
+        "warnings": tuple(report.warnings),
     }
 
 

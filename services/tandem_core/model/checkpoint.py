@@ -13,7 +13,8 @@ from tandem_core.errors import StartupError
 from tandem_core.model.families import FAMILIES, TextFamily
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
-# Increase this when a change makes the same media and options give different pixels.
+# This is in the fingerprint, so a new value would stop stored jobs from resuming. A correction to
+# how some files are read adds to their `MediaProbe.conversions` instead.
 PREPROCESSING_VERSION = 1
 
 _IDENTIFYING_FILES = (

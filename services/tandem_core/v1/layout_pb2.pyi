@@ -180,6 +180,7 @@ class Layout(_message.Message):
     HEIGHT_FIELD_NUMBER: _builtins.int
     TIMESTAMPS_S_FIELD_NUMBER: _builtins.int
     DURATION_S_FIELD_NUMBER: _builtins.int
+    WARNINGS_FIELD_NUMBER: _builtins.int
     kind: _media_pb2.MediaKind.ValueType
     width: _builtins.int
     """The size of the image, or of each frame, after resizing."""
@@ -193,6 +194,8 @@ class Layout(_message.Message):
 
     @_builtins.property
     def timestamps_s(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+    @_builtins.property
+    def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
@@ -203,10 +206,11 @@ class Layout(_message.Message):
         height: _builtins.int = ...,
         timestamps_s: _abc.Iterable[_builtins.float] | None = ...,
         duration_s: _builtins.float | None = ...,
+        warnings: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_duration_s", b"_duration_s", "duration_s", b"duration_s", "slot", b"slot"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_duration_s", b"_duration_s", "duration_s", b"duration_s", "height", b"height", "kind", b"kind", "segments", b"segments", "slot", b"slot", "timestamps_s", b"timestamps_s", "width", b"width"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_duration_s", b"_duration_s", "duration_s", b"duration_s", "height", b"height", "kind", b"kind", "segments", b"segments", "slot", b"slot", "timestamps_s", b"timestamps_s", "warnings", b"warnings", "width", b"width"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__duration_s: _TypeAlias = _typing.Literal["duration_s"]  # noqa: Y015
     _WhichOneofArgType__duration_s: _TypeAlias = _typing.Literal["_duration_s", b"_duration_s"]  # noqa: Y015

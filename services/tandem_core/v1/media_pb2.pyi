@@ -293,6 +293,7 @@ class MediaReport(_message.Message):
     HEIGHT_FIELD_NUMBER: _builtins.int
     TIMESTAMPS_S_FIELD_NUMBER: _builtins.int
     DURATION_S_FIELD_NUMBER: _builtins.int
+    WARNINGS_FIELD_NUMBER: _builtins.int
     kind: Global___MediaKind.ValueType
     tokens: _builtins.int
     """Embedding rows. The text that a family puts around them is not counted."""
@@ -305,6 +306,10 @@ class MediaReport(_message.Message):
     def timestamps_s(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
         """Videos only: when each sampled frame appears, in seconds from the first frame."""
 
+    @_builtins.property
+    def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What was damaged, skipped or assumed while the file was read. Each is a sentence for people."""
+
     def __init__(
         self,
         *,
@@ -314,10 +319,11 @@ class MediaReport(_message.Message):
         height: _builtins.int = ...,
         timestamps_s: _abc.Iterable[_builtins.float] | None = ...,
         duration_s: _builtins.float | None = ...,
+        warnings: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_duration_s", b"_duration_s", "duration_s", b"duration_s"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_duration_s", b"_duration_s", "duration_s", b"duration_s", "height", b"height", "kind", b"kind", "timestamps_s", b"timestamps_s", "tokens", b"tokens", "width", b"width"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_duration_s", b"_duration_s", "duration_s", b"duration_s", "height", b"height", "kind", b"kind", "timestamps_s", b"timestamps_s", "tokens", b"tokens", "warnings", b"warnings", "width", b"width"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__duration_s: _TypeAlias = _typing.Literal["duration_s"]  # noqa: Y015
     _WhichOneofArgType__duration_s: _TypeAlias = _typing.Literal["_duration_s", b"_duration_s"]  # noqa: Y015
