@@ -16,8 +16,12 @@ from tests.support.tiers.meddler import Meddler
 torch.set_num_threads(1)
 
 # By default, Hypothesis fails an example that takes over 0.2 s, or data that is slow to draw.
+# It also draws other examples in each run.
 hypothesis.settings.register_profile(
-    "untimed", deadline=None, suppress_health_check=[hypothesis.HealthCheck.too_slow]
+    "untimed",
+    deadline=None,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+    derandomize=True,
 )
 hypothesis.settings.load_profile("untimed")
 
