@@ -19,7 +19,7 @@ class MemorySettings:
     kv_cache_gb: float | None = setting(
         AMOUNT,
         None,
-        "Memory for the KV cache. By default, what a GPU has left; on a CPU, 2 or one context.",
+        "Memory for the KV cache. By default, what a GPU has left; on a CPU, up to 2 or a context.",
     )
     kv_cache_dtype: str = setting(Choice(["auto", "int8"]), "auto", "auto is the same as --dtype.")
     tensor_parallel_size: int | None = setting(

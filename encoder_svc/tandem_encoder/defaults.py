@@ -6,6 +6,7 @@ from typing import Self
 
 from tandem_compute import capacity
 from tandem_core.contract import GB
+from tandem_core.runtime import cgroups
 from tandem_encoder.settings import Settings
 
 _MIN_WORKERS, _MAX_WORKERS = 2, 32
@@ -33,7 +34,7 @@ class Limits:
 
     @classmethod
     def choose(cls, settings: Settings, *, is_gpu: bool) -> Self:
-        cores, memory = capacity.usable_cores(), capacity.machine_bytes()
+        cores, memory = cgroups.usable_cores(), capacity.machine_bytes()
         if is_gpu:
             workers, tiles = cores - _CORES_BESIDE_WORKERS, _QUEUED_TILES_ON_GPU
             cache_gb = min(round(memory * _CACHE_SHARE / GB, 2), _MAX_CACHE_GB)

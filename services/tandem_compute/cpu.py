@@ -12,6 +12,7 @@ from tandem_compute.native.panels import Precision
 from tandem_compute.ops import Ops
 from tandem_compute.reference import ReferenceOps
 from tandem_core.errors import StartupError
+from tandem_core.runtime import cgroups
 
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 # Other names that --kernels accepts. Every CPU with avx512_bf16 also has avx512_vnni.
@@ -21,11 +22,16 @@ _INSTALL_HINT = "For the C kernels, install a C compiler and then Tandem again."
 log = logging.getLogger(__name__)
 
 
+def default_threads() -> int:
+    """torch's own default counts the host's cores, whatever the container's CPU quota is."""
+    return min(torch.get_num_threads(), cgroups.usable_cores())
+
+
 def choose_ops(
     kernels: str, threads: int | None, dtype: str = "bfloat16", quantized: Precision | None = None
 ) -> Ops:
-    """`kernels` is "auto", "torch" or the name of a C build. `threads` defaults to torch's."""
-    threads = threads or torch.get_num_threads()
+    """`kernels` is "auto", "torch" or the name of a C build."""
+    threads = threads or default_threads()
     torch.set_num_threads(threads)
     builds = usable_builds()
     fastest = next(iter(builds), "torch")

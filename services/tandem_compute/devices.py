@@ -90,8 +90,7 @@ class Hardware:
             from tandem_compute.gpu.ops import TritonOps
         except ImportError as error:
             raise StartupError(f"The GPU kernels need the triton package: {error}") from error
-        if threads:
-            torch.set_num_threads(threads)
+        torch.set_num_threads(threads or cpu.default_threads())
         device = self.devices[0]
         if self.is_gpu:
             set_current_device(device)

@@ -1,18 +1,18 @@
 """The limits that the encoder derives from its machine."""
 
 import logging
-import os
 
 import pytest
 
 from tandem_compute import capacity
 from tandem_core.contract import GB
+from tandem_core.runtime import cgroups
 from tandem_encoder.defaults import Limits
 from tandem_encoder.settings import Settings
 
 
 def chosen(monkeypatch, cores, memory_gb, is_gpu, **flags):
-    monkeypatch.setattr(capacity, "usable_cores", lambda: cores)
+    monkeypatch.setattr(cgroups, "usable_cores", lambda: cores)
     monkeypatch.setattr(capacity, "machine_bytes", lambda: memory_gb * GB)
     return Limits.choose(Settings(model="", **flags), is_gpu=is_gpu)
 
@@ -38,24 +38,3 @@ def test_flags_win_and_the_log_has_the_result(monkeypatch, caplog):
     with caplog.at_level(logging.INFO):
         assert chosen(monkeypatch, 16, 128, True, **flags) == Limits(**flags)
     assert "--media-workers 1, --max-queued-tiles 7, --embedding-cache-gb 0.01" in caplog.text
-
-
-@pytest.mark.parametrize(
-    ("files", "cores"),
-    [
-        ({}, 8),
-        ({"cpu.max": "max 100000\n"}, 8),
-        ({"cpu.max": "250000 100000\n"}, 3),
-        ({"cpu.max": "10000 100000\n"}, 1),
-        ({"cpu.max": "6400000 100000\n"}, 8),
-        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, 8),
-        ({"cpu/cpu.cfs_quota_us": "200000\n", "cpu/cpu.cfs_period_us": "50000\n"}, 4),
-    ],
-)
-def test_usable_cores_follow_the_affinity_and_the_cgroup(monkeypatch, tmp_path, files, cores):
-    (tmp_path / "cpu").mkdir()
-    for name, text in files.items():
-        (tmp_path / name).write_text(text)
-    monkeypatch.setattr(capacity, "_CGROUP", tmp_path)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)), raising=False)
-    assert capacity.usable_cores() == cores

@@ -13,7 +13,7 @@ from tandem_compute.native.ops import HEAD_DIM_MULTIPLE, NativeOps
 from tandem_compute.ops import LayerCache, Ops
 from tandem_compute.ranks import Ranks
 from tandem_compute.reference import ReferenceOps
-from tandem_core.contract import GB
+from tandem_core.contract import BLOCK_TOKENS, GB
 from tandem_core.errors import StartupError
 from tandem_core.model.checkpoint import Checkpoint
 from tandem_decoder.model.architecture import Architecture
@@ -108,8 +108,20 @@ class Loader:
         cpu.keep_freed_memory()
         each = f" in each of {ranks.size} ranks" if ranks.size > 1 else ""
         log.info("Memory%s: %s", each, self.needs.describe(blocks))
+        if not self._hardware.is_gpu:
+            self._warn_if_cache_may_not_fit(blocks)
         log.info("Limits: %s", self.limits.describe())
         return model, blocks
+
+    def _warn_if_cache_may_not_fit(self, blocks: int) -> None:
+        cache_bytes = blocks * BLOCK_TOKENS * self.needs.token_bytes
+        memory = capacity.machine_bytes()
+        if (self.needs.weight_bytes + cache_bytes) * self._local.size > memory:
+            log.warning(
+                "The weights and the KV cache are over the %.2f GB of memory here, so the system "
+                "may kill the decoder as the cache fills. Lower --kv-cache-gb",
+                memory / GB,
+            )
 
     def _blocks(self, loaded_bytes: int) -> int:
         settings = self._settings
@@ -125,7 +137,7 @@ class Loader:
     def _choose_ops(self) -> Ops:
         settings, threads = self._settings, self._settings.threads
         if self._local.size > 1:
-            threads = threads or max(1, torch.get_num_threads() // self._local.size)
+            threads = threads or max(1, cpu.default_threads() // self._local.size)
         ops = self._hardware.ops(
             settings.kernels,
             threads,

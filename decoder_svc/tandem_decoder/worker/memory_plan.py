@@ -7,6 +7,8 @@ from tandem_core.contract import BLOCK_TOKENS, GB
 from tandem_core.errors import StartupError
 
 _DEFAULT_CPU_CACHE_BYTES = 2 * GB
+# Of what the weights leave. The other tiers often run in the same container.
+_DEFAULT_CPU_CACHE_SHARE = 1 / 3
 _GPU_FLAGS = "--tensor-parallel-size or --gpu-memory-utilization"
 
 
@@ -29,8 +31,9 @@ class MemoryNeeds:
             raise self._weights_too_large(available, "Use a machine with more memory")
         if kv_cache_gb is not None:
             return self._blocks_from_flag(kv_cache_gb)
-        size = min(self.context_bytes, available - self.weight_bytes)
-        return self._blocks(max(size, _DEFAULT_CPU_CACHE_BYTES), [])
+        left = available - self.weight_bytes
+        default = min(_DEFAULT_CPU_CACHE_BYTES, int(left * _DEFAULT_CPU_CACHE_SHARE))
+        return self._blocks(max(default, min(self.context_bytes, left)), [])
 
     def blocks_on_gpu(self, available: int, kv_cache_gb: float | None, uncertain: int = 0) -> int:
         """Without `kv_cache_gb`, the cache takes all the memory that the weights leave.

@@ -39,8 +39,7 @@ def choose_ops(hardware: Hardware, kernels: str, threads: int | None, *, may_fus
         return cpu.choose_ops(kernels, threads, hardware.dtype, precision)
     if kernels not in ("auto", "triton", "torch"):
         raise StartupError(f"--kernels {kernels} runs on CPUs alone. Add --device cpu.")
-    if threads:
-        torch.set_num_threads(threads)
+    torch.set_num_threads(threads or cpu.default_threads())
     if not may_fuse or kernels == "torch":
         return ReferenceOps()
     if not find_spec("triton"):

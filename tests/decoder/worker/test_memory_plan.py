@@ -27,6 +27,14 @@ def test_a_cpus_cache_is_two_gigabytes_or_one_context_if_the_machine_has_room():
     assert QWEN3_VL_4B.blocks_on_cpu(64 * GB, None) * BLOCK_TOKENS == 262_144
 
 
+def test_with_little_memory_a_cpus_cache_is_a_third_of_what_is_left_or_one_context():
+    needs = replace(QWEN3_VL_4B, max_model_len=4096)  # 0.6 GB.
+    assert needs.blocks_on_cpu(11 * GB, None) == needs.blocks_on_cpu(11 * GB, 1)
+    assert needs.blocks_on_cpu(9 * GB, None) * BLOCK_TOKENS == 4096
+    with pytest.raises(StartupError, match="lower --max-model-len to 3376"):
+        needs.blocks_on_cpu(int(8.5 * GB), None)
+
+
 def test_a_gpus_cache_takes_what_is_left_unless_told():
     needs = replace(QWEN3_VL_4B, max_model_len=100)
     assert needs.blocks_on_gpu(10 * GB, None) == needs.blocks_on_gpu(70 * GB, 2) == 847
