@@ -62,6 +62,8 @@ def _print_stream(stream: Stream, files: tuple[Path, ...]) -> None:
         if index == 0:
             for file, report in zip(files, stream.media, strict=True):
                 click.echo(f"{as_text(file)}: {_describe_media(report)}", err=True)
+                for warning in report.warnings:
+                    click.echo(f"{as_text(file)}: Warning: {warning}", err=True)
         if delta.reasoning_content:
             prefix = "" if is_thinking else "Thinking: "
             click.echo(prefix + delta.reasoning_content, nl=False, err=True)

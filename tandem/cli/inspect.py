@@ -120,10 +120,6 @@ def _row(report: Json) -> str:
         report["tokens"],
         name,
     )
-    listed = click.wrap_text(
-        f"at {', '.join(f'{time:.2f}' for time in times)} s",
-        width=100,
-        initial_indent=" " * 7,
-        subsequent_indent=" " * 10,
-    )
-    return f"{row}\n{listed}" if times else row
+    notes = [f"at {', '.join(f'{time:.2f}' for time in times)} s"] if times else []
+    notes += [f"Warning: {warning}" for warning in report["warnings"]]
+    return "\n".join([row, *(click.wrap_text(note, 100, " " * 7, " " * 10) for note in notes)])

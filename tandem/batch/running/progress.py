@@ -80,6 +80,7 @@ class Progress:
         for label, count in (
             (f"Rows skipped, as done in {job.skip_done}", stats.skipped),
             ("Captions cut short by --max-tokens", stats.cut_short),
+            ("Captions with warnings about their media", stats.warned),
             (f"Failures in {job.errors_file}, for --retry-failed", stats.failed),
         ):
             if count:

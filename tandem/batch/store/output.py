@@ -43,7 +43,11 @@ class OutputWriter:
             "timestamps_s": answer.media[0].timestamps_s,
             "timings": dict(answer.timings),
         }
-        self._results.append(self._line(task, added))
+        # A stored job may use this name itself, and its column must keep its meaning.
+        is_taken = "warnings" in (*task.row.columns, self._job.caption_name)
+        name = "media_warnings" if is_taken else "warnings"
+        warnings = answer.media[0].warnings
+        self._results.append(self._line(task, added | {name: warnings}, is_warned=bool(warnings)))
 
     def add_failure(self, task: Task, error: TandemError) -> None:
         assert self._errors is not None
@@ -61,8 +65,10 @@ class OutputWriter:
             if self.is_new and self._errors is None:  # The job was refused before `begin`.
                 self._job.results_file.unlink(missing_ok=True)
 
-    def _line(self, task: Task, added: dict[str, Any]) -> bytes:
+    def _line(self, task: Task, added: dict[str, Any], *, is_warned: bool = False) -> bytes:
         stamp: dict[str, object] = {"version": FORMAT_VERSION, "row": task.status.key}
+        if is_warned:
+            stamp["warned"] = True
         if window := task.window:
             stamp |= {"window": window.index, "windows": window.count}
             added = {"start_s": window.start_s, "end_s": window.end_s, **added}

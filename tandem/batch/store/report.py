@@ -16,6 +16,7 @@ class BatchReport:
     errors: Path
     captioned: int
     cut_short: int  # Captions that ended at max_tokens.
+    warned: int = 0  # Captions whose media has warnings.
     failed: int
     resumed: int  # Captions and failures that earlier runs wrote.
     skipped: int  # Rows that were found in `skip_done`.
@@ -32,6 +33,7 @@ class JobStats:
 
     captioned: int = 0
     cut_short: int = 0
+    warned: int = 0
     failed: int = 0
     resumed: int = 0
     skipped: int = 0
@@ -42,6 +44,7 @@ class JobStats:
     def add_earlier_lines(self, status: RowStatus) -> None:
         self.captioned += status.captioned
         self.cut_short += status.cut_short
+        self.warned += status.warned
         self.failed += status.failed
         self.resumed += status.captioned + status.failed
 
@@ -49,6 +52,8 @@ class JobStats:
         self.captioned += 1
         if answer.finish_reason == "length":
             self.cut_short += 1
+        if answer.media[0].warnings:
+            self.warned += 1
         self.prompt_tokens += answer.usage.prompt_tokens
         self.completion_tokens += answer.usage.completion_tokens
         for stage, seconds in answer.timings.items():

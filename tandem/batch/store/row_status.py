@@ -27,6 +27,7 @@ class RowStatus:
     done: int = 0  # Bit i is set if window i has a line. A set would take too much memory.
     captioned: int = 0
     cut_short: int = 0
+    warned: int = 0
     failed: int = 0
 
     @property
@@ -89,6 +90,8 @@ def _add_line(line: bytes, statuses: dict[str, RowStatus], path: Path) -> None:
         status.captioned += 1
         if record.get("finish_reason") == "length":
             status.cut_short += 1
+        if stamp.get("warned"):
+            status.warned += 1
 
 
 def _parse(line: bytes) -> Any:

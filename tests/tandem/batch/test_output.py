@@ -37,6 +37,7 @@ def test_a_line_is_the_row_and_the_answer_to_what_it_asked(caption, address, fol
         "usage",
         "timestamps_s",
         "timings",
+        "warnings",
         "tandem",
     ]
     assert line.items() >= (row | {"caption": expected.text, "timestamps_s": [1.5, 2.5]}).items()

@@ -21,6 +21,7 @@ from tandem_gateway.api.http.completions import CancellableResponse
 from tandem_gateway.api.http.errors import ErrorBody, error_response, from_validation_errors
 from tandem_gateway.api.http.file_routes import file_routes
 from tandem_gateway.api.http.page_routes import page_routes
+from tandem_gateway.api.http.response_schema import ResponseWithMedia
 from tandem_gateway.api.http.schema import ChatBody
 from tandem_gateway.telemetry.tier_metrics import Scraper
 
@@ -44,12 +45,12 @@ def create_app(backend: Backend, scraper: Scraper, max_body_bytes: int) -> FastA
         "owned_by": "tandem",
     }
 
-    @app.post("/v1/chat/completions")
+    @app.post("/v1/chat/completions", response_model=ResponseWithMedia)
     async def chat_completions(body: ChatBody) -> Response:
         """Answers a conversation, which may hold images and videos."""
         return CancellableResponse(backend, "chat", body)
 
-    @app.post("/tokenize")
+    @app.post("/tokenize", response_model=ResponseWithMedia)
     async def tokenize(body: ChatBody) -> Response:
         """Counts a conversation's tokens, in all and for each media item, without answering."""
         return CancellableResponse(backend, "tokenize", body)

@@ -18,7 +18,10 @@ const STAGES = {
 export function mediaFacts({ name, preview }, report) {
   const summary = element("p", {}, element("bdi", {}, name), ` · ${mediaSummary(report)}`);
   const times = report.kind === "video" ? [sampledTimes(report.timestamps_s, preview)] : [];
-  return row("Saw", "seen", summary, ...times);
+  const warnings = (report.warnings ?? []).map((text) =>
+    element("p", { className: "warning" }, `Warning: ${text}`),
+  );
+  return row("Saw", "seen", summary, ...times, ...warnings);
 }
 
 export function timingFacts(timings) {
