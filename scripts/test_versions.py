@@ -36,6 +36,7 @@ TESTS = [
     "tests/tandem/bench/test_other_servers.py::test_every_failure_is_counted_by_its_cause",
     "tests/tandem/batch/test_command.py::test_a_pod_takes_its_own_shard_and_file_and_a_terminal_gets_a_bar",
     "tests/gpu/test_kernels.py::test_norm_matches_the_reference",
+    "tests/gpu/test_fused_tower.py::test_a_fused_tower_gives_transformers_rows[qwen2_5_vl-bfloat16]",
 ]
 
 

@@ -10,7 +10,7 @@ from tandem_compute.gpu.device import Gpu
 from tandem_compute.loading.weights import Weights
 from tandem_compute.reference import ReferenceOps
 from tandem_core.model.checkpoint import Checkpoint
-from tandem_encoder.families.common.modules import FusedOps
+from tandem_encoder.families.common import modules
 from tandem_encoder.families.dynamic_resolution import fused_block
 from tandem_encoder.families.registry import family_of
 from tests.encoder.towers import error, noise, reference
@@ -44,7 +44,7 @@ def flash_attention(queries, keys, values, starts, key_starts, longest, longest_
 @pytest.fixture
 def cpu_acts_as_a_gpu(device, monkeypatch):
     if device.type == "cpu":
-        monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"amx_bf16": True})
+        monkeypatch.setattr(modules, "cpu_has", lambda flag: True)  # Keeps bfloat16 activations.
         monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", flash_attention)
         monkeypatch.setattr(fused_block, "_has_flash", lambda _, kind, **__: kind.itemsize == 2)
 
@@ -70,4 +70,4 @@ def test_a_fused_tower_gives_transformers_rows(device, tmp_path, monkeypatch, na
         return error(rows.cpu(), wanted)
 
     limit = FLOAT32 if dtype == "float32" else TIMES_THE_UNFUSED_ERROR * error_of(ReferenceOps())
-    assert error_of(FusedOps()) < limit
+    assert error_of(modules.FusedOps()) < limit

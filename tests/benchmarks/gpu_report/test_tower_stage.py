@@ -4,13 +4,13 @@ import json
 from dataclasses import asdict
 
 import pytest
-import torch
 
 from benchmarks.gpu_report import checkpoints, plan, shapes, sizes
 from benchmarks.gpu_report.job import Run
 from benchmarks.gpu_report.stages import tower
 from tandem_compute import cpu
 from tandem_compute.reference import ReferenceOps
+from tandem_encoder.families.common import modules
 from tandem_encoder.families.dynamic_resolution.patches import Patches
 
 
@@ -20,7 +20,7 @@ def test_attention_across_pictures_fails_the_check(tmp_path, monkeypatch, mixes_
     (tmp_path / "sizes.json").write_text(json.dumps(asdict(sizes.DRY_RUN)))
     monkeypatch.setattr(tower, "FusedOps", ReferenceOps)
     monkeypatch.setattr(cpu, "keep_freed_memory", lambda: None)
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"amx_bf16": True})  # 16 bits.
+    monkeypatch.setattr(modules, "cpu_has", lambda flag: True)  # Keeps bfloat16 activations.
     if mixes_pictures:
         monkeypatch.setattr(Patches, "whole_pictures", property(lambda p: ((1, sum(p.counts)),)))
     options = plan.Options(tmp_path, [], True, False)

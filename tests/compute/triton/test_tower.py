@@ -11,6 +11,7 @@ import pytest
 import torch
 from torch.nn import functional
 from torch.nn.attention import varlen
+from torch.utils._device import _device_constructors
 
 from tandem_core.model.checkpoint import Checkpoint
 from tandem_encoder.families.common.modules import FusedOps
@@ -51,6 +52,9 @@ def family(request, tmp_path_factory):
     recipe = tiny.recipe(request.param, {"hidden_size": width}, vision)
     tiny.write_files(folder, {**recipe.files, "config.json": recipe.published_config})
     family = family_of(Checkpoint(folder))
+    # torch caches the functions that `with torch.device` applies to. It must not see a mock first,
+    # or later tests would build real models in place of meta ones.
+    _device_constructors()
     # The first load imports transformers' modules, which fake tensors would disturb.
     with compiling_for(H100):
         load(family, torch.bfloat16, META)

@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.utils._device import _device_constructors
 
 from tandem_compute import capacity
 from tandem_compute.devices import Hardware
@@ -28,6 +29,9 @@ class FakeGPUs(Hardware):
 
 @pytest.fixture
 def gpus(monkeypatch):
+    # torch caches the functions that `with torch.device` applies to. It must not see a mock first,
+    # or later tests would build real models in place of meta ones.
+    _device_constructors()
     empty = torch.empty
     monkeypatch.setattr(torch, "empty", lambda *a, pin_memory=False, **k: empty(*a, **k))
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
