@@ -15,6 +15,11 @@ class Tenant:
 
     key_digest: bytes = field(default=b"", repr=False)
 
+    @property
+    def id(self) -> bytes:
+        """The tenant's name in the other tiers. It depends on nothing but the API key."""
+        return self.key_digest and hashlib.sha256(b"tenant" + self.key_digest).digest()[:16]
+
     def private_salt(self, cache_salt: str) -> str:
         """Mixes the API key into `cache_salt`, so that tenants never share a cache entry."""
         if not self.key_digest:

@@ -9,6 +9,7 @@ from tandem_core.runtime.deadlines import NEVER, Deadline
 from tandem_core.v1 import gateway_pb2 as pb
 from tandem_core.v1.media_pb2 import MediaReport
 from tandem_gateway.admission import AdmissionController
+from tandem_gateway.auth import Tenant
 from tandem_gateway.dispatch.context import DecoderInput
 from tandem_gateway.dispatch.crash_isolation import Quarantine
 from tandem_gateway.dispatch.encode_call import EncodeCall
@@ -37,7 +38,11 @@ class Chat:
         self._quarantine = quarantine
 
     async def complete(
-        self, completion: pb.Completion, read_source: ReadSource, deadline: Deadline = NEVER
+        self,
+        completion: pb.Completion,
+        tenant: Tenant,
+        read_source: ReadSource,
+        deadline: Deadline = NEVER,
     ) -> AsyncGenerator[pb.ChatResponse, None]:
         """Yields Started, the Deltas and Finished. Closing the generator cancels the request."""
         record = request_record.current.get()
@@ -45,10 +50,10 @@ class Chat:
         is_resumed = completion.HasField("resume")
         # 1. Admit. The API has already counted the request against the gateway's own limit.
         if not is_resumed:
-            self._pools.refuse_if_decoders_are_full()
+            self._pools.refuse_if_decoders_are_full(tenant.id)
         # 2. Check all that can be checked without decoding the media.
         with record.span.child("prepare"):
-            request = await self._inputs.check(completion, read_source, deadline)
+            request = await self._inputs.check(completion, tenant.id, read_source, deadline)
         encode_call = EncodeCall(request.context, request.media, is_admitted=is_resumed)
         with self._admission.admit_choices(request.n), closing(encode_call):
             # 3. Plan the media on an encoder. A layout says which tokens an item needs.
@@ -83,12 +88,16 @@ class Chat:
         yield pb.ChatResponse(finished=record.finished(outputs[0].finish_reason))
 
     async def tokenize(
-        self, completion: pb.Completion, read_source: ReadSource, deadline: Deadline = NEVER
+        self,
+        completion: pb.Completion,
+        tenant: Tenant,
+        read_source: ReadSource,
+        deadline: Deadline = NEVER,
     ) -> pb.Tokenized:
         record = request_record.current.get()
         record.note_received(self.model_name, completion)
         with record.span.child("prepare"):
-            request = await self._inputs.check(completion, read_source, deadline)
+            request = await self._inputs.check(completion, tenant.id, read_source, deadline)
         # This request will not run the vision tower, so a full queue must not refuse it.
         with closing(EncodeCall(request.context, request.media, is_admitted=True)) as encode_call:
             layouts = await encode_call.open()

@@ -13,7 +13,6 @@ from tandem_core.rpc.notices import Notices
 from tandem_core.rpc.pool import Pool
 from tandem_core.rpc.server import new_replica_info
 from tandem_core.rpc.status import as_tandem_error, reporting_errors
-from tandem_core.runtime.admission import AdmissionLimit
 from tandem_core.runtime.deadlines import Deadline
 from tandem_core.runtime.health import Health
 from tandem_core.telemetry.metrics import counting
@@ -26,6 +25,7 @@ from tandem_decoder.engine.stages import Stages
 from tandem_decoder.sampling.grammar import Grammars
 from tandem_decoder.scheduling.sequence import Sequence
 from tandem_decoder.service import metrics
+from tandem_decoder.service.admission import QueueLimits
 from tandem_decoder.service.embedding_fetcher import EmbeddingFetcher
 from tandem_decoder.service.embedding_memory import EmbeddingMemory
 from tandem_decoder.service.receive_buffers import ReceiveBuffers
@@ -47,12 +47,7 @@ class DecoderService:
         self._replica = new_replica_info(weights.checkpoint, fingerprint)
         self._health = health
         self._engine = engine
-        self._queued_requests = AdmissionLimit(
-            limits.queued_requests, "requests queued", "--max-queued-requests"
-        )
-        self._queued_tokens = AdmissionLimit(
-            limits.queued_tokens, "prompt tokens queued", "--max-queued-tokens"
-        )
+        self._queued = QueueLimits(limits)
         self._validator = RequestValidator(
             loader.arch, weights.dtype_name, fingerprint, loader.needs.max_model_len
         )
@@ -75,9 +70,7 @@ class DecoderService:
     ) -> None:
         with ExitStack() as queued:
             # 1. Admit. The request counts as queued until its first token.
-            num_tokens, is_admitted = contract.length_of(message.prompt), message.is_admitted
-            queued.enter_context(self._queued_requests.holding(1, is_admitted=is_admitted))
-            queued.enter_context(self._queued_tokens.holding(num_tokens, is_admitted=is_admitted))
+            queued.enter_context(self._queued.holding(message))
             deadline = Deadline.after(context.time_remaining())
 
             # 2. Validate.
@@ -156,7 +149,7 @@ class DecoderService:
             total_blocks=scheduler.pool.size,
             used_blocks=len(scheduler.pool.ref_counts),
             open_requests=self._health.open_calls,
-            queued_tokens=self._queued_tokens.used,
+            queued_tokens=self._queued.tokens.used,
             reserved_embedding_bytes=self._embedding_memory.reserved,
             preemptions=scheduler.preemptions,
             generated_tokens=self._engine.generated_tokens,
@@ -166,8 +159,8 @@ class DecoderService:
         """For the watchdog's report."""
         scheduler = self._engine.scheduler
         return (
-            f"{self._health.open_calls} requests open, {self._queued_requests.used} before their "
-            f"first token ({self._queued_tokens.used} tokens), {len(scheduler.waiting)} waiting, "
+            f"{self._health.open_calls} requests open, {self._queued.requests.used} before their "
+            f"first token ({self._queued.tokens.used} tokens), {len(scheduler.waiting)} waiting, "
             f"{len(scheduler.running)} running, {len(scheduler.pool.ref_counts)} of "
             f"{scheduler.pool.size} blocks held, {self._embedding_memory.reserved} embedding bytes"
         )

@@ -1,7 +1,7 @@
 """The Encoder gRPC service. `_encode` and `_fetch` each show a whole call, step by step."""
 
 from collections.abc import Sequence
-from contextlib import aclosing, closing
+from contextlib import AbstractContextManager, aclosing, closing
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -73,7 +73,7 @@ class EncoderService:
             # Admit. The cost is unknown until the media is planned, so each new file counts as
             # one tile. A full encoder can then refuse the request before the upload.
             new_files = sum(not file.is_complete for file in set(files))
-            with self.queue.holding(new_files, is_admitted=offer.is_admitted or not new_files):
+            with self._queued(offer, new_files):
                 # Receive the files that are not in the source cache.
                 if new_files:
                     with caller.child("upload") as span:
@@ -89,13 +89,14 @@ class EncoderService:
             # Admit again at the real cost. Hold the lease until the gateway closes the stream.
             units = units_by_key(offer.namespace, items, layouts, files)
             cost = sum(u.tiles for u in units.values() if not self.embedding_cache.get(u.key))
-            with (
-                self.queue.holding(cost, is_admitted=offer.is_admitted or not cost),
-                self.leases.hold(offer.request_id, units),
-            ):
+            with self._queued(offer, cost), self.leases.hold(offer.request_id, units):
                 plan = pb.Plan(encoder=self.replica, layouts=layouts)
                 await context.write(pb.EncodeResponse(plan=plan))
                 await context.read()
+
+    def _queued(self, offer: pb.Offer, tiles: int) -> AbstractContextManager[None]:
+        is_admitted = offer.is_admitted or not tiles
+        return self.queue.holding(tiles, is_admitted=is_admitted, tenant=offer.tenant)
 
     async def _receive(
         self, offer: pb.Offer, files: Sequence[CachedSource], context: _EncodeContext

@@ -70,22 +70,22 @@ class GatewayServicer:
 
     async def Chat(self, _: object, context: ServicerContext[Any, pb.ChatResponse]) -> None:
         stream = _ClientStream(context, pb.ChatResponse)
-        async with self._receive("chat", context, stream) as (completion, read):
-            responses = self._backend.chat.complete(completion, read, stream.deadline)
+        async with self._receive("chat", context, stream) as (completion, tenant, read):
+            responses = self._backend.chat.complete(completion, tenant, read, stream.deadline)
             async with aclosing(responses):
                 async for response in responses:
                     await stream.write(response)
 
     async def Tokenize(self, _: object, context: ServicerContext[Any, pb.TokenizeResponse]) -> None:
         stream = _ClientStream(context, pb.TokenizeResponse)
-        async with self._receive("tokenize", context, stream) as (completion, read):
-            tokenized = await self._backend.chat.tokenize(completion, read, stream.deadline)
+        async with self._receive("tokenize", context, stream) as (completion, tenant, read):
+            tokenized = await self._backend.chat.tokenize(completion, tenant, read, stream.deadline)
             await stream.write(pb.TokenizeResponse(tokenized=tokenized))
 
     @asynccontextmanager
     async def _receive(
         self, operation: Operation, context: ServicerContext[Any, Any], stream: "_ClientStream"
-    ) -> AsyncIterator[tuple[pb.Completion, ReadSource]]:
+    ) -> AsyncIterator[tuple[pb.Completion, Tenant, ReadSource]]:
         async with reporting_errors(context):
             with recording(operation, "grpc", context.invocation_metadata()):
                 completion: pb.Completion = await uploads.read_message(context, "completion")
@@ -96,7 +96,7 @@ class GatewayServicer:
                     self._backend.resolve(completion, tenant, stream.upload) as read,
                     stream.serving(),
                 ):
-                    yield completion, read
+                    yield completion, tenant, read
 
 
 class _ClientStream:

@@ -16,6 +16,7 @@ class RequestContext:
     model: ServedModel
     deadline: Deadline
     record: RequestRecord
+    tenant: bytes
 
 
 @dataclass(frozen=True, slots=True)

@@ -67,6 +67,7 @@ class EncodeCall:
         context = self._context
         offer = Offer(
             request_id=context.record.id,
+            tenant=context.tenant,
             namespace=self._media.namespace,
             items=self._media.items,
             max_media_tokens=self._media.max_media_tokens,

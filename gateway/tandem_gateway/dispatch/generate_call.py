@@ -63,6 +63,7 @@ class GenerateCall:
     def _request(self, encode_call: EncodeCall) -> GenerateRequest:
         return GenerateRequest(
             request_id=self._context.record.id,
+            tenant=self._context.tenant,
             namespace=self._inputs.namespace,
             prompt=self._inputs.prompt,
             encoder=encode_call.plan.encoder,
@@ -92,7 +93,7 @@ class GenerateCall:
             span.set({"tandem.choice": self._choice, "tandem.resumed_tokens": len(self._token_ids)})
             stream = self._context.pools.token_streams.of(decoder)
             reader = GenerateReader(stream, request, self._context.deadline.timeout, span.headers)
-            with closing(reader), decoder.counted(), decoder.calling():
+            with closing(reader), decoder.counted(), decoder.calling(request.tenant):
                 while True:
                     token_ids, response = await reader.read()
                     self._token_ids += token_ids
@@ -112,7 +113,7 @@ class GenerateCall:
 
     def _note_response(self, decoder: Replica, response: GenerateResponse) -> None:
         if response.HasField("timings"):  # The request has left the decoder's queue.
-            decoder.forget_refusal()
+            decoder.forget_refusals()
         if response.HasField("decoder_peak"):
             self._context.record.note_peak_memory(response)
         if response.tokens:

@@ -53,10 +53,10 @@ class ReplicaPools:
         model, pools = ServedModel(self._choose_fingerprint()), (self.encoders, self.decoders)
         return {pool.tier: len(self.serving(pool, model)) for pool in pools}
 
-    def refuse_if_decoders_are_full(self) -> None:
-        """Refuses early if every decoder was just full, so that no work is wasted."""
+    def refuse_if_decoders_are_full(self, tenant: bytes) -> None:
+        """Refuses early if every decoder was just full for this tenant, so no work is wasted."""
         decoders = self.serving(self.decoders, ServedModel(self._fingerprint))
-        refusals = [refusal for each in decoders if (refusal := each.recent_refusal())]
+        refusals = [refusal for each in decoders if (refusal := each.recent_refusal(tenant))]
         if refusals and len(refusals) == len(decoders):
             raise refusals[0]
 

@@ -52,7 +52,7 @@ class InputProcessor:
         self._sampling = SamplingDefaults(checkpoint, self.tokenizer)
 
     async def check(
-        self, completion: Completion, read_source: ReadSource, deadline: Deadline
+        self, completion: Completion, tenant: bytes, read_source: ReadSource, deadline: Deadline
     ) -> CheckedRequest:
         n = completion.n if completion.HasField("n") else 1
         self._check_fields(completion, n)
@@ -76,7 +76,7 @@ class InputProcessor:
                 text_tokens=contract.length_of(text_only),
                 answer_tokens=sampling.max_tokens or sampling.min_tokens,
             )
-        context = RequestContext(self._pools, model, deadline, request_record.current.get())
+        context = RequestContext(self._pools, model, deadline, request_record.current.get(), tenant)
         return CheckedRequest(completion, n, sampling, variables, media, context)
 
     async def prompt(

@@ -17,21 +17,23 @@ class SharedAdmissionLimit(AdmissionLimit):
         self._database = database
         self._save()  # This releases the requests of the process that this one replaces.
 
-    def check(self, cost: int) -> None:
+    def check(self, cost: int, tenant: bytes = b"") -> None:
         query = "SELECT total(bytes) FROM in_flight WHERE process != ?"
         others = int(self._database.value(query, self._database.process))
         self.used += others
         try:
-            super().check(cost)
+            super().check(cost, tenant)
         finally:
             self.used -= others
 
     @contextmanager
-    def holding(self, cost: int, *, is_admitted: bool = False) -> Iterator[None]:
+    def holding(
+        self, cost: int, *, is_admitted: bool = False, tenant: bytes = b""
+    ) -> Iterator[None]:
         with ExitStack() as held:
             held.callback(self._save)  # It runs last, when `used` is lower again.
             with self._database.transaction():
-                held.enter_context(super().holding(cost, is_admitted=is_admitted))
+                held.enter_context(super().holding(cost, is_admitted=is_admitted, tenant=tenant))
                 self._save()
             yield
 

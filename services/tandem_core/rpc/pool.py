@@ -59,8 +59,8 @@ class Replica:
         self._last_served = last_served
         self.own_calls = 0
         self.others_calls = 0  # Calls from other gateways, as of the latest probe.
-        self._refusal, self._refused_at = "", -math.inf
-        self._retry_after_s = 0.0
+        # By tenant: the time of the last refusal, its message and its Retry-After.
+        self._refusals: dict[bytes, tuple[float, str, float]] = {}
         self.has_been_probed = False
         self.probed_at = math.inf  # When the open probe began, if there is one.
 
@@ -104,14 +104,15 @@ class Replica:
             log.log(level, "%s %s", self.name, problem or "is serving")
         self.problem, self.is_reachable = problem, is_reachable
 
-    def recent_refusal(self) -> Full | None:
-        """The replica's last error, if it refused a request a moment ago for being full."""
-        if time.monotonic() - self._refused_at > _FULL_FOR_S:
+    def recent_refusal(self, tenant: bytes) -> Full | None:
+        """The replica's last error, if it refused this tenant a moment ago for being full."""
+        refused_at, message, retry_after_s = self._refusals.get(tenant, (-math.inf, "", 0))
+        if time.monotonic() - refused_at > _FULL_FOR_S:
             return None
-        return Full(self._refusal, retry_after_s=self._retry_after_s)
+        return Full(message, retry_after_s=retry_after_s)
 
-    def forget_refusal(self) -> None:
-        self._refused_at = -math.inf
+    def forget_refusals(self) -> None:
+        self._refusals.clear()
 
     def set_open_requests(self, count: int) -> None:
         self.others_calls = max(0, count - self.own_calls)
@@ -125,7 +126,7 @@ class Replica:
             self.own_calls -= 1
 
     @contextmanager
-    def calling(self) -> Iterator[None]:
+    def calling(self, tenant: bytes = b"") -> Iterator[None]:
         """Like `translating_errors`. It also records a failure now, before the next probe."""
         try:
             with translating_errors(self.name):
@@ -134,8 +135,7 @@ class Replica:
             self.note_failure(error)
             raise
         except Full as error:
-            self._refusal, self._retry_after_s = str(error), error.retry_after_s
-            self._refused_at = time.monotonic()
+            self._refusals[tenant] = time.monotonic(), str(error), error.retry_after_s
             raise
         except Draining:
             self.note(_PROBLEMS[CONDITION_DRAINING])

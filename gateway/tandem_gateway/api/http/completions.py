@@ -17,6 +17,7 @@ from tandem_gateway.api.http.events import HEADERS, events_of, last_events
 from tandem_gateway.api.http.requests import completion_of, file_ids_in
 from tandem_gateway.api.http.responses import Reply, WholeChoice, tokenize_body
 from tandem_gateway.api.http.schema import ChatBody
+from tandem_gateway.auth import Tenant
 from tandem_gateway.media.items import ReadSource
 from tandem_gateway.telemetry.request_record import Operation
 
@@ -50,18 +51,20 @@ class CancellableResponse(Response):
                 async with self._backend.resolve(
                     completion, tenant, lambda source: by_digest[source.digest].chunks()
                 ) as read:
-                    result = await self._work(completion, read, send)
+                    result = await self._work(completion, tenant, read, send)
         except Exception as error:
             await error_response(as_tandem_error(error))(scope, receive, send)
             return
         if result is not None:
             await JSONResponse(result)(scope, receive, send)
 
-    async def _work(self, completion: pb.Completion, read: ReadSource, send: Send) -> Json | None:
+    async def _work(
+        self, completion: pb.Completion, tenant: Tenant, read: ReadSource, send: Send
+    ) -> Json | None:
         """Returns the JSON body, or None if it has streamed the response itself."""
         if self._operation == "tokenize":
-            return tokenize_body(await self._backend.chat.tokenize(completion, read))
-        async with aclosing(self._backend.chat.complete(completion, read)) as events:
+            return tokenize_body(await self._backend.chat.tokenize(completion, tenant, read))
+        async with aclosing(self._backend.chat.complete(completion, tenant, read)) as events:
             # The HTTP status waits for the first token, so a refused stream gets an error status.
             reply = Reply(self._request, (await anext(events)).started)
             if not self._request.stream:
