@@ -29,6 +29,7 @@ class CachedSource:
     path: Path
     is_complete: bool = False
     received: int = 0
+    counted_bytes: int = 0  # It grows as the file arrives, because a size is only a claim.
     upload_ended: asyncio.Event = field(default_factory=asyncio.Event)  # Also set on failure.
     pins: int = 0
 
@@ -72,7 +73,9 @@ class SourceCache:
         known = {key: self._cached[key] for key in keys if key in self._cached}
         with self.pin(list(known.values())):
             new = {key: CachedSource(key, next(self._paths)) for key in set(keys) - set(known)}
-            self._make_room(sum(map(_counted_bytes, new)))
+            if new:
+                # Refuse before the upload. Nothing is evicted or counted until bytes arrive.
+                self._files_to_evict(sum(map(_counted_bytes, new)))
             with self.pin(list(new.values())):
                 files = known | new
                 self._uploading |= new
@@ -99,6 +102,8 @@ class SourceCache:
     async def fill(self, file: CachedSource, chunks: AsyncIterable[bytes]) -> None:
         digest = hashlib.sha256()
         try:
+            if not file.key[2]:  # No chunk of an empty file arrives.
+                self._grow(file, _MIN_FILE_BYTES)
             with file.path.open("wb") as stream:
 
                 def write(chunk: bytes) -> None:
@@ -106,6 +111,7 @@ class SourceCache:
                     stream.write(chunk)
 
                 async for chunk in chunks:
+                    self._grow(file, max(file.received + len(chunk), _MIN_FILE_BYTES))
                     await asyncio.to_thread(write, chunk)
                     file.received += len(chunk)
         except OSError as error:
@@ -126,8 +132,14 @@ class SourceCache:
         if self._uploading.get(file.key) is file:
             del self._uploading[file.key]
 
-    def _make_room(self, size: int) -> None:
-        """Evicts unpinned files until `size` more bytes fit, and counts those bytes as used."""
+    def _grow(self, file: CachedSource, size: int) -> None:
+        for other in self._files_to_evict(size - file.counted_bytes):
+            self._evict(other)
+        self.used += size - file.counted_bytes
+        file.counted_bytes = size
+
+    def _files_to_evict(self, size: int) -> list[CachedSource]:
+        """Returns the unpinned files that must go so that `size` more bytes fit, or raises."""
         # A cleaner of temporary files may have deleted the folder.
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         over_capacity = self.used + size - self._capacity
@@ -139,15 +151,13 @@ class SourceCache:
             if freed >= max(over_capacity, over_disk):
                 break
             if not file.pins:
-                freed += _counted_bytes(file.key)
+                freed += file.counted_bytes
                 evicted.append(file)
         if freed < over_capacity:
             raise Overloaded(
                 "The encoder's spool is full of other requests' media.", retry_after_s=5
             )
-        for file in evicted:
-            self._evict(file)
-        self.used += size
+        return evicted
 
     def _evict(self, file: CachedSource) -> None:
         del self._cached[file.key]
@@ -156,7 +166,7 @@ class SourceCache:
 
     def _delete(self, file: CachedSource) -> None:
         file.path.unlink(missing_ok=True)
-        self.used -= _counted_bytes(file.key)
+        self.used -= file.counted_bytes
 
 
 def _counted_bytes(key: _Key) -> int:

@@ -12,6 +12,8 @@ from tandem_core.runtime.deadlines import time_limit
 from tandem_core.v1.media_pb2 import Source
 
 IDLE_TIMEOUT_S = 60.0
+# An upload must bring this much in each IDLE_TIMEOUT_S. Otherwise a byte a minute would keep it.
+MIN_PROGRESS_BYTES = 32 << 10
 
 
 def in_chunks(data: bytes) -> Iterator[bytes]:
@@ -21,7 +23,10 @@ def in_chunks(data: bytes) -> Iterator[bytes]:
 async def read_message(context: grpc.aio.ServicerContext[Any, Any], field: str) -> Any:
     """Reads the caller's next message, which must have `field` set, and returns that field."""
     async with time_limit(IDLE_TIMEOUT_S, f"The caller sent no {field}"):
-        message = await context.read()
+        return _field_of(await context.read(), field)
+
+
+def _field_of(message: Any, field: str) -> Any:
     if message is grpc.aio.EOF or not message.HasField(field):
         got = "its end" if message is grpc.aio.EOF else message.WhichOneof("message")
         raise InvalidRequest(f"The stream needed its next {field}, but came to {got or 'nothing'}.")
@@ -33,10 +38,13 @@ async def read_chunks(
 ) -> AsyncGenerator[bytes, None]:
     received = 0
     while received < source.size_bytes:
-        data = (await read_message(context, "chunk")).data
+        data, wanted = b"", min(MIN_PROGRESS_BYTES, source.size_bytes - received)
+        async with time_limit(IDLE_TIMEOUT_S, f"The caller sent under {wanted:,} bytes of a file"):
+            while len(data) < wanted:
+                if not (chunk := _field_of(await context.read(), "chunk").data):
+                    raise InvalidRequest("An upload has an empty chunk.")
+                data += chunk
         received += len(data)
-        if not data:
-            raise InvalidRequest("An upload has an empty chunk.")
         if received > source.size_bytes:
             raise InvalidRequest(
                 f"An upload reached {received} bytes, but its source has {source.size_bytes}."

@@ -81,6 +81,16 @@ def test_a_reservation_is_all_or_nothing_and_never_evicts_what_is_pinned(tmp_pat
     assert cache.used == MB and was_cached(cache, A)
 
 
+def test_a_size_that_is_only_declared_evicts_nothing_and_keeps_nobody_out(tmp_path):
+    cache = SourceCache(tmp_path, 2 * MB)
+    was_cached(cache, A)
+    with cache.reserve(b"", [source_of(C + C)]) as [declared]:
+        assert was_cached(cache, A) and not was_cached(cache, B)
+        with cache.reserve(b"", [source_of(B)]), pytest.raises(Overloaded):
+            fill(cache, declared, C + C)
+    assert cache.used == 2 * MB
+
+
 def test_bytes_that_do_not_match_their_digest_are_refused_and_forgotten(tmp_path):
     cache = SourceCache(tmp_path, 2 * MB)
     with cache.reserve(b"", [source_of(A)]) as [file], pytest.raises(InvalidRequest, match="SHA"):
