@@ -36,6 +36,7 @@ class TandemError(Exception):
             retry_after_s=self.retry_after_s,
             is_draining=isinstance(self, Draining),
             is_full=isinstance(self, Full),
+            is_rate_limited=isinstance(self, RateLimited),
         )
 
 
@@ -105,6 +106,10 @@ class Overloaded(TandemError):
 
 class Full(Overloaded):
     """The queue is so full that it would also refuse the smallest request."""
+
+
+class RateLimited(Overloaded):
+    """The caller's API key has reached one of its own limits. The server may have room."""
 
 
 class Unavailable(TandemError):
@@ -186,4 +191,6 @@ def from_proto(error: pb.Error) -> TandemError:
         kind = Draining
     elif error.is_full:
         kind = Full
+    elif error.is_rate_limited:
+        kind = RateLimited
     return kind(error.message, param=error.param, retry_after_s=error.retry_after_s)

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Callable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from functools import partial
 from typing import Any, Self, Unpack
 
@@ -42,7 +42,7 @@ class AsyncClient(BaseClient):
         self, prompt: Prompt, *media: Attachment, **options: Unpack[CallOptions]
     ) -> "AsyncStream":
         """Like `ask`, but streams the answer. The request is sent when reading starts."""
-        route = self._target.route(options.pop("timeout", None))
+        route = self._target.route(options.pop("timeout", None), options.pop("max_wait", None))
         call = _Call("Chat", self._stub, route, partial(Request, prompt, media, options))
         return AsyncStream(call)
 
@@ -50,7 +50,7 @@ class AsyncClient(BaseClient):
         self, prompt: Prompt, *media: Attachment, **options: Unpack[CallOptions]
     ) -> TokenCount:
         """Counts the prompt's tokens, in all and per media item, without running the model."""
-        route = self._target.route(options.pop("timeout", None))
+        route = self._target.route(options.pop("timeout", None), options.pop("max_wait", None))
         call = _Call("Tokenize", self._stub, route, partial(Request, prompt, media, options))
         return replies.token_count([response async for response in call.responses()])
 
@@ -117,12 +117,16 @@ class _Call:
     def __init__(
         self, method: str, stub: Callable[[str], Any], route: Route, prepare: Callable[[], Request]
     ) -> None:
-        self.is_cancelled = False
+        self._cancelled = asyncio.Event()
         self._method = method
         self._stub = stub
         self._route = route
         self._prepare = prepare
         self._call: Any = None
+
+    @property
+    def is_cancelled(self) -> bool:
+        return self._cancelled.is_set()
 
     async def responses(self) -> AsyncGenerator[Any, None]:
         """Yields the gateway's responses. Upload requests are answered here and not yielded."""
@@ -144,7 +148,9 @@ class _Call:
                         yield response
                 return
             except TandemError as error:
-                self._route.fail_over(error)
+                if wait_s := self._route.prepare_retry(error):
+                    with suppress(TimeoutError):
+                        await asyncio.wait_for(self._cancelled.wait(), wait_s)
             except asyncio.CancelledError:
                 if task_is_cancelled():
                     raise
@@ -154,7 +160,7 @@ class _Call:
                 call.cancel()
 
     def cancel(self) -> None:
-        self.is_cancelled = True
+        self._cancelled.set()
         if self._call:
             self._call.cancel()
 

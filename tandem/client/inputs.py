@@ -57,6 +57,7 @@ class Options(MediaOptions, total=False):
 
 class CallOptions(Options, total=False):
     timeout: float | None  # Seconds for the whole call. By default, the client's `timeout`.
+    max_wait: float | None  # Seconds to wait for a limit of the API key, or to resume an answer.
 
 
 class Media:

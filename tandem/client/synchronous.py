@@ -47,14 +47,14 @@ class Client(BaseClient):
         self, prompt: Prompt, *media: Attachment, **options: Unpack[CallOptions]
     ) -> "Stream":
         """Like `ask`, but streams the answer. The server's errors are raised while it is read."""
-        route = self._target.route(options.pop("timeout", None))
+        route = self._target.route(options.pop("timeout", None), options.pop("max_wait", None))
         return Stream(_Call("Chat", self._stubs, route, Request(prompt, media, options)))
 
     def tokenize(
         self, prompt: Prompt, *media: Attachment, **options: Unpack[CallOptions]
     ) -> TokenCount:
         """Counts the prompt's tokens, in all and per media item, without running the model."""
-        route = self._target.route(options.pop("timeout", None))
+        route = self._target.route(options.pop("timeout", None), options.pop("max_wait", None))
         call = _Call("Tokenize", self._stubs, route, Request(prompt, media, options))
         return replies.token_count(list(call))
 
@@ -124,13 +124,17 @@ class _Call:
     def __init__(
         self, method: str, stubs: Mapping[str, object], route: Route, request: Request
     ) -> None:
-        self.is_cancelled = False
+        self._cancelled = threading.Event()
         self._method = method
         self._stubs = stubs
         self._route = route
         self._request = request
         self._lock = threading.Lock()  # Another thread may cancel during a failover.
         self._send()
+
+    @property
+    def is_cancelled(self) -> bool:
+        return self._cancelled.is_set()
 
     def __iter__(self) -> Iterator[Any]:
         """Yields the gateway's responses. Upload requests are answered here and not yielded."""
@@ -147,16 +151,17 @@ class _Call:
                         yield response
                 return
             except TandemError as error:
+                if not self.is_cancelled:
+                    self._cancelled.wait(self._route.prepare_retry(self._sender.failure or error))
                 with self._lock:
                     if not self.is_cancelled:
-                        self._route.fail_over(self._sender.failure or error)
                         self._send()
             finally:
                 call.cancel()
 
     def cancel(self) -> None:
         with self._lock:
-            self.is_cancelled = True
+            self._cancelled.set()
             self._call.cancel()
 
     def _send(self) -> None:

@@ -8,12 +8,21 @@ from pathlib import Path
 from typing import Any
 
 from tandem_core.api import api_keys
-from tandem_core.errors import Draining, InvalidRequest, PeerLost, StartupError, TandemError
+from tandem_core.errors import (
+    Draining,
+    InvalidRequest,
+    Overloaded,
+    PeerLost,
+    RateLimited,
+    StartupError,
+    TandemError,
+)
 from tandem_core.rpc import tls
 from tandem_core.runtime.deadlines import Deadline
 from tandem_core.v1.gateway_pb2 import ChatResponse
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
+_DEFAULT_MAX_WAIT_S = 120
 _TLS, _PLAIN = "grpcs://", "grpc://"
 
 
@@ -80,18 +89,21 @@ class Target:
         # All calls use this gateway until it fails. Round-robin would often wait on a frozen one.
         self.current = random.SystemRandom().choice(self.addresses)
 
-    def route(self, timeout: float | None) -> "Route":
-        return Route(self, Deadline.after(self._timeout if timeout is None else timeout))
+    def route(self, timeout: float | None, max_wait: float | None = None) -> "Route":
+        deadline = Deadline.after(self._timeout if timeout is None else timeout)
+        return Route(self, deadline, _DEFAULT_MAX_WAIT_S if max_wait is None else max_wait)
 
 
 class Route:
     """The failover state of one call."""
 
-    def __init__(self, target: Target, deadline: Deadline) -> None:
+    def __init__(self, target: Target, deadline: Deadline, max_wait_s: float) -> None:
         self.address = target.current
         self.deadline = deadline
         self._target = target
         self._tries = 0
+        self._wait_left_s = max_wait_s
+        self._has_tokens = False
         # Kept because it explains more than the connection error that usually follows it.
         self._draining_error: Draining | None = None
         self._metadata = target.metadata + _trace_headers()
@@ -107,7 +119,19 @@ class Route:
     def note_response(self, response: object) -> None:
         """A gateway that sends tokens works, so the count of tries starts again."""
         if isinstance(response, ChatResponse) and response.HasField("delta"):
-            self._tries, self._draining_error = 0, None
+            self._tries, self._draining_error, self._has_tokens = 0, None, True
+
+    def prepare_retry(self, error: TandemError) -> float:
+        """Returns the seconds to wait before the next try, or raises if there must be none."""
+        # A caller can send a new request again, but cannot continue an answer that has begun.
+        if isinstance(error, Overloaded if self._has_tokens else RateLimited):
+            # Jitter keeps the calls of one client from all returning at the same moment.
+            wait_s = error.retry_after_s + random.uniform(0, min(1, error.retry_after_s))
+            if 0 < wait_s < min(self._wait_left_s, self.deadline.remaining_s):
+                self._wait_left_s -= wait_s
+                return wait_s
+        self.fail_over(error)
+        return 0
 
     def fail_over(self, error: TandemError) -> None:
         """Switches to the next gateway, or raises if a retry cannot help."""

@@ -24,15 +24,15 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16tandem/v1/errors.proto\x12\ttandem.v1\"\x88\x01\n\x05\x45rror\x12\"\n\x04\x63ode\x18\x01 \x01(\x0e\x32\x14.tandem.v1.ErrorCode\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\r\n\x05param\x18\x03 \x01(\t\x12\x15\n\rretry_after_s\x18\x04 \x01(\x01\x12\x13\n\x0bis_draining\x18\x05 \x01(\x08\x12\x0f\n\x07is_full\x18\x06 \x01(\x08*\xff\x03\n\tErrorCode\x12\x1a\n\x16\x45RROR_CODE_UNSPECIFIED\x10\x00\x12\x1e\n\x1a\x45RROR_CODE_INVALID_REQUEST\x10\x01\x12\x1e\n\x1a\x45RROR_CODE_MODEL_NOT_FOUND\x10\x02\x12&\n\"ERROR_CODE_CONTEXT_LENGTH_EXCEEDED\x10\x03\x12\x1c\n\x18\x45RROR_CODE_INVALID_MEDIA\x10\x04\x12\x1e\n\x1a\x45RROR_CODE_MEDIA_TOO_LARGE\x10\x05\x12!\n\x1d\x45RROR_CODE_CONTRACT_VIOLATION\x10\x06\x12\x1d\n\x19\x45RROR_CODE_MODEL_MISMATCH\x10\x07\x12\x1d\n\x19\x45RROR_CODE_EMBEDDING_GONE\x10\x08\x12\x19\n\x15\x45RROR_CODE_OVERLOADED\x10\t\x12\x1a\n\x16\x45RROR_CODE_UNAVAILABLE\x10\n\x12 \n\x1c\x45RROR_CODE_DEADLINE_EXCEEDED\x10\x0b\x12\x17\n\x13\x45RROR_CODE_INTERNAL\x10\x0c\x12\x1d\n\x19\x45RROR_CODE_FILE_NOT_FOUND\x10\r\x12\x1e\n\x1a\x45RROR_CODE_CRASHED_REPLICA\x10\x0e\x12\x1e\n\x1a\x45RROR_CODE_INVALID_API_KEY\x10\x0f\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16tandem/v1/errors.proto\x12\ttandem.v1\"\xa1\x01\n\x05\x45rror\x12\"\n\x04\x63ode\x18\x01 \x01(\x0e\x32\x14.tandem.v1.ErrorCode\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\r\n\x05param\x18\x03 \x01(\t\x12\x15\n\rretry_after_s\x18\x04 \x01(\x01\x12\x13\n\x0bis_draining\x18\x05 \x01(\x08\x12\x0f\n\x07is_full\x18\x06 \x01(\x08\x12\x17\n\x0fis_rate_limited\x18\x07 \x01(\x08*\xff\x03\n\tErrorCode\x12\x1a\n\x16\x45RROR_CODE_UNSPECIFIED\x10\x00\x12\x1e\n\x1a\x45RROR_CODE_INVALID_REQUEST\x10\x01\x12\x1e\n\x1a\x45RROR_CODE_MODEL_NOT_FOUND\x10\x02\x12&\n\"ERROR_CODE_CONTEXT_LENGTH_EXCEEDED\x10\x03\x12\x1c\n\x18\x45RROR_CODE_INVALID_MEDIA\x10\x04\x12\x1e\n\x1a\x45RROR_CODE_MEDIA_TOO_LARGE\x10\x05\x12!\n\x1d\x45RROR_CODE_CONTRACT_VIOLATION\x10\x06\x12\x1d\n\x19\x45RROR_CODE_MODEL_MISMATCH\x10\x07\x12\x1d\n\x19\x45RROR_CODE_EMBEDDING_GONE\x10\x08\x12\x19\n\x15\x45RROR_CODE_OVERLOADED\x10\t\x12\x1a\n\x16\x45RROR_CODE_UNAVAILABLE\x10\n\x12 \n\x1c\x45RROR_CODE_DEADLINE_EXCEEDED\x10\x0b\x12\x17\n\x13\x45RROR_CODE_INTERNAL\x10\x0c\x12\x1d\n\x19\x45RROR_CODE_FILE_NOT_FOUND\x10\r\x12\x1e\n\x1a\x45RROR_CODE_CRASHED_REPLICA\x10\x0e\x12\x1e\n\x1a\x45RROR_CODE_INVALID_API_KEY\x10\x0f\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tandem_core.v1.errors_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_ERRORCODE']._serialized_start=177
-  _globals['_ERRORCODE']._serialized_end=688
+  _globals['_ERRORCODE']._serialized_start=202
+  _globals['_ERRORCODE']._serialized_end=713
   _globals['_ERROR']._serialized_start=38
-  _globals['_ERROR']._serialized_end=174
+  _globals['_ERROR']._serialized_end=199
 # @@protoc_insertion_point(module_scope)

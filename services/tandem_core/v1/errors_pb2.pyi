@@ -107,6 +107,7 @@ class Error(_message.Message):
     RETRY_AFTER_S_FIELD_NUMBER: _builtins.int
     IS_DRAINING_FIELD_NUMBER: _builtins.int
     IS_FULL_FIELD_NUMBER: _builtins.int
+    IS_RATE_LIMITED_FIELD_NUMBER: _builtins.int
     code: Global___ErrorCode.ValueType
     message: _builtins.str
     """For people: the cause, its numbers and the remedy. Programs should use `code`."""
@@ -118,6 +119,8 @@ class Error(_message.Message):
     """With UNAVAILABLE: the server that was called is stopping, and another can take over at once."""
     is_full: _builtins.bool
     """With OVERLOADED: the queue would refuse the smallest request too."""
+    is_rate_limited: _builtins.bool
+    """With OVERLOADED: the caller's API key has reached one of its own limits."""
     def __init__(
         self,
         *,
@@ -127,10 +130,11 @@ class Error(_message.Message):
         retry_after_s: _builtins.float = ...,
         is_draining: _builtins.bool = ...,
         is_full: _builtins.bool = ...,
+        is_rate_limited: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "is_draining", b"is_draining", "is_full", b"is_full", "message", b"message", "param", b"param", "retry_after_s", b"retry_after_s"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["code", b"code", "is_draining", b"is_draining", "is_full", b"is_full", "is_rate_limited", b"is_rate_limited", "message", b"message", "param", b"param", "retry_after_s", b"retry_after_s"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -12,6 +12,7 @@ from tandem_core.errors import (
     InvalidApiKey,
     ModelMismatch,
     Overloaded,
+    RateLimited,
     TandemError,
     Unavailable,
 )
@@ -28,6 +29,7 @@ log = logging.getLogger(__name__)
 class Backoff:
     def __init__(self, client: Client, timeout_s: float) -> None:
         self._retry_at = 0.0
+        self._rate_limited_until = 0.0  # An answer does not end this wait.
         self._client = client
         self._timeout_s = timeout_s
         self._needs_probe = False  # If true, DescribeModel must succeed before the next request.
@@ -41,6 +43,9 @@ class Backoff:
             self._retry_at = 0.0
 
     def on_overload(self, error: Overloaded, *, is_idle: bool) -> None:
+        if isinstance(error, RateLimited):
+            self._on_rate_limit(error)
+            return
         # Jitter keeps the shards of a job from all retrying at the same moment.
         wait_s = (error.retry_after_s or POLL_INTERVAL_S) * random.uniform(1, 1.5)
         self._retry_at = time.monotonic() + wait_s
@@ -53,7 +58,7 @@ class Backoff:
         self._retry_at = time.monotonic() + POLL_INTERVAL_S
 
     def may_send(self) -> bool:
-        if time.monotonic() < self._retry_at:
+        if time.monotonic() < max(self._retry_at, self._rate_limited_until):
             return False
         if self._needs_probe:
             try:
@@ -70,6 +75,19 @@ class Backoff:
             self._logged_code = ""
             self._outage_started_at = None
         return True
+
+    def _on_rate_limit(self, error: RateLimited) -> None:
+        """The server works, so this is no outage, however long it lasts."""
+        self._outage_started_at = None
+        retry_at = time.monotonic() + error.retry_after_s + random.uniform(0, POLL_INTERVAL_S)
+        # A short wait is for the key's requests in flight, and the next answer makes room there.
+        if error.retry_after_s <= POLL_INTERVAL_S:
+            self._retry_at = retry_at
+        else:
+            self._rate_limited_until = retry_at
+        if self._logged_code != "rate_limited":
+            self._logged_code = "rate_limited"
+            log.warning("The job slows down to its key's limit. %s", printable(str(error)))
 
     def _check_outage_timeout(self, error: TandemError) -> None:
         if self._outage_started_at is None:

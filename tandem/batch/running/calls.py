@@ -9,9 +9,14 @@ from tandem.batch.inputs.rows import Row
 from tandem.batch.inputs.windows import Window, windows_of
 from tandem.batch.job import Job
 from tandem.batch.store.pending_rows import Task
-from tandem.client.inputs import Media
+from tandem.client.inputs import CallOptions, Media
 from tandem.client.results import Answer
 from tandem.client.synchronous import Client, Stream
+
+
+def _options_of(job: Job) -> CallOptions:
+    # The runner waits after a refusal. A wait inside the call would use up the row's timeout.
+    return {**job.options, "timeout": job.timeout, "max_wait": 0}
 
 
 def find_windows(client: Client, job: Job, row: Row, file: Path) -> list[Window]:
@@ -19,7 +24,7 @@ def find_windows(client: Client, job: Job, row: Row, file: Path) -> list[Window]
     assert job.window is not None
     one_frame = Media(file, start_s=row.start_s, end_s=row.end_s, num_frames=1)
     messages = job.messages(row.prompt)
-    [report] = client.tokenize(messages, one_frame, timeout=job.timeout, **job.options).media
+    [report] = client.tokenize(messages, one_frame, **_options_of(job)).media
     if report.duration_s is None:
         return []
     # A row's own times override the job's.
@@ -58,7 +63,7 @@ class Call:
         if self.task.needs_windows:
             return find_windows(client, job, self.task.row, self.file)
         messages, media = job.messages(self.task.row.prompt), self.task.media(self.file)
-        with client.stream(messages, media, timeout=job.timeout, **job.options) as self._stream:
+        with client.stream(messages, media, **_options_of(job)) as self._stream:
             if self._is_cancelled:  # `cancel` ran before there was a stream to close.
                 self._stream.close()
             for _ in self._stream:

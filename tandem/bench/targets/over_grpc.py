@@ -42,6 +42,7 @@ async def target(connected: Client, options: Options) -> AsyncIterator[Target]:
 
 def _fields(options: Options) -> dict[str, Any]:
     fields = {"max_tokens": options.output_len, **options.for_tandem(), **options.media}
+    fields["max_wait"] = 0  # A refusal is a result, as it is over HTTP.
     return fields | dict(options.extra_body)
 
 
