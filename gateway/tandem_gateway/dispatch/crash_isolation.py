@@ -2,7 +2,7 @@
 
 When a decoder crashes, any of its requests may be the cause. Each one is retried, and runs alone
 for some tokens. A request that is running alone in a second crash fails with CrashedReplica. The
-vision tower always runs one request at a time, so two crashes there also fail the request.
+same holds for the requests that were in the vision tower when an encoder crashed.
 `Quarantine` then refuses the same request if a client sends it again.
 """
 

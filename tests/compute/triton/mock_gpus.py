@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from unittest import mock
 
 import torch
+from torch.utils._device import _device_constructors
 from triton import knobs
 from triton.backends.compiler import GPUTarget
 from triton.runtime import driver
@@ -95,6 +96,9 @@ def recording_variants(model):
 
 @contextmanager
 def without_pinning_or_graphs():
+    # torch caches the functions that `with torch.device` applies to. It must not see a mock first,
+    # or later tests would build real models in place of meta ones.
+    _device_constructors()
     empty = torch.empty
     with (
         mock.patch.object(torch.Tensor, "pin_memory", lambda tensor: tensor),
