@@ -2,10 +2,11 @@
 
     python -m benchmarks.batch_memory [--images N]
 
-The caches are small, so they fill early. Exits with 1 if memory keeps growing after that.
+The caches in memory are small, so they fill early. Exits with 1 if memory keeps growing after that.
 """
 
 import argparse
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -19,22 +20,22 @@ from tandem import launch
 from tests.support.messages import scene
 from tests.support.models import tiny_model
 
-SMALL_CACHES = {"kv_cache_gb": 0.004, "embedding_cache_gb": 0.002, "spool_gb": 0.064}
+SMALL_CACHES = {"kv_cache_gb": 0.004, "embedding_cache_gb": 0.002}
 PROCESSES = ("batch", "gateway", "encoder", "decoder")
-PARTS = 10
-MAX_GROWTH = 1.05
+PARTS = 20
+MAX_MB_PER_1000 = 1
 
 
-def resident_mb() -> Counter[str]:
+def resident_bytes() -> Counter[str]:
     sizes: Counter[str] = Counter()
     for process in psutil.Process().children(recursive=True):
         name = next((name for name in PROCESSES if name in process.cmdline()), "workers")
-        sizes[name] += round(process.memory_info().rss / 1e6)
+        sizes[name] += process.memory_info().rss
     return sizes
 
 
 def watch(job: subprocess.Popen[bytes], output: Path, images: int) -> list[Counter[str]]:
-    """Samples memory at 10%, 20%, ... 90% of the results. At 100% the job has exited."""
+    """Samples memory at 5%, 10%, ... 95% of the results. At 100% the job has exited."""
     samples, lines = [], 0
     with output.open("rb") as results:
         for part in range(1, PARTS):
@@ -42,14 +43,15 @@ def watch(job: subprocess.Popen[bytes], output: Path, images: int) -> list[Count
                 assert job.poll() is None, "the job ended early"
                 time.sleep(0.02)
                 lines += results.read().count(b"\n")
-            samples.append(resident_mb())
-            print(f"{lines:7,} results:", *(f"{n} {mb} MB " for n, mb in samples[-1].items()))
+            samples.append(resident_bytes())
+            sizes = (f"{name} {size / 1e6:.1f} MB " for name, size in samples[-1].items())
+            print(f"{lines:7,} results:", *sizes)
     return samples
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--images", type=int, default=10_000)
+    parser.add_argument("--images", type=int, default=6000)
     images = parser.parse_args().images
     with tempfile.TemporaryDirectory() as scratch:
         model, pictures, output = (Path(scratch, name) for name in ("model", "in", "out.jsonl"))
@@ -64,11 +66,15 @@ def main() -> int:
             with subprocess.Popen([*command, "--detail=low", "--max-tokens=2"]) as job:
                 samples = watch(job, output, images)
 
-    growth = {name: size / samples[PARTS // 2 - 1][name] for name, size in samples[-1].items()}
-    for name, ratio in growth.items():
-        verdict = "within" if ratio <= MAX_GROWTH else "MISSES"
-        print(f"{name + ', at 90% / at 50%':<28}{ratio:6.3f}   {verdict} {MAX_GROWTH}")
-    return 0 if job.returncode == 0 and max(growth.values()) <= MAX_GROWTH else 1
+    second_half = samples[PARTS // 2 - 1 :]
+    thousands = [part * images / PARTS / 1000 for part in range(len(second_half))]
+    growth = {}
+    for name in samples[-1]:
+        sizes_mb = [sample[name] / 1e6 for sample in second_half]
+        growth[name] = statistics.linear_regression(thousands, sizes_mb).slope
+        verdict = "within" if growth[name] <= MAX_MB_PER_1000 else "MISSES"
+        print(f"{name:<8}{growth[name]:6.2f} MB for each 1,000 images, {verdict} {MAX_MB_PER_1000}")
+    return 0 if job.returncode == 0 and max(growth.values()) <= MAX_MB_PER_1000 else 1
 
 
 if __name__ == "__main__":

@@ -15,8 +15,10 @@ from tandem_core.errors import InvalidRequest, MediaTooLarge, Overloaded
 from tandem_core.v1.media_pb2 import Source
 
 _Key = tuple[bytes, bytes, int]  # Namespace, digest, size.
-# Every file counts as at least this large, which also bounds the number of files.
+# Every file counts as at least this large.
 _MIN_FILE_BYTES = 64 << 10
+# Each file takes 2 KB of memory, and the capacity alone would allow 250,000 small ones.
+_MAX_FILES = 2048
 # Files are evicted to keep this much of the disk free, however large the capacity is.
 _MIN_FREE_DISK_BYTES = 256 << 20
 # Another request's upload counts as slow if it sends less than one chunk in this time.
@@ -126,6 +128,14 @@ class SourceCache:
         file.is_complete = True
         self._cached.setdefault(file.key, file)
         self._end_upload(file)
+        self._limit_file_count()
+
+    def _limit_file_count(self) -> None:
+        """Evicts only small files. The capacity bounds the others, which cost more to upload."""
+        small_bytes = self._capacity / _MAX_FILES
+        small = (f for f in self._cached.values() if f.counted_bytes < small_bytes and not f.pins)
+        for file in list(itertools.islice(small, max(0, len(self._cached) - _MAX_FILES))):
+            self._evict(file)
 
     def _end_upload(self, file: CachedSource) -> None:
         file.upload_ended.set()

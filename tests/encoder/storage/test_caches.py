@@ -8,6 +8,7 @@ import pytest
 
 from tandem_core.errors import InvalidRequest, MediaTooLarge, Overloaded
 from tandem_core.v1.layout_pb2 import EmbeddingShape
+from tandem_encoder.storage import source_cache
 from tandem_encoder.storage.embedding_cache import Embedding, EmbeddingCache
 from tandem_encoder.storage.source_cache import SourceCache
 from tests.support.tiers.inner_calls import source_of
@@ -50,6 +51,18 @@ def test_the_source_cache_evicts_the_least_recently_used_to_stay_within_its_byte
     cache = SourceCache(tmp_path, 2 * MB)
     assert [was_cached(cache, data) for data in (A, B, A, C, A, B)] == [0, 0, 1, 0, 1, 0]
     assert sum(file.stat().st_size for file in tmp_path.iterdir()) == cache.used == 2 * MB
+
+
+def test_the_source_cache_bounds_its_number_of_files_and_evicts_small_ones(tmp_path, monkeypatch):
+    monkeypatch.setattr(source_cache, "_MAX_FILES", 10)
+    cache = SourceCache(tmp_path, 9 * MB)
+    was_cached(cache, A)
+    was_cached(cache, b"in use")
+    with cache.reserve(b"", [source_of(b"in use")]):
+        for number in range(30):
+            was_cached(cache, b"%d" % number)
+    assert len(cache._cached) == len(list(tmp_path.iterdir())) == 10
+    assert [was_cached(cache, data) for data in (A, b"in use", b"22", b"21")] == [1, 1, 1, 0]
 
 
 def test_files_are_evicted_on_a_disk_smaller_than_the_capacity(tmp_path, monkeypatch):
