@@ -31,12 +31,9 @@ class CrashIsolation:
     ) -> AsyncIterator[None]:
         """Runs the block, and then the request's next `num_tokens`, with all other requests paused.
 
-        The block must submit the request. If `num_tokens` is 0, nothing is paused. If this raises,
-        call `Engine.cancel` before any `await`. The scheduler isolates only one request at a time.
+        The block must submit the request. If this raises, call `Engine.cancel` before any `await`.
+        The scheduler isolates only one request at a time.
         """
-        if not num_tokens:
-            yield
-            return
         # Fetch first, so that the paused requests do not wait for an encoder.
         if request.inputs.shapes:
             await fetch(list(request.inputs.shapes))

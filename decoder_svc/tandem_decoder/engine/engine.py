@@ -81,6 +81,13 @@ class Engine:
         """Safe to call at any time, and more than once."""
         self._inbox.put(partial(self._remove, request))
 
+    async def withdraw(self, request: RequestState) -> None:
+        """Takes the request back and drops its embeddings. Submit it again, unless it has ended."""
+        await self.call_between_steps(partial(self._remove, request))
+        request.stages.enter("queue")
+        while not request.handles_to_fetch.empty():
+            request.handles_to_fetch.get_nowait()
+
     async def call_between_steps(self, call: Call) -> None:
         """Makes the call in the engine's thread, and waits until it has returned."""
         done = asyncio.Event()
@@ -257,6 +264,7 @@ class Engine:
         if output.finish_reason:
             self._outbox.put(send)
             request.stages.end()
+            request.has_ended = True
             self._remove(request)
         else:
             # The first token is sent at once. So is each token of a request that runs alone,
@@ -284,6 +292,7 @@ class Engine:
             self._outbox.put(partial(request.handles_to_fetch.put_nowait, []))
 
     def _fail(self, request: RequestState, error: Exception) -> None:
+        request.has_ended = True
         self._remove(request)
         self._outbox.put(partial(request.outputs.put_nowait, as_tandem_error(error)))
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from tandem_core.errors import TandemError
+from tandem_core.runtime.fairness import NOBODY, Owner
 from tandem_core.v1.decoder_pb2 import GeneratedToken
 from tandem_core.v1.layout_pb2 import EmbeddingShape
 from tandem_core.v1.replica_pb2 import PeakMemory
@@ -28,6 +29,7 @@ class RequestInputs:
     sampling: Sampling
     choice: int = 0
     resume_token_ids: tuple[int, ...] = ()
+    owner: Owner = NOBODY
 
 
 @dataclass(slots=True)
@@ -65,12 +67,13 @@ class RequestState:
 
         # The engine's thread changes these.
         self.sequence = Sequence(
-            inputs.prompt, inputs.namespace, self.embeddings, inputs.resume_token_ids
+            inputs.prompt, inputs.namespace, self.embeddings, inputs.resume_token_ids, inputs.owner
         )
         self.draw = Draw(inputs.sampling, inputs.choice, self.sequence)
         self.first_step_at: float | None = None
         self.num_cached_tokens = 0
         self.has_embedding_memory = False
+        self.has_ended = False
 
         # The event loop reads these queues.
         self.outputs: asyncio.Queue[Output | TandemError] = asyncio.Queue()

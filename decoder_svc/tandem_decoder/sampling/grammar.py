@@ -16,12 +16,14 @@ from tandem_core.model.reasoning import Phase, Reasoning
 from tandem_core.model.template import end_token_ids
 from tandem_core.model.tokenizer import Tokenizer
 from tandem_core.runtime.deadlines import time_limit
+from tandem_core.runtime.fairness import FairSemaphore
 
 # If white space is flexible, a model may write only white space until max_tokens.
 _FIXED_SPACING: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # How many markers and line breaks a model may put before or after its reasoning.
 _MAX_LEAD_IN = 4
 _COMPILE_TIMEOUT_S = 60
+_COMPILERS, _SPARE_COMPILERS = 4, 4
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 # The compiler recurses along a schema's references, and a stack overflow kills the process. This
 # is enough for the deepest schema within MAX_SCHEMA_CHARACTERS. Unused pages take no memory.
@@ -124,20 +126,29 @@ class Grammars:
     def __init__(self, checkpoint: Checkpoint, vocabulary: int) -> None:
         self._checkpoint = checkpoint
         self._vocabulary = vocabulary
-        self._compilers = ThreadPoolExecutor(4, "grammar")
+        self._compilers = ThreadPoolExecutor(_COMPILERS + _SPARE_COMPILERS, "grammar")
+        self._turns = FairSemaphore(_COMPILERS, _SPARE_COMPILERS)
         self._loading = threading.Lock()
         self._tokens: _GrammarTokenizer | None = None
 
     async def compile(
         self, json_schema: str, prompt: Sequence[int], answer_so_far: Iterable[int]
     ) -> Grammar:
-        previous_size = threading.stack_size(_COMPILER_STACK_BYTES)
-        try:
-            compiling = self._compilers.submit(self._compile, json_schema, prompt, answer_so_far)
-        finally:
-            threading.stack_size(previous_size)
         async with time_limit(_COMPILE_TIMEOUT_S, "The JSON schema was still compiling"):
-            return await asyncio.wrap_future(compiling)
+            owner = await self._turns.acquire()
+            previous_size = threading.stack_size(_COMPILER_STACK_BYTES)
+            try:
+                job = self._compilers.submit(self._compile, json_schema, prompt, answer_so_far)
+            except BaseException:
+                self._turns.release(owner)
+                raise
+            finally:
+                threading.stack_size(previous_size)
+            # A thread cannot be stopped, so it keeps its turn even if the request is cancelled.
+            compiling = asyncio.wrap_future(job)
+            compiling.add_done_callback(lambda _: self._turns.release(owner))
+            compiling.add_done_callback(asyncio.Future.exception)  # Nobody else may read it.
+            return await asyncio.shield(compiling)
 
     def _compile(
         self, json_schema: str, prompt: Sequence[int], answer_so_far: Iterable[int]

@@ -1,12 +1,12 @@
 """Chooses the tokens of each step: continuous batching, chunked prefill and preemption."""
 
 from array import array
-from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from tandem_core.contract import BLOCK_TOKENS
 from tandem_decoder.scheduling.block_pool import BlockPool
+from tandem_decoder.scheduling.fair_share import FairShare
 from tandem_decoder.scheduling.sequence import Sequence
 
 
@@ -43,7 +43,7 @@ class _RunAlone:
 
 
 class Scheduler:
-    """First come, first served, except that a short prompt may run beside a long one.
+    """Serves tenants in turn, and a tenant's requests in order. A short one may pass a long one.
 
     The pool must be large enough for any one sequence at its maximum length.
     """
@@ -57,26 +57,31 @@ class Scheduler:
     ) -> None:
         """`mixed_prefill_budget` limits the prefill tokens of a step that also has decodes."""
         self.pool = pool
-        self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # Oldest first.
         self.max_running = min(max_running, token_budget)
-        self.preemptions = 0
+        self.preemptions = 0  # Counts those for lack of blocks. One for a slot costs little.
         self.on_preemption: Callable[[Sequence], None] = lambda _: None
+        self._shares = FairShare(self.max_running, pool.size * BLOCK_TOKENS)
         self._alone: _RunAlone | None = None
         self._token_budget = token_budget
         self._mixed_prefill_budget = mixed_prefill_budget or token_budget
 
     @property
+    def waiting(self) -> list[Sequence]:
+        """A copy. Other threads read this, so it copies each collection before it iterates."""
+        return [each for queue in list(self._shares.waiting.values()) for each in list(queue)]
+
+    @property
     def has_work(self) -> bool:
         if self._alone:
             return self._alone.is_added
-        return bool(self.running or self.waiting)
+        return bool(self.running or self._shares.waiting)
 
     @property
     def queued_tokens(self) -> int:
         """Prompt tokens left to compute. Other threads read this, so it copies the lists."""
         pending = [sequence.num_pending_tokens for sequence in list(self.running)]
-        waiting = sum(sequence.num_uncached_tokens for sequence in list(self.waiting))
+        waiting = sum(sequence.num_uncached_tokens for sequence in self.waiting)
         return waiting + sum(count for count in pending if count > 1)
 
     def num_cached_tokens(self, sequence: Sequence) -> int:
@@ -90,11 +95,10 @@ class Scheduler:
         sequence.num_uncached_tokens = len(sequence.token_ids) - self.num_cached_tokens(sequence)
         if self._alone and self._alone.sequence is sequence:
             self._alone.is_added = True
-        elif sequence.was_preempted or sequence.num_output_tokens:
-            # It has waited once already. It left to get its embeddings again, or it failed over.
-            self.waiting.appendleft(sequence)
         else:
-            self.waiting.append(sequence)
+            # It has waited once already, if it left to get its embeddings again or failed over.
+            has_waited = sequence.was_preempted or sequence.num_output_tokens > 0
+            self._shares.enqueue(sequence, is_first=has_waited)
 
     def remove(self, sequence: Sequence) -> None:
         """Does nothing if the scheduler does not have the sequence."""
@@ -102,9 +106,9 @@ class Scheduler:
             self._alone.on_end()
             self._alone = None
         elif sequence in self.running:
-            self.running.remove(sequence)
-        elif sequence in self.waiting:
-            self.waiting.remove(sequence)
+            self._stop(sequence)
+        else:
+            self._shares.dequeue(sequence)
         self._free(sequence)
 
     def run_alone(self, sequence: Sequence, num_tokens: int, on_end: Callable[[], object]) -> None:
@@ -127,7 +131,7 @@ class Scheduler:
                 return Step([self._schedule_alone(self._alone.sequence)], [])
             self._resume_others(self._alone)
         self._grow_running()
-        missing_embeddings = self._start_waiting() if self.waiting else []
+        missing_embeddings = self._start_waiting() if self._shares.waiting else []
         return Step(self._divide_token_budget(), missing_embeddings)
 
     def advance(self, chunk: Chunk) -> None:
@@ -143,7 +147,7 @@ class Scheduler:
         for sequence in [sequence for sequence in self.running if sequence.num_missing_blocks]:
             # A sequence has no blocks if it was preempted here, perhaps by its own turn.
             while sequence.blocks and not self._try_allocate(sequence, []):
-                self._preempt_newest()
+                self._preempt_any()
 
     def _try_allocate(self, sequence: Sequence, prefix: list[int]) -> bool:
         """Gives the sequence all the blocks that it lacks. Only a new sequence has a `prefix`."""
@@ -157,47 +161,84 @@ class Scheduler:
         sequence.num_computed_tokens += len(prefix) * BLOCK_TOKENS
         return True
 
-    def _preempt_newest(self) -> None:
-        sequence = self.running.pop()
+    def _start(self, sequence: Sequence) -> None:
+        self.running.append(sequence)
+        self._shares.record_start(sequence)
+
+    def _stop(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        self._shares.record_stop(sequence)
+
+    def _preempt_any(self) -> None:
+        self.preemptions += 1
+        self._preempt(self._shares.victim_for_growth() or self.running[-1])
+
+    def _preempt(self, sequence: Sequence) -> None:
+        """Its full blocks stay in the prefix cache. So it loses little, unless they are evicted."""
+        self._stop(sequence)
         self._free(sequence)
         sequence.was_preempted = True
-        self.waiting.appendleft(sequence)
-        self.preemptions += 1
+        self._shares.enqueue(sequence, is_first=True)
         self.on_preemption(sequence)
 
     def _start_waiting(self) -> list[Sequence]:
         """Moves sequences from `waiting` to `running`. Returns those that lack embeddings."""
         missing_embeddings: list[Sequence] = []
-        # Start a prompt only when a step has room. While it waits, more of it may get cached.
-        pending = [sequence.num_pending_tokens for sequence in self.running]
-        num_decodes = pending.count(1)
-        budget = self._prefill_budget(num_decodes) - (sum(pending) - num_decodes)
-        while self.waiting and len(self.running) < self.max_running:
-            sequence = self.waiting[0] if budget > 0 else self._short_prompt_to_start_early()
-            if sequence is None:
-                break
+        # Start a prompt only when a step has room beside its tenant's other prompts. While it
+        # waits, more of it may get cached.
+        prefill_tokens, num_decodes = dict.fromkeys(self._shares.waiting, 0), 0
+        for running in self.running:
+            if (pending := running.num_pending_tokens) == 1:
+                num_decodes += 1
+            elif running.owner.tenant in prefill_tokens:
+                prefill_tokens[running.owner.tenant] += pending
+        budget = self._prefill_budget(num_decodes)
+        while tenants := [each for each in self._shares.waiting if each in prefill_tokens]:
+            tenant = self._shares.next_tenant(tenants)
+            if prefill_tokens[tenant] < budget:
+                sequence = self._shares.next_of(self._shares.waiting[tenant])
+            else:
+                sequence = self._short_prompt_to_start_early(tenant)
+            if sequence is None or not self._can_get_slot(sequence):
+                del prefill_tokens[tenant]
+                continue
             prefix = self._cached_prefix(sequence)
             if sequence.unfetched_spans(len(prefix) * BLOCK_TOKENS):
                 missing_embeddings.append(sequence)
-            elif self._try_allocate(sequence, prefix):
-                self.running.append(sequence)
-                budget -= sequence.num_pending_tokens
+            elif self._make_room(sequence, prefix):
+                self._start(sequence)
+                prefill_tokens[tenant] += sequence.num_pending_tokens
             else:
-                break
-            self.waiting.remove(sequence)
+                break  # Others must not take the blocks that it is waiting for.
+            self._shares.dequeue(sequence)
         return missing_embeddings
 
-    def _short_prompt_to_start_early(self) -> Sequence | None:
-        """One short prompt may skip the queue, if it is at most half of the running prefill.
+    def _can_get_slot(self, sequence: Sequence) -> bool:
+        has_free_slot = len(self.running) < self.max_running
+        return has_free_slot or self._shares.victim_for(sequence, needs_slot=True) is not None
+
+    def _make_room(self, sequence: Sequence, prefix: list[int]) -> bool:
+        """Preempts those that have more than their share, until it has a slot and its blocks."""
+        while True:
+            needs_slot = len(self.running) >= self.max_running
+            if not needs_slot and self._try_allocate(sequence, prefix):
+                return True
+            if (victim := self._shares.victim_for(sequence, needs_slot=needs_slot)) is None:
+                return False
+            self.preemptions += not needs_slot
+            self._preempt(victim)
+
+    def _short_prompt_to_start_early(self, tenant: bytes) -> Sequence | None:
+        """One short prompt may skip its tenant's queue, if it is at most half of the prefill.
 
         These limits keep a stream of short prompts from starving the long ones.
         """
-        prefills = [sequence for sequence in self.running if sequence.num_pending_tokens > 1]
-        if len(prefills) != 1:
+        pending = [each.num_pending_tokens for each in self._shares.running.get(tenant, ())]
+        if len(pending) - pending.count(1) != 1:
             return None
-        shortest = min(self.waiting, key=lambda sequence: sequence.num_uncached_tokens)
-        is_short = 2 * shortest.num_uncached_tokens <= prefills[0].num_pending_tokens
-        return shortest if is_short else None
+        limit = max(pending) // 2
+        short = [each for each in self._shares.waiting[tenant] if each.num_uncached_tokens <= limit]
+        return self._shares.next_of(sorted(short, key=lambda each: each.num_uncached_tokens))
 
     def _prefill_budget(self, num_decodes: int) -> int:
         if not num_decodes:
@@ -205,35 +246,32 @@ class Scheduler:
         return min(self._token_budget - num_decodes, self._mixed_prefill_budget)
 
     def _divide_token_budget(self) -> list[Chunk]:
-        """Decodes go first. The oldest prefill gets half of the rest, then the shortest follow."""
-        decodes, prefills = [], []
+        """Decodes go first. Tenants with prefills get equal parts of the rest."""
+        chunks = []
+        prefills: dict[bytes, list[Sequence]] = {}
         for sequence in self.running:
             if (pending := sequence.num_pending_tokens) == 1:
-                decodes.append(_next_chunk(sequence, 1))
+                chunks.append(_next_chunk(sequence, 1))
             elif pending > 1:
-                prefills.append(sequence)
-        if not prefills:
-            return decodes
-        budget = self._prefill_budget(len(decodes))
-        counts = {prefills[0]: min(prefills[0].num_pending_tokens, (budget + 1) // 2)}
-        budget -= counts[prefills[0]]
-        for sequence in sorted(prefills, key=lambda sequence: sequence.num_pending_tokens):
-            more = min(sequence.num_pending_tokens - counts.setdefault(sequence, 0), budget)
-            counts[sequence] += more
-            budget -= more
-        return decodes + [_next_chunk(each, count) for each, count in counts.items() if count]
+                prefills.setdefault(sequence.owner.tenant, []).append(sequence)
+        if prefills:
+            wanted = [sum(each.num_pending_tokens for each in own) for own in prefills.values()]
+            budgets = _equal_parts(self._prefill_budget(len(chunks)), wanted)
+            for own, budget in zip(prefills.values(), budgets, strict=True):
+                chunks += _prefill_chunks(own, budget)
+        return chunks
 
     def _schedule_alone(self, sequence: Sequence) -> Chunk:
         prefix = [] if sequence.blocks else self._cached_prefix(sequence)
         while not self._try_allocate(sequence, prefix):
-            self._preempt_newest()
+            self._preempt_any()
         return _next_chunk(sequence, min(sequence.num_pending_tokens, self._token_budget))
 
     def _resume_others(self, alone: _RunAlone) -> None:
         self._alone = None
-        self.running.append(alone.sequence)
+        self._start(alone.sequence)
         if len(self.running) > self.max_running:
-            self._preempt_newest()
+            self._preempt_any()
         alone.on_end()
 
     def _cached_prefix(self, sequence: Sequence) -> list[int]:
@@ -251,3 +289,26 @@ class Scheduler:
 def _next_chunk(sequence: Sequence, num_tokens: int) -> Chunk:
     start = sequence.num_computed_tokens
     return Chunk(sequence, start, start + num_tokens)
+
+
+def _equal_parts(total: int, wanted: list[int]) -> list[int]:
+    """Nobody gets more than it wants. What cannot be divided equally goes to the first ones."""
+    parts = [0] * len(wanted)
+    while total and (unmet := [at for at, part in enumerate(parts) if part < wanted[at]]):
+        equal_part = max(1, total // len(unmet))
+        for at in unmet:
+            more = min(equal_part, wanted[at] - parts[at], total)
+            parts[at] += more
+            total -= more
+    return parts
+
+
+def _prefill_chunks(prefills: list[Sequence], budget: int) -> list[Chunk]:
+    """The oldest prefill gets half of the budget, and then the shortest follow."""
+    counts = {prefills[0]: min(prefills[0].num_pending_tokens, (budget + 1) // 2)}
+    budget -= counts[prefills[0]]
+    for sequence in sorted(prefills, key=lambda sequence: sequence.num_pending_tokens):
+        more = min(sequence.num_pending_tokens - counts.setdefault(sequence, 0), budget)
+        counts[sequence] += more
+        budget -= more
+    return [_next_chunk(each, count) for each, count in counts.items() if count]

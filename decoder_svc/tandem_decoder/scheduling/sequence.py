@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tandem_core.contract import BLOCK_TOKENS
+from tandem_core.runtime.fairness import NOBODY, Owner
 from tandem_decoder.scheduling.prompt import PlacedSpan, Prompt
 
 # A token that the GPU has sampled, and the host has not read yet, has a placeholder in `token_ids`.
@@ -17,15 +18,22 @@ FIRST_PLACEHOLDER = -2
 
 class Sequence:
     def __init__(
-        self, prompt: Prompt, namespace: bytes, fetched: Container[bytes], answer: Iterable[int]
+        self,
+        prompt: Prompt,
+        namespace: bytes,
+        fetched: Container[bytes],
+        answer: Iterable[int],
+        owner: Owner = NOBODY,
     ) -> None:
         """`fetched` is a live view of the handles whose embeddings the decoder has."""
         self.prompt = prompt
+        self.owner = owner
         self.token_ids = [*prompt.token_ids, *answer]
         self.blocks = array("i")  # A step copies all block tables, and an array copies fastest.
         self.num_computed_tokens = 0  # The number of tokens whose keys and values are in `blocks`.
         self.num_uncached_tokens = 0  # Measured once, when the sequence is added to the scheduler.
         self.was_preempted = False
+        self.slice_ends_at = 0  # The length at which its time slice ends. Set when it starts.
         self._fetched = fetched
         self._hashes = [hashlib.sha256(namespace).digest()]
         self._unique_ids = np.empty(0, np.int64)

@@ -45,7 +45,7 @@ def register(health: Health, engine: Engine, memory: EmbeddingMemory) -> None:
     ALL.gauge("embedding_bytes", "Bytes used of --embedding-budget-gb.", lambda: memory.reserved)
     ALL.gauge("memory_bytes", "The process's memory.", usage.readings, "kind")
     ALL.total("generated_tokens", "Tokens generated.", lambda: engine.generated_tokens)
-    ALL.total("preemptions", "Times that a request lost its blocks.", lambda: scheduler.preemptions)
+    ALL.total("preemptions", "Preemptions for lack of blocks.", lambda: scheduler.preemptions)
     ALL.total("busy_seconds", "Time spent in steps.", lambda: engine.busy_s)
     ALL.total("progress", "Rises with each layer that is run.", lambda: engine.progress.ticks)
     health.metrics = ALL.text

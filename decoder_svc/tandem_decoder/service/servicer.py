@@ -14,6 +14,7 @@ from tandem_core.rpc.pool import Pool
 from tandem_core.rpc.server import new_replica_info
 from tandem_core.rpc.status import as_tandem_error, reporting_errors
 from tandem_core.runtime.deadlines import Deadline
+from tandem_core.runtime.fairness import current_owner
 from tandem_core.runtime.health import Health
 from tandem_core.telemetry.metrics import counting
 from tandem_core.telemetry.tracing import TraceSpan
@@ -79,38 +80,53 @@ class DecoderService:
             request.outputs = outputs = OutputQueue(self._token_streams, message)
             fetch = partial(self._fetcher.fetch, message, deadline, request)
             size = sum(map(contract.bytes_of, inputs.shapes.values()))
-            # A resumed answer is older than the queue, though its call is new.
+            # A resumed answer is older than its tenant's queue, though its call is new.
             arrived_at = -math.inf if inputs.resume_token_ids else request.arrived_at
-            reserve = partial(self._embedding_memory.reserve, size, arrived_at)
+            reserve = partial(self._embedding_memory.reserve, size, inputs.owner, arrived_at)
+            current_owner.set(inputs.owner)
 
-            async def fetch_until_computed(handles: list[bytes]) -> None:
+            async def compile_schema() -> None:
+                if schema := inputs.sampling.json_schema:
+                    request.grammar = await self._grammars.compile(
+                        schema, inputs.prompt.token_ids, inputs.resume_token_ids
+                    )
+
+            async def fetch_until_computed() -> None:
                 """This repeats if the cached prefix is evicted before the request runs."""
-                while handles:
+                while handles := await request.handles_to_fetch.get():
                     await fetch(handles)
                     self._engine.submit(request)
-                    handles = await request.handles_to_fetch.get()
+
+            async def compute_prompt() -> None:
+                while not request.has_ended:
+                    # 3. Reserve memory for the embeddings, until they are in the KV cache.
+                    async with reserve() as reservation:
+                        async with reservation.until_revoked():
+                            # 4. Submit to the engine, which looks in the prefix cache.
+                            self._engine.submit(request)
+                            # 5. Fetch the embeddings that the cache does not cover.
+                            await fetch_until_computed()
+                            return
+                        await self._engine.withdraw(request)
+
+            async def compute_prompt_alone() -> None:
+                async with reserve():
+                    isolating = self._crash_isolation.isolating
+                    async with isolating(request, message.trial_tokens, fetch):
+                        await compile_schema()
+                        self._engine.submit(request)
+                    await fetch_until_computed()
 
             async def run_in_engine() -> None:
                 try:
-                    # 3. Reserve memory for the embeddings, until they are in the KV cache.
-                    async with reserve():
-                        # 4. Submit to the engine, which looks the prompt up in the prefix cache.
-                        isolating = self._crash_isolation.isolating
-                        async with isolating(request, message.trial_tokens, fetch):
-                            if schema := inputs.sampling.json_schema:
-                                request.grammar = await self._grammars.compile(
-                                    schema, inputs.prompt.token_ids, inputs.resume_token_ids
-                                )
-                            self._engine.submit(request)
-
-                        # 5. Fetch the embeddings that the cache does not cover.
-                        await fetch_until_computed(await request.handles_to_fetch.get())
-
+                    if message.trial_tokens:
+                        await compute_prompt_alone()
+                    else:
+                        await compile_schema()
+                        await compute_prompt()
                     # A request that is preempted later may need its embeddings again.
-                    while True:
-                        handles = await request.handles_to_fetch.get()
-                        async with reserve():
-                            await fetch_until_computed(handles)
+                    while await request.handles_to_fetch.get():
+                        await compute_prompt()
                 except Exception as error:
                     request.outputs.put_nowait(as_tandem_error(error))
                 finally:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from tandem_core import contract
 from tandem_core.errors import ContextLengthExceeded, ContractViolation, InvalidRequest, Unavailable
+from tandem_core.runtime.fairness import Owner
 from tandem_core.v1.decoder_pb2 import GenerateRequest
 from tandem_core.v1.layout_pb2 import EmbeddingShape
 from tandem_decoder.engine.request_state import RequestInputs
@@ -58,7 +59,8 @@ class RequestValidator:
             # With dynamic RoPE scaling, all keys of such a prompt depend on its length.
             namespace += f" at {length}".encode()
         resumed = tuple(request.resume_token_ids)
-        return RequestInputs(prompt, shapes, namespace, sampling, request.choice, resumed)
+        owner = Owner(request.tenant, request.request_id)
+        return RequestInputs(prompt, shapes, namespace, sampling, request.choice, resumed, owner)
 
     def _check_spans(self, request: GenerateRequest) -> dict[bytes, EmbeddingShape]:
         spans = [segment.span for segment in request.prompt if segment.HasField("span")]

@@ -43,21 +43,31 @@ class FairSemaphore:
 
     @asynccontextmanager
     async def take(self, priority: tuple[float, ...] = ()) -> AsyncIterator[None]:
-        """Takes a place for `current_owner`. Within a tenant, the lowest priority value wins."""
-        owner = current_owner.get()
-        waiter = _Waiter(owner, priority)
-        self._waiters.setdefault(owner.tenant, []).append(waiter)
+        owner = await self.acquire(priority)
         try:
-            self._grant()
-            await waiter.granted.wait()
             yield
         finally:
+            self.release(owner)
+
+    async def acquire(self, priority: tuple[float, ...] = ()) -> Owner:
+        """Takes a place for `current_owner`. Within a tenant, the lowest priority value wins."""
+        waiter = _Waiter(current_owner.get(), priority)
+        self._waiters.setdefault(waiter.owner.tenant, []).append(waiter)
+        self._grant()
+        try:
+            await waiter.granted.wait()
+        except asyncio.CancelledError:
             if waiter.granted.is_set():
-                self._held_by_tenant -= Counter([owner.tenant])
-                self._held_by_request -= Counter([owner])
-                self._grant()
+                self.release(waiter.owner)
             else:
                 self._dequeue(waiter)
+            raise
+        return waiter.owner
+
+    def release(self, owner: Owner) -> None:
+        self._held_by_tenant -= Counter([owner.tenant])
+        self._held_by_request -= Counter([owner])
+        self._grant()
 
     def _grant(self) -> None:
         while self._waiters:

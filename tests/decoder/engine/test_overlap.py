@@ -10,6 +10,7 @@ import torch
 
 from tandem_compute import cpu, devices
 from tandem_compute.ranks import Ranks
+from tandem_core.runtime.fairness import NOBODY, Owner
 from tandem_core.telemetry.tracing import TraceSpan
 from tandem_core.v1.decoder_pb2 import PromptSegment
 from tandem_core.v1.sampling_pb2 import Sampling
@@ -85,9 +86,9 @@ class NeverTheSameParity:
         [self.last] = token_ids
 
 
-def request_of(*segments, **sampling):
+def request_of(*segments, owner=NOBODY, **sampling):
     prompt = Prompt.of(segments or [PromptSegment(tokens={"token_ids": [1, 2, 3]})])
-    inputs = RequestInputs(prompt, {}, b"", Sampling(temperature=1, **sampling))
+    inputs = RequestInputs(prompt, {}, b"", Sampling(temperature=1, **sampling), owner=owner)
     return RequestState(inputs, Stages(TraceSpan.of_caller(None)))
 
 
@@ -97,6 +98,7 @@ def random_request(seed):
     pieces.append(PromptSegment(span={"handle": b"cat", "shape": {"rows": 20}, "advance": 20}))
     request = request_of(
         *rng.choices(pieces, k=rng.randint(1, 3)),
+        owner=Owner(rng.choice([b"a", b"a", b"b"]), rng.choice("112")),
         seed=seed,
         max_tokens=rng.randint(1, 50),
         stop_token_ids=rng.choice([[], [3]]),

@@ -74,7 +74,7 @@ def test_hanging_up_halfway_through_an_upload_leaves_no_file(server):
     call = server.gateway.Chat(iter(outgoing.get, None))
     assert next(call).HasField("upload")
     outgoing.put(gateway_pb2.ChatRequest(chunk={"data": data[:100]}))
-    assert server.encoder_state().spooled_source_bytes > before
+    eventually(lambda: server.encoder_state().spooled_source_bytes > before)
     call.cancel()
     outgoing.put(None)
     eventually(lambda: server.encoder_state().spooled_source_bytes == before)
