@@ -86,6 +86,8 @@ def _media_flag(key: str, option: media_options.Option) -> Flag:
             return Flag(name, click.Choice(choice.spellings), choice.default, option.help)
         case media_options.Color():
             return Flag(name, _Color(), None, option.help)
+        case media_options.Pages():
+            return Flag(name, str, None, option.help)
         case media_options.Number(proto_type="double"):
             return Flag(name, float, None, option.help)
         case number:

@@ -51,7 +51,7 @@ async def serving(settings: Settings) -> AsyncIterator[Health]:
 
     with scratch_folder(settings.spool_dir) as folder:
         async with WorkerPool(limits.media_workers, settings.media_timeout) as workers:
-            media_limits = MediaLimits(settings.max_media_pixels, settings.max_media_frames)
+            media_limits = MediaLimits.from_flags(vars(settings))
             planner = Planner(family, workers, media_limits)
             embedding_cache = EmbeddingCache(cache_bytes)
             source_cache = SourceCache(folder, int(settings.spool_gb * GB))

@@ -2,7 +2,12 @@
 
 from dataclasses import dataclass
 
-from tandem_core.api.media_options import DEFAULT_FRAME_LIMIT, DEFAULT_PIXEL_LIMIT
+from tandem_core.api.media_options import (
+    DEFAULT_FRAME_LIMIT,
+    DEFAULT_PAGE_LIMIT,
+    DEFAULT_PIXEL_LIMIT,
+    DEFAULT_SIDE_LIMIT,
+)
 from tandem_core.runtime.flags import AMOUNT, COUNT, PORT, setting
 from tandem_core.runtime.settings import ComputeSettings, SpoolSettings, TierSettings
 
@@ -13,6 +18,12 @@ class MediaLimitSettings:
 
     max_media_pixels: int = setting(
         COUNT, DEFAULT_PIXEL_LIMIT, "The most pixels in an image or a frame."
+    )
+    max_media_side: int = setting(
+        COUNT, DEFAULT_SIDE_LIMIT, "The most pixels along a side of an image or a frame."
+    )
+    max_media_pages: int = setting(
+        COUNT, DEFAULT_PAGE_LIMIT, "The most pages of PDFs and TIFFs in one request."
     )
     max_media_frames: int = setting(
         COUNT, DEFAULT_FRAME_LIMIT, "The most frames sampled from one video."

@@ -10,7 +10,7 @@ import click
 
 from tandem import Answer, Media, MediaReport, Message, Stream, flags
 from tandem.cli.connect import CONNECTING, client_for
-from tandem.cli.media import as_text, options_by_kind, rereadable
+from tandem.cli.media import as_text, describe_pages, options_by_kind, rereadable
 from tandem.client.thinking import why_only_thinking
 from tandem.process import lifecycle
 from tandem_core.runtime.flags import COUNT, SEED, Flag
@@ -40,7 +40,7 @@ log = logging.getLogger(__name__)
 @click.argument("files", nargs=-1, type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @flags.taking((_SYSTEM,), _SAMPLING, flags.MEDIA_OPTIONS, CONNECTING)
 def ask(prompt: str, files: tuple[Path, ...], **settings: Any) -> None:
-    """Ask about images and videos. Reasoning, token counts and times go to standard error."""
+    """Ask about images, videos and PDFs. Reasoning, token counts and times go to standard error."""
     lifecycle.set_up_logging("tandem", "info")
     options_by_kind(settings)  # Rejects a bad option before the model loads.
     options = {flag.key: settings[flag.key] for flag in (*_SAMPLING, *flags.MEDIA_OPTIONS)}
@@ -79,6 +79,8 @@ def _print_stream(stream: Stream, files: tuple[Path, ...]) -> None:
 
 def _describe_media(report: MediaReport) -> str:
     frames = f"{len(report.timestamps_s)} frames of " if report.timestamps_s else ""
+    if report.pages:
+        frames = f"{describe_pages(report.pages, report.page_count)}, the first at "
     return f"{frames}{report.width}x{report.height}, {report.tokens} tokens"
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from tandem import flags
-from tandem.cli.media import as_text, options_by_kind, rereadable
+from tandem.cli.media import as_text, describe_pages, options_by_kind, rereadable
 from tandem.process import lifecycle
 from tandem_core.errors import TandemError
 from tandem_core.model.checkpoint import Checkpoint, Json
@@ -87,7 +87,7 @@ def _inspector(workers: "WorkerPool", settings: dict[str, Any]) -> "Inspector":
 
     checkpoint = Checkpoint.find(settings["model"], weights=False)
     context = settings["max_model_len"] or checkpoint.text_config.get("max_position_embeddings")
-    limits = MediaLimits(settings["max_media_pixels"], settings["max_media_frames"])
+    limits = MediaLimits.from_flags(settings)
     return Inspector(
         Planner(family_of(checkpoint), workers, limits),
         options_by_kind(settings),
@@ -121,5 +121,7 @@ def _row(report: Json) -> str:
         name,
     )
     notes = [f"at {', '.join(f'{time:.2f}' for time in times)} s"] if times else []
+    if report["pages"]:
+        notes.append(describe_pages(report["pages"], report["page_count"]))
     notes += [f"Warning: {warning}" for warning in report["warnings"]]
     return "\n".join([row, *(click.wrap_text(note, 100, " " * 7, " " * 10) for note in notes)])

@@ -3,12 +3,12 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from tandem_core.api import media_options
+from tandem_core.api import media_options, pages
 from tandem_core.v1.media_pb2 import MEDIA_KIND_IMAGE, MEDIA_KIND_VIDEO
 
 
@@ -35,6 +35,10 @@ def rereadable(file: Path) -> Iterator[Path]:
         shutil.copyfileobj(pipe, copy)
         copy.flush()
         yield Path(copy.name)
+
+
+def describe_pages(numbers: Sequence[int], page_count: int | None) -> str:
+    return f"page{'s' if len(numbers) > 1 else ''} {pages.as_text(numbers)} of {page_count}"
 
 
 def as_text(argument: str | Path) -> str:

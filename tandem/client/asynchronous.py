@@ -143,6 +143,7 @@ class _Call:
                         if response.HasField("upload"):
                             await self._upload(request, response)
                             continue
+                        request.check_pages(response)
                         request.record_for_resume(response)
                         self._route.note_response(response)
                         yield response

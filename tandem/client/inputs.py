@@ -18,6 +18,7 @@ class MediaOptions(TypedDict, total=False):
     max_dynamic_patch: int | None
     min_pixels: int | None
     max_pixels: int | None
+    pages: str | int | Sequence[int] | None  # Such as "1-3,7".
     background: tuple[int, int, int] | None
     num_frames: int | None
     fps: float | None
@@ -61,7 +62,7 @@ class CallOptions(Options, total=False):
 
 
 class Media:
-    """An image or a video, with its own options. The server detects the kind from the bytes.
+    """An image, a video or a document, with its own options. Its bytes tell the server which.
 
     `content` is a path, a file's bytes, a PIL image, or an http:, https: or file: URL for the
     gateway to read. A list of paths, bytes or images is a video whose frames you have sampled at

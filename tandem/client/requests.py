@@ -5,11 +5,11 @@ import os
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 from tandem.client.inputs import Attachment, Media, Message, Options, Prompt
 from tandem.client.sources import Upload, upload_of
-from tandem_core.api import media_options, response_format
+from tandem_core.api import media_options, pages, response_format
 from tandem_core.errors import ContractViolation, InvalidRequest, did_you_mean, naming_media_item
 from tandem_core.v1 import gateway_pb2 as pb
 from tandem_core.v1.media_pb2 import MediaOptions, Source, UploadChunk
@@ -40,6 +40,11 @@ class Request:
                         parts.add(text=part)
                     else:
                         parts.add(media=self._media(part, f"messages[{turn}].parts[{index}]"))
+        # The index of each media item that has the option.
+        every = [part for message in self.completion.messages for part in message.parts]
+        items = enumerate(part.media for part in every if part.HasField("media"))
+        for_all = self.completion.image_options.pages
+        self._asks_for_pages = [index for index, item in items if for_all or item.options.pages]
 
     def record_for_resume(self, response: object) -> None:
         """Adds the received tokens to `completion`, so another gateway can continue the answer."""
@@ -52,6 +57,17 @@ class Request:
         elif response.HasField("delta"):
             resume.answers[response.delta.choice].token_ids.extend(response.delta.token_ids)
             resume.answers[response.delta.choice].finish_reason = response.delta.finish_reason
+
+    def check_pages(self, response: object) -> None:
+        """A server of an earlier release drops the option, which it does not know."""
+        if not self._asks_for_pages:
+            return
+        if isinstance(response, pb.ChatResponse):
+            reports = response.started.media
+        else:
+            reports = cast(pb.TokenizeResponse, response).tokenized.media
+        if not all(pages.was_heeded(reports[index]) for index in self._asks_for_pages if reports):
+            raise InvalidRequest("The server is too old to take pages. Upgrade it.", param="pages")
 
     def chunks_of(self, source: Source) -> Iterator[UploadChunk]:
         if source.digest not in self._uploads:

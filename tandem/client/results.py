@@ -16,7 +16,7 @@ class ModelInfo:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class MediaReport:
-    """One image or video, after sampling and resizing."""
+    """One image, video or document, after sampling and resizing."""
 
     kind: Literal["image", "video"]
     tokens: int
@@ -25,6 +25,9 @@ class MediaReport:
     timestamps_s: tuple[float, ...]
     duration_s: float | None  # Of the whole video, even if only a part was sampled.
     warnings: tuple[str, ...] = ()  # What was damaged, skipped or assumed.
+    # For a document: the pages that were read, from 1. `width` and `height` are the first one's.
+    pages: tuple[int, ...] = ()
+    page_count: int | None = None  # Of the whole document.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

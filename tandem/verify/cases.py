@@ -9,7 +9,7 @@ from pathlib import Path
 from tandem.client.inputs import Message
 from tandem.client.results import Logprob, MediaReport
 from tandem.client.synchronous import Client
-from tandem.verify import samples
+from tandem.verify import media, samples
 
 TOP_TOKENS = 5
 
@@ -30,7 +30,7 @@ def ask_all(
 ) -> list[ServedCase]:
     """If `files` has too few images or no video, samples are drawn in the folder `scratch`."""
     kinds = {file: client.tokenize("?", file, num_frames=1).media[0].kind for file in files}
-    images = [file for file in files if kinds[file] == "image"]
+    images = [media.plain_copy(file, scratch) for file in files if kinds[file] == "image"]
     videos = [file for file in files if kinds[file] == "video"] or [samples.draw_clip(scratch)]
     salt = secrets.token_hex(8)  # A new salt keeps a running server from using its caches.
     served = []

@@ -1,5 +1,6 @@
 """Reads images and videos for transformers, with Pillow and PyAV and not with Tandem's code."""
 
+import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ import pillow_heif
 from PIL import Image, ImageOps
 from transformers.video_utils import VideoMetadata
 
+from tandem_core.errors import StartupError
 from tandem_encoder.media.video.container import ACCEPT_ANY_TAGS
 
 # A timestamp may have been rounded to a millisecond.
@@ -27,6 +29,19 @@ def read_image(file: Path | BinaryIO) -> Image.Image:
     with Image.open(file) as stored:
         upright = ImageOps.exif_transpose(stored).convert("RGBA")
     return Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright).convert("RGB")
+
+
+def plain_copy(file: Path, scratch: Path) -> Path:
+    """Saves the pixels alone. A server applies colour profiles and reads pages, unlike Pillow."""
+    try:
+        picture = read_image(file)
+    except (OSError, ValueError) as error:
+        message = f"The reference cannot read {file}: {error}. Try a PNG or a JPEG."
+        raise StartupError(message) from error
+    copy = Path(tempfile.mkdtemp(dir=scratch), file.name)
+    picture.info.clear()
+    picture.save(copy, "PNG", compress_level=1)
+    return copy
 
 
 def read_clip(file: Path | BinaryIO, timestamps_s: Sequence[float]) -> Clip:

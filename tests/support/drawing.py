@@ -1,13 +1,15 @@
 """Draws the files that the media tests read, and reads them back as the encoder does."""
 
 import io
+import struct
+import zlib
 from fractions import Fraction
 
 import av
 import numpy as np
 from PIL import Image
 
-from tandem_encoder.media.reader import probe, read_frames
+from tandem_encoder.media.reader import probe, probe_item, read_frames
 from tandem_encoder.media.types import FrameOptions, MediaFile, MediaLimits
 
 WHITE = (255, 255, 255)
@@ -41,6 +43,15 @@ def encoded(picture, format_name, **options):
     buffer = io.BytesIO()
     picture.save(buffer, format_name, **options)
     return buffer.getvalue()
+
+
+def png_chunk(name, body):
+    return struct.pack(">I", len(body)) + name + body + struct.pack(">I", zlib.crc32(name + body))
+
+
+def with_png_chunk(png, name, body):
+    """Puts the chunk after the header."""
+    return png[:33] + png_chunk(name, body) + png[33:]
 
 
 def film(
@@ -96,6 +107,12 @@ class Upload:
 
     def probe(self, kind=None, limits=None, **options):
         return probe(self.file, kind, FrameOptions(**options), limits or MediaLimits())
+
+    def probe_pages(self, pages="", kind=None, limits=None):
+        return probe_item(self.file, kind, FrameOptions(), pages, limits or MediaLimits())
+
+    def pages(self, pages="", **options):
+        return [self.read(probed)[0] for probed in self.probe_pages(pages, **options)]
 
     def read(self, probed, frames=None, background=WHITE):
         frames = frames or probed.frames

@@ -27,8 +27,8 @@ class Inspector:
 
     async def inspect(self, path: Path, name: str) -> Json:
         offered = OfferedItem(name=name, **self.options)
-        [item] = await self.planner.plan([(offered, path)], self.token_limit)
-        probe, layout = item.probe, item.layout
+        [pages] = await self.planner.plan([(offered, path)], self.token_limit)
+        probe, layout = pages[0].probe, pages[0].layout
         report: Json = {
             "kind": probe.kind,
             "width": probe.width,
@@ -37,15 +37,18 @@ class Inspector:
             "timestamps_s": probe.timestamps_s,
             "resized_width": layout.sizes[-1][0],
             "resized_height": layout.sizes[-1][1],
-            "tokens": layout.rows,
-            "warnings": list(probe.warnings),
+            "tokens": sum(page.layout.rows for page in pages),
+            "warnings": [warning for page in pages for warning in page.probe.warnings],
+            "pages": [page.probe.page for page in pages if page.probe.page],
+            "page_count": probe.page_count or None,
         }
-        saved = await self._decode(item)
+        stem = self._unused_name(Path(name).name[:50])
+        saved = [file for page in pages for file in await self._decode(page, stem)]
         if self.frames_folder:
             report["frames"] = saved
         return report
 
-    async def _decode(self, item: PlannedItem) -> list[str]:
+    async def _decode(self, item: PlannedItem, stem: str) -> list[str]:
         """Returns the paths of the saved frames. Decodes even if none is saved, to find damage."""
         units, is_video = item.layout.units, item.probe.kind == "video"
         sizes, resample = item.layout.sizes, units[0].pixel_spec.resample
@@ -53,7 +56,6 @@ class Inspector:
             sizes, resample = ((1, 1),), Image.Resampling.NEAREST
         specs = [PixelSpec((frame,), sizes, resample) for frame in item.probe.frames]
         tiles = [unit.pixel_spec.crop for unit in units if unit.pixel_spec.crop]
-        stem = self._unused_name(Path(item.name).name[:50])
         saved: list[str] = []
         pictures = []
         for first in range(0, len(specs), FRAMES_PER_BATCH):
@@ -62,7 +64,8 @@ class Inspector:
                 image = Image.fromarray(pixels[0])
                 if self.frames_folder:
                     self.frames_folder.mkdir(parents=True, exist_ok=True)
-                    saved.append(str(self.frames_folder / f"{stem}-{len(saved):04}.png"))
+                    number = item.probe.page or len(saved)
+                    saved.append(str(self.frames_folder / f"{stem}-{number:04}.png"))
                     image.save(saved[-1], compress_level=1)
                 if self.sheet:
                     label = f"{spec.frames[0].time_s:.2f} s" if is_video else ""

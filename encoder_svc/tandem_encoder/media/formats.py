@@ -24,7 +24,6 @@ _COMMON_MISTAKES = {
     "an SVG drawing": rb"(?i)\s*(<\?xml.*)?<svg",
     "an HTML page": rb"(?i)\s*<(!doctype html|html|head|body)",
     "JSON text": rb"\s*\{\s*\"",
-    "a PDF document": rb"%PDF",
     "a playlist": rb"#EXTM3U|ffconcat",
     "sound with no video": rb"ID3|fLaC|RIFF....WAVE|\xff[\xf1\xf3\xf9\xfb]",
 }
@@ -59,7 +58,7 @@ def unreadable_error(stream: BinaryIO) -> InvalidMedia:
     looks_like = f"{mistake}, " if mistake else ""
     return InvalidMedia(
         f"The file is {looks_like}not a supported image "
-        f"({SUPPORTED_IMAGES}) or video (MP4, MOV, MKV, WebM, AVI, MPEG-TS and the like)."
+        f"({SUPPORTED_IMAGES}), PDF or video (MP4, MOV, MKV, WebM, AVI, MPEG-TS and the like)."
     )
 
 

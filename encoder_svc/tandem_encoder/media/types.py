@@ -1,10 +1,16 @@
 """The values that the encoder and its media workers send each other."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
-from tandem_core.api.media_options import DEFAULT_FRAME_LIMIT, DEFAULT_PIXEL_LIMIT
+from tandem_core.api.media_options import (
+    DEFAULT_FRAME_LIMIT,
+    DEFAULT_PAGE_LIMIT,
+    DEFAULT_PIXEL_LIMIT,
+    DEFAULT_SIDE_LIMIT,
+)
 from tandem_core.errors import MediaTooLarge
 from tandem_core.v1.media_pb2 import FrameSampling, MediaOptions
 
@@ -48,6 +54,12 @@ class FrameOptions:
 class MediaLimits:
     max_pixels: int = DEFAULT_PIXEL_LIMIT
     max_frames: int = DEFAULT_FRAME_LIMIT
+    max_side: int = DEFAULT_SIDE_LIMIT
+    max_pages: int = DEFAULT_PAGE_LIMIT
+
+    @classmethod
+    def from_flags(cls, flags: Mapping[str, Any]) -> Self:
+        return cls(*(flags[each.name.replace("max_", "max_media_")] for each in fields(cls)))
 
     def check_size(self, size: Size) -> None:
         width, height = size
@@ -55,6 +67,18 @@ class MediaLimits:
             raise MediaTooLarge(
                 f"The picture is {width}x{height}, {width * height:,} pixels, over the limit of "
                 f"{self.max_pixels:,}. Send a smaller one, or raise --max-media-pixels."
+            )
+        if max(size) > self.max_side:
+            raise MediaTooLarge(
+                f"The picture is {width}x{height}, and a side is over the limit of "
+                f"{self.max_side:,} pixels. Send a smaller one, or raise --max-media-side."
+            )
+
+    def check_page_count(self, count: int) -> None:
+        if count > self.max_pages:
+            raise MediaTooLarge(
+                f"With it, the request has {count:,} pages, over the limit of {self.max_pages:,}. "
+                "Choose fewer with pages, such as 1-10, or raise --max-media-pages."
             )
 
     def check_frame_count(self, count: int) -> None:
@@ -116,6 +140,9 @@ class MediaProbe:
     # The names of the conversions that only some files need, such as "deinterlace". They enter the
     # handles, so that no cache confuses these pixels with those of a release that lacks one.
     conversions: tuple[str, ...] = ()
+    page: int = 0  # Only for a page of a document: its number from 1, and the pages in the file.
+    page_count: int = 0
+    is_pdf: bool = False
 
     @property
     def timestamps_s(self) -> list[float]:

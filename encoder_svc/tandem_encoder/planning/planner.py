@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 from tandem_core.api import media_options
@@ -31,7 +32,7 @@ _KINDS: dict[int, Kind] = {media_pb2.MEDIA_KIND_IMAGE: "image", media_pb2.MEDIA_
 
 @dataclass(frozen=True, slots=True, eq=False)
 class PlannedItem:
-    """An image or a video whose frames and resolution have been chosen."""
+    """An image, a video or a page whose frames and resolution have been chosen."""
 
     name: str
     digest: bytes
@@ -49,44 +50,65 @@ class Planner:
 
     async def plan(
         self, items: Sequence[tuple[OfferedItem, Path]], token_limit: MediaTokenLimit
-    ) -> list[PlannedItem]:
-        probed, choices = [], []
+    ) -> list[list[PlannedItem]]:
+        """Each item gets a list. It has one entry, or one for each page of a document."""
+        probed, choices, lengths = [], [], []
+        page_count = 0
         for item, path in items:
+            file = MediaFile(path, tuple(item.frame_sizes))
             with naming_media_item(item.name):
-                file = MediaFile(path, tuple(item.frame_sizes))
-                probe = await self._probe(item, file)
+                probes = await self._probe(item, file)
+                page_count += len(probes) if probes[0].page else 0
+                self.limits.check_page_count(page_count)
+            lengths.append(len(probes))
+            for probe in probes:
+                name = f"{item.name}, page {probe.page}" if probe.page else item.name
                 options = item.video_options if probe.kind == "video" else item.image_options
-                choices.append(ResolutionChoice(item.name, self.family, probe, options))
-                probed.append((item.name, item.source.digest, _background(options), file, probe))
+                with naming_media_item(name):
+                    choices.append(ResolutionChoice(name, self.family, probe, options))
+                probed.append((name, item.source.digest, _background(options), file, probe))
             # If these items cannot fit at their lowest resolution, the others need not be read.
             token_limit.check_context(sum(choice.candidates[-1].rows for choice in choices))
         layouts = token_limit.fit(choices)
-        return [PlannedItem(*item, layout) for item, layout in zip(probed, layouts, strict=True)]
+        planned = (PlannedItem(*item, layout) for item, layout in zip(probed, layouts, strict=True))
+        return [list(islice(planned, length)) for length in lengths]
 
     async def pixels_of(self, item: PlannedItem, specs: Sequence[PixelSpec]) -> list[Pixels]:
         with naming_media_item(item.name):
             return await self.workers.run(preprocess, item.file, item.probe, item.background, specs)
 
     def layout_message(
-        self, item: PlannedItem, scope: bytes, dtype: layout_pb2.DType.ValueType
+        self, pages: Sequence[PlannedItem], scope: bytes, dtype: layout_pb2.DType.ValueType
     ) -> layout_pb2.Layout:
-        """Gives each unit a handle: a hash of everything that affects the unit's embedding.
-
-        `scope` identifies the namespace and the model.
-        """
-        family, is_video = self.family, item.probe.kind == "video"
-        source = item.digest, item.file.frame_sizes
-        item_hash = _digest(scope, *source, item.background, *item.probe.conversions)
-        width, height = item.layout.sizes[-1]
+        """Takes one item's list from `plan`. `scope` identifies the namespace and the model."""
+        probe, layout = pages[0].probe, pages[0].layout
+        is_video = probe.kind == "video"
         message = layout_pb2.Layout(
-            slot=item.layout.slot,
+            slot=layout.slot,
             kind=media_pb2.MEDIA_KIND_VIDEO if is_video else media_pb2.MEDIA_KIND_IMAGE,
-            width=width,
-            height=height,
-            timestamps_s=item.probe.timestamps_s,
-            duration_s=item.probe.duration_s if is_video else None,
-            warnings=item.probe.warnings,
+            width=layout.sizes[-1][0],
+            height=layout.sizes[-1][1],
+            timestamps_s=probe.timestamps_s,
+            duration_s=probe.duration_s if is_video else None,
+            warnings=[warning for page in pages for warning in page.probe.warnings],
+            page_count=probe.page_count or None,
         )
+        for page in pages:
+            self._add_segments(message, page, scope, dtype)
+            if page.probe.page:
+                message.pages.add(number=page.probe.page, segment_count=len(page.layout.segments))
+        return message
+
+    def _add_segments(
+        self,
+        message: layout_pb2.Layout,
+        item: PlannedItem,
+        scope: bytes,
+        dtype: layout_pb2.DType.ValueType,
+    ) -> None:
+        """Gives each unit a handle: a hash of everything that affects the unit's embedding."""
+        family, source = self.family, (item.digest, item.file.frame_sizes)
+        item_hash = _digest(scope, *source, item.background, *item.probe.conversions)
         for segment in item.layout.segments:
             if isinstance(segment, str):
                 message.segments.add(text=segment)
@@ -101,13 +123,13 @@ class Planner:
                 advance=segment.rows if segment.advance is None else segment.advance,
             )
             message.segments.add(span=span)
-        return message
 
-    async def _probe(self, item: OfferedItem, file: MediaFile) -> MediaProbe:
+    async def _probe(self, item: OfferedItem, file: MediaFile) -> list[MediaProbe]:
         media_options.check(item.image_options, media_pb2.MEDIA_KIND_IMAGE)
         media_options.check(item.video_options, media_pb2.MEDIA_KIND_VIDEO)
         kind, options = _KINDS.get(item.kind), FrameOptions.from_message(item.video_options)
-        return await self.workers.run(reader.probe, file, kind, options, self.limits)
+        pages = item.image_options.pages
+        return await self.workers.run(reader.probe_item, file, kind, options, pages, self.limits)
 
 
 def _digest(*parts: object) -> bytes:

@@ -34,13 +34,14 @@ class LeasedUnit:
 
 def units_by_key(
     namespace: bytes,
-    items: Sequence[PlannedItem],
+    items: Sequence[Sequence[PlannedItem]],
     layouts: Sequence[Layout],
     files: Sequence[CachedSource],
 ) -> dict[Key, LeasedUnit]:
     units = {}
-    for item, layout, file in zip(items, layouts, files, strict=True):
-        for unit, span in zip(item.layout.units, contract.spans_of(layout), strict=True):
+    for pages, layout, file in zip(items, layouts, files, strict=True):
+        planned = [(item, unit) for item in pages for unit in item.layout.units]
+        for (item, unit), span in zip(planned, contract.spans_of(layout), strict=True):
             key = namespace, span.handle
             units[key] = LeasedUnit(key, unit.pixel_spec, span.shape, item, file)
     return units

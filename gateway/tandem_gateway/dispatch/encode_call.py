@@ -5,7 +5,15 @@ from contextlib import ExitStack, aclosing
 from typing import Any
 
 from tandem_core import contract
-from tandem_core.errors import ContractViolation, Overloaded, Unavailable, naming_media_item
+from tandem_core.api import pages
+from tandem_core.errors import (
+    ContractViolation,
+    InvalidMedia,
+    InvalidRequest,
+    Overloaded,
+    Unavailable,
+    naming_media_item,
+)
 from tandem_core.rpc import uploads
 from tandem_core.rpc.pool import Replica
 from tandem_core.v1.encoder_pb2 import EncodeRequest, EncodeResponse, Offer, OfferedItem, Plan
@@ -15,6 +23,8 @@ from tandem_gateway.dispatch import routing
 from tandem_gateway.dispatch.context import RequestContext
 from tandem_gateway.dispatch.retry import RetryState
 from tandem_gateway.media.items import RequestMedia
+
+_TOO_OLD = "The encoder is too old to take pages. Upgrade it."
 
 
 class EncodeCall:
@@ -46,7 +56,13 @@ class EncodeCall:
             encoder = routing.encoder_for(routing.media_key(self._media), await retry.candidates())
             try:
                 plan = await self._call(encoder)
+                _check_plan(plan, self._media.items)
                 break
+            except (InvalidRequest, InvalidMedia) as error:
+                if not _is_from_older_encoder(error):
+                    raise
+                self.close()
+                await retry.note_incapable(encoder, error)
             except Overloaded as error:
                 self.close()
                 await retry.note_refusal(encoder, error, is_admitted=bool(self.plan.layouts))
@@ -54,8 +70,9 @@ class EncodeCall:
                 self.close()
                 retry.avoid(encoder)
                 await retry.note_failover(error)
-        _check_plan(plan, self._media.items)
-        if self.plan.layouts and self.plan.layouts != plan.layouts:
+        # Only the segments are in the prompt. Two releases may warn of different things.
+        before, now = ([each.segments for each in made.layouts] for made in (self.plan, plan))
+        if before and before != now:
             raise ContractViolation("Planned a second time, the media has another layout.")
         self.plan, self._encoder, self._is_admitted = plan, encoder, True
         return plan.layouts
@@ -103,6 +120,11 @@ def _name_of(source: Source, items: Sequence[OfferedItem]) -> str:
     raise ContractViolation(f"The encoder asked for {source.digest.hex()}, which was not offered.")
 
 
+def _is_from_older_encoder(error: Exception) -> bool:
+    """An encoder of a release without documents calls a PDF by this name as it refuses it."""
+    return str(error).endswith(_TOO_OLD) or "is a PDF document, not a supported" in str(error)
+
+
 def _check_plan(plan: Plan, items: Sequence[OfferedItem]) -> None:
     if len(plan.layouts) != len(items):
         raise ContractViolation(
@@ -114,3 +136,5 @@ def _check_plan(plan: Plan, items: Sequence[OfferedItem]) -> None:
                 raise ContractViolation("The layout has 0 spans, and needs at least 1.")
             for span in spans:
                 contract.check_span(span)
+            if item.image_options.pages and not pages.was_heeded(layout):
+                raise InvalidRequest(_TOO_OLD, param="pages")

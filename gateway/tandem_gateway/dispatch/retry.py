@@ -48,6 +48,13 @@ class RetryState:
             await asyncio.sleep(error.retry_after_s)
         self._context.record.note_retry(self._pool.tier, error)
 
+    async def note_incapable(self, replica: Replica, error: TandemError) -> None:
+        """The replica's release lacks what the request needs. Raises if every replica's does."""
+        self.avoid(replica)
+        if self._avoided.issuperset(await self.candidates()):
+            raise error
+        self._context.record.note_retry(self._pool.tier, error)
+
     async def note_failover(self, error: TandemError) -> None:
         await self._back_off(error)
         tier = "encoder" if isinstance(error, EmbeddingGone) else self._pool.tier

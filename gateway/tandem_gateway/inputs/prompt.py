@@ -77,7 +77,7 @@ class PromptBuilder:
         turns: list[Turn] = []
         media: list[list[Layout]] = []  # For each turn.
         for index, message in enumerate(messages):
-            content = _message_content(message, index, remaining)
+            content = list(_page_by_page(_message_content(message, index, remaining)))
             parts = [_template_part(part) for part in content]
             turns.append(Turn(_ROLES[message.role], parts, message.reasoning_content))
             media.append([part for part in content if isinstance(part, Layout)])
@@ -136,6 +136,17 @@ def _check_media_roles(
             f"{turns[index].role} message. Move it to a user message.",
             param=f"messages[{index}]",
         )
+
+
+def _page_by_page(content: Sequence[str | Layout]) -> Iterator[str | Layout]:
+    """Gives each page of a document a layout of its own, as if it had been sent as an image."""
+    for part in content:
+        if isinstance(part, str) or not part.pages:
+            yield part
+            continue
+        segments, slot = iter(part.segments), part.slot if part.HasField("slot") else None
+        for page in part.pages:
+            yield Layout(slot=slot, segments=itertools.islice(segments, page.segment_count))
 
 
 def _template_part(part: str | Layout) -> Json:

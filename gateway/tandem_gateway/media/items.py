@@ -102,6 +102,8 @@ def report_of(layout: Layout) -> MediaReport:
         timestamps_s=layout.timestamps_s,
         duration_s=layout.duration_s if layout.HasField("duration_s") else None,
         warnings=layout.warnings,
+        pages=[page.number for page in layout.pages],
+        page_count=layout.page_count if layout.HasField("page_count") else None,
     )
 
 

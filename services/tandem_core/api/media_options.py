@@ -9,11 +9,14 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+from tandem_core.api import pages
 from tandem_core.errors import InvalidRequest
 from tandem_core.v1 import media_pb2 as pb
 
 DEFAULT_PIXEL_LIMIT = 250_000_000  # Phones take photos of 200 megapixels.
+DEFAULT_SIDE_LIMIT = 100_000  # Resizing needs memory for each row, however thin the picture is.
 DEFAULT_FRAME_LIMIT = 2048
+DEFAULT_PAGE_LIMIT = 256
 
 Kind: TypeAlias = pb.MediaKind.ValueType
 IMAGE, VIDEO, ANY_KIND = pb.MEDIA_KIND_IMAGE, pb.MEDIA_KIND_VIDEO, pb.MEDIA_KIND_UNSPECIFIED
@@ -72,6 +75,21 @@ class Color:
         return f"A {name}'s values must be from 0 to 255, not {largest}." if largest > 255 else None
 
 
+class Pages:
+    def to_proto(self, value: Any) -> Any:
+        """Also takes a number, or a list such as an item's report has."""
+        if isinstance(value, list | tuple | range):
+            return ",".join(map(str, value))
+        return str(value) if isinstance(value, int) else value
+
+    def problem(self, name: str, value: str) -> str | None:
+        try:
+            pages.ranges_of(value)
+        except InvalidRequest as error:
+            return str(error)
+        return None
+
+
 class Http(enum.Flag):
     """The places in an HTTP request that take an option. All but ITEM are vLLM's."""
 
@@ -82,7 +100,7 @@ class Http(enum.Flag):
 
 
 class Option(NamedTuple):
-    type: Number | Choice | Color
+    type: Number | Choice | Color | Pages
     kind: Kind
     help: str
     http: Http = Http.ITEM
@@ -124,6 +142,7 @@ OPTIONS = {
     "detail": Option(Choice(pb.Detail, default="auto"), IMAGE, "low uses one tile per image."),
     "min_dynamic_patch": Option(Number("int32", 1), IMAGE, "The fewest tiles in an image."),
     "max_dynamic_patch": Option(Number("int32", 1), IMAGE, "The most tiles in an image."),
+    "pages": Option(Pages(), IMAGE, "The pages to take from each PDF or TIFF, such as 1-3,7."),
     "background": Option(
         Color(),
         ANY_KIND,

@@ -21,6 +21,8 @@ def media(report: MediaReport) -> Json:
         "timestamps_s": tuple(report.timestamps_s),
         "duration_s": report.duration_s if report.HasField("duration_s") else None,
         "warnings": tuple(report.warnings),
+        "pages": tuple(report.pages),
+        "page_count": report.page_count if report.HasField("page_count") else None,
     }
 
 

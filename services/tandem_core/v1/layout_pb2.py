@@ -25,15 +25,15 @@ _sym_db = _symbol_database.Default()
 from tandem_core.v1 import media_pb2 as tandem_dot_v1_dot_media__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16tandem/v1/layout.proto\x12\ttandem.v1\x1a\x15tandem/v1/media.proto\"^\n\x0e\x45mbeddingShape\x12\x0c\n\x04rows\x18\x01 \x01(\r\x12\x0e\n\x06planes\x18\x02 \x01(\r\x12\r\n\x05width\x18\x03 \x01(\r\x12\x1f\n\x05\x64type\x18\x04 \x01(\x0e\x32\x10.tandem.v1.DType\"\x82\x01\n\x04Span\x12\x0e\n\x06handle\x18\x01 \x01(\x0c\x12(\n\x05shape\x18\x02 \x01(\x0b\x32\x19.tandem.v1.EmbeddingShape\x12\x1c\n\x14placeholder_token_id\x18\x03 \x01(\r\x12\x11\n\tpositions\x18\x04 \x03(\r\x12\x0f\n\x07\x61\x64vance\x18\x05 \x01(\r\"K\n\rLayoutSegment\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12\x1f\n\x04span\x18\x02 \x01(\x0b\x32\x0f.tandem.v1.SpanH\x00\x42\t\n\x07segment\"1\n\x0cTemplateSlot\x12\x11\n\tpart_type\x18\x01 \x01(\t\x12\x0e\n\x06marker\x18\x02 \x01(\t\"\xee\x01\n\x06Layout\x12*\n\x08segments\x18\x01 \x03(\x0b\x32\x18.tandem.v1.LayoutSegment\x12%\n\x04slot\x18\x02 \x01(\x0b\x32\x17.tandem.v1.TemplateSlot\x12\"\n\x04kind\x18\x03 \x01(\x0e\x32\x14.tandem.v1.MediaKind\x12\r\n\x05width\x18\x04 \x01(\r\x12\x0e\n\x06height\x18\x05 \x01(\r\x12\x14\n\x0ctimestamps_s\x18\x06 \x03(\x01\x12\x17\n\nduration_s\x18\x07 \x01(\x01H\x00\x88\x01\x01\x12\x10\n\x08warnings\x18\x08 \x03(\tB\r\n\x0b_duration_s*\\\n\x05\x44Type\x12\x16\n\x12\x44_TYPE_UNSPECIFIED\x10\x00\x12\x12\n\x0e\x44_TYPE_FLOAT32\x10\x01\x12\x13\n\x0f\x44_TYPE_BFLOAT16\x10\x02\x12\x12\n\x0e\x44_TYPE_FLOAT16\x10\x03\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16tandem/v1/layout.proto\x12\ttandem.v1\x1a\x15tandem/v1/media.proto\"^\n\x0e\x45mbeddingShape\x12\x0c\n\x04rows\x18\x01 \x01(\r\x12\x0e\n\x06planes\x18\x02 \x01(\r\x12\r\n\x05width\x18\x03 \x01(\r\x12\x1f\n\x05\x64type\x18\x04 \x01(\x0e\x32\x10.tandem.v1.DType\"\x82\x01\n\x04Span\x12\x0e\n\x06handle\x18\x01 \x01(\x0c\x12(\n\x05shape\x18\x02 \x01(\x0b\x32\x19.tandem.v1.EmbeddingShape\x12\x1c\n\x14placeholder_token_id\x18\x03 \x01(\r\x12\x11\n\tpositions\x18\x04 \x03(\r\x12\x0f\n\x07\x61\x64vance\x18\x05 \x01(\r\"K\n\rLayoutSegment\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12\x1f\n\x04span\x18\x02 \x01(\x0b\x32\x0f.tandem.v1.SpanH\x00\x42\t\n\x07segment\"1\n\x0cTemplateSlot\x12\x11\n\tpart_type\x18\x01 \x01(\t\x12\x0e\n\x06marker\x18\x02 \x01(\t\"-\n\x04Page\x12\x0e\n\x06number\x18\x01 \x01(\r\x12\x15\n\rsegment_count\x18\x02 \x01(\r\"\xb6\x02\n\x06Layout\x12*\n\x08segments\x18\x01 \x03(\x0b\x32\x18.tandem.v1.LayoutSegment\x12%\n\x04slot\x18\x02 \x01(\x0b\x32\x17.tandem.v1.TemplateSlot\x12\"\n\x04kind\x18\x03 \x01(\x0e\x32\x14.tandem.v1.MediaKind\x12\r\n\x05width\x18\x04 \x01(\r\x12\x0e\n\x06height\x18\x05 \x01(\r\x12\x14\n\x0ctimestamps_s\x18\x06 \x03(\x01\x12\x17\n\nduration_s\x18\x07 \x01(\x01H\x00\x88\x01\x01\x12\x10\n\x08warnings\x18\x08 \x03(\t\x12\x1e\n\x05pages\x18\t \x03(\x0b\x32\x0f.tandem.v1.Page\x12\x17\n\npage_count\x18\n \x01(\rH\x01\x88\x01\x01\x42\r\n\x0b_duration_sB\r\n\x0b_page_count*\\\n\x05\x44Type\x12\x16\n\x12\x44_TYPE_UNSPECIFIED\x10\x00\x12\x12\n\x0e\x44_TYPE_FLOAT32\x10\x01\x12\x13\n\x0f\x44_TYPE_BFLOAT16\x10\x02\x12\x12\n\x0e\x44_TYPE_FLOAT16\x10\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tandem_core.v1.layout_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_DTYPE']._serialized_start=658
-  _globals['_DTYPE']._serialized_end=750
+  _globals['_DTYPE']._serialized_start=777
+  _globals['_DTYPE']._serialized_end=869
   _globals['_EMBEDDINGSHAPE']._serialized_start=60
   _globals['_EMBEDDINGSHAPE']._serialized_end=154
   _globals['_SPAN']._serialized_start=157
@@ -42,6 +42,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_LAYOUTSEGMENT']._serialized_end=364
   _globals['_TEMPLATESLOT']._serialized_start=366
   _globals['_TEMPLATESLOT']._serialized_end=415
-  _globals['_LAYOUT']._serialized_start=418
-  _globals['_LAYOUT']._serialized_end=656
+  _globals['_PAGE']._serialized_start=417
+  _globals['_PAGE']._serialized_end=462
+  _globals['_LAYOUT']._serialized_start=465
+  _globals['_LAYOUT']._serialized_end=775
 # @@protoc_insertion_point(module_scope)

@@ -168,6 +168,32 @@ class TemplateSlot(_message.Message):
 Global___TemplateSlot: _TypeAlias = TemplateSlot  # noqa: Y015
 
 @_typing.final
+class Page(_message.Message):
+    """A page of a document. The chat template gets it as an image of its own."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NUMBER_FIELD_NUMBER: _builtins.int
+    SEGMENT_COUNT_FIELD_NUMBER: _builtins.int
+    number: _builtins.int
+    """From 1."""
+    segment_count: _builtins.int
+    """How many of the layout's segments it takes. They follow those of the earlier pages."""
+    def __init__(
+        self,
+        *,
+        number: _builtins.int = ...,
+        segment_count: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["number", b"number", "segment_count", b"segment_count"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Page: _TypeAlias = Page  # noqa: Y015
+
+@_typing.final
 class Layout(_message.Message):
     """What one media item becomes in a prompt."""
 
@@ -181,11 +207,14 @@ class Layout(_message.Message):
     TIMESTAMPS_S_FIELD_NUMBER: _builtins.int
     DURATION_S_FIELD_NUMBER: _builtins.int
     WARNINGS_FIELD_NUMBER: _builtins.int
+    PAGES_FIELD_NUMBER: _builtins.int
+    PAGE_COUNT_FIELD_NUMBER: _builtins.int
     kind: _media_pb2.MediaKind.ValueType
     width: _builtins.int
-    """The size of the image, or of each frame, after resizing."""
+    """The size of the image, of each frame, or of the first page, after resizing."""
     height: _builtins.int
     duration_s: _builtins.float
+    page_count: _builtins.int
     @_builtins.property
     def segments(self) -> _containers.RepeatedCompositeFieldContainer[Global___LayoutSegment]: ...
     @_builtins.property
@@ -196,6 +225,10 @@ class Layout(_message.Message):
     def timestamps_s(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
     @_builtins.property
     def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def pages(self) -> _containers.RepeatedCompositeFieldContainer[Global___Page]:
+        """Documents only."""
+
     def __init__(
         self,
         *,
@@ -207,13 +240,20 @@ class Layout(_message.Message):
         timestamps_s: _abc.Iterable[_builtins.float] | None = ...,
         duration_s: _builtins.float | None = ...,
         warnings: _abc.Iterable[_builtins.str] | None = ...,
+        pages: _abc.Iterable[Global___Page] | None = ...,
+        page_count: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_duration_s", b"_duration_s", "duration_s", b"duration_s", "slot", b"slot"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_duration_s", b"_duration_s", "_page_count", b"_page_count", "duration_s", b"duration_s", "page_count", b"page_count", "slot", b"slot"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_duration_s", b"_duration_s", "duration_s", b"duration_s", "height", b"height", "kind", b"kind", "segments", b"segments", "slot", b"slot", "timestamps_s", b"timestamps_s", "warnings", b"warnings", "width", b"width"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_duration_s", b"_duration_s", "_page_count", b"_page_count", "duration_s", b"duration_s", "height", b"height", "kind", b"kind", "page_count", b"page_count", "pages", b"pages", "segments", b"segments", "slot", b"slot", "timestamps_s", b"timestamps_s", "warnings", b"warnings", "width", b"width"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__duration_s: _TypeAlias = _typing.Literal["duration_s"]  # noqa: Y015
     _WhichOneofArgType__duration_s: _TypeAlias = _typing.Literal["_duration_s", b"_duration_s"]  # noqa: Y015
+    _WhichOneofReturnType__page_count: _TypeAlias = _typing.Literal["page_count"]  # noqa: Y015
+    _WhichOneofArgType__page_count: _TypeAlias = _typing.Literal["_page_count", b"_page_count"]  # noqa: Y015
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__duration_s) -> _WhichOneofReturnType__duration_s | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__page_count) -> _WhichOneofReturnType__page_count | None: ...
 
 Global___Layout: _TypeAlias = Layout  # noqa: Y015

@@ -199,6 +199,7 @@ class MediaOptions(_message.Message):
     START_S_FIELD_NUMBER: _builtins.int
     END_S_FIELD_NUMBER: _builtins.int
     SAMPLING_FIELD_NUMBER: _builtins.int
+    PAGES_FIELD_NUMBER: _builtins.int
     detail: Global___Detail.ValueType
     """Images only."""
     min_dynamic_patch: _builtins.int
@@ -218,6 +219,8 @@ class MediaOptions(_message.Message):
     """The part of the video to sample, in seconds from its first frame."""
     end_s: _builtins.float
     sampling: Global___FrameSampling.ValueType
+    pages: _builtins.str
+    """Images only: the pages to take from a PDF or a TIFF, such as "1-3,7" or "5-". By default, all."""
     @_builtins.property
     def background(self) -> Global___Color:
         """What shows through transparency. White by default."""
@@ -237,10 +240,11 @@ class MediaOptions(_message.Message):
         start_s: _builtins.float | None = ...,
         end_s: _builtins.float | None = ...,
         sampling: Global___FrameSampling.ValueType = ...,
+        pages: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_end_s", b"_end_s", "_fps", b"_fps", "_max_dynamic_patch", b"_max_dynamic_patch", "_max_frames", b"_max_frames", "_max_pixels", b"_max_pixels", "_min_dynamic_patch", b"_min_dynamic_patch", "_min_pixels", b"_min_pixels", "_num_frames", b"_num_frames", "_start_s", b"_start_s", "background", b"background", "end_s", b"end_s", "fps", b"fps", "max_dynamic_patch", b"max_dynamic_patch", "max_frames", b"max_frames", "max_pixels", b"max_pixels", "min_dynamic_patch", b"min_dynamic_patch", "min_pixels", b"min_pixels", "num_frames", b"num_frames", "start_s", b"start_s"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_end_s", b"_end_s", "_fps", b"_fps", "_max_dynamic_patch", b"_max_dynamic_patch", "_max_frames", b"_max_frames", "_max_pixels", b"_max_pixels", "_min_dynamic_patch", b"_min_dynamic_patch", "_min_pixels", b"_min_pixels", "_num_frames", b"_num_frames", "_pages", b"_pages", "_start_s", b"_start_s", "background", b"background", "end_s", b"end_s", "fps", b"fps", "max_dynamic_patch", b"max_dynamic_patch", "max_frames", b"max_frames", "max_pixels", b"max_pixels", "min_dynamic_patch", b"min_dynamic_patch", "min_pixels", b"min_pixels", "num_frames", b"num_frames", "pages", b"pages", "start_s", b"start_s"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_end_s", b"_end_s", "_fps", b"_fps", "_max_dynamic_patch", b"_max_dynamic_patch", "_max_frames", b"_max_frames", "_max_pixels", b"_max_pixels", "_min_dynamic_patch", b"_min_dynamic_patch", "_min_pixels", b"_min_pixels", "_num_frames", b"_num_frames", "_start_s", b"_start_s", "background", b"background", "detail", b"detail", "end_s", b"end_s", "fps", b"fps", "max_dynamic_patch", b"max_dynamic_patch", "max_frames", b"max_frames", "max_pixels", b"max_pixels", "min_dynamic_patch", b"min_dynamic_patch", "min_pixels", b"min_pixels", "num_frames", b"num_frames", "sampling", b"sampling", "start_s", b"start_s"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_end_s", b"_end_s", "_fps", b"_fps", "_max_dynamic_patch", b"_max_dynamic_patch", "_max_frames", b"_max_frames", "_max_pixels", b"_max_pixels", "_min_dynamic_patch", b"_min_dynamic_patch", "_min_pixels", b"_min_pixels", "_num_frames", b"_num_frames", "_pages", b"_pages", "_start_s", b"_start_s", "background", b"background", "detail", b"detail", "end_s", b"end_s", "fps", b"fps", "max_dynamic_patch", b"max_dynamic_patch", "max_frames", b"max_frames", "max_pixels", b"max_pixels", "min_dynamic_patch", b"min_dynamic_patch", "min_pixels", b"min_pixels", "num_frames", b"num_frames", "pages", b"pages", "sampling", b"sampling", "start_s", b"start_s"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__end_s: _TypeAlias = _typing.Literal["end_s"]  # noqa: Y015
     _WhichOneofArgType__end_s: _TypeAlias = _typing.Literal["_end_s", b"_end_s"]  # noqa: Y015
@@ -258,6 +262,8 @@ class MediaOptions(_message.Message):
     _WhichOneofArgType__min_pixels: _TypeAlias = _typing.Literal["_min_pixels", b"_min_pixels"]  # noqa: Y015
     _WhichOneofReturnType__num_frames: _TypeAlias = _typing.Literal["num_frames"]  # noqa: Y015
     _WhichOneofArgType__num_frames: _TypeAlias = _typing.Literal["_num_frames", b"_num_frames"]  # noqa: Y015
+    _WhichOneofReturnType__pages: _TypeAlias = _typing.Literal["pages"]  # noqa: Y015
+    _WhichOneofArgType__pages: _TypeAlias = _typing.Literal["_pages", b"_pages"]  # noqa: Y015
     _WhichOneofReturnType__start_s: _TypeAlias = _typing.Literal["start_s"]  # noqa: Y015
     _WhichOneofArgType__start_s: _TypeAlias = _typing.Literal["_start_s", b"_start_s"]  # noqa: Y015
     @_typing.overload
@@ -277,6 +283,8 @@ class MediaOptions(_message.Message):
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__num_frames) -> _WhichOneofReturnType__num_frames | None: ...
     @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__pages) -> _WhichOneofReturnType__pages | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__start_s) -> _WhichOneofReturnType__start_s | None: ...
 
 Global___MediaOptions: _TypeAlias = MediaOptions  # noqa: Y015
@@ -294,14 +302,18 @@ class MediaReport(_message.Message):
     TIMESTAMPS_S_FIELD_NUMBER: _builtins.int
     DURATION_S_FIELD_NUMBER: _builtins.int
     WARNINGS_FIELD_NUMBER: _builtins.int
+    PAGES_FIELD_NUMBER: _builtins.int
+    PAGE_COUNT_FIELD_NUMBER: _builtins.int
     kind: Global___MediaKind.ValueType
     tokens: _builtins.int
     """Embedding rows. The text that a family puts around them is not counted."""
     width: _builtins.int
-    """The size of the image, or of each frame, after resizing."""
+    """The size of the image, of each frame, or of the first page, after resizing."""
     height: _builtins.int
     duration_s: _builtins.float
     """Videos only: the length of the whole file, whatever part was sampled."""
+    page_count: _builtins.int
+    """Documents only: the pages in the whole file."""
     @_builtins.property
     def timestamps_s(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
         """Videos only: when each sampled frame appears, in seconds from the first frame."""
@@ -309,6 +321,10 @@ class MediaReport(_message.Message):
     @_builtins.property
     def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """What was damaged, skipped or assumed while the file was read. Each is a sentence for people."""
+
+    @_builtins.property
+    def pages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Documents only: the number of each page that was read, from 1. Each page is an image."""
 
     def __init__(
         self,
@@ -320,13 +336,20 @@ class MediaReport(_message.Message):
         timestamps_s: _abc.Iterable[_builtins.float] | None = ...,
         duration_s: _builtins.float | None = ...,
         warnings: _abc.Iterable[_builtins.str] | None = ...,
+        pages: _abc.Iterable[_builtins.int] | None = ...,
+        page_count: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_duration_s", b"_duration_s", "duration_s", b"duration_s"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_duration_s", b"_duration_s", "_page_count", b"_page_count", "duration_s", b"duration_s", "page_count", b"page_count"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_duration_s", b"_duration_s", "duration_s", b"duration_s", "height", b"height", "kind", b"kind", "timestamps_s", b"timestamps_s", "tokens", b"tokens", "warnings", b"warnings", "width", b"width"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_duration_s", b"_duration_s", "_page_count", b"_page_count", "duration_s", b"duration_s", "height", b"height", "kind", b"kind", "page_count", b"page_count", "pages", b"pages", "timestamps_s", b"timestamps_s", "tokens", b"tokens", "warnings", b"warnings", "width", b"width"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__duration_s: _TypeAlias = _typing.Literal["duration_s"]  # noqa: Y015
     _WhichOneofArgType__duration_s: _TypeAlias = _typing.Literal["_duration_s", b"_duration_s"]  # noqa: Y015
+    _WhichOneofReturnType__page_count: _TypeAlias = _typing.Literal["page_count"]  # noqa: Y015
+    _WhichOneofArgType__page_count: _TypeAlias = _typing.Literal["_page_count", b"_page_count"]  # noqa: Y015
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__duration_s) -> _WhichOneofReturnType__duration_s | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__page_count) -> _WhichOneofReturnType__page_count | None: ...
 
 Global___MediaReport: _TypeAlias = MediaReport  # noqa: Y015

@@ -13,6 +13,8 @@ _MEDIA_NAME = re.compile(
     r"|mpe?g|3gp|flv|wmv|asf|ogv|mxf|vob)\s*$",
     re.IGNORECASE,
 )
+# A manifest may name each picture's source document. So a PDF counts only where no media is named.
+_PDF_NAME = re.compile(r"\.pdf\s*$", re.IGNORECASE)
 _PATH_COLUMN = re.compile(
     r"(video|image|img|media|clip|file)(_?(path|file|file_?name))?|path|file_?name"
 )
@@ -30,6 +32,10 @@ log = logging.getLogger(__name__)
 
 def is_media_name(value: object) -> bool:
     return isinstance(value, str) and _MEDIA_NAME.search(value) is not None
+
+
+def is_pdf_name(value: str) -> bool:
+    return _PDF_NAME.search(value) is not None
 
 
 def is_blank(value: object) -> bool:
@@ -77,7 +83,7 @@ def choose_path_column(rows: Sequence[Mapping[str, Any]], wanted: str | None, fi
             name for name in by_name if name in by_value or has_values_like(_ANY_FILE_NAME, name)
         ]
     else:
-        candidates = by_name + by_value
+        candidates = by_name + by_value or [n for n in names if has_values_like(_PDF_NAME, n)]
     if len(candidates) != 1:
         shown = ", ".join(map(repr, candidates or names))
         raise BatchError(f"Which column of {file} names the files: {shown}? Choose with --column.")
@@ -90,6 +96,8 @@ def check_columns(rows: Sequence[Mapping[str, Any]], prompt_name: str, file: str
     is_prompt_chosen = normalize(prompt_name) != "prompt"
     if is_prompt_chosen and prompt_name:
         _require_column(names, prompt_name, file)
+    if "pages" in map(normalize, names):
+        log.warning("The column 'pages' is not used. --pages picks the pages of every document")
     for expected, pattern in _NEAR_MISSES.items():
         if expected in map(normalize, names) or (expected == "prompt" and is_prompt_chosen):
             continue

@@ -11,7 +11,7 @@ from os.path import isfile
 from pathlib import Path
 
 from tandem.batch.errors import BatchError, printable
-from tandem.batch.inputs.columns import is_media_name, is_path_column, normalize
+from tandem.batch.inputs.columns import is_media_name, is_path_column, is_pdf_name, normalize
 
 # Ties go to the tab, so that a file with one column can have commas in its file names.
 _DELIMITERS = "\t,;|"
@@ -38,7 +38,9 @@ def find_header(head: Sequence[str], path: Path, column: str | None) -> Line:
 
     # The first line that names a media file is a data row, so the header is above it.
     # If no line names one, the last line serves as the example of a data row.
-    if with_media := [line for line in lines if any(map(is_media_name, line.cells))]:
+    with_media = [line for line in lines if any(map(is_media_name, line.cells))]
+    with_media = with_media or [line for line in lines if any(map(is_pdf_name, line.cells))]
+    if with_media:
         first_row = min(line.number for line in with_media)
         examples = [line for line in with_media if line.number == first_row]
         lines = [line for line in lines if line.number < first_row]

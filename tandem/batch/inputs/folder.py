@@ -1,4 +1,4 @@
-"""Lists the images and videos in a folder and its subfolders."""
+"""Lists the images, videos and PDFs in a folder and its subfolders."""
 
 import logging
 import os
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tandem.batch.errors import BatchError, printable
-from tandem.batch.inputs.columns import is_media_name
+from tandem.batch.inputs.columns import is_media_name, is_pdf_name
 
 log = logging.getLogger(__name__)
 
@@ -15,7 +15,7 @@ def media_in(folder: Path) -> Iterator[str]:
     """Yields paths relative to the folder, sorted by name."""
     skipped, example, has_media = 0, "", False
     for name in _walk(folder, "", frozenset()):
-        if is_media_name(name):
+        if _is_taken(name):
             has_media = True
             yield name
         else:
@@ -23,12 +23,16 @@ def media_in(folder: Path) -> Iterator[str]:
             example = example or name
     if skipped:
         log.warning(
-            "Files skipped, because they are not named like an image or a video: %d, such as %s",
+            "Files skipped, because they are not named like media or a PDF: %d, such as %s",
             skipped,
             printable(example),
         )
     if not has_media:
-        raise BatchError(f"{folder} has no images or videos. Is its disk mounted?")
+        raise BatchError(f"{folder} has no images or videos, and no PDFs. Is its disk mounted?")
+
+
+def _is_taken(name: str) -> bool:
+    return is_media_name(name) or is_pdf_name(name)
 
 
 def _walk(folder: Path, prefix: str, ancestors: frozenset[Path]) -> Iterator[str]:
@@ -53,7 +57,7 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
     try:
         return entry.is_dir()
     except OSError as error:  # For example, a symbolic link to itself.
-        if not is_media_name(entry.name):  # A media file is reported later, as a failed row.
+        if not _is_taken(entry.name):  # A media file is reported later, as a failed row.
             _warn_unreadable(entry.path, error)
         return False
 

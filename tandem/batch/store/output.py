@@ -36,18 +36,20 @@ class OutputWriter:
             settings.write(self._job.settings_file)
 
     def add_caption(self, task: Task, answer: Answer) -> None:
-        added = {
+        added: dict[str, object] = {
             self._job.caption_name: answer.text,
             "finish_reason": answer.finish_reason,
             "usage": asdict(answer.usage),
             "timestamps_s": answer.media[0].timestamps_s,
             "timings": dict(answer.timings),
         }
-        # A stored job may use this name itself, and its column must keep its meaning.
-        is_taken = "warnings" in (*task.row.columns, self._job.caption_name)
-        name = "media_warnings" if is_taken else "warnings"
-        warnings = answer.media[0].warnings
-        self._results.append(self._line(task, added | {name: warnings}, is_warned=bool(warnings)))
+        [media] = answer.media
+        reported: dict[str, object] = {"pages": media.pages} if media.pages else {}
+        # A stored job may use these names itself, and its columns must keep their meaning.
+        for name, value in (reported | {"warnings": media.warnings}).items():
+            is_taken = name in (*task.row.columns, self._job.caption_name)
+            added[f"media_{name}" if is_taken else name] = value
+        self._results.append(self._line(task, added, is_warned=bool(media.warnings)))
 
     def add_failure(self, task: Task, error: TandemError) -> None:
         assert self._errors is not None

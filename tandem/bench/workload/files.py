@@ -48,13 +48,15 @@ class File:
         except (OSError, ValueError, Image.DecompressionBombError):
             pass
         mime_type = mimetypes.guess_type(path.name)[0] or ""
-        if mime_type.startswith("image/"):
+        if mime_type.startswith("image/") or mime_type == "application/pdf":
             return cls(path, "image", mime_type)
         if mime_type.startswith("video/"):
             return cls(path, "video", mime_type)
         if is_media_name(path.name):
             return cls(path, "video", "video/mp4")
-        raise StartupError(f"{printable(str(path))} is not an image, nor named like a video.")
+        raise StartupError(
+            f"{printable(str(path))} is not an image, nor named like a video or a PDF."
+        )
 
     def read(self) -> Item:
         name = printable(str(self.path))

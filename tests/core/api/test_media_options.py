@@ -2,13 +2,14 @@
 
 import subprocess
 import sys
+from collections.abc import Sequence
 from typing import Literal, get_type_hints
 
 import pytest
 
 from tandem.client.inputs import MediaOptions
 from tandem_core.api import media_options
-from tandem_core.api.media_options import IMAGE, OPTIONS, VIDEO, Choice, Color, Number
+from tandem_core.api.media_options import IMAGE, OPTIONS, VIDEO, Choice, Color, Number, Pages
 from tandem_core.errors import InvalidRequest
 from tandem_core.v1 import media_pb2 as pb
 
@@ -46,6 +47,8 @@ def test_the_table_agrees_with_the_proto():
                 assert field.enum_type is enum.DESCRIPTOR
             case Color():
                 assert field.message_type is pb.Color.DESCRIPTOR
+            case Pages():
+                assert field.type == field.TYPE_STRING
 
 
 def test_the_clients_typed_dict_agrees_with_the_table():
@@ -57,6 +60,8 @@ def test_the_clients_typed_dict_agrees_with_the_table():
                 return Literal[tuple(choice.spellings)]
             case Color():
                 return tuple[int, int, int]
+            case Pages():
+                return str | int | Sequence[int]
 
     expected = {name: annotation(option) | None for name, option in OPTIONS.items()}
     assert get_type_hints(MediaOptions) == expected, "update MediaOptions in tandem.client.inputs"

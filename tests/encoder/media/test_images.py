@@ -1,19 +1,31 @@
 import io
+import re
 import struct
 import zlib
 
 import numpy as np
 import pytest
-from PIL import Image, ImageFile, ImageOps
+from PIL import Image, ImageFile, ImageOps, PngImagePlugin
 
-from tests.support.drawing import SIZE, WHITE, distance, encoded, numbered
+from tandem_core.errors import InvalidMedia, MediaTooLarge
+from tandem_encoder.media import pixels
+from tests.support.drawing import (
+    SIZE,
+    WHITE,
+    distance,
+    encoded,
+    film,
+    numbered,
+    png_chunk,
+    with_png_chunk,
+)
 
 FORMATS = ["JPEG", "PNG", "WEBP", "AVIF", "HEIF", "TIFF", "BMP", "GIF"]
 TEAL = (0, 128, 128)
 
 
-def png_chunk(name, body):
-    return struct.pack(">I", len(body)) + name + body + struct.pack(">I", zlib.crc32(name + body))
+def with_chunk(name, body):
+    return with_png_chunk(encoded(numbered(5), "PNG"), name, body)
 
 
 def two_pixel_png(depth, colour_type, row, transparent):
@@ -46,6 +58,7 @@ def test_each_format_is_told_by_its_bytes_and_has_pillows_pixels(upload, format_
     image = upload(data)
     probed = image.probe()
     assert (probed.kind, probed.duration_s, len(probed.frames)) == ("image", None, 1)
+    assert probed.warnings == probed.conversions == ()
     assert distance(image.picture(), Image.open(io.BytesIO(data)).convert("RGB")) == 0
 
 
@@ -163,11 +176,137 @@ def test_any_size_is_read_as_it_is(upload, size):
     assert upload(encoded(Image.new("L", size), "JPEG")).picture().size == size
 
 
-@pytest.mark.parametrize("format_name", ["MPO", "TIFF", "HEIF"])
-def test_a_file_of_several_pages_is_an_image_of_the_first(upload, format_name):
+@pytest.mark.parametrize(
+    ("format_name", "kind", "warning"),
+    [
+        ("MPO", None, "holds 2 pictures"),
+        ("HEIF", None, "holds 2 pictures"),
+        ("TIFF", "video", "first of 2 pages"),
+        *((name, "image", "first frame") for name in ("GIF", "PNG", "WEBP", "AVIF")),
+    ],
+)
+def test_pictures_that_are_left_out_get_a_warning(upload, format_name, kind, warning):
     data = encoded(numbered(1), format_name, save_all=True, append_images=[numbered(2)])
-    assert upload(data).probe().kind == "image"
-    assert upload(data).numbers() == [1]
+    assert upload(data).numbers(kind=kind) == [1]
+    [given] = upload(data).probe(kind=kind).warnings
+    assert warning in given
+    assert upload([encoded(numbered(), "PNG"), data]).probe().warnings == (f"Frame 2: {given}",)
+
+
+def test_joined_jpegs_and_a_motion_photos_video_get_a_warning(upload):
+    photo = encoded(numbered(), "JPEG")
+    assert "holds 2 pictures" in upload(photo * 2).probe(kind="image").warnings[0]
+    for still in (photo, encoded(numbered(), "HEIF")):
+        assert "motion photo" in upload(still + film(2)).probe().warnings[0]
+
+
+def test_a_phones_gain_map_is_no_further_picture(upload):
+    gain_map = numbered().convert("L")
+    data = encoded(numbered(), "MPO", save_all=True, append_images=[gain_map])
+    assert upload(data).probe().warnings == ()
+
+
+@pytest.mark.parametrize("format_name", ["TIFF", "PNG", "JPEG", "BMP"])
+@pytest.mark.parametrize(
+    ("dpi", "size"),
+    [((204, 98), (96, 133)), ((100, 200), (192, 64)), ((72, 71), SIZE), ((300, 1), SIZE)],
+)
+def test_pixels_are_made_square_unless_the_resolution_is_nonsense(upload, format_name, dpi, size):
+    fax = upload(encoded(numbered(5), format_name, dpi=dpi))
+    assert (fax.picture().size, fax.numbers()) == (size, [5])
+    assert bool(fax.probe().conversions) == (size != SIZE)
+
+
+@pytest.mark.parametrize("format_name", ["TIFF", "PNG", "JPEG"])
+def test_pixels_are_made_square_before_the_picture_is_turned(upload, format_name):
+    data = encoded(stored_for(6), format_name, exif=exif_with(6), dpi=(200, 100))
+    assert distance(upload(data).picture(), numbered(5, (192, 64))) < 8
+
+
+def test_a_gif_and_a_heic_can_give_the_shape_of_a_pixel(upload):
+    gif = encoded(numbered(), "GIF")
+    assert upload(gif[:12] + bytes([2 * 64 - 15]) + gif[13:]).picture().size == (192, 64)
+    heic = encoded(numbered(), "HEIF", pixel_aspect_ratio=(2, 1))
+    assert upload(heic).picture().size == (192, 64)
+
+
+def test_a_pixel_shape_with_no_unit_gets_a_warning(upload):
+    probed = upload(with_chunk(b"pHYs", struct.pack(">IIB", 4, 3, 0))).probe()
+    assert (probed.width, probed.height) == SIZE and "taken as square" in probed.warnings[0]
+
+
+def test_a_png_may_have_megabytes_of_metadata_but_no_bomb(upload, monkeypatch):
+    image = upload(with_chunk(b"zTXt", b"History\0\0" + zlib.compress(bytes(3_000_000))))
+    assert (image.numbers(), image.probe().warnings) == ([5], ())
+    monkeypatch.setattr(PngImagePlugin, "MAX_TEXT_CHUNK", 2_000_000)
+    with pytest.raises(MediaTooLarge, match="metadata is over the limit"):
+        image.probe()
+
+
+def test_a_png_with_damaged_metadata_is_read_with_a_warning(upload):
+    image = upload(with_chunk(b"tEXt", b"Title\0Shapes").replace(b"Shapes", b"Shades"))
+    assert image.numbers() == [5] and "metadata is damaged" in image.probe().warnings[0]
+
+
+def grainy(mode="RGB"):
+    """Its bytes are spread evenly over its rows."""
+    noise = np.random.default_rng(0).integers(0, 256, (320, 96, 3), np.uint8)
+    return Image.fromarray(noise).convert(mode)
+
+
+@pytest.mark.parametrize("ending", [b"", bytes(999)])
+@pytest.mark.parametrize("progressive", [False, True])
+def test_a_jpeg_without_its_end_marker_has_all_its_pixels(upload, progressive, ending):
+    data = encoded(numbered(5), "JPEG", progressive=progressive)
+    image = upload(data[:-2] + ending)
+    assert distance(image.picture(), upload(data).picture()) == 0
+    assert "no end marker" in image.probe().warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("format_name", "mode"), [("JPEG", "RGB"), ("JPEG", "L"), ("JPEG", "CMYK"), ("PNG", "RGB")]
+)
+def test_most_of_a_picture_is_read_with_a_warning_and_half_is_refused(upload, format_name, mode):
+    thumbnail = b"Exif\0\0" + encoded(numbered(), "JPEG")
+    data = encoded(grainy(mode), format_name, **{"exif": thumbnail} if mode == "L" else {})
+    most, top = upload(data[: len(data) * 9 // 10]), (0, 0, 96, 240)
+    assert distance(most.picture().crop(top), upload(data).picture().crop(top)) == 0
+    [warning] = most.probe().warnings
+    assert 5 <= int(re.search(r"About (\d+)%", warning)[1]) <= 15
+    with pytest.raises(InvalidMedia, match=r"truncated.* about [45]\d%"):
+        upload(data[: len(data) // 2]).probe()
+
+
+def test_a_progressive_jpeg_needs_its_last_scan(upload):
+    data = encoded(grainy(), "JPEG", progressive=True)
+    assert "detail may be lost" in upload(data[: len(data) * 9 // 10]).probe().warnings[0]
+    with pytest.raises(InvalidMedia, match="truncated"):
+        upload(data[: len(data) // 2]).probe()
+
+
+@pytest.mark.parametrize("mode", ["RGBA", "LA", "CMYK", "P", "I;16", "F"])
+def test_a_large_picture_is_converted_in_bands_to_the_same_pixels(upload, monkeypatch, mode):
+    picture = grainy(mode if mode != "I;16" else "L").convert(mode)
+    if "A" in mode:
+        picture.putalpha(grainy("L").rotate(180))
+    image = upload(encoded(picture, "TIFF" if mode in ("CMYK", "F") else "PNG"))
+    whole = image.picture(background=TEAL)
+    monkeypatch.setattr(pixels, "_LARGE_PIXELS", 1000)
+    monkeypatch.setattr(pixels, "_BAND_PIXELS", 700)
+    assert distance(image.picture(background=TEAL), whole) == 0
+
+
+def test_a_large_transparent_picture_is_never_copied_whole(upload):
+    image = upload(
+        encoded(Image.new("RGBA", (4200, 4200), (0, 0, 0, 128)), "PNG", compress_level=1)
+    )
+    probed, sizes, new = image.probe(), [], Image.Image._new
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Image.Image, "_new", lambda self, im: sizes.append(im.size) or new(self, im))
+        [picture] = image.read(probed)
+    assert picture.getpixel((4199, 4199)) == (127, 127, 127)
+    # The one new image of that size is the RGB view of the decoded one.
+    assert sizes.count((4200, 4200)) == 1 and picture.readonly
 
 
 def test_a_heic_burst_shows_its_main_picture(upload):

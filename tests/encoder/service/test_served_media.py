@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 from tandem_core.model.checkpoint import Checkpoint
 from tandem_core.model.tokenizer import Tokenizer
+from tests.support.documents import document
 from tests.support.drawing import encoded, film
 from tests.support.messages import clip, data_url, image, scene, user, video
 from tests.support.models.published import published
@@ -65,6 +66,14 @@ def test_an_odd_or_tiny_clip_is_filled_to_whole_pairs(ask, name, frames, options
     [seen] = reply["media"]
     assert len(seen["timestamps_s"]) == taken
     assert sum(runs_in(prompt)) == seen["tokens"] == pairs * 6
+
+
+@pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl", "glm4v", "internvl_hf", "internlm2"])
+def test_the_pages_of_a_document_are_images_in_every_family(ask, name):
+    pages = [scene(1, (160, 120)), scene(2, (64, 200))]
+    whole, _ = ask(name, "See", image(document(pages, "TIFF")), "?", cache_salt="whole")
+    apart, _ = ask(name, "See", *map(image, pages), "?")
+    assert (whole["prompt_token_ids"], whole.bits) == (apart["prompt_token_ids"], apart.bits)
 
 
 def test_qwen3_writes_a_source_time_for_each_pair_at_any_rate(ask):

@@ -35,8 +35,9 @@ async def planned(checkpoint, folder, *files):
             (path := folder / str(number)).write_bytes(data)
             options = from_names({"num_frames": 14})
             offered = OfferedItem(source=source_of(data), video_options=options)
-            [item] = await planner.plan([(offered, path)], MediaTokenLimit())
-            spans = contract.spans_of(planner.layout_message(item, b"", contract.DTYPES["float32"]))
+            [[item]] = await planner.plan([(offered, path)], MediaTokenLimit())
+            layout = planner.layout_message([item], b"", contract.DTYPES["float32"])
+            spans = contract.spans_of(layout)
             units += [
                 LeasedUnit((b"", span.handle), unit.pixel_spec, span.shape, item, None)
                 for unit, span in zip(item.layout.units, spans, strict=True)

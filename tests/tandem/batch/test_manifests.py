@@ -229,3 +229,22 @@ def test_a_column_with_nearly_the_right_name_is_warned_of(tmp_path, caplog, prom
     assert "'Start Time' is not used. If it has seconds, call it start_s" in caplog.text
     assert ("'Question' is not used. To use it" in caplog.text) == (prompt_name == "prompt")
     assert "'stop'" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("text", "path"),
+    [
+        ("id,scan\n1,a.pdf\n", "a.pdf"),
+        ("Exported on Monday\nid;scan\n1;a.pdf\nTotal\n", "a.pdf"),
+        ("source,figure\na.pdf,a.png\n", "a.png"),
+    ],
+)
+def test_a_column_of_pdfs_is_taken_unless_another_has_pictures(tmp_path, text, path):
+    (manifest := tmp_path / "in.csv").write_text(text)
+    assert next(read_rows(manifest, None)[1]).path == path
+
+
+def test_a_column_of_pages_gets_a_warning(tmp_path, caplog):
+    (manifest := tmp_path / "in.csv").write_text("path,Pages\na.pdf,2\n")
+    read_rows(manifest, None)
+    assert "'pages' is not used. --pages" in caplog.text

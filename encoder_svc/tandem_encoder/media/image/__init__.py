@@ -1,1 +1,1 @@
-"""Reads images and animations with Pillow."""
+"""Reads images and animations with Pillow, and the pages of PDFs with PDFium."""

@@ -1,14 +1,19 @@
 """Reads an image, an animation, or a list of frames that the user has already sampled."""
 
 import io
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 
 from PIL import Image
 
-from tandem_core.errors import naming_media_item
+from tandem_core.api import pages
+from tandem_core.errors import MediaTooLarge, naming_media_item
 from tandem_encoder.media.frame_sampling import DEFAULT_FPS, EVERY_FRAME, choose_frames
+from tandem_encoder.media.image import left_out
+from tandem_encoder.media.image.document import Document, LostPage
 from tandem_encoder.media.image.frame_delays import delays_s
 from tandem_encoder.media.image.opener import OpenImage, open_image
 from tandem_encoder.media.pixels import letterbox
@@ -29,22 +34,44 @@ def probe_image_file(
     file: MediaFile, kind: Kind | None, options: FrameOptions, limits: MediaLimits
 ) -> MediaProbe:
     with file.path.open("rb") as stream, open_image(stream, limits) as image:
-        image.check_complete()
         delays = [] if kind == "image" else delays_s(image)
-    still = MediaProbe("image", *image.size, None, (Frame(0, 0.0),), limits)
+        still = image.probe() if len(delays) > 1 else _probe_one_picture(image)
     if len(delays) > 1:
         return _as_video(file, still, Timeline.from_delays(delays), options)
     return _as_sampled_frames(file, still, 1, options) if kind == "video" else still
 
 
 def probe_sampled_frames(file: MediaFile, options: FrameOptions, limits: MediaLimits) -> MediaProbe:
-    with _open_sampled_frame(file, 0, limits) as first:
-        still = MediaProbe("image", *first.size, None, (Frame(0, 0.0),), limits)
-    probe = _as_sampled_frames(file, still, len(file.frame_sizes), options)
+    def probe_frame(number: int) -> MediaProbe:
+        with _open_sampled_frame(file, number, limits) as image:
+            return _probe_one_picture(image)
+
+    first = probe_frame(0)
+    probe = _as_sampled_frames(file, first, len(file.frame_sizes), options)
+    conversions = set(first.conversions)  # The first frame sets the size of all.
+    frames_with: defaultdict[str, list[int]] = defaultdict(list)
     for frame in probe.frames:
-        with _open_sampled_frame(file, frame.key, limits) as image:
-            image.check_complete()
-    return probe
+        still = probe_frame(frame.key) if frame.key else first
+        conversions.update(still.conversions)
+        for warning in still.warnings:
+            frames_with[warning].append(frame.key + 1)
+    warnings = [f"Frame {pages.as_text(each)}: {text}" for text, each in frames_with.items()]
+    return replace(probe, warnings=tuple(warnings), conversions=tuple(sorted(conversions)))
+
+
+@contextmanager
+def open_tiff(path: Path, limits: MediaLimits) -> Iterator[Document]:
+    with path.open("rb") as stream, open_image(stream, limits) as image:
+
+        def probe_page(number: int) -> MediaProbe:
+            try:
+                return image.probe(number - 1)
+            except (MediaTooLarge, MemoryError):
+                raise
+            except Exception as error:  # Each of Pillow's decoders has its own exception types.
+                raise LostPage from error
+
+        yield Document("TIFF", len(image.pages.directories), probe_page, image.pages.warnings)
 
 
 def read_image_frames(
@@ -53,6 +80,11 @@ def read_image_frames(
     read = _read_sampled_frames if file.frame_sizes else _read_image_file
     for picture in read(file, probe, frames, background):
         yield letterbox(picture, (probe.width, probe.height), background)
+
+
+def _probe_one_picture(image: OpenImage) -> MediaProbe:
+    probe = image.probe()
+    return replace(probe, warnings=(*probe.warnings, *left_out.warnings_of(image)))
 
 
 def _as_sampled_frames(
@@ -84,15 +116,9 @@ def _read_image_file(
     file: MediaFile, probe: MediaProbe, frames: Sequence[Frame], background: Colour
 ) -> Iterator[Image.Image]:
     with file.path.open("rb") as stream, open_image(stream, probe.limits) as image:
-        first = image.pillow.tell()  # A HEIC opens on its main picture, which may not be its first.
-        if image.pillow.info.get("default_image"):
-            first += 1  # Skip an APNG's default image, which is not part of its animation.
         for frame in frames:
-            image.pillow.seek(first + frame.key)
-            probe.limits.check_size(image.pillow.size)
-            picture = image.picture(background)
-            # Copy Pillow's own image, because the next seek overwrites it.
-            yield picture.copy() if len(frames) > 1 and picture is image.pillow else picture
+            image.seek(frame.key)
+            yield image.picture(background, is_last=frame is frames[-1])
 
 
 def _read_sampled_frames(
@@ -100,7 +126,7 @@ def _read_sampled_frames(
 ) -> Iterator[Image.Image]:
     for frame in frames:
         with _open_sampled_frame(file, frame.key, probe.limits) as image:
-            yield image.picture(background)
+            yield image.picture(background, is_last=True)
 
 
 @contextmanager

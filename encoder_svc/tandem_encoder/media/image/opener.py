@@ -7,15 +7,21 @@ from contextlib import contextmanager
 from operator import add
 from typing import BinaryIO
 
-from PIL import Image, ImageFile, UnidentifiedImageError
+from PIL import Image, ImageFile, PngImagePlugin, UnidentifiedImageError
 from PIL.ExifTags import Base as Tag
 from PIL.TiffImagePlugin import TiffImageFile
 from pillow_heif.as_plugin import register_heif_opener
 
 from tandem_core.errors import InvalidMedia, MediaTooLarge, TandemError
 from tandem_encoder.media import formats
-from tandem_encoder.media.pixels import Transpose, to_rgb, transposed, transposed_size
-from tandem_encoder.media.types import Colour, MediaLimits, Size
+from tandem_encoder.media.image import headers, tiff, truncation
+from tandem_encoder.media.image.display import display_of
+from tandem_encoder.media.pixels import Transpose, in_one_block, to_rgb, transposed, transposed_size
+from tandem_encoder.media.types import Colour, Frame, MediaLimits, MediaProbe
+
+# Pillow's own limit is 1 MB for a chunk. Printers' profiles and editors' histories are larger.
+_MAX_METADATA_MB = 128
+PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY = _MAX_METADATA_MB * 10**6
 
 register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
 # Pillow warns about large pictures and odd metadata. This module makes its own checks for both.
@@ -34,30 +40,105 @@ _LAST_BYTES = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82", "GIF": b"\0;"}
 
 
 class OpenImage:
-    def __init__(self, data: bytes, format_name: str, limits: MediaLimits) -> None:
-        self.data = data
+    def __init__(self, stream: BinaryIO, format_name: str, limits: MediaLimits) -> None:
         self.format = format_name
-        self.pillow = Image.open(io.BytesIO(_with_clear_canvas(data)), formats=[format_name])
-        limits.check_size(self.pillow.size)
+        self._limits = limits
+        self._length = stream.seek(0, io.SEEK_END)
+        self._damage: list[str] = []
+        stream.seek(0)
+        # A TIFF stays on disk, because one page may be a small part of it.
+        self.data = b"" if format_name == "TIFF" else stream.read()
+        self._lacks_end_marker = format_name == "JPEG" and truncation.lacks_end_marker(self.data)
+        self.data = self._repaired(self.data)
+        source = io.BytesIO(self.data) if self.data else stream
+        self.pillow = Image.open(source, formats=[format_name])
+        # A HEIC opens on its main picture, which may not be its first. An APNG's default image is
+        # not part of its animation.
+        self._first = self.pillow.tell() + bool(self.pillow.info.get("default_image"))
         _scale_transparent_colour(self.pillow)
-        self._transpose = self._exif_transpose()
-        self.size: Size = transposed_size(self.pillow.size, self._transpose)
+        self.pages = tiff.find_pages(stream) if format_name == "TIFF" else tiff.Pages()
+        if self.pages.directories[0]:
+            self.pillow.seek(self.pages.directories[0])
+        self._read_header()
 
-    def picture(self, background: Colour) -> Image.Image:
-        self.pillow.load()
-        return transposed(to_rgb(self.pillow, background), self._transpose)
+    def seek(self, key: int) -> None:
+        """Moves to a frame of an animation, or to a page of a TIFF. Both count from 0."""
+        if self.format == "TIFF":
+            self.pillow.seek(self.pages.directories[key])
+            self._read_header()
+        else:
+            self.pillow.seek(self._first + key)
+            self._limits.check_size(self.pillow.size)
 
-    def check_complete(self) -> None:
+    def probe(self, key: int = 0) -> MediaProbe:
         """Makes a truncated file fail early. Decodes it only if it looks truncated."""
-        if not self._looks_complete():
-            self.pillow.load()
+        if key:
+            self.seek(key)
+        if self._lacks_end_marker:
+            self._damage.append(truncation.jpeg_warning(self.data))
+        elif not self._looks_complete():
+            self._load()
+        display = self._display
+        conversions = [display.colours.name] if display.colours else []
+        if display.square_size != self._stored_size:
+            conversions.append("square pixels")
+        if self.pages.directories[0]:
+            conversions.append("skip thumbnail")
+        return MediaProbe(
+            "image",
+            *transposed_size(display.square_size, self._transpose),
+            None,
+            (Frame(key, 0.0),),
+            self._limits,
+            warnings=(*self._damage, *display.warnings),
+            conversions=tuple(conversions),
+        )
+
+    def picture(self, background: Colour, *, is_last: bool) -> Image.Image:
+        """The last picture that is read may take over the memory of Pillow's own image."""
+        self._load()
+        display = self._display
+        to_srgb = display.colours.apply if display.colours else None
+        # An earlier frame of an animation may have been decoded into scattered blocks.
+        overwrite = is_last and (self.format == "TIFF" or self.pillow.tell() == 0)
+        picture = to_rgb(self.pillow, background, to_srgb, overwrite=overwrite)
+        if display.square_size != self._stored_size:
+            picture = picture.resize(display.square_size)
+        picture = transposed(picture, self._transpose)
+        return picture.copy() if picture is self.pillow and not is_last else picture
+
+    def _read_header(self) -> None:
+        self._stored_size = self.pillow.size
+        self._limits.check_size(self._stored_size)
+        self._display = display_of(self.pillow, self.data)
+        self._limits.check_size(self._display.square_size)
+        self._transpose = self._exif_transpose()
+
+    def _repaired(self, data: bytes) -> bytes:
+        if self._lacks_end_marker:
+            return truncation.with_end_marker(data)
+        if self.format != "PNG":
+            return _with_clear_canvas(data)
+        if (intact := headers.without_damaged_chunks(data)) is not data:
+            self._damage.append("Some of the PNG's metadata is damaged, and is ignored.")
+        return intact
+
+    def _load(self) -> None:
+        try:
+            with in_one_block(self.pillow):
+                self.pillow.load()
+        except OSError:
+            if self.format != "PNG" or _LAST_BYTES["PNG"] in self.data:
+                raise
+            self.pillow.tile = []  # Pillow then keeps the rows that it has decoded.
+            self._damage.append(truncation.png_warning(self.pillow))
 
     def _looks_complete(self) -> bool:
         if isinstance(self.pillow, TiffImageFile):
             tags = self.pillow.tag_v2
             offsets = tags.get(Tag.StripOffsets) or tags.get(Tag.TileOffsets, ())
             lengths = tags.get(Tag.StripByteCounts) or tags.get(Tag.TileByteCounts, ())
-            return all(end <= len(self.data) for end in map(add, offsets, lengths))
+            return all(end <= self._length for end in map(add, offsets, lengths))
         if self.format == "BMP":
             return int.from_bytes(self.data[2:6], "little") == len(self.data)
         return self.data.endswith(_LAST_BYTES.get(self.format, b""))
@@ -66,9 +147,11 @@ class OpenImage:
         if self.format in ("TIFF", "HEIF"):  # Their decoders apply the orientation themselves.
             return None
         # A PNG's own getexif() decodes every pixel, in case the metadata comes after them.
-        getexif = type(self.pillow).getexif if self._may_have_late_exif() else Image.Image.getexif
+        if self._may_have_late_exif():
+            self._load()
         try:
-            return _TRANSPOSE_FOR_ORIENTATION.get(getexif(self.pillow).get(Tag.Orientation, 1))
+            exif = Image.Image.getexif(self.pillow)
+            return _TRANSPOSE_FOR_ORIENTATION.get(exif.get(Tag.Orientation, 1))
         except Exception:  # Like image viewers, accept a picture with broken metadata.
             return None
 
@@ -86,9 +169,8 @@ def open_image(stream: BinaryIO, limits: MediaLimits) -> Iterator[OpenImage]:
         raise InvalidMedia(f"The data is not a supported image ({formats.SUPPORTED_IMAGES}).")
     # Keep Pillow's own limit as well, because a GIF can enlarge its canvas during a seek.
     Image.MAX_IMAGE_PIXELS = max(limits.max_pixels, MediaLimits().max_pixels)
-    stream.seek(0)
     try:
-        yield OpenImage(stream.read(), format_name, limits)
+        yield OpenImage(stream, format_name, limits)
     except (TandemError, MemoryError):
         raise
     except Image.DecompressionBombError as error:
@@ -98,6 +180,10 @@ def open_image(stream: BinaryIO, limits: MediaLimits) -> Iterator[OpenImage]:
         ) from error
     except Exception as error:  # Each of Pillow's decoders has its own exception types.
         cause = str(error).strip().rstrip(".")
+        if "MAX_TEXT" in cause:
+            raise MediaTooLarge(
+                f"The PNG's metadata is over the limit of {_MAX_METADATA_MB} MB. Save it without."
+            ) from error
         if isinstance(error, UnidentifiedImageError):
             cause = "its header is broken, or of a rare variant"
         raise InvalidMedia(f"The {format_name} image is truncated or damaged: {cause}.") from error

@@ -15,6 +15,8 @@ class MediaReport(BaseModel, extra="allow"):
     timestamps_s: list[float] = Field(description="The time of each sampled frame of a video.")
     duration_s: float | None = Field(description="The length of the whole video.")
     warnings: list[str] = Field(description="What was damaged, skipped or assumed in the file.")
+    pages: list[int] = Field(description="The pages of a document that were read, from 1.")
+    page_count: int | None = Field(description="The pages in the whole document.")
 
 
 class ResponseWithMedia(BaseModel, extra="allow"):

@@ -94,6 +94,8 @@ def _option_field(option: media_options.Option) -> tuple[Any, Any]:
             annotation, default = Literal[tuple(choice.spellings)], choice.default
         case media_options.Color():
             annotation = tuple[Channel, Channel, Channel]
+        case media_options.Pages() as pages:
+            annotation = Annotated[Text, BeforeValidator(pages.to_proto, str | int | list[int])]
     if default is None:
         annotation |= None
     return annotation, Field(default, alias=option.http_name)
@@ -126,7 +128,7 @@ class VideoUrl(Fields):
 
 @_with_options(Http.ITEM, ANY_KIND)
 class FileReference(Fields):
-    """Its bytes say whether it is an image or a video, and the options for that kind apply."""
+    """Its bytes say whether it is an image, a document or a video. That kind's options apply."""
 
     file_id: str | None = None
     file_data: str | None = None

@@ -6,6 +6,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.gateway.api.page.visitor import CHAT, ENDLESS, FILES, TOKENIZE, delta, leading_number
+from tests.support.documents import document
 from tests.support.drawing import encoded, film
 from tests.support.messages import assistant, clip, scene, user
 from tests.support.models.thinking_model import ANSWER, THOUGHT
@@ -276,4 +277,18 @@ def test_reasoning_is_folded_away_and_left_out_of_the_history(visitor, thinker):
     assert visitor.chats[-1] == [user("Why?"), assistant(ANSWER), user("And?")]
     expect(turn.locator(".note")).to_contain_text("There is no answer")
     expect(turn.locator(".reasoning p")).to_be_visible()
+    visitor.assert_no_error_anywhere()
+
+
+def test_a_pdf_is_attached_with_a_link_a_choice_of_pages_and_their_cost(visitor, server):
+    visitor.open(server)
+    visitor.choose("report.pdf", document([scene(n) for n in range(3)]), "application/pdf")
+    whole = visitor.cost()
+    expect(visitor.cards).to_contain_text("3 pages")
+    expect(visitor.cards.get_by_role("link", name="Open report.pdf")).to_be_visible()
+    visitor.cards.get_by_label("Pages").fill("2")
+    expect(visitor.cards).to_contain_text("1 of 3 pages")
+    assert visitor.cost() < whole / 2
+    expect(visitor.ask("Why?").locator(".seen")).to_contain_text("1 of 3 pages")
+    assert visitor.chats == [[user(file_part(*visitor.uploaded_ids(), pages="2"), "Why?")]]
     visitor.assert_no_error_anywhere()

@@ -30,7 +30,8 @@ export class Attachment {
       onEdit();
     });
     // A guess, until the server has looked at the bytes.
-    this.#offerOptionsFor(file.type.match(/^(image|video)\//)?.[1]);
+    const isDocument = ["application/pdf", "image/tiff"].includes(file.type);
+    this.#offerOptionsFor(isDocument ? "document" : file.type.match(/^(image|video)\//)?.[1]);
     this.upload.start();
   }
 
@@ -49,7 +50,7 @@ export class Attachment {
   /** Shows the size and the token count that the server reported. */
   showReport(report) {
     this.#report = report;
-    this.#offerOptionsFor(report.kind);
+    this.#offerOptionsFor(report.page_count ? "document" : report.kind);
     this.#showState();
   }
 
@@ -65,7 +66,7 @@ export class Attachment {
 
   #offerOptionsFor(kind) {
     for (const group of this.card.querySelectorAll("fieldset")) {
-      group.hidden = group.disabled = Boolean(kind) && group.dataset.kind !== kind;
+      group.hidden = group.disabled = Boolean(kind) && !group.dataset.kind.split(" ").includes(kind);
     }
   }
 

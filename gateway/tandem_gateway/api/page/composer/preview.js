@@ -20,7 +20,8 @@ export class Preview {
       if (!this.#video.videoWidth) showNothing();
     };
     this.#image.onerror = () => this.#show(this.#video);
-    this.#show(file.type.startsWith("video/") ? this.#video : this.#image);
+    if (file.type === "application/pdf") this.#linkToViewer(file.name);
+    else this.#show(file.type.startsWith("video/") ? this.#video : this.#image);
   }
 
   get canSeek() {
@@ -45,6 +46,12 @@ export class Preview {
     this.#video.removeAttribute("src");
     this.#video.load();
     URL.revokeObjectURL(this.#url);
+  }
+
+  /** Phones cannot show a PDF inside a page, so it opens in a tab of its own. */
+  #linkToViewer(name) {
+    const link = { href: this.#url, target: "_blank", ariaLabel: `Open ${name}` };
+    this.root.replaceChildren(element("a", link, "Open PDF"));
   }
 
   #show(media) {

@@ -10,7 +10,9 @@ export function elapsed(seconds) {
 }
 
 /** An entry of a response's `media`. */
-export function mediaSummary({ kind, width, height, timestamps_s, tokens }) {
+export function mediaSummary({ kind, width, height, timestamps_s, tokens, pages, page_count }) {
   const frames = kind === "video" ? `${counted(timestamps_s.length, "frame")} at ` : "";
-  return `${frames}${width}×${height} · ${counted(tokens, "token")}`;
+  const share = pages?.length < page_count ? `${number(pages.length)} of ` : "";
+  const paging = page_count ? `${share}${counted(page_count, "page")} · ` : "";
+  return `${paging}${frames}${width}×${height} · ${counted(tokens, "token")}`;
 }
