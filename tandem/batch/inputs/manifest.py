@@ -18,6 +18,7 @@ from tandem.batch.inputs.csv_header import find_header
 Record = tuple[int, dict[str, Any]]  # The line number and the columns.
 
 _HEAD_LINES = 100
+_MAX_DEPTH = 200  # Storing and writing a row are recursive, and fail at about 500 levels.
 _MAX_LINES_IN_WARNING = 10
 _UNDECODED = re.compile("[\udc80-\udcff]")  # What "surrogateescape" makes of invalid bytes.
 
@@ -40,7 +41,8 @@ def read_manifest(path: Path, column: str | None, may_be_truncated: bool) -> Ite
                 raise BatchError(
                     f"{path} is one JSON array. Give each row a line of its own: jq -c '.[]' FILE"
                 )
-            if opening.startswith("{") or path.suffix.lower() in (".jsonl", ".ndjson"):
+            # A list may start with a file that Windows has named, such as {1B2C-3D}.jpg.
+            if re.match(r"\{(?![\w-]+\})", opening) or path.suffix.lower() in (".jsonl", ".ndjson"):
                 yield from _json_records(chain(head, lines), path)
             elif opening:
                 yield from _csv_records(head, lines, path, column)
@@ -74,7 +76,18 @@ def _json_records(lines: Iterable[str], path: Path) -> Iterator[Record]:
             cause = re.sub(r": line \d+ column \d+ \((.*)\)", r", \1", str(error))
             message = f"{path}, line {number}: this is not a JSON object: {cause}."
             raise BatchError(message) from None
+        if _is_too_deep(record):
+            raise BatchError(f"{path}, line {number}: it is nested over {_MAX_DEPTH} levels deep.")
         yield number, record
+
+
+def _is_too_deep(record: dict[str, Any]) -> bool:
+    level: list[Any] = [record]
+    for _ in range(_MAX_DEPTH):
+        values = chain.from_iterable(v.values() if isinstance(v, dict) else v for v in level)
+        if not (level := [value for value in values if isinstance(value, dict | list)]):
+            return False
+    return True
 
 
 def _csv_records(
@@ -100,10 +113,12 @@ def _csv_records(
                 yield number, _by_column(names, cells)
             number = header_lines + reader.line_num + 1
     except csv.Error as error:
-        raise BatchError(
-            f"{path}, line {number}: {error}. A cell with a quote or {delimiter!r} in it must be "
-            'in quotes, such as "a ""b"", c".'
-        ) from None
+        advice = (
+            f'A cell with a quote or {delimiter!r} in it must be in quotes, such as "a ""b"", c"'
+        )
+        if "field limit" in str(error):
+            advice = "Is a quote left open? For a cell of that length, use JSONL"
+        raise BatchError(f"{path}, line {number}: {error}. {advice}.") from None
     if suspicious_lines:
         log.warning(
             "%s, line %s: a quoted cell runs on over what looks like other rows, and those get no "

@@ -42,7 +42,7 @@ def _gif_delays(data: bytes) -> Iterator[float]:
     offset, delay = 13 + palette_length(data[10]), 0
     while (introducer := data[offset : offset + 1]) not in (b";", b""):
         if introducer == b"!":
-            if data.startswith(b"!\xf9", offset):
+            if data.startswith(b"!\xf9", offset) and not data.startswith(b"\0", offset + 2):
                 delay = int.from_bytes(data[offset + 4 : offset + 6], "little")
             offset = after_blocks(offset + 2)
         elif introducer == b",":
@@ -67,8 +67,8 @@ def _png_delays(data: bytes) -> Iterator[float]:
 
 
 def _webp_delays(data: bytes) -> Iterator[float]:
-    offset = 12
-    while offset + 8 <= len(data):
+    offset, end = 12, min(len(data), 8 + int.from_bytes(data[4:8], "little"))
+    while offset + 8 <= end:
         name, length = struct.unpack_from("<4sI", data, offset)
         if name == b"ANMF":
             yield int.from_bytes(data[offset + 20 : offset + 23], "little") / 1000
