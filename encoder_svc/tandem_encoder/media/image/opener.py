@@ -7,12 +7,13 @@ from contextlib import contextmanager
 from operator import add
 from typing import BinaryIO
 
-from PIL import Image, ImageFile, PngImagePlugin, UnidentifiedImageError
+from PIL import AvifImagePlugin, Image, ImageFile, PngImagePlugin, UnidentifiedImageError
 from PIL.ExifTags import Base as Tag
 from PIL.TiffImagePlugin import TiffImageFile
 from pillow_heif.as_plugin import register_heif_opener
 
 from tandem_core.errors import InvalidMedia, MediaTooLarge, TandemError
+from tandem_core.runtime import cgroups
 from tandem_encoder.media import formats
 from tandem_encoder.media.image import headers, tiff, truncation
 from tandem_encoder.media.image.display import display_of
@@ -22,6 +23,7 @@ from tandem_encoder.media.types import Colour, Frame, MediaLimits, MediaProbe
 # Pillow's own limit is 1 MB for a chunk. Printers' profiles and editors' histories are larger.
 _MAX_METADATA_MB = 128
 PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY = _MAX_METADATA_MB * 10**6
+AvifImagePlugin.DEFAULT_MAX_THREADS = cgroups.usable_cores()  # Pillow ignores a CPU quota.
 
 register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
 # Pillow warns about large pictures and odd metadata. This module makes its own checks for both.
