@@ -46,6 +46,14 @@ class Task:
 
     def split(self, windows: list[Window]) -> list["Task"]:
         """Returns a task for each window that has no line in the output yet."""
+        if self.status.is_windowed and self.status.windows != len(windows):
+            log.warning(
+                "%s had %d windows in an earlier run, and now has %d. Its file has changed, or its "
+                "length is now read correctly. Delete its lines to caption all of it again",
+                printable(self.row.path),
+                self.status.windows,
+                len(windows),
+            )
         missing = [window for window in windows if not self.status.has_window(window.index)]
         return [Task(self.row, self.status, each, progress=1 / len(missing)) for each in missing]
 
