@@ -4,7 +4,7 @@ import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import av
 import pillow_heif
@@ -16,6 +16,7 @@ from tandem_encoder.media.video.container import ACCEPT_ANY_TAGS
 
 # A timestamp may have been rounded to a millisecond.
 _SAME_TIME_S = 1e-3
+_UNTAGGED = 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +45,12 @@ def plain_copy(file: Path, scratch: Path) -> Path:
     return copy
 
 
+def _matrix_of(frame: av.VideoFrame) -> dict[str, Any]:
+    """Players read HD video that has no tag as BT.709. FFmpeg would read it as BT.601."""
+    is_hd = max(frame.width, frame.height) >= 1280 or min(frame.width, frame.height) > 576
+    return {"src_colorspace": "ITU709"} if is_hd and frame.colorspace == _UNTAGGED else {}
+
+
 def read_clip(file: Path | BinaryIO, timestamps_s: Sequence[float]) -> Clip:
     """Reads the frames at `timestamps_s`. The first frame is at time 0."""
     frames: list[Image.Image] = []
@@ -57,7 +64,7 @@ def read_clip(file: Path | BinaryIO, timestamps_s: Sequence[float]) -> Clip:
             for wanted_s in timestamps_s[len(frames) :]:
                 if abs(time_s - first_s - wanted_s) > _SAME_TIME_S:
                     break
-                picture = Image.fromarray(frame.to_ndarray(format="rgb24"))
+                picture = Image.fromarray(frame.to_ndarray(format="rgb24", **_matrix_of(frame)))
                 frames.append(picture.rotate(frame.rotation, expand=True))
     if len(frames) < len(timestamps_s):
         raise ValueError(f"it has no frame at {timestamps_s[len(frames)]:.3f} s")

@@ -8,6 +8,7 @@ from typing import Any
 
 from PIL import Image
 
+from tandem_core.errors import InvalidMedia
 from tandem_core.model.checkpoint import Json
 from tandem_core.v1.encoder_pb2 import OfferedItem
 from tandem_encoder.inspection.sheet import ContactSheet, thumbnail_of
@@ -26,8 +27,19 @@ class Inspector:
     _names_used: Counter[str] = field(default_factory=Counter)
 
     async def inspect(self, path: Path, name: str) -> Json:
-        offered = OfferedItem(name=name, **self.options)
-        [pages] = await self.planner.plan([(offered, path)], self.token_limit)
+        offered = [(OfferedItem(name=name, **self.options), path)]
+        [pages] = await self.planner.plan(offered, self.token_limit)
+        stem = self._unused_name(Path(name).name[:50])
+        try:
+            return await self._report(pages, stem)
+        except InvalidMedia:
+            if pages[0].probe.kind != "video":
+                raise
+        # As in the gateway, damage that only decoding shows leads to a second plan.
+        [pages] = await self.planner.plan(offered, self.token_limit, verify=True)
+        return await self._report(pages, stem)
+
+    async def _report(self, pages: list[PlannedItem], stem: str) -> Json:
         probe, layout = pages[0].probe, pages[0].layout
         report: Json = {
             "kind": probe.kind,
@@ -42,7 +54,6 @@ class Inspector:
             "pages": [page.probe.page for page in pages if page.probe.page],
             "page_count": probe.page_count or None,
         }
-        stem = self._unused_name(Path(name).name[:50])
         saved = [file for page in pages for file in await self._decode(page, stem)]
         if self.frames_folder:
             report["frames"] = saved

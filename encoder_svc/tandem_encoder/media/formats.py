@@ -3,6 +3,7 @@
 import io
 import re
 import struct
+from collections.abc import Iterator
 from typing import BinaryIO
 
 from tandem_core.errors import InvalidMedia
@@ -29,6 +30,8 @@ _COMMON_MISTAKES = {
 }
 _MJPEG_SEARCH_BYTES = 16 << 20
 _MATROSKA_MAGIC = b"\x1a\x45\xdf\xa3"
+# A segment of unknown size that starts with padding: the writer meant to come back, and did not.
+_UNFINISHED_MATROSKA = rb"(?s)\x1a\x45\xdf\xa3.{0,99}\x18\x53\x80\x67\x01\xff{7}\xec"
 _ESSENTIAL_BOXES = (b"mdat", b"moov", b"moof", b"meta")
 
 
@@ -36,18 +39,19 @@ def image_format(stream: BinaryIO) -> str | None:
     return _first_match(_IMAGE_SIGNATURES, stream)
 
 
-def refuse_bare_mjpeg(stream: BinaryIO) -> None:
-    """Refuses a stream of joined JPEGs, which would otherwise be read as a single image.
-
-    A photo can contain extra JPEGs too. But it has only a few, or it lists them in an MPF index.
-    """
+def is_video(stream: BinaryIO, format_name: str) -> bool:
+    """Whether a file that starts like an image has frames that only FFmpeg can read."""
+    if format_name == "HEIF":
+        # A second ftyp box starts the video that a phone has appended to a photo.
+        names = [name for name, _ in _boxes(stream) if name in (b"ftyp", b"moov")]
+        return names[1:2] == [b"moov"]
+    if format_name != "JPEG":
+        return False
     stream.seek(0)
     start = stream.read(_MJPEG_SEARCH_BYTES)
-    if start.count(b"\xff\xd9\xff\xd8\xff") >= 3 and b"MPF\0" not in start:
-        raise InvalidMedia(
-            "The file is a bare MJPEG stream, which has no frame times. Put it in a container, "
-            "such as AVI or MKV."
-        )
+    # A photo can contain extra JPEGs too. But it has only a few, or it lists them in an MPF index.
+    joins = len(re.findall(rb"\xff\xd9[\0\r\n]{0,4096}+\xff\xd8\xff", start))
+    return joins >= 3 and b"MPF\0" not in start
 
 
 def unreadable_error(stream: BinaryIO) -> InvalidMedia:
@@ -62,16 +66,22 @@ def unreadable_error(stream: BinaryIO) -> InvalidMedia:
     )
 
 
-def check_complete(stream: BinaryIO) -> None:
-    """Refuses a truncated file. FFmpeg would play the part that is there, with no error."""
+def check_complete(stream: BinaryIO, enough: float = 1) -> bool:
+    """Refuses a file with under `enough` of its declared bytes. Returns whether it has them all."""
     length = stream.seek(0, io.SEEK_END)
     if length == 0:
         raise InvalidMedia("The file is empty (0 bytes).")
-    declared = _declared_length(stream, length)
-    if declared > length:
+    declared = _declared_length(stream)
+    if length < declared * enough:
         raise InvalidMedia(
             f"The file is truncated: it has {length:,} of at least {declared:,} bytes."
         )
+    return length >= declared
+
+
+def is_cut_video(stream: BinaryIO) -> bool:
+    """FFmpeg would play the part that is there, with no error. Raises if most is missing."""
+    return not check_complete(stream, 0.5) or bool(re.match(_UNFINISHED_MATROSKA, _head(stream)))
 
 
 def _head(stream: BinaryIO) -> bytes:
@@ -84,7 +94,7 @@ def _first_match(signatures: dict[str, bytes], stream: BinaryIO) -> str | None:
     return next((name for name, start in signatures.items() if re.match(start, head, re.S)), None)
 
 
-def _declared_length(stream: BinaryIO, length: int) -> int:
+def _declared_length(stream: BinaryIO) -> int:
     """The length in the file's headers. Zero if they have none, as in a file written to a pipe."""
     head = _head(stream)
     if head.startswith(b"RIFF"):
@@ -94,7 +104,7 @@ def _declared_length(stream: BinaryIO, length: int) -> int:
     if head.startswith(_MATROSKA_MAGIC):
         return _matroska_length(head)
     if head[4:8] == b"ftyp":
-        return _boxes_length(stream, length)
+        return _boxes_length(stream)
     return 0
 
 
@@ -108,16 +118,21 @@ def _matroska_length(head: bytes) -> int:
     return 0 if size == unknown else len(before) + len(segment_id) + width + size
 
 
-def _boxes_length(stream: BinaryIO, length: int) -> int:
+def _boxes_length(stream: BinaryIO) -> int:
     """The end of the last essential box of an MP4 or HEIF file. Phones append data after it."""
-    offset = declared = 0
+    # An mdat box must follow a moof.
+    ends = (end + 8 * (name == b"moof") for name, end in _boxes(stream) if name in _ESSENTIAL_BOXES)
+    return max(ends, default=0)
+
+
+def _boxes(stream: BinaryIO) -> Iterator[tuple[bytes, int]]:
+    """The name and the declared end of each top-level box."""
+    offset, length = 0, stream.seek(0, io.SEEK_END)
     while offset + 8 <= length:
         stream.seek(offset)
         size, name, large_size = struct.unpack(">I4sQ", stream.read(16).ljust(16, b"\0"))
         size = large_size if size == 1 else size
         if size < 8:
-            break
+            return
         offset += size
-        if name in _ESSENTIAL_BOXES:
-            declared = offset + (8 if name == b"moof" else 0)  # An mdat box must follow a moof.
-    return declared
+        yield name, offset

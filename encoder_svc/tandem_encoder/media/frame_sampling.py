@@ -59,6 +59,4 @@ def _nearest_keyframes(window: Window, wanted: Indices) -> Indices:
         return window.evenly(1)
     if len(keyframes) <= len(wanted):
         return keyframes
-    times_s = window.timeline.times_s
-    halfway_s = (times_s[keyframes[:-1]] + times_s[keyframes[1:]]) / 2
-    return take_distinct(keyframes, np.searchsorted(halfway_s, times_s[wanted]))
+    return take_distinct(keyframes, window.timeline.nearest(keyframes, wanted))

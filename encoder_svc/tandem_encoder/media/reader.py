@@ -58,10 +58,10 @@ def probe(
         return image_reader.probe_sampled_frames(file, options, limits)
     try:
         with file.path.open("rb") as stream:
-            formats.check_complete(stream)
+            formats.check_complete(stream, enough=0)  # Each reader decides how much it needs.
             image_format = formats.image_format(stream)
-            if image_format == "JPEG" and kind != "image":
-                formats.refuse_bare_mjpeg(stream)
+            if image_format and kind != "image" and formats.is_video(stream, image_format):
+                image_format = None
     except OSError as error:
         raise InvalidMedia(f"The file cannot be read: {error.strerror}.") from error
     if image_format:

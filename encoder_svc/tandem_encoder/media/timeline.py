@@ -33,6 +33,11 @@ class Timeline:
     def frames_at(self, times_s: Floats) -> Indices:
         return np.searchsorted(self.times_s, times_s + ROUNDING_S, side="right") - 1
 
+    def nearest(self, candidates: Indices, frames: Indices) -> Indices:
+        """For each frame, the position in `candidates` of the one that is nearest in time."""
+        halfway_s = (self.times_s[candidates[:-1]] + self.times_s[candidates[1:]]) / 2
+        return np.searchsorted(halfway_s, self.times_s[frames])
+
     def window(self, start_s: float | None, end_s: float | None) -> "Window":
         start_s = start_s or 0.0
         if start_s and start_s >= self.duration_s:

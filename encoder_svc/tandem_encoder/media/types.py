@@ -39,6 +39,7 @@ class FrameOptions:
     start_s: float | None = None
     end_s: float | None = None
     sampling: Sampling = "uniform"
+    verify: bool = False  # Not a user's option. The probe decodes the frames, to avoid lost ones.
 
     @classmethod
     def from_message(cls, options: MediaOptions) -> Self:
@@ -107,6 +108,8 @@ class SeekPlan:
     earlier_keyframe: SeekPoint  # Used if decoding from `keyframe` does not produce the frame.
     pts: int | None  # None if timestamps are unreliable. The frame is then found by counting.
     needs_codec_probe: bool  # True if FFmpeg must decode a picture when it opens the file.
+    track: int
+    is_verified: bool  # The probe has looked for damage. Otherwise, damage is an error.
 
 
 @dataclass(frozen=True, slots=True)
@@ -118,11 +121,12 @@ class Frame:
 
 @dataclass(frozen=True, slots=True)
 class VideoShape:
-    """How to display a decoded frame: resize it so its pixels are square, then rotate or flip."""
+    """How to display a decoded frame: crop it, make its pixels square, then rotate or flip it."""
 
     stored_size: Size
     square_size: Size
     matrix: tuple[int, ...]  # The signs of the 2x2 part of FFmpeg's display matrix.
+    crop: tuple[int, int, int, int] | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
@@ -49,15 +49,22 @@ class Planner:
     limits: MediaLimits
 
     async def plan(
-        self, items: Sequence[tuple[OfferedItem, Path]], token_limit: MediaTokenLimit
+        self,
+        items: Sequence[tuple[OfferedItem, Path]],
+        token_limit: MediaTokenLimit,
+        *,
+        verify: bool = False,
     ) -> list[list[PlannedItem]]:
-        """Each item gets a list. It has one entry, or one for each page of a document."""
+        """Each item gets a list. It has one entry, or one for each page of a document.
+
+        With `verify`, a video's frames are decoded now, so that the plan can avoid damaged ones.
+        """
         probed, choices, lengths = [], [], []
         page_count = 0
         for item, path in items:
             file = MediaFile(path, tuple(item.frame_sizes))
             with naming_media_item(item.name):
-                probes = await self._probe(item, file)
+                probes = await self._probe(item, file, verify)
                 page_count += len(probes) if probes[0].page else 0
                 self.limits.check_page_count(page_count)
             lengths.append(len(probes))
@@ -124,11 +131,11 @@ class Planner:
             )
             message.segments.add(span=span)
 
-    async def _probe(self, item: OfferedItem, file: MediaFile) -> list[MediaProbe]:
+    async def _probe(self, item: OfferedItem, file: MediaFile, verify: bool) -> list[MediaProbe]:
         media_options.check(item.image_options, media_pb2.MEDIA_KIND_IMAGE)
         media_options.check(item.video_options, media_pb2.MEDIA_KIND_VIDEO)
         kind, options = _KINDS.get(item.kind), FrameOptions.from_message(item.video_options)
-        pages = item.image_options.pages
+        options, pages = replace(options, verify=verify), item.image_options.pages
         return await self.workers.run(reader.probe_item, file, kind, options, pages, self.limits)
 
 

@@ -6,6 +6,7 @@ import pytest
 from PIL import Image
 
 from tandem_core.model.checkpoint import DEFAULT_MODEL
+from tests.support.damaging import zeroed
 from tests.support.drawing import distance, encoded, film, number_on
 from tests.support.messages import image, scene, user, video
 from tests.support.models import tiny as tiny_checkpoints
@@ -156,3 +157,11 @@ def test_it_fits_a_video_with_no_option_to_the_context_as_the_server_does(wide_f
         [served] = server.ask(user(video(clip.read_bytes())), max_tokens=1)["media"]
     assert tokens_for(model, clip, "--max-model-len=450") == [served["tokens"]]
     assert tokens_for(model, clip)[0] > served["tokens"]
+
+
+def test_damage_that_only_decoding_shows_is_printed_as_a_warning(inspect, tmp_path):
+    (tmp_path / "bad.mp4").write_bytes(zeroed(film(40, options={"bf": "0"}), [10], kept=60))
+    result = inspect("bad.mp4", "--num-frames=4")
+    assert result.returncode == 0
+    assert "at 0.50, 2.00, 2.50, 3.50 s" in result.stdout
+    assert "Warning: The video is damaged from 1.00 s to 2.00 s." in result.stdout

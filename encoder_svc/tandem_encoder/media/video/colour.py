@@ -1,4 +1,4 @@
-"""Converts a decoded frame to RGB with FFmpeg's colour management."""
+"""Converts a decoded frame to sRGB, with the colour management of FFmpeg and Pillow."""
 
 from collections.abc import Collection
 from functools import lru_cache
@@ -9,11 +9,11 @@ from av.video.reformatter import ColorPrimaries, Colorspace, ColorTrc, VideoRefo
 from PIL import Image
 
 from tandem_core.errors import InvalidMedia
+from tandem_encoder.media.image.colour import Conversion, from_code_points, is_hdr
 
 TONE_MAP, WIDE_GAMUT, ASSUMED_MATRIX = "tone map", "wide gamut", "assumed matrix"
 
 _UNSPECIFIED_MATRIX = 2
-_HDR_TRANSFERS = (ColorTrc.SMPTE2084, ColorTrc.ARIB_STD_B67)
 _WIDE_PRIMARIES = (ColorPrimaries.BT2020, ColorPrimaries.SMPTE431, ColorPrimaries.SMPTE432)
 
 
@@ -22,7 +22,7 @@ def colour_conversions(frame: av.VideoFrame) -> list[str]:
     needed = [ASSUMED_MATRIX] if _assumed_matrix(frame) else []
     if _is_hdr10(frame):
         return needed
-    if frame.color_trc in _HDR_TRANSFERS:
+    if is_hdr(frame.color_trc):
         return [*needed, TONE_MAP]
     return [*needed, WIDE_GAMUT] if frame.color_primaries in _WIDE_PRIMARIES else needed
 
@@ -36,18 +36,16 @@ def as_image(
     target: dict[str, Any] = {"format": "rgba" if has_alpha else "rgb24"}
     if ASSUMED_MATRIX in needed:
         target["src_colorspace"] = _assumed_matrix(frame)
-    if TONE_MAP in needed and frame.color_primaries == ColorPrimaries.UNSPECIFIED:
-        frame.color_primaries = ColorPrimaries.BT2020
-    if WIDE_GAMUT in needed:
-        # Other SDR video is shown as if it had sRGB's transfer function, and so is this.
-        frame.color_trc = target["dst_color_trc"] = ColorTrc.IEC61966_2_1
-    elif TONE_MAP in needed or _is_hdr10(frame):
-        target["dst_color_trc"] = ColorTrc.BT709
-    if "dst_color_trc" in target:
-        target["dst_color_primaries"] = ColorPrimaries.BT709
-        tags = frame.color_trc, frame.color_primaries, frame.colorspace, frame.color_range
-        converter = _kept_converter(frame.width, frame.height, frame.format.name, *tags)
-    return converted(frame, converter, **target)
+    if _is_hdr10(frame):
+        target |= {"dst_color_trc": ColorTrc.BT709, "dst_color_primaries": ColorPrimaries.BT709}
+        converter = _hdr10_converter(frame.width, frame.height, frame.format.name)
+    picture = converted(frame, converter, **target)
+    if needed <= {ASSUMED_MATRIX} or not (conversion := _to_srgb(frame)):
+        return picture
+    in_srgb = conversion.apply(picture)
+    if has_alpha:
+        in_srgb.putalpha(picture.getchannel("A"))
+    return in_srgb
 
 
 def converted(frame: av.VideoFrame, converter: VideoReformatter, **target: Any) -> Image.Image:
@@ -60,10 +58,20 @@ def converted(frame: av.VideoFrame, converter: VideoReformatter, **target: Any) 
         ) from error
 
 
-@lru_cache(maxsize=3)  # Each holds buffers for a whole frame.
-def _kept_converter(*size_and_format: object) -> VideoReformatter:
-    """FFmpeg takes seconds to fill a converter's lookup table, and again for any other input."""
+@lru_cache(maxsize=2)  # Each holds buffers for a whole frame.
+def _hdr10_converter(*size_and_format: object) -> VideoReformatter:
+    """FFmpeg takes seconds to fill a converter's lookup table, and again for any other size."""
     return VideoReformatter()
+
+
+def _to_srgb(frame: av.VideoFrame) -> Conversion | None:
+    """Uses the tables of stills, which serve every size."""
+    primaries = frame.color_primaries
+    if is_hdr(frame.color_trc):
+        is_named = primaries in (ColorPrimaries.BT709, *_WIDE_PRIMARIES)
+        return from_code_points(primaries if is_named else ColorPrimaries.BT2020, frame.color_trc)
+    # Other SDR video is shown as if it had sRGB's transfer function, and so is this.
+    return from_code_points(primaries, ColorTrc.IEC61966_2_1)
 
 
 def _is_hdr10(frame: av.VideoFrame) -> bool:
@@ -75,7 +83,7 @@ def _assumed_matrix(frame: av.VideoFrame) -> Colorspace | None:
     is_yuv = len(frame.format.components) >= 3 and not frame.format.is_rgb
     if frame.colorspace != _UNSPECIFIED_MATRIX or not is_yuv:
         return None
-    if frame.color_primaries == ColorPrimaries.BT2020 or frame.color_trc in _HDR_TRANSFERS:
+    if frame.color_primaries == ColorPrimaries.BT2020 or is_hdr(frame.color_trc):
         return Colorspace.BT2020
     short_side, long_side = sorted((frame.width, frame.height))
     return Colorspace.ITU709 if long_side >= 1280 or short_side > 576 else None

@@ -4,7 +4,7 @@ import os
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from itertools import chain, groupby, islice, repeat
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from tandem_core.errors import InvalidMedia
 from tandem_encoder.media.types import Frame, SeekPlan
 from tandem_encoder.media.video.container import Container, Packet, reporting_damage
 
-_THREADS = min(4, os.cpu_count() or 1)
+THREADS = min(4, os.cpu_count() or 1)
 _FRAMES_AHEAD = 4  # Decoded in advance for each started group. This bounds the memory.
 # Not HEVC, where a "non-reference" picture can still be used by a higher temporal layer.
 _CAN_SKIP_UNREFERENCED = ("h264", "mpeg2video")
@@ -22,20 +22,32 @@ _CAN_SKIP_UNREFERENCED = ("h264", "mpeg2video")
 _Decoded = Iterator[av.VideoFrame]
 
 
+class DecodingFailed(InvalidMedia):
+    """Frames that were not verified have damage. A probe that verifies them can avoid it."""
+
+    def __init__(self, message: str = "The video is damaged: a frame cannot be decoded.") -> None:
+        super().__init__(message)
+
+
 def decode_frames(path: Path, frames: Sequence[Frame]) -> Generator[av.VideoFrame]:
     """Groups of pictures (GOPs) are independent, so the next few are decoded in parallel."""
     by_keyframe = groupby(frames, lambda frame: _seek_plan(frame).keyframe)
     groups = [list(group) for _, group in by_keyframe]
-    threads = max(1, min(_THREADS, len(groups)))
+    threads = max(1, min(THREADS, len(groups)))
     idle: list[Container] = []  # Reused, as opening the file takes as long as decoding a keyframe.
     with reporting_damage(), ExitStack() as opened, ThreadPoolExecutor(threads) as pool:
 
         def decode(group: Sequence[Frame]) -> _Decoded:
+            plan = _seek_plan(group[0])
+            if plan.is_verified:
+                # How FFmpeg conceals damage depends on its threads, and on what it decoded before.
+                with closing(Container(path, track=plan.track)) as container:
+                    yield from _decode_group(container, group)
+                return
             try:
                 container = idle.pop()
             except IndexError:
-                probe_codec = _seek_plan(group[0]).needs_codec_probe
-                container = Container(path, _THREADS // threads, probe_codec)
+                container = Container(path, THREADS // threads, plan.needs_codec_probe, plan.track)
                 opened.callback(container.close)
             yield from _decode_group(container, group)
             idle.append(container)
@@ -62,7 +74,8 @@ def _seek_plan(frame: Frame) -> SeekPlan:
 def _decode_group(container: Container, frames: Sequence[Frame]) -> _Decoded:
     plan = _seek_plan(frames[0])
     if plan.pts is None:
-        yield from _pictures_at([frame.key for frame in frames], _decode_numbered(container, plan))
+        numbers = [frame.key for frame in frames]
+        yield from _pictures_at(numbers, _decode_numbered(container, plan), plan)
         return
     wanted = deque(_seek_plan(frame).pts or 0 for frame in frames)
     for picture in _decode_wanted(container, plan, set(wanted)):
@@ -72,22 +85,39 @@ def _decode_group(container: Container, frames: Sequence[Frame]) -> _Decoded:
     # Some frames may be missing: the keyframe only began an intra refresh, or a packet had no new
     # picture. Decode again from the earlier keyframe.
     if wanted:
-        pictures = container.decode(container.packets_from(plan.earlier_keyframe))
-        yield from _pictures_at(wanted, ((picture.pts or 0, picture) for picture in pictures))
+        if container.drops_bad_frames and not plan.is_verified:
+            raise DecodingFailed
+        pictures = _decode(container, container.packets_from(plan.earlier_keyframe), plan)
+        yield from _pictures_at(wanted, ((each.pts or 0, each) for each in pictures), plan)
+
+
+def _decode(container: Container, packets: Iterable[Packet], plan: SeekPlan) -> _Decoded:
+    """Passes over damage only if the probe has looked for it, and so has reported it."""
+    if plan.is_verified:
+        yield from container.decode(packets, on_error=lambda packet: None)
+        return
+    for picture in container.decode(packets, on_error=_fail):
+        if picture.is_corrupt:
+            raise DecodingFailed
+        yield picture
+
+
+def _fail(packet: Packet) -> None:
+    raise DecodingFailed
 
 
 def _decode_wanted(container: Container, plan: SeekPlan, wanted: set[int]) -> _Decoded:
     def packets() -> Iterator[Packet]:
         for packet in container.packets_from(plan.keyframe):
             decoder = container.stream.codec_context
-            if decoder.name in _CAN_SKIP_UNREFERENCED:
+            if decoder.name in _CAN_SKIP_UNREFERENCED and not plan.is_verified:
                 decoder.skip_frame = "DEFAULT" if packet.pts in wanted else "NONREF"
             yield packet
             wanted.discard(packet.pts)
             if not wanted:
                 return
 
-    return container.decode(packets())
+    return _decode(container, packets(), plan)
 
 
 def _decode_numbered(container: Container, plan: SeekPlan) -> Iterator[tuple[int, av.VideoFrame]]:
@@ -109,7 +139,7 @@ def _decode_numbered(container: Container, plan: SeekPlan) -> Iterator[tuple[int
             yield packet
 
     number = plan.earlier_keyframe.frames_before
-    for picture in container.decode(numbered_packets()):
+    for picture in _decode(container, numbered_packets(), plan):
         while group_starts and (picture.pts or 0) >= group_starts[0]:
             number = group_starts.popleft()
         yield number, picture
@@ -117,7 +147,7 @@ def _decode_numbered(container: Container, plan: SeekPlan) -> Iterator[tuple[int
 
 
 def _pictures_at(
-    positions: Iterable[int], pictures: Iterator[tuple[int, av.VideoFrame]]
+    positions: Iterable[int], pictures: Iterator[tuple[int, av.VideoFrame]], plan: SeekPlan
 ) -> _Decoded:
     """Yields the picture at each position. If a position has none, yields the previous picture."""
     wanted = deque(positions)
@@ -129,6 +159,7 @@ def _pictures_at(
         if not wanted:
             return
         previous = picture
-    if previous is None:
-        raise InvalidMedia("The video is damaged: a frame cannot be decoded.")
+    # A decoder with threads hides an error in the last packets, and only gives too few pictures.
+    if previous is None or not plan.is_verified:
+        raise DecodingFailed
     yield from repeat(previous, len(wanted))

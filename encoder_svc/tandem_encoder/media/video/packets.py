@@ -1,0 +1,127 @@
+"""Lists a track's packets, and notes the damage that shows without decoding."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import chain
+
+import numpy as np
+from numpy.lib.recfunctions import unstructured_to_structured
+
+from tandem_core.errors import InvalidMedia
+from tandem_encoder.media.video.container import Container
+from tandem_encoder.media.video.ffmpeg_log import Log
+
+# A value that the container does not give is NaN. A partial packet lacks bytes, or is beside a
+# hole. An invalid one cannot be decoded. `logged` counts FFmpeg's errors up to the packet.
+_COLUMNS = [
+    *((name, np.float64) for name in ("pts", "dts", "duration", "offset", "size", "logged")),
+    *((name, np.bool_) for name in ("key", "hidden", "partial", "invalid")),
+]
+# Where the extradata of an MP4-style stream gives the size of each NAL unit's length field.
+_LENGTH_SIZE_AT = {"h264": 4, "hevc": 21}
+_AVI_CHUNK_HEADER_BYTES = 8
+
+
+@dataclass(frozen=True, slots=True)
+class PacketList:
+    rows: np.ndarray
+    is_cut: bool  # The file ends in the middle of a frame.
+    has_skipped: bool  # The demuxer could not read a part of the file.
+
+
+def read_packets(container: Container, log: Log) -> PacketList:
+    """Reads from the first keyframe to the last whole frame. A capture can be cut anywhere."""
+    rows = _read_rows(container, log)
+    is_cut = bool(container.stops_mid_frame or rows["partial"][-1:].any())
+    if is_cut:
+        rows = rows[:-1]
+    if rows["hidden"].all():
+        raise InvalidMedia("The video is empty or truncated: it has no frames.")
+
+    has_skipped = container.has_read_error
+    # Matroska's demuxer skips what it cannot read, and says so only in the log.
+    for number, (_, source, text) in enumerate(log):
+        if source.startswith("matroska"):
+            if "ended prematurely" in text:
+                is_cut = True
+            else:
+                has_skipped = True
+                after = int(np.searchsorted(rows["logged"], number, side="right"))
+                _mark_hole(rows, after or _after_widest_gap(rows))
+    if container.format_name == "avi" and not is_cut:
+        has_skipped |= _restore_avi_times(container, rows)
+    if container.is_stream and rows["partial"].any():
+        _excuse_joins(rows)
+    elif not container.is_stream and not rows["key"][0] and _lost_key_flag(container, rows):
+        # It stays, so that the later frames keep their times.
+        rows["key"][0] = rows["invalid"][0] = True
+    # Damage that spans several packets has probably begun inside the one before them.
+    rows["partial"][:-2] |= rows["invalid"][1:-1] & rows["invalid"][2:]
+    return PacketList(rows[rows["key"].argmax() :], is_cut, has_skipped)
+
+
+def _read_rows(container: Container, log: Log) -> np.ndarray:
+    heads = bytearray()
+
+    def values() -> Iterator[tuple[object, ...]]:
+        for p in container.packets():
+            heads.extend(memoryview(p)[:4] if p.size >= 4 else bytes(4))
+            yield p.pts, p.dts, p.duration, p.pos, p.size, len(log)
+            yield p.is_keyframe, p.is_discard, p.is_corrupt, False
+
+    # One flat array is much quicker to fill than records.
+    table = np.fromiter(chain.from_iterable(values()), np.float64).reshape(-1, len(_COLUMNS))
+    rows: np.ndarray = unstructured_to_structured(table, np.dtype(_COLUMNS))
+    codec = container.stream.codec_context
+    header, at = codec.extradata or b"", _LENGTH_SIZE_AT.get(codec.name)
+    if at and len(header) > at and header[0] == 1 and header[at] & 3 == 3:
+        # Each packet starts with the length of its first NAL unit. Some writers leave a start
+        # code, 00 00 01, in its place, and FFmpeg accepts that.
+        length = np.frombuffer(heads, ">u4")
+        rows["invalid"] = ((length == 0) | (length > rows["size"] - 4)) & (length >> 8 != 1)
+    return rows
+
+
+def _mark_hole(rows: np.ndarray, after: int) -> None:
+    """Marks the packet before a hole. That spoils those after it too, up to a keyframe."""
+    if after > 0:
+        rows["partial"][after - 1] = True
+
+
+def _after_widest_gap(rows: np.ndarray) -> int:
+    """Finds a hole that FFmpeg met as it opened the file. Zero if the error was in a header."""
+    if len(rows) < 2:
+        return 0
+    widest = int(np.argmax(np.diff(rows["offset"]) - rows["size"][:-1]))
+    steps = np.diff(np.fmax.accumulate(rows["pts"]))
+    return widest + 1 if steps[widest] > 2 * np.median(np.diff(np.sort(rows["pts"]))) else 0
+
+
+def _restore_avi_times(container: Container, rows: np.ndarray) -> bool:
+    """FFmpeg times an AVI's frames by counting them. After a hole, only the index is right."""
+    entries = container.stream.index_entries
+    if len(entries) <= len(rows):
+        return False
+    times = {e.pos + _AVI_CHUNK_HEADER_BYTES: e.timestamp for e in entries if e.size}
+    listed = np.array([times.get(offset, np.nan) for offset in rows["offset"].tolist()])
+    holes = np.flatnonzero(np.diff(np.fmax.accumulate(listed - rows["dts"])) > 0) + 1
+    if max(times, default=0) > rows["offset"][-1] and len(times) > len(rows):
+        holes = np.append(holes, len(rows))
+    for after in holes.tolist():
+        _mark_hole(rows, after)
+    if len(holes):
+        rows["pts"], rows["dts"] = np.nan, listed
+    return bool(len(holes))
+
+
+def _excuse_joins(rows: np.ndarray) -> None:
+    """Joining two recordings breaks the continuity counter near a keyframe, and loses nothing."""
+    for keyframe in np.flatnonzero(rows["key"]).tolist():
+        rows["partial"][max(keyframe - 2, 0) : keyframe + 1] = False
+
+
+def _lost_key_flag(container: Container, rows: np.ndarray) -> bool:
+    """Whether the first packet was a keyframe before it was damaged."""
+    entries = container.stream.index_entries
+    is_listed = len(entries) and entries[0].is_keyframe and entries[0].size == rows["size"][0]
+    return bool(rows["invalid"][0] or is_listed)

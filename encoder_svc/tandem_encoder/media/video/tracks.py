@@ -1,0 +1,63 @@
+"""Chooses the video track to read, when a file has several."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import av
+from av.container import InputContainer
+from av.stream import Disposition
+
+from tandem_core.errors import InvalidMedia
+
+# A track holds stills if another has this many times its frames. A motion photo has a few stills.
+_CLIP_TO_STILLS = 10
+
+
+@dataclass(frozen=True, slots=True)
+class TrackChoice:
+    index: int
+    warnings: tuple[str, ...] = ()
+    conversions: tuple[str, ...] = ()
+    has_read_packets: bool = False
+
+
+def choose_track(source: InputContainer) -> TrackChoice:
+    """Takes the default track, or else the largest. A clip goes before any track of stills."""
+    artwork = Disposition.attached_pic | Disposition.timed_thumbnails
+    videos = [stream for stream in source.streams.video if not stream.disposition & artwork]
+    if not videos:
+        sound = ", only sound" if source.streams.audio else ""
+        raise InvalidMedia(f"The file has no video stream{sound}.")
+    decodable = [stream for stream in videos if stream.codec_context is not None]
+    if not decodable:
+        raise InvalidMedia("The video's codec is not supported. Convert it to H.264.")
+    if len(videos) == 1:
+        return TrackChoice(videos[0].index)
+
+    frames = _count_frames(source, videos)
+    most = max(frames[stream.index] for stream in decodable)
+    enough = min(most, max(2, most // _CLIP_TO_STILLS + 1))
+    chosen = max((stream for stream in decodable if frames[stream.index] >= enough), key=_rank)
+    conversions = () if chosen is max(decodable, key=_rank) else (f"track {chosen.index}",)
+    clips = [stream for stream in videos if stream is chosen or frames[stream.index] > 1]
+    warning = (
+        f"The file has {len(clips)} video tracks. Only track {clips.index(chosen) + 1} "
+        f"({chosen.codec_context.width}x{chosen.codec_context.height}) is read."
+    )
+    warnings = (warning,) if len(clips) > 1 else ()
+    return TrackChoice(chosen.index, warnings, conversions, has_read_packets=True)
+
+
+def _count_frames(source: InputContainer, videos: list[av.VideoStream]) -> Counter[int]:
+    frames: Counter[int] = Counter()
+    try:
+        for packet in source.demux(videos):
+            frames[packet.stream.index] += bool(packet.size)
+    except (av.FFmpegError, OSError):
+        pass  # The index of the chosen track reports the damage.
+    return frames
+
+
+def _rank(stream: av.VideoStream) -> tuple[bool, int]:
+    codec = stream.codec_context
+    return Disposition.default in stream.disposition, codec.width * codec.height
