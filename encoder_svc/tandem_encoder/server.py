@@ -50,7 +50,8 @@ async def serving(settings: Settings) -> AsyncIterator[Health]:
     )
 
     with scratch_folder(settings.spool_dir) as folder:
-        async with WorkerPool(limits.media_workers, settings.media_timeout) as workers:
+        workers = WorkerPool(limits.media_workers, settings.media_timeout, settings.media_worker_gb)
+        async with workers:
             media_limits = MediaLimits.from_flags(vars(settings))
             planner = Planner(family, workers, media_limits)
             embedding_cache = EmbeddingCache(cache_bytes)

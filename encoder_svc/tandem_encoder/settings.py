@@ -29,6 +29,9 @@ class MediaLimitSettings:
         COUNT, DEFAULT_FRAME_LIMIT, "The most frames sampled from one video."
     )
     media_timeout: float = setting(AMOUNT, 120, "Seconds to probe a file, or to decode 8 frames.")
+    media_worker_gb: float = setting(
+        AMOUNT, 4, "The most memory for each process that decodes media. Linux only."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

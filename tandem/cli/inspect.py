@@ -59,7 +59,7 @@ def inspect(files: tuple[Path, ...], **settings: Any) -> None:
 async def _inspect(files: Sequence[Path], settings: dict[str, Any]) -> bool:
     from tandem_encoder.media.workers import WorkerPool
 
-    workers = WorkerPool(1, settings["media_timeout"])
+    workers = WorkerPool(1, settings["media_timeout"], settings["media_worker_gb"])
     # The worker and this process both have slow imports, so run them at the same time.
     preparing = asyncio.ensure_future(asyncio.to_thread(_inspector, workers, settings))
     all_readable = True

@@ -8,7 +8,7 @@ import signal
 import sys
 import traceback
 
-from tandem_core.errors import MediaTooLarge, TandemError
+from tandem_core.errors import TandemError
 
 _PR_SET_PDEATHSIG = 1
 
@@ -41,7 +41,7 @@ def _answer(call: bytes) -> bytes:
     except TandemError as error:
         failure = error
     except MemoryError:
-        failure = MediaTooLarge("There is not enough memory to read it. Send a smaller one.")
+        failure = MemoryError()
     except Exception as error:
         # Some exceptions cannot be pickled, and pickling always drops the traceback.
         failure = RuntimeError(f"A media worker raised {type(error).__name__}.")

@@ -4,33 +4,54 @@ The standard library's pools break when one process dies, and they import the pa
 """
 
 import asyncio
+import logging
+import math
+import mmap
 import os
 import pickle
 import subprocess
 import sys
-from collections.abc import Callable
+from collections import deque
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import asynccontextmanager, suppress
 from functools import partial
+from pathlib import Path
 from typing import Any, ParamSpec, Self, TypeVar, cast
 
-from tandem_core.errors import InvalidMedia, MediaTooLarge, Unavailable
+from tandem_core.contract import GB
+from tandem_core.errors import InvalidMedia, MediaTooLarge, TandemError, Unavailable
+from tandem_core.runtime.fairness import FairSemaphore
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 _START_TIMEOUT_S = 60
+_WATCH_EVERY_S = 0.02
 # After this time, the process of a cancelled call is killed. A restart takes about as long.
 _GRACE_S = 0.5
 _PIPE_CLOSED = (EOFError, OSError, pickle.UnpicklingError)
 
+log = logging.getLogger(__name__)
+
+
+class _WorkerFailed(Exception):
+    """The file or the worker may be the cause. `error` is the answer if it is the file."""
+
+    def __init__(self, error: TandemError) -> None:
+        self.error = error
+
 
 class WorkerPool:
-    def __init__(self, count: int, timeout_s: float) -> None:
+    """Serves tenants in turn. One spare worker starts when a tenant finds all others busy."""
+
+    def __init__(self, count: int, timeout_s: float, memory_gb: float = math.inf) -> None:
         self.count = count
         self._timeout_s = timeout_s
+        self._memory_gb = memory_gb
         self._workers = [_Worker() for _ in range(count)]
-        self._idle: asyncio.Queue[_Worker] = asyncio.Queue()
+        self._idle = deque(self._workers)
+        self._turns = FairSemaphore(count, spare=1)
         self._open = False
 
     async def __aenter__(self) -> Self:
@@ -39,7 +60,6 @@ class WorkerPool:
                 worker.restart()
             for worker in self._workers:
                 await worker.wait_until_ready()
-                self._idle.put_nowait(worker)
         except BaseException:
             await self.__aexit__()
             raise
@@ -51,35 +71,65 @@ class WorkerPool:
         await asyncio.gather(*(worker.close() for worker in self._workers))
 
     async def run(self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        """Calls a module-level function in a worker. The timeout starts when one is free."""
+        """Calls a module-level function in a worker. The timeout starts when one is free.
+
+        If the worker dies, freezes or grows too large, the call is made again in a new process.
+        """
         call = pickle.dumps(partial(function, *args, **kwargs))
         self._check_open()
-        worker = await self._idle.get()
-        try:
-            self._check_open()
-            await worker.wait_until_ready()
-            result, error = await self._exchange(worker, call)
-        finally:
-            self._idle.put_nowait(worker)
-        if error is not None:
-            raise error
-        return cast(T, result)
+        async with self._taking_worker() as worker:
+            try:
+                return cast(T, await self._call(worker, call))
+            except _WorkerFailed as failure:
+                log.warning("A media worker failed, so a new one tries again: %s", failure.error)
+                worker.restart()
+            try:
+                return cast(T, await self._call(worker, call))
+            except _WorkerFailed as failure:
+                worker.restart()
+                raise failure.error from None
 
-    async def _exchange(self, worker: "_Worker", call: bytes) -> Any:
+    @asynccontextmanager
+    async def _taking_worker(self) -> AsyncIterator["_Worker"]:
+        async with self._turns.take():
+            self._check_open()
+            if not self._idle:
+                self._workers.append(_Worker())
+                self._idle.append(self._workers[-1])
+            worker = self._idle.popleft()
+            try:
+                yield worker
+            finally:
+                self._idle.append(worker)
+
+    async def _call(self, worker: "_Worker", call: bytes) -> Any:
+        await worker.wait_until_ready()
         self._check_open()
         try:
             async with asyncio.timeout(self._timeout_s):
-                return await worker.exchange(call)
+                result, error = await worker.exchange(call, self._memory_gb * GB)
         except TimeoutError:
-            raise MediaTooLarge(
+            failure: TandemError = MediaTooLarge(
                 f"Reading it took over the limit of {self._timeout_s:g} s. Ask for fewer "
                 "frames or a shorter window, or raise --media-timeout."
-            ) from None
+            )
+        except MemoryError:
+            failure = MediaTooLarge(
+                f"Reading it takes over the limit of {self._memory_gb:g} GB of memory. Send a "
+                "smaller one, or raise --media-worker-gb."
+            )
         except _PIPE_CLOSED:
-            self._check_open()
-            raise InvalidMedia(
-                "The decoder crashed on it: it is damaged, or needs too much memory."
-            ) from None
+            failure = InvalidMedia(
+                "The decoder crashed on it twice: it is damaged, or needs too much memory."
+            )
+        else:
+            if error is None:
+                return result
+            if not isinstance(error, MemoryError):
+                raise error
+            failure = MediaTooLarge("There is not enough memory to read it. Send a smaller one.")
+        self._check_open()
+        raise _WorkerFailed(failure)
 
     def _check_open(self) -> None:
         if not self._open:
@@ -119,19 +169,25 @@ class _Worker:
             self._kill()
             raise Unavailable("A media worker did not start.") from None
 
-    async def exchange(self, call: bytes) -> Any:
-        """Sends a call and returns the answer. If no answer comes, the process is replaced."""
+    async def exchange(self, call: bytes, max_bytes: float) -> Any:
+        """Sends a call and returns the answer. If no answer comes, the process is replaced.
+
+        Raises MemoryError if the process grew past `max_bytes`.
+        """
         process = self._process
         assert process is not None
         answer = self._thread.submit(process.exchange, call)
+        process.watch(answer, max_bytes)
         try:
             return await asyncio.wrap_future(answer)
-        except BaseException:
+        except BaseException as error:
             if self._process is process:  # Otherwise it was closed meanwhile.
                 self._abandoned = answer
                 self._grace = asyncio.get_running_loop().call_later(
                     0 if answer.done() else _GRACE_S, self._end_abandoned
                 )
+            if process.grew_too_large and isinstance(error, _PIPE_CLOSED):
+                raise MemoryError from None
             raise
 
     def _end_abandoned(self) -> None:
@@ -167,6 +223,27 @@ class _Process:
         )
         assert self.popen.stdin is not None and self.popen.stdout is not None
         self._calls, self._answers = self.popen.stdin, self.popen.stdout
+        self.grew_too_large = False
+
+    def watch(self, answer: Future[Any], max_bytes: float) -> None:
+        """Until the answer comes, kills the process if it is stopped or too large. Linux only.
+
+        An rlimit is not used, because some decoders would take a failed allocation for damage.
+        """
+
+        def look() -> None:
+            with suppress(OSError, IndexError):
+                if answer.done() or self.popen.returncode is not None:
+                    return
+                fields = Path(f"/proc/{self.popen.pid}/stat").read_text().rpartition(")")[2].split()
+                state, resident_pages = fields[0], int(fields[21])
+                self.grew_too_large = resident_pages * mmap.PAGESIZE > max_bytes
+                if self.grew_too_large or state == "T":
+                    self.popen.kill()
+                else:
+                    self.watch(answer, max_bytes)
+
+        asyncio.get_running_loop().call_later(_WATCH_EVERY_S, look)
 
     def exchange(self, call: bytes) -> Any:
         pickle.dump(call, self._calls)

@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 import itertools
 import shutil
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import AsyncIterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -12,6 +12,7 @@ from pathlib import Path
 
 from tandem_core.contract import CHUNK_BYTES
 from tandem_core.errors import InvalidRequest, MediaTooLarge, Overloaded
+from tandem_core.runtime.fairness import current_owner
 from tandem_core.v1.media_pb2 import Source
 
 _Key = tuple[bytes, bytes, int]  # Namespace, digest, size.
@@ -21,6 +22,9 @@ _MIN_FILE_BYTES = 64 << 10
 _MAX_FILES = 2048
 # Files are evicted to keep this much of the disk free, however large the capacity is.
 _MIN_FREE_DISK_BYTES = 256 << 20
+# The files that one tenant's requests pin may be this many times the room that they leave unpinned.
+# So a tenant that is alone can pin three quarters of the capacity.
+_MAX_PINNED_PER_ROOM_LEFT = 3
 # Another request's upload counts as slow if it sends less than one chunk in this time.
 _SLOW_UPLOAD_S = 2.0
 
@@ -34,6 +38,7 @@ class CachedSource:
     counted_bytes: int = 0  # It grows as the file arrives, because a size is only a claim.
     upload_ended: asyncio.Event = field(default_factory=asyncio.Event)  # Also set on failure.
     pins: int = 0
+    tenant: bytes = b""
 
 
 class SourceCache:
@@ -44,6 +49,8 @@ class SourceCache:
         self._paths = (folder / str(number) for number in itertools.count())
         self._cached: OrderedDict[_Key, CachedSource] = OrderedDict()  # Least recently used first.
         self._uploading: dict[_Key, CachedSource] = {}
+        self._pinned_bytes: Counter[bytes] = Counter()  # By tenant, as is the next.
+        self._open_requests: Counter[bytes] = Counter()
 
     async def wait_for_other_uploads(self, namespace: bytes, sources: Sequence[Source]) -> None:
         """Waits while other requests upload these files, so that each file is uploaded once.
@@ -73,7 +80,8 @@ class SourceCache:
             if key in self._cached and not self._cached[key].path.exists():
                 self._evict(self._cached[key])
         known = {key: self._cached[key] for key in keys if key in self._cached}
-        with self.pin(list(known.values())):
+        with self._counting_request(), self.pin(list(known.values())):
+            self._check_share(sum(map(_counted_bytes, set(keys) - set(known))))
             new = {key: CachedSource(key, next(self._paths)) for key in set(keys) - set(known)}
             if new:
                 # Refuse before the upload. Nothing is evicted or counted until bytes arrive.
@@ -90,12 +98,17 @@ class SourceCache:
     @contextmanager
     def pin(self, files: Sequence[CachedSource]) -> Iterator[None]:
         for file in files:
+            if not file.pins:
+                file.tenant = current_owner.get().tenant
+                self._pinned_bytes[file.tenant] += file.counted_bytes
             file.pins += 1
         try:
             yield
         finally:
             for file in files:
                 file.pins -= 1
+                if not file.pins:
+                    self._pinned_bytes[file.tenant] -= file.counted_bytes
                 if self._cached.get(file.key) is file:
                     self._cached.move_to_end(file.key)
                 elif not file.pins:
@@ -142,10 +155,33 @@ class SourceCache:
         if self._uploading.get(file.key) is file:
             del self._uploading[file.key]
 
+    @contextmanager
+    def _counting_request(self) -> Iterator[None]:
+        tenant = current_owner.get().tenant
+        self._open_requests[tenant] += 1
+        try:
+            yield
+        finally:
+            self._open_requests[tenant] -= 1
+
+    def _check_share(self, size: int) -> None:
+        """Keeps room for other API keys. A key's only request may use all that is unpinned."""
+        tenant = current_owner.get().tenant
+        if not tenant or self._open_requests[tenant] <= 1:
+            return
+        room_left = self._capacity - self._pinned_bytes.total() - size
+        if self._pinned_bytes[tenant] + size > _MAX_PINNED_PER_ROOM_LEFT * room_left:
+            raise Overloaded(
+                "This API key's other requests fill its share of the encoder's spool (--spool-gb).",
+                retry_after_s=5,
+            )
+
     def _grow(self, file: CachedSource, size: int) -> None:
+        self._check_share(size - file.counted_bytes)
         for other in self._files_to_evict(size - file.counted_bytes):
             self._evict(other)
         self.used += size - file.counted_bytes
+        self._pinned_bytes[file.tenant] += size - file.counted_bytes
         file.counted_bytes = size
 
     def _files_to_evict(self, size: int) -> list[CachedSource]:

@@ -1,4 +1,4 @@
-"""Groups the waiting jobs of all requests into tower calls, in the order of their priorities."""
+"""Groups the waiting jobs of all requests into tower calls: tenants in turn, then by priority."""
 
 import asyncio
 import bisect
@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
+from tandem_core.runtime.fairness import current_owner
 from tandem_encoder.media.preprocessing import Pixels
 from tandem_encoder.storage.embedding_cache import Embedding, Key
 from tandem_encoder.storage.leases import LeasedUnit
@@ -25,6 +26,7 @@ log = logging.getLogger(__name__)
 class _Job:
     """Some units of one request."""
 
+    tenant: bytes
     priority: Priority
     keys: set[Key]
     pixels: int
@@ -96,6 +98,10 @@ class Batcher:
         self._concurrent_calls = concurrent_calls
         self._waiting: list[_Job] = []  # The lowest priority value first.
         self._calls: list[_Call] = []
+        # Start-time fair queueing, in pixels. A tenant's next job starts where its last one ended.
+        # A tenant that has been idle starts at the present, so it cannot save up time.
+        self._virtual_time = 0
+        self._next_start: dict[bytes, int] = {}
 
     @asynccontextmanager
     async def join_call(
@@ -107,7 +113,7 @@ class Batcher:
         """
         keys = {unit.key for unit, _ in inputs}
         area = sum(pixels.shape[1] * pixels.shape[2] for _, pixels in inputs)
-        job = _Job(priority, keys, area, runs_alone)
+        job = _Job(current_owner.get().tenant, priority, keys, area, runs_alone)
         bisect.insort(self._waiting, job, key=lambda each: each.priority)
         try:
             self._form_calls()
@@ -127,8 +133,22 @@ class Batcher:
             self._calls.append(call)
             for job in jobs:
                 self._waiting.remove(job)
+                self._record_start(job)
                 job.call = call
                 job.has_call.set()
+
+    def _record_start(self, job: _Job) -> None:
+        now = self._virtual_time = self._next_start.get(job.tenant, self._virtual_time)
+        self._next_start[job.tenant] = now + job.pixels
+        self._next_start = {tenant: at for tenant, at in self._next_start.items() if at > now}
+
+    def _in_turn(self) -> list[_Job]:
+        """The waiting jobs, in the order that gives every tenant the same number of pixels."""
+        next_start, starts = dict(self._next_start), {}
+        for job in self._waiting:
+            starts[job] = next_start.get(job.tenant, self._virtual_time)
+            next_start[job.tenant] = starts[job] + job.pixels
+        return sorted(starts, key=starts.__getitem__)
 
     def _next_jobs(self) -> list[_Job]:
         """Stops at the first job that does not fit, so that later jobs cannot starve it."""
@@ -136,7 +156,7 @@ class Batcher:
             return []
         jobs: list[_Job] = []
         keys, pixels = {key for call in self._calls for key in call.keys}, 0
-        for job in self._waiting:
+        for job in self._in_turn():
             if job.runs_alone:
                 return jobs if jobs or self._calls else [job]
             if not keys.isdisjoint(job.keys):

@@ -18,13 +18,14 @@ from tandem_compute import embeddings
 from tandem_core import contract
 from tandem_core.errors import ContractViolation, naming_media_item
 from tandem_core.rpc import fetch_data
+from tandem_core.runtime.fairness import FairSemaphore
 from tandem_core.runtime.health import Progress
 from tandem_encoder.planning.planner import FRAMES_PER_BATCH, Planner
 from tandem_encoder.storage.embedding_cache import Embedding, EmbeddingCache
 from tandem_encoder.storage.leases import LeasedUnit
 from tandem_encoder.tower.batching import Batcher, TowerInput
 from tandem_encoder.tower.runner import Runner
-from tandem_encoder.tower.scheduling import FairShare, Priority, PrioritySemaphore
+from tandem_encoder.tower.scheduling import FairShare, Priority
 from tandem_encoder.tower.stage_timer import StageTimer
 
 _BATCHES_PER_WORKER = 4  # Bounds the pixels in memory, however many requests are waiting.
@@ -62,7 +63,7 @@ class Pipeline:
         self._cache = cache
         # One video can keep all workers busy. A single worker must still decode ahead.
         self._read_ahead = max(2, planner.workers.count)
-        self._batch_slots = PrioritySemaphore(_BATCHES_PER_WORKER * self._read_ahead)
+        self._batch_slots = FairSemaphore(_BATCHES_PER_WORKER * self._read_ahead, self._read_ahead)
         self._batcher = Batcher(self._start_tower, runner.pixels_per_call, runner.concurrent_calls)
         self._tower_threads = ThreadPoolExecutor(runner.concurrent_calls, "tower")
         self._running_calls = 0

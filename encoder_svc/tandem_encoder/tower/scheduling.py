@@ -1,10 +1,8 @@
-"""Decides which request uses the tower next. Small requests go first, and none starves."""
+"""Orders one tenant's requests for the tower. Small requests go first, and none starves."""
 
-import asyncio
-import heapq
 import itertools
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 Priority = tuple[float, int]  # Virtual finish time, then order of arrival. The lowest goes first.
 
@@ -31,32 +29,3 @@ class FairShare:
 
     def record_encoded(self, tiles: int) -> None:
         self._virtual_time += tiles / max(self.requests, 1)
-
-
-class PrioritySemaphore:
-    """A semaphore that wakes the waiter with the lowest priority value first."""
-
-    def __init__(self, count: int) -> None:
-        self._free = count
-        self._arrivals = itertools.count()
-        self._waiters: list[tuple[Priority, int, asyncio.Future[None]]] = []
-
-    @asynccontextmanager
-    async def take(self, priority: Priority) -> AsyncIterator[None]:
-        granted = asyncio.get_running_loop().create_future()
-        heapq.heappush(self._waiters, (priority, next(self._arrivals), granted))
-        try:
-            self._wake_waiters()
-            await granted
-            yield
-        finally:
-            if not granted.cancelled():
-                self._free += 1
-                self._wake_waiters()
-
-    def _wake_waiters(self) -> None:
-        while self._free and self._waiters:
-            _, _, granted = heapq.heappop(self._waiters)
-            if not granted.cancelled():
-                self._free -= 1
-                granted.set_result(None)

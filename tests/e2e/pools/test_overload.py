@@ -1,6 +1,5 @@
 """Full queues refuse at once, and no request holds up the rest."""
 
-import asyncio
 import json
 import socket
 from contextlib import ExitStack
@@ -12,7 +11,6 @@ import tandem
 from tandem_core.v1.decoder_pb2_grpc import DecoderStub
 from tandem_core.v1.gateway_pb2 import ChatRequest
 from tandem_core.v1.gateway_pb2_grpc import GatewayStub
-from tandem_encoder.tower.scheduling import PrioritySemaphore
 from tests.e2e.serving.test_cancelling import over_grpc
 from tests.support.messages import clip, image, scene, user, video
 from tests.support.metrics import value_of
@@ -168,25 +166,6 @@ def test_hanging_up_stops_the_tower(lone, salt):
     lone.faults.release()
     server.ask(user(image(scene(34), detail="low")), cache_salt=f"after {salt}")
     assert lone.faults.tower_order(salt) == [salt], "only the call that had begun may run"
-
-
-def test_turns_go_by_rank_and_survive_cancelling():
-    async def scenario():
-        turns, order = PrioritySemaphore(1), []
-
-        async def take(rank):
-            async with turns.take(rank):
-                order.append(rank)
-
-        async with turns.take(0):
-            tasks = {rank: asyncio.create_task(take(rank)) for rank in (9, 2, 5, 1, 3)}
-            await asyncio.sleep(0)
-            tasks[2].cancel()
-        tasks[1].cancel()  # Just after it was handed the turn.
-        await asyncio.wait_for(asyncio.gather(*tasks.values(), return_exceptions=True), PATIENCE_S)
-        assert order == [3, 5, 9]
-
-    asyncio.run(scenario())
 
 
 def test_callers_that_stop_reading_hold_no_blocks_or_rows_and_clients_are_dropped(lone, server):

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import pytest
 
 from tandem_core.v1 import gateway_pb2
-from tests.support.messages import clip, image, scene, user
+from tests.support.messages import image, scene, user
 from tests.support.tiers.cluster import PATIENCE_S, eventually, over_http
 from tests.support.tiers.cues import TOKENS_BEFORE_A_HOLD, holding
 from tests.support.tiers.inner_calls import completion, source_of
@@ -67,13 +67,13 @@ def test_cancelling_after_the_answer_and_again(server):
 
 
 def test_hanging_up_halfway_through_an_upload_leaves_no_file(server):
-    data, outgoing = clip(seed=33), queue.SimpleQueue()
+    data, outgoing = bytes(200_000), queue.SimpleQueue()
     before = server.encoder_state().spooled_source_bytes
     message = {"role": "user", "parts": [{"media": {"source": source_of(data)}}]}
     outgoing.put(gateway_pb2.ChatRequest(completion={"messages": [message]}))
     call = server.gateway.Chat(iter(outgoing.get, None))
     assert next(call).HasField("upload")
-    outgoing.put(gateway_pb2.ChatRequest(chunk={"data": data[:100]}))
+    outgoing.put(gateway_pb2.ChatRequest(chunk={"data": data[:100_000]}))
     eventually(lambda: server.encoder_state().spooled_source_bytes > before)
     call.cancel()
     outgoing.put(None)

@@ -21,6 +21,20 @@ def last_as_long_as(file):
         time.sleep(0.01)
 
 
+def fail_once(marker, failure):
+    """Returns the ids of the process that failed and of this one."""
+    if not marker.exists():
+        marker.write_text(str(os.getpid()))
+        failure()
+    return int(marker.read_text()), os.getpid()
+
+
+def grow(size):
+    held = b"x" * size
+    time.sleep(600)
+    return len(held)
+
+
 def refuse():
     raise InvalidRequest("Not so.", param="start_s")
 

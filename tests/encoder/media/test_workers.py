@@ -12,6 +12,7 @@ import pytest
 import uvloop
 
 from tandem_core.errors import InvalidMedia, InvalidRequest, MediaTooLarge, Unavailable
+from tandem_core.runtime.fairness import Owner, current_owner
 from tandem_encoder.media.reader import probe
 from tandem_encoder.media.types import FrameOptions, MediaLimits
 from tandem_encoder.media.workers import WorkerPool
@@ -115,6 +116,45 @@ async def test_a_crash_fails_its_own_job_and_no_other(tmp_path):
     with pytest.raises(Unavailable):
         await neighbour
     assert not psutil.pid_exists(pid)
+
+
+FAILURES = {
+    "killed": functools.partial(signal.raise_signal, signal.SIGKILL),
+    "frozen": functools.partial(signal.raise_signal, signal.SIGSTOP),
+    "over its memory": functools.partial(jobs.grow, 300_000_000),
+    "out of memory": functools.partial(bytearray, 1 << 60),
+}
+needs_proc = pytest.mark.skipif(sys.platform != "linux", reason="workers are watched through /proc")
+
+
+@needs_proc
+@pytest.mark.parametrize("failure", FAILURES.values(), ids=FAILURES)
+@on_uvloop
+async def test_a_job_whose_worker_fails_once_is_answered_by_a_new_worker(tmp_path, failure):
+    async with WorkerPool(1, 6000, memory_gb=0.25) as workers:
+        failed, answered = await workers.run(jobs.fail_once, tmp_path / "marker", failure)
+        assert failed != answered and is_dead(failed)
+
+
+@needs_proc
+@on_uvloop
+async def test_a_job_that_needs_too_much_memory_is_told_the_limit():
+    async with WorkerPool(1, 6000, memory_gb=0.25) as workers:
+        with pytest.raises(MediaTooLarge, match=r"0.25 GB of memory.*--media-worker-gb"):
+            await workers.run(jobs.grow, 300_000_000)
+
+
+@on_uvloop
+async def test_a_tenant_whose_files_stall_every_worker_does_not_hold_up_another(tmp_path):
+    async with WorkerPool(1, 6000) as workers:
+        current_owner.set(Owner(b"a", "1"))
+        stalled, _ = await hanging(workers, tmp_path / "pid")
+        waiting = asyncio.create_task(workers.run(abs, -1))
+        current_owner.set(Owner(b"b", "2"))
+        assert await asyncio.wait_for(workers.run(abs, -3), PATIENCE_S) == 3
+        assert not waiting.done()
+        stalled.cancel()
+        assert await waiting == 1
 
 
 @on_uvloop

@@ -1,12 +1,15 @@
 """The embedding cache and the source cache stay within their limits."""
 
 import asyncio
+import contextvars
 import shutil
+from contextlib import ExitStack
 from types import SimpleNamespace
 
 import pytest
 
 from tandem_core.errors import InvalidRequest, MediaTooLarge, Overloaded
+from tandem_core.runtime.fairness import Owner, current_owner
 from tandem_core.v1.layout_pb2 import EmbeddingShape
 from tandem_encoder.storage import source_cache
 from tandem_encoder.storage.embedding_cache import Embedding, EmbeddingCache
@@ -117,3 +120,21 @@ def test_two_uploads_of_one_source_at_once_leave_one_copy(tmp_path):
         fill(cache, quick, A)
         fill(cache, slow, A)
     assert (cache.used, len(list(tmp_path.iterdir()))) == (MB, 1)
+
+
+@pytest.mark.parametrize("uploads_overlap", [False, True])
+def test_a_tenant_cannot_pin_the_room_that_another_needs(tmp_path, uploads_overlap):
+    cache, contents = SourceCache(tmp_path, 8 * MB), [bytes([n]) * MB for n in range(8)]
+
+    def pin_until_refused(tenant):
+        current_owner.set(Owner(tenant))
+        files = (held.enter_context(cache.reserve(tenant, [source_of(c)]))[0] for c in contents)
+        with pytest.raises(Overloaded, match="--spool-gb"):
+            for file, data in zip(list(files) if uploads_overlap else files, contents, strict=True):
+                fill(cache, file, data)
+        return cache.used
+
+    with ExitStack() as held:
+        used = [contextvars.copy_context().run(pin_until_refused, each) for each in (b"a", b"b")]
+    assert used == [6 * MB, 7 * MB]
+    assert not cache._pinned_bytes.total()

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from tandem_core.runtime.fairness import Owner, current_owner
 from tandem_encoder.tower.batching import Batcher
 
 
@@ -43,10 +44,11 @@ class Tower:
         self.calls.append(SimpleNamespace(units=units, future=future, cancelled=cancelled))
         return future
 
-    async def submit(self, units, priority=0, *, runs_alone=False, before_run=None):
+    async def submit(self, units, priority=0, *, runs_alone=False, before_run=None, tenant=b""):
         inputs = [(SimpleNamespace(key=key), np.empty((1, 1, 1, 3))) for key in units]
 
         async def work():
+            current_owner.set(Owner(tenant))
             async with self.batcher.join_call(inputs, (priority, 0), runs_alone=runs_alone) as job:
                 if before_run:
                     await before_run.wait()
@@ -187,3 +189,16 @@ async def test_the_activations_of_a_failed_call_are_freed_before_its_jobs_run_ag
         error = thread.submit(run_out_of_memory).exception()
     await tower.end("bc", error)
     assert references[0]() is None
+
+
+@in_event_loop
+async def test_tenants_get_equal_pixels_whatever_their_priorities_and_save_up_no_time():
+    tower = Tower(pixels_per_call=0)
+    for priority, units in enumerate(["ab", "cd", "ef", "gh", "ij"]):
+        await tower.submit(units, priority, tenant=b"floods")
+    await tower.end("ab")
+    for units in "wxyz":
+        await tower.submit(units, priority=99, tenant=b"comes late")
+    for _ in range(7):
+        await tower.end(tower.started[-1])
+    assert tower.started == ["ab", "cd", "w", "x", "ef", "y", "z", "gh", "ij"]
