@@ -233,7 +233,7 @@ class _Process:
 
         def look() -> None:
             with suppress(OSError, IndexError):
-                if answer.done() or self.popen.returncode is not None:
+                if answer.done() or self.popen.poll() is not None:
                     return
                 fields = Path(f"/proc/{self.popen.pid}/stat").read_text().rpartition(")")[2].split()
                 state, resident_pages = fields[0], int(fields[21])
