@@ -1,6 +1,8 @@
 """Threads, workers and the KV cache follow the cgroup. Each test writes its own cgroup files."""
 
 import os
+import subprocess
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -108,6 +110,20 @@ def test_the_tightest_limit_counts(large_host, monkeypatch, tmp_path, cgroup, co
 def test_a_system_without_cgroups_has_the_whole_host(large_host, monkeypatch, tmp_path):
     monkeypatch.setattr(cgroups, "_PROCESS", tmp_path)
     assert (cgroups.usable_cores(), capacity.machine_bytes()) == (8, 64 * GB)
+
+
+def test_a_media_workers_threads_follow_its_cgroup(tmp_path):
+    script = """
+import pathlib, sys
+from tandem_core.runtime import cgroups
+cgroups._PROCESS = pathlib.Path(sys.argv[1])
+from PIL import AvifImagePlugin
+from tandem_encoder.media import reader
+from tandem_encoder.media.video import decoder
+print(decoder.THREADS, AvifImagePlugin.DEFAULT_MAX_THREADS)
+"""
+    process = write(tmp_path, *in_v2("/pod/app", {"pod/cpu.max": "100000 100000"}))
+    assert subprocess.check_output([sys.executable, "-c", script, process]) == b"1 1\n"
 
 
 @dataclass

@@ -1,6 +1,5 @@
 """Decodes chosen frames of a video, and as few others as it can."""
 
-import os
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,10 +10,11 @@ from pathlib import Path
 import av
 
 from tandem_core.errors import InvalidMedia
+from tandem_core.runtime import cgroups
 from tandem_encoder.media.types import Frame, SeekPlan
 from tandem_encoder.media.video.container import Container, Packet, reporting_damage
 
-THREADS = min(4, os.cpu_count() or 1)
+THREADS = min(4, cgroups.usable_cores())
 _FRAMES_AHEAD = 4  # Decoded in advance for each started group. This bounds the memory.
 # Not HEVC, where a "non-reference" picture can still be used by a higher temporal layer.
 _CAN_SKIP_UNREFERENCED = ("h264", "mpeg2video")
