@@ -2,11 +2,12 @@
 
 import hashlib
 import hmac
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from tandem_core.api.api_keys import keys_in
-from tandem_core.errors import InvalidApiKey
+from tandem_core.errors import InvalidApiKey, StartupError
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,6 +15,8 @@ class Tenant:
     """The callers that use one API key. A server without keys has a single tenant."""
 
     key_digest: bytes = field(default=b"", repr=False)
+    # The key's name in limits, metrics and logs. Several keys may have the same one.
+    label: str = field(default="", compare=False)
 
     @property
     def id(self) -> bytes:
@@ -28,9 +31,12 @@ class Tenant:
 
 
 class ApiKeys:
-    def __init__(self, listed: str | None) -> None:
-        self._digests = [] if listed is None else [_digest(key) for key in keys_in(listed)]
+    def __init__(self, listed: str | None, listed_labels: str | None = None) -> None:
+        keys = [] if listed is None else keys_in(listed)
+        self._digests = [_digest(key) for key in keys]
+        self._labels = _labels_of(keys, listed_labels)
         self.are_required = bool(self._digests)
+        self.labels = list(dict.fromkeys(self._labels))
 
     def authenticate(self, authorization_headers: Sequence[str]) -> Tenant:
         if not self.are_required:
@@ -46,7 +52,30 @@ class ApiKeys:
         matches = [hmac.compare_digest(given, known) for known in self._digests]
         if not any(matches):
             raise InvalidApiKey("The API key is not one of this server's. Ask its operator.")
-        return Tenant(given)
+        return Tenant(given, self._labels[matches.index(True)])
+
+
+def _labels_of(keys: list[str], listed: str | None) -> list[str]:
+    """Labels have a flag of their own, because a key may hold any character that could mark one."""
+    if listed is None:
+        return [f"key-{number}" for number in range(1, len(keys) + 1)]
+    labels = [label.strip() for label in listed.split(",")]
+    if len(labels) != len(keys):
+        raise StartupError(
+            f"--api-key-labels has {len(labels)} labels for {len(keys)} API keys. Give one for "
+            "each key, in the same order."
+        )
+    for number, label in enumerate(labels, 1):
+        if not re.fullmatch(r"[\w.@:/-]{1,64}", label, re.ASCII):
+            raise StartupError(
+                f"Label {number} of --api-key-labels must have 1 to 64 characters from A-Z, a-z, "
+                "0-9 and _.@:/-."
+            )
+        if any(key == label or (len(key) >= 8 and key in label) for key in keys):
+            raise StartupError(
+                f"Label {number} of --api-key-labels holds an API key. Labels are public."
+            )
+    return labels
 
 
 def _digest(key: str) -> bytes:

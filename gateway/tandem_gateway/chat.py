@@ -8,13 +8,14 @@ from tandem_core.model.reasoning import Phase
 from tandem_core.runtime.deadlines import NEVER, Deadline
 from tandem_core.v1 import gateway_pb2 as pb
 from tandem_core.v1.media_pb2 import MediaReport
-from tandem_gateway.admission import AdmissionController
+from tandem_gateway.admission import Charge
 from tandem_gateway.auth import Tenant
 from tandem_gateway.dispatch.context import DecoderInput
 from tandem_gateway.dispatch.crash_isolation import Quarantine
 from tandem_gateway.dispatch.encode_call import EncodeCall
 from tandem_gateway.dispatch.generate_call import GenerateCall
 from tandem_gateway.dispatch.replicas import ReplicaPools
+from tandem_gateway.inputs import limits, threads
 from tandem_gateway.inputs.processor import CheckedRequest, InputProcessor
 from tandem_gateway.inputs.prompt import token_ids_of
 from tandem_gateway.media.items import ReadSource, report_of
@@ -24,38 +25,32 @@ from tandem_gateway.telemetry import request_record
 
 
 class Chat:
-    def __init__(
-        self,
-        inputs: InputProcessor,
-        pools: ReplicaPools,
-        admission: AdmissionController,
-        quarantine: Quarantine,
-    ) -> None:
+    def __init__(self, inputs: InputProcessor, pools: ReplicaPools, quarantine: Quarantine) -> None:
         self.model_name = inputs.model_name
         self._inputs = inputs
         self._pools = pools
-        self._admission = admission
         self._quarantine = quarantine
 
     async def complete(
         self,
         completion: pb.Completion,
         tenant: Tenant,
+        charge: Charge,
         read_source: ReadSource,
         deadline: Deadline = NEVER,
     ) -> AsyncGenerator[pb.ChatResponse, None]:
         """Yields Started, the Deltas and Finished. Closing the generator cancels the request."""
         record = request_record.current.get()
         record.note_received(self.model_name, completion)
-        is_resumed = completion.HasField("resume")
         # 1. Admit. The API has already counted the request against the gateway's own limit.
-        if not is_resumed:
+        charge.check_tokens()
+        if not charge.is_resumed:
             self._pools.refuse_if_decoders_are_full(tenant.id)
         # 2. Check all that can be checked without decoding the media.
         with record.span.child("prepare"):
             request = await self._inputs.check(completion, tenant.id, read_source, deadline)
-        encode_call = EncodeCall(request.context, request.media, is_admitted=is_resumed)
-        with self._admission.admit_choices(request.n), closing(encode_call):
+        charge.add_choices(request.n)
+        with closing(EncodeCall(request.context, request.media)) as encode_call:
             # 3. Plan the media on an encoder. A layout says which tokens an item needs.
             planning_at = time.perf_counter()
             layouts = await encode_call.open()
@@ -63,7 +58,11 @@ class Chat:
             reports = [report_of(layout) for layout in layouts]
             # 4. Build the prompt, and check that the answer fits in the context.
             decoder_input = await self._inputs.decoder_input(request, layouts, reports)
-            outputs = self._output_processors(request, decoder_input)
+            outputs = await threads.run(
+                tenant.id,
+                limits.resumed_tokens(completion) * threads.VALUE_S,
+                lambda: self._output_processors(request, decoder_input),
+            )
             streams: list[AsyncGenerator[pb.ChatResponse, None]] = []
             for output in outputs:
                 if output.finish_reason:
@@ -73,7 +72,11 @@ class Chat:
                 tokens = call.tokens(encode_call, is_first_choice=not streams)
                 # 6. Turn its tokens into text.
                 streams.append(output.deltas(tokens, record))
-            with self._quarantine.guard(record.id, decoder_input):
+            usage = record.usage
+            with (
+                self._quarantine.guard(record.id, decoder_input),
+                charge.spending_tokens(usage.prompt_tokens, lambda: usage.completion_tokens),
+            ):
                 async with aclosing(interleave(streams)) as deltas:
                     # Started waits for the first token, so that every refusal comes before it.
                     first = await anext(deltas, None)
@@ -102,7 +105,9 @@ class Chat:
         with closing(EncodeCall(request.context, request.media, is_admitted=True)) as encode_call:
             layouts = await encode_call.open()
         with record.span.child("assemble"):
-            prompt = await self._inputs.prompt(completion, layouts, request.template_variables)
+            prompt = await self._inputs.prompt(
+                completion, tenant.id, layouts, request.template_variables
+            )
             token_ids = list(token_ids_of(prompt))
         record.usage.prompt_tokens = len(token_ids)
         record.note_success()

@@ -20,16 +20,18 @@ from tandem_core.rpc.tls import Certificate
 from tandem_core.runtime.addresses import format_address, listen_on
 from tandem_core.runtime.health import Health
 from tandem_core.runtime.tasks import exit_if_failed
-from tandem_core.v1.gateway_pb2_grpc import add_GatewayServicer_to_server
 from tandem_core.v1.media_pb2 import MEDIA_KIND_IMAGE, MEDIA_KIND_VIDEO
 from tandem_gateway.admission import AdmissionController
 from tandem_gateway.api.backend import Backend
-from tandem_gateway.api.grpc import ApiKeyInterceptor, GatewayServicer
+from tandem_gateway.api.first_messages import FirstMessages
+from tandem_gateway.api.grpc import ApiKeyInterceptor, GatewayServicer, add_to_server
 from tandem_gateway.api.http.app import create_app
 from tandem_gateway.api.http.errors import from_validation_errors
+from tandem_gateway.api.http.protocol import LimitedHeadersProtocol
 from tandem_gateway.api.http.recording import RecordingMiddleware
 from tandem_gateway.api.http.requests import media_settings_of
 from tandem_gateway.api.http.schema import MediaSettings
+from tandem_gateway.api.key_limits import limits_by_label
 from tandem_gateway.auth import ApiKeys
 from tandem_gateway.chat import Chat
 from tandem_gateway.dispatch.replicas import ReplicaPools
@@ -57,7 +59,8 @@ async def serving(settings: Settings, placement: Placement | None = None) -> Asy
     """`placement` is given if this is one of several processes (--api-server-count)."""
     defaults = _media_defaults(settings)
     scraper = Scraper(settings.tier_metrics)
-    keys, urls = ApiKeys(settings.api_key), _url_reader(settings)
+    keys, urls = ApiKeys(settings.api_key, settings.api_key_labels), _url_reader(settings)
+    key_limits = limits_by_label(settings, keys.labels)
     api_certificate = Certificate.of_api(settings.ssl_certfile, settings.ssl_keyfile)
     tier_certificate = Certificate.of_tier(settings.tier_tls_dir, settings.tier_tls_name)
     encoders = Pool("encoder", settings.encoder, settings.replica_timeout, tier_certificate)
@@ -68,14 +71,16 @@ async def serving(settings: Settings, placement: Placement | None = None) -> Asy
     model_name = settings.served_model_name or settings.model
     inputs = InputProcessor(checkpoint, model_name, pools, defaults)
     with request_log.writing(), open_state(settings, placement) as state:
-        admission = AdmissionController(health, state.in_flight)
-        chat = Chat(inputs, pools, admission, state.quarantine)
+        max_bytes = int(settings.max_inflight_mb * MB)
+        admission = AdmissionController(health, state.ledger, max_bytes, key_limits)
+        chat = Chat(inputs, pools, state.quarantine)
         backend = Backend(chat, admission, keys, urls, state)
         health.queues = lambda: (
-            f"{health.open_calls} requests open ({admission.in_flight.used} bytes), with calls at "
+            f"{health.open_calls} requests open ({state.ledger.total_bytes} bytes), with calls at "
             f"encoders {encoders.calls()} and decoders {decoders.calls()}"
         )
         metrics.add_gauges(admission, (encoders, decoders), pools.counts)
+        metrics.add_keys(keys.labels, state.ledger)
         async with encoders.running(), decoders.running():
             await asyncio.gather(encoders.wait_for_first_probes(), decoders.wait_for_first_probes())
             await state.wait_for_other_processes()
@@ -106,10 +111,11 @@ def _serving_grpc(
             return bool(backend.describe())
         return False
 
+    uncounted_bytes = int(settings.max_inflight_mb * MB / 4 / settings.api_server_count)
     return serving_grpc(
         "Gateway",
-        add_GatewayServicer_to_server,
-        GatewayServicer(backend),
+        add_to_server,
+        GatewayServicer(backend, FirstMessages(uncounted_bytes)),
         format_address(settings.host, settings.grpc_port),
         backend.admission.health,
         CLIENT_KEEPALIVE_S,
@@ -133,6 +139,7 @@ async def _serving_http(
         app = create_app(backend, scraper, int(settings.max_body_mb * MB))
         config = uvicorn.Config(
             RecordingMiddleware(app),
+            http=LimitedHeadersProtocol,
             log_config=None,
             lifespan="off",
             ws="none",

@@ -25,7 +25,7 @@ class Settings(EncoderPoolSettings, SpoolSettings, TierSettings):
 
     max_body_mb: float = setting(AMOUNT, 256, "The largest HTTP body, except for /v1/files.")
     max_inflight_mb: float = setting(
-        AMOUNT, 1024, "The total size of open requests. Above it, new requests get 429."
+        AMOUNT, 1024, "The memory for open requests. Above it, requests get 429."
     )
     replica_wait: float = setting(
         SECONDS, 30, "Seconds that a request waits when a tier has no live replica."
@@ -49,6 +49,20 @@ class Settings(EncoderPoolSettings, SpoolSettings, TierSettings):
         "The accepted API keys, with commas. Prefer TANDEM_API_KEY, which `ps` does not show.",
         repr=False,
         rejects_empty=True,
+    )
+    api_key_labels: str | None = setting(
+        str, None, "A name for each API key, for metrics and logs. By default key-1,key-2,..."
+    )
+    max_requests_per_key: int | None = setting(
+        COUNT, None, "The most requests that one API key may have in flight."
+    )
+    max_tokens_per_minute: int | None = setting(
+        COUNT, None, "The most prompt and answer tokens that one API key may use in a minute."
+    )
+    key_limits: Mapping[str, Any] | None = setting(
+        JsonObject(),
+        None,
+        'Other limits for some keys: {"LABEL": {"requests": 8, "tokens_per_minute": 50000}}.',
     )
     ssl_certfile: str | None = setting(
         str, None, "A certificate chain (PEM), for TLS on HTTP and gRPC.", rejects_empty=True

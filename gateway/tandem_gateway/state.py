@@ -10,20 +10,19 @@ from prometheus_client.core import Metric
 
 from tandem_core.contract import GB
 from tandem_core.errors import TandemError, Unavailable
-from tandem_core.runtime.admission import AdmissionLimit
 from tandem_core.runtime.scratch import scratch_folder
 from tandem_core.runtime.tasks import exit_if_failed
+from tandem_gateway.admission import Ledger
 from tandem_gateway.dispatch.crash_isolation import Quarantine
 from tandem_gateway.media.files import FileStore
 from tandem_gateway.multiprocess.database import Database
 from tandem_gateway.multiprocess.files import SharedFileStore
-from tandem_gateway.multiprocess.limits import SharedAdmissionLimit, SharedQuarantine
+from tandem_gateway.multiprocess.limits import SharedLedger, SharedQuarantine
 from tandem_gateway.multiprocess.metrics import SharedMetrics
 from tandem_gateway.multiprocess.placement import Placement
-from tandem_gateway.settings import MB, Settings
+from tandem_gateway.settings import Settings
 from tandem_gateway.telemetry import metrics
 
-_IN_FLIGHT = "bytes of requests in flight", "--max-inflight-mb"
 _UPKEEP_EVERY_S = 1.0
 _POLL_S = 0.02
 
@@ -33,7 +32,7 @@ class State:
 
     def __init__(self, settings: Settings, folder: Path) -> None:
         self.started_at = time.time()
-        self.in_flight = AdmissionLimit(int(settings.max_inflight_mb * MB), *_IN_FLIGHT)
+        self.ledger = Ledger()
         self.quarantine = Quarantine()
         self.files = FileStore(folder, int(settings.files_gb * GB), settings.files_ttl)
 
@@ -58,8 +57,7 @@ class SharedState(State):
         self._database = database = Database(placement.database, placement.index)
         self._metrics = SharedMetrics(database, metrics.ALL.registry, placement.metrics_ports)
         self.started_at = placement.started_at
-        max_bytes = int(settings.max_inflight_mb * MB)
-        self.in_flight = SharedAdmissionLimit(database, max_bytes, *_IN_FLIGHT)
+        self.ledger = SharedLedger(database)
         self.quarantine = SharedQuarantine(database)
         self.files: SharedFileStore = SharedFileStore(
             database, Path(placement.files_folder), int(settings.files_gb * GB), settings.files_ttl

@@ -28,7 +28,8 @@ class QueueLimits:
     def holding(self, message: GenerateRequest) -> Iterator[None]:
         """Raises Overloaded if the request does not fit."""
         # A gateway sends a request's other choices only after a replica has admitted the first.
-        key = Owner(message.tenant, message.request_id) if message.is_admitted else object()
+        is_admitted = message.is_admitted and not message.is_resumed
+        key = Owner(message.tenant, message.request_id) if is_admitted else object()
         if key not in self._counted:
             self._counted[key] = self._count(message)
         self._choices[key] += 1
@@ -42,9 +43,8 @@ class QueueLimits:
 
     def _count(self, message: GenerateRequest) -> ExitStack:
         costs = {self.requests: 1, self.tokens: contract.length_of(message.prompt)}
+        claims = {"is_admitted": message.is_admitted, "is_resumed": message.is_resumed}
         with ExitStack() as counted:
             for limit, cost in costs.items():
-                counted.enter_context(
-                    limit.holding(cost, is_admitted=message.is_admitted, tenant=message.tenant)
-                )
+                counted.enter_context(limit.holding(cost, tenant=message.tenant, **claims))
             return counted.pop_all()

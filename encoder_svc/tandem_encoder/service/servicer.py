@@ -73,13 +73,16 @@ class EncoderService:
             # Admit. The cost is unknown until the media is planned, so each new file counts as
             # one tile. A full encoder can then refuse the request before the upload.
             new_files = sum(not file.is_complete for file in set(files))
-            with self._queued(offer, new_files):
-                # Receive the files that are not in the source cache.
-                if new_files:
-                    with caller.child("upload") as span:
-                        span.set({"tandem.bytes": await self._receive(offer, files, context)})
+            if new_files:
+                if offer.is_resumed or not offer.is_admitted:
+                    self.queue.check(new_files, offer.tenant, is_resumed=offer.is_resumed)
+                # Receive the files that are not in the source cache. They count once they are
+                # here, so that a slow upload keeps no other request out.
+                with caller.child("upload") as span:
+                    span.set({"tandem.bytes": await self._receive(offer, files, context)})
 
-                # Plan: choose each item's frames and resolution.
+            # Plan: choose each item's frames and resolution.
+            with self._queued(offer, new_files):
                 offered = [(item, file.path) for item, file in zip(offer.items, files, strict=True)]
                 with caller.child("layout", {"tandem.media_items": len(offered)}):
                     items = await self.planner.plan(offered, MediaTokenLimit.from_offer(offer))
@@ -95,8 +98,12 @@ class EncoderService:
                 await context.read()
 
     def _queued(self, offer: pb.Offer, tiles: int) -> AbstractContextManager[None]:
-        is_admitted = offer.is_admitted or not tiles
-        return self.queue.holding(tiles, is_admitted=is_admitted, tenant=offer.tenant)
+        return self.queue.holding(
+            tiles,
+            is_admitted=offer.is_admitted or not tiles,
+            is_resumed=offer.is_resumed and tiles > 0,
+            tenant=offer.tenant,
+        )
 
     async def _receive(
         self, offer: pb.Offer, files: Sequence[CachedSource], context: _EncodeContext

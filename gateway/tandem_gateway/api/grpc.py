@@ -2,22 +2,27 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing, asynccontextmanager, suppress
+from contextlib import ExitStack, aclosing, asynccontextmanager, suppress
 from functools import partial
+from operator import methodcaller
 from typing import Any
 
 import grpc
 from grpc.aio import BaseError, ServerInterceptor, ServicerContext
 from grpc_health.v1 import health as grpc_health
 
-from tandem_core.errors import DeadlineExceeded, InvalidApiKey, TandemError
+from tandem_core.errors import DeadlineExceeded, InvalidApiKey, InvalidRequest, TandemError
 from tandem_core.rpc import uploads
 from tandem_core.rpc.status import reporting_errors
-from tandem_core.runtime.deadlines import Deadline
+from tandem_core.runtime.deadlines import Deadline, time_limit
 from tandem_core.v1 import gateway_pb2 as pb
 from tandem_core.v1.media_pb2 import Source, UploadRequest
+from tandem_gateway.admission import Charge
+from tandem_gateway.api import wire
 from tandem_gateway.api.backend import Backend
+from tandem_gateway.api.first_messages import FirstMessages
 from tandem_gateway.auth import ApiKeys, Tenant
+from tandem_gateway.inputs import limits, threads
 from tandem_gateway.media.items import ReadSource
 from tandem_gateway.telemetry.request_record import Operation, recording
 
@@ -26,6 +31,8 @@ _OPERATIONS: dict[str, Operation] = {
     "/tandem.v1.Gateway/Tokenize": "tokenize",
 }
 _LOOK_EVERY_S = 1.0
+_COPIES = 3  # Of a message: gRPC's buffers, its bytes, and the parsed form.
+_UNCOUNTED_CHUNK_BYTES = 4 << 20
 
 
 class ApiKeyInterceptor(ServerInterceptor):
@@ -58,8 +65,24 @@ def _tenant_of(metadata: Any, keys: ApiKeys) -> Tenant:
     return keys.authenticate([value for name, value in metadata or () if name == "authorization"])
 
 
+def add_to_server(servicer: "GatewayServicer", server: grpc.aio.Server) -> None:
+    """Unlike the generated function, this leaves requests as bytes, for `wire` to check."""
+    serialize = methodcaller("SerializeToString")
+    streaming = partial(grpc.stream_stream_rpc_method_handler, response_serializer=serialize)
+    handlers: dict[str, Any] = {
+        "DescribeModel": grpc.unary_unary_rpc_method_handler(
+            servicer.DescribeModel, response_serializer=serialize
+        ),
+        "Chat": streaming(servicer.Chat),
+        "Tokenize": streaming(servicer.Tokenize),
+    }
+    service = grpc.method_handlers_generic_handler("tandem.v1.Gateway", handlers)
+    server.add_generic_rpc_handlers([service])
+
+
 class GatewayServicer:
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, first_messages: FirstMessages) -> None:
+        self._first_messages = first_messages
         self._backend = backend
 
     async def DescribeModel(
@@ -69,40 +92,64 @@ class GatewayServicer:
             return self._backend.describe()
 
     async def Chat(self, _: object, context: ServicerContext[Any, pb.ChatResponse]) -> None:
-        stream = _ClientStream(context, pb.ChatResponse)
-        async with self._receive("chat", context, stream) as (completion, tenant, read):
-            responses = self._backend.chat.complete(completion, tenant, read, stream.deadline)
+        stream = _ClientStream(context, self._backend.keys, pb.ChatRequest, pb.ChatResponse)
+        async with self._receive("chat", context, stream) as (completion, read):
+            responses = self._backend.chat.complete(
+                completion, stream.tenant, stream.charge, read, stream.deadline
+            )
             async with aclosing(responses):
                 async for response in responses:
                     await stream.write(response)
 
     async def Tokenize(self, _: object, context: ServicerContext[Any, pb.TokenizeResponse]) -> None:
-        stream = _ClientStream(context, pb.TokenizeResponse)
-        async with self._receive("tokenize", context, stream) as (completion, tenant, read):
-            tokenized = await self._backend.chat.tokenize(completion, tenant, read, stream.deadline)
+        stream = _ClientStream(context, self._backend.keys, pb.TokenizeRequest, pb.TokenizeResponse)
+        async with self._receive("tokenize", context, stream) as (completion, read):
+            chat = self._backend.chat
+            tokenized = await chat.tokenize(completion, stream.tenant, read, stream.deadline)
             await stream.write(pb.TokenizeResponse(tokenized=tokenized))
 
     @asynccontextmanager
     async def _receive(
         self, operation: Operation, context: ServicerContext[Any, Any], stream: "_ClientStream"
-    ) -> AsyncIterator[tuple[pb.Completion, Tenant, ReadSource]]:
+    ) -> AsyncIterator[tuple[pb.Completion, ReadSource]]:
         async with reporting_errors(context):
-            with recording(operation, "grpc", context.invocation_metadata()):
-                completion: pb.Completion = await uploads.read_message(context, "completion")
-                tenant = _tenant_of(context.invocation_metadata(), self._backend.keys)
-                is_resumed = completion.HasField("resume")
-                async with (
-                    self._backend.admission.admit(completion.ByteSize(), is_admitted=is_resumed),
-                    self._backend.resolve(completion, tenant, stream.upload) as read,
-                    stream.serving(),
-                ):
-                    yield completion, tenant, read
+            with (
+                recording(operation, "grpc", context.invocation_metadata()) as record,
+                ExitStack() as held,
+            ):
+                record.key_label = label = stream.tenant.label
+                async with self._first_messages.receiving(label):
+                    size = await stream.receive_completion()
+                held.callback(stream.drop_completion)
+                # It is not known yet whether the request is resumed. If not, it is checked again.
+                admit = self._backend.admission.admit(label, _COPIES * size, is_resumed=True)
+                async with admit as stream.charge:
+                    completion = await stream.parse_completion()
+                    if not limits.resumed_tokens(completion):
+                        stream.charge.is_resumed = False
+                        stream.charge.check()
+                    async with (
+                        self._backend.resolve(completion, stream.tenant, stream.upload) as read,
+                        stream.serving(),
+                    ):
+                        yield completion, read
 
 
 class _ClientStream:
     """A client's stream. It has locks, because any choice may need an upload at any time."""
 
-    def __init__(self, context: ServicerContext[Any, Any], response_type: Any) -> None:
+    charge: Charge  # Set when the request is admitted.
+
+    def __init__(
+        self,
+        context: ServicerContext[Any, Any],
+        keys: ApiKeys,
+        request_type: Any,
+        response_type: Any,
+    ) -> None:
+        self.tenant = _tenant_of(context.invocation_metadata(), keys)
+        self._request_type = request_type
+        self._unparsed = b""
         self.deadline = Deadline.after(context.time_remaining())
         self._context = context
         self._response_type = response_type
@@ -128,6 +175,44 @@ class _ClientStream:
             if self._discarding:
                 self._discarding.cancel()
 
+    async def receive_completion(self) -> int:
+        """Returns the size of the first message."""
+        async with time_limit(uploads.IDLE_TIMEOUT_S, "The caller sent no completion"):
+            # gRPC never frees a message that arrives after its read was cancelled.
+            data: Any = await asyncio.shield(self._context.read())
+        if data is grpc.aio.EOF:
+            raise InvalidRequest("The stream needed its next completion, but came to its end.")
+        self._unparsed = data
+        return len(data)
+
+    def drop_completion(self) -> None:
+        """The traceback of a refusal could keep this object for a long time."""
+        self._unparsed = b""
+
+    async def parse_completion(self) -> pb.Completion:
+        data, self._unparsed = self._unparsed, b""
+        parsed = await self._parse(data)
+        self.charge.set_body_size(self.charge.body_size + parsed.extra_bytes)
+        completion: pb.Completion = uploads.field_of(parsed.message, "completion")
+        estimate_s = parsed.values * threads.VALUE_S / 10
+        await threads.run(self.tenant.id, estimate_s, lambda: limits.check(completion))
+        return completion
+
+    async def read(self) -> Any:
+        """Returns the next message of an upload."""
+        data: Any = await self._context.read()
+        if data is grpc.aio.EOF:
+            return data
+        if len(data) > _UNCOUNTED_CHUNK_BYTES:
+            self.charge.set_body_size(max(self.charge.body_size, _COPIES * len(data)))
+        return (await self._parse(data)).message
+
+    async def _parse(self, data: bytes) -> wire.Parsed:
+        if parsed := wire.parse_if_quick(self._request_type, data):
+            return parsed
+        work = partial(wire.parse, self._request_type, data)
+        return await threads.run(self.tenant.id, len(data) * threads.VALUE_S / 10, work)
+
     async def write(self, response: object) -> None:
         async with self._writing:
             await self._context.write(response)
@@ -137,7 +222,7 @@ class _ClientStream:
             if self._discarding:
                 await self._discarding
             await self.write(self._response_type(upload=UploadRequest(source=source)))
-            chunks = uploads.read_chunks(self._context, source)
+            chunks = uploads.read_chunks(self, source)
             try:
                 async for chunk in chunks:
                     yield chunk

@@ -17,6 +17,7 @@ class RequestContext:
     deadline: Deadline
     record: RequestRecord
     tenant: bytes
+    is_resumed: bool  # Another gateway began the answer.
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,4 +28,3 @@ class DecoderInput:
     prompt: Sequence[PromptSegment]
     sampling: Sampling
     conversation_key: bytes  # For routing.
-    is_resumed: bool  # Another gateway began the answer.

@@ -30,7 +30,9 @@ _TOO_OLD = "The encoder is too old to take pages. Upgrade it."
 class EncodeCall:
     """The open stream is a lease: the encoder keeps the media for a decoder until `close`."""
 
-    def __init__(self, context: RequestContext, media: RequestMedia, *, is_admitted: bool) -> None:
+    def __init__(
+        self, context: RequestContext, media: RequestMedia, *, is_admitted: bool = False
+    ) -> None:
         self.plan = Plan()
         self._context = context
         self._media = media
@@ -89,7 +91,8 @@ class EncodeCall:
             items=self._media.items,
             max_media_tokens=self._media.max_media_tokens,
             max_model_len=context.model.max_model_len,
-            is_admitted=self._is_admitted,
+            is_admitted=self._is_admitted or context.is_resumed,
+            is_resumed=context.is_resumed and not self._is_admitted,
             text_tokens=self._media.text_tokens,
             answer_tokens=self._media.answer_tokens,
         )

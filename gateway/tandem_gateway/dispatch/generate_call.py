@@ -36,7 +36,7 @@ class GenerateCall:
         self._inputs = inputs
         self._choice = choice
         self._token_ids = list(token_ids)  # The answer so far.
-        self._is_admitted = inputs.is_resumed
+        self._is_admitted = False
         self._replans_since_last_token = 0
         self._retry = RetryState(context, context.pools.decoders)
         self._isolation = CrashIsolation()
@@ -71,7 +71,8 @@ class GenerateCall:
             choice=self._choice,
             resume_token_ids=self._token_ids,
             fingerprint=self._context.model.fingerprint,
-            is_admitted=self._is_admitted,
+            is_admitted=self._is_admitted or self._context.is_resumed,
+            is_resumed=self._context.is_resumed and not self._is_admitted,
             trial_tokens=self._isolation.tokens_to_run_alone,
             is_suspect_in_encoder=self._isolation.is_suspect_in_encoder,
         )

@@ -7,17 +7,32 @@ from tandem_core.v1.gateway_pb2 import Completion, Resumption
 from tandem_core.v1.sampling_pb2 import Sampling
 
 _MAX_ITEMS_IN_MESSAGE = 16
+# A few tokens have over 100 characters, but real text has about 4 for each. The tokenizer needs
+# over 100 bytes of memory for each character.
+_MAX_CHARACTERS_PER_TOKEN = 16
+_ALWAYS_TOKENISED = 1_000_000
+
+
+def characters_in(completion: Completion) -> int:
+    characters = sum(len(part.text) for turn in completion.messages for part in turn.parts)
+    characters += sum(len(turn.reasoning_content) for turn in completion.messages)
+    return characters + len(completion.chat_template_kwargs)
 
 
 def check_characters(completion: Completion, longest_token: int, limit: int) -> None:
-    """A quick check before tokenizing. Refuses text with too many characters to ever fit."""
-    characters = sum(len(part.text) for turn in completion.messages for part in turn.parts)
-    characters += sum(len(turn.reasoning_content) for turn in completion.messages)
-    characters += len(completion.chat_template_kwargs)
+    """A quick check before tokenizing. Refuses text with too many characters to fit."""
+    characters = characters_in(completion)
     if characters > limit * longest_token:
         raise ContextLengthExceeded(
             f"The text has {characters} characters, at least {characters // longest_token} tokens, "
             f"but the context holds {limit}. Shorten it.",
+            param="messages",
+        )
+
+    if characters > (most := max(_ALWAYS_TOKENISED, _MAX_CHARACTERS_PER_TOKEN * limit)):
+        raise ContextLengthExceeded(
+            f"The text has {characters:,} characters, over the limit of {most:,} for a context of "
+            f"{limit:,} tokens. Shorten it.",
             param="messages",
         )
 

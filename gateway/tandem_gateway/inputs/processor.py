@@ -1,6 +1,5 @@
 """Checks a Completion, and builds what the encoder and the decoder need from it."""
 
-import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -19,7 +18,7 @@ from tandem_core.v1.sampling_pb2 import Sampling
 from tandem_gateway.dispatch import routing
 from tandem_gateway.dispatch.context import DecoderInput, RequestContext
 from tandem_gateway.dispatch.replicas import ReplicaPools
-from tandem_gateway.inputs import context_length
+from tandem_gateway.inputs import context_length, limits, threads
 from tandem_gateway.inputs.prompt import PromptBuilder, check_messages
 from tandem_gateway.inputs.sampling_params import SamplingDefaults
 from tandem_gateway.media.items import MediaDefaults, ReadSource, RequestMedia, collect_media
@@ -55,9 +54,13 @@ class InputProcessor:
         self, completion: Completion, tenant: bytes, read_source: ReadSource, deadline: Deadline
     ) -> CheckedRequest:
         n = completion.n if completion.HasField("n") else 1
-        self._check_fields(completion, n)
-        sampling = self._sampling.apply_to(completion)
-        variables = self._prompts.variables_of(completion.chat_template_kwargs)
+        resumed_tokens = limits.resumed_tokens(completion)
+        values = len(completion.messages) + len(completion.sampling.logit_bias) + resumed_tokens
+        characters = len(completion.chat_template_kwargs)
+        estimate_s = values * threads.VALUE_S / 10 + characters * threads.CHARACTER_S
+        sampling, variables = await threads.run(
+            tenant, estimate_s, lambda: self._check_fields(completion, n)
+        )
         media = await collect_media(completion, self._media_defaults, read_source)
         model = await self._pools.wait_for_model(deadline)
         if completion.HasField("resume") and completion.resume.fingerprint != model.fingerprint:
@@ -70,21 +73,29 @@ class InputProcessor:
         )
         if any(item.kind != MEDIA_KIND_IMAGE for item in media.items):
             # The encoder fits a video into the context that the text and the answer leave free.
-            text_only = await self.prompt(completion, [Layout()] * len(media.items), variables)
+            text_only = await self.prompt(
+                completion, tenant, [Layout()] * len(media.items), variables
+            )
             media = replace(
                 media,
                 text_tokens=contract.length_of(text_only),
                 answer_tokens=sampling.max_tokens or sampling.min_tokens,
             )
-        context = RequestContext(self._pools, model, deadline, request_record.current.get(), tenant)
+        record = request_record.current.get()
+        context = RequestContext(self._pools, model, deadline, record, tenant, resumed_tokens > 0)
         return CheckedRequest(completion, n, sampling, variables, media, context)
 
     async def prompt(
-        self, completion: Completion, layouts: Sequence[Layout], variables: Json
+        self, completion: Completion, tenant: bytes, layouts: Sequence[Layout], variables: Json
     ) -> list[PromptSegment]:
         messages = completion.messages
+        values = len(messages) + sum(len(layout.segments) for layout in layouts)
+        estimate_s = threads.SHORT_S + 10 * values * threads.VALUE_S
+        estimate_s += context_length.characters_in(completion) * threads.CHARACTER_S
         async with time_limit(_PROMPT_TIMEOUT_S, "The prompt was still being tokenised"):
-            return await asyncio.to_thread(self._prompts.build, messages, layouts, variables)
+            return await threads.run(
+                tenant, estimate_s, lambda: self._prompts.build(messages, layouts, variables)
+            )
 
     async def decoder_input(
         self, request: CheckedRequest, layouts: Sequence[Layout], reports: Sequence[MediaReport]
@@ -94,7 +105,8 @@ class InputProcessor:
         sampling = Sampling()
         sampling.CopyFrom(request.sampling)
         with record.span.child("assemble"):
-            prompt = await self.prompt(completion, layouts, request.template_variables)
+            tenant, variables = request.context.tenant, request.template_variables
+            prompt = await self.prompt(completion, tenant, layouts, variables)
             text_tokens = sum(len(segment.tokens.token_ids) for segment in prompt)
             media_tokens = [report.tokens for report in reports]
             sampling.max_tokens = context_length.resolve_max_tokens(
@@ -103,9 +115,10 @@ class InputProcessor:
         record.note_input(text_tokens, reports, sampling, request.n)
         context_length.check_resumption(completion.resume, sampling.max_tokens)
         key = routing.conversation_key(completion, media)
-        return DecoderInput(media.namespace, prompt, sampling, key, completion.HasField("resume"))
+        return DecoderInput(media.namespace, prompt, sampling, key)
 
-    def _check_fields(self, completion: Completion, n: int) -> None:
+    def _check_fields(self, completion: Completion, n: int) -> tuple[Sampling, Json]:
+        """Returns the sampling parameters and the template's variables."""
         if completion.model not in ("", self.model_name):
             raise ModelNotFound.instead_of(completion.model, self.model_name)
         if not 1 <= n <= _MAX_CHOICES:
@@ -117,3 +130,5 @@ class InputProcessor:
             raise InvalidRequest(message, param="resume")
         for received in answers:
             contract.check_token_ids("resume", received.token_ids, self._sampling.vocab_size)
+        sampling = self._sampling.apply_to(completion)
+        return sampling, self._prompts.variables_of(completion.chat_template_kwargs)

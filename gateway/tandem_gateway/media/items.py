@@ -24,6 +24,8 @@ from tandem_core.v1.media_pb2 import (
 # Yields a file's bytes. It is called only if the encoder does not have the file.
 ReadSource = Callable[[Source], AsyncGenerator[bytes, None]]
 
+_ITEMS_PER_TURN = 16
+
 
 @dataclass(frozen=True, slots=True)
 class MediaDefaults:
@@ -71,6 +73,8 @@ async def collect_media(
             item.source.size_bytes = len(data)
             inline[item.source.digest] = data
         items.append(item)
+        if len(items) % _ITEMS_PER_TURN == 0:
+            await asyncio.sleep(0)  # Other requests run meanwhile.
 
     async def read_inline(source: Source) -> AsyncGenerator[bytes, None]:
         for chunk in uploads.in_chunks(inline[source.digest]):

@@ -13,7 +13,10 @@ _SCHEMA = """
 PRAGMA journal_mode = WAL;
 
 CREATE TABLE processes (process INTEGER PRIMARY KEY, has_been_ready INTEGER);
-CREATE TABLE in_flight (process INTEGER PRIMARY KEY, bytes INTEGER);
+CREATE TABLE in_flight (
+    process INTEGER, label TEXT, bytes INTEGER, requests INTEGER, PRIMARY KEY (process, label)
+) WITHOUT ROWID;
+CREATE TABLE token_buckets (label TEXT PRIMARY KEY, refilled_at REAL) WITHOUT ROWID;
 CREATE TABLE quarantine (key BLOB PRIMARY KEY, expires_at REAL, message TEXT);
 CREATE TABLE metrics (process INTEGER PRIMARY KEY, families TEXT);
 

@@ -1,46 +1,46 @@
-"""The admission limit and the quarantine, for all of a gateway's processes together."""
+"""What each key uses, and the quarantine, for all of a gateway's processes together."""
 
+import math
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager
 
-from tandem_core.runtime.admission import AdmissionLimit
+from tandem_gateway.admission import Ledger, Usage
 from tandem_gateway.dispatch.crash_isolation import Quarantine, QuarantineEntry
 from tandem_gateway.multiprocess.database import Database
 
+_USAGE = """
+SELECT total(bytes), total(bytes * (label = ?)), total(requests * (label = ?)) FROM in_flight
+"""
 
-class SharedAdmissionLimit(AdmissionLimit):
-    """`used` is this process's part. One process may use the whole limit."""
 
-    def __init__(self, database: Database, limit: int, what: str, flag: str) -> None:
-        super().__init__(limit, what, flag)
+class SharedLedger(Ledger):
+    def __init__(self, database: Database) -> None:
+        super().__init__()
         self._database = database
-        self._save()  # This releases the requests of the process that this one replaces.
+        # This releases the requests of the process that this one replaces.
+        database.run("DELETE FROM in_flight WHERE process = ?", database.process)
 
-    def check(self, cost: int, tenant: bytes = b"") -> None:
-        query = "SELECT total(bytes) FROM in_flight WHERE process != ?"
-        others = int(self._database.value(query, self._database.process))
-        self.used += others
-        try:
-            super().check(cost, tenant)
-        finally:
-            self.used -= others
+    def transaction(self) -> AbstractContextManager[None]:
+        return self._database.transaction()
 
-    @contextmanager
-    def holding(
-        self, cost: int, *, is_admitted: bool = False, tenant: bytes = b""
-    ) -> Iterator[None]:
-        with ExitStack() as held:
-            held.callback(self._save)  # It runs last, when `used` is lower again.
-            with self._database.transaction():
-                held.enter_context(super().holding(cost, is_admitted=is_admitted, tenant=tenant))
-                self._save()
-            yield
+    def usage(self, label: str) -> Usage:
+        return Usage(*map(int, self._database.run(_USAGE, label, label)[0]))
 
-    def _save(self) -> None:
-        self._database.run(
-            "REPLACE INTO in_flight VALUES (?, ?)", self._database.process, self.used
-        )
+    def add(self, label: str, size: int, requests: int) -> None:
+        super().add(label, size, requests)
+        row = self._database.process, label
+        if self.bytes[label]:
+            held = self.bytes[label], self.requests[label]
+            self._database.run("REPLACE INTO in_flight VALUES (?, ?, ?, ?)", *row, *held)
+        else:  # Idle keys have no rows, which keeps `usage` quick.
+            self._database.run("DELETE FROM in_flight WHERE process = ? AND label = ?", *row)
+
+    def refilled_at(self, label: str) -> float:
+        at = self._database.value("SELECT refilled_at FROM token_buckets WHERE label = ?", label)
+        return -math.inf if at is None else float(at)
+
+    def set_refilled_at(self, label: str, at: float) -> None:
+        self._database.run("REPLACE INTO token_buckets VALUES (?, ?)", label, at)
 
 
 class SharedQuarantine(Quarantine):

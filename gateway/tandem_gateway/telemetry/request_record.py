@@ -66,6 +66,7 @@ class RequestRecord:
             | {"tandem.request_id": self.id, "tandem.protocol": protocol},
         )
         self.usage = TokenCounts()
+        self.key_label = ""  # Empty if the request has no valid API key.
         self.plan_s = 0.0
         self.has_first_token = False
         self._transcript: Transcript | None = None
@@ -180,8 +181,13 @@ class RequestRecord:
 
     def _update_metrics(self, outcome: str, timings: Timings) -> None:
         metrics.REQUESTS.labels(outcome).inc()
+        if self.key_label:
+            metrics.KEY_REQUESTS.labels(self.key_label, outcome).inc()
         if not self.has_first_token:
             return
+        for kind in metrics.KEY_TOKEN_KINDS if self.key_label else ():
+            count = getattr(self.usage, f"{kind}_tokens")
+            metrics.KEY_TOKENS.labels(self.key_label, kind).inc(count)
         for kind in metrics.TOKEN_KINDS:
             metrics.TOKENS.labels(kind).inc(getattr(self.usage, f"{kind}_tokens"))
         if outcome == "ok":
@@ -219,6 +225,7 @@ class RequestRecord:
             "operation": self._operation,
             "protocol": self._protocol,
             "outcome": outcome,
+            "key": self.key_label or None,
             **vars(self.usage),
             "tokens_per_s": round(decoded / decode_s, 2) if decoded > 0 and decode_s else None,
             "receive_s": round(self._receive_s, 4),

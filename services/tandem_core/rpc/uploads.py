@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Iterator
-from typing import Any
+from typing import Any, Protocol
 
 import grpc
 
@@ -16,6 +16,10 @@ IDLE_TIMEOUT_S = 60.0
 MIN_PROGRESS_BYTES = 32 << 10
 
 
+class Reader(Protocol):
+    async def read(self) -> Any: ...
+
+
 def in_chunks(data: bytes) -> Iterator[bytes]:
     return (data[at : at + CHUNK_BYTES] for at in range(0, len(data), CHUNK_BYTES))
 
@@ -23,25 +27,23 @@ def in_chunks(data: bytes) -> Iterator[bytes]:
 async def read_message(context: grpc.aio.ServicerContext[Any, Any], field: str) -> Any:
     """Reads the caller's next message, which must have `field` set, and returns that field."""
     async with time_limit(IDLE_TIMEOUT_S, f"The caller sent no {field}"):
-        return _field_of(await context.read(), field)
+        return field_of(await context.read(), field)
 
 
-def _field_of(message: Any, field: str) -> Any:
+def field_of(message: Any, field: str) -> Any:
     if message is grpc.aio.EOF or not message.HasField(field):
         got = "its end" if message is grpc.aio.EOF else message.WhichOneof("message")
         raise InvalidRequest(f"The stream needed its next {field}, but came to {got or 'nothing'}.")
     return getattr(message, field)
 
 
-async def read_chunks(
-    context: grpc.aio.ServicerContext[Any, Any], source: Source
-) -> AsyncGenerator[bytes, None]:
+async def read_chunks(context: Reader, source: Source) -> AsyncGenerator[bytes, None]:
     received = 0
     while received < source.size_bytes:
         data, wanted = b"", min(MIN_PROGRESS_BYTES, source.size_bytes - received)
         async with time_limit(IDLE_TIMEOUT_S, f"The caller sent under {wanted:,} bytes of a file"):
             while len(data) < wanted:
-                if not (chunk := _field_of(await context.read(), "chunk").data):
+                if not (chunk := field_of(await context.read(), "chunk").data):
                     raise InvalidRequest("An upload has an empty chunk.")
                 data += chunk
         received += len(data)

@@ -10,6 +10,8 @@ from tandem_core.errors import Full, Overloaded
 # One request counts for at most this share of the limit. So even a very large request can be
 # admitted, and it leaves room for others.
 _LARGEST_SHARE = 0.3
+# Any client can say that it resumes an answer, so such requests pass the limit only this far.
+_RESUMED_FACTOR = 2
 _MIN_RETRY_AFTER_S, _MAX_RETRY_AFTER_S = 0.25, 30.0
 _SMOOTHING = 0.1  # The weight of the latest request in the mean service time.
 
@@ -29,9 +31,10 @@ class AdmissionLimit:
         self._flag = flag
         self._mean_service_s = 1.0
 
-    def check(self, cost: int, tenant: bytes = b"") -> None:
+    def check(self, cost: int, tenant: bytes = b"", *, is_resumed: bool = False) -> None:
         """Raises Overloaded if `cost` does not fit."""
-        excess = self.used + self._counted(cost) - self._limit
+        limit = self._limit * _RESUMED_FACTOR if is_resumed else self._limit
+        excess = self.used + self._counted(cost) - limit
         if excess > 0 and not self._is_within_share(cost, tenant):
             # Estimate Retry-After: the whole queue drains in about the mean service time.
             estimate_s = self._mean_service_s * excess / self.used
@@ -46,11 +49,11 @@ class AdmissionLimit:
 
     @contextmanager
     def holding(
-        self, cost: int, *, is_admitted: bool = False, tenant: bytes = b""
+        self, cost: int, *, is_admitted: bool = False, is_resumed: bool = False, tenant: bytes = b""
     ) -> Iterator[None]:
-        """A request that was admitted before is never refused: its answer may have begun."""
-        if not is_admitted:
-            self.check(cost, tenant)
+        """A request that its gateway admitted before is never refused: its answer has begun."""
+        if is_resumed or not is_admitted:
+            self.check(cost, tenant, is_resumed=is_resumed)
         began_at = time.monotonic()
         self.used += self._counted(cost)
         self._used_by[tenant] += self._counted(cost)

@@ -197,6 +197,7 @@ class GenerateRequest(_message.Message):
     STREAM_ID_FIELD_NUMBER: _builtins.int
     CALL_ID_FIELD_NUMBER: _builtins.int
     TENANT_FIELD_NUMBER: _builtins.int
+    IS_RESUMED_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     namespace: _builtins.bytes
     """As in the Offer. Prefixes are shared within a namespace only."""
@@ -220,6 +221,8 @@ class GenerateRequest(_message.Message):
     """This call's name in that stream."""
     tenant: _builtins.bytes
     """As in the Offer. Calls with the same tenant and request_id are served as one request."""
+    is_resumed: _builtins.bool
+    """As in the Offer."""
     @_builtins.property
     def prompt(self) -> _containers.RepeatedCompositeFieldContainer[Global___PromptSegment]: ...
     @_builtins.property
@@ -255,10 +258,11 @@ class GenerateRequest(_message.Message):
         stream_id: _builtins.bytes = ...,
         call_id: _builtins.int = ...,
         tenant: _builtins.bytes = ...,
+        is_resumed: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["encoder", b"encoder", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_id", b"call_id", "choice", b"choice", "encoder", b"encoder", "fingerprint", b"fingerprint", "is_admitted", b"is_admitted", "is_suspect_in_encoder", b"is_suspect_in_encoder", "namespace", b"namespace", "prompt", b"prompt", "request_id", b"request_id", "resume_token_ids", b"resume_token_ids", "sampling", b"sampling", "stream_id", b"stream_id", "tenant", b"tenant", "trial_tokens", b"trial_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_id", b"call_id", "choice", b"choice", "encoder", b"encoder", "fingerprint", b"fingerprint", "is_admitted", b"is_admitted", "is_resumed", b"is_resumed", "is_suspect_in_encoder", b"is_suspect_in_encoder", "namespace", b"namespace", "prompt", b"prompt", "request_id", b"request_id", "resume_token_ids", b"resume_token_ids", "sampling", b"sampling", "stream_id", b"stream_id", "tenant", b"tenant", "trial_tokens", b"trial_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -121,6 +121,7 @@ class Offer(_message.Message):
     TEXT_TOKENS_FIELD_NUMBER: _builtins.int
     ANSWER_TOKENS_FIELD_NUMBER: _builtins.int
     TENANT_FIELD_NUMBER: _builtins.int
+    IS_RESUMED_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     namespace: _builtins.bytes
     """Scopes every digest, handle and block hash. Nothing is shared between namespaces."""
@@ -139,6 +140,10 @@ class Offer(_message.Message):
     """Stands for the caller's API key, and does not reveal it. Tenants are served in turn. Requests
     without a tenant count as one tenant.
     """
+    is_resumed: _builtins.bool
+    """With is_admitted: only the client says that the request was admitted before. It passes a full
+    queue, but is refused when the queue holds twice its limit.
+    """
     @_builtins.property
     def items(self) -> _containers.RepeatedCompositeFieldContainer[Global___OfferedItem]: ...
     def __init__(
@@ -153,10 +158,11 @@ class Offer(_message.Message):
         text_tokens: _builtins.int = ...,
         answer_tokens: _builtins.int = ...,
         tenant: _builtins.bytes = ...,
+        is_resumed: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_max_media_tokens", b"_max_media_tokens", "_max_model_len", b"_max_model_len", "max_media_tokens", b"max_media_tokens", "max_model_len", b"max_model_len"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_media_tokens", b"_max_media_tokens", "_max_model_len", b"_max_model_len", "answer_tokens", b"answer_tokens", "is_admitted", b"is_admitted", "items", b"items", "max_media_tokens", b"max_media_tokens", "max_model_len", b"max_model_len", "namespace", b"namespace", "request_id", b"request_id", "tenant", b"tenant", "text_tokens", b"text_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_media_tokens", b"_max_media_tokens", "_max_model_len", b"_max_model_len", "answer_tokens", b"answer_tokens", "is_admitted", b"is_admitted", "is_resumed", b"is_resumed", "items", b"items", "max_media_tokens", b"max_media_tokens", "max_model_len", b"max_model_len", "namespace", b"namespace", "request_id", b"request_id", "tenant", b"tenant", "text_tokens", b"text_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_media_tokens: _TypeAlias = _typing.Literal["max_media_tokens"]  # noqa: Y015
     _WhichOneofArgType__max_media_tokens: _TypeAlias = _typing.Literal["_max_media_tokens", b"_max_media_tokens"]  # noqa: Y015

@@ -1,21 +1,24 @@
 """Full queues refuse at once, and no request holds up the rest."""
 
 import json
-import socket
+import queue
+import select
 from contextlib import ExitStack
 
 import grpc
 import pytest
 
 import tandem
+from tandem_core.rpc.status import translating_errors
 from tandem_core.v1.decoder_pb2_grpc import DecoderStub
-from tandem_core.v1.gateway_pb2 import ChatRequest
+from tandem_core.v1.gateway_pb2 import ChatRequest, DescribeModelRequest, Resumption
 from tandem_core.v1.gateway_pb2_grpc import GatewayStub
 from tests.e2e.serving.test_cancelling import over_grpc
 from tests.support.messages import clip, image, scene, user, video
 from tests.support.metrics import value_of
 from tests.support.tiers import faults
 from tests.support.tiers.cluster import PATIENCE_S, body_of, eventually, over_http, streamed_tokens
+from tests.support.tiers.connections import unfinished_post
 from tests.support.tiers.cues import holding
 from tests.support.tiers.inner_calls import completion, generate_request, raising
 
@@ -73,22 +76,96 @@ def test_a_decoder_that_is_full_is_not_asked_again_until_it_has_room(lone, meanw
     assert len(server.ask(user("Hi")).tokens) == 24
 
 
-def test_bodies_are_counted_before_they_are_read_and_a_stalled_one_is_dropped(lone):
-    [server] = lone.servers
-    head = b"POST /tokenize HTTP/1.1\r\nHost: tandem\r\nContent-Length: 2000000\r\n\r\n"
+def test_bodies_count_as_they_arrive_and_one_that_trickles_is_dropped(lone):
+    [server], [gateway] = lone.servers, lone.gateways
     with ExitStack() as stack:
-        for _ in range(3):
-            stalled = socket.create_connection(("127.0.0.1", server.http.base_url.port))
-            stack.enter_context(stalled).sendall(head)
-        # Wait on the metric. A POST that arrived before the third body would take its room.
-        eventually(lambda: value_of(lone.gateways[0], "tandem_gateway_in_flight_bytes") >= 6e6)
+        slow = [stack.enter_context(unfinished_post(server, 2_000_000)) for _ in range(3)]
+        eventually(lambda: value_of(gateway, "tandem_gateway_open_requests") == 3)
+        assert server.post(user("Hi"), user="x" * 4_000_000).is_success
+        eventually(lambda: value_of(gateway, "tandem_gateway_open_requests") == 3)
+
+        for connection in slow:
+            connection.sendall(b'{"user": "' + b"x" * 1_700_000)
+        eventually(lambda: value_of(gateway, "tandem_gateway_in_flight_bytes") >= 7e6)
         refused(server, user("Hi"), "--max-inflight-mb", user="x" * 10**6)
         assert len(server.ask(user("Hi")).tokens) == 24
         lone.faults.start_idle_timers()
-        assert stalled.recv(12) == b"HTTP/1.1 408"
+        assert trickle(slow[0]) == b"HTTP/1.1 408"
         eventually(lambda: value_of(lone.gateways[0], "tandem_gateway_in_flight_bytes") == 0)
         lone.faults.release()
         assert server.post(user("Hi"), user="x" * 10**6).is_success
+
+
+def trickle(connection):
+    """Sends single bytes until the server answers."""
+    while not select.select([connection], [], [], 0.05)[0]:
+        connection.sendall(b"x")
+    return connection.recv(12)
+
+
+def test_a_grpc_upload_that_trickles_holds_nothing_and_is_dropped(lone):
+    [server], [encoder], outgoing = lone.servers, lone.encoders, queue.SimpleQueue()
+    media = {"source": {"digest": bytes(32), "size_bytes": 8 * 10**9}}
+    outgoing.put(
+        ChatRequest(completion={"messages": [{"role": "user", "parts": [{"media": media}]}]})
+    )
+    before = encoder.state().spooled_source_bytes
+    call = server.gateway.Chat(iter(outgoing.get, None))
+    assert next(call).HasField("upload")
+    assert (encoder.state().spooled_source_bytes, encoder.state().queued_units) == (before, 0)
+    lone.faults.start_idle_timers()
+    eventually(
+        lambda: outgoing.put(ChatRequest(chunk={"data": b"x"})) or not encoder.state().open_requests
+    )
+    outgoing.put(None)
+    with raising(tandem.DeadlineExceeded):
+        next(call)
+
+
+def resuming(server, message, tokens, **fields):
+    """Returns a function that makes the call."""
+    fingerprint = server.gateway.DescribeModel(DescribeModelRequest()).fingerprint
+    request = completion(message, max_tokens=4, ignore_eos=True, **fields)
+    request.resume.CopyFrom(Resumption(fingerprint=fingerprint, answers=[{"token_ids": tokens}]))
+
+    def call():
+        with translating_errors("The gateway"):
+            return list(server.gateway.Chat(iter([ChatRequest(completion=request)])))
+
+    return call
+
+
+def test_resumed_answers_pass_a_full_decoder_only_up_to_twice_its_limit(lone, meanwhile):
+    [server] = lone.servers
+    lone.faults.arm("prefill")
+    queued = [meanwhile(server.ask, user("Hi")) for _ in range(6)]
+    eventually(lambda: server.decoder_state().open_requests == 6)
+    with pytest.raises(tandem.Overloaded, match="--max-queued-requests"):
+        resuming(server, user("Hi"), [])()
+    queued += [meanwhile(resuming(server, user("Hi"), [70])) for _ in range(6)]
+    eventually(lambda: server.decoder_state().open_requests == 12)
+    with pytest.raises(tandem.Overloaded, match="--max-queued-requests"):
+        resuming(server, user("Hi"), [70])()
+    lone.faults.release()
+    assert all(each.result(PATIENCE_S) for each in queued)
+
+
+def test_resumed_answers_pass_a_full_encoder_only_up_to_twice_its_limit(lone, salt, meanwhile):
+    [server], [encoder], message = (
+        lone.servers,
+        lone.encoders,
+        user(video(LONG_VIDEO, num_frames=30)),
+    )
+    calls = [resuming(server, message, [70], cache_salt=f"{salt} {n}") for n in range(7)]
+    lone.faults.arm("fetch")
+    queued = []
+    for call in calls[:6]:
+        queued.append(meanwhile(call))
+        eventually(lambda: encoder.state().open_leases == len(queued))
+    with pytest.raises(tandem.Overloaded, match="--max-queued-tiles"):
+        calls[6]()
+    lone.faults.release()
+    assert all(each.result(PATIENCE_S) for each in queued)
 
 
 def test_chunked_bodies_and_extra_answers_count_for_what_they_are(lone):

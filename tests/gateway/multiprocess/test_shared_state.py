@@ -162,7 +162,8 @@ def test_extra_choices_count_in_the_other_process(gateway):
 
 def test_metrics_are_totals_with_the_series_of_a_single_process(gateway, server):
     def series(text):
-        return sorted((each.name, sorted(each.labels.items())) for each in samples_in(text))
+        samples = (each for each in samples_in(text) if "key" not in each.labels)
+        return sorted((each.name, sorted(each.labels.items())) for each in samples)
 
     def counts(through):
         return [

@@ -11,7 +11,7 @@ from tandem_core.model.template import ChatTemplate
 from tandem_core.model.tokenizer import Tokenizer
 from tandem_core.rpc.status import translating_errors
 from tandem_core.v1 import decoder_pb2, encoder_pb2, media_pb2
-from tandem_gateway.api.http.requests import completion_of
+from tandem_gateway.api.http.requests import InlineFiles, completion_of
 from tandem_gateway.api.http.schema import ChatBody
 from tandem_gateway.inputs.prompt import PromptBuilder
 
@@ -21,7 +21,13 @@ def source_of(data):
 
 
 def completion(*messages, **fields):
-    return completion_of(ChatBody.model_validate({"messages": list(messages), **fields}), {})
+    """The gRPC form of an HTTP body, with the files inside it."""
+    body, inline = ChatBody.model_validate({"messages": list(messages), **fields}), InlineFiles()
+    converted = completion_of(body, {}, inline)
+    for part in (part for turn in converted.messages for part in turn.parts):
+        if part.media.HasField("source"):
+            part.media.data = b"".join(inline.pieces[part.media.source.digest])
+    return converted
 
 
 @contextmanager

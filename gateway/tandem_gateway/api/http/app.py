@@ -2,8 +2,7 @@
 
 from http import HTTPStatus
 
-from fastapi import Depends, FastAPI, Request, Response
-from fastapi.exceptions import RequestValidationError
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.security import HTTPBearer
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
@@ -17,8 +16,9 @@ from tandem_core.runtime.health import METRICS_CONTENT_TYPE
 from tandem_gateway.api.backend import Backend
 from tandem_gateway.api.http.admission import AdmissionMiddleware
 from tandem_gateway.api.http.auth import ApiKeyMiddleware
+from tandem_gateway.api.http.chat_body import ChatRoute
 from tandem_gateway.api.http.completions import CancellableResponse
-from tandem_gateway.api.http.errors import ErrorBody, error_response, from_validation_errors
+from tandem_gateway.api.http.errors import ErrorBody, error_response
 from tandem_gateway.api.http.file_routes import file_routes
 from tandem_gateway.api.http.page_routes import page_routes
 from tandem_gateway.api.http.response_schema import ResponseWithMedia
@@ -44,16 +44,19 @@ def create_app(backend: Backend, scraper: Scraper, max_body_bytes: int) -> FastA
         "created": int(backend.state.started_at),
         "owned_by": "tandem",
     }
+    chat_routes = APIRouter(route_class=ChatRoute)
 
-    @app.post("/v1/chat/completions", response_model=ResponseWithMedia)
+    @chat_routes.post("/v1/chat/completions", response_model=ResponseWithMedia)
     async def chat_completions(body: ChatBody) -> Response:
         """Answers a conversation, which may hold images and videos."""
         return CancellableResponse(backend, "chat", body)
 
-    @app.post("/tokenize", response_model=ResponseWithMedia)
+    @chat_routes.post("/tokenize", response_model=ResponseWithMedia)
     async def tokenize(body: ChatBody) -> Response:
         """Counts a conversation's tokens, in all and for each media item, without answering."""
         return CancellableResponse(backend, "tokenize", body)
+
+    app.include_router(chat_routes)
 
     @app.get("/v1/models")
     async def list_models() -> Json:
@@ -94,20 +97,16 @@ def create_app(backend: Backend, scraper: Scraper, max_body_bytes: int) -> FastA
 
     app.include_router(file_routes(backend.files))
     app.include_router(page_routes())
-    for kind in (TandemError, RequestValidationError, ClientDisconnect, HTTPException):
+    for kind in (TandemError, ClientDisconnect, HTTPException):
         app.add_exception_handler(kind, _handle_error)
     return app
 
 
 async def _handle_error(request: Request, error: Exception) -> Response:
-    if isinstance(error, RequestValidationError):
-        return error_response(from_validation_errors(error.errors()))
     if isinstance(error, ClientDisconnect):
         return error_response(InvalidRequest("The body is cut short."))
     if not isinstance(error, HTTPException):
         return error_response(as_tandem_error(error))
-    if isinstance(error.__cause__, TandemError):  # From AdmissionMiddleware.
-        return error_response(error.__cause__)
     message = error.detail
     if error.status_code in (HTTPStatus.NOT_FOUND, HTTPStatus.METHOD_NOT_ALLOWED):
         message = f"There is no {request.method} {request.scope['path'][:100]}. See /docs."

@@ -6,6 +6,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from tandem_core.errors import InvalidApiKey
 from tandem_gateway.api.http.errors import error_response
 from tandem_gateway.auth import ApiKeys
+from tandem_gateway.telemetry import request_record
 
 _PUBLIC_PATHS = {"/", "/health", "/ready", "/metrics", "/docs", "/openapi.json"}
 
@@ -23,6 +24,8 @@ class ApiKeyMiddleware:
             if not (is_public_path and scope["method"] in ("GET", "HEAD")):
                 headers = Headers(scope=scope).getlist("authorization")
                 scope["auth"] = self._keys.authenticate(headers)
+                if record := request_record.current.get(None):
+                    record.key_label = scope["auth"].label
         except InvalidApiKey as error:
             refusal = error_response(error)
             refusal.headers["WWW-Authenticate"] = "Bearer"

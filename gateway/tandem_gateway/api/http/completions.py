@@ -1,28 +1,28 @@
 """The responses of /v1/chat/completions and /tokenize. A disconnect cancels the work."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Mapping
 from contextlib import aclosing
 
-from starlette.datastructures import Headers
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from tandem_core.model.checkpoint import Json
 from tandem_core.rpc.status import as_tandem_error
 from tandem_core.v1 import gateway_pb2 as pb
+from tandem_core.v1.media_pb2 import Source
+from tandem_gateway.admission import Charge
 from tandem_gateway.api.backend import Backend
 from tandem_gateway.api.http.errors import error_response
 from tandem_gateway.api.http.events import HEADERS, events_of, last_events
-from tandem_gateway.api.http.requests import completion_of, file_ids_in
+from tandem_gateway.api.http.requests import InlineFiles, completion_of, file_ids_in
 from tandem_gateway.api.http.responses import Reply, WholeChoice, tokenize_body
 from tandem_gateway.api.http.schema import ChatBody
 from tandem_gateway.auth import Tenant
+from tandem_gateway.inputs import threads
+from tandem_gateway.media.files import StoredFile
 from tandem_gateway.media.items import ReadSource
 from tandem_gateway.telemetry.request_record import Operation
-
-# A body up to this size is converted on the event loop, because a thread would take longer.
-_SMALL_BODY_BYTES = 4096
 
 
 class CancellableResponse(Response):
@@ -40,31 +40,56 @@ class CancellableResponse(Response):
             watching.add_done_callback(lambda _: answering.cancel())
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        tenant, length = scope["auth"], Headers(scope=scope).get("content-length")
+        tenant, charge, inline = scope["auth"], scope["charge"], InlineFiles()
         try:
             with self._backend.files.use(file_ids_in(self._request), tenant) as files:
-                if length is not None and int(length) <= _SMALL_BODY_BYTES:
-                    completion = completion_of(self._request, files)
-                else:
-                    completion = await asyncio.to_thread(completion_of, self._request, files)
-                by_digest = {file.source.digest: file for file in files.values()}
-                async with self._backend.resolve(
-                    completion, tenant, lambda source: by_digest[source.digest].chunks()
-                ) as read:
-                    result = await self._work(completion, tenant, read, send)
+                completion = await self._convert(tenant, charge, files, inline)
+                stored = {file.source.digest: file for file in files.values()}
+
+                def read_file(source: Source) -> AsyncGenerator[bytes, None]:
+                    file = stored.get(source.digest)
+                    return file.chunks() if file else inline.chunks(source)
+
+                async with self._backend.resolve(completion, tenant, read_file) as read:
+                    result = await self._work(completion, tenant, charge, read, send)
         except Exception as error:
             await error_response(as_tandem_error(error))(scope, receive, send)
             return
+        finally:
+            inline.pieces.clear()  # An error's traceback could keep them for much longer.
         if result is not None:
             await JSONResponse(result)(scope, receive, send)
 
+    async def _convert(
+        self, tenant: Tenant, charge: Charge, files: Mapping[str, StoredFile], inline: InlineFiles
+    ) -> pb.Completion:
+        body = self._request
+        values = sum(1 + len(each.content) for each in body.messages) + len(body.logit_bias)
+        estimate_s = values * threads.VALUE_S + charge.body_size * threads.BYTE_S
+        try:
+            completion = await threads.run(
+                tenant.id, estimate_s, lambda: completion_of(body, files, inline)
+            )
+        finally:
+            body.messages = []  # This frees the data: URLs.
+        # In base64 and with room to be decoded, a file counted for 5/3 of its size.
+        charge.set_body_size(charge.body_size - inline.size * 2 // 3)
+        return completion
+
     async def _work(
-        self, completion: pb.Completion, tenant: Tenant, read: ReadSource, send: Send
+        self,
+        completion: pb.Completion,
+        tenant: Tenant,
+        charge: Charge,
+        read: ReadSource,
+        send: Send,
     ) -> Json | None:
         """Returns the JSON body, or None if it has streamed the response itself."""
         if self._operation == "tokenize":
             return tokenize_body(await self._backend.chat.tokenize(completion, tenant, read))
-        async with aclosing(self._backend.chat.complete(completion, tenant, read)) as events:
+        async with aclosing(
+            self._backend.chat.complete(completion, tenant, charge, read)
+        ) as events:
             # The HTTP status waits for the first token, so a refused stream gets an error status.
             reply = Reply(self._request, (await anext(events)).started)
             if not self._request.stream:

@@ -6,6 +6,7 @@ import re
 from urllib.parse import unquote_to_bytes
 
 from tandem_core.errors import InvalidRequest
+from tandem_gateway.inputs import limits
 
 _FORM = "Write data:<type>;base64,<bytes>."
 _BASE64_MARK = re.compile(r";\s*base64\s*,", re.IGNORECASE)
@@ -16,14 +17,14 @@ _TO_STANDARD = str.maketrans("-_", "+/", " \t\r\n\f")
 _SLICE_CHARACTERS = 1 << 20
 
 
-def as_url(file_data: str) -> str:
+def is_bare_base64(file_data: str) -> bool:
     """OpenAI's file_data is a data: URL in its examples, and bare base64 in its reference."""
-    return file_data if ":" in file_data[:8] else f"data:;base64,{file_data}"
+    return ":" not in file_data[:8]
 
 
-def decode(url: str) -> list[bytes]:
+def decode(url: str, earlier_frames: int = 0) -> list[bytes]:
     """Returns one file, or several if commas separate them. Several are the frames of a video."""
-    start, is_base64 = _find_data(url)
+    start, is_base64 = (0, True) if is_bare_base64(url) else _find_data(url)
     if not url.isascii() and not url[start:].isascii():
         raise InvalidRequest("The data: URL has characters that are not ASCII.")
     if not is_base64:
@@ -37,6 +38,7 @@ def decode(url: str) -> list[bytes]:
     files = []
     while (end := url.find(",", start)) >= 0:
         files.append(_from_base64(url, start, end))
+        limits.check_frames(earlier_frames + len(files))
         start = end + 1
     return [*files, _from_base64(url, start, len(url))]
 

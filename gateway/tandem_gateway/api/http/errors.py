@@ -12,6 +12,8 @@ from tandem_core.errors import Draining, InvalidRequest, TandemError
 from tandem_core.model.checkpoint import Json
 from tandem_gateway.telemetry import request_record
 
+NOT_AN_OBJECT = "The body must be a JSON object, sent as application/json."
+_MAX_MESSAGE_CHARACTERS = 4000
 _PART_TYPES = ("text", "image_url", "video_url", "file")
 
 
@@ -30,13 +32,17 @@ def error_body(error: TandemError) -> Json:
     # Record the error here. It becomes a response, so recording.py never sees an exception.
     if record := request_record.current.get(None):
         record.note_error(error)
+    return describe_error(error).model_dump()
+
+
+def describe_error(error: TandemError) -> ErrorBody:
     details = ErrorDetails(
-        message=_encodable(str(error)),
+        message=_sendable(str(error)),
         type="invalid_request_error" if error.http_status < 500 else "server_error",
-        param=_encodable(error.param) or None,
+        param=_sendable(error.param) or None,
         code=error.code,
     )
-    return ErrorBody(error=details).model_dump()
+    return ErrorBody(error=details)
 
 
 def error_response(error: TandemError, status: int | None = None) -> JSONResponse:
@@ -49,9 +55,7 @@ def error_response(error: TandemError, status: int | None = None) -> JSONRespons
 def from_validation_errors(errors: Sequence[Mapping[str, Any]]) -> InvalidRequest:
     """Reports the first of pydantic's errors, with a path such as messages[0].content."""
     error = errors[0]
-    if error["type"] == "json_invalid":
-        return InvalidRequest(f"The body is not valid JSON: {error['ctx']['error']}.")
-    steps = [step for step in error["loc"] if step != "body"]
+    steps = list(error["loc"])
     separator = ": "
     if error["type"] == "refused_field":  # From schema.py. Its message follows the field's name.
         steps.append(error["ctx"]["field"])
@@ -65,11 +69,14 @@ def from_validation_errors(errors: Sequence[Mapping[str, Any]]) -> InvalidReques
         else:
             path += f".{step}" if path else str(step)
     if not path:
-        return InvalidRequest("The body must be a JSON object, sent as application/json.")
+        return InvalidRequest(NOT_AN_OBJECT)
     message = f"{path}{separator}{error['msg']}"
     return InvalidRequest(message if message.endswith("?") else f"{message}.", param=path)
 
 
-def _encodable(text: str) -> str:
-    """A message may quote the request, whose JSON can contain a lone surrogate."""
+def _sendable(text: str) -> str:
+    """A message may quote the request, whose strings can be huge or have a lone surrogate."""
+    if len(text) > _MAX_MESSAGE_CHARACTERS:
+        half = _MAX_MESSAGE_CHARACTERS // 2
+        text = f"{text[:half]} [...] {text[-half:]}"
     return text.encode(errors="replace").decode()

@@ -1,16 +1,19 @@
 """Converts an OpenAI-style request body to the Completion message of the gRPC API."""
 
+import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import AsyncGenerator, Mapping
 
 from pydantic import BaseModel
 
 from tandem_core.api import media_options, response_format
 from tandem_core.errors import InvalidRequest, naming_media_item
+from tandem_core.rpc import uploads
 from tandem_core.v1 import gateway_pb2 as pb
 from tandem_core.v1 import media_pb2
 from tandem_core.v1.sampling_pb2 import Sampling
 from tandem_gateway.api.http import data_urls, schema
+from tandem_gateway.inputs import limits
 from tandem_gateway.media.files import StoredFile
 
 _KINDS = {
@@ -21,14 +24,47 @@ _KINDS = {
 _Files = Mapping[str, StoredFile]
 
 
-def file_ids_in(body: schema.ChatBody) -> Iterator[str]:
-    for message in body.messages:
-        for part in message.content:
-            if isinstance(part, schema.FilePart) and part.file.file_id is not None:
-                yield part.file.file_id
+class InlineFiles:
+    """The files of a request's data: URLs. A Completion would hold a second copy of them."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self.frames = 0
+        self.pieces: dict[bytes, list[bytes]] = {}  # By digest.
+
+    def add(self, url: str) -> tuple[media_pb2.Source, list[int]]:
+        """Returns the file's Source, and the sizes of its frames if it has several."""
+        pieces = data_urls.decode(url, self.frames)
+        digest, sizes = hashlib.sha256(), list(map(len, pieces))
+        for piece in pieces:
+            digest.update(piece)
+        self.pieces[digest.digest()] = pieces
+        self.size += sum(sizes)
+        self.frames += len(pieces) - 1
+        source = media_pb2.Source(digest=digest.digest(), size_bytes=sum(sizes))
+        return source, sizes if len(sizes) > 1 else []
+
+    async def chunks(self, source: media_pb2.Source) -> AsyncGenerator[bytes, None]:
+        chunk = b""  # Small frames are joined, as each chunk costs a message.
+        for piece in self.pieces[source.digest]:
+            for data in uploads.in_chunks(piece):
+                if len(chunk := chunk + data) >= uploads.MIN_PROGRESS_BYTES:
+                    yield chunk
+                    chunk = b""
+        if chunk:
+            yield chunk
 
 
-def completion_of(body: schema.ChatBody, files: _Files) -> pb.Completion:
+def file_ids_in(body: schema.ChatBody) -> list[str]:
+    parts = (part for message in body.messages for part in message.content)
+    media = [part for part in parts if not isinstance(part, schema.TextPart)]
+    limits.check_media_items(len(media))
+    files = (part.file for part in media if isinstance(part, schema.FilePart))
+    return [file.file_id for file in files if file.file_id is not None]
+
+
+def completion_of(body: schema.ChatBody, files: _Files, inline: InlineFiles) -> pb.Completion:
+    """Adds the files of the data: URLs to `inline`."""
     media_settings = media_settings_of(body)
     completion = pb.Completion(
         model=body.model,
@@ -49,7 +85,9 @@ def completion_of(body: schema.ChatBody, files: _Files) -> pb.Completion:
             if isinstance(part, schema.TextPart):
                 parts.add(text=part.text)
             else:
-                _fill_media(parts.add().media, part, f"messages[{turn}].content[{index}]", files)
+                path = f"messages[{turn}].content[{index}]"
+                _fill_media(parts.add().media, part, path, files, inline)
+    limits.check(completion)
     return completion
 
 
@@ -93,27 +131,29 @@ def _one_of(body: schema.ChatBody, *synonyms: str) -> int | None:
     return next(iter(given.values()), None)
 
 
-def _fill_media(media: pb.Media, part: schema.MediaPart, path: str, files: _Files) -> None:
-    """Fills `media` in place, because adding a finished message to its parent copies its bytes."""
+def _fill_media(
+    media: pb.Media, part: schema.MediaPart, path: str, files: _Files, inline: InlineFiles
+) -> None:
     given: schema.ImageUrl | schema.VideoUrl | schema.FileReference = getattr(part, part.type)
     media.kind = _KINDS[part.type]
     media.options.CopyFrom(_options(given))
     if not isinstance(given, schema.FileReference):
-        media.name, url = path, given.url
+        media.name, url, is_bare = path, given.url, False
     elif given.file_id is not None:
         media.name = given.filename or files[given.file_id].name
         media.source.CopyFrom(files[given.file_id].source)
         return
     else:
-        media.name, url = given.filename or path, data_urls.as_url(given.file_data or "")
-    if url[:5].lower() != "data:":
+        media.name, url = given.filename or path, given.file_data or ""
+        is_bare = data_urls.is_bare_base64(url)
+    if url[:5].lower() != "data:" and not is_bare:
+        limits.check_url(url)
         media.url = url.encode(errors="replace").decode()
         return
     with naming_media_item(media.name):
-        contents = data_urls.decode(url)
-    media.data = b"".join(contents)
-    if len(contents) > 1:
-        media.frame_sizes.extend(map(len, contents))
+        source, frame_sizes = inline.add(url)
+    media.source.CopyFrom(source)
+    media.frame_sizes.extend(frame_sizes)
 
 
 def _options(given: BaseModel) -> media_pb2.MediaOptions:

@@ -12,6 +12,7 @@ from pydantic import (
     BaseModel,
     BeforeValidator,
     ConfigDict,
+    FailFast,
     Field,
     create_model,
     model_validator,
@@ -35,6 +36,9 @@ Text = Annotated[str, AfterValidator(_check_encodable)]
 Int32 = Annotated[int, Field(ge=-(2**31), lt=2**31)]
 Int64 = Annotated[int, Field(ge=-(2**63), lt=2**63)]
 TokenId = Annotated[int, Field(ge=0, lt=2**31)]
+Item = TypeVar("Item")
+# Only the first error is reported, and a long list could have an error in each item.
+List = Annotated[list[Item], FailFast()]
 Channel = Annotated[int, Field(ge=0, le=255)]
 
 
@@ -183,7 +187,7 @@ class Message(Fields):
 
     role: Text = Field(examples=["user"])
     content: Annotated[
-        list[Part], _or_string(list[Part], lambda text: [{"type": "text", "text": text}])
+        List[Part], _or_string(list[Part], lambda text: [{"type": "text", "text": text}])
     ] = []
     reasoning_content: Text = ""
 
@@ -259,7 +263,7 @@ class ChatBody(MediaSettings):
     }
 
     model: Text = ""
-    messages: list[Message]
+    messages: List[Message]
     chat_template_kwargs: dict[str, Any] = {}
     response_format: dict[str, Any] = {"type": "text"}
     n: Int32 = 1
@@ -281,8 +285,8 @@ class ChatBody(MediaSettings):
     max_new_tokens: Int32 | None = None
     min_tokens: Int32 | None = None
     min_new_tokens: Int32 | None = None
-    stop: Annotated[list[Text], _or_string(list[Text], lambda one: [one])] = []
-    stop_token_ids: list[TokenId] = []
+    stop: Annotated[List[Text], _or_string(list[Text], lambda one: [one])] = []
+    stop_token_ids: List[TokenId] = []
     ignore_eos: bool = False
 
     logprobs: bool = False

@@ -1,0 +1,48 @@
+"""A limit on the size of a request's URL and headers. Uvicorn's httptools parser has none."""
+
+from http import HTTPStatus
+
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from tandem_core.errors import InvalidRequest
+from tandem_gateway.api.http.errors import describe_error
+
+MAX_HEADER_BYTES = 65_536
+
+
+class LimitedHeadersProtocol(HttpToolsProtocol):
+    _held_bytes = 0  # Of a request line, headers or trailers that have not ended.
+    _is_in_body = False
+
+    def data_received(self, data: bytes) -> None:
+        room = len(data) if self._is_in_body else MAX_HEADER_BYTES - self._held_bytes
+        self._held_bytes += min(room, len(data))
+        super().data_received(data[:room])
+        if self.transport.is_closing():
+            return
+        if self._held_bytes >= MAX_HEADER_BYTES:
+            self._refuse()
+        elif len(data) > room:
+            self.data_received(data[room:])
+
+    def on_headers_complete(self) -> None:
+        self._held_bytes, self._is_in_body = 0, True
+        super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._held_bytes = 0
+        super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        self._held_bytes, self._is_in_body = 0, False
+        super().on_message_complete()
+
+    def _refuse(self) -> None:
+        status = HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE
+        problem = f"The URL and the headers are over the limit of {MAX_HEADER_BYTES:,} bytes."
+        body = describe_error(InvalidRequest(problem)).model_dump_json()
+        self.transport.write(
+            f"HTTP/1.1 {status.value} {status.phrase}\r\nContent-Type: application/json\r\n"
+            f"Content-Length: {len(body)}\r\nConnection: close\r\n\r\n{body}".encode()
+        )
+        self.transport.close()
