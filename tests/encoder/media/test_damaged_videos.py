@@ -73,6 +73,13 @@ def test_damage_that_ffmpeg_conceals_is_not_passed_on_silently(upload):
     assert "damaged from 1.00 s to 2.00 s" in seen(clip, sampling="motion", num_frames=4)[1]
 
 
+def test_motion_sampling_passes_over_a_lost_end(upload):
+    clip = upload(zeroed(film(60, options=IN_ORDER), range(35, 60)))
+    numbers, warnings = seen(clip, sampling="motion", num_frames=4)
+    assert len(numbers) == 4 and max(numbers) < 35
+    assert "to 6.00 s" in warnings
+
+
 def test_long_damage_is_concealed_the_same_way_whichever_frames_are_read(upload):
     clip = upload(zeroed(film(40, options={"g": "99"} | B_FRAMES), [5]))
     probe = clip.probe(num_frames=4)

@@ -12,6 +12,8 @@ import pytest
 from tandem import Client, Media
 from tandem.batch import BatchError
 from tandem.batch.inputs.windows import windows_of
+from tests.support.damaging import zeroed
+from tests.support.drawing import film
 from tests.support.messages import clip
 from tests.support.tiers.cluster import eventually
 from tests.tandem.batch.jobs import SHORT_CAPTIONS, ids, lines, pictures, run, write_rows
@@ -170,3 +172,13 @@ def test_a_script_runs_a_job_quietly_and_without_torch(address, folder, output):
     source = write_rows(folder / "in.jsonl", pictures(1))
     ran = run([sys.executable, "-c", script, address, source, output])
     assert (ran.stdout, ran.stderr) == ("1 False\n", "")
+
+
+def test_a_damaged_files_line_has_warnings_and_every_run_counts_it(caption, folder, output, capsys):
+    (folder / "bad.mp4").write_bytes(zeroed(film(40), [14]))
+    rows = [{"id": 0, "path": "bad.mp4"}, {"id": 1, "path": "0.png", "warnings": "its own"}]
+    assert [caption(rows).warned for _ in range(2)] == [1, 1]
+    assert "Captions with warnings about their media: 1" in capsys.readouterr().err
+    damaged, intact = sorted(lines(output), key=lambda line: line["id"])
+    assert "The video is damaged" in damaged["warnings"][0]
+    assert (intact["warnings"], intact["media_warnings"]) == ("its own", [])

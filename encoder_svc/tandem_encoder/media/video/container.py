@@ -115,6 +115,8 @@ class Container:
                     if packet.size:
                         yield packet
                 return
+            except IndexError:  # PyAV can raise this at the end, if a stream has appeared midway.
+                return
             except (av.FFmpegError, OSError):
                 self.has_read_error = True
                 if self._file.tell() <= failed_at:

@@ -1,6 +1,6 @@
 """Lists a track's packets, and notes the damage that shows without decoding."""
 
-from collections.abc import Iterator
+import struct
 from dataclasses import dataclass
 from itertools import chain
 
@@ -8,17 +8,22 @@ import numpy as np
 from numpy.lib.recfunctions import unstructured_to_structured
 
 from tandem_core.errors import InvalidMedia
-from tandem_encoder.media.video.container import Container
+from tandem_encoder.media.video.container import Container, Packet
 from tandem_encoder.media.video.ffmpeg_log import Log
 
 # A value that the container does not give is NaN. A partial packet lacks bytes, or is beside a
-# hole. An invalid one cannot be decoded. `logged` counts FFmpeg's errors up to the packet.
+# hole. An invalid one cannot be decoded. `logged` counts FFmpeg's errors up to the packet,
+# and `head` is its first four bytes.
 _COLUMNS = [
-    *((name, np.float64) for name in ("pts", "dts", "duration", "offset", "size", "logged")),
+    *(
+        (name, np.float64)
+        for name in ("pts", "dts", "duration", "offset", "size", "logged", "head")
+    ),
     *((name, np.bool_) for name in ("key", "hidden", "partial", "invalid")),
 ]
 # Where the extradata of an MP4-style stream gives the size of each NAL unit's length field.
 _LENGTH_SIZE_AT = {"h264": 4, "hevc": 21}
+_HEAD = struct.Struct(">I").unpack_from
 _AVI_CHUNK_HEADER_BYTES = 8
 
 
@@ -61,24 +66,21 @@ def read_packets(container: Container, log: Log) -> PacketList:
 
 
 def _read_rows(container: Container, log: Log) -> np.ndarray:
-    heads = bytearray()
+    def row(p: Packet) -> tuple[object, ...]:
+        head, key, hidden = _HEAD(p)[0] if p.size > 3 else 0, p.is_keyframe, p.is_discard
+        return p.pts, p.dts, p.duration, p.pos, p.size, len(log), head, key, hidden, p.is_corrupt, 0
 
-    def values() -> Iterator[tuple[object, ...]]:
-        for p in container.packets():
-            heads.extend(memoryview(p)[:4] if p.size >= 4 else bytes(4))
-            yield p.pts, p.dts, p.duration, p.pos, p.size, len(log)
-            yield p.is_keyframe, p.is_discard, p.is_corrupt, False
-
+    values = map(row, container.packets())
     # One flat array is much quicker to fill than records.
-    table = np.fromiter(chain.from_iterable(values()), np.float64).reshape(-1, len(_COLUMNS))
+    table = np.fromiter(chain.from_iterable(values), np.float64).reshape(-1, len(_COLUMNS))
     rows: np.ndarray = unstructured_to_structured(table, np.dtype(_COLUMNS))
     codec = container.stream.codec_context
     header, at = codec.extradata or b"", _LENGTH_SIZE_AT.get(codec.name)
     if at and len(header) > at and header[0] == 1 and header[at] & 3 == 3:
         # Each packet starts with the length of its first NAL unit. Some writers leave a start
         # code, 00 00 01, in its place, and FFmpeg accepts that.
-        length = np.frombuffer(heads, ">u4")
-        rows["invalid"] = ((length == 0) | (length > rows["size"] - 4)) & (length >> 8 != 1)
+        length = rows["head"]
+        rows["invalid"] = ((length == 0) | (length > rows["size"] - 4)) & (length // 256 != 1)
     return rows
 
 

@@ -1,6 +1,7 @@
 """Chooses the video track to read, when a file has several."""
 
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 
 import av
@@ -50,11 +51,10 @@ def choose_track(source: InputContainer) -> TrackChoice:
 
 def _count_frames(source: InputContainer, videos: list[av.VideoStream]) -> Counter[int]:
     frames: Counter[int] = Counter()
-    try:
+    # Listing the chosen track's packets meets the same errors, and deals with them.
+    with suppress(av.FFmpegError, OSError, IndexError):
         for packet in source.demux(videos):
             frames[packet.stream.index] += bool(packet.size)
-    except (av.FFmpegError, OSError):
-        pass  # The index of the chosen track reports the damage.
     return frames
 
 

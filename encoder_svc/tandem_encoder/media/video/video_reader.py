@@ -74,11 +74,8 @@ def _with_frames(
         time_s = index.timeline.time_s
         return tuple(Frame(n, time_s(n), index.seek_plan(n, verify)) for n in numbers.tolist())
 
-    def read_frames(numbers: Indices) -> Iterator[Image.Image]:
-        scaler = VideoReformatter()
-        size = {"width": THUMBNAIL_SIZE[0], "height": THUMBNAIL_SIZE[1]}
-        for picture in decode_frames(path, frames_at(numbers)):
-            yield colour.converted(picture, scaler, format="rgb24", interpolation="AREA", **size)
+    def read_frames(numbers: Indices) -> list[Image.Image]:
+        return _thumbnails(path, frames_at(numbers), is_verified=verify)
 
     chosen = choose_frames(index.timeline, options, probe.limits, read_frames)
     if verify:
@@ -91,6 +88,19 @@ def _with_frames(
             warnings = (*probe.warnings, *damage.warnings())
             probe = replace(probe, warnings=warnings, conversions=conversions)
     return replace(probe, frames=frames_at(chosen))
+
+
+def _thumbnails(path: Path, frames: Sequence[Frame], *, is_verified: bool) -> list[Image.Image]:
+    scaler, thumbnails = VideoReformatter(), []
+    target = {"width": THUMBNAIL_SIZE[0], "height": THUMBNAIL_SIZE[1], "interpolation": "AREA"}
+    try:
+        for picture in decode_frames(path, frames):
+            thumbnails.append(colour.converted(picture, scaler, format="rgb24", **target))
+    except DecodingFailed:
+        if not (is_verified and thumbnails):
+            raise
+    # If the end of the video is lost, nothing moves there.
+    return thumbnails + thumbnails[-1:] * (len(frames) - len(thumbnails))
 
 
 def read_video_frames(

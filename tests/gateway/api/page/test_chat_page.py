@@ -6,6 +6,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.gateway.api.page.visitor import CHAT, ENDLESS, FILES, TOKENIZE, delta, leading_number
+from tests.support.damaging import zeroed
 from tests.support.documents import document
 from tests.support.drawing import encoded, film
 from tests.support.messages import assistant, clip, scene, user
@@ -292,3 +293,10 @@ def test_a_pdf_is_attached_with_a_link_a_choice_of_pages_and_their_cost(visitor,
     expect(visitor.ask("Why?").locator(".seen")).to_contain_text("1 of 3 pages")
     assert visitor.chats == [[user(file_part(*visitor.uploaded_ids(), pages="2"), "Why?")]]
     visitor.assert_no_error_anywhere()
+
+
+def test_a_damaged_files_warnings_are_shown_under_the_answer(visitor, server):
+    visitor.open(server)
+    visitor.choose("bad.mp4", zeroed(film(20), [14]))
+    warning = visitor.ask("What is this?").locator(".seen .warning")
+    expect(warning).to_contain_text("Warning: The video is damaged from")
