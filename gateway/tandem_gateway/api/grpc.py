@@ -178,8 +178,11 @@ class _ClientStream:
     async def receive_completion(self) -> int:
         """Returns the size of the first message."""
         async with time_limit(uploads.IDLE_TIMEOUT_S, "The caller sent no completion"):
-            # gRPC never frees a message that arrives after its read was cancelled.
-            data: Any = await asyncio.shield(self._context.read())
+            # gRPC never frees a message that arrives after its read was cancelled. So the read
+            # goes on until the call is aborted, and its error is then dropped.
+            reading = asyncio.ensure_future(self._context.read())
+            reading.add_done_callback(lambda done: done.cancelled() or done.exception())
+            data: Any = await asyncio.shield(reading)
         if data is grpc.aio.EOF:
             raise InvalidRequest("The stream needed its next completion, but came to its end.")
         self._unparsed = data

@@ -122,6 +122,15 @@ def test_a_grpc_upload_that_trickles_holds_nothing_and_is_dropped(lone):
         next(call)
 
 
+def test_a_grpc_call_that_sends_nothing_is_dropped(lone):
+    outgoing = queue.SimpleQueue()
+    lone.faults.start_idle_timers()
+    with raising(tandem.DeadlineExceeded) as caught:
+        next(lone.servers[0].gateway.Chat(iter(outgoing.get, None)))
+    outgoing.put(None)
+    assert "sent no completion" in str(caught.value)
+
+
 def resuming(server, message, tokens, **fields):
     """Returns a function that makes the call."""
     fingerprint = server.gateway.DescribeModel(DescribeModelRequest()).fingerprint
