@@ -9,7 +9,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from tandem_core.errors import InvalidRequest
+from tandem_core.errors import InvalidMedia, InvalidRequest
 from tandem_gateway.api.http import data_urls
 from tandem_gateway.api.http.data_urls import decode
 from tests.support.messages import clip, user, video
@@ -69,7 +69,7 @@ def test_a_browsers_recording_gets_the_answer_of_its_file(server):
     ],
 )
 def test_a_malformed_url_is_blamed_and_not_its_file(url, cause):
-    with pytest.raises(InvalidRequest, match=f"^The data: URL .*{cause}"):
+    with pytest.raises((InvalidRequest, InvalidMedia), match=f"^The data: URL .*{cause}"):
         decode(url)
 
 
@@ -100,5 +100,5 @@ def test_digits_are_read_as_the_standard_library_reads_them_or_refused(text, siz
         expected = base64.urlsafe_b64decode(parts[1] + "==")
         assert decode_in_slices(f"data:;base64,{text}", size) == [expected]
     else:
-        with pytest.raises(InvalidRequest, match=r"^The data: URL"):
+        with pytest.raises((InvalidRequest, InvalidMedia), match=r"^The data: URL"):
             decode_in_slices(f"data:;base64,{text}", size)

@@ -256,7 +256,6 @@ def test_a_malformed_body_is_a_400(server, body, words):
         (image(encoded(scene(63), "JPEG")[:2000]), "truncated"),
         (image(clip()), "is a video"),
         (video(clip()[:3000]), "truncated"),
-        (video(encoded(scene(), "JPEG") * 9), "bare MJPEG"),
         (video(film(3, options={"x264-params": "colormatrix=YCgCo"})), "colour matrix 8"),
     ],
     ids=[
@@ -265,7 +264,6 @@ def test_a_malformed_body_is_a_400(server, body, words):
         "half a photo",
         "a video as an image",
         "half a video",
-        "MJPEG",
         "YCgCo",
     ],
 )

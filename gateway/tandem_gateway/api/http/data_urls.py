@@ -5,7 +5,7 @@ import io
 import re
 from urllib.parse import unquote_to_bytes
 
-from tandem_core.errors import InvalidRequest
+from tandem_core.errors import InvalidMedia, InvalidRequest
 from tandem_gateway.inputs import limits
 
 _FORM = "Write data:<type>;base64,<bytes>."
@@ -89,5 +89,5 @@ def _from_base64(text: str, start: int, end: int) -> bytes:
             cause = "it has data: twice"
         raise InvalidRequest(f"The data: URL is not valid base64: {cause}.") from None
     if not file.tell():
-        raise InvalidRequest(f"The data: URL has a comma with no bytes after it. {_FORM}")
+        raise InvalidMedia("The data: URL is empty: it has a comma with no bytes after it.")
     return file.getvalue()
