@@ -256,7 +256,9 @@ class Scheduler:
                 prefills.setdefault(sequence.owner.tenant, []).append(sequence)
         if prefills:
             wanted = [sum(each.num_pending_tokens for each in own) for own in prefills.values()]
-            budgets = _equal_parts(self._prefill_budget(len(chunks)), wanted)
+            # A short prompt's first token should not wait for a large chunk of another tenant's.
+            enough = max(len(wanted) * min(wanted), self._mixed_prefill_budget)
+            budgets = _equal_parts(min(self._prefill_budget(len(chunks)), enough), wanted)
             for own, budget in zip(prefills.values(), budgets, strict=True):
                 chunks += _prefill_chunks(own, budget)
         return chunks

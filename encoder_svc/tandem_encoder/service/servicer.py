@@ -13,6 +13,7 @@ from tandem_core.rpc import uploads
 from tandem_core.rpc.notices import Notices
 from tandem_core.rpc.status import reporting_errors
 from tandem_core.runtime.admission import AdmissionLimit
+from tandem_core.runtime.fairness import Owner, current_owner
 from tandem_core.runtime.health import Health
 from tandem_core.telemetry.metrics import counting
 from tandem_core.telemetry.tracing import TraceSpan
@@ -67,6 +68,7 @@ class EncoderService:
         """Plans a request's media and holds its lease. The tower runs later, in Fetch."""
         caller = TraceSpan.of_caller(context.invocation_metadata())
         check_offer(offer, self.settings)
+        current_owner.set(owner := Owner(offer.tenant, offer.request_id))
         sources = [item.source for item in offer.items]
         await self.source_cache.wait_for_other_uploads(offer.namespace, sources)
         with self.source_cache.reserve(offer.namespace, sources) as files:
@@ -92,7 +94,7 @@ class EncoderService:
             # Admit again at the real cost. Hold the lease until the gateway closes the stream.
             units = units_by_key(offer.namespace, items, layouts, files)
             cost = sum(u.tiles for u in units.values() if not self.embedding_cache.get(u.key))
-            with self._queued(offer, cost), self.leases.hold(offer.request_id, units):
+            with self._queued(offer, cost), self.leases.hold(owner, units):
                 plan = pb.Plan(encoder=self.replica, layouts=layouts)
                 await context.write(pb.EncodeResponse(plan=plan))
                 await context.read()
@@ -135,6 +137,7 @@ class EncoderService:
         self, request: pb.FetchRequest, stream: FetchStream, span: TraceSpan
     ) -> pb.FetchSummary:
         """Sends a decoder the embedding of each handle, and computes those that are not cached."""
+        current_owner.set(self.leases.owner_of(request.request_id))
         # Look in the embedding cache. The request's lease says how to compute the rest.
         keys = [(request.namespace, handle) for handle in request.handles]
         cached = {key: found for key in keys if (found := self.embedding_cache.get(key))}

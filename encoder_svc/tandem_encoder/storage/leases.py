@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from tandem_core import contract
 from tandem_core.errors import EmbeddingGone
+from tandem_core.runtime.fairness import NOBODY, Owner
 from tandem_core.v1.layout_pb2 import EmbeddingShape, Layout
 from tandem_encoder.media.preprocessing import PixelSpec
 from tandem_encoder.planning.planner import PlannedItem
@@ -49,25 +50,28 @@ def units_by_key(
 
 class Leases:
     def __init__(self) -> None:
-        self._open: list[tuple[str, Mapping[Key, LeasedUnit]]] = []
+        self._open: list[tuple[Owner, Mapping[Key, LeasedUnit]]] = []
 
     def __len__(self) -> int:
         return len(self._open)
 
     @contextmanager
-    def hold(self, request_id: str, units: Mapping[Key, LeasedUnit]) -> Iterator[None]:
-        lease = request_id, units
+    def hold(self, owner: Owner, units: Mapping[Key, LeasedUnit]) -> Iterator[None]:
+        lease = owner, units
         self._open.append(lease)
         try:
             yield
         finally:
             self._open.remove(lease)
 
+    def owner_of(self, request_id: str) -> Owner:
+        return next((owner for owner, _ in self._open if owner.request_id == request_id), NOBODY)
+
     def look_up(self, request_id: str, keys: Sequence[Key]) -> list[LeasedUnit]:
         """Searches only this request's leases, so that no error names another caller's item."""
         leased: dict[Key, LeasedUnit] = {}
         for holder, units in self._open:
-            if holder == request_id:
+            if holder.request_id == request_id:
                 leased.update(units)
         if gone := [key[1] for key in keys if key not in leased]:
             raise EmbeddingGone(

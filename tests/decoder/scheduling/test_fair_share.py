@@ -119,6 +119,14 @@ def test_tenants_get_equal_parts_of_a_step_however_many_prompts_they_have():
     assert server.computed == {"a": 300, "b": 300, "c": 300}
 
 
+def test_the_step_that_ends_a_short_prompt_has_little_of_another_tenants_long_one():
+    server = Server(999, mixed_prefill_budget=64)
+    server.send("a", prompt=3000)
+    server.step()
+    assert server.steps_to_first_token(server.send("b", prompt=40)) == 1
+    assert server.computed == {"a": 256 + 40, "b": 40}
+
+
 def test_more_tenants_than_slots_take_turns_in_time_slices():
     server = Server(999, max_running=1)
     requests = [server.send(tenant, prompt=8) for tenant in "abc"]
