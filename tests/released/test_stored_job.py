@@ -43,6 +43,15 @@ def test_the_job_is_finished_with_no_row_lost_or_doubled(upgraded, tmp_path, cap
     assert output.read_bytes().startswith(before)
 
 
+def test_a_folder_job_goes_on_and_takes_the_pdf_that_it_had_skipped(upgraded, tmp_path):
+    folder = shutil.copytree(STORED_JOB / "folder_job", tmp_path / "job")
+    output = folder / "out.jsonl"
+    with Client(upgraded.tiers[0].address) as client:
+        report = run_batch(client, folder / "files", output, prompt="Describe it.", max_tokens=2)
+    done = sorted((line["path"], line.get("pages")) for line in lines(output))
+    assert (done, report.resumed) == ([("a.png", None), ("b.pdf", [1, 2]), ("c.png", None)], 1)
+
+
 @pytest.mark.parametrize("name", ["photo.jpg", "clip.mp4"])
 def test_ordinary_files_keep_their_handles(upgraded, name):
     """Old and new replicas find each other's embeddings and cached prefixes by these."""

@@ -94,8 +94,8 @@ class MediaTokenLimit:
         if self.refuses_far_over_context and context and rows > _MAX_CONTEXT_LENGTHS * context:
             raise ContextLengthExceeded(
                 f"The media has at least {rows} tokens, but the context holds {context} "
-                "(--max-model-len). Send fewer items or fewer frames (num_frames), or lower the "
-                "resolution (max_media_tokens).",
+                "(--max-model-len). Send fewer items, frames (num_frames) or pages (pages), or "
+                "lower the resolution (max_media_tokens).",
                 param="messages",
             )
 

@@ -65,7 +65,7 @@ def resolve_max_tokens(
         if len(media_tokens) > _MAX_ITEMS_IN_MESSAGE:
             counts += " + ..."
         breakdown += f", and {counts} of media"
-        remedies.append("make the media smaller (max_media_tokens, detail, num_frames)")
+        remedies.append("make the media smaller (max_media_tokens, detail, num_frames, pages)")
     answer = f"{name} is {asked}" if asked else "an answer needs at least 1"
     raise ContextLengthExceeded(
         f"The prompt has {prompt} tokens ({breakdown}) and {answer}. That is "

@@ -133,6 +133,7 @@ ENCRYPTED = f"/ID[(a)(a)]/Encrypt<</Filter/Standard/V 1/R 2/P -4/O({'o' * 32})/U
         (written_pdf(), None, "no pages"),
         (b"%PDF-1.7", "image", "truncated or damaged"),
         (written_pdf(BOX, BOX)[:150], None, "truncated or damaged"),
+        (written_pdf(BOX, others=["<</Linearized 1/L 9000>>"])[:-7], None, "of 9,000 bytes"),
         (written_pdf(BOX), "video", "a PDF, not a video"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

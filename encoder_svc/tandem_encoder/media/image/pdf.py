@@ -1,6 +1,5 @@
 """Renders the pages of a PDF with PDFium, as a viewer shows them."""
 
-import io
 import math
 import re
 from collections.abc import Iterator, Sequence
@@ -12,6 +11,7 @@ from PIL import Image
 
 from tandem_core.errors import InvalidMedia
 from tandem_encoder.media.image.document import Document, LostPage
+from tandem_encoder.media.image.truncation import LEAST_SHARE
 from tandem_encoder.media.types import Frame, MediaLimits, MediaProbe
 
 # Small print of 6 points is then 12 pixels high, and an A4 page is 1240x1754.
@@ -21,6 +21,7 @@ _MAX_PIXELS = 4096 * 4096
 _MAX_SIDE = 1 << 14
 _MARGIN_BYTES = 1024  # Viewers accept this much before the header, and after the end marker.
 _HEADER = re.compile(rb"[^\0-\x08\x0e-\x1f]*?%PDF-")
+_LINEARIZED_LENGTH = re.compile(rb"/Linearized[^>]*?/L\s+([0-9]{1,19})")
 
 
 def is_pdf(stream: BinaryIO) -> bool:
@@ -106,13 +107,24 @@ def _pixels_for(width: float, height: float, limits: MediaLimits) -> tuple[int, 
     return max(1, int(size[0] * scale)), max(1, int(size[1] * scale))
 
 
+def _has_end_marker(path: Path) -> bool:
+    """Raises if most of the file is gone. A linearized PDF opens even then, with blank pages."""
+    length = path.stat().st_size
+    with path.open("rb") as stream:
+        declared = _LINEARIZED_LENGTH.search(stream.read(_MARGIN_BYTES))
+        stream.seek(max(0, length - _MARGIN_BYTES))
+        has_end = b"%%EOF" in stream.read()
+    if not has_end and declared and length < LEAST_SHARE * int(declared[1]):
+        raise InvalidMedia(
+            f"The PDF is truncated: it has {length:,} of {int(declared[1]):,} bytes."
+        )
+    return has_end
+
+
 def _warnings(pdf: Any, path: Path) -> Iterator[str]:
     from pypdfium2 import raw
 
-    with path.open("rb") as stream:
-        stream.seek(max(0, stream.seek(0, io.SEEK_END) - _MARGIN_BYTES))
-        has_end = b"%%EOF" in stream.read()
-    if not has_end:
+    if not _has_end_marker(path):
         yield "The PDF has no end marker, so it may be truncated. Parts of pages may be missing."
     elif not raw.FPDF_DocumentHasValidCrossReferenceTable(pdf):
         yield "The PDF's index is damaged, and was rebuilt. Parts of pages may be missing."

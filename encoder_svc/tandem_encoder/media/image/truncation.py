@@ -8,7 +8,7 @@ from PIL.JpegImagePlugin import JpegImageFile
 from tandem_encoder.media.image import headers
 
 END_OF_JPEG = b"\xff\xd9"
-_LEAST_SHARE = 2 / 3
+LEAST_SHARE = 2 / 3
 _FILL_LEVELS = (127, 128)  # libjpeg makes missing blocks grey. Pillow inverts that in CMYK.
 
 
@@ -48,7 +48,7 @@ def _warning(format_name: str, picture: Image.Image) -> str:
     """The rows of `picture` that are missing have only zeros."""
     box = picture.getbbox(alpha_only=False)
     share = box[3] / picture.height if box else 0
-    if share < _LEAST_SHARE:
+    if share < LEAST_SHARE:
         raise EOFError(f"it ends after about {share:.0%} of the picture")
     if share == 1:
         return f"The {format_name} has no end marker, so it may be truncated in its last rows."

@@ -58,7 +58,7 @@ export class CostMeter {
     for (const [attachment, report] of ownReports(question, media)) attachment.showReport(report);
     const tooLong = {
       code: "context_length_exceeded",
-      message: "Use fewer frames, low detail or less text, or reset the chat.",
+      message: "Use fewer frames or pages, low detail or less text, or reset the chat.",
     };
     // An answer needs room for one token at least.
     const fits = count < max_model_len;
