@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, asynccontextmanager, contextmanager, nullcontext
 from typing import NamedTuple
 
-from tandem_core.errors import Overloaded, RateLimited, Unavailable
+from tandem_core.errors import InvalidMedia, Overloaded, RateLimited, Unavailable
 from tandem_core.runtime.health import Health
 
 # The memory that a request needs beside its own bytes. This also limits the number of requests.
@@ -180,8 +180,8 @@ class Charge:
         timer = loop.call_later(_COUNT_TOKENS_EVERY_S, count_answer)
         try:
             yield
-        except (Overloaded, Unavailable):
-            if generated() == at_start:  # The caller will try again, so the prompt is given back.
+        except (InvalidMedia, Overloaded, Unavailable):
+            if generated() == at_start:  # The prompt may be sent again, so it is given back.
                 counted += prompt_tokens
             raise
         finally:

@@ -1,9 +1,11 @@
 """One request from start to finish. The HTTP and gRPC APIs both call this."""
 
 import time
-from collections.abc import AsyncGenerator
-from contextlib import aclosing, closing
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, closing
+from typing import NamedTuple
 
+from tandem_core.errors import InvalidMedia
 from tandem_core.model.reasoning import Phase
 from tandem_core.runtime.deadlines import NEVER, Deadline
 from tandem_core.v1 import gateway_pb2 as pb
@@ -22,6 +24,13 @@ from tandem_gateway.media.items import ReadSource, report_of
 from tandem_gateway.outputs.choices import interleave
 from tandem_gateway.outputs.processor import OutputProcessor
 from tandem_gateway.telemetry import request_record
+
+
+class _Answer(NamedTuple):
+    started: pb.Started
+    first: pb.ChatResponse | None
+    rest: AsyncIterator[pb.ChatResponse]
+    outputs: list[OutputProcessor]
 
 
 class Chat:
@@ -50,45 +59,64 @@ class Chat:
         with record.span.child("prepare"):
             request = await self._inputs.check(completion, tenant.id, read_source, deadline)
         charge.add_choices(request.n)
-        with closing(EncodeCall(request.context, request.media)) as encode_call:
-            # 3. Plan the media on an encoder. A layout says which tokens an item needs.
-            planning_at = time.perf_counter()
-            layouts = await encode_call.open()
-            record.plan_s = time.perf_counter() - planning_at if layouts else 0.0
-            reports = [report_of(layout) for layout in layouts]
-            # 4. Build the prompt, and check that the answer fits in the context.
-            decoder_input = await self._inputs.decoder_input(request, layouts, reports)
-            outputs = await threads.run(
-                tenant.id,
-                limits.resumed_tokens(completion) * threads.VALUE_S,
-                lambda: self._output_processors(request, decoder_input),
-            )
-            streams: list[AsyncGenerator[pb.ChatResponse, None]] = []
-            for output in outputs:
-                if output.finish_reason:
-                    continue  # This choice had ended before the request was resumed.
-                # 5. Generate the choice on a decoder, which fetches the embeddings itself.
-                call = GenerateCall(request.context, decoder_input, output.choice, output.token_ids)
-                tokens = call.tokens(encode_call, is_first_choice=not streams)
-                # 6. Turn its tokens into text.
-                streams.append(output.deltas(tokens, record))
-            usage = record.usage
-            with (
-                self._quarantine.guard(record.id, decoder_input),
-                charge.spending_tokens(usage.prompt_tokens, lambda: usage.completion_tokens),
-            ):
-                async with aclosing(interleave(streams)) as deltas:
-                    # Started waits for the first token, so that every refusal comes before it.
-                    first = await anext(deltas, None)
-                    yield pb.ChatResponse(started=self._started(request, decoder_input, reports))
-                    if first:
-                        yield first
-                    async for delta in deltas:
-                        yield delta
+        async with AsyncExitStack() as stack:
+            encode_call = stack.enter_context(closing(EncodeCall(request.context, request.media)))
+            # 3 to 6. Plan, build the prompt, and generate the first token.
+            try:
+                answer = await stack.enter_async_context(self._start(request, encode_call, charge))
+            except InvalidMedia:
+                if not encode_call.has_video:
+                    raise
+                # Only decoding has shown the damage. Other frames, and so another prompt, avoid it.
+                encode_call.require_verification()
+                answer = await stack.enter_async_context(self._start(request, encode_call, charge))
+            yield pb.ChatResponse(started=answer.started)
+            if answer.first:
+                yield answer.first
+            async for delta in answer.rest:
+                yield delta
         # 7. Finish.
+        outputs = answer.outputs
         record.usage.reasoning_tokens = sum(output.reasoning_tokens for output in outputs)
         record.note_success(output.finish_reason for output in outputs)
         yield pb.ChatResponse(finished=record.finished(outputs[0].finish_reason))
+
+    @asynccontextmanager
+    async def _start(
+        self, request: CheckedRequest, encode_call: EncodeCall, charge: Charge
+    ) -> AsyncIterator[_Answer]:
+        """Waits for the first token, so that every refusal comes before Started."""
+        record = request.context.record
+        # 3. Plan the media on an encoder. A layout says which tokens an item needs.
+        planning_at = time.perf_counter()
+        layouts = await encode_call.open()
+        record.plan_s += time.perf_counter() - planning_at if layouts else 0.0
+        reports = [report_of(layout) for layout in layouts]
+        # 4. Build the prompt, and check that the answer fits in the context.
+        decoder_input = await self._inputs.decoder_input(request, layouts, reports)
+        outputs = await threads.run(
+            request.context.tenant,
+            limits.resumed_tokens(request.completion) * threads.VALUE_S,
+            lambda: self._output_processors(request, decoder_input),
+        )
+        streams: list[AsyncGenerator[pb.ChatResponse, None]] = []
+        for output in outputs:
+            if output.finish_reason:
+                continue  # This choice had ended before the request was resumed.
+            # 5. Generate the choice on a decoder, which fetches the embeddings itself.
+            call = GenerateCall(request.context, decoder_input, output.choice, output.token_ids)
+            tokens = call.tokens(encode_call, is_first_choice=not streams)
+            # 6. Turn its tokens into text.
+            streams.append(output.deltas(tokens, record))
+        usage = record.usage
+        with (
+            self._quarantine.guard(record.id, decoder_input),
+            charge.spending_tokens(usage.prompt_tokens, lambda: usage.completion_tokens),
+        ):
+            async with aclosing(interleave(streams)) as deltas:
+                first = await anext(deltas, None)
+                started = self._started(request, decoder_input, reports)
+                yield _Answer(started, first, deltas, outputs)
 
     async def tokenize(
         self,

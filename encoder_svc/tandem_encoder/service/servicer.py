@@ -87,7 +87,11 @@ class EncoderService:
             with self._queued(offer, new_files):
                 offered = [(item, file.path) for item, file in zip(offer.items, files, strict=True)]
                 with caller.child("layout", {"tandem.media_items": len(offered)}):
-                    items = await self.planner.plan(offered, MediaTokenLimit.from_offer(offer))
+                    items = await self.planner.plan(
+                        offered,
+                        MediaTokenLimit.from_offer(offer),
+                        verify=not offer.skips_verification,
+                    )
             scope = offer.namespace + self.replica.fingerprint.encode()
             layouts = [self.planner.layout_message(item, scope, self.dtype) for item in items]
 

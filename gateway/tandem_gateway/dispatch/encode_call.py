@@ -18,7 +18,7 @@ from tandem_core.rpc import uploads
 from tandem_core.rpc.pool import Replica
 from tandem_core.v1.encoder_pb2 import EncodeRequest, EncodeResponse, Offer, OfferedItem, Plan
 from tandem_core.v1.layout_pb2 import Layout
-from tandem_core.v1.media_pb2 import Source, UploadChunk
+from tandem_core.v1.media_pb2 import MEDIA_KIND_VIDEO, Source, UploadChunk
 from tandem_gateway.dispatch import routing
 from tandem_gateway.dispatch.context import RequestContext
 from tandem_gateway.dispatch.retry import RetryState
@@ -37,14 +37,23 @@ class EncodeCall:
         self._context = context
         self._media = media
         self._is_admitted = is_admitted
+        self._skips_verification = True
         self._encoder: Replica | None = None
         self._stream = ExitStack()
 
     def closed_copy(self) -> "EncodeCall":
         """Returns a call with the same plan, which can be opened and closed independently."""
         copy = EncodeCall(self._context, self._media, is_admitted=self._is_admitted)
-        copy.plan = self.plan
+        copy.plan, copy._skips_verification = self.plan, self._skips_verification
         return copy
+
+    @property
+    def has_video(self) -> bool:
+        return any(layout.kind == MEDIA_KIND_VIDEO for layout in self.plan.layouts)
+
+    def require_verification(self) -> None:
+        """Forgets the plan. For the next one, the encoder decodes the frames to find damage."""
+        self.plan, self._skips_verification = Plan(), False
 
     async def open(self, *, avoid_last_encoder: bool = False) -> Sequence[Layout]:
         """Returns a layout for each item. Call it again if the encoder has lost the media."""
@@ -67,7 +76,7 @@ class EncodeCall:
                 await retry.note_incapable(encoder, error)
             except Overloaded as error:
                 self.close()
-                await retry.note_refusal(encoder, error, is_admitted=bool(self.plan.layouts))
+                await retry.note_refusal(encoder, error, is_admitted=self._encoder is not None)
             except Unavailable as error:
                 self.close()
                 retry.avoid(encoder)
@@ -93,6 +102,7 @@ class EncodeCall:
             max_model_len=context.model.max_model_len,
             is_admitted=self._is_admitted or context.is_resumed,
             is_resumed=context.is_resumed and not self._is_admitted,
+            skips_verification=self._skips_verification,
             text_tokens=self._media.text_tokens,
             answer_tokens=self._media.answer_tokens,
         )

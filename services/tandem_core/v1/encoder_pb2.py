@@ -27,7 +27,7 @@ from tandem_core.v1 import media_pb2 as tandem_dot_v1_dot_media__pb2
 from tandem_core.v1 import replica_pb2 as tandem_dot_v1_dot_replica__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17tandem/v1/encoder.proto\x12\ttandem.v1\x1a\x16tandem/v1/layout.proto\x1a\x15tandem/v1/media.proto\x1a\x17tandem/v1/replica.proto\"\x18\n\x16\x44\x65scribeEncoderRequest\"\xfe\x01\n\x17\x44\x65scribeEncoderResponse\x12#\n\x07replica\x18\x01 \x01(\x0b\x32\x12.tandem.v1.Replica\x12\x13\n\x0bopen_leases\x18\x02 \x01(\r\x12\x1e\n\x16stored_embedding_bytes\x18\x03 \x01(\x04\x12\x1c\n\x14spooled_source_bytes\x18\x04 \x01(\x04\x12\x15\n\rencoded_units\x18\x05 \x01(\x04\x12\'\n\tcondition\x18\x06 \x01(\x0e\x32\x14.tandem.v1.Condition\x12\x15\n\ropen_requests\x18\x07 \x01(\r\x12\x14\n\x0cqueued_units\x18\x08 \x01(\x04\"f\n\rEncodeRequest\x12!\n\x05offer\x18\x01 \x01(\x0b\x32\x10.tandem.v1.OfferH\x00\x12\'\n\x05\x63hunk\x18\x02 \x01(\x0b\x32\x16.tandem.v1.UploadChunkH\x00\x42\t\n\x07message\"\x9c\x02\n\x05Offer\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x11\n\tnamespace\x18\x02 \x01(\x0c\x12%\n\x05items\x18\x03 \x03(\x0b\x32\x16.tandem.v1.OfferedItem\x12\x1d\n\x10max_media_tokens\x18\x04 \x01(\rH\x00\x88\x01\x01\x12\x1a\n\rmax_model_len\x18\x05 \x01(\rH\x01\x88\x01\x01\x12\x13\n\x0bis_admitted\x18\x06 \x01(\x08\x12\x13\n\x0btext_tokens\x18\x07 \x01(\r\x12\x15\n\ranswer_tokens\x18\x08 \x01(\r\x12\x0e\n\x06tenant\x18\t \x01(\x0c\x12\x12\n\nis_resumed\x18\n \x01(\x08\x42\x13\n\x11_max_media_tokensB\x10\n\x0e_max_model_len\"\xd7\x01\n\x0bOfferedItem\x12\x0c\n\x04name\x18\x01 \x01(\t\x12!\n\x06source\x18\x02 \x01(\x0b\x32\x11.tandem.v1.Source\x12\"\n\x04kind\x18\x03 \x01(\x0e\x32\x14.tandem.v1.MediaKind\x12.\n\rimage_options\x18\x04 \x01(\x0b\x32\x17.tandem.v1.MediaOptions\x12.\n\rvideo_options\x18\x05 \x01(\x0b\x32\x17.tandem.v1.MediaOptions\x12\x13\n\x0b\x66rame_sizes\x18\x06 \x03(\x04\"h\n\x0e\x45ncodeResponse\x12*\n\x06upload\x18\x01 \x01(\x0b\x32\x18.tandem.v1.UploadRequestH\x00\x12\x1f\n\x04plan\x18\x02 \x01(\x0b\x32\x0f.tandem.v1.PlanH\x00\x42\t\n\x07message\"O\n\x04Plan\x12#\n\x07\x65ncoder\x18\x01 \x01(\x0b\x32\x12.tandem.v1.Replica\x12\"\n\x07layouts\x18\x02 \x03(\x0b\x32\x11.tandem.v1.Layout\"Z\n\x0c\x46\x65tchRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x11\n\tnamespace\x18\x02 \x01(\x0c\x12\x0f\n\x07handles\x18\x03 \x03(\x0c\x12\x12\n\nis_suspect\x18\x04 \x01(\x08\"\xaf\x01\n\rFetchResponse\x12,\n\x06header\x18\x01 \x01(\x0b\x32\x1a.tandem.v1.EmbeddingHeaderH\x00\x12\x0e\n\x04\x64\x61ta\x18\x02 \x01(\x0cH\x00\x12)\n\theartbeat\x18\x03 \x01(\x0b\x32\x14.tandem.v1.HeartbeatH\x00\x12*\n\x07summary\x18\x04 \x01(\x0b\x32\x17.tandem.v1.FetchSummaryH\x00\x42\t\n\x07message\"`\n\x0f\x45mbeddingHeader\x12\x0e\n\x06handle\x18\x01 \x01(\x0c\x12(\n\x05shape\x18\x02 \x01(\x0b\x32\x19.tandem.v1.EmbeddingShape\x12\x13\n\x0b\x66ingerprint\x18\x03 \x01(\t\"H\n\tHeartbeat\x12\x18\n\x0bis_in_tower\x18\x01 \x01(\x08H\x00\x88\x01\x01\x12\x11\n\tnotice_id\x18\x02 \x01(\tB\x0e\n\x0c_is_in_tower\"\\\n\x0c\x46\x65tchSummary\x12\x16\n\x0emedia_decode_s\x18\x01 \x01(\x01\x12\x0f\n\x07tower_s\x18\x02 \x01(\x01\x12#\n\x04peak\x18\x03 \x01(\x0b\x32\x15.tandem.v1.PeakMemory2\xe4\x01\n\x07\x45ncoder\x12X\n\x0f\x44\x65scribeEncoder\x12!.tandem.v1.DescribeEncoderRequest\x1a\".tandem.v1.DescribeEncoderResponse\x12\x41\n\x06\x45ncode\x12\x18.tandem.v1.EncodeRequest\x1a\x19.tandem.v1.EncodeResponse(\x01\x30\x01\x12<\n\x05\x46\x65tch\x12\x17.tandem.v1.FetchRequest\x1a\x18.tandem.v1.FetchResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17tandem/v1/encoder.proto\x12\ttandem.v1\x1a\x16tandem/v1/layout.proto\x1a\x15tandem/v1/media.proto\x1a\x17tandem/v1/replica.proto\"\x18\n\x16\x44\x65scribeEncoderRequest\"\xfe\x01\n\x17\x44\x65scribeEncoderResponse\x12#\n\x07replica\x18\x01 \x01(\x0b\x32\x12.tandem.v1.Replica\x12\x13\n\x0bopen_leases\x18\x02 \x01(\r\x12\x1e\n\x16stored_embedding_bytes\x18\x03 \x01(\x04\x12\x1c\n\x14spooled_source_bytes\x18\x04 \x01(\x04\x12\x15\n\rencoded_units\x18\x05 \x01(\x04\x12\'\n\tcondition\x18\x06 \x01(\x0e\x32\x14.tandem.v1.Condition\x12\x15\n\ropen_requests\x18\x07 \x01(\r\x12\x14\n\x0cqueued_units\x18\x08 \x01(\x04\"f\n\rEncodeRequest\x12!\n\x05offer\x18\x01 \x01(\x0b\x32\x10.tandem.v1.OfferH\x00\x12\'\n\x05\x63hunk\x18\x02 \x01(\x0b\x32\x16.tandem.v1.UploadChunkH\x00\x42\t\n\x07message\"\xb8\x02\n\x05Offer\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x11\n\tnamespace\x18\x02 \x01(\x0c\x12%\n\x05items\x18\x03 \x03(\x0b\x32\x16.tandem.v1.OfferedItem\x12\x1d\n\x10max_media_tokens\x18\x04 \x01(\rH\x00\x88\x01\x01\x12\x1a\n\rmax_model_len\x18\x05 \x01(\rH\x01\x88\x01\x01\x12\x13\n\x0bis_admitted\x18\x06 \x01(\x08\x12\x13\n\x0btext_tokens\x18\x07 \x01(\r\x12\x15\n\ranswer_tokens\x18\x08 \x01(\r\x12\x0e\n\x06tenant\x18\t \x01(\x0c\x12\x12\n\nis_resumed\x18\n \x01(\x08\x12\x1a\n\x12skips_verification\x18\x0b \x01(\x08\x42\x13\n\x11_max_media_tokensB\x10\n\x0e_max_model_len\"\xd7\x01\n\x0bOfferedItem\x12\x0c\n\x04name\x18\x01 \x01(\t\x12!\n\x06source\x18\x02 \x01(\x0b\x32\x11.tandem.v1.Source\x12\"\n\x04kind\x18\x03 \x01(\x0e\x32\x14.tandem.v1.MediaKind\x12.\n\rimage_options\x18\x04 \x01(\x0b\x32\x17.tandem.v1.MediaOptions\x12.\n\rvideo_options\x18\x05 \x01(\x0b\x32\x17.tandem.v1.MediaOptions\x12\x13\n\x0b\x66rame_sizes\x18\x06 \x03(\x04\"h\n\x0e\x45ncodeResponse\x12*\n\x06upload\x18\x01 \x01(\x0b\x32\x18.tandem.v1.UploadRequestH\x00\x12\x1f\n\x04plan\x18\x02 \x01(\x0b\x32\x0f.tandem.v1.PlanH\x00\x42\t\n\x07message\"O\n\x04Plan\x12#\n\x07\x65ncoder\x18\x01 \x01(\x0b\x32\x12.tandem.v1.Replica\x12\"\n\x07layouts\x18\x02 \x03(\x0b\x32\x11.tandem.v1.Layout\"Z\n\x0c\x46\x65tchRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x11\n\tnamespace\x18\x02 \x01(\x0c\x12\x0f\n\x07handles\x18\x03 \x03(\x0c\x12\x12\n\nis_suspect\x18\x04 \x01(\x08\"\xaf\x01\n\rFetchResponse\x12,\n\x06header\x18\x01 \x01(\x0b\x32\x1a.tandem.v1.EmbeddingHeaderH\x00\x12\x0e\n\x04\x64\x61ta\x18\x02 \x01(\x0cH\x00\x12)\n\theartbeat\x18\x03 \x01(\x0b\x32\x14.tandem.v1.HeartbeatH\x00\x12*\n\x07summary\x18\x04 \x01(\x0b\x32\x17.tandem.v1.FetchSummaryH\x00\x42\t\n\x07message\"`\n\x0f\x45mbeddingHeader\x12\x0e\n\x06handle\x18\x01 \x01(\x0c\x12(\n\x05shape\x18\x02 \x01(\x0b\x32\x19.tandem.v1.EmbeddingShape\x12\x13\n\x0b\x66ingerprint\x18\x03 \x01(\t\"H\n\tHeartbeat\x12\x18\n\x0bis_in_tower\x18\x01 \x01(\x08H\x00\x88\x01\x01\x12\x11\n\tnotice_id\x18\x02 \x01(\tB\x0e\n\x0c_is_in_tower\"\\\n\x0c\x46\x65tchSummary\x12\x16\n\x0emedia_decode_s\x18\x01 \x01(\x01\x12\x0f\n\x07tower_s\x18\x02 \x01(\x01\x12#\n\x04peak\x18\x03 \x01(\x0b\x32\x15.tandem.v1.PeakMemory2\xe4\x01\n\x07\x45ncoder\x12X\n\x0f\x44\x65scribeEncoder\x12!.tandem.v1.DescribeEncoderRequest\x1a\".tandem.v1.DescribeEncoderResponse\x12\x41\n\x06\x45ncode\x12\x18.tandem.v1.EncodeRequest\x1a\x19.tandem.v1.EncodeResponse(\x01\x30\x01\x12<\n\x05\x46\x65tch\x12\x17.tandem.v1.FetchRequest\x1a\x18.tandem.v1.FetchResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -41,23 +41,23 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ENCODEREQUEST']._serialized_start=393
   _globals['_ENCODEREQUEST']._serialized_end=495
   _globals['_OFFER']._serialized_start=498
-  _globals['_OFFER']._serialized_end=782
-  _globals['_OFFEREDITEM']._serialized_start=785
-  _globals['_OFFEREDITEM']._serialized_end=1000
-  _globals['_ENCODERESPONSE']._serialized_start=1002
-  _globals['_ENCODERESPONSE']._serialized_end=1106
-  _globals['_PLAN']._serialized_start=1108
-  _globals['_PLAN']._serialized_end=1187
-  _globals['_FETCHREQUEST']._serialized_start=1189
-  _globals['_FETCHREQUEST']._serialized_end=1279
-  _globals['_FETCHRESPONSE']._serialized_start=1282
-  _globals['_FETCHRESPONSE']._serialized_end=1457
-  _globals['_EMBEDDINGHEADER']._serialized_start=1459
-  _globals['_EMBEDDINGHEADER']._serialized_end=1555
-  _globals['_HEARTBEAT']._serialized_start=1557
-  _globals['_HEARTBEAT']._serialized_end=1629
-  _globals['_FETCHSUMMARY']._serialized_start=1631
-  _globals['_FETCHSUMMARY']._serialized_end=1723
-  _globals['_ENCODER']._serialized_start=1726
-  _globals['_ENCODER']._serialized_end=1954
+  _globals['_OFFER']._serialized_end=810
+  _globals['_OFFEREDITEM']._serialized_start=813
+  _globals['_OFFEREDITEM']._serialized_end=1028
+  _globals['_ENCODERESPONSE']._serialized_start=1030
+  _globals['_ENCODERESPONSE']._serialized_end=1134
+  _globals['_PLAN']._serialized_start=1136
+  _globals['_PLAN']._serialized_end=1215
+  _globals['_FETCHREQUEST']._serialized_start=1217
+  _globals['_FETCHREQUEST']._serialized_end=1307
+  _globals['_FETCHRESPONSE']._serialized_start=1310
+  _globals['_FETCHRESPONSE']._serialized_end=1485
+  _globals['_EMBEDDINGHEADER']._serialized_start=1487
+  _globals['_EMBEDDINGHEADER']._serialized_end=1583
+  _globals['_HEARTBEAT']._serialized_start=1585
+  _globals['_HEARTBEAT']._serialized_end=1657
+  _globals['_FETCHSUMMARY']._serialized_start=1659
+  _globals['_FETCHSUMMARY']._serialized_end=1751
+  _globals['_ENCODER']._serialized_start=1754
+  _globals['_ENCODER']._serialized_end=1982
 # @@protoc_insertion_point(module_scope)

@@ -122,6 +122,7 @@ class Offer(_message.Message):
     ANSWER_TOKENS_FIELD_NUMBER: _builtins.int
     TENANT_FIELD_NUMBER: _builtins.int
     IS_RESUMED_FIELD_NUMBER: _builtins.int
+    SKIPS_VERIFICATION_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     namespace: _builtins.bytes
     """Scopes every digest, handle and block hash. Nothing is shared between namespaces."""
@@ -144,6 +145,10 @@ class Offer(_message.Message):
     """With is_admitted: only the client says that the request was admitted before. It passes a full
     queue, but is refused when the queue holds twice its limit.
     """
+    skips_verification: _builtins.bool
+    """Plan without decoding the videos' frames. A damaged frame then fails Fetch with INVALID_MEDIA,
+    and the gateway sends the offer again without this field, to get a plan that avoids the frame.
+    """
     @_builtins.property
     def items(self) -> _containers.RepeatedCompositeFieldContainer[Global___OfferedItem]: ...
     def __init__(
@@ -159,10 +164,11 @@ class Offer(_message.Message):
         answer_tokens: _builtins.int = ...,
         tenant: _builtins.bytes = ...,
         is_resumed: _builtins.bool = ...,
+        skips_verification: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_max_media_tokens", b"_max_media_tokens", "_max_model_len", b"_max_model_len", "max_media_tokens", b"max_media_tokens", "max_model_len", b"max_model_len"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_media_tokens", b"_max_media_tokens", "_max_model_len", b"_max_model_len", "answer_tokens", b"answer_tokens", "is_admitted", b"is_admitted", "is_resumed", b"is_resumed", "items", b"items", "max_media_tokens", b"max_media_tokens", "max_model_len", b"max_model_len", "namespace", b"namespace", "request_id", b"request_id", "tenant", b"tenant", "text_tokens", b"text_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_media_tokens", b"_max_media_tokens", "_max_model_len", b"_max_model_len", "answer_tokens", b"answer_tokens", "is_admitted", b"is_admitted", "is_resumed", b"is_resumed", "items", b"items", "max_media_tokens", b"max_media_tokens", "max_model_len", b"max_model_len", "namespace", b"namespace", "request_id", b"request_id", "skips_verification", b"skips_verification", "tenant", b"tenant", "text_tokens", b"text_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_media_tokens: _TypeAlias = _typing.Literal["max_media_tokens"]  # noqa: Y015
     _WhichOneofArgType__max_media_tokens: _TypeAlias = _typing.Literal["_max_media_tokens", b"_max_media_tokens"]  # noqa: Y015
