@@ -3,6 +3,7 @@
 import io
 import re
 import struct
+from collections import deque
 from collections.abc import Iterator
 from typing import BinaryIO
 
@@ -32,6 +33,7 @@ _MJPEG_SEARCH_BYTES = 16 << 20
 _MATROSKA_MAGIC = b"\x1a\x45\xdf\xa3"
 # A segment of unknown size that starts with padding: the writer meant to come back, and did not.
 _UNFINISHED_MATROSKA = rb"(?s)\x1a\x45\xdf\xa3.{0,99}\x18\x53\x80\x67\x01\xff{7}\xec"
+_FLV_TAG_HEADER_BYTES = 11
 _ESSENTIAL_BOXES = (b"mdat", b"moov", b"moof", b"meta")
 
 
@@ -81,7 +83,25 @@ def check_complete(stream: BinaryIO, enough: float = 1) -> bool:
 
 def is_cut_video(stream: BinaryIO) -> bool:
     """FFmpeg would play the part that is there, with no error. Raises if most is missing."""
-    return not check_complete(stream, 0.5) or bool(re.match(_UNFINISHED_MATROSKA, _head(stream)))
+    head = _head(stream)
+    if head.startswith(b"FLV"):
+        return not _ends_with_flv_tag(stream)
+    return not check_complete(stream, 0.5) or bool(re.match(_UNFINISHED_MATROSKA, head))
+
+
+def start_of_cut_fragment(stream: BinaryIO) -> int | None:
+    """If an MP4 ends inside a fragment's header, returns the offset of that header."""
+    boxes = deque(_boxes(stream), 2)
+    is_cut = len(boxes) == 2 and boxes[1][0] == b"moof"
+    return boxes[0][1] if is_cut else None
+
+
+def _ends_with_flv_tag(stream: BinaryIO) -> bool:
+    """Each tag is followed by its own length, which some writers leave at zero."""
+    end = stream.seek(max(stream.seek(0, io.SEEK_END) - 4, 0))
+    length = int.from_bytes(stream.read(4))
+    stream.seek(max(end - length, 0))
+    return length in (0, _FLV_TAG_HEADER_BYTES + int.from_bytes(stream.read(4)[1:]))
 
 
 def _head(stream: BinaryIO) -> bytes:

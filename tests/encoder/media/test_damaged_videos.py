@@ -120,6 +120,17 @@ def test_a_video_that_lost_its_end_is_read_up_to_there(upload, container, muxing
     assert upload(whole).probe().warnings == ()
 
 
+def test_a_fragmented_mp4_may_end_anywhere_in_a_fragment(upload):
+    data = film(40, muxing=FRAGMENTS, options=IN_ORDER)
+    for end in range(data.rindex(b"moof") + 4, data.rindex(b"mdat") + 40, 10):
+        numbers, warnings = seen(upload(data[:end]), num_frames=2)
+        assert numbers == [7, 22] and "truncated" in warnings
+
+
+def test_an_flv_that_ends_outside_a_frame_is_truncated_too(upload):
+    assert "truncated" in seen(upload(film(40, "flv", options=IN_ORDER)[:-7]))[1]
+
+
 def test_a_recording_that_stopped_between_two_clusters_has_a_warning(upload):
     buffer = io.BytesIO()
     with av.open(buffer, "w", "matroska", {"cluster_time_limit": "500"}) as output:

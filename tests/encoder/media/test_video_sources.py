@@ -76,7 +76,8 @@ def test_a_cameras_mjpeg_stream_is_read_at_an_assumed_rate(upload, framing):
     clip = upload(b"".join(framing % {b"data": data, b"size": len(data)} for data in pictures))
     assert clip.numbers(num_frames=4) == [12, 37, 62, 87]
     assert clip.probe().duration_s == 4
-    assert "25 frames a second are assumed" in clip.probe().warnings[0]
+    [warning] = clip.probe().warnings
+    assert "25 frames a second are assumed" in warning
 
 
 @pytest.mark.parametrize("rate", [10, 25, 30])
@@ -104,9 +105,11 @@ def test_a_heic_sequence_gives_its_frames(upload):
 def test_interlaced_video_is_not_combed(upload, container, codec, options):
     fields = np.zeros((64, 96, 3), np.uint8)
     fields[0::2, 16:32] = fields[1::2, 48:64] = 255  # A bar that moved between the two fields.
+    fields[:, 80:] = colour = (30, 200, 60)
     clip = upload(film([Image.fromarray(fields)] * 10, container, codec, rate=25, options=options))
     assert clip.probe().conversions == ("deinterlace",)
     for picture in clip.pictures():
+        assert picture.getpixel((88, 9)) == pytest.approx(colour, abs=5)
         rows = np.asarray(picture.convert("L"), int)
         assert abs(np.diff(rows, axis=0)).max() < 40 and rows.max() > 200
 

@@ -152,12 +152,21 @@ class Container:
                     on_error(packet)
 
     def _open(self) -> None:
+        try:
+            self._open_input(self._file)
+        except InvalidMedia:
+            # FFmpeg refuses all of an MP4 that ends inside a fragment's header.
+            if (end := formats.start_of_cut_fragment(self._file)) is None:
+                raise
+            self._open_input(_FileStart(self._file, end))
+
+    def _open_input(self, file: Any) -> None:
         # FFmpeg would take joined JPEGs for one picture, unless it sees several at the start.
         name = "mjpeg" if formats.image_format(self._file) == "JPEG" else None
         self._file.seek(0)
         try:
             self._input = av.open(
-                self._file, "r", name, container_options=self._options, **ACCEPT_ANY_TAGS
+                file, "r", name, container_options=self._options, **ACCEPT_ANY_TAGS
             )
         except (av.FFmpegError, OSError) as error:
             raise formats.unreadable_error(self._file) from error
@@ -188,6 +197,17 @@ class Container:
                 self._input.seek(point.timestamp, stream=self.stream)
                 return True
         return False
+
+
+class _FileStart:
+    """A file whose reads stop at `end`."""
+
+    def __init__(self, file: BinaryIO, end: int) -> None:
+        self._file, self._end = file, end
+        self.seek, self.tell = file.seek, file.tell
+
+    def read(self, size: int) -> bytes:
+        return self._file.read(max(0, min(size, self._end - self.tell())))
 
 
 @contextmanager

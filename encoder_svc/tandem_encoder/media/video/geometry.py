@@ -13,7 +13,6 @@ from tandem_encoder.media.video.container import Container
 DEINTERLACE, CROP = "deinterlace", "crop"
 
 _PROGRESSIVE = 1  # FFmpeg's higher field orders are all interlaced.
-_MIN_DEINTERLACED_SIDE = 16  # The filter refuses a plane of only a few lines.
 _TRANSPOSE_FOR_MATRIX: dict[tuple[int, ...], Transpose] = {
     (-1, 0, 0, 1): Image.Transpose.FLIP_LEFT_RIGHT,
     (1, 0, 0, -1): Image.Transpose.FLIP_TOP_BOTTOM,
@@ -53,8 +52,8 @@ def is_interlaced(container: Container, first: av.VideoFrame) -> bool:
 
 
 def deinterlaced(frame: av.VideoFrame) -> av.VideoFrame:
-    """Interpolates the first field. yadif and bwdif would need the frames on both sides."""
-    if not frame.interlaced_frame or min(frame.width, frame.height) < _MIN_DEINTERLACED_SIDE:
+    """Stretches the top field to the full height. yadif and bwdif would need more frames."""
+    if not frame.interlaced_frame:
         return frame
     graph = av.filter.Graph()
     graph.threads = 1
@@ -66,7 +65,8 @@ def deinterlaced(frame: av.VideoFrame) -> av.VideoFrame:
         colorspace=str(frame.colorspace),
         range=str(frame.color_range),
     )
-    graph.link_nodes(source, graph.add("estdif", "frame"), graph.add("buffersink")).configure()
+    field, scale = graph.add("field", "top"), graph.add("scale", f"iw:{frame.height}:threads=1")
+    graph.link_nodes(source, field, scale, graph.add("buffersink")).configure()
     graph.vpush(frame)
     graph.vpush(None)
     return graph.vpull()

@@ -43,7 +43,8 @@ def read_packets(container: Container, log: Log) -> PacketList:
     if rows["hidden"].all():
         raise InvalidMedia("The video is empty or truncated: it has no frames.")
 
-    has_skipped = container.has_read_error
+    # Multipart MJPEG always ends in an error, because its last boundary has no picture.
+    has_skipped = container.has_read_error and container.format_name != "mpjpeg"
     # Matroska's demuxer skips what it cannot read, and says so only in the log.
     for number, (_, source, text) in enumerate(log):
         if source.startswith("matroska"):
