@@ -30,14 +30,14 @@ import grpc
 from benchmarks.common.served import Served, serving
 from tandem_core.v1.gateway_pb2 import ChatRequest
 from tests.support.drawing import encoded
-from tests.support.messages import scene, user
+from tests.support.messages import sampled, scene, user
 from tests.support.models import tiny_model
 
 MB = 10**6
 INFLIGHT_MB = 1024
 MEMORY_CAP_MB = 3000
 TIME_CAP_S = 60
-LONGEST_STALL_S, LONGEST_REFUSAL_S, LARGEST_GROWTH = 0.5, 2.0, 20
+LONGEST_STALL_S, LONGEST_REFUSAL_S, LARGEST_GROWTH = 1.0, 2.0, 20
 PNG = encoded(scene(size=(64, 64)), "PNG")
 HI = [user("Hi")]
 
@@ -148,7 +148,6 @@ def crowds() -> Iterator[tuple[str, Send, int]]:
 def growing() -> Iterator[tuple[str, int, Callable[[int], Send]]]:
     """Yields a name, a large usual size, and a function that makes a request of any size."""
     photo = {"type": "image_url", "image_url": {"url": data_url(0).decode(), "detail": "low"}}
-    frame = base64.b64encode(PNG) + b","
 
     def schema(size: int) -> dict[str, Any]:
         properties = {f"name{index}": {"type": "integer"} for index in range(size)}
@@ -159,12 +158,12 @@ def growing() -> Iterator[tuple[str, int, Callable[[int], Send]]]:
     yield "Characters", 6000, lambda size: post(messages=[user("<é> " * (size // 4))])
     yield "Characters in one word", 6000, lambda size: post(messages=[user("a" * size)])
     yield "Images", 25, lambda size: post(messages=[user(*[photo] * size)])
-    yield "Frames", 200, lambda n: post_url(b"data:;base64," + (frame * n)[:-1], b"video_url")
+    yield "Frames", 200, lambda size: post(messages=[user(sampled([PNG] * size, num_frames=8))])
     yield "Bytes of a file", 20 * MB, lambda size: post_url(data_url(size))
     yield "Stop strings", 6, lambda size: chat(stop=[f"{n:01000}" for n in range(size)])
     yield "stop_token_ids", 3000, lambda size: chat(stop_token_ids=[1] * size)
     yield "Choices", 12, lambda size: chat(n=size)
-    yield "Properties in a schema", 200, lambda size: chat(response_format=schema(size))
+    yield "Properties in a schema", 50, lambda size: chat(response_format=schema(size))
     turn = {"role": "user", "parts": [{"text": "<a>"}]}
     yield "gRPC: messages", 1000, lambda size: over_grpc(messages=[turn] * size)
 

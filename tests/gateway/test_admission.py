@@ -10,6 +10,7 @@ from tandem_core.errors import Overloaded, RateLimited
 from tandem_core.runtime import memory
 from tandem_gateway import admission
 from tandem_gateway.admission import Charge, KeyLimits, Ledger
+from tandem_gateway.api import first_messages
 from tandem_gateway.api.first_messages import FirstMessages
 from tests.support.patience import PATIENCE_S
 
@@ -55,13 +56,9 @@ def test_a_large_request_counts_in_full_and_one_over_the_limit_runs_alone():
 
 
 def test_when_arriving_grpc_messages_fill_the_memory_each_key_keeps_two(monkeypatch):
-    async def receive(label, arrived):
-        async with messages.receiving(label):
-            await arrived.wait()
-
     async def scenario():
         arrived = asyncio.Event()
-        calls = [asyncio.create_task(receive(label, arrived)) for label in "aaabb"]
+        calls = [asyncio.create_task(messages.receive(label, arrived.wait)) for label in "aaabb"]
         await asyncio.wait(calls, timeout=PATIENCE_S, return_when=asyncio.FIRST_COMPLETED)
         arrived.set()
         return await asyncio.gather(*calls, return_exceptions=True)
@@ -70,6 +67,27 @@ def test_when_arriving_grpc_messages_fill_the_memory_each_key_keeps_two(monkeypa
     monkeypatch.setattr(memory, "resident_bytes", itertools.count(0, 100 * MB).__next__)
     outcomes = asyncio.run(scenario())
     assert [isinstance(each, Overloaded) for each in outcomes] == [0, 0, 1, 0, 0]
+
+
+def test_after_a_large_grpc_message_a_key_receives_two_at_a_time(monkeypatch):
+    async def read():
+        reading.append(None)
+        await asyncio.sleep(0)
+        at_once.append(len(reading))
+        reading.pop()
+        return 60 * MB
+
+    async def scenario():
+        for _ in range(2):
+            at_once.clear()
+            await asyncio.gather(*(messages.receive("a", read) for _ in range(5)))
+            most.append(max(at_once))
+
+    messages, reading, at_once, most = FirstMessages(250 * MB), [], [], []
+    for name in ("_TAKE_TURNS_FOR_S", "_TURN_S"):
+        monkeypatch.setattr(first_messages, name, PATIENCE_S)
+    asyncio.run(scenario())
+    assert most == [5, 2]
 
 
 def test_tokens_refill_evenly_and_a_refused_prompt_costs_nothing(monkeypatch):

@@ -1,13 +1,15 @@
 """Bounds the memory of gRPC calls whose first message is still arriving.
 
 gRPC collects a message of up to 64 MiB before it shows any of it, so admission control cannot count
-it. The growth of the process's memory is the only sign of such messages.
+it. The only signs of such messages are the growth of the process's memory, and a key's earlier
+messages.
 """
 
 import asyncio
-from collections import Counter
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+import time
+from collections import Counter, defaultdict
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import ExitStack, asynccontextmanager
 
 from tandem_core.errors import Overloaded
 from tandem_core.rpc.channels import MAX_MESSAGE_BYTES
@@ -15,6 +17,9 @@ from tandem_core.runtime import memory
 
 _KEPT_PER_KEY = 2
 _LOOK_EVERY_S = 0.02
+# For a while after a key has sent a large message, its calls take turns to receive. A turn is
+# short, so that a call on a slow network does not hold up the others.
+_LARGE_BYTES, _TAKE_TURNS_FOR_S, _TURN_S = 8 << 20, 10.0, 1.0
 
 
 class FirstMessages:
@@ -22,9 +27,26 @@ class FirstMessages:
         self._max_bytes = max(max_bytes, MAX_MESSAGE_BYTES)
         self._waiting: dict[asyncio.Timeout, str] = {}  # With each key's label. Oldest first.
         self._watching: asyncio.Task[None] | None = None
+        self._takes_turns_until: dict[str, float] = {}
+        self._turns: defaultdict[str, asyncio.Semaphore] = defaultdict(
+            lambda: asyncio.Semaphore(_KEPT_PER_KEY)
+        )
+
+    async def receive(self, label: str, read: Callable[[], Awaitable[int]]) -> int:
+        """`read` receives the message, and returns its size. This returns the same."""
+        with ExitStack() as turn:
+            if time.monotonic() < self._takes_turns_until.get(label, 0):
+                await self._turns[label].acquire()
+                turn.callback(self._turns[label].release)
+                turn.callback(asyncio.get_running_loop().call_later(_TURN_S, turn.close).cancel)
+            async with self._interruptible(label):
+                size = await read()
+        if size > _LARGE_BYTES:
+            self._takes_turns_until[label] = time.monotonic() + _TAKE_TURNS_FOR_S
+        return size
 
     @asynccontextmanager
-    async def receiving(self, label: str) -> AsyncIterator[None]:
+    async def _interruptible(self, label: str) -> AsyncIterator[None]:
         """Interrupts the block with Overloaded if the arriving messages take too much memory."""
         try:
             async with asyncio.timeout(None) as interruption:

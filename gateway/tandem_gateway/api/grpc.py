@@ -118,8 +118,7 @@ class GatewayServicer:
                 ExitStack() as held,
             ):
                 record.key_label = label = stream.tenant.label
-                async with self._first_messages.receiving(label):
-                    size = await stream.receive_completion()
+                size = await self._first_messages.receive(label, stream.receive_completion)
                 held.callback(stream.drop_completion)
                 # It is not known yet whether the request is resumed. If not, it is checked again.
                 admit = self._backend.admission.admit(label, _COPIES * size, is_resumed=True)

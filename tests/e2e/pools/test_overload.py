@@ -18,7 +18,7 @@ from tests.support.messages import clip, image, scene, user, video
 from tests.support.metrics import value_of
 from tests.support.tiers import faults
 from tests.support.tiers.cluster import PATIENCE_S, body_of, eventually, over_http, streamed_tokens
-from tests.support.tiers.connections import unfinished_post
+from tests.support.tiers.connections import connect_to, unfinished_post
 from tests.support.tiers.cues import holding
 from tests.support.tiers.inner_calls import completion, generate_request, raising
 
@@ -120,6 +120,12 @@ def test_a_grpc_upload_that_trickles_holds_nothing_and_is_dropped(lone):
     outgoing.put(None)
     with raising(tandem.DeadlineExceeded):
         next(call)
+
+
+def test_a_connection_whose_headers_never_end_is_closed(lone):
+    with connect_to(lone.servers[0]) as connection:
+        connection.sendall(b"POST /tokenize HTTP/1.1\r\nHost: tan")
+        assert connection.recv(1) == b""
 
 
 def test_a_grpc_call_that_sends_nothing_is_dropped(lone):

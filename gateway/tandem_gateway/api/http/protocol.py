@@ -1,10 +1,12 @@
-"""A limit on the size of a request's URL and headers. Uvicorn's httptools parser has none."""
+"""Limits on the size and the time of a request's headers. Uvicorn has none with httptools."""
 
+import asyncio
 from http import HTTPStatus
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from tandem_core.errors import InvalidRequest
+from tandem_core.rpc import uploads
 from tandem_gateway.api.http.errors import describe_error
 
 MAX_HEADER_BYTES = 65_536
@@ -13,6 +15,7 @@ MAX_HEADER_BYTES = 65_536
 class LimitedHeadersProtocol(HttpToolsProtocol):
     _held_bytes = 0  # Of a request line, headers or trailers that have not ended.
     _is_in_body = False
+    _timer: asyncio.TimerHandle | None = None
 
     def data_received(self, data: bytes) -> None:
         room = len(data) if self._is_in_body else MAX_HEADER_BYTES - self._held_bytes
@@ -24,8 +27,13 @@ class LimitedHeadersProtocol(HttpToolsProtocol):
             self._refuse()
         elif len(data) > room:
             self.data_received(data[room:])
+        elif self._held_bytes and not (self._is_in_body or self._timer):
+            self._timer = self.loop.call_later(uploads.IDLE_TIMEOUT_S, self.transport.close)
 
     def on_headers_complete(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
         self._held_bytes, self._is_in_body = 0, True
         super().on_headers_complete()
 
