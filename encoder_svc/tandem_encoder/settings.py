@@ -30,7 +30,7 @@ class MediaLimitSettings:
     )
     media_timeout: float = setting(AMOUNT, 120, "Seconds to probe a file, or to decode 8 frames.")
     media_worker_gb: float = setting(
-        AMOUNT, 4, "The most memory for each process that decodes media. Linux only."
+        AMOUNT, 6, "The most memory for each process that decodes media. Linux only."
     )
 
 
