@@ -17,7 +17,7 @@ from tandem_core.errors import (
 from tandem_core.rpc import uploads
 from tandem_core.rpc.pool import Replica
 from tandem_core.v1.encoder_pb2 import EncodeRequest, EncodeResponse, Offer, OfferedItem, Plan
-from tandem_core.v1.layout_pb2 import Layout
+from tandem_core.v1.layout_pb2 import Layout, LayoutSegment
 from tandem_core.v1.media_pb2 import MEDIA_KIND_VIDEO, Source, UploadChunk
 from tandem_gateway.dispatch import routing
 from tandem_gateway.dispatch.context import RequestContext
@@ -25,6 +25,10 @@ from tandem_gateway.dispatch.retry import RetryState
 from tandem_gateway.media.items import RequestMedia
 
 _TOO_OLD = "The encoder is too old to take pages. Upgrade it."
+_READ_DIFFERENTLY = (
+    "The encoder that read the media is gone. The others read it differently, as another release "
+    "may. Send the request again."
+)
 
 
 class EncodeCall:
@@ -68,7 +72,6 @@ class EncodeCall:
             try:
                 plan = await self._call(encoder)
                 _check_plan(plan, self._media.items)
-                break
             except (InvalidRequest, InvalidMedia) as error:
                 if not _is_from_older_encoder(error):
                     raise
@@ -81,12 +84,12 @@ class EncodeCall:
                 self.close()
                 retry.avoid(encoder)
                 await retry.note_failover(error)
-        # Only the segments are in the prompt. Two releases may warn of different things.
-        before, now = ([each.segments for each in made.layouts] for made in (self.plan, plan))
-        if before and before != now:
-            raise ContractViolation("Planned a second time, the media has another layout.")
-        self.plan, self._encoder, self._is_admitted = plan, encoder, True
-        return plan.layouts
+            else:
+                if not self.plan.layouts or _prompt_of(plan) == _prompt_of(self.plan):
+                    self.plan, self._encoder, self._is_admitted = plan, encoder, True
+                    return plan.layouts
+                self.close()
+                await retry.note_incapable(encoder, Unavailable(_READ_DIFFERENTLY, retry_after_s=1))
 
     def close(self) -> None:
         self._stream.close()
@@ -124,6 +127,11 @@ class EncodeCall:
                 message = EncodeRequest(chunk=UploadChunk(data=data))
                 if not await uploads.write_quietly(call, message):
                     return
+
+
+def _prompt_of(plan: Plan) -> list[Sequence[LayoutSegment]]:
+    """Leaves out the warnings, because two releases may warn of different things."""
+    return [layout.segments for layout in plan.layouts]
 
 
 def _name_of(source: Source, items: Sequence[OfferedItem]) -> str:

@@ -3,6 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import grpc
 import pytest
 
 from tandem_core.contract import GB
@@ -75,3 +76,33 @@ def test_preempted_answers_share_an_embedding_budget_that_fits_one(
     assert tight.decoder_state().preemptions >= 3
     assert [each.tokens for each in replies] == [server.ask(m, **fields).tokens for m in messages]
     eventually(tight.holds_nothing)
+
+
+class _Lost(grpc.RpcError):
+    def code(self):
+        return grpc.StatusCode.UNAVAILABLE
+
+    def details(self):
+        return "The encoder is stopping."
+
+    def trailing_metadata(self):
+        return ()
+
+
+def test_an_encoder_that_reads_a_file_differently_does_not_take_over(meddled):
+    server, meddler = meddled
+
+    def as_another_release(replies):
+        for reply in replies:
+            for layout in reply.plan.layouts:
+                spans = [each.span for each in layout.segments if each.HasField("span")]
+                spans[0].handle = bytes(32)
+            yield reply
+
+    def be_replaced(_):
+        meddler.on_encode = as_another_release
+        raise _Lost
+
+    meddler.on_fetch = be_replaced
+    error = server.refusal(user(image(scene(70), detail="low")), status=503)
+    assert "read it differently" in error["message"]
