@@ -207,9 +207,9 @@ class Faults:
     def _before_coroutine(self, owner, stage):
         original = getattr(owner, stage)
 
-        async def patched(*arguments):
+        async def patched(*arguments, **options):
             await asyncio.to_thread(self._reach, stage)
-            return await original(*arguments)
+            return await original(*arguments, **options)
 
         setattr(owner, stage, patched)
 
