@@ -128,6 +128,19 @@ def test_a_connection_whose_headers_never_end_is_closed(lone):
         assert connection.recv(1) == b""
 
 
+def test_a_line_break_after_a_request_does_not_time_its_answer_out(lone):
+    [server] = lone.servers
+    lone.faults.arm("prefill")
+    with over_http(server, user("Hi")) as answered, connect_to(server) as unfinished:
+        eventually(lambda: server.decoder_state().open_requests)
+        answered.sendall(b"\r\n")
+        server.http.get("/health")
+        unfinished.sendall(b"POST")
+        assert unfinished.recv(1) == b""  # So the earlier timer has run too.
+        lone.faults.release()
+        assert answered.recv(12) == b"HTTP/1.1 200"
+
+
 def test_a_grpc_call_that_sends_nothing_is_dropped(lone):
     outgoing = queue.SimpleQueue()
     lone.faults.start_idle_timers()

@@ -28,7 +28,14 @@ class LimitedHeadersProtocol(HttpToolsProtocol):
         elif len(data) > room:
             self.data_received(data[room:])
         elif self._held_bytes and not (self._is_in_body or self._timer):
-            self._timer = self.loop.call_later(uploads.IDLE_TIMEOUT_S, self.transport.close)
+            self._timer = self.loop.call_later(uploads.IDLE_TIMEOUT_S, self._time_out)
+
+    def _time_out(self) -> None:
+        """Bytes that follow a request, such as a line break, must not cut its answer short."""
+        if self.cycle and not self.cycle.response_complete and not self.transport.is_closing():
+            self._timer = self.loop.call_later(uploads.IDLE_TIMEOUT_S, self._time_out)
+        else:
+            self.transport.close()
 
     def on_headers_complete(self) -> None:
         if self._timer:
