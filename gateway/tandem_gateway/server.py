@@ -70,7 +70,7 @@ async def serving(settings: Settings, placement: Placement | None = None) -> Asy
     health = Health("gateway")
     model_name = settings.served_model_name or settings.model
     inputs = InputProcessor(checkpoint, model_name, pools, defaults)
-    with request_log.writing(), open_state(settings, placement) as state:
+    with request_log.writing(), open_state(settings, placement, len(keys.labels)) as state:
         max_bytes = int(settings.max_inflight_mb * MB)
         admission = AdmissionController(health, state.ledger, max_bytes, key_limits)
         chat = Chat(inputs, pools, state.quarantine)

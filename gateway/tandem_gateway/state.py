@@ -30,11 +30,11 @@ _POLL_S = 0.02
 class State:
     """The state of a gateway that has a single process."""
 
-    def __init__(self, settings: Settings, folder: Path) -> None:
+    def __init__(self, settings: Settings, folder: Path, labels: int) -> None:
         self.started_at = time.time()
         self.ledger = Ledger()
         self.quarantine = Quarantine()
-        self.files = FileStore(folder, int(settings.files_gb * GB), settings.files_ttl)
+        self.files = FileStore(folder, int(settings.files_gb * GB), settings.files_ttl, labels)
 
     async def collect_metrics(self) -> Iterable[Metric]:
         return metrics.ALL.registry.collect()
@@ -52,7 +52,7 @@ class State:
 
 
 class SharedState(State):
-    def __init__(self, settings: Settings, placement: Placement) -> None:
+    def __init__(self, settings: Settings, placement: Placement, labels: int) -> None:
         self._count = len(placement.metrics_ports)
         self._database = database = Database(placement.database, placement.index)
         self._metrics = SharedMetrics(database, metrics.ALL.registry, placement.metrics_ports)
@@ -60,7 +60,11 @@ class SharedState(State):
         self.ledger = SharedLedger(database)
         self.quarantine = SharedQuarantine(database)
         self.files: SharedFileStore = SharedFileStore(
-            database, Path(placement.files_folder), int(settings.files_gb * GB), settings.files_ttl
+            database,
+            Path(placement.files_folder),
+            int(settings.files_gb * GB),
+            settings.files_ttl,
+            labels,
         )
 
     async def collect_metrics(self) -> Iterable[Metric]:
@@ -112,9 +116,10 @@ class SharedState(State):
 
 
 @contextmanager
-def open_state(settings: Settings, placement: Placement | None) -> Iterator[State]:
+def open_state(settings: Settings, placement: Placement | None, labels: int) -> Iterator[State]:
+    """`labels` is the number of labels that the API keys have."""
     if placement:
-        yield SharedState(settings, placement)
+        yield SharedState(settings, placement, labels)
         return
     with scratch_folder(settings.spool_dir) as folder:
-        yield State(settings, folder)
+        yield State(settings, folder, labels)

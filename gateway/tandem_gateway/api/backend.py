@@ -40,4 +40,4 @@ class Backend:
         It changes `completion` in place, because a copy would duplicate all inline media.
         """
         completion.cache_salt = tenant.private_salt(completion.cache_salt)
-        return self.urls.resolve(completion, self.files, read_upload)
+        return self.urls.resolve(completion, self.files, read_upload, tenant.label)

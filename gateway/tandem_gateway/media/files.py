@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import secrets
 import time
+from collections import Counter
 from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -17,12 +18,15 @@ from tandem_gateway.auth import Tenant
 # Every file counts as at least this size. This also limits the number of files.
 _MIN_FILE_BYTES = 64 << 10
 _RETRY_AFTER_S = 10
+# If there are several keys, each may hold this share of the room that the others leave.
+_LARGEST_SHARE = 3 / 4
 
 
 @dataclass(slots=True, eq=False)
 class StoredFile:
     path: Path
     owner: Tenant | None = None
+    label: str = ""  # Of the key whose share it counts towards.
     name: str = ""
     purpose: str = ""
     source: Source = field(default_factory=Source)
@@ -46,17 +50,19 @@ class StoredFile:
 class FileStore:
     """Keeps a file until it expires or is deleted. A full store refuses, and never evicts."""
 
-    def __init__(self, folder: Path, capacity: int, ttl_s: float) -> None:
+    def __init__(self, folder: Path, capacity: int, ttl_s: float, labels: int) -> None:
+        """`labels` is the number of labels that the API keys have."""
         self._folder = folder
         self._capacity = capacity
         self._ttl_s = ttl_s
-        self._used = 0
+        self._share = _LARGEST_SHARE if labels > 1 else 1
+        self._used: Counter[str] = Counter()  # By label.
         self._listed: dict[str, StoredFile] = {}
 
     @contextmanager
-    def temporary(self) -> Iterator[StoredFile]:
+    def temporary(self, label: str) -> Iterator[StoredFile]:
         """Yields an empty file to `fill`. No other request can find it, and it is deleted after."""
-        file = self._new_file()
+        file = self._new_file(label)
         try:
             yield file
         finally:
@@ -65,7 +71,7 @@ class FileStore:
     @contextmanager
     def add(self, owner: Tenant) -> Iterator[StoredFile]:
         """Yields an empty file to `fill`. If the block succeeds, its owner can find it by id."""
-        with self.temporary() as file:
+        with self.temporary(owner.label) as file:
             yield file
             file.owner = owner
             file.ref_count += 1
@@ -116,23 +122,26 @@ class FileStore:
             for file in files.values():
                 self._release(file)
 
-    def _new_file(self) -> StoredFile:
-        return StoredFile(self._folder / f"file-{secrets.token_hex(16)}", ref_count=1)
+    def _new_file(self, label: str) -> StoredFile:
+        return StoredFile(self._folder / f"file-{secrets.token_hex(16)}", label=label, ref_count=1)
 
     def _reserve(self, file: StoredFile, size: int) -> None:
-        if size > self._capacity:
+        if size > (largest := int(self._share * self._capacity)):
             raise MediaTooLarge(
-                f"The file is over the limit of {self._capacity:,} bytes. Send it over gRPC, or "
-                "raise --files-gb.",
+                f"The file is over the limit of {largest:,} bytes. Send it over gRPC, or raise "
+                "--files-gb.",
                 param="file",
             )
-        if self._used + size - file.counted_bytes > self._capacity:
+        own = self._used[file.label]
+        room = int(self._share * (self._capacity - (self._used.total() - own)))
+        if own + size - file.counted_bytes > room:
+            whose = "The gateway's" if self._share == 1 else "This API key's"
             raise Overloaded(
-                f"The gateway's {self._capacity:,} bytes for files are full. Delete the files that "
-                "you are done with, wait for some to expire, or raise --files-gb.",
+                f"{whose} {room:,} bytes for files are full. Delete the files that you are done "
+                "with, wait for some to expire, or raise --files-gb.",
                 retry_after_s=_RETRY_AFTER_S,
             )
-        self._used += size - file.counted_bytes
+        self._used[file.label] += size - file.counted_bytes
         file.counted_bytes = size
 
     def _expire_in(self, file: StoredFile, seconds: float) -> None:
@@ -151,7 +160,7 @@ class FileStore:
         file.ref_count -= 1
         if not file.ref_count:
             file.path.unlink(missing_ok=True)
-            self._used -= file.counted_bytes
+            self._used[file.label] -= file.counted_bytes
 
 
 def no_such_file(file_id: str) -> FileNotFound:

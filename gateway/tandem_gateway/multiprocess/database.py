@@ -21,18 +21,20 @@ CREATE TABLE quarantine (key BLOB PRIMARY KEY, expires_at REAL, message TEXT);
 CREATE TABLE metrics (process INTEGER PRIMARY KEY, families TEXT);
 
 -- A file that is still arriving, or was deleted, has an expires_at of 0.
-CREATE TABLE files (id TEXT PRIMARY KEY, bytes INTEGER, expires_at REAL) WITHOUT ROWID;
+CREATE TABLE files (id TEXT PRIMARY KEY, label TEXT, bytes INTEGER, expires_at REAL) WITHOUT ROWID;
 CREATE INDEX files_by_expiry ON files (expires_at);
 -- One row for each request that reads or writes a file.
 CREATE TABLE uses (file TEXT, process INTEGER);
 CREATE INDEX uses_by_file ON uses (file);
 
--- The sum of files.bytes. Adding them up for each chunk of an upload would be slow.
-CREATE TABLE disk AS SELECT 0 AS bytes;
+-- Each label's sum of files.bytes. Adding them up for each chunk of an upload would be slow.
+CREATE TABLE disk (label TEXT PRIMARY KEY, bytes INTEGER) WITHOUT ROWID;
+CREATE TRIGGER file_added AFTER INSERT ON files
+    BEGIN INSERT OR IGNORE INTO disk VALUES (new.label, 0); END;
 CREATE TRIGGER file_grew AFTER UPDATE OF bytes ON files
-    BEGIN UPDATE disk SET bytes = bytes + new.bytes - old.bytes; END;
+    BEGIN UPDATE disk SET bytes = bytes + new.bytes - old.bytes WHERE label = old.label; END;
 CREATE TRIGGER file_removed AFTER DELETE ON files
-    BEGIN UPDATE disk SET bytes = bytes - old.bytes; END;
+    BEGIN UPDATE disk SET bytes = bytes - old.bytes WHERE label = old.label; END;
 """
 
 

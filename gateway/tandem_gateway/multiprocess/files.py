@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -19,17 +20,19 @@ class SharedFileStore(FileStore):
     long names.
     """
 
-    def __init__(self, database: Database, folder: Path, capacity: int, ttl_s: float) -> None:
-        super().__init__(folder, capacity, ttl_s)
+    def __init__(
+        self, database: Database, folder: Path, capacity: int, ttl_s: float, labels: int
+    ) -> None:
+        super().__init__(folder, capacity, ttl_s, labels)
         self._database = database
         # This releases the files of the process that this one replaces.
         database.run("DELETE FROM uses WHERE process = ?", database.process)
 
     @contextmanager
-    def temporary(self) -> Iterator[StoredFile]:
-        file = self._new_file()
+    def temporary(self, label: str) -> Iterator[StoredFile]:
+        file = self._new_file(label)
         with self._database.transaction():
-            self._database.run("INSERT INTO files VALUES (?, 0, 0)", file.id)
+            self._database.run("INSERT INTO files VALUES (?, ?, 0, 0)", file.id, label)
             self._hold(file)
         try:
             yield file
@@ -38,7 +41,7 @@ class SharedFileStore(FileStore):
 
     @contextmanager
     def add(self, owner: Tenant) -> Iterator[StoredFile]:
-        with self.temporary() as file:
+        with self.temporary(owner.label) as file:
             yield file
             with reporting_disk_errors():
                 _write_facts(file, owner)
@@ -94,7 +97,7 @@ class SharedFileStore(FileStore):
 
     def _reserve(self, file: StoredFile, size: int) -> None:
         with self._database.transaction():
-            self._used = self._database.value("SELECT bytes FROM disk")
+            self._used = Counter(dict(self._database.run("SELECT label, bytes FROM disk")))
             super()._reserve(file, size)
             self._database.run("UPDATE files SET bytes = ? WHERE id = ?", size, file.id)
 

@@ -60,6 +60,23 @@ def test_the_store_is_bounded_and_gives_up_no_file_to_make_room(cramped):
     api.files.delete(api.files.create(file=bytes(1_000_000), purpose="vision").id)
 
 
+def test_each_key_leaves_room_for_the_others(tiers, server):
+    def send(key, size):
+        shared.http.headers["Authorization"] = f"Bearer {key}"
+        return upload(shared, bytes(size))
+
+    shared = tiers.gateway(server, api_key="alice,bob", files_gb=0.001)
+    assert "limit of 750,000 bytes" in send("alice", 750_001).text
+    first = send("alice", 750_000).json()
+    refused = send("alice", 1)
+    assert refused.status_code == 429 and "This API key's 750,000 bytes" in refused.text
+    assert [send("bob", size).status_code for size in (187_501, 187_500)] == [429, 200]
+    assert send("alice", 1).status_code == 429
+    assert shared.http.delete(f"/v1/files/{first['id']}").is_success
+    assert send("alice", 600_000).is_success
+    shared.tiers[0].stop()
+
+
 def test_an_abandoned_upload_gives_its_room_back(cramped):
     def has_room():
         if (response := upload(cramped, bytes(600_000))).is_success:

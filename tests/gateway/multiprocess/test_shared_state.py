@@ -30,8 +30,8 @@ def salt_of(key, salt):
 
 @pytest.fixture(scope="module")
 def _gateway(tiers, _server, tmp_path_factory):
-    """It has room for four small requests, and for 1 MB of files."""
-    limits = {"max_inflight_mb": 1.1, "files_gb": 0.001}
+    """It has room for four small requests, and for 975 KB of one key's files."""
+    limits = {"max_inflight_mb": 1.1, "files_gb": 0.0013}
     spool = tmp_path_factory.mktemp("spool")
     return Processes(tiers, _server, api_key="alice,bob", spool_dir=spool, **limits)
 
@@ -119,6 +119,14 @@ def test_a_file_expires_for_all_processes_and_a_use_in_one_renews_it(gateway):
     second.ask(named(usual))
     assert first.http.get(path_of(usual)).json()["expires_at"] > usual["expires_at"]
     first.http.delete(path_of(usual))
+
+
+def test_one_key_cannot_fill_the_disk_through_several_processes(gateway):
+    first, second = gateway.both(headers=ALICE)
+    file = upload(first, bytes(900_000)).json()
+    assert not has_room(second, 100_000)
+    assert has_room(gateway.at(gateway.children()[1], headers=BOB), 300_000)
+    first.http.delete(path_of(file))
 
 
 def test_the_disk_limit_is_a_total_and_counts_a_deleted_file_that_is_in_use(gateway):

@@ -42,7 +42,7 @@ class UrlReader:
 
     @asynccontextmanager
     async def resolve(
-        self, completion: Completion, files: FileStore, read_other: ReadSource
+        self, completion: Completion, files: FileStore, read_other: ReadSource, label: str = ""
     ) -> AsyncIterator[ReadSource]:
         """Changes `completion` in place. Yields a reader of the URLs and the other files."""
         items = [(name, media) for name, media in named_media(completion) if media.HasField("url")]
@@ -50,7 +50,7 @@ class UrlReader:
             yield read_other
             return
         with ExitStack() as held:
-            downloads = _Downloads(self.max_bytes, files, held)
+            downloads = _Downloads(self.max_bytes, files, label, held)
             with request_record.current.get().span.child("download"):
                 contents = await self._read_all(items, downloads)
             by_digest = {content.source.digest: content for content in contents.values()}
@@ -130,13 +130,14 @@ class _Downloads:
 
     limit: int
     files: FileStore
+    label: str  # The API key's.
     held: ExitStack
     size: int = 0
 
     async def download(
         self, web: WebFetcher, transport: httpx.AsyncHTTPTransport, url: httpx.URL
     ) -> _Content:
-        file = self.held.enter_context(self.files.temporary())
+        file = self.held.enter_context(self.files.temporary(self.label))
         async with aclosing(web.chunks(transport, url, self._check_room)) as chunks:
             await self.files.fill(file, (self._counted(chunk) async for chunk in chunks))
         return _Content(file.source, file.chunks)
