@@ -101,7 +101,7 @@ class AdmissionController:
 
 
 class Charge:
-    """What one request uses of the limits. Each method that can add to it raises Overloaded."""
+    """What one request uses of the limits. A method that adds to it may raise Overloaded."""
 
     def __init__(
         self, ledger: Ledger, label: str, limits: KeyLimits, max_bytes: int, is_resumed: bool
@@ -147,6 +147,10 @@ class Charge:
         """Counts the extra choices (n - 1), because decoders never refuse them."""
         most = int(_LARGEST_SHARE_FOR_CHOICES * self._max_bytes)
         self._grow(min((n - 1) * _OVERHEAD_BYTES, most))
+
+    def add_answer(self, size: int) -> None:
+        """This never raises, because the work is done. New requests wait for the memory."""
+        self._add(size)
 
     def check_tokens(self) -> None:
         if not (limit := self._limits.tokens_per_minute):

@@ -1,6 +1,6 @@
 """Refuses a prompt and an answer that do not fit in the context. Nothing is ever truncated."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from tandem_core.errors import ContextLengthExceeded
 from tandem_core.v1.gateway_pb2 import Completion, Resumption
@@ -11,17 +11,23 @@ _MAX_ITEMS_IN_MESSAGE = 16
 # over 100 bytes of memory for each character.
 _MAX_CHARACTERS_PER_TOKEN = 16
 _ALWAYS_TOKENISED = 1_000_000
+# A cut between two slices can add a few tokens, so a count by slices is a little too high.
+_SLICE_CHARACTERS, _SLICING_ERROR = 50_000, 1.01
 
 
 def characters_in(completion: Completion) -> int:
-    characters = sum(len(part.text) for turn in completion.messages for part in turn.parts)
-    characters += sum(len(turn.reasoning_content) for turn in completion.messages)
-    return characters + len(completion.chat_template_kwargs)
+    return sum(map(len, _texts_in(completion)))
 
 
-def check_characters(completion: Completion, longest_token: int, limit: int) -> None:
+def _texts_in(completion: Completion) -> Iterator[str]:
+    for turn in completion.messages:
+        yield turn.reasoning_content
+        yield from (part.text for part in turn.parts)
+    yield completion.chat_template_kwargs
+
+
+def check_characters(characters: int, longest_token: int, limit: int) -> None:
     """A quick check before tokenizing. Refuses text with too many characters to fit."""
-    characters = characters_in(completion)
     if characters > limit * longest_token:
         raise ContextLengthExceeded(
             f"The text has {characters} characters, at least {characters // longest_token} tokens, "
@@ -35,6 +41,26 @@ def check_characters(completion: Completion, longest_token: int, limit: int) -> 
             f"{limit:,} tokens. Shorten it.",
             param="messages",
         )
+
+
+def may_have_too_many_tokens(characters: int) -> bool:
+    """A character has at most four bytes, and a token has at least one."""
+    return 4 * characters > _ALWAYS_TOKENISED
+
+
+def check_tokens(completion: Completion, encode: Callable[[str], list[int]], limit: int) -> None:
+    """Counts a long text slice by slice. All at once, millions of tokens would take gigabytes."""
+    text, tokens = "".join(_texts_in(completion)), 0
+    most = max(_ALWAYS_TOKENISED, limit)
+    if len(text.encode()) <= most:
+        return
+    for at in range(0, len(text), _SLICE_CHARACTERS):
+        tokens += len(encode(text[at : at + _SLICE_CHARACTERS]))
+        if tokens > _SLICING_ERROR * most:
+            raise ContextLengthExceeded(
+                f"The text has over {most:,} tokens, but the context holds {limit:,}. Shorten it.",
+                param="messages",
+            )
 
 
 def check_resumption(resume: Resumption, max_tokens: int) -> None:

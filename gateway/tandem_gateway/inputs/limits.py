@@ -20,6 +20,7 @@ MAX_RESUMED_TOKENS = 1_000_000
 MAX_NAME = 65_536  # Also for a salt and a URL.
 MAX_TEMPLATE_KWARGS = 1_000_000
 MAX_JSON_DEPTH = 128
+MAX_ANSWER_BYTES = 500_000_000  # If it is not streamed. Sending it needs as much again.
 
 # The closing quote is optional. Otherwise each quote of an open string would start a new search.
 _NOT_BRACKETS = re.compile(r'"(?:[^"\\]++|\\.?)*+"?|[^"\[\]{}]++', re.DOTALL)
@@ -63,6 +64,15 @@ def check_frames(count: int) -> None:
         raise MediaTooLarge(
             f"The request has over {MAX_FRAMES:,} frames as separate images, which is the limit. "
             "Send fewer, or send a video file."
+        )
+
+
+def check_answer(size: int) -> None:
+    if size > MAX_ANSWER_BYTES:
+        raise InvalidRequest(
+            f"The answer has grown past {MAX_ANSWER_BYTES:,} bytes, which is the limit without "
+            "streaming. Set stream to true, or lower n, max_tokens or top_logprobs.",
+            param="stream",
         )
 
 

@@ -68,9 +68,7 @@ class InputProcessor:
                 f"The answer was begun by the model {completion.resume.fingerprint}, and this "
                 f"gateway serves {model.fingerprint}. Ask again from the start."
             )
-        context_length.check_characters(
-            completion, self.tokenizer.longest_token, model.max_model_len
-        )
+        await self._check_length(completion, tenant, model.max_model_len)
         if any(item.kind != MEDIA_KIND_IMAGE for item in media.items):
             # The encoder fits a video into the context that the text and the answer leave free.
             text_only = await self.prompt(
@@ -116,6 +114,16 @@ class InputProcessor:
         context_length.check_resumption(completion.resume, sampling.max_tokens)
         key = routing.conversation_key(completion, media)
         return DecoderInput(media.namespace, prompt, sampling, key)
+
+    async def _check_length(self, completion: Completion, tenant: bytes, limit: int) -> None:
+        characters = context_length.characters_in(completion)
+        context_length.check_characters(characters, self.tokenizer.longest_token, limit)
+        if context_length.may_have_too_many_tokens(characters):
+            await threads.run(
+                tenant,
+                characters * threads.CHARACTER_S,
+                lambda: context_length.check_tokens(completion, self.tokenizer.encode, limit),
+            )
 
     def _check_fields(self, completion: Completion, n: int) -> tuple[Sampling, Json]:
         """Returns the sampling parameters and the template's variables."""

@@ -2,6 +2,9 @@
 
 import pytest
 
+from tandem_core.errors import ContextLengthExceeded
+from tandem_core.v1.gateway_pb2 import Completion
+from tandem_gateway.inputs import context_length
 from tests.support.messages import clip, image, scene, user, video
 
 
@@ -74,3 +77,19 @@ def test_max_media_tokens_never_drops_frames(server):
 
 def test_a_body_past_the_limit_is_refused_with_the_limit(cramped):
     assert "500,000 bytes" in cramped.refusal(user("x" * 600_000), status=413)["message"]
+
+
+def test_a_text_of_millions_of_tokens_is_refused_without_being_tokenised_whole():
+    def check(text, limit):
+        completion = Completion(messages=[{"parts": [{"text": text}]}])
+        context_length.check_tokens(completion, encode, limit)
+
+    def encode(text):
+        lengths.append(len(text))
+        return text.encode()
+
+    lengths = []
+    with pytest.raises(ContextLengthExceeded, match="over 1,000,000 tokens"):
+        check("😀" * 4_000_000, 262_144)
+    assert sum(lengths) <= 300_000
+    check("😀" * 500_000, 2_000_000)

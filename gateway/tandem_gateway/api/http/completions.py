@@ -7,7 +7,6 @@ from contextlib import aclosing
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from tandem_core.model.checkpoint import Json
 from tandem_core.rpc.status import as_tandem_error
 from tandem_core.v1 import gateway_pb2 as pb
 from tandem_core.v1.media_pb2 import Source
@@ -19,10 +18,12 @@ from tandem_gateway.api.http.requests import InlineFiles, completion_of, file_id
 from tandem_gateway.api.http.responses import Reply, WholeChoice, tokenize_body
 from tandem_gateway.api.http.schema import ChatBody
 from tandem_gateway.auth import Tenant
-from tandem_gateway.inputs import threads
+from tandem_gateway.inputs import limits, threads
 from tandem_gateway.media.files import StoredFile
 from tandem_gateway.media.items import ReadSource
 from tandem_gateway.telemetry.request_record import Operation
+
+_COUNT_EVERY_BYTES = 128 << 10  # A smaller answer is covered by each request's overhead.
 
 
 class CancellableResponse(Response):
@@ -58,7 +59,7 @@ class CancellableResponse(Response):
         finally:
             inline.pieces.clear()  # An error's traceback could keep them for much longer.
         if result is not None:
-            await JSONResponse(result)(scope, receive, send)
+            await result(scope, receive, send)
 
     async def _convert(
         self, tenant: Tenant, charge: Charge, files: Mapping[str, StoredFile], inline: InlineFiles
@@ -83,17 +84,18 @@ class CancellableResponse(Response):
         charge: Charge,
         read: ReadSource,
         send: Send,
-    ) -> Json | None:
-        """Returns the JSON body, or None if it has streamed the response itself."""
+    ) -> Response | None:
+        """Returns None if it has streamed the response itself."""
         if self._operation == "tokenize":
-            return tokenize_body(await self._backend.chat.tokenize(completion, tenant, read))
+            tokenized = await self._backend.chat.tokenize(completion, tenant, read)
+            return JSONResponse(tokenize_body(tokenized))
         async with aclosing(
             self._backend.chat.complete(completion, tenant, charge, read)
         ) as events:
             # The HTTP status waits for the first token, so a refused stream gets an error status.
             reply = Reply(self._request, (await anext(events)).started)
             if not self._request.stream:
-                return await _whole(reply, events)
+                return await _whole(reply, events, charge)
             await _stream(reply, events, send)
             return None
 
@@ -103,11 +105,19 @@ async def _until_disconnected(receive: Receive) -> None:
         pass
 
 
-async def _whole(reply: Reply, events: AsyncIterator[pb.ChatResponse]) -> Json:
+async def _whole(reply: Reply, events: AsyncIterator[pb.ChatResponse], charge: Charge) -> Response:
     choices = [WholeChoice() for _ in range(reply.n)]
-    while (event := await anext(events)).HasField("delta"):
-        choices[event.delta.choice].add(event.delta)
-    return reply.whole(choices, event.finished)
+    size = counted = 0
+    try:
+        while (event := await anext(events)).HasField("delta"):
+            size += choices[event.delta.choice].add(event.delta)
+            if size - counted > _COUNT_EVERY_BYTES:
+                limits.check_answer(size)
+                charge.add_answer(2 * (size - counted))  # The response is a second copy.
+                counted = size
+        return Response(reply.whole(choices, event.finished), media_type="application/json")
+    finally:
+        choices.clear()  # An error's traceback could keep them for much longer.
 
 
 async def _stream(reply: Reply, events: AsyncIterator[pb.ChatResponse], send: Send) -> None:

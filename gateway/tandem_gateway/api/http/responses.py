@@ -1,7 +1,10 @@
 """Converts the messages of tandem.v1 to OpenAI's JSON."""
 
+import json
+import secrets
 import time
-from collections.abc import Sequence
+from array import array
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from tandem_core.api import reports
@@ -11,6 +14,8 @@ from tandem_gateway.api.http.events import EventTemplate, events_of
 from tandem_gateway.api.http.schema import ChatBody
 
 _NO_TOKENS = pb.Delta()
+_TOKEN_BYTES = 24  # Half of the memory that a token's id needs while the response is encoded.
+_encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
 
 
 def tokenize_body(tokenized: pb.Tokenized) -> Json:
@@ -24,20 +29,30 @@ def tokenize_body(tokenized: pb.Tokenized) -> Json:
 
 @dataclass(slots=True)
 class WholeChoice:
-    """Collects the deltas of one choice, for a response that is not streamed."""
+    """Collects the deltas of one choice, for a response that is not streamed.
 
-    texts: list[str] = field(default_factory=list)
-    reasoning: list[str] = field(default_factory=list)
-    token_ids: list[int] = field(default_factory=list)
-    logprobs: list[pb.TokenLogprobs] = field(default_factory=list)
+    Logprobs are encoded as they come. As objects they would need several times the memory, and
+    encoding them all at the end would block the event loop.
+    """
+
+    text: bytearray = field(default_factory=bytearray)
+    reasoning: bytearray = field(default_factory=bytearray)
+    token_ids: "array[int]" = field(default_factory=lambda: array("I"))
+    logprobs: bytearray = field(default_factory=bytearray)  # The items of a JSON list.
     finish_reason: int = 0
 
-    def add(self, delta: pb.Delta) -> None:
-        self.texts.append(delta.text)
-        self.reasoning.append(delta.reasoning_content)
-        self.token_ids.extend(delta.token_ids)
-        self.logprobs.extend(delta.logprobs)
+    def add(self, delta: pb.Delta) -> int:
+        """Returns the number of bytes that this counts for."""
+        text, reasoning, logprobs = delta.text.encode(), delta.reasoning_content.encode(), b""
+        if delta.logprobs:
+            items = _encode(_logprobs(delta))[1:-1].encode()
+            logprobs = b"," + items if self.logprobs else items
+            self.logprobs += logprobs
+        self.text += text
+        self.reasoning += reasoning
+        self.token_ids.extend(token_ids := delta.token_ids)
         self.finish_reason = delta.finish_reason
+        return len(text) + len(reasoning) + len(logprobs) + _TOKEN_BYTES * len(token_ids)
 
 
 class Reply:
@@ -58,16 +73,23 @@ class Reply:
             "system_fingerprint": started.fingerprint,
         }
 
-    def whole(self, choices: Sequence[WholeChoice], finished: pb.Finished) -> Json:
-        entries = []
+    def whole(self, choices: Sequence[WholeChoice], finished: pb.Finished) -> bytes:
+        entries, placeholder = [], secrets.token_hex(12)
         for index, choice in enumerate(choices):
-            message = {"role": "assistant", "content": "".join(choice.texts)}
-            if reasoning := "".join(choice.reasoning):
+            message = {"role": "assistant", "content": choice.text.decode()}
+            if reasoning := choice.reasoning.decode():
                 message["reasoning_content"] = reasoning
             reason = reports.FINISH_REASONS[choice.finish_reason]
-            entries.append(self._choice(index, choice, message=message, finish_reason=reason))
+            logprobs = [placeholder] if choice.logprobs else []
+            fields = {"message": message, "finish_reason": reason}
+            entries.append(self._choice(index, choice.token_ids, logprobs, **fields))
         totals = {"usage": _usage(finished.usage), "timings": reports.timings(finished.timings)}
-        return self._envelope | {"choices": entries} | self._prompt_fields() | totals
+        outline = _encode(self._envelope | {"choices": entries} | self._prompt_fields() | totals)
+        first, *others = outline.encode().split(f'"{placeholder}"'.encode())
+        pieces: list[bytes | bytearray] = [first]
+        for choice, after in zip(filter(lambda each: each.logprobs, choices), others, strict=True):
+            pieces += choice.logprobs, after
+        return b"".join(pieces)
 
     def first_chunks(self) -> list[Json]:
         role = {"role": "assistant", "content": ""}
@@ -111,19 +133,25 @@ class Reply:
         return fields
 
     def _chunk(self, index: int, tokens: pb.Delta, **fields: object) -> Json:
-        return self._envelope | {"choices": [self._choice(index, tokens, **fields)]}
+        choice = self._choice(index, tokens.token_ids, _logprobs(tokens), **fields)
+        return self._envelope | {"choices": [choice]}
 
-    def _choice(self, index: int, tokens: pb.Delta | WholeChoice, **fields: object) -> Json:
+    def _choice(
+        self, index: int, token_ids: Iterable[int], logprobs: Sequence[object], **fields: object
+    ) -> Json:
         choice: Json = {"index": index, "logprobs": None, "finish_reason": None, **fields}
-        if tokens.logprobs:
-            content = [
-                _scored(token.chosen) | {"top_logprobs": [_scored(top) for top in token.top]}
-                for token in tokens.logprobs
-            ]
-            choice["logprobs"] = {"content": content}
+        if logprobs:
+            choice["logprobs"] = {"content": logprobs}
         if self._body.return_token_ids:
-            choice["token_ids"] = list(tokens.token_ids)
+            choice["token_ids"] = list(token_ids)
         return choice
+
+
+def _logprobs(delta: pb.Delta) -> list[Json]:
+    return [
+        _scored(token.chosen) | {"top_logprobs": [_scored(top) for top in token.top]}
+        for token in delta.logprobs
+    ]
 
 
 def _scored(token: pb.ScoredToken) -> Json:
