@@ -53,10 +53,23 @@ def test_every_frame_of_a_sticker_is_put_on_the_background(upload, format_name):
 
 
 @pytest.mark.parametrize("format_name", ["GIF", "PNG", "WEBP", "AVIF"])
-def test_a_truncated_animation_is_refused_and_not_shortened(upload, format_name):
-    data = animation(format_name, [100] * 20)
+def test_an_animation_that_is_mostly_cut_off_is_refused(upload, format_name):
+    data = animation(format_name, [100] * (3 if format_name == "GIF" else 20))
     with pytest.raises(InvalidMedia, match="truncated"):
-        upload(data[: len(data) * 3 // 4]).probe()
+        upload(data[: len(data) * 2 // 5]).probe()
+
+
+@pytest.mark.parametrize("format_name", ["GIF", "PNG", "WEBP"])
+def test_a_truncated_animation_is_read_up_to_its_last_whole_frame(upload, format_name):
+    data = animation(format_name, [100] * 10)
+    intact = [picture.tobytes() for picture in upload(data).pictures(num_frames=-1)]
+    for length in range(len(data) * 3 // 4, len(data) - 12, 13):
+        clip = upload(data[:length])
+        probed = clip.probe(num_frames=-1)
+        count = len(probed.frames)
+        assert 5 <= count <= 10
+        assert [picture.tobytes() for picture in clip.read(probed)] == intact[:count]
+        assert f"truncated after frame {count}." in probed.warnings[0]
 
 
 def test_frames_already_sampled_are_all_used_at_two_a_second(upload):

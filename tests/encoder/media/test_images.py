@@ -277,6 +277,64 @@ def test_most_of_a_picture_is_read_with_a_warning_and_half_is_refused(upload, fo
         upload(data[: len(data) // 2]).probe()
 
 
+@pytest.mark.parametrize(
+    ("format_name", "options", "kept"),
+    [
+        ("BMP", {}, (0, 60, 96, 300)),  # Its rows go from the bottom up.
+        ("TIFF", {}, (0, 0, 96, 240)),
+        ("TIFF", {"tiffinfo": {274: 6, 278: 16}}, (80, 0, 300, 96)),  # Turned, and in strips.
+    ],
+)
+def test_most_of_an_uncompressed_picture_is_read(upload, format_name, options, kept):
+    data = encoded(grainy(), format_name, **options)
+    most = upload(data[: len(data) * 9 // 10])
+    assert most.probe().warnings == (f"The {format_name} is truncated. About 10% of it is lost.",)
+    assert distance(most.picture().crop(kept), upload(data).picture().crop(kept)) == 0
+    with pytest.raises(InvalidMedia, match=r"truncated.* about [45]\d%"):
+        upload(data[: len(data) // 2]).probe()
+
+
+def on_grey():
+    picture = Image.new("RGB", (640, 960), (128, 128, 128))
+    picture.paste(grainy())
+    return picture
+
+
+def test_a_grey_background_is_not_taken_for_the_lost_part_of_a_jpeg(upload):
+    data = encoded(on_grey(), "JPEG")
+    assert distance(upload(data[:-2]).picture(), upload(data).picture()) == 0
+    assert "no end marker" in upload(data[:-2]).probe().warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("damage", "progressive"), [(bytes(512), False), (b"\xff\x51", False), (b"\xff\x51", True)]
+)
+def test_damage_inside_a_jpeg_gets_a_warning(upload, damage, progressive):
+    data = encoded(grainy(), "JPEG", progressive=progressive, quality=95)
+    at = len(data) - 2000
+    [warning] = upload(data[:at] + damage + data[at + len(damage) :]).probe().warnings
+    assert f"damaged at byte {at:,}" in warning
+
+
+def test_zeros_and_markers_that_belong_in_a_jpeg_get_no_warning(upload):
+    tall = Image.new("RGB", (1024, 2048))
+    tall.paste(grainy(), (0, 1700))
+    flat, plain = encoded(tall, "JPEG", optimize=True), encoded(grainy(), "JPEG")
+    assert bytes(512) in flat
+    for data in (
+        flat,
+        encoded(tall, "JPEG", progressive=True),
+        encoded(grainy(), "JPEG", restart_marker_rows=1, comment=b"\xff\xda\0\2\xff\x51"),
+        plain[:-2] + bytes(600) + plain[-2:],
+        plain + b"\xff\xda\0\2\xff\x51",
+    ):
+        assert upload(data).probe().warnings == ()
+
+
+def test_joined_pngs_get_a_warning(upload):
+    assert "holds 3 pictures" in upload(encoded(numbered(), "PNG") * 3).probe().warnings[0]
+
+
 def test_a_progressive_jpeg_needs_its_last_scan(upload):
     data = encoded(grainy(), "JPEG", progressive=True)
     assert "detail may be lost" in upload(data[: len(data) * 9 // 10]).probe().warnings[0]

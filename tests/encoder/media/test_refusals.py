@@ -69,7 +69,7 @@ def test_a_playlist_cannot_read_the_file_beside_it(upload, monkeypatch):
 @pytest.mark.parametrize("kept", [0.15, 0.9])
 def test_a_truncated_image_is_refused_before_any_work(upload, format_name, kept):
     data = encoded(numbered(), format_name)
-    if format_name == "PNG":
+    if format_name in ("PNG", "TIFF", "BMP"):
         kept = min(kept, 0.5)  # With more, it is read with a warning.
     assert "truncated" in refusal(upload(data[: int(len(data) * kept)]), kind="image")
 

@@ -8,11 +8,12 @@ from collections.abc import Iterator
 
 from PIL import ImageSequence
 
+from tandem_encoder.media.image import headers, truncation
 from tandem_encoder.media.image.opener import OpenImage
 
 
 def delays_s(image: OpenImage) -> list[float]:
-    """One delay for each frame. A still image has at most one, even if it has several pages."""
+    """One delay for each whole frame. A still image has at most one, even with several pages."""
     match image.format:
         case "GIF":
             delays = _gif_delays(image.data)
@@ -24,8 +25,17 @@ def delays_s(image: OpenImage) -> list[float]:
             delays = _decoded_delays(image)
         case _:
             return []
-    # Browsers show a frame of 10 ms or less for 100 ms, and files rely on that.
-    return [delay if delay > 0.01 else 0.1 for delay in delays]
+    whole: list[float] = []
+    try:
+        for delay in delays:
+            # Browsers show a frame of 10 ms or less for 100 ms, and files rely on that.
+            whole.append(delay if delay > 0.01 else 0.1)
+    except EOFError:
+        declared = getattr(image.pillow, "n_frames", 0) if image.format == "PNG" else 0
+        if len(whole) < max(2, declared / 2):  # A GIF does not say how many frames it has.
+            raise
+        image.damage.append(truncation.animation_warning(len(whole)))
+    return whole
 
 
 def _gif_delays(data: bytes) -> Iterator[float]:
@@ -39,7 +49,7 @@ def _gif_delays(data: bytes) -> Iterator[float]:
             raise EOFError("it ends in the middle of a frame")
         return offset + 1
 
-    offset, delay = 13 + palette_length(data[10]), 0
+    offset, delay, count = 13 + palette_length(data[10]), 0, 0
     while (introducer := data[offset : offset + 1]) not in (b";", b""):
         if introducer == b"!":
             if data.startswith(b"!\xf9", offset) and not data.startswith(b"\0", offset + 2):
@@ -49,30 +59,31 @@ def _gif_delays(data: bytes) -> Iterator[float]:
             flags = int.from_bytes(data[offset + 9 : offset + 10])
             offset = after_blocks(offset + 11 + palette_length(flags))
             yield delay / 100
-            delay = 0
+            delay, count = 0, count + 1
         else:
             offset += 1  # Padding, which decoders skip too.
+    if not introducer and count > 1:
+        raise EOFError("it has no end marker")
 
 
 def _png_delays(data: bytes) -> Iterator[float]:
-    offset, name = 8, b""
+    offset, name, delay = 8, b"", None
     while name != b"IEND":
-        if offset + 12 > len(data):
+        length, name = struct.unpack_from(">I4s", data[offset : offset + 8].ljust(8))
+        if name != b"IEND" and offset + 12 + length > len(data):
             raise EOFError("it ends in the middle of a frame")
-        length, name = struct.unpack_from(">I4s", data, offset)
+        if name in (b"fcTL", b"IEND") and delay is not None:
+            yield delay  # Only now is that frame known to be whole.
         if name == b"fcTL":
             numerator, denominator = struct.unpack_from(">HH", data, offset + 28)
-            yield numerator / (denominator or 100)
+            delay = numerator / (denominator or 100)
         offset += 12 + length
 
 
 def _webp_delays(data: bytes) -> Iterator[float]:
-    offset, end = 12, min(len(data), 8 + int.from_bytes(data[4:8], "little"))
-    while offset + 8 <= end:
-        name, length = struct.unpack_from("<4sI", data, offset)
+    for name, start, _ in headers.webp_chunks(data):
         if name == b"ANMF":
-            yield int.from_bytes(data[offset + 20 : offset + 23], "little") / 1000
-        offset += 8 + length + length % 2
+            yield int.from_bytes(data[start + 20 : start + 23], "little") / 1000
 
 
 def _decoded_delays(image: OpenImage) -> Iterator[float]:

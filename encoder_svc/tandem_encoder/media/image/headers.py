@@ -1,4 +1,4 @@
-"""Reads the parts of PNG, JPEG, HEIC and AVIF headers that Pillow does not show."""
+"""Reads the parts of PNG, JPEG, WebP, HEIC and AVIF headers that Pillow does not show."""
 
 import re
 import struct
@@ -33,6 +33,22 @@ def _png_chunks(data: bytes) -> Iterator[tuple[bytes, int, int]]:
     while (name := data[start + 4 : start + 8]).isalpha() and name != b"IDAT":
         end = start + 12 + int.from_bytes(data[start : start + 4])
         if end > len(data):
+            return
+        yield name, start, end
+        start = end
+
+
+def is_animated_webp(data: bytes) -> bool:
+    return data[8:16] == b"WEBPVP8X" and bool(int.from_bytes(data[20:21]) & 0x02)
+
+
+def webp_chunks(data: bytes) -> Iterator[tuple[bytes, int, int]]:
+    """The name, start and end of each whole chunk."""
+    start, limit = 12, min(len(data), 8 + int.from_bytes(data[4:8], "little"))
+    while start + 8 <= limit:
+        name, length = struct.unpack_from("<4sI", data, start)
+        end = start + 8 + length + length % 2
+        if end > limit:
             return
         yield name, start, end
         start = end

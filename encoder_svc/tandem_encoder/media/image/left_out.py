@@ -47,6 +47,8 @@ def _count_pictures(image: OpenImage) -> int:
         first_scan = next(headers.jpeg_scans(image.data), 0)
         is_joined = "mp" not in image.pillow.info
         return 1 + is_joined * image.data.count(END_OF_JPEG + b"\xff\xd8\xff", first_scan)
+    if image.format == "PNG":
+        return 1 + image.data.count(b"IEND\xaeB`\x82\x89PNG")
     return getattr(image.pillow, "n_frames", 1) if image.format == "HEIF" else 1
 
 

@@ -4,7 +4,6 @@ import io
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from operator import add
 from typing import BinaryIO
 
 from PIL import AvifImagePlugin, Image, ImageFile, PngImagePlugin, UnidentifiedImageError
@@ -15,7 +14,7 @@ from pillow_heif.as_plugin import register_heif_opener
 from tandem_core.errors import InvalidMedia, MediaTooLarge, TandemError
 from tandem_core.runtime import cgroups
 from tandem_encoder.media import formats
-from tandem_encoder.media.image import headers, tiff, truncation
+from tandem_encoder.media.image import headers, jpeg_damage, tiff, truncation
 from tandem_encoder.media.image.display import display_of
 from tandem_encoder.media.pixels import Transpose, in_one_block, to_rgb, transposed, transposed_size
 from tandem_encoder.media.types import Colour, Frame, MediaLimits, MediaProbe
@@ -46,7 +45,7 @@ class OpenImage:
         self.format = format_name
         self._limits = limits
         self._length = stream.seek(0, io.SEEK_END)
-        self._damage: list[str] = []
+        self.damage: list[str] = []  # Warnings for the probe.
         stream.seek(0)
         # A TIFF stays on disk, because one page may be a small part of it.
         self.data = b"" if format_name == "TIFF" else stream.read()
@@ -77,8 +76,10 @@ class OpenImage:
         if key:
             self.seek(key)
         if self._lacks_end_marker:
-            self._damage.append(truncation.jpeg_warning(self.data))
-        elif not self._looks_complete():
+            self.damage.append(truncation.jpeg_warning(self.data))
+        elif self.format == "JPEG":
+            self.damage += jpeg_damage.warnings_of(self.data)
+        if not (self._lacks_end_marker or self._looks_complete()):
             self._load()
         display = self._display
         conversions = [display.colours.name] if display.colours else []
@@ -92,7 +93,7 @@ class OpenImage:
             None,
             (Frame(key, 0.0),),
             self._limits,
-            warnings=(*self._damage, *display.warnings),
+            warnings=(*self.damage, *display.warnings),
             conversions=tuple(conversions),
         )
 
@@ -119,10 +120,15 @@ class OpenImage:
     def _repaired(self, data: bytes) -> bytes:
         if self._lacks_end_marker:
             return truncation.with_end_marker(data)
+        if headers.is_animated_webp(data):
+            if (whole := truncation.whole_webp_frames(data)) is not data:
+                count = sum(name == b"ANMF" for name, _, _ in headers.webp_chunks(whole))
+                self.damage.append(truncation.animation_warning(count))
+            return _with_clear_canvas(whole)
         if self.format != "PNG":
-            return _with_clear_canvas(data)
+            return data
         if (intact := headers.without_damaged_chunks(data)) is not data:
-            self._damage.append("Some of the PNG's metadata is damaged, and is ignored.")
+            self.damage.append("Some of the PNG's metadata is damaged, and is ignored.")
         return intact
 
     def _load(self) -> None:
@@ -130,17 +136,25 @@ class OpenImage:
             with in_one_block(self.pillow):
                 self.pillow.load()
         except OSError:
-            if self.format != "PNG" or _LAST_BYTES["PNG"] in self.data:
+            if self.format == "PNG" and _LAST_BYTES["PNG"] not in self.data:
+                self.pillow.tile = []  # Pillow then keeps the rows that it has decoded.
+                self.damage.append(truncation.png_warning(self.pillow))
+            elif self._is_one_uncompressed_picture():
+                self.damage.append(truncation.uncompressed_warning(self.pillow, self._length))
+                ImageFile.LOAD_TRUNCATED_IMAGES = True
+                self.pillow.load()
+            else:
                 raise
-            self.pillow.tile = []  # Pillow then keeps the rows that it has decoded.
-            self._damage.append(truncation.png_warning(self.pillow))
+        finally:
+            ImageFile.LOAD_TRUNCATED_IMAGES = False
+
+    def _is_one_uncompressed_picture(self) -> bool:
+        is_raw = {tile.codec_name for tile in self.pillow.tile} == {"raw"}
+        return is_raw and self.format in ("BMP", "TIFF") and len(self.pages.directories) == 1
 
     def _looks_complete(self) -> bool:
         if isinstance(self.pillow, TiffImageFile):
-            tags = self.pillow.tag_v2
-            offsets = tags.get(Tag.StripOffsets) or tags.get(Tag.TileOffsets, ())
-            lengths = tags.get(Tag.StripByteCounts) or tags.get(Tag.TileByteCounts, ())
-            return all(end <= self._length for end in map(add, offsets, lengths))
+            return all(sum(strip) <= self._length for strip in truncation.strips_of(self.pillow))
         if self.format == "BMP":
             return int.from_bytes(self.data[2:6], "little") == len(self.data)
         return self.data.endswith(_LAST_BYTES.get(self.format, b""))
@@ -165,7 +179,8 @@ class OpenImage:
 @contextmanager
 def open_image(stream: BinaryIO, limits: MediaLimits) -> Iterator[OpenImage]:
     """Converts any error that Pillow raises inside the block to one that the user can act on."""
-    formats.check_complete(stream)
+    stream.seek(0)
+    formats.check_complete(stream, 0.5 if headers.is_animated_webp(stream.read(32)) else 1)
     format_name = formats.image_format(stream)
     if format_name is None:
         raise InvalidMedia(f"The data is not a supported image ({formats.SUPPORTED_IMAGES}).")
@@ -193,10 +208,8 @@ def open_image(stream: BinaryIO, limits: MediaLimits) -> Iterator[OpenImage]:
 
 def _with_clear_canvas(data: bytes) -> bytes:
     """Sets an animated WebP's alpha flag. Without it, Pillow makes the empty canvas black."""
-    animated, alpha = 0x02, 0x10
-    if data[8:16] == b"WEBPVP8X" and data[20] & (animated | alpha) == animated:
-        return data[:20] + bytes([data[20] | alpha]) + data[21:]
-    return data
+    alpha = 0x10
+    return data if data[20] & alpha else data[:20] + bytes([data[20] | alpha]) + data[21:]
 
 
 def _scale_transparent_colour(image: ImageFile.ImageFile) -> None:
