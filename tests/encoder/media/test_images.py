@@ -226,7 +226,9 @@ def test_pixels_are_made_square_before_the_picture_is_turned(upload, format_name
 def test_a_gif_and_a_heic_can_give_the_shape_of_a_pixel(upload):
     gif = encoded(numbered(), "GIF")
     assert upload(gif[:12] + bytes([2 * 64 - 15]) + gif[13:]).picture().size == (192, 64)
-    heic = encoded(numbered(), "HEIF", pixel_aspect_ratio=(2, 1))
+    # Older pillow-heif cannot write a pasp box, so it takes the place of a box of the same length.
+    depths, aspect = b"pixi\0\0\0\0\3\x08\x08\x08", b"pasp\0\0\0\2\0\0\0\1"
+    heic = encoded(numbered(), "HEIF").replace(depths, aspect)
     assert upload(heic).picture().size == (192, 64)
 
 
