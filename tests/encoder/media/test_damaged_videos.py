@@ -158,6 +158,40 @@ def test_a_hole_in_matroska_is_skipped_unless_it_is_most_of_the_file(upload):
         with_hole(10, 85).probe()
 
 
+@pytest.mark.parametrize(
+    ("container", "codec", "muxing"),
+    [("flv", "libx264", {}), ("ogg", "libvpx", {"page_duration": "1"}), ("mxf", "mpeg2video", {})],
+)
+def test_a_hole_that_a_demuxer_skips_has_a_warning(upload, container, codec, muxing):
+    data = film(50, container, codec, rate=25, options={"bf": "0"}, muxing=muxing)
+    assert upload(data).probe().warnings == ()
+    start, stop = (packet.pos + 24 for packet in packets_of(data)[23:28:4])
+    clip = upload(data[:start] + bytes(stop - start) + data[stop:])
+    probe = clip.probe(num_frames=-1)
+    assert "parts that cannot be read" in probe.warnings[0]
+    numbers = [number_on(picture) for picture in clip.read(probe)]
+    assert probe.timestamps_s == pytest.approx([number / 25 for number in numbers])
+
+
+def test_a_truncated_mxf_has_a_warning(upload):
+    data = film(50, "mxf", "mpeg2video", rate=25)
+    assert "truncated" in upload(data[: packets_of(data)[40].pos]).probe().warnings[0]
+
+
+def test_frames_lost_just_after_a_keyframe_are_not_taken_for_a_join(upload):
+    data = film(40, "mpegts", options=IN_ORDER)
+    start, stop = (packet.pos for packet in packets_of(data)[21:26:4])
+    numbers, warnings = seen(upload(data[:start] + data[stop:]), num_frames=-1)
+    assert numbers[-10:] == list(range(30, 40)) and "damaged from" in warnings
+
+
+def test_damage_in_an_open_hevc_group_spares_the_next_group(upload):
+    data = film(60, "mp4", "libx265", options=HEVC)
+    second, third = [n for n, packet in enumerate(packets_of(data)) if packet.is_keyframe][1:3]
+    numbers, _ = seen(upload(zeroed(data, range(second + 2, third))), num_frames=-1)
+    assert numbers[-40:] == list(range(20, 60))
+
+
 def test_the_frames_after_a_hole_in_an_avi_keep_their_times(upload):
     data = film(40, "avi", options=IN_ORDER)
     start, stop = (packet.pos - 8 for packet in packets_of(data)[13:18:4])

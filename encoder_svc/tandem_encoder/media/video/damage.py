@@ -149,7 +149,10 @@ class Damage:
         self._is_blank[blank] = True
         self._is_flawed[[number for number in flawed if number in numbers]] = True
         if index.container.drops_bad_frames:
-            self._is_flawed[blank] = True
+            # A leading picture is often lost with the previous GOP. That does no harm to its own.
+            is_lost = covered & self._is_blank[index.shown]
+            self._is_flawed[index.shown[is_lost & ~index.leading_frames()]] = True
+            self._is_flawed[index.shown[is_lost & ~self._spoilt()]] = True
 
     def _edges_s(self) -> NDArray[np.float64]:
         return np.append(self._index.timeline.times_s, self._index.timeline.duration_s)

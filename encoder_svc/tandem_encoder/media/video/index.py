@@ -6,6 +6,7 @@ from itertools import islice
 
 import av
 import numpy as np
+from numpy.typing import NDArray
 
 from tandem_core.errors import InvalidMedia
 from tandem_encoder.media.timeline import Indices, Timeline
@@ -81,6 +82,13 @@ class VideoIndex:
         keyframes = np.union1d([0], np.flatnonzero(self.packets["key"]))
         first = keyframes[self._last_of(keyframes, np.maximum(self.shown - self._reach, 0))]
         return first, np.minimum(self.shown + self._reach, len(self.packets) - 1)
+
+    def leading_frames(self) -> NDArray[np.bool_]:
+        """Which frames are decoded after a keyframe, and shown before it."""
+        first, _ = self.packets_used()
+        keyframes_so_far = np.cumsum(self.packets["key"])
+        is_leading: NDArray[np.bool_] = keyframes_so_far[self.shown] > keyframes_so_far[first]
+        return is_leading & self._uses_pts
 
     def _last_of(self, keyframes: Indices, packets: Indices) -> Indices:
         """For each packet, the position in `keyframes` of the last one that it can start from."""

@@ -4,6 +4,7 @@ import struct
 from dataclasses import dataclass
 from itertools import chain
 
+import av.logging
 import numpy as np
 from numpy.lib.recfunctions import unstructured_to_structured
 
@@ -12,7 +13,7 @@ from tandem_encoder.media.video.container import Container, Packet
 from tandem_encoder.media.video.ffmpeg_log import Log
 
 # A value that the container does not give is NaN. A partial packet lacks bytes, or is beside a
-# hole. An invalid one cannot be decoded. `logged` counts FFmpeg's errors up to the packet,
+# hole. An invalid one cannot be decoded. `logged` counts FFmpeg's messages up to the packet,
 # and `head` is its first four bytes.
 _COLUMNS = [
     *(
@@ -25,6 +26,9 @@ _COLUMNS = [
 _LENGTH_SIZE_AT = {"h264": 4, "hevc": 21}
 _HEAD = struct.Struct(">I").unpack_from
 _AVI_CHUNK_HEADER_BYTES = 8
+# What each demuxer logs when it skips damage. Any error of Matroska's means that.
+_SKIP_MESSAGES = {"flv": "Packet mismatch", "mxf": "edit unit sync lost", "ogg": "CRC mismatch"}
+_CUT_MESSAGES = ("ended prematurely", "failed to seek to FooterPartition")
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,15 +49,17 @@ def read_packets(container: Container, log: Log) -> PacketList:
 
     # Multipart MJPEG always ends in an error, because its last boundary has no picture.
     has_skipped = container.has_read_error and container.format_name != "mpjpeg"
-    # Matroska's demuxer skips what it cannot read, and says so only in the log.
-    for number, (_, source, text) in enumerate(log):
-        if source.startswith("matroska"):
-            if "ended prematurely" in text:
-                is_cut = True
-            else:
-                has_skipped = True
-                after = int(np.searchsorted(rows["logged"], number, side="right"))
-                _mark_hole(rows, after or _after_widest_gap(rows))
+    # Some demuxers skip what they cannot read, and say so only in the log.
+    logged = rows["logged"].copy()  # In one block, so that no search has to copy it.
+    for number, (level, source, text) in enumerate(log):
+        is_error = source.startswith("matroska") and level <= av.logging.ERROR
+        has_skip = source in _SKIP_MESSAGES and _SKIP_MESSAGES[source] in text
+        after = int(np.searchsorted(logged, number, side="right"))
+        if (is_error or source == "mxf") and any(cut in text for cut in _CUT_MESSAGES):
+            is_cut = True
+        elif is_error or (has_skip and after < len(rows)):
+            has_skipped = True
+            _mark_hole(rows, after or _after_widest_gap(rows))
     if container.format_name == "avi" and not is_cut:
         has_skipped |= _restore_avi_times(container, rows)
     if container.is_stream and rows["partial"].any():
@@ -119,8 +125,14 @@ def _restore_avi_times(container: Container, rows: np.ndarray) -> bool:
 
 def _excuse_joins(rows: np.ndarray) -> None:
     """Joining two recordings breaks the continuity counter near a keyframe, and loses nothing."""
+    steps = np.diff(rows["dts"])
+    usual_step = np.median(steps[steps > 0]) if (steps > 0).any() else np.inf
     for keyframe in np.flatnonzero(rows["key"]).tolist():
-        rows["partial"][max(keyframe - 2, 0) : keyframe + 1] = False
+        near = rows["partial"][max(keyframe - 2, 0) : keyframe + 1]
+        # If frames are missing just after the keyframe, the break is a loss in its GOP.
+        is_loss = near.any() and (steps[keyframe : keyframe + 2] > 1.9 * usual_step).any()
+        near[:] = False
+        near[-1] = is_loss
 
 
 def _lost_key_flag(container: Container, rows: np.ndarray) -> bool:

@@ -45,7 +45,7 @@ def _open(path: Path, limits: MediaLimits) -> tuple[VideoIndex, MediaProbe]:
         with path.open("rb") as stream:
             is_cut = formats.is_cut_video(stream)
             conversions = ["image sequence"] if formats.image_format(stream) else []
-        with captured_log(av.logging.ERROR) as log:
+        with captured_log(av.logging.WARNING) as log:
             container = opened.enter_context(closing(Container(path)))
             codec = container.stream.codec_context
             limits.check_size((codec.width, codec.height))
