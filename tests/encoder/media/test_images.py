@@ -309,7 +309,7 @@ def test_a_grey_background_is_not_taken_for_the_lost_part_of_a_jpeg(upload):
 
 
 @pytest.mark.parametrize(
-    ("damage", "progressive"), [(bytes(512), False), (b"\xff\x51", False), (b"\xff\x51", True)]
+    ("damage", "progressive"), [(bytes(64), False), (b"\xff\x51", False), (b"\xff\x51", True)]
 )
 def test_damage_inside_a_jpeg_gets_a_warning(upload, damage, progressive):
     data = encoded(grainy(), "JPEG", progressive=progressive, quality=95)

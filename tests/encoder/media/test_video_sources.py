@@ -36,6 +36,11 @@ def test_a_motion_photo_gives_its_clip_and_not_its_larger_still(upload, containe
     assert upload(with_tracks(container, (1, range(40)), (2, [97, 98]))).numbers(fps=0.5) == [0, 20]
 
 
+def test_a_short_clip_goes_before_a_few_larger_stills(upload):
+    clip = upload(with_tracks("mp4", (2, [97, 98, 99]), (1, range(12))))
+    assert clip.numbers(num_frames=2) == [3, 9]
+
+
 def test_a_second_video_track_is_skipped_with_a_warning(upload):
     clip = upload(with_tracks("matroska", (1, range(4)), (2, range(10, 14))))
     assert clip.numbers() == [10, 11, 12, 13]

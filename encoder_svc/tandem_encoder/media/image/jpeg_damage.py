@@ -8,7 +8,7 @@ _HUFFMAN_TABLES, _START_OF_SCAN = 0xC4, 0xDA
 _PROGRESSIVE_OR_RARE = (0xC2, 0xC3, 0xC9, 0xCA)  # Kinds of frame: also lossless and arithmetic.
 _ENDS = (0xD8, 0xD9)  # The next picture's start, and this one's end.
 _AFTER_A_SCAN = (*_ENDS, _HUFFMAN_TABLES, 0xCC, *range(0xDA, 0xDE), *range(0xE0, 0xF0), 0xFE)
-_LOST_SECTOR = bytes(512)
+_RUN_OF_ZEROS = bytes(64)
 _ZEROS = re.compile(rb"\0*")
 _END_OF_BLOCK = b"\0"
 
@@ -29,12 +29,13 @@ def _damaged_places(data: bytes) -> Iterator[int]:
     while previous not in _ENDS and (marker := _MARKER.search(data, offset)):
         code, start = marker[0][1], marker.end()
         if previous == _START_OF_SCAN:
-            zeros = -1 if zeros_are_valid else data.find(_LOST_SECTOR, offset, start)
+            zeros = -1 if zeros_are_valid else data.find(_RUN_OF_ZEROS, offset, start)
             # Some cameras pad with zeros before a marker.
             if zeros >= 0 and (run := _ZEROS.match(data, zeros)) and data[run.end()] != 0xFF:
                 yield zeros
             if code not in _AFTER_A_SCAN:
                 yield marker.start()
+            zeros_are_valid = True  # A later scan may hold only flat chroma, which is zeros.
         offset, previous = start + int.from_bytes(data[start : start + 2]), code
         zeros_are_valid |= code in _PROGRESSIVE_OR_RARE
         if code == _HUFFMAN_TABLES:

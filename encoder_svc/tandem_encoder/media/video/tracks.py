@@ -10,8 +10,9 @@ from av.stream import Disposition
 
 from tandem_core.errors import InvalidMedia
 
-# A track holds stills if another has this many times its frames. A motion photo has a few stills.
+# A track holds stills if another has this many times its frames.
 _CLIP_TO_STILLS = 10
+_FEW_STILLS = 4  # A motion photo may have this many, beside a clip that is only three times longer.
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,7 +38,7 @@ def choose_track(source: InputContainer) -> TrackChoice:
 
     frames = _count_frames(source, videos)
     most = max(frames[stream.index] for stream in decodable)
-    enough = min(most, max(2, most // _CLIP_TO_STILLS + 1))
+    enough = min(most, 1 + max(1, most // _CLIP_TO_STILLS, min(_FEW_STILLS, most // 3)))
     chosen = max((stream for stream in decodable if frames[stream.index] >= enough), key=_rank)
     conversions = () if chosen is max(decodable, key=_rank) else (f"track {chosen.index}",)
     clips = [stream for stream in videos if stream is chosen or frames[stream.index] > 1]
