@@ -134,6 +134,15 @@ def test_hlg_is_tone_mapped(upload):
     assert "tone map" in clip.probe().conversions
 
 
+def test_hlg_that_only_the_container_names_is_tone_mapped(upload):
+    as_hlg = tagged(color_trc=18, color_primaries=9, colorspace=9)
+    grey = [Image.new("RGB", SIZE, (160, 160, 160))]
+    prores = upload(film(grey, "mov", "prores_ks", pix_fmt="yuv422p10le", prepare=as_hlg))
+    h264 = upload(film(grey, prepare=as_hlg))
+    assert "tone map" in prores.probe().conversions
+    assert distance(prores.picture(), h264.picture()) < 2
+
+
 def test_a_wide_gamut_is_converted_to_srgb(upload):
     in_display_p3 = Image.new("RGB", SIZE, (184, 56, 49))
     clip = upload(film([in_display_p3], prepare=tagged(color_trc=1, color_primaries=12)))

@@ -13,6 +13,7 @@ from av.stream import Discard
 
 from tandem_core.errors import InvalidMedia
 from tandem_encoder.media import formats
+from tandem_encoder.media.image.colour import is_hdr
 from tandem_encoder.media.types import SeekPoint
 from tandem_encoder.media.video.ffmpeg_log import captured_log
 from tandem_encoder.media.video.tracks import TrackChoice, choose_track
@@ -33,6 +34,7 @@ _FILE_FORMATS = (
 )
 # Seek this far before a packet. A parser needs the end of one frame to find the next one's start.
 _SEEK_MARGIN_BYTES = 1 << 16
+_UNSPECIFIED = 2  # For each of the three colour tags.
 _RESTRICTIONS = {
     "format_whitelist": ",".join((*_STREAM_FORMATS, *_RECORDER_FORMATS, *_FILE_FORMATS)),
     "protocol_whitelist": "none",
@@ -77,6 +79,7 @@ class Container:
         self.stores_display_times = format_name not in ("avi", "asf", *_RECORDER_FORMATS)
         self.stores_display_times &= not self.is_bare
         codec = self.stream.codec_context
+        self._colour_tags = codec.color_primaries, codec.color_trc
         self.drops_bad_frames = codec.name == "hevc"  # This decoder then reports no error.
         is_mjpeg = format_name in ("mjpeg", "mpjpeg")
         self.has_frame_rate = not is_mjpeg and bool(codec.framerate or not self.is_bare)
@@ -144,12 +147,20 @@ class Container:
         """With `on_error`, a packet that cannot be decoded is passed to it, and skipped."""
         for packet in chain(packets, [None]):
             try:
-                yield from self.stream.decode(packet)
+                yield from map(self._with_hdr_tags, self.stream.decode(packet))
             except av.FFmpegError as error:
                 if on_error is None or isinstance(error, MemoryError):
                     raise
                 if packet is not None:
                     on_error(packet)
+
+    def _with_hdr_tags(self, frame: av.VideoFrame) -> av.VideoFrame:
+        """ProRes frames with no colour tags do not inherit those of their container."""
+        primaries, transfer = self._colour_tags
+        is_untagged = frame.color_trc == frame.color_primaries == frame.colorspace == _UNSPECIFIED
+        if is_untagged and is_hdr(transfer):
+            frame.color_primaries, frame.color_trc = primaries, transfer
+        return frame
 
     def _open(self) -> None:
         try:
