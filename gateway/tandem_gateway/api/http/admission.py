@@ -17,7 +17,7 @@ from tandem_gateway.api.http.file_routes import FILES_PATH
 
 # A key's large bodies read this many pieces in one turn of the event loop. With a hundred bodies,
 # each turn would otherwise be so long that all other requests wait.
-_LARGE_BODY_BYTES, _PIECES_PER_TURN = 1 << 20, 4
+_LARGE_BODY_BYTES, _PIECES_PER_TURN = 64 << 10, 4
 
 
 class AdmissionMiddleware:
