@@ -37,7 +37,7 @@ MB = 10**6
 INFLIGHT_MB = 1024
 MEMORY_CAP_MB = 3000
 TIME_CAP_S = 60
-LONGEST_STALL_S, LONGEST_REFUSAL_S, LARGEST_GROWTH = 1.0, 2.0, 20
+LONGEST_STALL_S, LONGEST_REFUSAL_S, LARGEST_GROWTH = 0.5, 1.0, 20
 PNG = encoded(scene(size=(64, 64)), "PNG")
 HI = [user("Hi")]
 
@@ -163,7 +163,7 @@ def growing() -> Iterator[tuple[str, int, Callable[[int], Send]]]:
     yield "Stop strings", 6, lambda size: chat(stop=[f"{n:01000}" for n in range(size)])
     yield "stop_token_ids", 3000, lambda size: chat(stop_token_ids=[1] * size)
     yield "Choices", 12, lambda size: chat(n=size)
-    yield "Properties in a schema", 50, lambda size: chat(response_format=schema(size))
+    yield "Properties in a schema", 200, lambda size: chat(response_format=schema(size))
     turn = {"role": "user", "parts": [{"text": "<a>"}]}
     yield "gRPC: messages", 1000, lambda size: over_grpc(messages=[turn] * size)
 
