@@ -42,7 +42,6 @@ async def target(connected: Client, options: Options) -> AsyncIterator[Target]:
 
 def _fields(options: Options) -> dict[str, Any]:
     fields = {"max_tokens": options.output_len, **options.for_tandem(), **options.media}
-    fields["max_wait"] = 0  # A refusal is a result, as it is over HTTP.
     return fields | dict(options.extra_body)
 
 
@@ -54,7 +53,8 @@ async def _send(
     try:
         async with (
             asyncio.timeout(timeout_s),
-            client.stream(request.text, *media, **fields) as stream,
+            # It does not wait for a limit, because a refusal is a result, as it is over HTTP.
+            client.stream(request.text, *media, max_wait=0, **fields) as stream,
         ):
             async for delta in stream:
                 reply.ended_at = time.perf_counter()

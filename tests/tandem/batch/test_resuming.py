@@ -221,6 +221,8 @@ def test_a_job_in_version_1_of_the_format_resumes(caption, proxy, address, folde
     assert output.read_text().startswith(before)
     assert sorted((line["id"], line.get("start_s")) for line in added) == [(2, 1.5), (6, None)]
     assert (report.resumed, ids(errors)) == (7, [3])
+    # A new line has the stored lines' fields in their order, and only adds `warnings`.
+    assert [line.pop("warnings") for line in added] == [[], []]
     assert {tuple(line) for line in added} <= {
         tuple(line) for line in lines(FORMAT_1 / "out.jsonl")
     }
