@@ -145,7 +145,7 @@ def test_a_sentencepiece_model_gives_its_own_ids_and_streams_them_back(load, nam
         token_ids = tokenizer.encode(tokenizer.escape(text))
         assert token_ids == reference.encode(text)
         stream = Detokenizer(tokenizer, skip_special_tokens=True)
-        assert "".join(map(stream.add, token_ids)) == text
+        assert "".join(stream.add([token_id]) for token_id in token_ids) == text
 
 
 @pytest.mark.slow
