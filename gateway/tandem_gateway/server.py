@@ -26,10 +26,10 @@ from tandem_gateway.api.backend import Backend
 from tandem_gateway.api.first_messages import FirstMessages
 from tandem_gateway.api.grpc import ApiKeyInterceptor, GatewayServicer, add_to_server
 from tandem_gateway.api.http.app import create_app
+from tandem_gateway.api.http.chat_completions.requests import media_settings_of
 from tandem_gateway.api.http.errors import from_validation_errors
+from tandem_gateway.api.http.middleware.recording import RecordingMiddleware
 from tandem_gateway.api.http.protocol import LimitedHeadersProtocol
-from tandem_gateway.api.http.recording import RecordingMiddleware
-from tandem_gateway.api.http.requests import media_settings_of
 from tandem_gateway.api.http.schema import MediaSettings
 from tandem_gateway.api.key_limits import limits_by_label
 from tandem_gateway.auth import ApiKeys

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tandem_core.errors import InvalidRequest
-from tandem_gateway.api.http.json_reader import JsonReader
+from tandem_gateway.api.http.body.json_reader import JsonReader
 
 TEXTS = st.builds(
     lambda text, copies: text * copies,

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from starlette.requests import Request
 
 from tandem_core.errors import InvalidRequest
-from tandem_gateway.api.http.multipart import UploadForm
+from tandem_gateway.api.http.body.multipart import UploadForm
 
 CONTENT_TYPE = "multipart/form-data; boundary=edge"
 NEAR_BOUNDARIES = [b"\r\n", b"\r", b"--", b"-", b"edg", b"\r\n--edg", b"--edge--", b"\r\n\r\n"]

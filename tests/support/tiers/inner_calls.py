@@ -11,7 +11,7 @@ from tandem_core.model.template import ChatTemplate
 from tandem_core.model.tokenizer import Tokenizer
 from tandem_core.rpc.status import translating_errors
 from tandem_core.v1 import decoder_pb2, encoder_pb2, media_pb2
-from tandem_gateway.api.http.requests import InlineFiles, completion_of
+from tandem_gateway.api.http.chat_completions.requests import InlineFiles, completion_of
 from tandem_gateway.api.http.schema import ChatBody
 from tandem_gateway.inputs.prompt import PromptBuilder
 

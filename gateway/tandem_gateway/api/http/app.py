@@ -14,14 +14,14 @@ from tandem_core.model.checkpoint import Json
 from tandem_core.rpc.status import as_tandem_error
 from tandem_core.runtime.health import METRICS_CONTENT_TYPE
 from tandem_gateway.api.backend import Backend
-from tandem_gateway.api.http.admission import AdmissionMiddleware
-from tandem_gateway.api.http.auth import ApiKeyMiddleware
-from tandem_gateway.api.http.chat_body import ChatRoute
-from tandem_gateway.api.http.completions import CancellableResponse
+from tandem_gateway.api.http.body.chat_body import ChatRoute
+from tandem_gateway.api.http.chat_completions.completions import CancellableResponse
+from tandem_gateway.api.http.chat_completions.response_schema import ResponseWithMedia
 from tandem_gateway.api.http.errors import ErrorBody, error_response
 from tandem_gateway.api.http.file_routes import file_routes
+from tandem_gateway.api.http.middleware.admission import AdmissionMiddleware
+from tandem_gateway.api.http.middleware.auth import ApiKeyMiddleware
 from tandem_gateway.api.http.page_routes import page_routes
-from tandem_gateway.api.http.response_schema import ResponseWithMedia
 from tandem_gateway.api.http.schema import ChatBody
 from tandem_gateway.telemetry.tier_metrics import Scraper
 

@@ -4,8 +4,8 @@ from fastapi import APIRouter, Request
 from pydantic import ValidationError
 
 from tandem_core.model.checkpoint import Json
+from tandem_gateway.api.http.body.multipart import UploadForm
 from tandem_gateway.api.http.errors import from_validation_errors
-from tandem_gateway.api.http.multipart import UploadForm
 from tandem_gateway.api.http.schema import UploadFields
 from tandem_gateway.media.files import FileStore, StoredFile
 

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from tandem_core.errors import InvalidRequest
 from tandem_gateway.admission import Charge
-from tandem_gateway.api.http import json_reader
+from tandem_gateway.api.http.body import json_reader
 from tandem_gateway.api.http.errors import NOT_AN_OBJECT, from_validation_errors
 from tandem_gateway.api.http.schema import ChatBody
 from tandem_gateway.inputs import limits, threads

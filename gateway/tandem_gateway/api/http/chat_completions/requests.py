@@ -12,7 +12,8 @@ from tandem_core.rpc import uploads
 from tandem_core.v1 import gateway_pb2 as pb
 from tandem_core.v1 import media_pb2
 from tandem_core.v1.sampling_pb2 import Sampling
-from tandem_gateway.api.http import data_urls, schema
+from tandem_gateway.api.http import schema
+from tandem_gateway.api.http.body import data_urls
 from tandem_gateway.inputs import limits
 from tandem_gateway.media.files import StoredFile
 

@@ -12,10 +12,14 @@ from tandem_core.v1 import gateway_pb2 as pb
 from tandem_core.v1.media_pb2 import Source
 from tandem_gateway.admission import Charge
 from tandem_gateway.api.backend import Backend
+from tandem_gateway.api.http.chat_completions.requests import (
+    InlineFiles,
+    completion_of,
+    file_ids_in,
+)
+from tandem_gateway.api.http.chat_completions.responses import Reply, WholeChoice, tokenize_body
 from tandem_gateway.api.http.errors import error_response
 from tandem_gateway.api.http.events import HEADERS, events_of, last_events
-from tandem_gateway.api.http.requests import InlineFiles, completion_of, file_ids_in
-from tandem_gateway.api.http.responses import Reply, WholeChoice, tokenize_body
 from tandem_gateway.api.http.schema import ChatBody
 from tandem_gateway.auth import Tenant
 from tandem_gateway.inputs import limits, threads
