@@ -132,6 +132,9 @@ class InputProcessor:
         if not 1 <= n <= _MAX_CHOICES:
             raise InvalidRequest(f"n must be from 1 to {_MAX_CHOICES}, not {n}.", param="n")
         check_messages(completion.messages)
+        has_calls = any(each.tool_calls or each.tool_call_id for each in completion.messages)
+        if completion.tools or has_calls or completion.tool_choice.mode == "required":
+            raise InvalidRequest("This server makes no tool calls.", param="tools")
         answers = completion.resume.answers
         if completion.HasField("resume") and len(answers) != n:
             message = f"resume has {len(answers)} answers, and n is {n}."

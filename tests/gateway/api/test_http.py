@@ -198,7 +198,7 @@ def test_fields_that_ask_for_nothing_are_accepted(server):
         ({"n": 0}, "n must be from 1 to 128, not 0"),
         ({"n": 129}, "n must be from 1 to 128, not 129"),
         ({"chat_template_kwargs": {"mood": 1}}, "'mood', which this model's template never reads"),
-        ({"tools": [{"type": "function"}]}, "tools is not supported"),
+        ({"tools": [{"type": "function"}]}, "function: Field required"),
         ({"response_format": {"type": "yaml"}}, "response_format must be"),
         ({"temperature": -1}, "temperature must be 0 or more, not -1"),
         ({"temperature": "NaN"}, "temperature must be 0 or more, not nan"),

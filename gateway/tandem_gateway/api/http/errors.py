@@ -64,7 +64,7 @@ def from_validation_errors(errors: Sequence[Mapping[str, Any]]) -> InvalidReques
     for previous, step in pairwise([None, *steps]):
         if isinstance(step, int):
             path += f"[{step}]"
-        elif isinstance(previous, int) and step in _PART_TYPES:
+        elif previous == "tool_choice" or (isinstance(previous, int) and step in _PART_TYPES):
             continue  # Pydantic adds the tag of a union, which is not a field of the request.
         else:
             path += f".{step}" if path else str(step)

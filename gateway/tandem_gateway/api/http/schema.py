@@ -4,6 +4,7 @@ Only names and types are checked here. Values are checked later, by code that gR
 """
 
 import functools
+import json
 from collections.abc import Callable
 from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
@@ -12,8 +13,10 @@ from pydantic import (
     BaseModel,
     BeforeValidator,
     ConfigDict,
+    Discriminator,
     FailFast,
     Field,
+    Tag,
     create_model,
     model_validator,
 )
@@ -73,8 +76,8 @@ def _names_of(model: type[Fields]) -> frozenset[str]:
 
 def _field_error(name: str, model: type[Fields]) -> PydanticCustomError:
     name = name.encode(errors="replace").decode()[:100]
-    if name in model.unsupported and ("tool" in name or "function" in name):
-        reason = "is not supported: this server makes no tool calls. For JSON, use response_format"
+    if name in model.unsupported and "function" in name:
+        reason = "is not supported. Use tools, tool_choice and tool_calls, which replaced it"
     elif name in model.unsupported:
         reason = "is not supported"
     elif hint := did_you_mean(name, _names_of(model)):
@@ -180,16 +183,81 @@ MediaPart = ImagePart | VideoPart | FilePart
 Part = Annotated[TextPart | MediaPart, Field(discriminator="type")]
 
 
+class FunctionName(Fields):
+    name: Text
+
+
+class Function(FunctionName):
+    ignored = frozenset({"strict"})  # Arguments always match their schema.
+
+    description: Text = ""
+    parameters: dict[str, Any] | None = None
+
+
+class Tool(Fields):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class NamedTool(Fields):
+    type: Literal["function"] = "function"
+    function: FunctionName
+
+
+class AllowedTools(Fields):
+    mode: Literal["auto", "required"]
+    tools: Annotated[List[NamedTool], Field(min_length=1)]
+
+
+class AllowedToolsChoice(Fields):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
+
+
+def _kind_of_choice(given: object) -> str:
+    if not isinstance(given, dict):
+        return "mode"
+    return "allowed_tools" if given.get("type") == "allowed_tools" else "named"
+
+
+ToolChoice = Annotated[
+    Annotated[Literal["none", "auto", "required"], Tag("mode")]
+    | Annotated[NamedTool, Tag("named")]
+    | Annotated[AllowedToolsChoice, Tag("allowed_tools")],
+    Discriminator(_kind_of_choice),
+]
+
+
+def _as_json_text(given: object) -> object:
+    return json.dumps(given) if isinstance(given, dict) else given
+
+
+class FunctionCall(FunctionName):
+    ignored = frozenset({"parsed_arguments"})  # The openai package adds it.
+
+    arguments: Annotated[Text, BeforeValidator(_as_json_text, str | dict[str, Any])] = ""
+
+
+class ToolCall(Fields):
+    ignored = frozenset({"index"})  # It stays in a call that was put together from a stream.
+
+    id: Text = ""
+    type: Literal["function"] = "function"
+    function: FunctionCall
+
+
 class Message(Fields):
     # The openai package adds "parsed" to a message that it has parsed.
     ignored = frozenset({"name", "annotations", "parsed"})
-    unsupported: ClassVar = {"tool_calls": ([],), "tool_call_id": (), "function_call": ()}
+    unsupported: ClassVar = {"function_call": ()}
 
     role: Text = Field(examples=["user"])
     content: Annotated[
         List[Part], _or_string(list[Part], lambda text: [{"type": "text", "text": text}])
     ] = []
     reasoning_content: Text = ""
+    tool_calls: List[ToolCall] = []
+    tool_call_id: Text = ""
 
 
 @_with_options(Http.IMAGE_IO, IMAGE)
@@ -240,13 +308,11 @@ class StreamOptions(Fields):
 
 class ChatBody(MediaSettings):
     ignored = frozenset(
-        {"user", "metadata", "store", "service_tier", "safety_identifier", "parallel_tool_calls"}
+        {"user", "metadata", "store", "service_tier", "safety_identifier"}
         | {"prompt_cache_key", "prompt_cache_retention", "request_id"}
     )
     unsupported: ClassVar = {
-        "tools": ([],),
         "functions": ([],),
-        "tool_choice": ("none", "auto"),
         "modalities": (["text"],),
         "function_call": ("none", "auto"),
         "best_of": (1,),
@@ -266,6 +332,9 @@ class ChatBody(MediaSettings):
     messages: List[Message]
     chat_template_kwargs: dict[str, Any] = {}
     response_format: dict[str, Any] = {"type": "text"}
+    tools: List[Tool] = []
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool | None = None
     n: Int32 = 1
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()

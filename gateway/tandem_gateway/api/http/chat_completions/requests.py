@@ -75,13 +75,20 @@ def completion_of(body: schema.ChatBody, files: _Files, inline: InlineFiles) -> 
         cache_salt=body.cache_salt,
         return_token_ids=body.return_token_ids,
         n=body.n,
+        tools=[_tool(tool.function) for tool in body.tools],
+        tool_choice=_tool_choice(body.tool_choice),
+        parallel_tool_calls=body.parallel_tool_calls,
     )
     completion.MergeFrom(media_settings)
     if body.chat_template_kwargs:
         completion.chat_template_kwargs = json.dumps(body.chat_template_kwargs)
     for turn, message in enumerate(body.messages):
-        reasoning = message.reasoning_content
-        parts = completion.messages.add(role=message.role, reasoning_content=reasoning).parts
+        parts = completion.messages.add(
+            role=message.role,
+            reasoning_content=message.reasoning_content,
+            tool_calls=map(_tool_call, message.tool_calls),
+            tool_call_id=message.tool_call_id,
+        ).parts
         for index, part in enumerate(message.content):
             if isinstance(part, schema.TextPart):
                 parts.add(text=part.text)
@@ -111,6 +118,24 @@ def media_settings_of(settings: schema.MediaSettings) -> pb.Completion:
     return pb.Completion(
         image_options=image, video_options=video, max_media_tokens=settings.max_media_tokens
     )
+
+
+def _tool(function: schema.Function) -> pb.Tool:
+    parameters = "" if function.parameters is None else json.dumps(function.parameters)
+    return pb.Tool(name=function.name, description=function.description, parameters=parameters)
+
+
+def _tool_choice(choice: schema.ToolChoice) -> pb.ToolChoice | None:
+    if isinstance(choice, schema.NamedTool):
+        return pb.ToolChoice(mode="required", names=[choice.function.name])
+    if isinstance(choice, schema.AllowedToolsChoice):
+        names = [tool.function.name for tool in choice.allowed_tools.tools]
+        return pb.ToolChoice(mode=choice.allowed_tools.mode, names=names)
+    return None if choice == "auto" else pb.ToolChoice(mode=choice)
+
+
+def _tool_call(call: schema.ToolCall) -> pb.ToolCall:
+    return pb.ToolCall(id=call.id, name=call.function.name, arguments=call.function.arguments)
 
 
 def _sampling(body: schema.ChatBody) -> Sampling:
