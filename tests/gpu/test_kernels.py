@@ -6,7 +6,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from tandem_compute.gpu import attention, batches
+from tandem_compute.gpu.attention import batches
+from tandem_compute.gpu.attention import launcher as attention
 from tandem_compute.ops import Activation, Extent, HeadNorms, LayerCache, Routing
 from tandem_compute.reference import ReferenceOps
 from tandem_core.errors import StartupError

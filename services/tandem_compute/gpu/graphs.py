@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tandem_compute.gpu.batches import BufferLayout, PlacedBatch, pack, tables_offset
+from tandem_compute.gpu.attention.batches import BufferLayout, PlacedBatch, pack, tables_offset
 from tandem_compute.gpu.device import next_power_of_two, round_up
 from tandem_compute.ops import Batch, Forward
 

@@ -7,14 +7,14 @@ import torch
 from torch import Tensor
 
 from tandem_compute.awq import Matrix
-from tandem_compute.gpu.attention import Attention
-from tandem_compute.gpu.batches import PlacedBatch
+from tandem_compute.gpu.attention.batches import PlacedBatch
+from tandem_compute.gpu.attention.launcher import Attention
 from tandem_compute.gpu.device import INTERPRETED, Gpu
-from tandem_compute.gpu.experts import StackedExperts
 from tandem_compute.gpu.graphs import CudaCapture, GraphRunner
-from tandem_compute.gpu.matmul import Matmul
+from tandem_compute.gpu.matmul.experts import StackedExperts
+from tandem_compute.gpu.matmul.launcher import Matmul
+from tandem_compute.gpu.matmul.packing import PackedLayer
 from tandem_compute.gpu.norm import rms_norm
-from tandem_compute.gpu.packing import PackedLayer
 from tandem_compute.ops import (
     Activation,
     Batch,

@@ -10,8 +10,10 @@ import torch
 import triton
 
 from tandem_compute.devices import Hardware
-from tandem_compute.gpu import attention_kernels, cache_kernels, experts, matmul_kernels, norm
+from tandem_compute.gpu import norm
+from tandem_compute.gpu.attention import attention_kernels, cache_kernels
 from tandem_compute.gpu.device import LATE_COMPILATION, warn_of_compilations
+from tandem_compute.gpu.matmul import experts, matmul_kernels
 from tandem_compute.gpu.ops import TritonOps
 from tandem_compute.ranks import Ranks
 from tandem_core.errors import StartupError

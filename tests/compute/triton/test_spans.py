@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from tandem_compute.gpu.batches import PlacedBatch
-from tandem_compute.gpu.spans import SPAN_FIELDS, SPAN_ROWS
+from tandem_compute.gpu.attention.batches import PlacedBatch
+from tandem_compute.gpu.attention.spans import SPAN_FIELDS, SPAN_ROWS
 from tandem_compute.ops import Batch
 from tests.support.models.random_decoders import extents_of
 

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from tandem_compute.gpu.arithmetic import dot, round_to
-from tandem_compute.gpu.spans import MAX_SPLITS, SPAN_FIELDS
+from tandem_compute.gpu.attention.spans import MAX_SPLITS, SPAN_FIELDS
 from tandem_core.contract import BLOCK_TOKENS
 
 _BLOCK = tl.constexpr(BLOCK_TOKENS)

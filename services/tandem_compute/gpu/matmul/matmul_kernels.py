@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from tandem_compute.gpu.arithmetic import dot, round_to, sigmoid
-from tandem_compute.gpu.packing import CHUNK_INPUTS, PLANE_INPUTS
+from tandem_compute.gpu.matmul.packing import CHUNK_INPUTS, PLANE_INPUTS
 from tandem_compute.ops import Activation
 
 _CHUNK = tl.constexpr(CHUNK_INPUTS)

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tandem_compute.gpu import matmul_kernels as kernels
 from tandem_compute.gpu.device import Gpu, ceil_div, next_power_of_two
-from tandem_compute.gpu.packing import CHUNK_INPUTS, PackedLayer
+from tandem_compute.gpu.matmul import matmul_kernels as kernels
+from tandem_compute.gpu.matmul.packing import CHUNK_INPUTS, PackedLayer
 from tandem_compute.ops import Activation, checked
 
 _MAX_SPLITS = 8

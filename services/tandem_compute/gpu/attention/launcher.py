@@ -6,10 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tandem_compute.gpu import attention_kernels, cache_kernels
-from tandem_compute.gpu.batches import MAX_FLASH_TOKENS, PlacedBatch
+from tandem_compute.gpu.attention import attention_kernels, cache_kernels
+from tandem_compute.gpu.attention.batches import MAX_FLASH_TOKENS, PlacedBatch
+from tandem_compute.gpu.attention.spans import EXTRA_SPLITS, SPAN_FIELDS, SPAN_ROWS
 from tandem_compute.gpu.device import Gpu, ceil_div, next_power_of_two
-from tandem_compute.gpu.spans import EXTRA_SPLITS, SPAN_FIELDS, SPAN_ROWS
 from tandem_compute.ops import HeadNorms, LayerCache, checked
 
 MAX_HEAD_DIM = 256

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tandem_compute.gpu import spans
+from tandem_compute.gpu.attention import spans
+from tandem_compute.gpu.attention.spans import EXTRA_SPLITS, MAX_SPLITS, SPAN_FIELDS
 from tandem_compute.gpu.device import round_up
-from tandem_compute.gpu.spans import EXTRA_SPLITS, MAX_SPLITS, SPAN_FIELDS
 from tandem_compute.ops import Batch
 
 NO_SLOT = -1

@@ -1,0 +1,1 @@
+"""Linear layers and experts, with plain or 4-bit weights."""
