@@ -1,15 +1,22 @@
 """The asyncio client."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
-from contextlib import aclosing, suppress
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    AsyncIterator,
+    Callable,
+    Iterable,
+    Mapping,
+)
+from contextlib import aclosing, closing, suppress
 from functools import partial
 from typing import Any, Self, Unpack
 
 import grpc
 
-from tandem.client import replies
-from tandem.client.inputs import Attachment, CallOptions, Prompt
+from tandem.client import mapping, replies
+from tandem.client.inputs import Attachment, CallOptions, MapItem, Prompt
 from tandem.client.requests import Request
 from tandem.client.results import Answer, Delta, ModelInfo, TokenCount
 from tandem.client.target import BaseClient, Route
@@ -33,10 +40,19 @@ class AsyncClient(BaseClient):
         self, prompt: Prompt, *media: Attachment, **options: Unpack[CallOptions]
     ) -> Answer:
         """Answers a question or a conversation. `media` goes before the last message's text."""
-        async with self.stream(prompt, *media, **options) as stream:
-            async for _ in stream:
-                pass
-            return stream.answer
+        return await _read(self.stream(prompt, *media, **options))
+
+    def map(
+        self,
+        items: Iterable[MapItem] | AsyncIterable[MapItem],
+        *,
+        concurrency: int = mapping.DEFAULT_CONCURRENCY,
+        progress: bool | None = None,
+        **options: Unpack[CallOptions],
+    ) -> AsyncGenerator[Answer | TandemError, None]:
+        """Like `Client.map`, for `async for`. `items` may be asynchronous too."""
+        mapping.check(items, concurrency, options)
+        return self._map(items, concurrency, progress, options)
 
     def stream(
         self, prompt: Prompt, *media: Attachment, **options: Unpack[CallOptions]
@@ -77,6 +93,52 @@ class AsyncClient(BaseClient):
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
 
+    async def _map(
+        self,
+        items: Iterable[MapItem] | AsyncIterable[MapItem],
+        concurrency: int,
+        progress: bool | None,
+        options: Mapping[str, Any],
+    ) -> AsyncGenerator[mapping.Outcome, None]:
+        async def finish(route: Route, request: Request) -> mapping.Outcome:
+            try:
+                return await _read(AsyncStream(_Call("Chat", self._stub, route, lambda: request)))
+            except TandemError as error:
+                return error
+
+        async def start(item: MapItem) -> asyncio.Future[mapping.Outcome]:
+            try:
+                prepared = await asyncio.to_thread(mapping.prepare, self._target, item, options)
+            except TandemError as error:
+                failed = asyncio.get_running_loop().create_future()
+                failed.set_result(error)
+                return failed
+            return asyncio.create_task(finish(*prepared))
+
+        unread: AsyncIterator[MapItem] | None
+        unread = aiter(items) if isinstance(items, AsyncIterable) else _as_asynchronous(items)
+        failure: Exception | None = None
+        calls = mapping.InOrder[asyncio.Future[mapping.Outcome]](items, concurrency, progress)
+        with closing(calls):
+            try:
+                while unread is not None or calls:
+                    if unread is None or not calls.has_room:
+                        await asyncio.wait(calls.running, return_when=asyncio.FIRST_COMPLETED)
+                    else:
+                        try:
+                            calls.add(await start(await anext(unread)))
+                        except StopAsyncIteration:
+                            unread = None
+                        except Exception as error:  # The earlier items' answers come first.
+                            unread, failure = None, error
+                    for outcome in calls.ready():
+                        yield outcome
+            finally:
+                for call in calls.running:
+                    call.cancel()
+        if failure:
+            raise failure
+
     def _stub(self, address: str) -> Any:
         key = asyncio.get_running_loop(), address
         if key not in self._channels:
@@ -84,6 +146,18 @@ class AsyncClient(BaseClient):
                 self._channels.pop(stale, None)
             self._channels[key] = open_channel(address, trust=self._target.trust)
         return GatewayStub(self._channels[key])
+
+
+async def _read(stream: "AsyncStream") -> Answer:
+    async with stream:
+        async for _ in stream:
+            pass
+        return stream.answer
+
+
+async def _as_asynchronous(items: Iterable[MapItem]) -> AsyncIterator[MapItem]:
+    for item in items:
+        yield item
 
 
 class AsyncStream(replies.BaseStream):

@@ -2,11 +2,22 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, TypeAlias, TypedDict, Unpack
+from typing import Any, Literal, Protocol, TypeAlias, TypedDict, Unpack, runtime_checkable
 
 from PIL import Image
 
-Content: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | Image.Image"
+
+@runtime_checkable
+class Array(Protocol):
+    """Pixels in a numpy array or a torch tensor: uint8, in RGB order."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def __array__(self) -> Any: ...
+
+
+Content: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | Image.Image | Array"
 
 
 # Written out for editors and type checkers. A test keeps it equal to media_options.OPTIONS.
@@ -57,6 +68,7 @@ class Options(MediaOptions, total=False):
 
 
 class CallOptions(Options, total=False):
+    system: str | None  # A system message, which goes before the prompt.
     timeout: float | None  # Seconds for the whole call. By default, the client's `timeout`.
     max_wait: float | None  # Seconds to wait for a limit of the API key, or to resume an answer.
 
@@ -64,9 +76,9 @@ class CallOptions(Options, total=False):
 class Media:
     """An image, a video or a document, with its own options. Its bytes tell the server which.
 
-    `content` is a path, a file's bytes, a PIL image, or an http:, https: or file: URL for the
-    gateway to read. A list of paths, bytes or images is a video whose frames you have sampled at
-    `fps`. `name` identifies the item in error messages.
+    `content` is a path, a file's bytes, a PIL image, an array, a data: URL, or an http:, https: or
+    file: URL for the gateway to read. A list of images, or an array with four dimensions, is a
+    video whose frames you have sampled at `fps`. `name` identifies the item in error messages.
     """
 
     def __init__(
@@ -101,5 +113,7 @@ class Message:
         return f"Message({', '.join(arguments)})"
 
 
-Prompt: TypeAlias = str | Sequence[Message]
+Prompt: TypeAlias = str | Sequence[Message | Mapping[str, Any]]
 Attachment: TypeAlias = "Content | Media"
+# A prompt, a tuple of a prompt and its media, or a dict of "messages" and options.
+MapItem: TypeAlias = "Prompt | tuple[Prompt, *tuple[Attachment, ...]] | Mapping[str, Any]"

@@ -2,21 +2,20 @@
 
 import json
 import os
-import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, cast
 
+from tandem.client.dict_messages import MediaOfKind, message_of
 from tandem.client.inputs import Attachment, Media, Message, Options, Prompt
-from tandem.client.sources import Upload, upload_of
+from tandem.client.sources import Upload, is_path, is_url, upload_of
 from tandem_core.api import media_options, pages, response_format
 from tandem_core.errors import ContractViolation, InvalidRequest, did_you_mean, naming_media_item
 from tandem_core.v1 import gateway_pb2 as pb
 from tandem_core.v1.media_pb2 import MediaOptions, Source, UploadChunk
 from tandem_core.v1.sampling_pb2 import Sampling
 
-_URL = re.compile("https?://|file:/", re.IGNORECASE)
-_CALL_KEYWORDS = Options.__annotations__.keys() | media_options.OPTIONS.keys()
+_CALL_KEYWORDS = Options.__annotations__.keys() | media_options.OPTIONS.keys() | {"system"}
 
 
 class Request:
@@ -26,8 +25,10 @@ class Request:
         """Reads and hashes files, so it can be slow."""
         self.completion = pb.Completion()
         self._uploads: dict[bytes, Upload] = {}
+        given = _given(options, _CALL_KEYWORDS)
+        system = given.pop("system", None)
         # Sorted, so that logprobs comes before top_logprobs and cannot overwrite it with 0.
-        for name, value in sorted(_given(options, _CALL_KEYWORDS).items()):
+        for name, value in sorted(given.items()):
             with _converting(name):
                 self.completion.MergeFrom(_completion_with(name, value))
         for turn, message in enumerate(_conversation(prompt, media)):
@@ -40,6 +41,8 @@ class Request:
                         parts.add(text=part)
                     else:
                         parts.add(media=self._media(part, f"messages[{turn}].parts[{index}]"))
+        if system is not None:
+            self._add_system(system)
         # The index of each media item that has the option.
         every = [part for message in self.completion.messages for part in message.parts]
         items = enumerate(part.media for part in every if part.HasField("media"))
@@ -74,18 +77,30 @@ class Request:
             raise ContractViolation(f"The server asked for {source.digest.hex()}, never offered.")
         return (UploadChunk(data=data) for data in self._uploads[source.digest].chunks())
 
+    def _add_system(self, text: str) -> None:
+        messages = self.completion.messages
+        if messages[0].role in ("system", "developer"):
+            raise InvalidRequest(
+                "system is given, but the prompt starts with a system message. Give one.",
+                param="system",
+            )
+        with _converting("system"):
+            messages.insert(0, pb.Message(role="system", parts=[pb.Part(text=text)]))
+
     def _media(self, part: Attachment, default_name: str) -> pb.Media:
         media = _as_media(part)
-        is_url = isinstance(media.content, str) and bool(_URL.match(media.content))
-        is_path = isinstance(media.content, str | os.PathLike) and not is_url
-        name = media.name or (os.fsdecode(media.content) if is_path else default_name)  # type: ignore[arg-type]
+        name = media.name or (
+            os.fsdecode(media.content) if is_path(media.content) else default_name
+        )
         name = name.encode(errors="replace").decode()  # A file's name need not be UTF-8.
-        if is_url:
-            item = pb.Media(url=str(media.content), name=name)
+        if is_url(media.content):
+            item = pb.Media(url=media.content, name=name)
         else:
             upload = upload_of(media.content, name)
             self._uploads[upload.source.digest] = upload
             item = pb.Media(source=upload.source, name=name, frame_sizes=upload.frame_sizes)
+        if isinstance(media, MediaOfKind):
+            item.kind = media.kind
         with naming_media_item(name):
             for option, value in _given(media.options, media_options.OPTIONS).items():
                 with _converting(option):
@@ -95,13 +110,13 @@ class Request:
 
 def _conversation(prompt: Prompt, media: Sequence[Attachment]) -> list[Message]:
     turns = [Message("user", prompt)] if isinstance(prompt, str) else prompt
-    is_messages = isinstance(turns, Sequence) and all(isinstance(each, Message) for each in turns)
-    if not is_messages or not turns:
+    if not isinstance(turns, Sequence) or not turns:
         raise InvalidRequest(
-            "The prompt must be a string, or a list of tandem.Message. Media goes after it.",
+            "The prompt must be a string, or a list of messages. Media goes after it.",
             param="prompt",
         )
-    *earlier, last = turns
+    with _converting("prompt"):
+        *earlier, last = (message_of(turn, f"messages[{n}]") for n, turn in enumerate(turns))
     parts = (*map(_as_media, media), *last.parts)
     return [*earlier, Message(last.role, *parts, reasoning_content=last.reasoning_content)]
 

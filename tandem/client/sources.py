@@ -4,6 +4,7 @@ import functools
 import hashlib
 import io
 import os
+import re
 import stat
 import threading
 import time
@@ -11,15 +12,19 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO, TypeGuard
 
 from PIL import Image, ImageOps
 
-from tandem.client.inputs import Content
+from tandem.client import arrays
+from tandem.client.inputs import Array, Content
 from tandem_core.contract import CHUNK_BYTES
 from tandem_core.errors import InvalidMedia, InvalidRequest, naming_media_item
 from tandem_core.v1.media_pb2 import Source
+from tandem_gateway.api.http.body import data_urls
 
+_URL = re.compile("https?://|file:/", re.IGNORECASE)
+_DATA_URL = re.compile("data:[^,]{0,256},", re.IGNORECASE)
 _PNG_MODES = {"1", "L", "LA", "P", "RGB", "RGBA", "I;16"}
 _TIFF_MODES = {"CMYK", "I", "F", "I;16B"}
 # File timestamps are coarse, so a file that changed very recently can change again and keep its
@@ -49,13 +54,31 @@ class Upload:
                 yield data
 
 
+def is_url(content: object) -> TypeGuard[str]:
+    """Whether the gateway reads the content, so that there is nothing to upload."""
+    return isinstance(content, str) and bool(_URL.match(content))
+
+
+def is_data_url(content: object) -> TypeGuard[str]:
+    return isinstance(content, str) and bool(_DATA_URL.match(content))
+
+
+def is_path(content: object) -> TypeGuard["str | os.PathLike[str]"]:
+    return isinstance(content, str | os.PathLike) and not (is_url(content) or is_data_url(content))
+
+
 def upload_of(content: "Content | Sequence[Content]", name: str) -> Upload:
     with naming_media_item(name), _reading():
-        if isinstance(content, str | os.PathLike):
+        if is_data_url(content):
+            files = data_urls.decode(content)
+            content = files if len(files) > 1 else files[0]
+        if is_path(content):
             path = _regular_file(content)
             return Upload(name, _source_of_file(path), lambda: path.open("rb"))
-        if isinstance(content, list | tuple):
-            frames = [_bytes_of(frame) for frame in content]
+        if isinstance(content, list | tuple) or (
+            isinstance(content, Array) and arrays.is_video(content)
+        ):
+            frames = _frames_of(content)
             data, frame_sizes = b"".join(frames), [len(frame) for frame in frames]
         else:
             data, frame_sizes = _bytes_of(content), []
@@ -100,6 +123,14 @@ def _hash_file(path: Path) -> Source:
         return Source(digest=hashlib.file_digest(file, "sha256").digest(), size_bytes=file.tell())
 
 
+def _frames_of(video: Any) -> list[bytes]:
+    frames = []
+    for number, frame in enumerate(video, 1):
+        with naming_media_item(f"frame {number} of {len(video)}"):
+            frames += data_urls.decode(frame) if is_data_url(frame) else [_bytes_of(frame)]
+    return frames
+
+
 def _bytes_of(content: object) -> bytes:
     match content:
         case bytes() | bytearray() | memoryview():
@@ -108,8 +139,10 @@ def _bytes_of(content: object) -> bytes:
             return _regular_file(content).read_bytes()
         case Image.Image():
             return _encoded_losslessly(content)
+        case Array():
+            return _encoded_losslessly(arrays.image_of(content))
     raise InvalidRequest(
-        f"Media must be a path, bytes or a PIL image, not {type(content).__name__}."
+        f"Media must be a path, bytes, a PIL image or an array, not {type(content).__name__}."
     )
 
 

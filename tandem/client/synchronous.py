@@ -2,12 +2,13 @@
 
 import queue
 import threading
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import closing, contextmanager
 from typing import Any, Self, Unpack
 
-from tandem.client import replies
-from tandem.client.inputs import Attachment, CallOptions, Prompt
+from tandem.client import mapping, replies
+from tandem.client.inputs import Attachment, CallOptions, MapItem, Prompt
 from tandem.client.requests import Request
 from tandem.client.results import Answer, Delta, ModelInfo, TokenCount
 from tandem.client.target import BaseClient, Route
@@ -38,10 +39,24 @@ class Client(BaseClient):
 
     def ask(self, prompt: Prompt, *media: Attachment, **options: Unpack[CallOptions]) -> Answer:
         """Answers a question or a conversation. `media` goes before the last message's text."""
-        with self.stream(prompt, *media, **options) as stream:
-            for _ in stream:
-                pass
-            return stream.answer
+        return _read(self.stream(prompt, *media, **options))
+
+    def map(
+        self,
+        items: Iterable[MapItem],
+        *,
+        concurrency: int = mapping.DEFAULT_CONCURRENCY,
+        progress: bool | None = None,
+        **options: Unpack[CallOptions],
+    ) -> Generator[Answer | TandemError, None, None]:
+        """Yields each item's Answer in order. For an item that fails, it yields the TandemError.
+
+        An item is a prompt, a tuple of a prompt and its media, or a dict of "messages" and options.
+        Items are read as they are needed. By default, the progress bar shows on a terminal or in a
+        notebook. Closing the generator cancels the unfinished calls.
+        """
+        mapping.check(items, concurrency, options)
+        return self._map(items, concurrency, progress, options)
 
     def stream(
         self, prompt: Prompt, *media: Attachment, **options: Unpack[CallOptions]
@@ -80,6 +95,62 @@ class Client(BaseClient):
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _map(
+        self,
+        items: Iterable[MapItem],
+        concurrency: int,
+        progress: bool | None,
+        options: Mapping[str, Any],
+    ) -> Generator[mapping.Outcome, None, None]:
+        streams: set[Stream] = set()
+
+        def finish(stream: Stream) -> mapping.Outcome:
+            try:
+                return _read(stream)
+            except TandemError as error:
+                return error
+            finally:
+                streams.discard(stream)
+
+        def start(item: MapItem) -> Future[mapping.Outcome]:
+            try:
+                route, request = mapping.prepare(self._target, item, options)
+                streams.add(stream := Stream(_Call("Chat", self._stubs, route, request)))
+            except TandemError as error:
+                failed: Future[mapping.Outcome] = Future()
+                failed.set_result(error)
+                return failed
+            return threads.submit(finish, stream)
+
+        unread: Iterator[MapItem] | None = iter(items)
+        failure: Exception | None = None
+        calls = mapping.InOrder[Future[mapping.Outcome]](items, concurrency, progress)
+        with closing(calls), ThreadPoolExecutor(concurrency, "tandem-map") as threads:
+            try:
+                while unread is not None or calls:
+                    if unread is None or not calls.has_room:
+                        wait(calls.running, return_when=FIRST_COMPLETED)
+                    else:
+                        try:
+                            calls.add(start(next(unread)))
+                        except StopIteration:
+                            unread = None
+                        except Exception as error:  # The earlier items' answers come first.
+                            unread, failure = None, error
+                    yield from calls.ready()
+            finally:
+                for stream in streams.copy():
+                    stream.close()
+        if failure:
+            raise failure
+
+
+def _read(stream: "Stream") -> Answer:
+    with stream:
+        for _ in stream:
+            pass
+        return stream.answer
 
 
 class Stream(replies.BaseStream):

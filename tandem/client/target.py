@@ -100,10 +100,12 @@ class Route:
     def __init__(self, target: Target, deadline: Deadline, max_wait_s: float) -> None:
         self.address = target.current
         self.deadline = deadline
+        # A caller can send a new request again, but cannot continue an answer that has begun. So
+        # only such an answer, or a call that `map` made, waits when the server is full.
+        self.waits_for_room = False
         self._target = target
         self._tries = 0
         self._wait_left_s = max_wait_s
-        self._has_tokens = False
         # Kept because it explains more than the connection error that usually follows it.
         self._draining_error: Draining | None = None
         self._metadata = target.metadata + _trace_headers()
@@ -119,12 +121,11 @@ class Route:
     def note_response(self, response: object) -> None:
         """A gateway that sends tokens works, so the count of tries starts again."""
         if isinstance(response, ChatResponse) and response.HasField("delta"):
-            self._tries, self._draining_error, self._has_tokens = 0, None, True
+            self._tries, self._draining_error, self.waits_for_room = 0, None, True
 
     def prepare_retry(self, error: TandemError) -> float:
         """Returns the seconds to wait before the next try, or raises if there must be none."""
-        # A caller can send a new request again, but cannot continue an answer that has begun.
-        if isinstance(error, Overloaded if self._has_tokens else RateLimited):
+        if isinstance(error, Overloaded if self.waits_for_room else RateLimited):
             # Jitter keeps the calls of one client from all returning at the same moment.
             wait_s = error.retry_after_s + random.uniform(0, min(1, error.retry_after_s))
             if 0 < wait_s < min(self._wait_left_s, self.deadline.remaining_s):

@@ -176,7 +176,7 @@ def test_the_error_names_a_file_that_is_damaged_before_its_upload(
         (["Hi", 7], {}, tandem.InvalidRequest, "not int"),
         (["Hi", Media(b"x", frames=2)], {}, tandem.InvalidRequest, "Did you mean"),
         ([scene(), "Hi"], {}, tandem.InvalidRequest, "Media goes after it"),
-        ([[{"role": "user"}]], {}, tandem.InvalidRequest, "tandem.Message"),
+        ([[7]], {}, tandem.InvalidRequest, "tandem.Message or a dict"),
         (["\ud83d"], {}, tandem.InvalidRequest, r"messages\[0\]"),
         (["Hi"], {"max_token": 1}, tandem.InvalidRequest, "Did you mean max_tokens"),
         (["Hi"], {"max_tokens": "many"}, tandem.InvalidRequest, "max_tokens has an unusable"),
