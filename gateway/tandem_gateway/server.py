@@ -28,6 +28,8 @@ from tandem_gateway.api.grpc import ApiKeyInterceptor, GatewayServicer, add_to_s
 from tandem_gateway.api.http.app import create_app
 from tandem_gateway.api.http.chat_completions.requests import media_settings_of
 from tandem_gateway.api.http.errors import from_validation_errors
+from tandem_gateway.api.http.middleware.cors import origins_of, with_cors
+from tandem_gateway.api.http.middleware.proxies import ProxyMiddleware, prefix_of
 from tandem_gateway.api.http.middleware.recording import RecordingMiddleware
 from tandem_gateway.api.http.protocol import LimitedHeadersProtocol
 from tandem_gateway.api.http.schema import MediaSettings
@@ -132,13 +134,14 @@ async def _serving_http(
     settings: Settings, backend: Backend, scraper: Scraper, certificate: Certificate | None
 ) -> AsyncIterator[None]:
     reuse_port = settings.api_server_count > 1
+    origins, prefix = origins_of(settings.allowed_origins), prefix_of(settings.root_path)
     with listen_on(settings.host, settings.port, "--port", reuse_port=reuse_port) as listener:
         if hasattr(socket, "TCP_USER_TIMEOUT"):  # Linux then drops a client that stops reading.
             timeout_ms = int(1000 * uploads.IDLE_TIMEOUT_S)
             listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, timeout_ms)
         app = create_app(backend, scraper, int(settings.max_body_mb * MB))
         config = uvicorn.Config(
-            RecordingMiddleware(app),
+            with_cors(ProxyMiddleware(RecordingMiddleware(app), prefix), origins),
             http=LimitedHeadersProtocol,
             log_config=None,
             lifespan="off",

@@ -22,6 +22,12 @@ class Settings(EncoderPoolSettings, SpoolSettings, TierSettings):
     served_model_name: str | None = setting(
         str, None, "The model's name in the API. By default, MODEL."
     )
+    root_path: str | None = setting(
+        str, None, "The path prefix behind a proxy, such as /vision. The proxy may remove it."
+    )
+    allowed_origins: str | None = setting(
+        str, None, "Origins whose web pages may call the API (CORS), with commas, or *."
+    )
 
     max_body_mb: float = setting(AMOUNT, 256, "The largest HTTP body, except for /v1/files.")
     max_inflight_mb: float = setting(

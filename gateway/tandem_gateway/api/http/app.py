@@ -1,5 +1,6 @@
 """The HTTP routes."""
 
+from contextlib import suppress
 from http import HTTPStatus
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
@@ -38,12 +39,19 @@ def create_app(backend: Backend, scraper: Scraper, max_body_bytes: int) -> FastA
     )
     app.add_middleware(AdmissionMiddleware, admission=admission, max_body_bytes=max_body_bytes)
     app.add_middleware(ApiKeyMiddleware, keys=backend.keys)  # Added last, so it runs first.
-    model = {
-        "id": served,
-        "object": "model",
-        "created": int(backend.state.started_at),
-        "owned_by": "tandem",
-    }
+
+    def model() -> Json:
+        max_model_len = None  # Only a decoder knows it.
+        with suppress(TandemError):
+            max_model_len = backend.chat.describe().max_model_len
+        return {
+            "id": served,
+            "object": "model",
+            "created": int(backend.state.started_at),
+            "owned_by": "tandem",
+            "max_model_len": max_model_len,
+        }
+
     chat_routes = APIRouter(route_class=ChatRoute)
 
     @chat_routes.post("/v1/chat/completions", response_model=ResponseWithMedia)
@@ -61,14 +69,14 @@ def create_app(backend: Backend, scraper: Scraper, max_body_bytes: int) -> FastA
     @app.get("/v1/models")
     async def list_models() -> Json:
         """Lists the model that is served."""
-        return {"object": "list", "data": [model]}
+        return {"object": "list", "data": [model()]}
 
     @app.get("/v1/models/{name:path}")
     async def describe_model(name: str) -> Json:
         """Describes the model that is served. Any other name gets 404."""
         if name != served:
             raise ModelNotFound.instead_of(name, served)
-        return model
+        return model()
 
     @app.get("/health")
     async def health() -> Json:

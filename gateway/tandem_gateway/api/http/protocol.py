@@ -1,8 +1,10 @@
-"""Limits on the size and the time of a request's headers. Uvicorn has none with httptools."""
+"""What uvicorn lacks with httptools: limits on a request's headers, and declining an upgrade."""
 
 import asyncio
 from http import HTTPStatus
+from typing import Any
 
+import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from tandem_core.errors import InvalidRequest
@@ -12,7 +14,56 @@ from tandem_gateway.api.http.errors import describe_error
 MAX_HEADER_BYTES = 65_536
 
 
-class LimitedHeadersProtocol(HttpToolsProtocol):
+class _Parser(httptools.HttpRequestParser):
+    """Keeps the bytes after the headers of a request that asks for an upgrade."""
+
+    unread = b""
+
+    def __init__(self, protocol: Any) -> None:
+        super().__init__(protocol)
+        self.set_dangerous_leniencies(lenient_data_after_close=True)  # As uvicorn does.
+
+    def feed_data(self, data: Any) -> None:
+        try:
+            super().feed_data(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            self.unread = data[upgrade.args[0] :]
+
+
+class _DecliningUpgrades(HttpToolsProtocol):
+    """Java's HttpClient offers `Upgrade: h2c` with each request, and httptools then skips the
+    body. So such a request is parsed again, without that header.
+    """
+
+    parser: _Parser
+    _plain_head = b""
+
+    def connection_made(self, transport: Any) -> None:
+        self.parser = _Parser(self)
+        super().connection_made(transport)
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        while self._plain_head:
+            data, self._plain_head = self._plain_head + self.parser.unread, b""
+            self.parser = _Parser(self)
+            super().data_received(data)
+
+    def on_headers_complete(self) -> None:
+        if not (self.parser.should_upgrade() and b"upgrade" in dict(self.headers)):
+            super().on_headers_complete()
+            return
+        version = self.parser.get_http_version().encode()
+        lines = [b"%s %s HTTP/%s" % (self.parser.get_method(), self.url, version)]
+        lines += [b"%s:%s" % header for header in self.headers if header[0] != b"upgrade"]
+        self._plain_head = b"\r\n".join([*lines, b"", b""])
+
+    def on_message_complete(self) -> None:
+        if not self._plain_head:
+            super().on_message_complete()
+
+
+class LimitedHeadersProtocol(_DecliningUpgrades):
     _held_bytes = 0  # Of a request line, headers or trailers that have not ended.
     _is_in_body = False
     _timer: asyncio.TimerHandle | None = None

@@ -14,6 +14,7 @@ from tandem_gateway.admission import AdmissionController, Charge
 from tandem_gateway.api.http.errors import error_response
 from tandem_gateway.api.http.events import last_events
 from tandem_gateway.api.http.file_routes import FILES_PATH
+from tandem_gateway.api.http.middleware.proxies import route_of
 
 # A key's large bodies read this many pieces in one turn of the event loop. With a hundred bodies,
 # each turn would otherwise be so long that all other requests wait.
@@ -36,7 +37,7 @@ class AdmissionMiddleware:
             await self._app(scope, receive, send)
             return
         # An upload goes to disk, so it has no limit here.
-        limit = None if scope["path"] == FILES_PATH else self._max_body_bytes
+        limit = None if route_of(scope) == FILES_PATH else self._max_body_bytes
         length, exchange = int(Headers(scope=scope).get("content-length", 0)), None
         label = scope["auth"].label
         try:

@@ -5,6 +5,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tandem_core.errors import InvalidApiKey
 from tandem_gateway.api.http.errors import error_response
+from tandem_gateway.api.http.middleware.proxies import route_of
 from tandem_gateway.auth import ApiKeys
 from tandem_gateway.telemetry import request_record
 
@@ -19,9 +20,10 @@ class ApiKeyMiddleware:
         self._keys = keys
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        is_public_path = scope["path"] in _PUBLIC_PATHS or scope["path"].startswith("/page/")
+        route = route_of(scope)
+        is_public_path = route in _PUBLIC_PATHS or route.startswith("/page/")
         try:
-            if not (is_public_path and scope["method"] in ("GET", "HEAD")):
+            if not (is_public_path and scope["method"] == "GET"):
                 headers = Headers(scope=scope).getlist("authorization")
                 scope["auth"] = self._keys.authenticate(headers)
                 if record := request_record.current.get(None):

@@ -5,6 +5,7 @@ from collections.abc import Awaitable
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from tandem_gateway.api.http.middleware.proxies import route_of
 from tandem_gateway.telemetry.request_record import Operation, recording
 
 _OPERATIONS: dict[str, Operation] = {"/v1/chat/completions": "chat", "/tokenize": "tokenize"}
@@ -15,10 +16,11 @@ class RecordingMiddleware:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["method"] != "POST" or scope["path"] not in _OPERATIONS:
+        operation = _OPERATIONS.get(route_of(scope))
+        if scope["method"] != "POST" or not operation:
             await self._app(scope, receive, send)
             return
-        with recording(_OPERATIONS[scope["path"]], "http", Headers(scope=scope).items()) as record:
+        with recording(operation, "http", Headers(scope=scope).items()) as record:
 
             def send_with_id(message: Message) -> Awaitable[None]:
                 if message["type"] == "http.response.start":
