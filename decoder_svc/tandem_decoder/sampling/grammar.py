@@ -1,6 +1,7 @@
-"""Structured output: masks the tokens that would make the output violate a JSON Schema."""
+"""Structured output: masks the tokens that would make the output violate a schema or grammar."""
 
 import asyncio
+import re
 import threading
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -17,12 +18,14 @@ from tandem_core.model.template import end_token_ids
 from tandem_core.model.tokenizer import Tokenizer
 from tandem_core.runtime.deadlines import time_limit
 from tandem_core.runtime.fairness import FairSemaphore
+from tandem_core.v1.decoder_pb2 import LarkGrammar
 
 # If white space is flexible, a model may write only white space until max_tokens.
 _FIXED_SPACING: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # How many markers and line breaks a model may put before or after its reasoning.
 _MAX_LEAD_IN = 4
 _COMPILE_TIMEOUT_S = 60
+_LARK_ERROR = re.compile(r"at (?P<line>\d+)\(\d+\): (?P<cause>.*?)\n +\d+ \| ", re.DOTALL)
 _COMPILERS, _SPARE_COMPILERS = 4, 4
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 # The compiler recurses along a schema's references, and a stack overflow kills the process. This
@@ -33,7 +36,8 @@ _COMPILER_STACK_BYTES = 512 << 20
 class Grammar:
     """Tracks how far one request's output has come in its schema."""
 
-    def __init__(self, matcher: llguidance.LLMatcher, vocabulary: int) -> None:
+    def __init__(self, matcher: llguidance.LLMatcher, vocabulary: int, param: str = "") -> None:
+        self._param = param
         self._matcher = matcher
         self._vocabulary = vocabulary
         self._check()
@@ -49,7 +53,7 @@ class Grammar:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            raise _schema_error(self._matcher.get_error())
+            raise _schema_error(self._matcher.get_error(), self._param)
 
 
 class _GrammarTokenizer:
@@ -84,10 +88,14 @@ class _GrammarAfterReasoning(Grammar):
     """Applies the schema only after a thinking model's reasoning."""
 
     def __init__(
-        self, matcher: llguidance.LLMatcher, tokens: _GrammarTokenizer, prompt: Sequence[int]
+        self,
+        matcher: llguidance.LLMatcher,
+        tokens: _GrammarTokenizer,
+        prompt: Sequence[int],
+        param: str,
     ) -> None:
         assert tokens.reasoning
-        super().__init__(matcher, len(tokens.tokens))
+        super().__init__(matcher, len(tokens.tokens), param)
         self._tokens = tokens
         self._reasoning = tokens.reasoning
         self._phase = tokens.reasoning.phase_after_prompt(prompt)
@@ -121,7 +129,7 @@ class _GrammarAfterReasoning(Grammar):
 
 
 class Grammars:
-    """Compiles JSON Schemas in worker threads."""
+    """Compiles JSON Schemas and Lark grammars in worker threads."""
 
     def __init__(self, checkpoint: Checkpoint, vocabulary: int) -> None:
         self._checkpoint = checkpoint
@@ -132,13 +140,13 @@ class Grammars:
         self._tokens: _GrammarTokenizer | None = None
 
     async def compile(
-        self, json_schema: str, prompt: Sequence[int], answer_so_far: Iterable[int]
+        self, given: str | LarkGrammar, prompt: Sequence[int], answer_so_far: Iterable[int]
     ) -> Grammar:
         async with time_limit(_COMPILE_TIMEOUT_S, "The JSON schema was still compiling"):
             owner = await self._turns.acquire()
             previous_size = threading.stack_size(_COMPILER_STACK_BYTES)
             try:
-                job = self._compilers.submit(self._compile, json_schema, prompt, answer_so_far)
+                job = self._compilers.submit(self._compile, given, prompt, answer_so_far)
             except BaseException:
                 self._turns.release(owner)
                 raise
@@ -151,27 +159,37 @@ class Grammars:
             return await asyncio.shield(compiling)
 
     def _compile(
-        self, json_schema: str, prompt: Sequence[int], answer_so_far: Iterable[int]
+        self, given: str | LarkGrammar, prompt: Sequence[int], answer_so_far: Iterable[int]
     ) -> Grammar:
+        param = "" if isinstance(given, str) else given.param
         try:
-            source = llguidance.LLMatcher.grammar_from_json_schema(json_schema, _FIXED_SPACING)
+            if isinstance(given, str):
+                source = llguidance.LLMatcher.grammar_from_json_schema(given, _FIXED_SPACING)
+            else:
+                source = llguidance.LLMatcher.grammar_from_lark(given.source)
         except ValueError as error:
-            raise _schema_error(str(error)) from None
+            raise _schema_error(str(error), param) from None
         with self._loading:  # Loaded at first use, because many servers never get a schema.
             if self._tokens is None:
                 self._tokens = _GrammarTokenizer(self._checkpoint, self._vocabulary)
             tokens = self._tokens
         matcher = llguidance.LLMatcher(tokens.compiled, source, log_level=0, limits=_LIMITS)
         if tokens.reasoning:
-            grammar: Grammar = _GrammarAfterReasoning(matcher, tokens, prompt)
+            grammar: Grammar = _GrammarAfterReasoning(matcher, tokens, prompt, param)
         else:
-            grammar = Grammar(matcher, self._vocabulary)
+            grammar = Grammar(matcher, self._vocabulary, param)
         grammar.advance(answer_so_far)
         return grammar
 
 
-def _schema_error(reason: str) -> InvalidRequest:
+def _schema_error(reason: str, param: str = "") -> InvalidRequest:
+    """`param` is set for a Lark grammar."""
     reason = reason.replace("<non-verbose/>", "").replace("NoExtensionBias", "nothing matches it")
+    if param and (found := _LARK_ERROR.match(reason)):
+        # The client did not write the grammar, so only the name of the rule is quoted.
+        rule = re.search(rf"^ *{found['line']} \| ([\w-]+):", reason, re.MULTILINE)
+        reason = f"in {rule[1]}, {found['cause']}" if rule else found["cause"]
     return InvalidRequest(
-        f"The JSON schema cannot be enforced: {reason.strip()[:500]}", param="response_format"
+        f"{param or 'The JSON schema'} cannot be enforced: {reason.strip()[:500]}",
+        param=param or "response_format",
     )

@@ -87,8 +87,9 @@ class DecoderService:
 
             async def compile_schema() -> None:
                 if schema := inputs.sampling.json_schema:
+                    source = message.grammar if message.HasField("grammar") else schema
                     request.grammar = await self._grammars.compile(
-                        schema, inputs.prompt.token_ids, inputs.resume_token_ids
+                        source, inputs.prompt.token_ids, inputs.resume_token_ids
                     )
 
             async def fetch_until_computed() -> None:
@@ -169,6 +170,7 @@ class DecoderService:
             reserved_embedding_bytes=self._embedding_memory.reserved,
             preemptions=scheduler.preemptions,
             generated_tokens=self._engine.generated_tokens,
+            takes_grammars=True,
         )
 
     def describe_queues(self) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tandem_core.runtime.deadlines import Deadline
-from tandem_core.v1.decoder_pb2 import PromptSegment
+from tandem_core.v1.decoder_pb2 import LarkGrammar, PromptSegment
 from tandem_core.v1.sampling_pb2 import Sampling
 from tandem_gateway.dispatch.replicas import ReplicaPools, ServedModel
 from tandem_gateway.telemetry.request_record import RequestRecord
@@ -28,3 +28,4 @@ class DecoderInput:
     prompt: Sequence[PromptSegment]
     sampling: Sampling
     conversation_key: bytes  # For routing.
+    grammar: LarkGrammar | None = None

@@ -61,7 +61,7 @@ class GenerateCall:
                     await self._recover(decoder, encode_call, error)
 
     def _request(self, encode_call: EncodeCall) -> GenerateRequest:
-        return GenerateRequest(
+        request = GenerateRequest(
             request_id=self._context.record.id,
             tenant=self._context.tenant,
             namespace=self._inputs.namespace,
@@ -75,17 +75,40 @@ class GenerateCall:
             is_resumed=self._context.is_resumed and not self._is_admitted,
             trial_tokens=self._isolation.tokens_to_run_alone,
             is_suspect_in_encoder=self._isolation.is_suspect_in_encoder,
+            grammar=self._inputs.grammar,
         )
+        if self._inputs.grammar:
+            request.sampling.json_schema = "false"  # See GenerateRequest.grammar.
+        return request
 
     async def _choose_decoder(self, request: GenerateRequest) -> Replica:
-        decoders = await self._retry.candidates()
+        decoders = await self._candidates()
         if len(decoders) == 1:
             return decoders[0]
         preferred = routing.preferred_decoders(self._inputs.conversation_key, decoders)
         counts = await asyncio.gather(*(_cached_tokens(each, request) for each in preferred))
         cached = dict(zip(preferred, counts, strict=True))
-        decoders = await self._retry.candidates()  # The pool may have changed during the calls.
+        decoders = await self._candidates()  # The pool may have changed during the calls.
         return routing.decoder_for(decoders, cached, contract.length_of(request.prompt))
+
+    async def _candidates(self) -> Sequence[Replica]:
+        decoders = await self._retry.candidates()
+        if not (grammar := self._inputs.grammar):
+            return decoders
+        context = self._context
+        serving = context.pools.serving(context.pools.decoders, context.model)
+        for decoder in serving:
+            if not decoder.state.takes_grammars:
+                self._retry.avoid(decoder)  # So that it does not count as a decoder with room.
+        for group in (decoders, serving):
+            if capable := [each for each in group if each.state.takes_grammars]:
+                return capable
+        raise Unavailable(
+            f"No decoder can enforce {grammar.param}, because all are of an earlier release. "
+            "Upgrade them.",
+            param=grammar.param,
+            retry_after_s=1,
+        )
 
     async def _call(
         self, decoder: Replica, request: GenerateRequest, encode_call: EncodeCall

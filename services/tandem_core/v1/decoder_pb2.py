@@ -27,7 +27,7 @@ from tandem_core.v1 import replica_pb2 as tandem_dot_v1_dot_replica__pb2
 from tandem_core.v1 import sampling_pb2 as tandem_dot_v1_dot_sampling__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17tandem/v1/decoder.proto\x12\ttandem.v1\x1a\x16tandem/v1/layout.proto\x1a\x17tandem/v1/replica.proto\x1a\x18tandem/v1/sampling.proto\"\x18\n\x16\x44\x65scribeDecoderRequest\"\xa8\x02\n\x17\x44\x65scribeDecoderResponse\x12#\n\x07replica\x18\x01 \x01(\x0b\x32\x12.tandem.v1.Replica\x12\x15\n\rmax_model_len\x18\x02 \x01(\r\x12\x14\n\x0ctotal_blocks\x18\x03 \x01(\r\x12\x13\n\x0bused_blocks\x18\x04 \x01(\r\x12\x15\n\ropen_requests\x18\x05 \x01(\r\x12 \n\x18reserved_embedding_bytes\x18\x06 \x01(\x04\x12\x13\n\x0bpreemptions\x18\x07 \x01(\x04\x12\x18\n\x10generated_tokens\x18\x08 \x01(\x04\x12\'\n\tcondition\x18\t \x01(\x0e\x32\x14.tandem.v1.Condition\x12\x15\n\rqueued_tokens\x18\n \x01(\x04\"A\n\x12MatchPrefixRequest\x12+\n\x07request\x18\x01 \x01(\x0b\x32\x1a.tandem.v1.GenerateRequest\"C\n\x13MatchPrefixResponse\x12\x15\n\rcached_tokens\x18\x01 \x01(\r\x12\x15\n\ropen_requests\x18\x02 \x01(\r\"\x1d\n\x08TokenRun\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\"b\n\rPromptSegment\x12%\n\x06tokens\x18\x01 \x01(\x0b\x32\x13.tandem.v1.TokenRunH\x00\x12\x1f\n\x04span\x18\x02 \x01(\x0b\x32\x0f.tandem.v1.SpanH\x00\x42\t\n\x07segment\"\xff\x02\n\x0fGenerateRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x11\n\tnamespace\x18\x02 \x01(\x0c\x12(\n\x06prompt\x18\x03 \x03(\x0b\x32\x18.tandem.v1.PromptSegment\x12#\n\x07\x65ncoder\x18\x04 \x01(\x0b\x32\x12.tandem.v1.Replica\x12%\n\x08sampling\x18\x05 \x01(\x0b\x32\x13.tandem.v1.Sampling\x12\x0e\n\x06\x63hoice\x18\x06 \x01(\r\x12\x18\n\x10resume_token_ids\x18\x07 \x03(\r\x12\x13\n\x0b\x66ingerprint\x18\x08 \x01(\t\x12\x13\n\x0bis_admitted\x18\t \x01(\x08\x12\x14\n\x0ctrial_tokens\x18\n \x01(\r\x12\x1d\n\x15is_suspect_in_encoder\x18\x0b \x01(\x08\x12\x11\n\tstream_id\x18\x0c \x01(\x0c\x12\x0f\n\x07\x63\x61ll_id\x18\r \x01(\x04\x12\x0e\n\x06tenant\x18\x0e \x01(\x0c\x12\x12\n\nis_resumed\x18\x0f \x01(\x08\",\n\x07Logprob\x12\x10\n\x08token_id\x18\x01 \x01(\r\x12\x0f\n\x07logprob\x18\x02 \x01(\x02\"n\n\x0eGeneratedToken\x12\x10\n\x08token_id\x18\x01 \x01(\r\x12\x14\n\x07logprob\x18\x02 \x01(\x02H\x00\x88\x01\x01\x12(\n\x0ctop_logprobs\x18\x03 \x03(\x0b\x32\x12.tandem.v1.LogprobB\n\n\x08_logprob\"\xe1\x02\n\x10GenerateResponse\x12)\n\x06tokens\x18\x01 \x03(\x0b\x32\x19.tandem.v1.GeneratedToken\x12.\n\rfinish_reason\x18\x02 \x01(\x0e\x32\x17.tandem.v1.FinishReason\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\x12#\n\x07timings\x18\x04 \x01(\x0b\x32\x12.tandem.v1.Timings\x12\x10\n\x08is_alone\x18\x05 \x01(\x08\x12+\n\x0c\x65ncoder_peak\x18\x06 \x01(\x0b\x32\x15.tandem.v1.PeakMemory\x12+\n\x0c\x64\x65\x63oder_peak\x18\x07 \x01(\x0b\x32\x15.tandem.v1.PeakMemory\x12\x11\n\tnotice_id\x18\x08 \x01(\t\x12\x1b\n\x13\x63ontinues_in_stream\x18\t \x01(\x08\x12\x1a\n\x12streamed_token_ids\x18\n \x03(\r\"(\n\x13StreamTokensRequest\x12\x11\n\tstream_id\x18\x01 \x01(\x0c\"Q\n\x14StreamTokensResponse\x12\x10\n\x08\x63\x61ll_ids\x18\x01 \x03(\x04\x12\x14\n\x0ctoken_counts\x18\x02 \x03(\r\x12\x11\n\ttoken_ids\x18\x03 \x03(\r2\xcb\x02\n\x07\x44\x65\x63oder\x12X\n\x0f\x44\x65scribeDecoder\x12!.tandem.v1.DescribeDecoderRequest\x1a\".tandem.v1.DescribeDecoderResponse\x12\x45\n\x08Generate\x12\x1a.tandem.v1.GenerateRequest\x1a\x1b.tandem.v1.GenerateResponse0\x01\x12Q\n\x0cStreamTokens\x12\x1e.tandem.v1.StreamTokensRequest\x1a\x1f.tandem.v1.StreamTokensResponse0\x01\x12L\n\x0bMatchPrefix\x12\x1d.tandem.v1.MatchPrefixRequest\x1a\x1e.tandem.v1.MatchPrefixResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17tandem/v1/decoder.proto\x12\ttandem.v1\x1a\x16tandem/v1/layout.proto\x1a\x17tandem/v1/replica.proto\x1a\x18tandem/v1/sampling.proto\"\x18\n\x16\x44\x65scribeDecoderRequest\"\xc0\x02\n\x17\x44\x65scribeDecoderResponse\x12#\n\x07replica\x18\x01 \x01(\x0b\x32\x12.tandem.v1.Replica\x12\x15\n\rmax_model_len\x18\x02 \x01(\r\x12\x14\n\x0ctotal_blocks\x18\x03 \x01(\r\x12\x13\n\x0bused_blocks\x18\x04 \x01(\r\x12\x15\n\ropen_requests\x18\x05 \x01(\r\x12 \n\x18reserved_embedding_bytes\x18\x06 \x01(\x04\x12\x13\n\x0bpreemptions\x18\x07 \x01(\x04\x12\x18\n\x10generated_tokens\x18\x08 \x01(\x04\x12\'\n\tcondition\x18\t \x01(\x0e\x32\x14.tandem.v1.Condition\x12\x15\n\rqueued_tokens\x18\n \x01(\x04\x12\x16\n\x0etakes_grammars\x18\x0b \x01(\x08\"A\n\x12MatchPrefixRequest\x12+\n\x07request\x18\x01 \x01(\x0b\x32\x1a.tandem.v1.GenerateRequest\"C\n\x13MatchPrefixResponse\x12\x15\n\rcached_tokens\x18\x01 \x01(\r\x12\x15\n\ropen_requests\x18\x02 \x01(\r\"\x1d\n\x08TokenRun\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\"b\n\rPromptSegment\x12%\n\x06tokens\x18\x01 \x01(\x0b\x32\x13.tandem.v1.TokenRunH\x00\x12\x1f\n\x04span\x18\x02 \x01(\x0b\x32\x0f.tandem.v1.SpanH\x00\x42\t\n\x07segment\"\xa8\x03\n\x0fGenerateRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x11\n\tnamespace\x18\x02 \x01(\x0c\x12(\n\x06prompt\x18\x03 \x03(\x0b\x32\x18.tandem.v1.PromptSegment\x12#\n\x07\x65ncoder\x18\x04 \x01(\x0b\x32\x12.tandem.v1.Replica\x12%\n\x08sampling\x18\x05 \x01(\x0b\x32\x13.tandem.v1.Sampling\x12\x0e\n\x06\x63hoice\x18\x06 \x01(\r\x12\x18\n\x10resume_token_ids\x18\x07 \x03(\r\x12\x13\n\x0b\x66ingerprint\x18\x08 \x01(\t\x12\x13\n\x0bis_admitted\x18\t \x01(\x08\x12\x14\n\x0ctrial_tokens\x18\n \x01(\r\x12\x1d\n\x15is_suspect_in_encoder\x18\x0b \x01(\x08\x12\x11\n\tstream_id\x18\x0c \x01(\x0c\x12\x0f\n\x07\x63\x61ll_id\x18\r \x01(\x04\x12\x0e\n\x06tenant\x18\x0e \x01(\x0c\x12\x12\n\nis_resumed\x18\x0f \x01(\x08\x12\'\n\x07grammar\x18\x10 \x01(\x0b\x32\x16.tandem.v1.LarkGrammar\",\n\x0bLarkGrammar\x12\x0e\n\x06source\x18\x01 \x01(\t\x12\r\n\x05param\x18\x02 \x01(\t\",\n\x07Logprob\x12\x10\n\x08token_id\x18\x01 \x01(\r\x12\x0f\n\x07logprob\x18\x02 \x01(\x02\"n\n\x0eGeneratedToken\x12\x10\n\x08token_id\x18\x01 \x01(\r\x12\x14\n\x07logprob\x18\x02 \x01(\x02H\x00\x88\x01\x01\x12(\n\x0ctop_logprobs\x18\x03 \x03(\x0b\x32\x12.tandem.v1.LogprobB\n\n\x08_logprob\"\xe1\x02\n\x10GenerateResponse\x12)\n\x06tokens\x18\x01 \x03(\x0b\x32\x19.tandem.v1.GeneratedToken\x12.\n\rfinish_reason\x18\x02 \x01(\x0e\x32\x17.tandem.v1.FinishReason\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\x12#\n\x07timings\x18\x04 \x01(\x0b\x32\x12.tandem.v1.Timings\x12\x10\n\x08is_alone\x18\x05 \x01(\x08\x12+\n\x0c\x65ncoder_peak\x18\x06 \x01(\x0b\x32\x15.tandem.v1.PeakMemory\x12+\n\x0c\x64\x65\x63oder_peak\x18\x07 \x01(\x0b\x32\x15.tandem.v1.PeakMemory\x12\x11\n\tnotice_id\x18\x08 \x01(\t\x12\x1b\n\x13\x63ontinues_in_stream\x18\t \x01(\x08\x12\x1a\n\x12streamed_token_ids\x18\n \x03(\r\"(\n\x13StreamTokensRequest\x12\x11\n\tstream_id\x18\x01 \x01(\x0c\"Q\n\x14StreamTokensResponse\x12\x10\n\x08\x63\x61ll_ids\x18\x01 \x03(\x04\x12\x14\n\x0ctoken_counts\x18\x02 \x03(\r\x12\x11\n\ttoken_ids\x18\x03 \x03(\r2\xcb\x02\n\x07\x44\x65\x63oder\x12X\n\x0f\x44\x65scribeDecoder\x12!.tandem.v1.DescribeDecoderRequest\x1a\".tandem.v1.DescribeDecoderResponse\x12\x45\n\x08Generate\x12\x1a.tandem.v1.GenerateRequest\x1a\x1b.tandem.v1.GenerateResponse0\x01\x12Q\n\x0cStreamTokens\x12\x1e.tandem.v1.StreamTokensRequest\x1a\x1f.tandem.v1.StreamTokensResponse0\x01\x12L\n\x0bMatchPrefix\x12\x1d.tandem.v1.MatchPrefixRequest\x1a\x1e.tandem.v1.MatchPrefixResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,27 +37,29 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_DESCRIBEDECODERREQUEST']._serialized_start=113
   _globals['_DESCRIBEDECODERREQUEST']._serialized_end=137
   _globals['_DESCRIBEDECODERRESPONSE']._serialized_start=140
-  _globals['_DESCRIBEDECODERRESPONSE']._serialized_end=436
-  _globals['_MATCHPREFIXREQUEST']._serialized_start=438
-  _globals['_MATCHPREFIXREQUEST']._serialized_end=503
-  _globals['_MATCHPREFIXRESPONSE']._serialized_start=505
-  _globals['_MATCHPREFIXRESPONSE']._serialized_end=572
-  _globals['_TOKENRUN']._serialized_start=574
-  _globals['_TOKENRUN']._serialized_end=603
-  _globals['_PROMPTSEGMENT']._serialized_start=605
-  _globals['_PROMPTSEGMENT']._serialized_end=703
-  _globals['_GENERATEREQUEST']._serialized_start=706
-  _globals['_GENERATEREQUEST']._serialized_end=1089
-  _globals['_LOGPROB']._serialized_start=1091
-  _globals['_LOGPROB']._serialized_end=1135
-  _globals['_GENERATEDTOKEN']._serialized_start=1137
-  _globals['_GENERATEDTOKEN']._serialized_end=1247
-  _globals['_GENERATERESPONSE']._serialized_start=1250
-  _globals['_GENERATERESPONSE']._serialized_end=1603
-  _globals['_STREAMTOKENSREQUEST']._serialized_start=1605
-  _globals['_STREAMTOKENSREQUEST']._serialized_end=1645
-  _globals['_STREAMTOKENSRESPONSE']._serialized_start=1647
-  _globals['_STREAMTOKENSRESPONSE']._serialized_end=1728
-  _globals['_DECODER']._serialized_start=1731
-  _globals['_DECODER']._serialized_end=2062
+  _globals['_DESCRIBEDECODERRESPONSE']._serialized_end=460
+  _globals['_MATCHPREFIXREQUEST']._serialized_start=462
+  _globals['_MATCHPREFIXREQUEST']._serialized_end=527
+  _globals['_MATCHPREFIXRESPONSE']._serialized_start=529
+  _globals['_MATCHPREFIXRESPONSE']._serialized_end=596
+  _globals['_TOKENRUN']._serialized_start=598
+  _globals['_TOKENRUN']._serialized_end=627
+  _globals['_PROMPTSEGMENT']._serialized_start=629
+  _globals['_PROMPTSEGMENT']._serialized_end=727
+  _globals['_GENERATEREQUEST']._serialized_start=730
+  _globals['_GENERATEREQUEST']._serialized_end=1154
+  _globals['_LARKGRAMMAR']._serialized_start=1156
+  _globals['_LARKGRAMMAR']._serialized_end=1200
+  _globals['_LOGPROB']._serialized_start=1202
+  _globals['_LOGPROB']._serialized_end=1246
+  _globals['_GENERATEDTOKEN']._serialized_start=1248
+  _globals['_GENERATEDTOKEN']._serialized_end=1358
+  _globals['_GENERATERESPONSE']._serialized_start=1361
+  _globals['_GENERATERESPONSE']._serialized_end=1714
+  _globals['_STREAMTOKENSREQUEST']._serialized_start=1716
+  _globals['_STREAMTOKENSREQUEST']._serialized_end=1756
+  _globals['_STREAMTOKENSRESPONSE']._serialized_start=1758
+  _globals['_STREAMTOKENSRESPONSE']._serialized_end=1839
+  _globals['_DECODER']._serialized_start=1842
+  _globals['_DECODER']._serialized_end=2173
 # @@protoc_insertion_point(module_scope)

@@ -50,6 +50,7 @@ class DescribeDecoderResponse(_message.Message):
     GENERATED_TOKENS_FIELD_NUMBER: _builtins.int
     CONDITION_FIELD_NUMBER: _builtins.int
     QUEUED_TOKENS_FIELD_NUMBER: _builtins.int
+    TAKES_GRAMMARS_FIELD_NUMBER: _builtins.int
     max_model_len: _builtins.int
     """The most tokens that a prompt and its answer may have together."""
     total_blocks: _builtins.int
@@ -64,6 +65,8 @@ class DescribeDecoderResponse(_message.Message):
     condition: _replica_pb2.Condition.ValueType
     queued_tokens: _builtins.int
     """Prompt tokens of the requests that have no first token yet."""
+    takes_grammars: _builtins.bool
+    """It reads GenerateRequest.grammar. An earlier release does not."""
     @_builtins.property
     def replica(self) -> _replica_pb2.Replica: ...
     def __init__(
@@ -79,10 +82,11 @@ class DescribeDecoderResponse(_message.Message):
         generated_tokens: _builtins.int = ...,
         condition: _replica_pb2.Condition.ValueType = ...,
         queued_tokens: _builtins.int = ...,
+        takes_grammars: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["replica", b"replica"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["condition", b"condition", "generated_tokens", b"generated_tokens", "max_model_len", b"max_model_len", "open_requests", b"open_requests", "preemptions", b"preemptions", "queued_tokens", b"queued_tokens", "replica", b"replica", "reserved_embedding_bytes", b"reserved_embedding_bytes", "total_blocks", b"total_blocks", "used_blocks", b"used_blocks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["condition", b"condition", "generated_tokens", b"generated_tokens", "max_model_len", b"max_model_len", "open_requests", b"open_requests", "preemptions", b"preemptions", "queued_tokens", b"queued_tokens", "replica", b"replica", "reserved_embedding_bytes", b"reserved_embedding_bytes", "takes_grammars", b"takes_grammars", "total_blocks", b"total_blocks", "used_blocks", b"used_blocks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -198,6 +202,7 @@ class GenerateRequest(_message.Message):
     CALL_ID_FIELD_NUMBER: _builtins.int
     TENANT_FIELD_NUMBER: _builtins.int
     IS_RESUMED_FIELD_NUMBER: _builtins.int
+    GRAMMAR_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     namespace: _builtins.bytes
     """As in the Offer. Prefixes are shared within a namespace only."""
@@ -241,6 +246,12 @@ class GenerateRequest(_message.Message):
         max_tokens and the penalties, and are not sent again.
         """
 
+    @_builtins.property
+    def grammar(self) -> Global___LarkGrammar:
+        """If set, it replaces sampling.json_schema. The caller then sets that to `false`, which nothing
+        matches. So a decoder that does not know this field refuses the request.
+        """
+
     def __init__(
         self,
         *,
@@ -259,14 +270,41 @@ class GenerateRequest(_message.Message):
         call_id: _builtins.int = ...,
         tenant: _builtins.bytes = ...,
         is_resumed: _builtins.bool = ...,
+        grammar: Global___LarkGrammar | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["encoder", b"encoder", "sampling", b"sampling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["encoder", b"encoder", "grammar", b"grammar", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_id", b"call_id", "choice", b"choice", "encoder", b"encoder", "fingerprint", b"fingerprint", "is_admitted", b"is_admitted", "is_resumed", b"is_resumed", "is_suspect_in_encoder", b"is_suspect_in_encoder", "namespace", b"namespace", "prompt", b"prompt", "request_id", b"request_id", "resume_token_ids", b"resume_token_ids", "sampling", b"sampling", "stream_id", b"stream_id", "tenant", b"tenant", "trial_tokens", b"trial_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_id", b"call_id", "choice", b"choice", "encoder", b"encoder", "fingerprint", b"fingerprint", "grammar", b"grammar", "is_admitted", b"is_admitted", "is_resumed", b"is_resumed", "is_suspect_in_encoder", b"is_suspect_in_encoder", "namespace", b"namespace", "prompt", b"prompt", "request_id", b"request_id", "resume_token_ids", b"resume_token_ids", "sampling", b"sampling", "stream_id", b"stream_id", "tenant", b"tenant", "trial_tokens", b"trial_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GenerateRequest: _TypeAlias = GenerateRequest  # noqa: Y015
+
+@_typing.final
+class LarkGrammar(_message.Message):
+    """What an answer must match. A thinking model's reasoning comes first, and is not constrained."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SOURCE_FIELD_NUMBER: _builtins.int
+    PARAM_FIELD_NUMBER: _builtins.int
+    source: _builtins.str
+    """In llguidance's dialect."""
+    param: _builtins.str
+    """The field of the client's request that it was made from, for errors."""
+    def __init__(
+        self,
+        *,
+        source: _builtins.str = ...,
+        param: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["param", b"param", "source", b"source"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LarkGrammar: _TypeAlias = LarkGrammar  # noqa: Y015
 
 @_typing.final
 class Logprob(_message.Message):
