@@ -35,12 +35,42 @@ def test_the_job_is_finished_with_no_row_lost_or_doubled(upgraded, tmp_path, cap
             run_batch(client, folder / "in.jsonl", output, window=2, **SHORT_CAPTIONS, **flags)
         return sorted((line["id"], line.get("start_s")) for line in lines(output)[count:])
 
-    assert resume() == [(4, 2), (6, 2), (7, None), (8, None)]
+    assert resume() == [(4, 2), (6, 0), (6, 2), (7, None), (8, None)]
     assert ids(errors) == [2]
     assert "program_stream.mpg had 12 windows in an earlier run, and now has 2" in caplog.text
     assert resume(retry_failed=True) == [(2, None)]
     assert (resume(), ids(errors)) == ([], [])
     assert output.read_bytes().startswith(before)
+
+
+@pytest.mark.parametrize("kept_new_lines", [0, 1])
+def test_a_video_that_is_now_shorter_is_done_again_once(upgraded, tmp_path, caplog, kept_new_lines):
+    folder = shutil.copytree(STORED_JOB / "job", tmp_path / "job")
+    output = folder / "out.jsonl"
+
+    def resume():
+        caplog.clear()
+        with Client(upgraded.tiers[0].address) as client:
+            run_batch(client, folder / "in.jsonl", output, window=2, **SHORT_CAPTIONS)
+
+    def revised():
+        return [line for line in lines(output) if line["id"] == 5 and "revision" in line["tandem"]]
+
+    def drop(unwanted):
+        kept = (json.dumps(line) + "\n" for line in lines(output) if line not in unwanted)
+        output.write_text("".join(kept))
+
+    # Both windows of the true 4 s have a line, but those lines cover a sixth of the video.
+    drop([line for line in lines(output) if line["id"] == 5 and line["start_s"] > 4])
+    resume()
+    assert "All of it is captioned again" in caplog.text
+    drop(revised()[kept_new_lines:])  # As if that run was killed.
+    resume()
+    assert sorted((line["start_s"], line["end_s"]) for line in revised()) == [(0, 2), (2, 4)]
+    finished = output.read_bytes()
+    (folder / "program_stream.mpg").unlink()  # A row that is still to do would now fail.
+    resume()
+    assert (output.read_bytes(), ids(folder / "out.errors.jsonl")) == (finished, [2])
 
 
 def test_a_folder_job_goes_on_and_takes_the_pdf_that_it_had_skipped(upgraded, tmp_path):

@@ -71,6 +71,8 @@ class OutputWriter:
         stamp: dict[str, object] = {"version": FORMAT_VERSION, "row": task.status.key}
         if is_warned:
             stamp["warned"] = True
+        if task.status.revision:
+            stamp["revision"] = task.status.revision
         if window := task.window:
             stamp |= {"window": window.index, "windows": window.count}
             added = {"start_s": window.start_s, "end_s": window.end_s, **added}

@@ -46,16 +46,24 @@ class Task:
 
     def split(self, windows: list[Window]) -> list["Task"]:
         """Returns a task for each window that has no line in the output yet."""
-        if self.status.is_windowed and self.status.windows != len(windows):
+        status = self.status
+        if status.is_windowed and status.windows != len(windows):
+            # A longer video may have grown. In a shorter one, the old windows held other frames.
+            is_shorter = len(windows) < status.windows
             log.warning(
                 "%s had %d windows in an earlier run, and now has %d. Its file has changed, or its "
-                "length is now read correctly. Delete its lines to caption all of it again",
+                "length is now read correctly. %s",
                 printable(self.row.path),
-                self.status.windows,
+                status.windows,
                 len(windows),
+                "All of it is captioned again. Use the lines with the highest tandem.revision"
+                if is_shorter
+                else "Delete its lines to caption all of it again",
             )
-        missing = [window for window in windows if not self.status.has_window(window.index)]
-        return [Task(self.row, self.status, each, progress=1 / len(missing)) for each in missing]
+            if is_shorter:
+                status.begin_revision(status.revision + 1)
+        missing = [window for window in windows if not status.has_window(window.index)]
+        return [Task(self.row, status, each, progress=1 / len(missing)) for each in missing]
 
 
 class PendingRows:

@@ -25,6 +25,7 @@ class RowStatus:
     key: str
     windows: int = 1
     done: int = 0  # Bit i is set if window i has a line. A set would take too much memory.
+    revision: int = 0  # How often the video became shorter, so that its windows were done again.
     captioned: int = 0
     cut_short: int = 0
     warned: int = 0
@@ -46,6 +47,9 @@ class RowStatus:
 
     def has_window(self, index: int) -> bool:
         return bool(self.done & (1 << index))
+
+    def begin_revision(self, revision: int) -> None:
+        self.revision, self.windows, self.done = revision, 1, 0
 
 
 def read_statuses(path: Path, statuses: dict[str, RowStatus]) -> int:
@@ -79,11 +83,14 @@ def _add_line(line: bytes, statuses: dict[str, RowStatus], path: Path) -> None:
     check_version(int(stamp["version"]), path)
     key = stamp["row"]
     status = statuses.setdefault(key, RowStatus(key))
-    if "window" in stamp:
-        status.windows = max(status.windows, int(stamp["windows"]))
-        status.done |= 1 << int(stamp["window"])
-    else:
-        status.done = _EVERY_WINDOW
+    if (revision := stamp.get("revision", 0)) > status.revision:
+        status.begin_revision(revision)
+    if revision == status.revision:
+        if "window" in stamp:
+            status.windows = max(status.windows, int(stamp["windows"]))
+            status.done |= 1 << int(stamp["window"])
+        else:
+            status.done = _EVERY_WINDOW
     if "error" in record:
         status.failed += 1
     else:
