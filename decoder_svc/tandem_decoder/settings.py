@@ -73,5 +73,5 @@ class Settings(MemorySettings, ComputeSettings, EncoderPoolSettings, TierSetting
         AMOUNT,
         None,
         "Host memory for embeddings that are not yet in the KV cache. By default, 1/16 of the "
-        "machine's memory, and at least 1.",
+        "machine's memory, and at least 1. With under 4 GB, a quarter.",
     )

@@ -29,8 +29,11 @@ class MediaLimitSettings:
         COUNT, DEFAULT_FRAME_LIMIT, "The most frames sampled from one video."
     )
     media_timeout: float = setting(AMOUNT, 120, "Seconds to probe a file, or to decode 8 frames.")
-    media_worker_gb: float = setting(
-        AMOUNT, 6, "The most memory for each process that decodes media. Linux only."
+    media_worker_gb: float | None = setting(
+        AMOUNT,
+        None,
+        "The most memory for each process that decodes media. By default 6, and at most half of "
+        "the container's limit. Linux only.",
     )
 
 

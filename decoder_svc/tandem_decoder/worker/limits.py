@@ -28,7 +28,9 @@ class Limits:
         that_fit = min(gpu_bytes // _GPU_BYTES_PER_SEQUENCE, _MOST_SEQUENCES)
         sequences = settings.max_num_seqs or max(that_fit, _FEWEST_SEQUENCES)
         batch = max(sequences, _FEWEST_SEQUENCES)
-        embedding_bytes = max(GB, host_bytes * _HOST_MEMORY_SHARE_FOR_EMBEDDINGS)
+        embedding_bytes = max(
+            min(GB, host_bytes / 4), host_bytes * _HOST_MEMORY_SHARE_FOR_EMBEDDINGS
+        )
         if settings.embedding_budget_gb is not None:
             embedding_bytes = settings.embedding_budget_gb * GB
         return cls(

@@ -5,7 +5,6 @@ The standard library's pools break when one process dies, and they import the pa
 
 import asyncio
 import logging
-import math
 import mmap
 import os
 import pickle
@@ -21,12 +20,14 @@ from typing import Any, ParamSpec, Self, TypeVar, cast
 
 from tandem_core.contract import GB
 from tandem_core.errors import InvalidMedia, MediaTooLarge, TandemError, Unavailable
+from tandem_core.runtime import cgroups
 from tandem_core.runtime.fairness import FairSemaphore
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 _START_TIMEOUT_S = 60
+_DEFAULT_MEMORY_GB = 6.0
 _WATCH_EVERY_S = 0.02
 # After this time, the process of a cancelled call is killed. A restart takes about as long.
 _GRACE_S = 0.5
@@ -45,10 +46,12 @@ class _WorkerFailed(Exception):
 class WorkerPool:
     """Serves tenants in turn. One spare worker starts when a tenant finds all others busy."""
 
-    def __init__(self, count: int, timeout_s: float, memory_gb: float = math.inf) -> None:
+    def __init__(self, count: int, timeout_s: float, memory_gb: float | None = None) -> None:
         self.count = count
         self._timeout_s = timeout_s
-        self._memory_gb = memory_gb
+        # A worker must meet its own limit first. The container's limit can kill every process.
+        halves_gb = (limit / 2 / GB for limit in cgroups.memory_limits())
+        self._memory_gb = memory_gb or min([_DEFAULT_MEMORY_GB, *halves_gb])
         self._workers = [_Worker() for _ in range(count)]
         self._idle = deque(self._workers)
         self._turns = FairSemaphore(count, spare=1)
@@ -115,7 +118,7 @@ class WorkerPool:
             )
         except MemoryError:
             failure = MediaTooLarge(
-                f"Reading it takes over the limit of {self._memory_gb:g} GB of memory. Send a "
+                f"Reading it takes over the limit of {self._memory_gb:.3g} GB of memory. Send a "
                 "smaller one, or raise --media-worker-gb."
             )
         except _PIPE_CLOSED:

@@ -153,6 +153,6 @@ def test_tiers_size_themselves_by_their_cgroup(tiers, tiny, tmp_path):
     assert "kernels on 3 threads" in encoder
     assert "With 3 cores and 3.0 GB: --media-workers 2," in encoder
     assert "kernels on 3 threads" in decoder
-    assert "a KV cache of 0.85 GB" in decoder
+    assert "a KV cache of 0.85 GB" in decoder and "0.75 GB of embeddings" in decoder
     assert "kernels on 1 threads" in with_flags
     assert ["Lower --kv-cache-gb" in log for log in (decoder, with_flags)] == [False, True]

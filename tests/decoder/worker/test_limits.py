@@ -14,12 +14,13 @@ def limits(host_gb, gpu_gb, **flags):
 @pytest.mark.parametrize(
     ("host_gb", "gpu_gb", "expected"),
     [
+        (2, 0, (64, 256, 131_072, GB // 2)),
         (8, 0, (64, 256, 131_072, GB)),
         (16, 15, (64, 256, 131_072, GB)),
         (64, 24, (96, 384, 196_608, 4 * GB)),
         (128, 85, (256, 1024, 524_288, 8 * GB)),
     ],
-    ids=["CPU", "T4", "L4", "H100"],
+    ids=["small container", "CPU", "T4", "L4", "H100"],
 )
 def test_the_limits_follow_from_the_machine(host_gb, gpu_gb, expected):
     assert limits(host_gb, gpu_gb) == expected

@@ -12,6 +12,7 @@ import pytest
 import uvloop
 
 from tandem_core.errors import InvalidMedia, InvalidRequest, MediaTooLarge, Unavailable
+from tandem_core.runtime import cgroups
 from tandem_core.runtime.fairness import Owner, current_owner
 from tandem_encoder.media.reader import probe
 from tandem_encoder.media.types import FrameOptions, MediaLimits
@@ -137,9 +138,11 @@ async def test_a_job_whose_worker_fails_once_is_answered_by_a_new_worker(tmp_pat
 
 
 @needs_proc
+@pytest.mark.parametrize(("flag", "container_gb"), [(0.25, 0.1), (None, 0.5)])
 @on_uvloop
-async def test_a_job_that_needs_too_much_memory_is_told_the_limit():
-    async with WorkerPool(1, 6000, memory_gb=0.25) as workers:
+async def test_a_job_that_needs_too_much_memory_is_told_the_limit(monkeypatch, flag, container_gb):
+    monkeypatch.setattr(cgroups, "memory_limits", lambda: [container_gb * 10**9])
+    async with WorkerPool(1, 6000, memory_gb=flag) as workers:
         with pytest.raises(MediaTooLarge, match=r"0.25 GB of memory.*--media-worker-gb"):
             await workers.run(jobs.grow, 300_000_000)
 
