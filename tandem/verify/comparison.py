@@ -60,6 +60,12 @@ def compare_all(
     )
     for subject in reference.unchecked:
         click.echo(f"Not checked: {subject}.")
+    for outcome in outcomes:
+        if outcome.first_difference and (steps := _server_only_steps(outcome.served)):
+            click.echo(
+                f"The case '{outcome.served.name}' may differ only because the reference omits "
+                f"these steps of the server: {', '.join(steps)}. Try a video that needs none."
+            )
     if bound.tighter_flags:
         click.echo(f"A small fault can hide in that bound. For a tight one: {bound.tighter_flags}.")
     failures = sum(outcome.first_difference is not None for outcome in outcomes)
@@ -96,6 +102,12 @@ def _compare(served: ServedCase, reference: Reference, bound: Bound) -> Outcome:
         same_tokens=sum(step.token_id == int(expected.argmax()) for step, expected in steps),
         largest_gap=max(_gap(top, expected) for step, expected in steps for top in step.top),
     )
+
+
+def _server_only_steps(served: ServedCase) -> list[str]:
+    files = [part for each in served.messages for part in each.parts if isinstance(part, Path)]
+    videos = [f for f, report in zip(files, served.media, strict=True) if report.kind == "video"]
+    return [step for video in videos for step in media.server_only_steps(video)]
 
 
 def _table(outcomes: Sequence[Outcome]) -> str:

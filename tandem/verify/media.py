@@ -11,8 +11,12 @@ import pillow_heif
 from PIL import Image, ImageOps
 from transformers.video_utils import VideoMetadata
 
-from tandem_core.errors import StartupError
+from tandem_core.errors import StartupError, TandemError
+from tandem_encoder.media.image.colour import is_hdr
+from tandem_encoder.media.types import FrameOptions, MediaLimits
+from tandem_encoder.media.video.colour import ASSUMED_MATRIX, TONE_MAP
 from tandem_encoder.media.video.container import ACCEPT_ANY_TAGS
+from tandem_encoder.media.video.video_reader import probe_video
 
 # A timestamp may have been rounded to a millisecond.
 _SAME_TIME_S = 1e-3
@@ -49,6 +53,25 @@ def _matrix_of(frame: av.VideoFrame) -> dict[str, Any]:
     """Players read HD video that has no tag as BT.709. FFmpeg would read it as BT.601."""
     is_hd = max(frame.width, frame.height) >= 1280 or min(frame.width, frame.height) > 576
     return {"src_colorspace": "ITU709"} if is_hd and frame.colorspace == _UNTAGGED else {}
+
+
+def server_only_steps(file: Path) -> list[str]:
+    """Names what a server does to a video's frames, and `read_clip` does not."""
+    try:
+        probe = probe_video(file, FrameOptions(num_frames=1), MediaLimits())
+    except TandemError:  # An animated image.
+        return []
+    steps, shape = set(probe.conversions) - {ASSUMED_MATRIX}, probe.video_shape
+    assert shape is not None
+    a, b, c, d = shape.matrix
+    with av.open(file, "r", **ACCEPT_ANY_TAGS) as container:
+        stream = container.streams.video[0]
+        others = {
+            TONE_MAP: is_hdr(stream.codec_context.color_trc),
+            "square pixels": stream.sample_aspect_ratio not in (None, 0, 1),
+            "mirror": a * d < b * c,
+        }
+    return sorted(steps.union(name for name, is_done in others.items() if is_done))
 
 
 def read_clip(file: Path | BinaryIO, timestamps_s: Sequence[float]) -> Clip:

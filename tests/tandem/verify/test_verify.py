@@ -2,13 +2,15 @@
 
 import re
 import subprocess
+from fractions import Fraction
 
 import numpy as np
 import pytest
 from click.testing import CliRunner
 
 from tandem.cli import commands
-from tests.support.drawing import encoded
+from tandem.verify.media import server_only_steps
+from tests.support.drawing import encoded, film
 from tests.support.messages import clip, scene
 from tests.support.models import awq, tiny_model
 from tests.support.models import tiny as families
@@ -52,6 +54,32 @@ def test_a_correct_server_passes_on_the_files_that_are_given(float32_server, tmp
     assert results(result.stdout) == dict.fromkeys(cases, "ok")
     assert "Served in float32" in result.stdout
     assert result.exit_code == 0
+
+
+def test_a_video_that_only_the_server_converts_gets_the_reason(float32_server, tmp_path):
+    (video := tmp_path / "tv").write_bytes(film(6, options={"x264-params": "tff=1"}))
+    result = verify(float32_server[0], video, "--max-tokens=2")
+    assert results(result.stdout)["video tv"].startswith("DIFFERS")
+    assert re.findall(r"'(.+)' may differ only .+: (.+?)\.", result.stdout) == [
+        ("video tv", "deinterlace")
+    ]
+
+
+@pytest.mark.parametrize(
+    ("tags", "steps"),
+    [
+        ({}, []),
+        ({"color_trc": 16, "color_primaries": 9}, ["tone map"]),
+        ({"sample_aspect_ratio": Fraction(4, 3)}, ["square pixels"]),
+    ],
+)
+def test_the_steps_that_the_reference_omits_are_named(tmp_path, tags, steps):
+    def tag(stream):
+        for name, value in tags.items():
+            setattr(stream.codec_context, name, value)
+
+    (video := tmp_path / "film").write_bytes(film(2, prepare=tag))
+    assert server_only_steps(video) == steps
 
 
 def test_embeddings_that_are_off_by_a_hundredth_fail(float32_server):
