@@ -4,9 +4,10 @@ ARG BASE_IMAGE=python:3.12-slim
 FROM $BASE_IMAGE
 
 # The compiler stays in the image, as Triton builds its launchers at run time. procps is for
-# sending a tier SIGUSR1, since it is not process 1.
+# sending a tier SIGUSR1, since it is not process 1. The font has the Chinese, Japanese and Korean
+# characters that many PDFs do not embed.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends gcc libc6-dev procps tini \
+    && apt-get install --yes --no-install-recommends gcc libc6-dev procps tini fonts-wqy-microhei \
     && rm -rf /var/lib/apt/lists/*
 
 ENV PIP_NO_CACHE_DIR=1 PIP_ROOT_USER_ACTION=ignore
