@@ -58,3 +58,23 @@ def test_a_long_string_is_held_once():
     finally:
         tracemalloc.stop()
     assert size == 16_000_000 and peak < 1.1 * size
+
+
+@pytest.mark.parametrize(
+    "value",
+    ["QUJD" * 2_000_000, "😀 text" * 300_000, [{"role": "user", "content": "Hi"}] * 10_000],
+    ids=["media", "text", "messages"],
+)
+def test_a_body_needs_under_half_as_much_again_as_it_counts_in_the_limit(value):
+    data, reader = json.dumps([value]).encode(), JsonReader()
+    tracemalloc.start()
+    try:
+        for at in range(0, len(data), 1 << 16):
+            reader.feed(data[at : at + (1 << 16)])
+        reader.feed(b"", is_last=True)
+        counted = reader.memory_bytes
+        assert reader.parse(lambda _: True) == [value]
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 1.5 * counted
