@@ -34,6 +34,15 @@ _MATROSKA_MAGIC = b"\x1a\x45\xdf\xa3"
 # A segment of unknown size that starts with padding: the writer meant to come back, and did not.
 _UNFINISHED_MATROSKA = rb"(?s)\x1a\x45\xdf\xa3.{0,99}\x18\x53\x80\x67\x01\xff{7}\xec"
 _FLV_TAG_HEADER_BYTES = 11
+_FLV_TAG_TYPES = (b"\x08", b"\x09", b"\x12")  # Sound, video and metadata.
+_OGG_HEADER_BYTES, _OGG_LAST_PAGE = 27, 4
+_TAIL_BYTES = 1 << 17  # Twice the largest Ogg page.
+_NUT_MAGIC, _NUT_INDEX = b"nut/multimedia", b"NX\xdd\x67\x2f\x23\xe6\x4e"
+_INDEXED_VIDEOS = (
+    rb"....(ftyp|moov|mdat)|RIFF....AVI ",
+    *(_MATROSKA_MAGIC, _NUT_MAGIC),
+    rb"\xb7\xd8\x00\x20\x37\x49\xda\x11",  # WTV.
+)
 _ESSENTIAL_BOXES = (b"mdat", b"moov", b"moof", b"meta")
 
 
@@ -58,7 +67,7 @@ def is_video(stream: BinaryIO, format_name: str) -> bool:
 
 def unreadable_error(stream: BinaryIO) -> InvalidMedia:
     """The error for a file that is not an image and that FFmpeg could not open."""
-    if re.match(rb"(?s)....(ftyp|moov|mdat)|RIFF....AVI |" + _MATROSKA_MAGIC, _head(stream)):
+    if re.match(b"|".join(_INDEXED_VIDEOS), _head(stream), re.S):
         return InvalidMedia("The video is truncated or damaged: its index is missing or unusable.")
     mistake = _first_match(_COMMON_MISTAKES, stream)
     looks_like = f"{mistake}, " if mistake else ""
@@ -81,16 +90,28 @@ def check_complete(stream: BinaryIO, enough: float = 1) -> bool:
     return length >= declared
 
 
+def padded(data: bytes) -> bytes:
+    """Gives a WebP, HEIC or AVIF its declared length, because their decoders refuse less."""
+    length = _declared_length(io.BytesIO(data))
+    return data.ljust(length + 8 * data.startswith(b"RIFF"), b"\0")
+
+
 def is_cut_video(stream: BinaryIO) -> bool:
     """FFmpeg would play the part that is there, with no error. Raises if most is missing."""
     head = _head(stream)
     if head.startswith(b"FLV"):
         return not _ends_with_flv_tag(stream)
+    if head.startswith(b"OggS"):
+        return not _has_last_ogg_page(_tail(stream))
+    if head.startswith(_NUT_MAGIC):  # Its index comes last, and grows with the file.
+        return _NUT_INDEX not in _tail(stream, 16 * _TAIL_BYTES)
     return not check_complete(stream, 0.5) or bool(re.match(_UNFINISHED_MATROSKA, head))
 
 
-def start_of_cut_fragment(stream: BinaryIO) -> int | None:
-    """If an MP4 ends inside a fragment's header, returns the offset of that header."""
+def usable_length(stream: BinaryIO) -> int | None:
+    """For an MP4 that ends inside a fragment's header, that header's offset. For NUT, all of it."""
+    if _head(stream).startswith(_NUT_MAGIC):
+        return stream.seek(0, io.SEEK_END)
     boxes = deque(_boxes(stream), 2)
     is_cut = len(boxes) == 2 and boxes[1][0] == b"moof"
     return boxes[0][1] if is_cut else None
@@ -98,10 +119,27 @@ def start_of_cut_fragment(stream: BinaryIO) -> int | None:
 
 def _ends_with_flv_tag(stream: BinaryIO) -> bool:
     """Each tag is followed by its own length, which some writers leave at zero."""
-    end = stream.seek(max(stream.seek(0, io.SEEK_END) - 4, 0))
-    length = int.from_bytes(stream.read(4))
-    stream.seek(max(end - length, 0))
-    return length in (0, _FLV_TAG_HEADER_BYTES + int.from_bytes(stream.read(4)[1:]))
+    tail = _tail(stream, 512)
+    start = stream.tell() - len(tail)
+    for end in range(len(tail), 3, -1):
+        length = int.from_bytes(tail[end - 4 : end])
+        stream.seek(max(start + end - 4 - length, 0))
+        if length == _FLV_TAG_HEADER_BYTES + int.from_bytes(stream.read(4)[1:]):
+            return not tail.startswith(_FLV_TAG_TYPES, end)  # Other bytes after a tag are stray.
+    return tail.endswith(bytes(4))
+
+
+def _has_last_ogg_page(tail: bytes) -> bool:
+    page = tail[tail.rfind(b"OggS\0") :]
+    if len(page) < _OGG_HEADER_BYTES or not page[5] & _OGG_LAST_PAGE:
+        return False
+    body = _OGG_HEADER_BYTES + page[_OGG_HEADER_BYTES - 1]
+    return len(page) >= body + sum(page[_OGG_HEADER_BYTES:body])
+
+
+def _tail(stream: BinaryIO, size: int = _TAIL_BYTES) -> bytes:
+    stream.seek(max(stream.seek(0, io.SEEK_END) - size, 0))
+    return stream.read()
 
 
 def _head(stream: BinaryIO) -> bytes:

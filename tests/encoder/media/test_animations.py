@@ -59,6 +59,11 @@ def test_an_animation_that_is_mostly_cut_off_is_refused(upload, format_name):
         upload(data[: len(data) * 2 // 5]).probe()
 
 
+def test_an_animated_avif_is_not_padded_like_a_still(upload):
+    with pytest.raises(InvalidMedia, match="truncated"):
+        upload(animation("AVIF", [100] * 10)[:-6]).probe()
+
+
 @pytest.mark.parametrize("format_name", ["GIF", "PNG", "WEBP"])
 def test_a_truncated_animation_is_read_up_to_its_last_whole_frame(upload, format_name):
     data = animation(format_name, [100] * 10)

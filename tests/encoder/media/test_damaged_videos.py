@@ -9,7 +9,7 @@ from PIL import Image
 
 from tandem_core.errors import InvalidMedia
 from tests.support.damaging import cut_in, packets_of, zeroed
-from tests.support.drawing import film, number_on, numbered
+from tests.support.drawing import SIZE, film, number_on, numbered
 
 IN_ORDER = {"bf": "0", "sc_threshold": "0"}
 B_FRAMES = {"x264-params": "bframes=3:b-adapt=0:scenecut=0"}
@@ -110,6 +110,7 @@ def test_a_video_with_most_packets_bad_is_refused(upload, container, codec):
         ("matroska", {"live": "1"}),
         ("avi", {}),
         ("flv", {}),
+        ("nut", {}),
     ],
 )
 def test_a_video_that_lost_its_end_is_read_up_to_there(upload, container, muxing):
@@ -129,6 +130,42 @@ def test_a_fragmented_mp4_may_end_anywhere_in_a_fragment(upload):
 
 def test_an_flv_that_ends_outside_a_frame_is_truncated_too(upload):
     assert "truncated" in seen(upload(film(40, "flv", options=IN_ORDER)[:-7]))[1]
+
+
+@pytest.mark.parametrize("stray", [b"\n", b"\0", b"\r\n", b"--boundary--\r\n" * 3])
+def test_stray_bytes_after_an_flv_are_no_truncation(upload, stray):
+    data = film(40, "flv", options=IN_ORDER) + stray
+    assert seen(upload(data), num_frames=-1) == (list(range(40)), "")
+
+
+@pytest.mark.parametrize(
+    ("container", "codec", "size"),
+    [
+        ("ogg", "libvpx", SIZE),
+        ("nut", "mpeg4", SIZE),
+        ("yuv4mpegpipe", "rawvideo", SIZE),
+        ("vob", "mpeg2video", SIZE),
+        ("dv", "dvvideo", (720, 576)),
+    ],
+)
+def test_a_cut_has_a_warning_in_a_file_that_declares_no_length(upload, container, codec, size):
+    count = 7 if container == "dv" else 120
+    data = film([numbered(number, size) for number in range(count)], container, codec, rate=25)
+    assert upload(data).probe().warnings == ()
+    for percent in range(61, 80, 3):
+        clip = upload(data[: len(data) * percent // 100])
+        probe = clip.probe(num_frames=-1)
+        numbers = [number_on(picture) for picture in clip.read(probe)]
+        assert count // 3 < len(numbers) < count and numbers == list(range(len(numbers)))
+        [warning] = probe.warnings
+        assert f"truncated. The first {len(numbers) / 25:.2f} s" in warning
+
+
+def test_a_bare_stream_shows_its_cut_when_the_last_frame_is_read(upload):
+    noise = np.random.default_rng(0).integers(0, 256, (64, 96, 3), np.uint8)
+    data = film([*map(numbered, range(40)), Image.fromarray(noise)], "h264", options=IN_ORDER)
+    numbers, warnings = seen(upload(data[:-500]), num_frames=-1)
+    assert numbers == list(range(40)) and "damaged from 4.00 s to 4.10 s" in warnings
 
 
 def test_a_recording_that_stopped_between_two_clusters_has_a_warning(upload):

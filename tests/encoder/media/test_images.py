@@ -206,7 +206,7 @@ def test_a_phones_gain_map_is_no_further_picture(upload):
     assert upload(data).probe().warnings == ()
 
 
-@pytest.mark.parametrize("format_name", ["TIFF", "PNG", "JPEG", "BMP"])
+@pytest.mark.parametrize("format_name", ["TIFF", "PNG", "BMP"])
 @pytest.mark.parametrize(
     ("dpi", "size"),
     [((204, 98), (96, 133)), ((100, 200), (192, 64)), ((72, 71), SIZE), ((300, 1), SIZE)],
@@ -217,7 +217,7 @@ def test_pixels_are_made_square_unless_the_resolution_is_nonsense(upload, format
     assert bool(fax.probe().conversions) == (size != SIZE)
 
 
-@pytest.mark.parametrize("format_name", ["TIFF", "PNG", "JPEG"])
+@pytest.mark.parametrize("format_name", ["TIFF", "PNG"])
 def test_pixels_are_made_square_before_the_picture_is_turned(upload, format_name):
     data = encoded(stored_for(6), format_name, exif=exif_with(6), dpi=(200, 100))
     assert distance(upload(data).picture(), numbered(5, (192, 64))) < 8
@@ -235,6 +235,12 @@ def test_a_gif_and_a_heic_can_give_the_shape_of_a_pixel(upload):
 def test_a_pixel_shape_with_no_unit_gets_a_warning(upload):
     probed = upload(with_chunk(b"pHYs", struct.pack(">IIB", 4, 3, 0))).probe()
     assert (probed.width, probed.height) == SIZE and "taken as square" in probed.warnings[0]
+
+
+def test_a_jpeg_with_two_densities_keeps_its_shape_as_in_a_browser(upload):
+    probed = upload(encoded(numbered(), "JPEG", dpi=(204, 98))).probe()
+    assert ((probed.width, probed.height), probed.conversions) == (SIZE, ())
+    assert "taken as square" in probed.warnings[0]
 
 
 def test_a_png_may_have_megabytes_of_metadata_but_no_bomb(upload, monkeypatch):
@@ -293,6 +299,28 @@ def test_most_of_an_uncompressed_picture_is_read(upload, format_name, options, k
     assert most.probe().warnings == (f"The {format_name} is truncated. About 10% of it is lost.",)
     assert distance(most.picture().crop(kept), upload(data).picture().crop(kept)) == 0
     with pytest.raises(InvalidMedia, match=r"truncated.* about [45]\d%"):
+        upload(data[: len(data) // 2]).probe()
+
+
+@pytest.mark.parametrize(
+    ("format_name", "options"),
+    [
+        *((name, {}) for name in ("WEBP", "HEIF", "AVIF")),
+        ("WEBP", {"lossless": True}),
+        ("GIF", {"interlace": False}),
+        ("GIF", {"interlace": True, "transparency": 7}),
+    ],
+)
+def test_a_still_that_lacks_its_last_bytes_is_read_with_a_warning(upload, format_name, options):
+    data, top = encoded(grainy(), format_name, **options), (0, 0, 96, 240)
+    whole = upload(data).picture()
+    for missing in (6, 300):
+        most = upload(data[:-missing])
+        assert distance(most.picture().crop(top), whole.crop(top)) == 0
+        for kind in (None, "image"):
+            [warning] = most.probe(kind=kind).warnings
+            assert "is truncated" in warning
+    with pytest.raises(InvalidMedia, match="truncated"):
         upload(data[: len(data) // 2]).probe()
 
 

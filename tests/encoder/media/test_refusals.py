@@ -69,7 +69,7 @@ def test_a_playlist_cannot_read_the_file_beside_it(upload, monkeypatch):
 @pytest.mark.parametrize("kept", [0.15, 0.9])
 def test_a_truncated_image_is_refused_before_any_work(upload, format_name, kept):
     data = encoded(numbered(), format_name)
-    if format_name in ("PNG", "TIFF", "BMP"):
+    if format_name != "JPEG":
         kept = min(kept, 0.5)  # With more, it is read with a warning.
     assert "truncated" in refusal(upload(data[: int(len(data) * kept)]), kind="image")
 
@@ -83,6 +83,8 @@ def test_a_video_that_is_mostly_cut_off_is_refused_and_not_shortened(upload, con
 def test_a_recording_that_never_got_its_index_is_called_truncated(upload):
     data = film(10)
     assert "truncated" in refusal(upload(data[: data.rindex(b"moov") - 4]))
+    data = film(10, "wtv", "mpeg2video", rate=25)
+    assert "truncated" in refusal(upload(data[: len(data) * 3 // 4]))
 
 
 def test_an_unknown_codec_is_named_as_the_cause(upload):

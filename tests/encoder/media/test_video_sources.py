@@ -67,6 +67,12 @@ def test_a_recorders_own_container_is_read(upload):
     assert (clip.probe().duration_s, clip.probe().warnings) == (8, ())
 
 
+def test_a_television_recorders_wtv_is_read(upload):
+    clip = upload(film(100, "wtv", "mpeg2video", rate=25))
+    assert clip.numbers(num_frames=4) == [12, 37, 62, 87]
+    assert (clip.probe().duration_s, clip.probe().warnings) == (4, ())
+
+
 @pytest.mark.parametrize(
     "framing",
     [

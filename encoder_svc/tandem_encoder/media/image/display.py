@@ -33,8 +33,8 @@ def display_of(image: Image.Image, data: bytes) -> Display:
         warnings.append(f"The image's {problem}, so its colours are taken as sRGB.")
     if _has_ambiguous_aspect(image):
         warnings.append(
-            "The image gives the shape of its pixels with no unit, which programs write in "
-            "opposite ways. The pixels are taken as square."
+            "The image gives the shape of its pixels in a field that programs write in opposite "
+            "ways. The pixels are taken as square, as in a browser."
         )
     size = _square_size(image.size, *_pixel_shape(image, data, properties))
     return Display(size, colours, tuple(warnings))
@@ -86,14 +86,15 @@ def _pixel_shape(
         return (height, width) if is_turned else (width, height)
     if image.format == "GIF" and data[12]:
         return data[12] + 15, 64
+    if "jfif_density" in image.info:
+        return 1, 1
     across, down = image.info.get("dpi", (1, 1))
     return down, across
 
 
 def _has_ambiguous_aspect(image: Image.Image) -> bool:
-    """The standards mean a number of pixels for each length. FFmpeg writes a pixel's size."""
-    info = image.info
-    pair = info.get("jfif_density") if info.get("jfif_unit") == 0 else info.get("aspect")
+    """The standards mean a number of pixels for each length. FFmpeg means a pixel's size."""
+    pair = image.info.get("jfif_density") or image.info.get("aspect")
     return pair is not None and _square_size(image.size, *pair) != image.size
 
 

@@ -31,6 +31,8 @@ def delays_s(image: OpenImage) -> list[float]:
             # Browsers show a frame of 10 ms or less for 100 ms, and files rely on that.
             whole.append(delay if delay > 0.01 else 0.1)
     except EOFError:
+        if image.format == "GIF" and not whole:
+            return []  # It is read as a still, if enough of it is there.
         declared = getattr(image.pillow, "n_frames", 0) if image.format == "PNG" else 0
         if len(whole) < max(2, declared / 2):  # A GIF does not say how many frames it has.
             raise

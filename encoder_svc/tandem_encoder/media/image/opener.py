@@ -37,6 +37,7 @@ _TRANSPOSE_FOR_ORIENTATION = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_PADDED_FORMATS = ("WEBP", "HEIF", "AVIF")
 _LAST_BYTES = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82", "GIF": b"\0;"}
 
 
@@ -79,6 +80,11 @@ class OpenImage:
             self.damage.append(truncation.jpeg_warning(self.data))
         elif self.format == "JPEG":
             self.damage += jpeg_damage.warnings_of(self.data)
+        elif self.format in _PADDED_FORMATS and len(self.data) > self._length:
+            self.damage.append(
+                truncation.padding_warning(self.pillow, len(self.data) - self._length)
+            )
+            self._load()
         if not (self._lacks_end_marker or self._looks_complete()):
             self._load()
         display = self._display
@@ -126,7 +132,7 @@ class OpenImage:
                 self.damage.append(truncation.animation_warning(count))
             return _with_clear_canvas(whole)
         if self.format != "PNG":
-            return data
+            return formats.padded(data) if self.format in _PADDED_FORMATS else data
         if (intact := headers.without_damaged_chunks(data)) is not data:
             self.damage.append("Some of the PNG's metadata is damaged, and is ignored.")
         return intact
@@ -139,6 +145,9 @@ class OpenImage:
             if self.format == "PNG" and _LAST_BYTES["PNG"] not in self.data:
                 self.pillow.tile = []  # Pillow then keeps the rows that it has decoded.
                 self.damage.append(truncation.png_warning(self.pillow))
+            elif self.format == "GIF" and not self.pillow.tell() and not self._looks_complete():
+                self.pillow.tile = []
+                self.damage.append(truncation.gif_warning(self.pillow))
             elif self._is_one_uncompressed_picture():
                 self.damage.append(truncation.uncompressed_warning(self.pillow, self._length))
                 ImageFile.LOAD_TRUNCATED_IMAGES = True
@@ -180,7 +189,8 @@ class OpenImage:
 def open_image(stream: BinaryIO, limits: MediaLimits) -> Iterator[OpenImage]:
     """Converts any error that Pillow raises inside the block to one that the user can act on."""
     stream.seek(0)
-    formats.check_complete(stream, 0.5 if headers.is_animated_webp(stream.read(32)) else 1)
+    is_animation = headers.is_animated_webp(stream.read(32))
+    formats.check_complete(stream, 0.5 if is_animation else truncation.LEAST_SHARE_OF_BYTES)
     format_name = formats.image_format(stream)
     if format_name is None:
         raise InvalidMedia(f"The data is not a supported image ({formats.SUPPORTED_IMAGES}).")

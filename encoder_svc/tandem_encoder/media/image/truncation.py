@@ -3,6 +3,7 @@
 import io
 import struct
 
+import numpy as np
 from PIL import Image, ImageChops, ImageFile
 from PIL.ExifTags import Base as Tag
 from PIL.JpegImagePlugin import JpegImageFile
@@ -12,6 +13,8 @@ from tandem_encoder.media.image import headers
 
 END_OF_JPEG = b"\xff\xd9"
 LEAST_SHARE = 2 / 3
+# For formats that do not tell how many rows they have lost. Their headers count too, so it is more.
+LEAST_SHARE_OF_BYTES = 0.85
 _FILL_LEVELS = (127, 128)  # libjpeg makes missing blocks grey. Pillow inverts that in CMYK.
 _FILLER = bytes(range(1, 255))  # Any bytes that hold no JPEG marker.
 _RESTART_INTERVAL = b"\xff\xdd\0\x04"
@@ -53,6 +56,23 @@ def png_warning(decoded: Image.Image) -> str:
     if decoded.info.get("interlace") or getattr(decoded, "is_animated", False):
         raise EOFError("it ends in the middle of a frame")
     return _warning("PNG", _share_with_content(decoded))
+
+
+def gif_warning(decoded: Image.Image) -> str:
+    """Counts the rows that are not blank, because an interlaced GIF loses them all over."""
+    blank = decoded.info.get("transparency", 0)
+    share = (np.asarray(decoded) != blank).any(axis=1).mean()
+    _check_share(share)
+    return f"The GIF is truncated. About {max(1 - share, 0.01):.0%} of it is lost."
+
+
+def padding_warning(image: Image.Image, missing_bytes: int) -> str:
+    if image.format == "AVIF" and getattr(image, "is_animated", False):
+        raise EOFError("it ends in the middle of a frame")
+    return (
+        f"The file is truncated by {missing_bytes:,} bytes. The bottom of the picture may show "
+        "errors, or metadata may be lost."
+    )
 
 
 def uncompressed_warning(image: ImageFile.ImageFile, file_length: int) -> str:

@@ -166,8 +166,9 @@ class Container:
         try:
             self._open_input(self._file)
         except InvalidMedia:
-            # FFmpeg refuses all of an MP4 that ends inside a fragment's header.
-            if (end := formats.start_of_cut_fragment(self._file)) is None:
+            # FFmpeg refuses all of an MP4 that ends inside a fragment's header. In a truncated
+            # NUT file, it takes the last bytes for an offset, and seeking that far is an error.
+            if (end := formats.usable_length(self._file)) is None:
                 raise
             self._open_input(_FileStart(self._file, end))
 
@@ -211,11 +212,14 @@ class Container:
 
 
 class _FileStart:
-    """A file whose reads stop at `end`."""
+    """A file whose reads and seeks stop at `end`."""
 
     def __init__(self, file: BinaryIO, end: int) -> None:
         self._file, self._end = file, end
-        self.seek, self.tell = file.seek, file.tell
+        self.tell = file.tell
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        return self._file.seek(min(offset, self._end), whence)
 
     def read(self, size: int) -> bytes:
         return self._file.read(max(0, min(size, self._end - self.tell())))

@@ -41,9 +41,13 @@ class PacketList:
 def read_packets(container: Container, log: Log) -> PacketList:
     """Reads from the first keyframe to the last whole frame. A capture can be cut anywhere."""
     rows = _read_rows(container, log)
-    is_cut = bool(container.stops_mid_frame or rows["partial"][-1:].any())
+    is_cut = len(rows) > 0 and _last_frame_is_cut(container, rows[-1], log)
     if is_cut:
         rows = rows[:-1]
+        if container.format_name == "mpeg":
+            rows["partial"] = False  # FFmpeg flags the whole frames of the cut pack too.
+    elif container.format_name == "yuv4mpegpipe" and len(rows):  # FFmpeg has dropped that frame.
+        is_cut = container.size - rows["offset"][-1] - rows["size"][-1] >= len("FRAME")
     if rows["hidden"].all():
         raise InvalidMedia("The video is empty or truncated: it has no frames.")
 
@@ -70,6 +74,18 @@ def read_packets(container: Container, log: Log) -> PacketList:
     # Damage that spans several packets has probably begun inside the one before them.
     rows["partial"][:-2] |= rows["invalid"][1:-1] & rows["invalid"][2:]
     return PacketList(rows[rows["key"].argmax() :], is_cut, has_skipped)
+
+
+def _last_frame_is_cut(container: Container, last: np.void, log: Log) -> bool:
+    bytes_after = container.size - last["offset"] - last["size"]
+    match container.format_name:
+        case "dv":  # FFmpeg fills the frame up.
+            return bool(bytes_after < 0)
+        case "nut":  # An index follows the last frame.
+            return bool(bytes_after <= 0)
+        case "mpeg":  # Only a pack that ends early is called corrupt.
+            return any(source == "mpeg" and "Packet corrupt" in text for _, source, text in log)
+    return bool(container.stops_mid_frame or last["partial"])
 
 
 def _read_rows(container: Container, log: Log) -> np.ndarray:
