@@ -35,7 +35,8 @@ class _Answer(NamedTuple):
 
 class Chat:
     def __init__(self, inputs: InputProcessor, pools: ReplicaPools, quarantine: Quarantine) -> None:
-        self.model_name = inputs.model_name
+        self.model_names = inputs.model_names
+        self.model_name = inputs.model_names[0]
         self._inputs = inputs
         self._pools = pools
         self._quarantine = quarantine

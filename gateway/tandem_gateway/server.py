@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import os
 import socket
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, suppress
@@ -62,6 +63,8 @@ async def serving(settings: Settings, placement: Placement | None = None) -> Asy
     defaults = _media_defaults(settings)
     scraper = Scraper(settings.tier_metrics)
     keys, urls = ApiKeys(settings.api_key, settings.api_key_labels), _url_reader(settings)
+    if not (keys.are_required or (placement and placement.index)):
+        _warn_of_unread_key()
     key_limits = limits_by_label(settings, keys.labels)
     api_certificate = Certificate.of_api(settings.ssl_certfile, settings.ssl_keyfile)
     tier_certificate = Certificate.of_tier(settings.tier_tls_dir, settings.tier_tls_name)
@@ -70,8 +73,7 @@ async def serving(settings: Settings, placement: Placement | None = None) -> Asy
     checkpoint = Checkpoint.find(settings.model, weights=False)
     pools = ReplicaPools(encoders, decoders, checkpoint.metadata_digest, settings.replica_wait)
     health = Health("gateway")
-    model_name = settings.served_model_name or settings.model
-    inputs = InputProcessor(checkpoint, model_name, pools, defaults)
+    inputs = InputProcessor(checkpoint, _model_names(settings), pools, defaults)
     with request_log.writing(), open_state(settings, placement, len(keys.labels)) as state:
         max_bytes = int(settings.max_inflight_mb * MB)
         admission = AdmissionController(health, state.ledger, max_bytes, key_limits)
@@ -96,6 +98,20 @@ async def serving(settings: Settings, placement: Placement | None = None) -> Asy
                     grpc = format_address(settings.host, settings.grpc_port)
                     log.info("Listening on %s for HTTP and on %s for gRPC", http, grpc)
                 yield health
+
+
+def _model_names(settings: Settings) -> list[str]:
+    aliases = filter(None, map(str.strip, (settings.served_model_aliases or "").split(",")))
+    return list(dict.fromkeys([settings.served_model_name or settings.model, *aliases]))
+
+
+def _warn_of_unread_key() -> None:
+    """To use the key would lock out the clients of a server that is open today."""
+    if os.environ.get("VLLM_API_KEY"):
+        log.critical(  # No --log-level hides this level.
+            "WARNING: THIS SERVER IS OPEN TO ANYONE WHO CAN REACH IT. VLLM_API_KEY is set, but "
+            'Tandem does not read it. To require that key, set TANDEM_API_KEY="$VLLM_API_KEY"'
+        )
 
 
 def _url_reader(settings: Settings) -> UrlReader:
@@ -185,4 +201,10 @@ def _media_defaults(settings: Settings) -> MediaDefaults:
         raise StartupError(str(from_validation_errors(error.errors()))) from None
     except InvalidRequest as error:
         raise StartupError(str(error)) from None
-    return MediaDefaults(defaults.image_options, defaults.video_options, settings.max_media_tokens)
+    return MediaDefaults(
+        defaults.image_options,
+        defaults.video_options,
+        settings.max_media_tokens,
+        settings.max_images,
+        settings.max_videos,
+    )

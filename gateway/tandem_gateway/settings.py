@@ -22,6 +22,9 @@ class Settings(EncoderPoolSettings, SpoolSettings, TierSettings):
     served_model_name: str | None = setting(
         str, None, "The model's name in the API. By default, MODEL."
     )
+    served_model_aliases: str | None = setting(
+        str, None, "Other names that requests may give for the model, with commas."
+    )
     root_path: str | None = setting(
         str, None, "The path prefix behind a proxy, such as /vision. The proxy may remove it."
     )
@@ -48,6 +51,10 @@ class Settings(EncoderPoolSettings, SpoolSettings, TierSettings):
     max_media_tokens: int | None = setting(
         COUNT, None, "Lower the resolution until a request's media fits in this many tokens."
     )
+    max_images: int | None = setting(
+        Integer(0), None, "The most images in one request. Each page of a document is one."
+    )
+    max_videos: int | None = setting(Integer(0), None, "The most videos in one request.")
 
     api_key: str | None = setting(
         str,

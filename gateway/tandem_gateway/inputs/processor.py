@@ -40,9 +40,13 @@ class CheckedRequest:
 
 class InputProcessor:
     def __init__(
-        self, checkpoint: Checkpoint, model_name: str, pools: ReplicaPools, defaults: MediaDefaults
+        self,
+        checkpoint: Checkpoint,
+        model_names: Sequence[str],
+        pools: ReplicaPools,
+        defaults: MediaDefaults,
     ) -> None:
-        self.model_name = model_name
+        self.model_names = model_names  # Answers have the first.
         self.tokenizer = Tokenizer(checkpoint)
         self.reasoning = Reasoning.of(checkpoint, self.tokenizer)
         self._pools = pools
@@ -86,6 +90,7 @@ class InputProcessor:
     async def prompt(
         self, completion: Completion, tenant: bytes, layouts: Sequence[Layout], variables: Json
     ) -> list[PromptSegment]:
+        self._media_defaults.check_counts(layouts)
         messages = completion.messages
         values = len(messages) + sum(len(layout.segments) for layout in layouts)
         estimate_s = threads.SHORT_S + 10 * values * threads.VALUE_S
@@ -127,8 +132,8 @@ class InputProcessor:
 
     def _check_fields(self, completion: Completion, n: int) -> tuple[Sampling, Json]:
         """Returns the sampling parameters and the template's variables."""
-        if completion.model not in ("", self.model_name):
-            raise ModelNotFound.instead_of(completion.model, self.model_name)
+        if completion.model not in ("", *self.model_names):
+            raise ModelNotFound.instead_of(completion.model, self.model_names[0])
         if not 1 <= n <= _MAX_CHOICES:
             raise InvalidRequest(f"n must be from 1 to {_MAX_CHOICES}, not {n}.", param="n")
         check_messages(completion.messages)

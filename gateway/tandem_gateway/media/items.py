@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from tandem_core import contract
 from tandem_core.api import media_options
-from tandem_core.errors import InvalidRequest, naming_media_item
+from tandem_core.errors import InvalidRequest, MediaTooLarge, naming_media_item
 from tandem_core.rpc import uploads
 from tandem_core.v1.encoder_pb2 import OfferedItem
 from tandem_core.v1.gateway_pb2 import Completion, Media
@@ -34,6 +34,25 @@ class MediaDefaults:
     image_options: MediaOptions
     video_options: MediaOptions
     max_media_tokens: int | None
+    # No request can override these.
+    max_images: int | None = None
+    max_videos: int | None = None
+
+    def check_counts(self, items: Sequence[OfferedItem | Layout]) -> None:
+        """An offered item may not tell its kind or its pages, so check its layout too."""
+        for kind, name, limit in (
+            (MEDIA_KIND_IMAGE, "images", self.max_images),
+            (MEDIA_KIND_VIDEO, "videos", self.max_videos),
+        ):
+            if limit is None:
+                continue
+            count = sum(len(getattr(item, "pages", ())) or 1 for item in items if item.kind == kind)
+            if count > limit:
+                raise MediaTooLarge(
+                    f"This server takes at most {limit} {name} in a request (--max-{name}), and "
+                    f"this one has {count}.",
+                    param="messages",
+                )
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,6 +94,7 @@ async def collect_media(
         items.append(item)
         if len(items) % _ITEMS_PER_TURN == 0:
             await asyncio.sleep(0)  # Other requests run meanwhile.
+    defaults.check_counts(items)
 
     async def read_inline(source: Source) -> AsyncGenerator[bytes, None]:
         for chunk in uploads.in_chunks(inline[source.digest]):

@@ -6,6 +6,7 @@ import os
 import re
 import sys
 from dataclasses import dataclass, field, fields, replace
+from fractions import Fraction
 from typing import Any
 
 import click
@@ -72,7 +73,10 @@ def format_value(value: object) -> str:
 
 
 class Integer(click.ParamType[Any]):
-    """Like click.IntRange, but does not show the bounds in --help."""
+    """Like click.IntRange, but does not show the bounds in --help.
+
+    As in vLLM, 32k is 32,000 and 32K is 32,768. The suffixes m, g and t work in the same way.
+    """
 
     name = "integer"
 
@@ -80,6 +84,11 @@ class Integer(click.ParamType[Any]):
         self._range = click.IntRange(minimum, maximum)
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if scaled := re.fullmatch(r"([0-9]{1,20}(?:\.[0-9]{1,20})?)([kmgtKMGT])", str(value)):
+            number, suffix = scaled.groups()
+            base = 1000 if suffix.islower() else 1024
+            exact = Fraction(number) * base ** ("kmgt".index(suffix.lower()) + 1)
+            value = exact.numerator if exact.denominator == 1 else value
         return self._range.convert(value, param, ctx)
 
 

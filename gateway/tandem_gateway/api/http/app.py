@@ -28,7 +28,7 @@ from tandem_gateway.telemetry.tier_metrics import Scraper
 
 
 def create_app(backend: Backend, scraper: Scraper, max_body_bytes: int) -> FastAPI:
-    admission, served = backend.admission, backend.chat.model_name
+    admission, served = backend.admission, backend.chat.model_names
     app = FastAPI(
         title="Tandem",
         version=__version__,
@@ -40,12 +40,12 @@ def create_app(backend: Backend, scraper: Scraper, max_body_bytes: int) -> FastA
     app.add_middleware(AdmissionMiddleware, admission=admission, max_body_bytes=max_body_bytes)
     app.add_middleware(ApiKeyMiddleware, keys=backend.keys)  # Added last, so it runs first.
 
-    def model() -> Json:
+    def model(name: str) -> Json:
         max_model_len = None  # Only a decoder knows it.
         with suppress(TandemError):
             max_model_len = backend.chat.describe().max_model_len
         return {
-            "id": served,
+            "id": name,
             "object": "model",
             "created": int(backend.state.started_at),
             "owned_by": "tandem",
@@ -68,15 +68,15 @@ def create_app(backend: Backend, scraper: Scraper, max_body_bytes: int) -> FastA
 
     @app.get("/v1/models")
     async def list_models() -> Json:
-        """Lists the model that is served."""
-        return {"object": "list", "data": [model()]}
+        """Lists the model that is served, once for each of its names."""
+        return {"object": "list", "data": [model(name) for name in served]}
 
     @app.get("/v1/models/{name:path}")
     async def describe_model(name: str) -> Json:
         """Describes the model that is served. Any other name gets 404."""
-        if name != served:
-            raise ModelNotFound.instead_of(name, served)
-        return model()
+        if name not in served:
+            raise ModelNotFound.instead_of(name, served[0])
+        return model(name)
 
     @app.get("/health")
     async def health() -> Json:
