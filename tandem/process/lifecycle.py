@@ -13,6 +13,7 @@ from dataclasses import dataclass
 
 from tandem.process import watchdog
 from tandem_core.runtime.health import Health
+from tandem_core.telemetry import variables
 
 log = logging.getLogger(__name__)
 
@@ -58,11 +59,7 @@ def _tracing(tier: str) -> AbstractContextManager[None]:
     from tandem_core.telemetry import tracing
 
     tracing.keep_headers_out_of_logs()
-    if (
-        not any(os.environ.get(f"OTEL_EXPORTER_OTLP_{kind}ENDPOINT") for kind in ("", "TRACES_"))
-        or os.environ.get("OTEL_TRACES_EXPORTER", "").lower() == "none"
-        or os.environ.get("OTEL_SDK_DISABLED", "").lower() == "true"
-    ):
+    if not variables.ask_for_export():
         return nullcontext()
     from tandem_core.telemetry.trace_export import exporting
 
@@ -86,6 +83,7 @@ class TierProcess:
         self._is_orphaned = False
         gc.disable()  # Until the tier serves. Imports create many objects and little garbage.
         set_up_logging(self.tier, self.log_level)
+        variables.remove_unsupported()
         self._reporter = watchdog.StackReporter(self.tier)
         if self.exit_with_stdin:
             when_stdin_closes(self._stop_as_orphan)

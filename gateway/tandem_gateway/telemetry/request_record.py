@@ -60,6 +60,7 @@ class TokenCounts:
 class RequestRecord:
     def __init__(self, operation: Operation, protocol: str, caller: TraceSpan) -> None:
         self.id = uuid.uuid4().hex
+        self.response_id = self.id  # As the client gets it. An HTTP route adds its prefix.
         self.span = caller.request(
             operation,
             {"gen_ai.operation.name": operation, "gen_ai.provider.name": "tandem"}
@@ -86,7 +87,7 @@ class RequestRecord:
     def note_received(self, model_name: str, completion: pb.Completion) -> None:
         self._received_at = time.perf_counter()
         self.span.rename(f"{self._operation} {model_name}")
-        self.span.set({"gen_ai.request.model": model_name, "gen_ai.response.id": self.id})
+        self.span.set({"gen_ai.request.model": model_name, "gen_ai.response.id": self.response_id})
         self.span.set({"tandem.resumed": completion.HasField("resume")})
         self.span.child("receive", at=self._arrived_at).end()
         if self.span.is_recording and tracing.captures_content():
@@ -99,7 +100,8 @@ class RequestRecord:
         self.usage.image_tokens = sum(i.tokens for i in media if i.kind == MEDIA_KIND_IMAGE)
         self.usage.video_tokens = sum(i.tokens for i in media if i.kind == MEDIA_KIND_VIDEO)
         for name in ("max_tokens", "temperature", "top_p", "top_k", "seed"):
-            self.span.set({f"gen_ai.request.{name}": getattr(sampling, name)})
+            if sampling.HasField(name):
+                self.span.set({f"gen_ai.request.{name}": getattr(sampling, name)})
         self.span.set({"gen_ai.request.choice.count": choices})
 
     def note_first_token(self, response: GenerateResponse) -> None:

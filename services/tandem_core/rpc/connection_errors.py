@@ -26,12 +26,13 @@ def connection_error(peer: str, code: StatusCode, text: str) -> PeerLost | None:
         return any(phrase in text.lower() for phrase in phrases)
 
     if mentions(_NEVER_CONNECTED) and mentions(_CLOSED):
-        # If the server refuses the handshake, the caller sees only a closed connection.
+        # The caller sees only a closed connection, so it cannot tell these causes apart.
         return HandshakeFailed(
             peer,
-            "does not answer, but closes each connection at once. A server does that if only one "
-            "side uses TLS (grpcs://, or --tier-tls-dir between tiers), or if it refuses the "
-            "caller's certificate",
+            "does not answer, but closes each connection at once. A proxy or a port forwarder does "
+            "that while the server behind it is down or still loading. A running server does it if "
+            "only one side uses TLS (grpcs://, or --tier-tls-dir between tiers), or if it refuses "
+            "the caller's certificate",
         )
     if mentions(_BAD_HANDSHAKE):
         return HandshakeFailed(peer, _handshake_problem(text))

@@ -21,8 +21,12 @@ def host_and_port(target: str, flag: str) -> tuple[str, int]:
 
 def listen_on(host: str, port: int, flag: str, *, reuse_port: bool = False) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    # On ::, gRPC takes IPv4 connections too. Python's default is IPv6 only.
+    takes_both = family == socket.AF_INET6 and socket.has_dualstack_ipv6()
     try:
-        return socket.create_server((host, port), family=family, reuse_port=reuse_port)
+        return socket.create_server(
+            (host, port), family=family, reuse_port=reuse_port, dualstack_ipv6=takes_both
+        )
     except OSError as error:
         reason = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
         raise StartupError(

@@ -12,8 +12,7 @@ from opentelemetry.sdk.trace import ReadableSpan, TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter, SpanExportResult
 
 from tandem_core import __version__
-from tandem_core.errors import StartupError
-from tandem_core.telemetry import tracing
+from tandem_core.telemetry import tracing, variables
 
 # With the default of 5 s, a replica that dies would lose its last spans, which matter most.
 _EXPORT_EVERY_MS = 250
@@ -24,13 +23,14 @@ log = logging.getLogger(__name__)
 
 @contextmanager
 def exporting(tier: str) -> Iterator[None]:
-    delay_ms = None if os.environ.get("OTEL_BSP_SCHEDULE_DELAY") else _EXPORT_EVERY_MS
     try:
-        exporter = _QuietExporter(_otlp_exporter())
-        provider = TracerProvider(resource=_resource(tier), shutdown_on_exit=False)
-        provider.add_span_processor(BatchSpanProcessor(exporter, schedule_delay_millis=delay_ms))
-    except (ValueError, OSError) as error:
-        raise StartupError(f"An OTEL_* variable cannot be used: {error}") from error
+        provider, exporter = _set_up(tier)
+    except Exception:  # The SDK raises many types, and its errors may not name the variable.
+        _remove_unusable_variables(tier)
+        if not variables.ask_for_export():
+            yield
+            return
+        provider, exporter = _set_up(tier)
     # OpenTelemetry's log is captured after the set-up, so that its warnings about settings show.
     logging.getLogger("opentelemetry").addHandler(exporter.warning)
     logging.getLogger("opentelemetry").propagate = False
@@ -44,25 +44,39 @@ def exporting(tier: str) -> Iterator[None]:
             last.join(_LAST_EXPORT_S)
 
 
+def _set_up(tier: str) -> tuple[TracerProvider, "_QuietExporter"]:
+    delay_ms = None if os.environ.get("OTEL_BSP_SCHEDULE_DELAY") else _EXPORT_EVERY_MS
+    provider = TracerProvider(resource=_resource(tier), shutdown_on_exit=False)
+    exporter = _QuietExporter(_otlp_exporter())
+    provider.add_span_processor(BatchSpanProcessor(exporter, schedule_delay_millis=delay_ms))
+    return provider, exporter
+
+
+def _remove_unusable_variables(tier: str) -> None:
+    """Removes all variables, and puts back each one with which the set-up works."""
+    removed = {name: os.environ.pop(name) for name in sorted(os.environ) if name[:5] == "OTEL_"}
+    problems = {}
+    # The second round is for a value that depends on another, as a batch's size does on a queue's.
+    for name in [*removed, *removed]:
+        if name not in os.environ:
+            os.environ[name] = removed[name]
+            try:
+                _set_up(tier)[0].shutdown()
+            except Exception as error:
+                del os.environ[name]
+                problems[name] = error
+    for name in sorted(problems.keys() - os.environ.keys()):
+        log.warning("Ignoring %s, which cannot be used: %r", name, problems[name])
+
+
 def _otlp_exporter() -> SpanExporter:
-    if (kind := os.environ.get("OTEL_TRACES_EXPORTER") or "otlp").lower() != "otlp":
-        raise StartupError(f"OTEL_TRACES_EXPORTER is {kind!r}. Set it to otlp or none.")
-    protocol = (
-        os.environ.get("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL")
-        or os.environ.get("OTEL_EXPORTER_OTLP_PROTOCOL")
-        or "http/protobuf"
-    )
-    if protocol == "grpc":
+    if variables.protocol() == "grpc":
         from opentelemetry.exporter.otlp.proto.grpc import trace_exporter as over_grpc
 
         return over_grpc.OTLPSpanExporter()
-    if protocol == "http/protobuf":
-        from opentelemetry.exporter.otlp.proto.http import trace_exporter as over_http
+    from opentelemetry.exporter.otlp.proto.http import trace_exporter as over_http
 
-        return over_http.OTLPSpanExporter()
-    raise StartupError(
-        f"OTEL_EXPORTER_OTLP_PROTOCOL is {protocol!r}. Set it to grpc or http/protobuf."
-    )
+    return over_http.OTLPSpanExporter()
 
 
 def _resource(tier: str) -> Resource:

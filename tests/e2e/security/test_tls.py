@@ -17,8 +17,10 @@ from tandem_core.rpc.tls import Certificate, Trust
 from tandem_core.v1 import decoder_pb2, encoder_pb2
 from tests.e2e.security.guarded import ALICE, Guarded, gateway_for, issue, start, trust_of
 from tests.support.messages import image, scene, user
+from tests.support.tiers.balancer import Balancer
 from tests.support.tiers.cluster import PATIENCE_S, Server, eventually, plain_get, streamed_tokens
 from tests.support.tiers.cues import holding
+from tests.support.tiers.ports import free_ports
 
 HEALTH = "/grpc.health.v1.Health/Check"
 LONG_AGO = {"not_after": datetime.datetime(2001, 1, 1, tzinfo=datetime.UTC)}
@@ -35,6 +37,17 @@ def test_the_gateway_serves_nothing_without_tls(guarded):
     plain = tandem.Client(guarded.tiers[0].address, api_key=ALICE)
     with plain, pytest.raises(HandshakeFailed, match=r"only one side uses TLS \(grpcs://"):
         plain.describe()
+
+
+@pytest.mark.parametrize("scheme", ["", "grpcs://"])
+def test_a_forwarder_with_no_server_behind_it_is_named_before_tls(scheme):
+    with (
+        Balancer(free_ports(1)[0]) as forwarder,
+        tandem.Client(scheme + forwarder.address) as client,
+        pytest.raises(tandem.Unavailable) as raised,
+    ):
+        client.describe()
+    assert "port forwarder" in str(raised.value).partition("TLS")[0]
 
 
 def test_a_client_says_why_it_does_not_trust_a_server(guarded, server, tier_tls):

@@ -149,19 +149,28 @@ def test_without_an_endpoint_the_sdk_is_not_loaded(tiny):
     )
 
 
-@slow
-@pytest.mark.parametrize(
-    ("name", "value", "words"),
-    [
-        ("OTEL_EXPORTER_OTLP_PROTOCOL", "http/json", "grpc or http/protobuf"),
-        ("OTEL_TRACES_EXPORTER", "zipkin", "otlp or none"),
-        ("OTEL_BSP_MAX_QUEUE_SIZE", "-1", "max_queue_size"),
-    ],
-)
-def test_a_setting_that_cannot_work_stops_the_tier(tiny, collector, name, value, words):
-    result = run("gateway", tiny, env=os.environ | collector.environment | {name: value})
+def test_values_that_cannot_be_used_cost_a_warning_each(
+    tiers, traced, collector, caller, monkeypatch
+):
+    unusable = {
+        "OTEL_TRACES_EXPORTER": "console, OTLP",
+        "OTEL_PROPAGATORS": "tracecontext,b3",
+        "OTEL_EXPORTER_OTLP_TRACES_PROTOCOL": "http/json",
+        "OTEL_BSP_MAX_QUEUE_SIZE": "-1",
+        "OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT": "many",
+        "OTEL_PYTHON_METER_PROVIDER": "missing",
+    }
+    for name, value in (collector.environment | unusable).items():
+        monkeypatch.setenv(name, value)
+    server = tiers.gateway(traced, is_forked=False)  # Some variables are read by an import.
+    caller.post(server, user("Hi"))
+    assert collector.trace(caller.trace_id, "gateway:chat")["gateway:chat"].parent == caller.span_id
+    server.tiers[0].stop()
 
-    assert result.returncode == 1 and words in result.stderr and "Traceback" not in result.stderr
+    log = server.tiers[0].log.read_text()
+    warnings = "".join(line for line in log.splitlines() if "Ignoring" in line)
+    assert all(name in warnings for name in unusable) and "Traceback" not in log
+    assert warnings.count("Ignoring") == len(unusable)
 
 
 @slow

@@ -39,7 +39,8 @@ def test_one_trace_holds_all_three_tiers_under_the_caller(traced, collector, cal
     assert trace.edges == EDGES
     assert (root := trace["gateway:chat"]).parent == caller.span_id
     assert not any(s.has_failed or "tandem.cancelled" in s.attributes for s in trace.spans)
-    assert reply["id"].endswith(root.attributes["gen_ai.response.id"])
+    assert reply["id"] == root.attributes["gen_ai.response.id"]
+    assert not {"gen_ai.request.top_p", "gen_ai.request.top_k"} & root.attributes.keys()
     assert {
         "gen_ai.operation.name": "chat",
         "gen_ai.request.model": reply["model"],

@@ -9,6 +9,7 @@ from tandem_gateway.api.http.middleware.proxies import route_of
 from tandem_gateway.telemetry.request_record import Operation, recording
 
 _OPERATIONS: dict[str, Operation] = {"/v1/chat/completions": "chat", "/tokenize": "tokenize"}
+_ID_PREFIXES = {"/v1/chat/completions": "chatcmpl-", "/v1/responses": "resp_"}
 
 
 class RecordingMiddleware:
@@ -21,6 +22,7 @@ class RecordingMiddleware:
             await self._app(scope, receive, send)
             return
         with recording(operation, "http", Headers(scope=scope).items()) as record:
+            record.response_id = _ID_PREFIXES.get(route_of(scope), "") + record.id
 
             def send_with_id(message: Message) -> Awaitable[None]:
                 if message["type"] == "http.response.start":
