@@ -10,7 +10,7 @@ export DEMO_FILE := $(value FILE)
 export DEMO_PROMPT := $(value PROMPT)
 
 .PHONY: demo test test-slow test-gpu lint format stubs bench bench-gpu gpu-report
-.PHONY: test-versions test-image
+.PHONY: test-versions test-image clients
 
 demo: .venv/installed
 	@$(BIN)/python scripts/demo.py
@@ -22,7 +22,7 @@ PYTEST_IN_PARALLEL := $(BIN)/pytest -q -n 3 --dist loadfile -p no:schemathesis
 test: .venv/dev-installed
 	$(PYTEST_IN_PARALLEL) -m "not slow" $(ARGS)
 
-test-slow: .venv/dev-installed
+test-slow: .venv/dev-installed clients
 	$(PYTEST_IN_PARALLEL) -m slow $(ARGS)
 
 test-gpu: .venv/dev-installed
@@ -62,6 +62,13 @@ gpu-report: .venv/dev-installed
 
 bench-gpu: .venv/dev-installed
 	$(BIN)/python -m benchmarks.gpu_report "$(OUT)" --only speed,profile --require-goals $(ARGS)
+
+# Other projects' clients, for tests/e2e/clients. In .venv, their pins would conflict with Tandem's.
+clients: build/clients/installed
+build/clients/installed: tests/e2e/clients/requirements.txt
+	$(PYTHON) -m venv --clear build/clients
+	build/clients/bin/pip install --quiet --disable-pip-version-check --no-deps --requirement $<
+	@touch $@
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Tandem needs Python 3.11 or later. Try: make PYTHON=python3.12")'
