@@ -27,6 +27,7 @@ TESTS = [
     "tests/gateway/api/test_grpc.py",
     "tests/e2e/serving/test_right_answers.py",
     "tests/gateway/api/test_files.py",
+    "tests/gateway/api/test_markdown.py",
     "tests/gateway/api/test_openai_package.py",
     "tests/compute/test_embeddings.py",
     "tests/core/model/test_safe_template.py",

@@ -1,8 +1,13 @@
-"""The chat page's files."""
+"""The chat page's files, and the route that renders its Markdown."""
 
+from http import HTTPStatus
 from pathlib import Path
 
-from fastapi import APIRouter, HTTPException, Response
+from fastapi import APIRouter, HTTPException, Request, Response
+from starlette.responses import JSONResponse
+
+from tandem_gateway.api.http.markdown import blocks_of
+from tandem_gateway.inputs import threads
 
 _FOLDER = Path(__file__).parent.parent / "page"
 _TYPES = {
@@ -18,6 +23,7 @@ _HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",
 }
+_MAX_MARKDOWN_BYTES = 64 << 10
 
 
 def page_routes() -> APIRouter:
@@ -35,5 +41,19 @@ def page_routes() -> APIRouter:
     @routes.get("/")
     def page() -> Response:
         return asset("index.html")
+
+    @routes.post("/page/markdown")
+    async def render(request: Request) -> Response:
+        # Any web page can make a browser post text/plain, but not this type.
+        if request.headers.get("content-type") != "text/markdown":
+            raise HTTPException(HTTPStatus.UNSUPPORTED_MEDIA_TYPE, "Send text/markdown.")
+        body = b""
+        async for data in request.stream():
+            if len(body := body + data) > _MAX_MARKDOWN_BYTES:
+                message = f"The text is over the limit of {_MAX_MARKDOWN_BYTES:,} bytes."
+                raise HTTPException(HTTPStatus.REQUEST_ENTITY_TOO_LARGE, message)
+        text = body.decode(errors="replace")
+        estimate_s = len(text) * threads.VALUE_S  # Each character can be a token.
+        return JSONResponse(await threads.run(request.auth.id, estimate_s, lambda: blocks_of(text)))
 
     return routes

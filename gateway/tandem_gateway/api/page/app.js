@@ -1,20 +1,24 @@
 // Connects the parts of the page, and handles each question from sending to its answer.
 
 import { Conversation } from "./chat/conversation.js";
-import { clearTurns, showTurn } from "./chat/transcript.js";
+import { Reset } from "./chat/reset.js";
+import { showTurn } from "./chat/transcript.js";
 import { Turn } from "./chat/turn.js";
+import { explain } from "./composer/advice.js";
 import { Composer } from "./composer/composer.js";
 import { CostMeter } from "./composer/cost.js";
 import { receiveFiles } from "./composer/file-input.js";
 import { complete } from "./server/api.js";
-import { headline, Problem } from "./server/problems.js";
+import { promptForKey } from "./server/api-key.js";
+import { headline, isOutage, Problem } from "./server/problems.js";
 import { announce, belongsToInputMethod, byId } from "./ui/dom.js";
-import { setProblem } from "./ui/notice.js";
-import { showModel } from "./ui/status.js";
+import { onSolved, setProblem } from "./ui/notice.js";
+import { showModel, watchServer } from "./ui/status.js";
 
 const conversation = new Conversation();
-const meter = new CostMeter(conversation);
+const meter = new CostMeter(conversation, (problem) => report("counting", problem));
 const composer = new Composer({ onTextEdit, onMediaEdit, onSend: ask, onStop: stop });
+const reset = new Reset(conversation, composer);
 
 // The question that is being answered, with its turn and its AbortController.
 let pending = null;
@@ -34,7 +38,43 @@ function onMediaEdit() {
   onTextEdit();
 }
 
+function report(activity, problem) {
+  if (problem && isOutage(problem)) watchServer(recover);
+  if (problem?.status === 401) problem.action = { label: "Enter key", run: enterKey };
+  setProblem(activity, problem);
+}
+
+/** The cause of a problem is gone, so its notice is cleared and the failed work is done again. */
+function recover() {
+  setProblem("counting", null);
+  conversation.retryFailedUploads(composer.draft());
+  onMediaEdit();
+}
+
+/** Resolves with false if the user gives up. */
+async function enterKey() {
+  while (await promptForKey()) {
+    if (await showModel()) return true;
+  }
+  return false;
+}
+
+/** Resolves with the answer's chunks. */
+async function send(question, signal) {
+  for (;;) {
+    try {
+      conversation.retryFailedUploads(question);
+      return await conversation.submit(question, complete, signal);
+    } catch (error) {
+      if (signal.aborted) throw error;
+      if (error.status !== 401) throw await explain(error, question, conversation, signal);
+      if (!(await enterKey())) throw error;
+    }
+  }
+}
+
 async function ask(question) {
+  reset.forget();
   const turn = new Turn(question);
   const controller = new AbortController();
   const { signal } = controller;
@@ -44,8 +84,7 @@ async function ask(question) {
   announce("Waiting for the answer.");
   let problem = new Problem({ code: "cut" });
   try {
-    conversation.retryFailedUploads(question);
-    for await (const chunk of await conversation.submit(question, complete, signal)) {
+    for await (const chunk of await send(question, signal)) {
       if (signal.aborted) break;
       if (chunk.error) throw new Problem(chunk.error);
       turn.take(chunk);
@@ -57,7 +96,6 @@ async function ask(question) {
   if (signal.aborted) return;
   if (turn.finishReason) keepTurn(noteOnFinished(turn));
   else fail(problem);
-  showModel();
 }
 
 function noteOnFinished({ finishReason, answer, hasReasoning }) {
@@ -75,10 +113,11 @@ function fail(problem) {
   pending.controller.abort();
   if (pending.turn.answer) {
     keepTurn(`This answer is unfinished. ${headline(problem)} ${problem.message}`.trim());
+    watchServer(recover);
     return;
   }
   withdrawTurn();
-  setProblem("sending", problem);
+  report("sending", problem);
 }
 
 function stop() {
@@ -113,21 +152,32 @@ function setPending(next) {
   recount();
 }
 
-function reset() {
-  stop();
-  composer.clear();
-  conversation.clear();
-  clearTurns();
+function afterReplacing(words) {
   onMediaEdit();
-  announce("The chat is empty.");
+  announce(words);
   composer.focus();
 }
 
-byId("reset").addEventListener("click", reset);
+byId("reset").addEventListener("click", () => {
+  stop();
+  reset.run();
+  afterReplacing("The chat is empty.");
+});
+byId("undo").addEventListener("click", () => {
+  reset.undo();
+  afterReplacing("The chat is back.");
+});
+addEventListener("beforeunload", (event) => {
+  if (pending || !reset.hasNothingToLose) event.preventDefault();
+});
 addEventListener("keydown", (event) => {
   if (event.key !== "Escape" || belongsToInputMethod(event)) return;
   if (!event.target.closest("dialog")) stop();
 });
+onSolved(() => {
+  recover();
+  composer.focus();
+});
 receiveFiles((files) => composer.attach(files));
 composer.focus();
-showModel();
+watchServer(recover);

@@ -27,6 +27,7 @@ def browser():
 @pytest.fixture(scope="module")
 def context(browser):
     context = browser.new_context(reduced_motion="reduce", viewport={"width": 900, "height": 700})
+    context.grant_permissions(["clipboard-read", "clipboard-write"])
     context.set_default_timeout(1000 * PATIENCE_S)
     return context
 

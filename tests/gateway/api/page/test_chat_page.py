@@ -5,7 +5,15 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.gateway.api.page.visitor import CHAT, ENDLESS, FILES, TOKENIZE, delta, leading_number
+from tests.gateway.api.page.visitor import (
+    CHAT,
+    ENDLESS,
+    FILES,
+    MARKDOWN,
+    TOKENIZE,
+    delta,
+    leading_number,
+)
 from tests.support.damaging import zeroed
 from tests.support.documents import document
 from tests.support.drawing import encoded, film
@@ -13,6 +21,7 @@ from tests.support.messages import assistant, clip, scene, user
 from tests.support.models.thinking_model import ANSWER, THOUGHT
 
 PICTURE = encoded(scene(), "PNG")
+API_TERMS = re.compile("max_media_tokens|num_frames|start_s|max-model-len")
 MARKUP = "<img src=x onerror=alert(1)><i>hi"
 
 
@@ -24,8 +33,13 @@ def prompt_tokens(turn):
     return leading_number(turn.locator(".usage dd"))
 
 
-def answer_of(turn):
-    return turn.locator(".answer").text_content()
+def stop(server):
+    server.tiers[0].stop()
+
+
+def start_again(server):
+    server.tiers[0].start()
+    server.wait_until_ready()
 
 
 def test_reset_leaves_a_working_chat_and_no_error_whenever_it_is_pressed(visitor, server):
@@ -34,7 +48,7 @@ def test_reset_leaves_a_working_chat_and_no_error_whenever_it_is_pressed(visitor
     reset.click()
 
     visitor.choose("shapes.png", PICTURE)
-    first_answer = answer_of(visitor.ask("图里是什么"))
+    first_answer = visitor.copied(visitor.ask("图里是什么"))
     [first_id] = visitor.uploaded_ids()
     assert first_answer
     assert visitor.is_stored(first_id)
@@ -43,7 +57,7 @@ def test_reset_leaves_a_working_chat_and_no_error_whenever_it_is_pressed(visitor
     visitor.eventually(lambda: not visitor.is_stored(first_id))
 
     visitor.choose("shapes.png", PICTURE)
-    assert answer_of(visitor.ask("图里是什么")) == first_answer
+    assert visitor.copied(visitor.ask("图里是什么")) == first_answer
     assert visitor.chats[-1] == [user(file_part(visitor.uploaded_ids()[1]), "图里是什么")]
 
     visitor.ask_until_mid_answer("Tell a story.")
@@ -71,7 +85,7 @@ def test_reset_leaves_a_working_chat_and_no_error_whenever_it_is_pressed(visitor
     expect(visitor.cards).to_have_count(0)
     expect(visitor.box).to_have_value("")
 
-    assert answer_of(visitor.ask("图里是什么"))
+    assert visitor.copied(visitor.ask("图里是什么"))
     assert visitor.chats[-1] == [user("图里是什么")]
     visitor.assert_no_error_anywhere()
 
@@ -118,9 +132,9 @@ def test_follow_ups_upload_nothing_again_and_cost_what_was_shown(visitor, server
     video_id, picture_id = visitor.uploaded_ids()
     assert visitor.chats[-1] == [
         user(file_part(video_id, num_frames=2, start_s=1, end_s=1.8), "What happens?"),
-        assistant(answer_of(first)),
+        assistant(visitor.copied(first)),
         user(file_part(picture_id, detail="low"), "And this?"),
-        assistant(answer_of(second)),
+        assistant(visitor.copied(second)),
         user("Why is that so?"),
     ]
     visitor.assert_no_error_anywhere()
@@ -160,7 +174,7 @@ def test_only_a_plain_enter_sends_and_stopping_leaves_a_valid_history(visitor, s
     expect(visitor.ask("Go on.").locator(".usage")).to_be_visible()
     assert visitor.chats == [
         [user("Tell a story.")],
-        [user("Tell a story."), assistant(answer_of(stopped)), user("Go on.")],
+        [user("Tell a story."), assistant(visitor.copied(stopped)), user("Go on.")],
     ]
     visitor.assert_no_error_anywhere()
 
@@ -184,8 +198,9 @@ def test_a_refused_message_comes_back_with_the_reason_on_a_phone(visitor, crampe
     assert visitor.cost() > 400
     expect(visitor.notice).to_contain_text("more than the model can read")
     visitor.box.press("Enter")
-    expect(visitor.notice).to_contain_text("the context holds 400")
+    visitor.eventually(lambda: visitor.chats)
     expect(visitor.box).to_have_value(too_long)
+    expect(visitor.notice).to_contain_text("more than the model can read")
     expect(page.get_by_label("Frames", exact=True)).to_have_value("4")
     expect(visitor.button("Send")).to_be_in_viewport(ratio=1)
 
@@ -220,7 +235,7 @@ def test_broken_answers_say_so_and_markup_stays_text(visitor, server):
 
     visitor.answer_next_with(delta(MARKUP), {"error": {"code": "internal", "message": MARKUP}})
     failed = visitor.ask("Again.")
-    assert answer_of(failed) == MARKUP
+    assert visitor.copied(failed) == MARKUP
     expect(failed.locator(".note")).to_contain_text(f"unfinished. Something went wrong. {MARKUP}")
     expect(page.locator("i, [onerror]")).to_have_count(0)
 
@@ -240,12 +255,16 @@ def test_the_key_is_asked_for_until_it_is_right_and_then_sent_everywhere(visitor
     page.on("response", note)
     visitor.open(server)
     dialog, field = page.get_by_role("dialog"), page.get_by_role("textbox", name="API key")
+    expect(page.get_by_role("banner")).to_contain_text("Needs an API key")
+    visitor.choose("shapes.png", PICTURE)
+    expect(visitor.cards).to_contain_text("Waiting for the API key")
+    visitor.send("What is this?")
     visitor.button("Cancel").click()
-    visitor.box.fill("What is this?")
+    expect(visitor.box).to_have_value("What is this?")
     expect(visitor.notice).to_contain_text("needs an API key")
     expect(dialog).to_be_hidden()
 
-    visitor.choose("shapes.png", PICTURE)
+    visitor.button("Enter key").click()
     field.fill("barley")
     field.press("Enter")
     expect(dialog).to_contain_text("did not accept")
@@ -267,7 +286,7 @@ def test_reasoning_is_folded_away_and_left_out_of_the_history(visitor, thinker):
     visitor.open(thinker)
     visitor.added_fields = {}
     turn = visitor.ask("Why?")
-    assert answer_of(turn) == ANSWER
+    assert visitor.copied(turn) == ANSWER
     expect(turn.locator(".usage")).to_contain_text("10 reasoning tokens")
     expect(turn.get_by_text(THOUGHT)).to_be_hidden()
     turn.get_by_text("Reasoning", exact=True).click()
@@ -290,7 +309,7 @@ def test_a_pdf_is_attached_with_a_link_a_choice_of_pages_and_their_cost(visitor,
     visitor.cards.get_by_label("Pages").fill("2")
     expect(visitor.cards).to_contain_text("1 of 3 pages")
     assert visitor.cost() < whole / 2
-    expect(visitor.ask("Why?").locator(".seen")).to_contain_text("1 of 3 pages")
+    expect(visitor.ask("Why?").locator(".seen")).to_contain_text(re.compile("1 of 3 pages.*Page 2"))
     assert visitor.chats == [[user(file_part(*visitor.uploaded_ids(), pages="2"), "Why?")]]
     visitor.assert_no_error_anywhere()
 
@@ -300,3 +319,195 @@ def test_a_damaged_files_warnings_are_shown_under_the_answer(visitor, server):
     visitor.choose("bad.mp4", zeroed(film(20), [14]))
     warning = visitor.ask("What is this?").locator(".seen .warning")
     expect(warning).to_contain_text("Warning: The video is damaged from")
+
+
+def test_a_restart_with_a_key_and_a_renamed_file_do_not_end_the_chat(
+    visitor, tiers, server, tmp_path
+):
+    page, photo = visitor.page, tmp_path / "photo.png"
+    server = tiers.gateway(server, root_path="/vlm")
+    photo.write_bytes(PICTURE)
+    requested = []
+    page.on("request", lambda request: requested.append(request.url))
+    visitor.open(server, "/vlm/")
+    visitor.choose_from_disk(photo)
+    first = visitor.ask("What is this?")
+    photo.rename(tmp_path / "other.png")
+
+    stop(server)
+    visitor.send("And")
+    expect(visitor.notice).to_contain_text("cannot be reached")
+    expect(page.get_by_role("banner")).to_contain_text("Waiting for the server")
+    start_again(server)
+    expect(visitor.notice).to_be_empty()
+    expect(page.get_by_role("banner")).to_contain_text(server.model.name)
+    assert visitor.cost() > prompt_tokens(first)
+
+    stop(server)
+    port = server.tiers[0].flags["port"]
+    locked = tiers.gateway(server, api_key="sesame", port=port, root_path="/vlm")
+    page.keyboard.type(" what")
+    expect(visitor.notice).to_contain_text("needs an API key")
+    page.keyboard.type(" else?")
+    expect(visitor.box).to_have_value("And what else?")
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("textbox", name="API key")).to_be_focused()
+    page.keyboard.type("sesame\n")
+    assert prompt_tokens(visitor.ended(visitor.turns.nth(1))) > prompt_tokens(first)
+    assert visitor.chats[-1][0] == user(file_part(visitor.uploaded_ids()[-1]), "What is this?")
+    expect(visitor.notice).to_be_empty()
+    assert f"{server.url}/vlm{MARKDOWN}" in requested
+    assert all(url.startswith((f"{server.url}/vlm/", "blob:", "data:")) for url in requested)
+    stop(locked)
+
+
+@pytest.mark.slow
+def test_a_large_file_that_is_lost_on_both_sides_can_be_left_out(visitor, server, tmp_path):
+    large = tmp_path / "large.png"
+    with large.open("wb") as file:
+        file.write(PICTURE)
+        file.truncate(65 << 20)  # The page keeps no copy of a file of this size.
+    visitor.open(server)
+    visitor.choose_from_disk(large)
+    visitor.ask("What is this?")
+    large.unlink()
+    server.http.delete(f"{FILES}/{visitor.uploaded_ids()[0]}").raise_for_status()
+
+    visitor.send("And?")
+    expect(visitor.notice).to_contain_text("moved or changed on this device.large.png")
+    visitor.button("Continue without it").click()
+    expect(visitor.notice).to_be_empty()
+    expect(visitor.ask("And?").locator(".usage")).to_be_visible()
+    assert visitor.chats[-1][0] == user("What is this?")
+
+
+def test_each_file_that_cannot_be_read_is_marked_and_no_other(visitor, server):
+    visitor.open(server)
+    visitor.choose("my_notes.txt", b"Some notes.", "text/plain")
+    visitor.choose("image.png", PICTURE)
+    visitor.choose("image.png", PICTURE[:40])
+    states = [re.compile(text) for text in ("Remove it", "tokens", "Remove it")]
+    expect(visitor.cards.locator(".state")).to_have_text(states)
+
+    visitor.send("What is this?")
+    visitor.eventually(lambda: visitor.chats)
+    expect(visitor.box).to_have_value("What is this?")
+    expect(visitor.notice).to_contain_text("my_notes.txt: The file is")
+    expect(visitor.cards.locator(".state")).to_have_text(states)
+    for at in (2, 0):
+        visitor.cards.nth(at).get_by_role("button", name="Remove").click()
+    expect(visitor.ask("What is this?").locator(".seen")).to_have_count(1)
+    expect(visitor.notice).to_be_empty()
+
+
+def test_advice_is_in_the_pages_words_and_what_it_suggests_fits(visitor, cramped):
+    page = visitor.page
+    frames = page.get_by_label("Frames", exact=True)
+    visitor.open(cramped)
+    visitor.choose("clip.mp4", film(500, rate=100), "video/mp4")
+    page.get_by_label("From (s)").fill("20")
+    expect(visitor.notice).to_contain_text("clip.mp4: From is 20, but the video is only 5 s long.")
+    expect(visitor.cards).to_contain_text("Change its options")
+    page.get_by_label("From (s)").fill("")
+
+    frames.fill("500")
+    visitor.send("What happens?")
+    visitor.eventually(lambda: visitor.chats)
+    expect(visitor.notice).to_contain_text("Set Frames to")
+    expect(visitor.notice).not_to_contain_text(API_TERMS)
+    most = int(re.search(r"room for (\d+) frame", visitor.cards.text_content())[1])
+    frames.fill(str(most + 2))
+    assert visitor.cost() >= 400
+    frames.fill(str(most))
+    expect(visitor.ask("What happens?").locator(".times li")).to_have_count(most)
+
+    visitor.button("Reset").click()
+    visitor.choose("long.pdf", document([scene(n) for n in range(12)]), "application/pdf")
+    expect(visitor.notice).to_contain_text("Choose fewer in Pages")
+    page.get_by_label("Pages").fill("13")
+    expect(visitor.notice).to_contain_text("long.pdf: Pages asks for page 13")
+
+
+def test_markdown_is_rendered_as_it_streams_and_can_be_copied(visitor, server):
+    code = "if a < b:\n\n    print('**&amp;**')"
+    pieces = [
+        "# Plan\n\n1. **Boil",
+        "** it\n\n2",
+        f". Wait\n\n```python\n{code}",
+        "\n```\n\n| a | b |\n",
+        "|---|--:|\n| `1` | 2 |\n\nOne\ntwo",
+    ]
+    visitor.open(server)
+    turn, feed = visitor.ask_and_feed("How?")
+    feed(pieces[0])
+    heading = turn.get_by_role("heading", name="Plan").element_handle()
+    for piece in pieces[1:]:
+        feed(piece)
+    feed("", "stop")
+    answer = visitor.ended(turn).locator(".answer")
+
+    assert heading.evaluate("node => node.isConnected"), "or a selection would be lost"
+    expect(answer.locator("> div")).to_have_count(5)
+    expect(answer.locator("ol > li")).to_have_text(["Boil it", "Wait"])
+    expect(answer.locator("strong")).to_have_text("Boil")
+    expect(answer.get_by_role("cell").last).to_have_css("text-align", "right")
+    assert answer.locator("p").last.inner_text() == "One\ntwo"
+    assert visitor.copied(turn) == "".join(pieces)
+    # As over plain HTTP to another host.
+    visitor.page.evaluate("navigator.clipboard.writeText = undefined")
+    answer.get_by_role("button", name="Copy code").click()
+    assert visitor.page.evaluate("navigator.clipboard.readText()") == code
+    visitor.assert_no_error_anywhere()
+
+    visitor.page.route(f"**{MARKDOWN}", lambda route: route.abort())
+    visitor.answer_next_with(delta(f"**a**\n\n{MARKUP}", "stop"))
+    assert visitor.ask("More.").locator(".answer").inner_text() == f"**a**\n\n{MARKUP}"
+
+
+def test_a_models_html_links_and_images_stay_text_at_every_moment(visitor, server):
+    lines = [
+        MARKUP,
+        "<script>alert(1)</script>",
+        "[a](javascript:alert(1)) [b](/health) <http://127.0.0.1/>",
+        "![c](/health)",
+        "[d]: /health",
+    ]
+    visitor.open(server)
+    turn, feed = visitor.ask_and_feed("Show me.")
+    for line in lines:
+        for piece in (line[:-3], f"{line[-3:]}\n\n"):
+            feed(piece)
+            expect(turn.locator(".answer :not(div, p)")).to_have_count(0)
+    expect(turn.locator(".answer p")).to_have_text(lines)
+    feed('```"><img/src=x>\n', "stop")
+    expect(turn.locator(".answer pre")).to_be_attached()
+    expect(turn.locator("img")).to_have_count(0)
+    visitor.assert_no_error_anywhere()
+
+
+def test_reset_can_be_undone_and_leaving_asks_first(visitor, server):
+    page, asked = visitor.page, []
+    page.on("dialog", lambda dialog: (asked.append(dialog.type), dialog.dismiss()))
+    visitor.open(server)
+    visitor.box.click()
+    page.reload()
+    assert asked == []
+
+    visitor.choose("first.png", PICTURE)
+    answer = visitor.copied(visitor.ask("What is this?"))
+    visitor.choose("second.png", PICTURE)
+    visitor.box.fill("And this?")
+    visitor.cost()
+    visitor.button("Reset").dblclick()
+    expect(visitor.turns).to_have_count(0)
+    visitor.eventually(lambda: not any(map(visitor.is_stored, visitor.uploaded_ids())))
+    visitor.button("Undo reset").click()
+    expect(visitor.box).to_have_value("And this?")
+    expect(visitor.ask("And this?").locator(".seen")).to_contain_text("second.png")
+    assert visitor.chats[-1][1] == assistant(answer)
+    assert [len(message["content"]) for message in visitor.chats[-1][::2]] == [2, 2]
+    visitor.assert_no_error_anywhere()
+
+    page.evaluate("location.reload()")
+    assert visitor.eventually(lambda: asked) == ["beforeunload"]
+    expect(visitor.turns).to_have_count(2)

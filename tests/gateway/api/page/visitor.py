@@ -9,6 +9,7 @@ from tests.support.models.tiny_model import END_TOKEN
 from tests.support.tiers.cluster import eventually
 
 CHAT, TOKENIZE, FILES = "/v1/chat/completions", "/tokenize", "/v1/files"
+MARKDOWN = "/page/markdown"
 
 # A random model does not stop by itself, so these fields are added to the page's requests.
 BRIEF = {"min_tokens": 12, "logit_bias": {END_TOKEN: 100}}
@@ -42,6 +43,21 @@ _STALL_NEXT_ANSWER = """() => {
   };
 }"""
 
+# The next answer has only what the test passes to `feed`.
+_FEED_NEXT_ANSWER = """() => {
+  const realFetch = fetch;
+  const start = (stream) => (window.feed = (chunk) => {
+    stream.enqueue(new TextEncoder().encode(`data: ${JSON.stringify(chunk)}\\n\\n`));
+    if (chunk.choices[0].finish_reason) stream.close();
+  });
+  const body = new ReadableStream({ start });
+  window.fetch = (url, options) => {
+    if (!url.endsWith("completions")) return realFetch(url, options);
+    window.fetch = realFetch;
+    return Promise.resolve(new Response(body));
+  };
+}"""
+
 _DROP_OR_PASTE = """(target, [how, name, type, bytes]) => {
   const data = new DataTransfer();
   data.items.add(new File([new Uint8Array(bytes)], name, { type }));
@@ -65,10 +81,10 @@ class Visitor:
         page.on("response", self._note_upload)
         page.route(f"**{CHAT}", self._pass_chat_on)
 
-    def open(self, server):
+    def open(self, server, path=""):
         self.server = server
         self._log_starts = {tier.log: tier.log.stat().st_size for tier in server.tiers}
-        self.page.goto(server.url)
+        self.page.goto(server.url + path)
 
     def button(self, name):
         return self.page.get_by_role("button", name=name, exact=True)
@@ -77,6 +93,9 @@ class Visitor:
         with self.page.expect_file_chooser() as chooser:
             self.button("Attach").click()
         chooser.value.set_files({"name": name, "mimeType": label, "buffer": data})
+
+    def choose_from_disk(self, path):
+        self.page.locator("#picker").set_input_files(path)
 
     def drop_or_paste(self, how, name, data, label):
         """`how` is "drop" or "paste"."""
@@ -90,15 +109,36 @@ class Visitor:
         """Returns the turn, once it has ended."""
         turn = self.turns.nth(self.turns.count())
         self.send(text)
+        return self.ended(turn)
+
+    def ended(self, turn):
         expect(turn).to_have_attribute("aria-busy", "false")
+        expect(turn.locator("[aria-busy=true]")).to_have_count(0)
         return turn
+
+    def ask_and_feed(self, text):
+        """Returns the turn, and a function that streams a piece of its answer."""
+        turn = self.turns.nth(self.turns.count())
+        self.page.evaluate(_FEED_NEXT_ANSWER)
+        self.send(text)
+
+        def feed(piece, finish_reason=None):
+            self.page.evaluate("chunk => feed(chunk)", delta(piece, finish_reason))
+            expect(turn.locator(".answer")).to_have_attribute("aria-busy", "false")
+
+        return turn, feed
+
+    def copied(self, scope, name="Copy answer"):
+        button = scope.get_by_role("button", name=name)
+        button.dispatch_event("click")
+        return self.page.evaluate("navigator.clipboard.readText()")
 
     def ask_until_mid_answer(self, text):
         turn = self.turns.nth(self.turns.count())
         self.added_fields = ENDLESS
         self.page.evaluate(_STALL_NEXT_ANSWER)
         self.send(text)
-        expect(turn.locator(".answer")).to_have_text(re.compile(r"[\s\S]"))
+        expect(turn.locator(".answer[aria-busy]")).to_be_attached()
         self.added_fields = BRIEF
         return turn
 

@@ -10,18 +10,39 @@ export class Conversation {
     this.#turns.push({ question, answer });
   }
 
-  clear() {
-    for (const { attachment } of this.#media()) attachment.discard();
-    this.#turns = [];
+  get isEmpty() {
+    return this.#turns.length === 0;
+  }
+
+  /** Puts `turns` in place of the history, and returns that. */
+  replace(turns) {
+    const replaced = this.#turns;
+    this.#turns = turns;
+    return replaced;
+  }
+
+  /** Those of the history, and then those of `next`. */
+  attachments(next = { media: [] }) {
+    const media = [...this.#turns.flatMap(({ question }) => question.media), ...next.media];
+    return media.map(({ attachment }) => attachment);
+  }
+
+  /** Takes a file out of the history. */
+  leaveOut(attachment) {
+    for (const { question } of this.#turns) {
+      question.media = question.media.filter((each) => each.attachment !== attachment);
+      if (!question.media.length) question.text ||= attachment.name;
+    }
+    attachment.upload.discard();
   }
 
   retryFailedUploads(question) {
-    for (const { attachment } of this.#media(question)) attachment.upload.retryIfFailed();
+    for (const { upload } of this.attachments(question)) upload.retryIfFailed();
   }
 
   /** Calls `request(messages, signal)` with the history and `question`, renewing expired files. */
   async submit(question, request, signal) {
-    const uploads = this.#media(question).map(({ attachment }) => attachment.upload);
+    const uploads = this.attachments(question).map(({ upload }) => upload);
     const renewed = new Set();
     for (;;) {
       const withId = async (upload) => [upload, await upload.id(signal)];
@@ -36,10 +57,6 @@ export class Conversation {
         renewed.add(lost);
       }
     }
-  }
-
-  #media(next = { media: [] }) {
-    return [...this.#turns.flatMap(({ question }) => question.media), ...next.media];
   }
 
   #messages(next, ids) {

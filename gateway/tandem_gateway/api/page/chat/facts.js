@@ -18,10 +18,13 @@ const STAGES = {
 export function mediaFacts({ name, preview }, report) {
   const summary = element("p", {}, element("bdi", {}, name), ` · ${mediaSummary(report)}`);
   const times = report.kind === "video" ? [sampledTimes(report.timestamps_s, preview)] : [];
-  const warnings = (report.warnings ?? []).map((text) =>
-    element("p", { className: "warning" }, `Warning: ${text}`),
-  );
-  return row("Saw", "seen", summary, ...times, ...warnings);
+  const pages = report.pages?.length < report.page_count ? [chosenPages(report.pages)] : [];
+  return row("Saw", "seen", summary, ...times, ...pages, ...warningViews(report));
+}
+
+export function warningViews(report) {
+  const view = (text) => element("p", { className: "warning" }, `Warning: ${text}`);
+  return (report?.warnings ?? []).map(view);
 }
 
 export function timingFacts(timings) {
@@ -42,6 +45,13 @@ export function usageFacts(usage) {
   const thinking = reasoning ? [counted(reasoning, "reasoning token")] : [];
   const answer = counted(completion_tokens - reasoning, "answer token");
   return row("Used", "usage", [prompt, ...thinking, answer].join(" · "));
+}
+
+function chosenPages(pages) {
+  const starts = pages.filter((page, at) => pages[at - 1] !== page - 1);
+  const ends = pages.filter((page, at) => pages[at + 1] !== page + 1);
+  const ranges = starts.map((start, at) => (start < ends[at] ? `${start}-${ends[at]}` : start));
+  return element("p", {}, `${pages.length > 1 ? "Pages" : "Page"} ${ranges.join(", ")}`);
 }
 
 function sampledTimes(times, preview) {

@@ -26,6 +26,10 @@ export function showTurn(turn) {
   turns.append(turn.root);
 }
 
-export function clearTurns() {
-  turns.replaceChildren();
+/** Shows `nodes` in place of the turns, and returns those. */
+export function replaceTurns(nodes) {
+  const replaced = [...turns.children];
+  following = true;
+  turns.replaceChildren(...nodes);
+  return replaced;
 }

@@ -1,6 +1,8 @@
 // A question and its answer, on the page.
 
+import { copyButton } from "../ui/copy.js";
 import { element } from "../ui/dom.js";
+import { Answer } from "./answer.js";
 import { ownReports } from "./conversation.js";
 import { mediaFacts, timingFacts, usageFacts } from "./facts.js";
 
@@ -8,7 +10,7 @@ export class Turn {
   root;
   finishReason = null;
   #question;
-  #answer = new Text();
+  #answer = new Answer();
   #reasoning = new Text();
   #foldLabel = element("summary", {}, "Thinking…");
   #fold = element(
@@ -30,7 +32,7 @@ export class Turn {
       questionView(question),
       element("h2", { className: "unseen" }, "Model"),
       this.#waiting,
-      element("p", { className: "answer", dir: "auto" }, this.#answer),
+      this.#answer.root,
       this.#facts,
     );
     this.root.setAttribute("aria-busy", "true");
@@ -41,7 +43,7 @@ export class Turn {
   }
 
   get answer() {
-    return this.#answer.data;
+    return this.#answer.text;
   }
 
   get hasReasoning() {
@@ -50,7 +52,7 @@ export class Turn {
 
   take({ choices, media, timings, usage }) {
     const [choice] = choices;
-    this.#answer.appendData(choice?.delta.content ?? "");
+    this.#answer.append(choice?.delta.content ?? "");
     this.#addReasoning(choice?.delta.reasoning_content);
     if (this.answer || this.hasReasoning) this.#stopWaiting();
     if (this.answer) this.#endReasoning();
@@ -67,6 +69,11 @@ export class Turn {
     this.#stopWaiting();
     this.#endReasoning();
     this.root.setAttribute("aria-busy", "false");
+    if (this.answer.trim()) {
+      // While the answer streamed, its key may have had no request to spare for rendering.
+      this.#answer.render();
+      this.#answer.root.after(copyButton("Copy answer", () => this.answer));
+    }
     if (note) this.#facts.before(element("p", { className: "note" }, note));
   }
 
@@ -80,7 +87,7 @@ export class Turn {
     if (!this.hasReasoning) {
       // Open while there is nothing else to read.
       this.#fold.open = !this.answer;
-      this.#answer.parentNode.before(this.#fold);
+      this.#answer.root.before(this.#fold);
     }
     this.#reasoning.appendData(text);
   }

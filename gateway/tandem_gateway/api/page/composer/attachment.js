@@ -1,5 +1,6 @@
 // An attached file, and its card in the composer.
 
+import { warningViews } from "../chat/facts.js";
 import { Upload } from "../server/upload.js";
 import { byId } from "../ui/dom.js";
 import { mediaSummary, number } from "../ui/format.js";
@@ -7,7 +8,11 @@ import { Preview } from "./preview.js";
 
 export class Attachment {
   card = byId("attachment-card").content.firstElementChild.cloneNode(true);
-  #report = null;
+  /** "image", "video" or "document". It is a guess until there is a report, and may be unknown. */
+  kind;
+  /** The server's entry in `media` for the current options, or null. */
+  report = null;
+  #fault = null;
 
   constructor(file, { onEdit, onRemove }) {
     this.name = file.name;
@@ -25,7 +30,7 @@ export class Attachment {
     });
     this.card.addEventListener("input", () => {
       this.#checkWindow();
-      this.#report = null;
+      this.report = this.#fault = null;
       this.#showState();
       onEdit();
     });
@@ -49,8 +54,17 @@ export class Attachment {
 
   /** Shows the size and the token count that the server reported. */
   showReport(report) {
-    this.#report = report;
+    this.report = report;
     this.#offerOptionsFor(report.page_count ? "document" : report.kind);
+    this.#showState();
+  }
+
+  /** Marks the card with the reason why it cannot be sent. null removes the mark. */
+  showFault(words) {
+    this.#fault = words;
+    // No option would help a file that is of no known kind.
+    const isUntouched = Object.keys(this.options()).length === 0;
+    this.#part(".options").hidden = Boolean(words) && !this.kind && isUntouched;
     this.#showState();
   }
 
@@ -65,6 +79,7 @@ export class Attachment {
   }
 
   #offerOptionsFor(kind) {
+    this.kind = kind;
     for (const group of this.card.querySelectorAll("fieldset")) {
       group.hidden = group.disabled = Boolean(kind) && !group.dataset.kind.split(" ").includes(kind);
     }
@@ -77,18 +92,21 @@ export class Attachment {
   }
 
   #showState() {
-    const error = this.#part("input:invalid")?.validationMessage;
+    const error = this.#part("input:invalid")?.validationMessage ?? this.#fault;
+    const { failure } = this.upload;
+    const hasFailed = Boolean(failure) && failure.status !== 401;
     this.#part(".state").textContent = error ?? this.#state();
-    this.#part(".retry").hidden = !this.upload.failure;
-    this.card.classList.toggle("faulty", Boolean(error || this.upload.failure));
+    this.#part(".warnings").replaceChildren(...warningViews(this.report));
+    this.#part(".retry").hidden = !hasFailed || failure.code === "unreadable";
+    this.card.classList.toggle("faulty", Boolean(error) || hasFailed);
   }
 
   #state() {
     const { progress, failure } = this.upload;
-    if (failure) return "Not uploaded.";
+    if (failure) return failure.status === 401 ? "Waiting for the API key" : "Not uploaded.";
     if (progress !== null) return `Uploading, ${Math.floor(progress * 100)}%`;
-    if (!this.#report) return "Uploaded";
-    const { duration_s } = this.#report;
-    return (duration_s ? `${number(duration_s)} s · ` : "") + mediaSummary(this.#report);
+    if (!this.report) return "Uploaded";
+    const { duration_s } = this.report;
+    return (duration_s ? `${number(duration_s)} s · ` : "") + mediaSummary(this.report);
   }
 }

@@ -37,14 +37,20 @@ export class Composer {
     button.textContent = answering ? "Stop" : "Send";
   }
 
-  /** Null while there is nothing that could be sent. */
-  question() {
+  /** What is in the composer, even if it is empty or invalid. */
+  draft() {
     const text = box.value.trim();
     const media = this.#attachments.map((attachment) => ({
       attachment,
       options: attachment.options(),
     }));
-    return (text || media.length) && form.checkValidity() ? { text, media } : null;
+    return { text, media };
+  }
+
+  /** Null while there is nothing that could be sent. */
+  question() {
+    const draft = this.draft();
+    return (draft.text || draft.media.length) && form.checkValidity() ? draft : null;
   }
 
   attach(files) {
@@ -68,9 +74,11 @@ export class Composer {
     fitBoxToText();
   }
 
-  clear() {
-    for (const attachment of this.#attachments) attachment.discard();
-    this.#empty();
+  empty() {
+    this.#attachments = [];
+    list.replaceChildren();
+    box.value = "";
+    fitBoxToText();
   }
 
   focus() {
@@ -89,7 +97,7 @@ export class Composer {
   #send() {
     const question = form.reportValidity() && this.question();
     if (!question) return;
-    this.#empty();
+    this.empty();
     this.#handlers.onSend(question);
   }
 
@@ -98,13 +106,6 @@ export class Composer {
     attachment.discard();
     this.#handlers.onMediaEdit();
     this.focus();
-  }
-
-  #empty() {
-    this.#attachments = [];
-    list.replaceChildren();
-    box.value = "";
-    fitBoxToText();
   }
 }
 

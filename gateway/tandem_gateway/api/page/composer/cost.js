@@ -2,21 +2,25 @@
 
 import { ownReports } from "../chat/conversation.js";
 import { tokenize } from "../server/api.js";
+import { Problem } from "../server/problems.js";
 import { byId } from "../ui/dom.js";
 import { number } from "../ui/format.js";
-import { setProblem } from "../ui/notice.js";
+import { explain } from "./advice.js";
 
 const TYPING_PAUSE_MS = 200;
 const label = byId("cost");
 
 export class CostMeter {
   #conversation;
+  #onProblem;
   #latest = null;
   #timer;
   #counting = null;
 
-  constructor(conversation) {
+  /** `onProblem` gets each count's problem, or null. */
+  constructor(conversation, onProblem) {
     this.#conversation = conversation;
+    this.#onProblem = onProblem;
   }
 
   /** Counts `question` once typing pauses. With null, shows nothing. */
@@ -43,32 +47,32 @@ export class CostMeter {
     if (this.#counting) return;
     const question = this.#latest;
     const { signal } = (this.#counting = new AbortController());
-    const outcome = await this.#conversation.submit(question, tokenize, signal).then(
-      (cost) => ({ cost }),
-      (problem) => ({ problem }),
-    );
+    let { text = "", problem } = await this.#costOf(question, signal).catch((problem) => ({
+      problem,
+    }));
+    if (problem && question === this.#latest) {
+      problem = await explain(problem, question, this.#conversation, signal);
+    }
     if (signal.aborted) return;
     this.#counting = null;
-    if (question !== this.#latest) this.update(this.#latest);
-    else if (outcome.problem) this.#show("", outcome.problem);
-    else this.#showCost(question, outcome.cost);
+    if (question === this.#latest) this.#show(text, problem);
+    else this.update(this.#latest);
   }
 
-  #showCost(question, { count, max_model_len, media }) {
+  async #costOf(question, signal) {
+    const cost = await this.#conversation.submit(question, tokenize, signal);
+    signal.throwIfAborted();
+    const { count, max_model_len, media } = cost;
     for (const [attachment, report] of ownReports(question, media)) attachment.showReport(report);
-    const tooLong = {
-      code: "context_length_exceeded",
-      message: "Use fewer frames or pages, low detail or less text, or reset the chat.",
-    };
     // An answer needs room for one token at least.
-    const fits = count < max_model_len;
-    this.#show(`${number(count)} of ${number(max_model_len)} tokens`, fits ? null : tooLong);
+    const problem = count < max_model_len ? null : new Problem({ code: "context_length_exceeded" });
+    return { text: `${number(count)} of ${number(max_model_len)} tokens`, problem };
   }
 
   #show(text, problem) {
     label.textContent = text;
     label.setAttribute("aria-busy", "false");
     label.classList.toggle("faulty", Boolean(problem));
-    setProblem("counting", problem);
+    this.#onProblem(problem);
   }
 }

@@ -5,37 +5,22 @@ import { byId } from "../ui/dom.js";
 const dialog = byId("key-dialog");
 const field = byId("key");
 let key = "";
-let declined = false;
-let openPrompt = null;
 
 byId("key-cancel").addEventListener("click", () => dialog.close());
 
 export const keyHeaders = () => (key ? { Authorization: `Bearer ${key}` } : {});
 
 /**
- * Repeats `request(headers)` until its key is accepted or the user gives up.
- * After the user has cancelled the prompt, a `background` request does not open it again.
+ * Resolves with whether the user gave a key. The prompt takes the focus, so only Send or a click
+ * may open it. Otherwise the rest of a question would be typed in as the key.
  */
-export async function withKey(request, { background = false } = {}) {
-  for (;;) {
-    const tried = key;
-    const response = await request(keyHeaders());
-    if (response.status !== 401) return response;
-    if (key !== tried) continue;
-    if (background && declined) return response;
-    openPrompt ??= promptForKey();
-    await openPrompt;
-    if (declined) return response;
-  }
-}
-
-async function promptForKey() {
+export async function promptForKey() {
   byId("key-refused").textContent = key ? "The server did not accept that key." : "";
   dialog.returnValue = "";
   dialog.showModal();
   await new Promise((resolve) => dialog.addEventListener("close", resolve, { once: true }));
-  declined = dialog.returnValue !== "use";
-  if (!declined) key = field.value.trim();
+  const isGiven = dialog.returnValue === "use";
+  if (isGiven) key = field.value.trim();
   field.value = "";
-  openPrompt = null;
+  return isGiven;
 }

@@ -1,6 +1,6 @@
 // The gateway's routes. URLs are relative, so that the page works under a path prefix.
 
-import { keyHeaders, withKey } from "./api-key.js";
+import { keyHeaders } from "./api-key.js";
 import { Problem } from "./problems.js";
 
 // With less than this left to send, the server may already have the whole file.
@@ -12,25 +12,33 @@ export async function isReady() {
 }
 
 export async function modelName() {
-  const response = await call("v1/models", { background: true });
+  const response = await call("v1/models");
   return (await response.json()).data[0].id;
 }
 
 export async function tokenize(messages, signal) {
-  const response = await call("tokenize", { json: { messages }, signal, background: true });
+  const response = await postJson("tokenize", { messages }, signal);
+  return response.json();
+}
+
+/** Resolves with the first line and the HTML of each block of `text`. */
+export async function renderMarkdown(text) {
+  const headers = { "Content-Type": "text/markdown" };
+  const response = await call("page/markdown", { method: "POST", headers, body: text });
   return response.json();
 }
 
 /** Resolves when the first token is ready, with the answer's chunks. */
 export async function complete(messages, signal) {
   const json = { messages, stream: true, stream_options: { include_usage: true } };
-  const response = await call("v1/chat/completions", { json, signal });
+  const response = await postJson("v1/chat/completions", json, signal);
   return chunksOf(response.body);
 }
 
 /** Resolves with the file's id. A nearly sent file ignores `signal`, so it can be deleted by id. */
 export async function uploadFile(file, signal, onProgress) {
-  const response = await withKey((headers) => postFile(file, headers, signal, onProgress));
+  const response = await postFile(file, signal, onProgress);
+  if (!response) throw await whyUploadBroke(file, signal);
   if (!response.ok) throw await Problem.fromResponse(response);
   return (await response.json()).id;
 }
@@ -41,23 +49,34 @@ export function deleteFile(id) {
   fetch(`v1/files/${encodeURIComponent(id)}`, options).catch(() => {});
 }
 
-async function call(path, { json, signal, background }) {
-  const request = (headers) =>
-    fetch(path, {
-      method: json ? "POST" : "GET",
-      headers: json ? { ...headers, "Content-Type": "application/json" } : headers,
-      body: JSON.stringify(json),
-      signal,
-    }).catch(() => {
-      throw new Problem({ code: "unreachable" });
-    });
-  const response = await withKey(request, { background });
+function postJson(path, json, signal) {
+  const headers = { "Content-Type": "application/json" };
+  return call(path, { method: "POST", headers, body: JSON.stringify(json), signal });
+}
+
+async function call(path, options = {}) {
+  const headers = { ...options.headers, ...keyHeaders() };
+  const response = await fetch(path, { ...options, headers }).catch(() => {
+    throw new Problem({ code: "unreachable" });
+  });
   if (!response.ok) throw await Problem.fromResponse(response);
   return response;
 }
 
-// Unlike fetch, XMLHttpRequest reports an upload's progress.
-function postFile(file, headers, signal, onProgress) {
+/** A browser gives the same error for a moved file, a stopped server and an early refusal. */
+async function whyUploadBroke(file, signal) {
+  signal.throwIfAborted();
+  const firstByte = file.slice(0, 1).arrayBuffer();
+  if (!(await firstByte.catch(() => null))) return new Problem({ code: "unreadable" });
+  const broken = new Problem({ code: "cut", message: "It may be too large for the server." });
+  return call("v1/models", { signal }).then(
+    () => broken,
+    (problem) => problem,
+  );
+}
+
+// Unlike fetch, XMLHttpRequest reports an upload's progress. Resolves with null if it breaks.
+function postFile(file, signal, onProgress) {
   return new Promise((resolve, reject) => {
     if (signal.aborted) return reject(signal.reason);
     const request = new XMLHttpRequest();
@@ -70,15 +89,12 @@ function postFile(file, headers, signal, onProgress) {
       if (unsent > BUFFERED_BYTES) request.abort();
     });
     request.onload = () => resolve(new Response(request.response, { status: request.status }));
-    request.onabort = request.onerror = () => {
-      const message = "It may also be too large, or no longer readable on this device.";
-      reject(new Problem({ code: "unreachable", message }));
-    };
+    request.onabort = request.onerror = () => resolve(null);
     const form = new FormData();
     form.append("purpose", "user_data");
     form.append("file", file);
     request.open("POST", "v1/files");
-    for (const [name, value] of Object.entries(headers)) request.setRequestHeader(name, value);
+    for (const header of Object.entries(keyHeaders())) request.setRequestHeader(...header);
     request.send(form);
   });
 }

@@ -2,6 +2,8 @@
 
 import { deleteFile, uploadFile } from "./api.js";
 
+// A browser cannot read a file again after it is renamed or changed, so small files are copied.
+const MAX_COPIED_BYTES = 64 << 20;
 const held = new Set();
 
 // If the browser restores the page from its history, the files are uploaded again when needed.
@@ -11,6 +13,7 @@ export class Upload {
   /** From 0 to 1, or null when nothing is being sent. */
   progress = null;
   failure = null;
+  #name;
   #file;
   #onChange;
   #transfer = null;
@@ -18,7 +21,8 @@ export class Upload {
   #discarded = new AbortController();
 
   constructor(file, onChange) {
-    this.#file = file;
+    this.#name = file.name;
+    this.#file = file.size > MAX_COPIED_BYTES ? file : copyOf(file).catch(() => file);
     this.#onChange = onChange;
   }
 
@@ -57,9 +61,12 @@ export class Upload {
     this.#forget();
   }
 
+  /** Ends the upload and deletes the server's copy. The file is sent again if it is needed. */
   discard() {
     this.#discarded.abort();
+    this.#discarded = new AbortController();
     this.release();
+    this.#transfer = null;
   }
 
   #forget() {
@@ -69,23 +76,24 @@ export class Upload {
 
   async #send() {
     const { signal } = this.#discarded;
+    const report = (share) => signal.aborted || this.#report(share);
     this.failure = null;
-    this.#report(0);
+    report(0);
     try {
-      this.#storedId = await uploadFile(this.#file, signal, (share) => this.#report(share));
-      held.add(this);
-      if (signal.aborted) this.release();
+      const id = await uploadFile(await this.#file, signal, report);
+      if (signal.aborted) deleteFile(id);
       signal.throwIfAborted();
-      return this.#storedId;
+      held.add(this);
+      return (this.#storedId = id);
     } catch (error) {
-      const { name } = this.#file;
-      if (!signal.aborted && !error.message.startsWith(name)) {
-        error.message = `${name} was not uploaded. ${error.message}`;
+      if (signal.aborted) throw error;
+      if (!error.message.startsWith(this.#name)) {
+        error.message = `${this.#name} was not uploaded. ${error.message}`.trim();
       }
       this.failure = error;
       throw error;
     } finally {
-      this.#report(null);
+      report(null);
     }
   }
 
@@ -93,4 +101,8 @@ export class Upload {
     this.progress = progress;
     this.#onChange();
   }
+}
+
+async function copyOf(file) {
+  return new File([await file.arrayBuffer()], file.name, { type: file.type });
 }

@@ -1,4 +1,4 @@
-// Building elements. Strings only ever become text nodes, so nothing is parsed as markup.
+// Building elements. Children that are strings become text nodes, and are never parsed as markup.
 
 export const byId = (id) => document.getElementById(id);
 
