@@ -90,7 +90,7 @@ def check_sampling(sampling: Sampling, vocabulary: int) -> None:
             raise InvalidRequest(f"{field} must be {wanted}, not {value:g}.", param=field)
 
     require("temperature", 0 <= sampling.temperature < math.inf, "0 or more")
-    require("top_p", 0 < sampling.top_p <= 1, "above 0 and at most 1")
+    require("top_p", 0 < sampling.top_p <= 1, "from 0 to 1")
     require("top_k", sampling.top_k >= -1, "a count, or 0 or -1 for all tokens")
     require("min_p", 0 <= sampling.min_p <= 1, "from 0 to 1")
     require("presence_penalty", -2 <= sampling.presence_penalty <= 2, "from -2 to 2")

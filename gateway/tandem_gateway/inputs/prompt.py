@@ -12,12 +12,14 @@ from tandem_core.model.safe_template import SafeTemplate
 from tandem_core.model.template import ChatTemplate, Turn
 from tandem_core.model.tokenizer import Tokenizer
 from tandem_core.v1.decoder_pb2 import PromptSegment, TokenRun
-from tandem_core.v1.gateway_pb2 import Message
+from tandem_core.v1.gateway_pb2 import Completion, Message
 from tandem_core.v1.layout_pb2 import Layout, Span
 from tandem_core.v1.media_pb2 import MEDIA_KIND_IMAGE
 
 IMAGE_TOKEN = "<IMAGE_TOKEN>"
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+# Clients send these to any model. One whose template does not read them has no such setting.
+_HINTS = {"enable_thinking", "reasoning_effort", "verbosity"}
 
 
 def check_messages(messages: Sequence[Message]) -> None:
@@ -37,6 +39,27 @@ def check_messages(messages: Sequence[Message]) -> None:
             )
 
 
+def check_continuation(completion: Completion) -> None:
+    param = "continue_final_message"
+    if completion.add_generation_prompt:
+        message = f"{param} and add_generation_prompt cannot both be true."
+        raise InvalidRequest(message, param=param)
+    if completion.messages[-1].tool_calls:
+        raise InvalidRequest(f"{param} cannot continue a message with tool_calls.", param=param)
+    is_constrained = completion.sampling.json_schema or completion.regex or completion.choices
+    if continues_reasoning(completion.messages[-1]) and (is_constrained or completion.tools):
+        raise InvalidRequest(
+            f"{param} cannot continue reasoning in a request that has tools or structured output.",
+            param=param,
+        )
+
+
+def continues_reasoning(last: Message) -> bool:
+    """A message that has reasoning and no content is continued inside its reasoning."""
+    has_content = any(part.text or part.HasField("media") for part in last.parts)
+    return bool(last.reasoning_content) and not has_content
+
+
 def token_ids_of(prompt: Sequence[PromptSegment]) -> Iterator[int]:
     for segment in prompt:
         yield from segment.tokens.token_ids
@@ -44,7 +67,8 @@ def token_ids_of(prompt: Sequence[PromptSegment]) -> Iterator[int]:
 
 
 class PromptBuilder:
-    def __init__(self, template: ChatTemplate, tokenizer: Tokenizer) -> None:
+    def __init__(self, template: ChatTemplate, tokenizer: Tokenizer, thinks: bool = False) -> None:
+        self._thinks = thinks
         self._template = SafeTemplate(template, tokenizer.markers)
         self._variable_names = template.variables
         self._tokenizer = tokenizer
@@ -60,6 +84,7 @@ class PromptBuilder:
                 "chat_template_kwargs must be a JSON object, with whole characters in its strings.",
                 param="chat_template_kwargs",
             ) from None
+        variables = self._with_thinking_switch(variables)
         unknown = [name for name in variables if name not in self._variable_names]
         if unknown:
             raise InvalidRequest(
@@ -69,10 +94,45 @@ class PromptBuilder:
             )
         return variables
 
+    def variables_for(self, completion: Completion) -> Json:
+        variables = self.variables_of(completion.chat_template_kwargs)
+        if completion.continue_final_message:
+            check_continuation(completion)  # The prompt is cut, so the template need not know.
+        elif completion.HasField("add_generation_prompt") and not completion.add_generation_prompt:
+            name = "add_generation_prompt"
+            if name not in self._variable_names:
+                message = f"This model's chat template never reads {name}, so it must be true."
+                raise InvalidRequest(message, param=name)
+            variables[name] = False
+        return variables
+
+    def _with_thinking_switch(self, variables: Json) -> Json:
+        """Sets enable_thinking from reasoning_effort, and drops the hints that have no effect."""
+        names, effort = self._variable_names, variables.get("reasoning_effort")
+        if effort is not None:
+            variables.setdefault("enable_thinking", effort != "none")
+        has_switch = "enable_thinking" in names or (effort and "reasoning_effort" in names)
+        if self._thinks and not has_switch and not variables.get("enable_thinking", True):
+            name = "reasoning_effort" if effort == "none" else "enable_thinking"
+            raise InvalidRequest(
+                f"This model always thinks: its chat template has no switch that {name} could "
+                f"turn off. Remove {name}.",
+                param=name,
+            )
+        return {key: each for key, each in variables.items() if key in names or key not in _HINTS}
+
     def build(
-        self, messages: Sequence[Message], layouts: Sequence[Layout], variables: Json | None = None
+        self,
+        messages: Sequence[Message],
+        layouts: Sequence[Layout],
+        variables: Json | None = None,
+        *,
+        continues: bool = False,
     ) -> list[PromptSegment]:
-        """`layouts` has one entry for each media part, in order."""
+        """`layouts` has one entry for each media part, in order.
+
+        With `continues`, the prompt ends where the last message's text does.
+        """
         remaining = iter(layouts)
         turns: list[Turn] = []
         media: list[list[Layout]] = []  # For each turn.
@@ -96,6 +156,8 @@ class PromptBuilder:
             raise ContractViolation(
                 f"The chat template left {len(others)} places for {len(items)} media items."
             )
+        if continues:
+            first, *others = _left_open(turns, len(items), texts_around_media)
         pieces: list[str | Span] = [first]
         for layout, following in zip(items, others, strict=True):
             pieces += [s.span if s.HasField("span") else s.text for s in layout.segments]
@@ -114,6 +176,28 @@ class PromptBuilder:
             if piece is not None:
                 yield PromptSegment(span=piece)
             text = ""
+
+
+def _left_open(
+    turns: list[Turn], media_count: int, render: Callable[[list[Turn]], list[str]]
+) -> list[str]:
+    """Marks the end of the last turn's text, and drops all that the template writes after it."""
+    last, mark = turns[-1], f"{MEDIA_MARK} "
+    if last.reasoning and not last.parts:
+        text, marked = last.reasoning, last._replace(reasoning=last.reasoning + mark)
+    else:
+        text = last.parts[-1].get("text", "") if last.parts else ""
+        marked = last._replace(parts=[*last.parts, {"type": "text", "text": mark}])
+    *texts, after = render([*turns[:-1], marked])
+    if len(texts) != media_count + 1:
+        raise InvalidRequest(
+            "This model's chat template does not show the end of the last message, so it cannot "
+            "be continued. If it has only reasoning, add content.",
+            param="continue_final_message",
+        )
+    if text[-1:].isspace() and not after.startswith(" "):  # This template trims a message's text.
+        texts[-1] = texts[-1].rstrip()
+    return texts
 
 
 def _check_media_roles(

@@ -29,6 +29,9 @@ class SamplingDefaults:
 
     def apply_to(self, completion: Completion) -> Sampling:
         """Fills in everything except max_tokens, which depends on the length of the prompt."""
+        for field, value in completion.ListFields():
+            if field.number >= 17 and (field.name, value) != ("add_generation_prompt", True):
+                raise InvalidRequest(f"{field.name} is not supported.", param=field.name)
         stops = completion.stop
         if len(stops) > MAX_STOPS or not all(0 < len(s) <= MAX_STOP_CHARACTERS for s in stops):
             raise InvalidRequest(
@@ -40,6 +43,10 @@ class SamplingDefaults:
         sampling.MergeFrom(completion.sampling)
         if completion.HasField("resume"):
             sampling.seed = completion.resume.seed
+        if sampling.max_tokens == -1:  # Other servers' way to say that there is no limit.
+            sampling.ClearField("max_tokens")
+        if sampling.HasField("top_p") and sampling.top_p == 0:  # Only the likeliest token is left.
+            sampling.top_p, sampling.temperature = 1, min(sampling.temperature, 0)
         if not sampling.ignore_eos:
             sampling.stop_token_ids.extend(self._end_tokens)
         contract.check_sampling(sampling, self.vocab_size)

@@ -43,6 +43,7 @@ class Choice(NamedTuple):
 
     enum: Any
     default: str | None = None  # What users write for the UNSPECIFIED value, if anything.
+    synonyms: Mapping[str, str] = {}  # Other servers' names for its values.
 
     @property
     def prefix(self) -> str:
@@ -57,6 +58,7 @@ class Choice(NamedTuple):
         return [self.default, *self.names] if self.default else self.names
 
     def to_proto(self, value: str) -> str | None:
+        value = self.synonyms.get(value, value)
         return None if value == self.default else self.prefix + value.upper()
 
     def problem(self, name: str, value: int) -> str | None:
@@ -139,7 +141,9 @@ OPTIONS = {
     "start_s": Option(Number("double", 0), VIDEO, "Sample each video from this second."),
     "end_s": Option(Number("double", 0), VIDEO, "Sample each video up to this second."),
     "sampling": Option(Choice(pb.FrameSampling), VIDEO, "How to pick frames. By default, uniform."),
-    "detail": Option(Choice(pb.Detail, default="auto"), IMAGE, "low uses one tile per image."),
+    "detail": Option(
+        Choice(pb.Detail, "auto", {"original": "high"}), IMAGE, "low uses one tile per image."
+    ),
     "min_dynamic_patch": Option(Number("int32", 1), IMAGE, "The fewest tiles in an image."),
     "max_dynamic_patch": Option(Number("int32", 1), IMAGE, "The most tiles in an image."),
     "pages": Option(Pages(), IMAGE, "The pages to take from each PDF or TIFF, such as 1-3,7."),

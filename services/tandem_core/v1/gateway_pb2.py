@@ -26,7 +26,7 @@ from tandem_core.v1 import media_pb2 as tandem_dot_v1_dot_media__pb2
 from tandem_core.v1 import sampling_pb2 as tandem_dot_v1_dot_sampling__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17tandem/v1/gateway.proto\x12\ttandem.v1\x1a\x15tandem/v1/media.proto\x1a\x18tandem/v1/sampling.proto\"\x16\n\x14\x44\x65scribeModelRequest\"u\n\x15\x44\x65scribeModelResponse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x15\n\rmax_model_len\x18\x02 \x01(\r\x12\x13\n\x0b\x66ingerprint\x18\x03 \x01(\t\x12\x10\n\x08\x65ncoders\x18\x04 \x01(\r\x12\x10\n\x08\x64\x65\x63oders\x18\x05 \x01(\r\"n\n\x0b\x43hatRequest\x12+\n\ncompletion\x18\x01 \x01(\x0b\x32\x15.tandem.v1.CompletionH\x00\x12\'\n\x05\x63hunk\x18\x02 \x01(\x0b\x32\x16.tandem.v1.UploadChunkH\x00\x42\t\n\x07message\"\xd3\x04\n\nCompletion\x12\r\n\x05model\x18\x01 \x01(\t\x12$\n\x08messages\x18\x02 \x03(\x0b\x32\x12.tandem.v1.Message\x12%\n\x08sampling\x18\x03 \x01(\x0b\x32\x13.tandem.v1.Sampling\x12\x0c\n\x04stop\x18\x04 \x03(\t\x12 \n\x13skip_special_tokens\x18\x05 \x01(\x08H\x00\x88\x01\x01\x12.\n\rimage_options\x18\x06 \x01(\x0b\x32\x17.tandem.v1.MediaOptions\x12.\n\rvideo_options\x18\x07 \x01(\x0b\x32\x17.tandem.v1.MediaOptions\x12\x1d\n\x10max_media_tokens\x18\x08 \x01(\x05H\x01\x88\x01\x01\x12\x12\n\ncache_salt\x18\t \x01(\t\x12\x18\n\x10return_token_ids\x18\n \x01(\x08\x12\x0e\n\x01n\x18\x0b \x01(\x05H\x02\x88\x01\x01\x12\x1c\n\x14\x63hat_template_kwargs\x18\x0c \x01(\t\x12%\n\x06resume\x18\r \x01(\x0b\x32\x15.tandem.v1.Resumption\x12\x1e\n\x05tools\x18\x0e \x03(\x0b\x32\x0f.tandem.v1.Tool\x12*\n\x0btool_choice\x18\x0f \x01(\x0b\x32\x15.tandem.v1.ToolChoice\x12 \n\x13parallel_tool_calls\x18\x10 \x01(\x08H\x03\x88\x01\x01\x42\x16\n\x14_skip_special_tokensB\x13\n\x11_max_media_tokensB\x04\n\x02_nB\x16\n\x14_parallel_tool_calls\"=\n\x04Tool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x12\n\nparameters\x18\x03 \x01(\t\")\n\nToolChoice\x12\x0c\n\x04mode\x18\x01 \x01(\t\x12\r\n\x05names\x18\x02 \x03(\t\"7\n\x08ToolCall\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\targuments\x18\x03 \x01(\t\"[\n\nResumption\x12\x0c\n\x04seed\x18\x01 \x01(\x03\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\x12*\n\x07\x61nswers\x18\x03 \x03(\x0b\x32\x19.tandem.v1.ReceivedAnswer\"S\n\x0eReceivedAnswer\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12.\n\rfinish_reason\x18\x02 \x01(\x0e\x32\x17.tandem.v1.FinishReason\"\x91\x01\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x1e\n\x05parts\x18\x02 \x03(\x0b\x32\x0f.tandem.v1.Part\x12\x19\n\x11reasoning_content\x18\x03 \x01(\t\x12\'\n\ntool_calls\x18\x04 \x03(\x0b\x32\x13.tandem.v1.ToolCall\x12\x14\n\x0ctool_call_id\x18\x05 \x01(\t\"A\n\x04Part\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12!\n\x05media\x18\x02 \x01(\x0b\x32\x10.tandem.v1.MediaH\x00\x42\x06\n\x04part\"\xc7\x01\n\x05Media\x12\x0e\n\x04\x64\x61ta\x18\x01 \x01(\x0cH\x00\x12#\n\x06source\x18\x02 \x01(\x0b\x32\x11.tandem.v1.SourceH\x00\x12\r\n\x03url\x18\x07 \x01(\tH\x00\x12\"\n\x04kind\x18\x03 \x01(\x0e\x32\x14.tandem.v1.MediaKind\x12(\n\x07options\x18\x04 \x01(\x0b\x32\x17.tandem.v1.MediaOptions\x12\x0c\n\x04name\x18\x05 \x01(\t\x12\x13\n\x0b\x66rame_sizes\x18\x06 \x03(\x04\x42\t\n\x07\x63ontent\"\xb8\x01\n\x0c\x43hatResponse\x12*\n\x06upload\x18\x01 \x01(\x0b\x32\x18.tandem.v1.UploadRequestH\x00\x12%\n\x07started\x18\x02 \x01(\x0b\x32\x12.tandem.v1.StartedH\x00\x12!\n\x05\x64\x65lta\x18\x03 \x01(\x0b\x32\x10.tandem.v1.DeltaH\x00\x12\'\n\x08\x66inished\x18\x04 \x01(\x0b\x32\x13.tandem.v1.FinishedH\x00\x42\t\n\x07message\"\xa3\x01\n\x07Started\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12%\n\x05media\x18\x03 \x03(\x0b\x32\x16.tandem.v1.MediaReport\x12\x18\n\x10prompt_token_ids\x18\x04 \x03(\r\x12\x13\n\x0b\x66ingerprint\x18\x05 \x01(\t\x12\x0c\n\x04seed\x18\x06 \x01(\x03\x12\x11\n\thas_tools\x18\x07 \x01(\x08\"\xdd\x01\n\x05\x44\x65lta\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12*\n\x08logprobs\x18\x03 \x03(\x0b\x32\x18.tandem.v1.TokenLogprobs\x12\x0e\n\x06\x63hoice\x18\x04 \x01(\r\x12.\n\rfinish_reason\x18\x05 \x01(\x0e\x32\x17.tandem.v1.FinishReason\x12\x19\n\x11reasoning_content\x18\x06 \x01(\t\x12,\n\ntool_calls\x18\x07 \x03(\x0b\x32\x18.tandem.v1.ToolCallDelta\"K\n\rToolCallDelta\x12\r\n\x05index\x18\x01 \x01(\r\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x11\n\targuments\x18\x04 \x01(\t\"\\\n\rTokenLogprobs\x12&\n\x06\x63hosen\x18\x01 \x01(\x0b\x32\x16.tandem.v1.ScoredToken\x12#\n\x03top\x18\x02 \x03(\x0b\x32\x16.tandem.v1.ScoredToken\"?\n\x0bScoredToken\x12\x10\n\x08token_id\x18\x01 \x01(\r\x12\r\n\x05piece\x18\x02 \x01(\x0c\x12\x0f\n\x07logprob\x18\x03 \x01(\x02\"\x80\x01\n\x08\x46inished\x12.\n\rfinish_reason\x18\x01 \x01(\x0e\x32\x17.tandem.v1.FinishReason\x12\x1f\n\x05usage\x18\x02 \x01(\x0b\x32\x10.tandem.v1.Usage\x12#\n\x07timings\x18\x03 \x01(\x0b\x32\x12.tandem.v1.Timings\"\x96\x01\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\r\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\x12\x14\n\x0cimage_tokens\x18\x04 \x01(\r\x12\x14\n\x0cvideo_tokens\x18\x05 \x01(\r\x12\x18\n\x10reasoning_tokens\x18\x06 \x01(\r\"r\n\x0fTokenizeRequest\x12+\n\ncompletion\x18\x01 \x01(\x0b\x32\x15.tandem.v1.CompletionH\x00\x12\'\n\x05\x63hunk\x18\x02 \x01(\x0b\x32\x16.tandem.v1.UploadChunkH\x00\x42\t\n\x07message\"t\n\x10TokenizeResponse\x12*\n\x06upload\x18\x01 \x01(\x0b\x32\x18.tandem.v1.UploadRequestH\x00\x12)\n\ttokenized\x18\x02 \x01(\x0b\x32\x14.tandem.v1.TokenizedH\x00\x42\t\n\x07message\"o\n\tTokenized\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12\x15\n\rmax_model_len\x18\x02 \x01(\r\x12%\n\x05media\x18\x03 \x03(\x0b\x32\x16.tandem.v1.MediaReport\x12\x11\n\thas_tools\x18\x04 \x01(\x08\x32\xe3\x01\n\x07Gateway\x12R\n\rDescribeModel\x12\x1f.tandem.v1.DescribeModelRequest\x1a .tandem.v1.DescribeModelResponse\x12;\n\x04\x43hat\x12\x16.tandem.v1.ChatRequest\x1a\x17.tandem.v1.ChatResponse(\x01\x30\x01\x12G\n\x08Tokenize\x12\x1a.tandem.v1.TokenizeRequest\x1a\x1b.tandem.v1.TokenizeResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17tandem/v1/gateway.proto\x12\ttandem.v1\x1a\x15tandem/v1/media.proto\x1a\x18tandem/v1/sampling.proto\"\x16\n\x14\x44\x65scribeModelRequest\"u\n\x15\x44\x65scribeModelResponse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x15\n\rmax_model_len\x18\x02 \x01(\r\x12\x13\n\x0b\x66ingerprint\x18\x03 \x01(\t\x12\x10\n\x08\x65ncoders\x18\x04 \x01(\r\x12\x10\n\x08\x64\x65\x63oders\x18\x05 \x01(\r\"n\n\x0b\x43hatRequest\x12+\n\ncompletion\x18\x01 \x01(\x0b\x32\x15.tandem.v1.CompletionH\x00\x12\'\n\x05\x63hunk\x18\x02 \x01(\x0b\x32\x16.tandem.v1.UploadChunkH\x00\x42\t\n\x07message\"\xd1\x05\n\nCompletion\x12\r\n\x05model\x18\x01 \x01(\t\x12$\n\x08messages\x18\x02 \x03(\x0b\x32\x12.tandem.v1.Message\x12%\n\x08sampling\x18\x03 \x01(\x0b\x32\x13.tandem.v1.Sampling\x12\x0c\n\x04stop\x18\x04 \x03(\t\x12 \n\x13skip_special_tokens\x18\x05 \x01(\x08H\x00\x88\x01\x01\x12.\n\rimage_options\x18\x06 \x01(\x0b\x32\x17.tandem.v1.MediaOptions\x12.\n\rvideo_options\x18\x07 \x01(\x0b\x32\x17.tandem.v1.MediaOptions\x12\x1d\n\x10max_media_tokens\x18\x08 \x01(\x05H\x01\x88\x01\x01\x12\x12\n\ncache_salt\x18\t \x01(\t\x12\x18\n\x10return_token_ids\x18\n \x01(\x08\x12\x0e\n\x01n\x18\x0b \x01(\x05H\x02\x88\x01\x01\x12\x1c\n\x14\x63hat_template_kwargs\x18\x0c \x01(\t\x12%\n\x06resume\x18\r \x01(\x0b\x32\x15.tandem.v1.Resumption\x12\x1e\n\x05tools\x18\x0e \x03(\x0b\x32\x0f.tandem.v1.Tool\x12*\n\x0btool_choice\x18\x0f \x01(\x0b\x32\x15.tandem.v1.ToolChoice\x12 \n\x13parallel_tool_calls\x18\x10 \x01(\x08H\x03\x88\x01\x01\x12\r\n\x05regex\x18\x11 \x01(\t\x12\x0f\n\x07\x63hoices\x18\x12 \x03(\t\x12\"\n\x15\x61\x64\x64_generation_prompt\x18\x13 \x01(\x08H\x04\x88\x01\x01\x12\x1e\n\x16\x63ontinue_final_message\x18\x14 \x01(\x08\x42\x16\n\x14_skip_special_tokensB\x13\n\x11_max_media_tokensB\x04\n\x02_nB\x16\n\x14_parallel_tool_callsB\x18\n\x16_add_generation_prompt\"=\n\x04Tool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x12\n\nparameters\x18\x03 \x01(\t\")\n\nToolChoice\x12\x0c\n\x04mode\x18\x01 \x01(\t\x12\r\n\x05names\x18\x02 \x03(\t\"7\n\x08ToolCall\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\targuments\x18\x03 \x01(\t\"[\n\nResumption\x12\x0c\n\x04seed\x18\x01 \x01(\x03\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\x12*\n\x07\x61nswers\x18\x03 \x03(\x0b\x32\x19.tandem.v1.ReceivedAnswer\"S\n\x0eReceivedAnswer\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12.\n\rfinish_reason\x18\x02 \x01(\x0e\x32\x17.tandem.v1.FinishReason\"\x91\x01\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x1e\n\x05parts\x18\x02 \x03(\x0b\x32\x0f.tandem.v1.Part\x12\x19\n\x11reasoning_content\x18\x03 \x01(\t\x12\'\n\ntool_calls\x18\x04 \x03(\x0b\x32\x13.tandem.v1.ToolCall\x12\x14\n\x0ctool_call_id\x18\x05 \x01(\t\"A\n\x04Part\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12!\n\x05media\x18\x02 \x01(\x0b\x32\x10.tandem.v1.MediaH\x00\x42\x06\n\x04part\"\xc7\x01\n\x05Media\x12\x0e\n\x04\x64\x61ta\x18\x01 \x01(\x0cH\x00\x12#\n\x06source\x18\x02 \x01(\x0b\x32\x11.tandem.v1.SourceH\x00\x12\r\n\x03url\x18\x07 \x01(\tH\x00\x12\"\n\x04kind\x18\x03 \x01(\x0e\x32\x14.tandem.v1.MediaKind\x12(\n\x07options\x18\x04 \x01(\x0b\x32\x17.tandem.v1.MediaOptions\x12\x0c\n\x04name\x18\x05 \x01(\t\x12\x13\n\x0b\x66rame_sizes\x18\x06 \x03(\x04\x42\t\n\x07\x63ontent\"\xb8\x01\n\x0c\x43hatResponse\x12*\n\x06upload\x18\x01 \x01(\x0b\x32\x18.tandem.v1.UploadRequestH\x00\x12%\n\x07started\x18\x02 \x01(\x0b\x32\x12.tandem.v1.StartedH\x00\x12!\n\x05\x64\x65lta\x18\x03 \x01(\x0b\x32\x10.tandem.v1.DeltaH\x00\x12\'\n\x08\x66inished\x18\x04 \x01(\x0b\x32\x13.tandem.v1.FinishedH\x00\x42\t\n\x07message\"\xbd\x01\n\x07Started\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12%\n\x05media\x18\x03 \x03(\x0b\x32\x16.tandem.v1.MediaReport\x12\x18\n\x10prompt_token_ids\x18\x04 \x03(\r\x12\x13\n\x0b\x66ingerprint\x18\x05 \x01(\t\x12\x0c\n\x04seed\x18\x06 \x01(\x03\x12\x11\n\thas_tools\x18\x07 \x01(\x08\x12\x18\n\x10last_known_field\x18\x08 \x01(\r\"\xdd\x01\n\x05\x44\x65lta\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12*\n\x08logprobs\x18\x03 \x03(\x0b\x32\x18.tandem.v1.TokenLogprobs\x12\x0e\n\x06\x63hoice\x18\x04 \x01(\r\x12.\n\rfinish_reason\x18\x05 \x01(\x0e\x32\x17.tandem.v1.FinishReason\x12\x19\n\x11reasoning_content\x18\x06 \x01(\t\x12,\n\ntool_calls\x18\x07 \x03(\x0b\x32\x18.tandem.v1.ToolCallDelta\"K\n\rToolCallDelta\x12\r\n\x05index\x18\x01 \x01(\r\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x11\n\targuments\x18\x04 \x01(\t\"\\\n\rTokenLogprobs\x12&\n\x06\x63hosen\x18\x01 \x01(\x0b\x32\x16.tandem.v1.ScoredToken\x12#\n\x03top\x18\x02 \x03(\x0b\x32\x16.tandem.v1.ScoredToken\"?\n\x0bScoredToken\x12\x10\n\x08token_id\x18\x01 \x01(\r\x12\r\n\x05piece\x18\x02 \x01(\x0c\x12\x0f\n\x07logprob\x18\x03 \x01(\x02\"\x80\x01\n\x08\x46inished\x12.\n\rfinish_reason\x18\x01 \x01(\x0e\x32\x17.tandem.v1.FinishReason\x12\x1f\n\x05usage\x18\x02 \x01(\x0b\x32\x10.tandem.v1.Usage\x12#\n\x07timings\x18\x03 \x01(\x0b\x32\x12.tandem.v1.Timings\"\x96\x01\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\r\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\x12\x14\n\x0cimage_tokens\x18\x04 \x01(\r\x12\x14\n\x0cvideo_tokens\x18\x05 \x01(\r\x12\x18\n\x10reasoning_tokens\x18\x06 \x01(\r\"r\n\x0fTokenizeRequest\x12+\n\ncompletion\x18\x01 \x01(\x0b\x32\x15.tandem.v1.CompletionH\x00\x12\'\n\x05\x63hunk\x18\x02 \x01(\x0b\x32\x16.tandem.v1.UploadChunkH\x00\x42\t\n\x07message\"t\n\x10TokenizeResponse\x12*\n\x06upload\x18\x01 \x01(\x0b\x32\x18.tandem.v1.UploadRequestH\x00\x12)\n\ttokenized\x18\x02 \x01(\x0b\x32\x14.tandem.v1.TokenizedH\x00\x42\t\n\x07message\"\x89\x01\n\tTokenized\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12\x15\n\rmax_model_len\x18\x02 \x01(\r\x12%\n\x05media\x18\x03 \x03(\x0b\x32\x16.tandem.v1.MediaReport\x12\x11\n\thas_tools\x18\x04 \x01(\x08\x12\x18\n\x10last_known_field\x18\x05 \x01(\r2\xe3\x01\n\x07Gateway\x12R\n\rDescribeModel\x12\x1f.tandem.v1.DescribeModelRequest\x1a .tandem.v1.DescribeModelResponse\x12;\n\x04\x43hat\x12\x16.tandem.v1.ChatRequest\x1a\x17.tandem.v1.ChatResponse(\x01\x30\x01\x12G\n\x08Tokenize\x12\x1a.tandem.v1.TokenizeRequest\x1a\x1b.tandem.v1.TokenizeResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,45 +40,45 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CHATREQUEST']._serialized_start=230
   _globals['_CHATREQUEST']._serialized_end=340
   _globals['_COMPLETION']._serialized_start=343
-  _globals['_COMPLETION']._serialized_end=938
-  _globals['_TOOL']._serialized_start=940
-  _globals['_TOOL']._serialized_end=1001
-  _globals['_TOOLCHOICE']._serialized_start=1003
-  _globals['_TOOLCHOICE']._serialized_end=1044
-  _globals['_TOOLCALL']._serialized_start=1046
-  _globals['_TOOLCALL']._serialized_end=1101
-  _globals['_RESUMPTION']._serialized_start=1103
-  _globals['_RESUMPTION']._serialized_end=1194
-  _globals['_RECEIVEDANSWER']._serialized_start=1196
-  _globals['_RECEIVEDANSWER']._serialized_end=1279
-  _globals['_MESSAGE']._serialized_start=1282
-  _globals['_MESSAGE']._serialized_end=1427
-  _globals['_PART']._serialized_start=1429
-  _globals['_PART']._serialized_end=1494
-  _globals['_MEDIA']._serialized_start=1497
-  _globals['_MEDIA']._serialized_end=1696
-  _globals['_CHATRESPONSE']._serialized_start=1699
-  _globals['_CHATRESPONSE']._serialized_end=1883
-  _globals['_STARTED']._serialized_start=1886
-  _globals['_STARTED']._serialized_end=2049
-  _globals['_DELTA']._serialized_start=2052
-  _globals['_DELTA']._serialized_end=2273
-  _globals['_TOOLCALLDELTA']._serialized_start=2275
-  _globals['_TOOLCALLDELTA']._serialized_end=2350
-  _globals['_TOKENLOGPROBS']._serialized_start=2352
-  _globals['_TOKENLOGPROBS']._serialized_end=2444
-  _globals['_SCOREDTOKEN']._serialized_start=2446
-  _globals['_SCOREDTOKEN']._serialized_end=2509
-  _globals['_FINISHED']._serialized_start=2512
-  _globals['_FINISHED']._serialized_end=2640
-  _globals['_USAGE']._serialized_start=2643
-  _globals['_USAGE']._serialized_end=2793
-  _globals['_TOKENIZEREQUEST']._serialized_start=2795
-  _globals['_TOKENIZEREQUEST']._serialized_end=2909
-  _globals['_TOKENIZERESPONSE']._serialized_start=2911
-  _globals['_TOKENIZERESPONSE']._serialized_end=3027
-  _globals['_TOKENIZED']._serialized_start=3029
-  _globals['_TOKENIZED']._serialized_end=3140
-  _globals['_GATEWAY']._serialized_start=3143
-  _globals['_GATEWAY']._serialized_end=3370
+  _globals['_COMPLETION']._serialized_end=1064
+  _globals['_TOOL']._serialized_start=1066
+  _globals['_TOOL']._serialized_end=1127
+  _globals['_TOOLCHOICE']._serialized_start=1129
+  _globals['_TOOLCHOICE']._serialized_end=1170
+  _globals['_TOOLCALL']._serialized_start=1172
+  _globals['_TOOLCALL']._serialized_end=1227
+  _globals['_RESUMPTION']._serialized_start=1229
+  _globals['_RESUMPTION']._serialized_end=1320
+  _globals['_RECEIVEDANSWER']._serialized_start=1322
+  _globals['_RECEIVEDANSWER']._serialized_end=1405
+  _globals['_MESSAGE']._serialized_start=1408
+  _globals['_MESSAGE']._serialized_end=1553
+  _globals['_PART']._serialized_start=1555
+  _globals['_PART']._serialized_end=1620
+  _globals['_MEDIA']._serialized_start=1623
+  _globals['_MEDIA']._serialized_end=1822
+  _globals['_CHATRESPONSE']._serialized_start=1825
+  _globals['_CHATRESPONSE']._serialized_end=2009
+  _globals['_STARTED']._serialized_start=2012
+  _globals['_STARTED']._serialized_end=2201
+  _globals['_DELTA']._serialized_start=2204
+  _globals['_DELTA']._serialized_end=2425
+  _globals['_TOOLCALLDELTA']._serialized_start=2427
+  _globals['_TOOLCALLDELTA']._serialized_end=2502
+  _globals['_TOKENLOGPROBS']._serialized_start=2504
+  _globals['_TOKENLOGPROBS']._serialized_end=2596
+  _globals['_SCOREDTOKEN']._serialized_start=2598
+  _globals['_SCOREDTOKEN']._serialized_end=2661
+  _globals['_FINISHED']._serialized_start=2664
+  _globals['_FINISHED']._serialized_end=2792
+  _globals['_USAGE']._serialized_start=2795
+  _globals['_USAGE']._serialized_end=2945
+  _globals['_TOKENIZEREQUEST']._serialized_start=2947
+  _globals['_TOKENIZEREQUEST']._serialized_end=3061
+  _globals['_TOKENIZERESPONSE']._serialized_start=3063
+  _globals['_TOKENIZERESPONSE']._serialized_end=3179
+  _globals['_TOKENIZED']._serialized_start=3182
+  _globals['_TOKENIZED']._serialized_end=3319
+  _globals['_GATEWAY']._serialized_start=3322
+  _globals['_GATEWAY']._serialized_end=3549
 # @@protoc_insertion_point(module_scope)

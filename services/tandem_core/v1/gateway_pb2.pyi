@@ -115,6 +115,10 @@ class Completion(_message.Message):
     TOOLS_FIELD_NUMBER: _builtins.int
     TOOL_CHOICE_FIELD_NUMBER: _builtins.int
     PARALLEL_TOOL_CALLS_FIELD_NUMBER: _builtins.int
+    REGEX_FIELD_NUMBER: _builtins.int
+    CHOICES_FIELD_NUMBER: _builtins.int
+    ADD_GENERATION_PROMPT_FIELD_NUMBER: _builtins.int
+    CONTINUE_FINAL_MESSAGE_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """Empty means the model that is served."""
     skip_special_tokens: _builtins.bool
@@ -131,6 +135,16 @@ class Completion(_message.Message):
     """A JSON object of variables for the chat template."""
     parallel_tool_calls: _builtins.bool
     """Whether an answer may have several calls. True by default."""
+    regex: _builtins.str
+    """The whole answer must match this regular expression, or be one of these texts. A request has
+    at most one of regex, choices and sampling.json_schema.
+    """
+    add_generation_prompt: _builtins.bool
+    """Whether the prompt ends by opening the assistant's turn. By default it does, unless
+    continue_final_message is set.
+    """
+    continue_final_message: _builtins.bool
+    """Leave the last message open, so that the answer continues its text."""
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___Message]:
         """The whole conversation: the server keeps none."""
@@ -157,6 +171,8 @@ class Completion(_message.Message):
 
     @_builtins.property
     def tool_choice(self) -> Global___ToolChoice: ...
+    @_builtins.property
+    def choices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
@@ -176,11 +192,17 @@ class Completion(_message.Message):
         tools: _abc.Iterable[Global___Tool] | None = ...,
         tool_choice: Global___ToolChoice | None = ...,
         parallel_tool_calls: _builtins.bool | None = ...,
+        regex: _builtins.str = ...,
+        choices: _abc.Iterable[_builtins.str] | None = ...,
+        add_generation_prompt: _builtins.bool | None = ...,
+        continue_final_message: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_media_tokens", b"_max_media_tokens", "_n", b"_n", "_parallel_tool_calls", b"_parallel_tool_calls", "_skip_special_tokens", b"_skip_special_tokens", "image_options", b"image_options", "max_media_tokens", b"max_media_tokens", "n", b"n", "parallel_tool_calls", b"parallel_tool_calls", "resume", b"resume", "sampling", b"sampling", "skip_special_tokens", b"skip_special_tokens", "tool_choice", b"tool_choice", "video_options", b"video_options"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_max_media_tokens", b"_max_media_tokens", "_n", b"_n", "_parallel_tool_calls", b"_parallel_tool_calls", "_skip_special_tokens", b"_skip_special_tokens", "add_generation_prompt", b"add_generation_prompt", "image_options", b"image_options", "max_media_tokens", b"max_media_tokens", "n", b"n", "parallel_tool_calls", b"parallel_tool_calls", "resume", b"resume", "sampling", b"sampling", "skip_special_tokens", b"skip_special_tokens", "tool_choice", b"tool_choice", "video_options", b"video_options"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_media_tokens", b"_max_media_tokens", "_n", b"_n", "_parallel_tool_calls", b"_parallel_tool_calls", "_skip_special_tokens", b"_skip_special_tokens", "cache_salt", b"cache_salt", "chat_template_kwargs", b"chat_template_kwargs", "image_options", b"image_options", "max_media_tokens", b"max_media_tokens", "messages", b"messages", "model", b"model", "n", b"n", "parallel_tool_calls", b"parallel_tool_calls", "resume", b"resume", "return_token_ids", b"return_token_ids", "sampling", b"sampling", "skip_special_tokens", b"skip_special_tokens", "stop", b"stop", "tool_choice", b"tool_choice", "tools", b"tools", "video_options", b"video_options"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_max_media_tokens", b"_max_media_tokens", "_n", b"_n", "_parallel_tool_calls", b"_parallel_tool_calls", "_skip_special_tokens", b"_skip_special_tokens", "add_generation_prompt", b"add_generation_prompt", "cache_salt", b"cache_salt", "chat_template_kwargs", b"chat_template_kwargs", "choices", b"choices", "continue_final_message", b"continue_final_message", "image_options", b"image_options", "max_media_tokens", b"max_media_tokens", "messages", b"messages", "model", b"model", "n", b"n", "parallel_tool_calls", b"parallel_tool_calls", "regex", b"regex", "resume", b"resume", "return_token_ids", b"return_token_ids", "sampling", b"sampling", "skip_special_tokens", b"skip_special_tokens", "stop", b"stop", "tool_choice", b"tool_choice", "tools", b"tools", "video_options", b"video_options"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__add_generation_prompt: _TypeAlias = _typing.Literal["add_generation_prompt"]  # noqa: Y015
+    _WhichOneofArgType__add_generation_prompt: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt"]  # noqa: Y015
     _WhichOneofReturnType__max_media_tokens: _TypeAlias = _typing.Literal["max_media_tokens"]  # noqa: Y015
     _WhichOneofArgType__max_media_tokens: _TypeAlias = _typing.Literal["_max_media_tokens", b"_max_media_tokens"]  # noqa: Y015
     _WhichOneofReturnType__n: _TypeAlias = _typing.Literal["n"]  # noqa: Y015
@@ -189,6 +211,8 @@ class Completion(_message.Message):
     _WhichOneofArgType__parallel_tool_calls: _TypeAlias = _typing.Literal["_parallel_tool_calls", b"_parallel_tool_calls"]  # noqa: Y015
     _WhichOneofReturnType__skip_special_tokens: _TypeAlias = _typing.Literal["skip_special_tokens"]  # noqa: Y015
     _WhichOneofArgType__skip_special_tokens: _TypeAlias = _typing.Literal["_skip_special_tokens", b"_skip_special_tokens"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__add_generation_prompt) -> _WhichOneofReturnType__add_generation_prompt | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__max_media_tokens) -> _WhichOneofReturnType__max_media_tokens | None: ...
     @_typing.overload
@@ -492,6 +516,7 @@ class Started(_message.Message):
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     SEED_FIELD_NUMBER: _builtins.int
     HAS_TOOLS_FIELD_NUMBER: _builtins.int
+    LAST_KNOWN_FIELD_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     model: _builtins.str
     fingerprint: _builtins.str
@@ -500,6 +525,10 @@ class Started(_message.Message):
     """The request's seed, or the one that the gateway picked."""
     has_tools: _builtins.bool
     """Set if the request has tools or tool calls. An earlier gateway drops them, and leaves it unset."""
+    last_known_field: _builtins.int
+    """The highest field number of Completion that this gateway knows. It has dropped any later field.
+    A gateway that leaves this unset knows no regex, choices or later field.
+    """
     @_builtins.property
     def media(self) -> _containers.RepeatedCompositeFieldContainer[_media_pb2.MediaReport]:
         """One for each media item, in order."""
@@ -516,10 +545,11 @@ class Started(_message.Message):
         fingerprint: _builtins.str = ...,
         seed: _builtins.int = ...,
         has_tools: _builtins.bool = ...,
+        last_known_field: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "has_tools", b"has_tools", "media", b"media", "model", b"model", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "seed", b"seed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "has_tools", b"has_tools", "last_known_field", b"last_known_field", "media", b"media", "model", b"model", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "seed", b"seed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -781,9 +811,11 @@ class Tokenized(_message.Message):
     MAX_MODEL_LEN_FIELD_NUMBER: _builtins.int
     MEDIA_FIELD_NUMBER: _builtins.int
     HAS_TOOLS_FIELD_NUMBER: _builtins.int
+    LAST_KNOWN_FIELD_FIELD_NUMBER: _builtins.int
     max_model_len: _builtins.int
     has_tools: _builtins.bool
     """As in Started."""
+    last_known_field: _builtins.int
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The prompt, with a placeholder for each embedding row."""
@@ -799,10 +831,11 @@ class Tokenized(_message.Message):
         max_model_len: _builtins.int = ...,
         media: _abc.Iterable[_media_pb2.MediaReport] | None = ...,
         has_tools: _builtins.bool = ...,
+        last_known_field: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["has_tools", b"has_tools", "max_model_len", b"max_model_len", "media", b"media", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["has_tools", b"has_tools", "last_known_field", b"last_known_field", "max_model_len", b"max_model_len", "media", b"media", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -202,7 +202,7 @@ def test_fields_that_ask_for_nothing_are_accepted(server):
         ({"response_format": {"type": "yaml"}}, "response_format must be"),
         ({"temperature": -1}, "temperature must be 0 or more, not -1"),
         ({"temperature": "NaN"}, "temperature must be 0 or more, not nan"),
-        ({"top_p": 0}, "top_p must be above 0"),
+        ({"top_p": -1}, "top_p must be from 0 to 1"),
         ({"max_tokens": 0}, "max_tokens must be 1 or more"),
         ({"max_tokens": 10**30}, "max_tokens: Input should be less than"),
         ({"max_new_tokens": 5}, "max_tokens is 24 and max_new_tokens is 5"),

@@ -14,6 +14,7 @@ from tandem_gateway.telemetry import request_record
 
 NOT_AN_OBJECT = "The body must be a JSON object, sent as application/json."
 _MAX_MESSAGE_CHARACTERS = 4000
+_UNIONS = ("tool_choice", "guided_json", "json")
 _PART_TYPES = ("text", "image_url", "video_url", "file")
 
 
@@ -64,7 +65,7 @@ def from_validation_errors(errors: Sequence[Mapping[str, Any]]) -> InvalidReques
     for previous, step in pairwise([None, *steps]):
         if isinstance(step, int):
             path += f"[{step}]"
-        elif previous == "tool_choice" or (isinstance(previous, int) and step in _PART_TYPES):
+        elif previous in _UNIONS or (isinstance(previous, int) and step in _PART_TYPES):
             continue  # Pydantic adds the tag of a union, which is not a field of the request.
         else:
             path += f".{step}" if path else str(step)

@@ -21,13 +21,13 @@ def events_of(*chunks: Json) -> bytes:
 
 
 class EventTemplate:
-    """Makes events that differ only in the last string of `chunk`, which must be empty."""
+    """Makes events that differ only in the last `count` strings of `chunk`, which are empty."""
 
-    def __init__(self, chunk: Json) -> None:
-        self._before, _, self._after = events_of(chunk).decode().rpartition('""')
+    def __init__(self, chunk: Json, count: int) -> None:
+        self._pieces = events_of(chunk).decode().rsplit('""', count)
 
     def event(self, text: str) -> bytes:
-        return f"{self._before}{encode_basestring_ascii(text)}{self._after}".encode()
+        return encode_basestring_ascii(text).join(self._pieces).encode()
 
 
 def last_events(error: TandemError | None = None) -> bytes:

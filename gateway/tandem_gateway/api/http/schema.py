@@ -16,15 +16,16 @@ from pydantic import (
     Discriminator,
     FailFast,
     Field,
+    PlainValidator,
     Tag,
     create_model,
     model_validator,
 )
-from pydantic_core import PydanticCustomError
 
 from tandem_core.api import media_options
 from tandem_core.api.media_options import ANY_KIND, IMAGE, VIDEO, Http
 from tandem_core.errors import did_you_mean
+from tandem_gateway.api.http import dialects
 
 
 def _check_encodable(text: str) -> str:
@@ -51,8 +52,8 @@ class Fields(BaseModel):
     model_config = ConfigDict(extra="forbid")
     # Fields that are accepted and dropped, because they cannot change an answer.
     ignored: ClassVar[frozenset[str]] = frozenset()
-    # Fields of other servers that Tandem lacks, each with the values that have no effect.
-    unsupported: ClassVar[dict[str, tuple[object, ...]]] = {}
+    # Fields of other servers that Tandem lacks.
+    unsupported: ClassVar[dialects.Refusals] = {}
 
     @model_validator(mode="before")
     @classmethod
@@ -61,11 +62,12 @@ class Fields(BaseModel):
             return given
         kept = {}
         for name, value in given.items():
-            if value is None or name in cls.ignored or value in cls.unsupported.get(name, ()):
+            if value is None or name in cls.ignored:
                 continue
-            if name not in _names_of(cls):
-                raise _field_error(name, cls)
-            kept[name] = value
+            if name in _names_of(cls):
+                kept[name] = value
+            elif name not in cls.unsupported or value not in cls.unsupported[name][0]:
+                raise dialects.refused(name, _reason(name, cls))
         return kept
 
 
@@ -74,17 +76,11 @@ def _names_of(model: type[Fields]) -> frozenset[str]:
     return frozenset(field.alias or name for name, field in model.model_fields.items())
 
 
-def _field_error(name: str, model: type[Fields]) -> PydanticCustomError:
-    name = name.encode(errors="replace").decode()[:100]
-    if name in model.unsupported and "function" in name:
-        reason = "is not supported. Use tools, tool_choice and tool_calls, which replaced it"
-    elif name in model.unsupported:
-        reason = "is not supported"
-    elif hint := did_you_mean(name, _names_of(model)):
-        reason = f"is not a known field.{hint}"
-    else:
-        reason = "is not a known field"
-    return PydanticCustomError("refused_field", "{reason}", {"field": name, "reason": reason})
+def _reason(name: str, model: type[Fields]) -> str:
+    if name in model.unsupported:
+        return f"is not supported. {model.unsupported[name][1]}".removesuffix(". ")
+    hint = did_you_mean(name[:100], _names_of(model))
+    return f"is not a known field.{hint}" if hint else "is not a known field"
 
 
 Model = TypeVar("Model", bound=Fields)
@@ -98,7 +94,8 @@ def _option_field(option: media_options.Option) -> tuple[Any, Any]:
         case media_options.Number(proto_type):
             annotation = {"int32": Int32, "int64": Int64, "double": float}[proto_type]
         case media_options.Choice() as choice:
-            annotation, default = Literal[tuple(choice.spellings)], choice.default
+            spellings = (*choice.spellings, *choice.synonyms)
+            annotation, default = Literal[spellings], choice.default
         case media_options.Color():
             annotation = tuple[Channel, Channel, Channel]
         case media_options.Pages() as pages:
@@ -123,18 +120,32 @@ def _with_options(place: Http, kind: media_options.Kind) -> Callable[[type[Model
     return extend
 
 
+class _MediaReference(Fields):
+    ignored = frozenset({"format", "mime_type"})  # The encoder finds the format from the bytes.
+    unsupported = dialects.REFUSED_IN_MEDIA
+
+
 @_with_options(Http.ITEM, IMAGE)
-class ImageUrl(Fields):
+class ImageUrl(_MediaReference):
     url: str
+
+
+def _url_or_frames(given: object) -> object:
+    is_list = isinstance(given, list) and given and all(isinstance(url, str) for url in given)
+    if not (is_list or isinstance(given, str)):
+        raise ValueError("give a URL, or a list with the URL of each frame")
+    return given
 
 
 @_with_options(Http.ITEM, VIDEO)
-class VideoUrl(Fields):
-    url: str
+class VideoUrl(_MediaReference):
+    """A list of URLs gives the frames."""
+
+    url: Annotated[str | list[str], PlainValidator(_url_or_frames, str | list[str])]
 
 
 @_with_options(Http.ITEM, ANY_KIND)
-class FileReference(Fields):
+class FileReference(_MediaReference):
     """Its bytes say whether it is an image, a document or a video. That kind's options apply."""
 
     file_id: str | None = None
@@ -156,31 +167,31 @@ def _or_string(usual: Any, expand: Callable[[str], object]) -> BeforeValidator:
 
 
 class TextPart(Fields):
+    ignored = dialects.PART_LABELS
+
     type: Literal["text"]
     text: Text
 
 
-class _MediaPart(Fields):
-    ignored = frozenset({"uuid"})  # vLLM's cache key. Tandem's key is a hash of the bytes.
-
-
-class ImagePart(_MediaPart):
+class ImagePart(Fields):
     type: Literal["image_url"]
     image_url: Annotated[ImageUrl, _or_string(ImageUrl, lambda url: {"url": url})]
 
 
-class VideoPart(_MediaPart):
+class VideoPart(Fields):
     type: Literal["video_url"]
     video_url: Annotated[VideoUrl, _or_string(VideoUrl, lambda url: {"url": url})]
 
 
-class FilePart(_MediaPart):
+class FilePart(Fields):
     type: Literal["file"]
     file: FileReference
 
 
 MediaPart = ImagePart | VideoPart | FilePart
-Part = Annotated[TextPart | MediaPart, Field(discriminator="type")]
+Part = Annotated[
+    TextPart | MediaPart, Field(discriminator="type"), BeforeValidator(dialects.standard_part)
+]
 
 
 class FunctionName(Fields):
@@ -188,13 +199,15 @@ class FunctionName(Fields):
 
 
 class Function(FunctionName):
-    ignored = frozenset({"strict"})  # Arguments always match their schema.
+    ignored = dialects.CACHE_HINTS | {"strict"}  # Arguments always match their schema.
 
     description: Text = ""
     parameters: dict[str, Any] | None = None
 
 
 class Tool(Fields):
+    ignored = dialects.CACHE_HINTS
+
     type: Literal["function"] = "function"
     function: Function
 
@@ -239,7 +252,8 @@ class FunctionCall(FunctionName):
 
 
 class ToolCall(Fields):
-    ignored = frozenset({"index"})  # It stays in a call that was put together from a stream.
+    # "index" stays in a call that was put together from a stream.
+    ignored = frozenset({"index", "provider_specific_fields"})
 
     id: Text = ""
     type: Literal["function"] = "function"
@@ -247,15 +261,16 @@ class ToolCall(Fields):
 
 
 class Message(Fields):
-    # The openai package adds "parsed" to a message that it has parsed.
-    ignored = frozenset({"name", "annotations", "parsed"})
-    unsupported: ClassVar = {"function_call": ()}
+    # The openai package adds "parsed", and LiteLLM adds "provider_specific_fields".
+    ignored = dialects.PART_LABELS | {"name", "parsed", "provider_specific_fields"}
+    unsupported = dialects.REFUSED_IN_MESSAGE
 
     role: Text = Field(examples=["user"])
     content: Annotated[
         List[Part], _or_string(list[Part], lambda text: [{"type": "text", "text": text}])
     ] = []
     reasoning_content: Text = ""
+    reasoning: Text = ""
     tool_calls: List[ToolCall] = []
     tool_call_id: Text = ""
 
@@ -275,18 +290,33 @@ class MediaIoKwargs(Fields):
     video: FrameCount = FrameCount()
 
 
+class _Sampled(Fields):
+    do_sample_frames: bool | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_one_fps(cls, given: Any) -> Any:
+        """Qwen's examples give a list, with the rate of each video."""
+        if not (isinstance(given, dict) and isinstance(rates := given.get("fps"), list)):
+            return given
+        if any(rate != rates[0] for rate in rates):
+            raise dialects.refused("fps", "has several rates. Put each in its video_url object")
+        others = {name: value for name, value in given.items() if name != "fps"}
+        return others | {"fps": rates[0]} if rates else others
+
+
 @_with_options(Http.PROCESSOR, IMAGE)
 class PixelBounds(Fields):
     pass
 
 
 @_with_options(Http.PROCESSOR, VIDEO)
-class VideoProcessorKwargs(Fields):
+class VideoProcessorKwargs(_Sampled):
     pass
 
 
 @_with_options(Http.PROCESSOR, ANY_KIND)
-class ProcessorKwargs(Fields):
+class ProcessorKwargs(_Sampled):
     images_kwargs: PixelBounds = PixelBounds()
     videos_kwargs: VideoProcessorKwargs = VideoProcessorKwargs()
 
@@ -301,37 +331,41 @@ class MediaSettings(Fields):
 
 class StreamOptions(Fields):
     ignored = frozenset({"include_obfuscation"})
-    unsupported: ClassVar = {"continuous_usage_stats": (False,)}
 
     include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class StructuredOutputs(Fields):
+    """What the answer must match. Give one field."""
+
+    ignored = frozenset({"disable_any_whitespace", "disable_fallback"})  # Both always hold.
+    unsupported = dialects.REFUSED_IN_STRUCTURED_OUTPUTS
+
+    json_schema: dict[str, Any] | Text | None = Field(default=None, alias="json")
+    json_object: bool = False
+    regex: Text | None = None
+    choice: Annotated[list[Text] | None, FailFast()] = None
 
 
 class ChatBody(MediaSettings):
-    ignored = frozenset(
-        {"user", "metadata", "store", "service_tier", "safety_identifier"}
-        | {"prompt_cache_key", "prompt_cache_retention", "request_id"}
-    )
-    unsupported: ClassVar = {
-        "functions": ([],),
-        "modalities": (["text"],),
-        "function_call": ("none", "auto"),
-        "best_of": (1,),
-        "echo": (False,),
-        "use_beam_search": (False,),
-        "include_stop_str_in_output": (False,),
-        "add_generation_prompt": (True,),
-        "continue_final_message": (False,),
-        "add_special_tokens": (False,),
-        "spaces_between_special_tokens": (True,),
-        "length_penalty": (1,),
-        "priority": (0,),
-        "session_id": (-1,),
-    }
+    ignored = dialects.IGNORED_IN_BODY
+    unsupported = dialects.REFUSED_IN_BODY
 
     model: Text = ""
     messages: List[Message]
     chat_template_kwargs: dict[str, Any] = {}
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    enable_thinking: bool | None = None
+    reasoning_effort: Text | None = None
+    verbosity: Text | None = None
+
     response_format: dict[str, Any] = {"type": "text"}
+    structured_outputs: StructuredOutputs = StructuredOutputs()
+    guided_json: dict[str, Any] | Text | None = None
+    guided_regex: Text | None = None
+    guided_choice: Annotated[list[Text] | None, FailFast()] = None
     tools: List[Tool] = []
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool | None = None
@@ -363,6 +397,13 @@ class ChatBody(MediaSettings):
     skip_special_tokens: bool | None = None
     return_token_ids: bool = False
     cache_salt: Text = ""
+
+
+class TokenizeBody(ChatBody):
+    """Has `messages`, or a `prompt`, which is counted without the chat template."""
+
+    messages: List[Message] = []
+    prompt: Text | None = None
 
 
 class UploadFields(Fields):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Coroutine
 from contextlib import closing
-from typing import Any
+from typing import Any, get_type_hints
 
 from fastapi import Request, Response
 from fastapi.routing import APIRoute
@@ -19,25 +19,25 @@ from tandem_gateway.inputs import limits, threads
 _SMALL_BODY_BYTES = 8192
 # A body counts for more than its size, because its files need room beside it as they are decoded.
 _ROOM_TO_DECODE = 1.25
-_MEDIA_PATHS = {
-    ("messages", "content", *keys)
-    for kind in ("image_url", "video_url")
-    for keys in ([kind], [kind, "url"], ["file", "file_data"])
-}
+_MEDIA_KEYS = {"url", "image_url", "video_url", "image", "video", "file_data"}
+
+Body = ChatBody
 
 
 class ChatRoute(APIRoute):
     """FastAPI only describes the endpoint's `body`. It would read a body whole, with no limits."""
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        model: type[Body] = get_type_hints(self.endpoint)["body"]
+
         async def handle(request: Request) -> Response:
-            response: Response = await self.endpoint(await _read(request))
+            response: Response = await self.endpoint(await _read(request, model))
             return response
 
         return handle
 
 
-async def _read(request: Request) -> ChatBody:
+async def _read(request: Request, model: type[Body]) -> Body:
     kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
     is_json = kind == "application/json" or (
         kind.startswith("application/") and kind.endswith("+json")
@@ -49,7 +49,7 @@ async def _read(request: Request) -> ChatBody:
     if length and int(length) <= _SMALL_BODY_BYTES:
         body = await request.body()
         charge.set_body_size(len(body))
-        return _validated(json_reader.loads(body))
+        return _validated(json_reader.loads(body), model)
     # This refuses early a body that cannot fit. The declared size takes nothing from others.
     charge.check(int(_ROOM_TO_DECODE * int(length or 0)))
     with closing(json_reader.JsonReader()) as reader:
@@ -59,15 +59,16 @@ async def _read(request: Request) -> ChatBody:
         # Long strings are parsed already, but their text is still to be checked.
         estimate_s = reader.values * threads.VALUE_S + reader.memory_bytes * threads.BYTE_S / 10
         return await threads.run(
-            request.auth.id, estimate_s, lambda: _validated(reader.parse(_may_be_long))
+            request.auth.id, estimate_s, lambda: _validated(reader.parse(_may_be_long), model)
         )
 
 
 def _may_be_long(path: json_reader.Path) -> bool:
-    return path in _MEDIA_PATHS or (bool(path) and path[0] in ChatBody.ignored)
+    is_media = path[:2] == ("messages", "content") and path[-1] in _MEDIA_KEYS
+    return is_media or (bool(path) and path[0] in ChatBody.ignored)
 
 
-def _validated(given: Any) -> ChatBody:
+def _validated(given: Any, model: type[Body]) -> Body:
     if isinstance(given, dict):  # Before pydantic, which is slow on long lists.
         messages = given["messages"] if isinstance(given.get("messages"), list) else []
         contents = (each.get("content") for each in messages if isinstance(each, dict))
@@ -75,6 +76,6 @@ def _validated(given: Any) -> ChatBody:
         bias = given.get("logit_bias")
         limits.check_lists(len(messages), parts, len(bias) if isinstance(bias, dict) else 0)
     try:
-        return ChatBody.model_validate(given)
+        return model.model_validate(given)
     except ValidationError as error:
         raise from_validation_errors(error.errors(include_url=False)) from None

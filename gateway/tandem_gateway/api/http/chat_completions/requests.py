@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, Mapping
 
 from pydantic import BaseModel
 
-from tandem_core.api import media_options, response_format
+from tandem_core.api import media_options
 from tandem_core.errors import InvalidRequest, naming_media_item
 from tandem_core.rpc import uploads
 from tandem_core.v1 import gateway_pb2 as pb
@@ -14,6 +14,7 @@ from tandem_core.v1 import media_pb2
 from tandem_core.v1.sampling_pb2 import Sampling
 from tandem_gateway.api.http import schema
 from tandem_gateway.api.http.body import data_urls
+from tandem_gateway.api.http.chat_completions.constraints import constraint_of
 from tandem_gateway.inputs import limits
 from tandem_gateway.media.files import StoredFile
 
@@ -33,9 +34,11 @@ class InlineFiles:
         self.frames = 0
         self.pieces: dict[bytes, list[bytes]] = {}  # By digest.
 
-    def add(self, url: str) -> tuple[media_pb2.Source, list[int]]:
+    def add(self, *urls: str) -> tuple[media_pb2.Source, list[int]]:
         """Returns the file's Source, and the sizes of its frames if it has several."""
-        pieces = data_urls.decode(url, self.frames)
+        pieces: list[bytes] = []
+        for url in urls:
+            pieces += data_urls.decode(url, self.frames + len(pieces))
         digest, sizes = hashlib.sha256(), list(map(len, pieces))
         for piece in pieces:
             digest.update(piece)
@@ -78,14 +81,20 @@ def completion_of(body: schema.ChatBody, files: _Files, inline: InlineFiles) -> 
         tools=[_tool(tool.function) for tool in body.tools],
         tool_choice=_tool_choice(body.tool_choice),
         parallel_tool_calls=body.parallel_tool_calls,
+        add_generation_prompt=body.add_generation_prompt,
+        continue_final_message=body.continue_final_message,
+        chat_template_kwargs=_template_kwargs(body),
     )
     completion.MergeFrom(media_settings)
-    if body.chat_template_kwargs:
-        completion.chat_template_kwargs = json.dumps(body.chat_template_kwargs)
+    completion.MergeFrom(constraint_of(body))
     for turn, message in enumerate(body.messages):
+        reasoning = message.reasoning_content or message.reasoning
+        if message.reasoning not in ("", reasoning):
+            problem = f"messages[{turn}] has reasoning and reasoning_content, which differ."
+            raise InvalidRequest(problem, param=f"messages[{turn}].reasoning")
         parts = completion.messages.add(
             role=message.role,
-            reasoning_content=message.reasoning_content,
+            reasoning_content=reasoning,
             tool_calls=map(_tool_call, message.tool_calls),
             tool_call_id=message.tool_call_id,
         ).parts
@@ -115,9 +124,22 @@ def media_settings_of(settings: schema.MediaSettings) -> pb.Completion:
                 param=name,
             )
         setattr(video, name, value)
+    is_sampled = False not in (processor.do_sample_frames, processor.videos_kwargs.do_sample_frames)
+    if not (is_sampled or video.HasField("num_frames") or video.HasField("fps")):
+        video.num_frames = -1
     return pb.Completion(
         image_options=image, video_options=video, max_media_tokens=settings.max_media_tokens
     )
+
+
+def _template_kwargs(body: schema.ChatBody) -> str:
+    variables = dict(body.chat_template_kwargs)
+    for name in ("enable_thinking", "reasoning_effort", "verbosity"):
+        value = getattr(body, name)
+        if value is not None and variables.setdefault(name, value) != value:
+            message = f"{name} has another value in chat_template_kwargs. Give one."
+            raise InvalidRequest(message, param=name)
+    return json.dumps(variables) if variables else ""
 
 
 def _tool(function: schema.Function) -> pb.Tool:
@@ -146,11 +168,12 @@ def _sampling(body: schema.ChatBody) -> Sampling:
     fields["max_tokens"] = _one_of(body, "max_tokens", "max_completion_tokens", "max_new_tokens")
     fields["min_tokens"] = _one_of(body, "min_tokens", "min_new_tokens") or 0
     fields["top_logprobs"] = (body.top_logprobs or 0) if body.logprobs else None
-    return Sampling(**fields, json_schema=response_format.schema_of(body.response_format))
+    return Sampling(**fields)
 
 
 def _one_of(body: schema.ChatBody, *synonyms: str) -> int | None:
     given: dict[str, int] = body.model_dump(include=set(synonyms), exclude_none=True)
+    given = {name: value for name, value in given.items() if value != -1}  # It means no limit.
     if len(set(given.values())) > 1:
         listed = " and ".join(f"{name} is {value}" for name, value in given.items())
         raise InvalidRequest(f"{listed}, but they name one thing. Give one.", param=synonyms[0])
@@ -172,12 +195,16 @@ def _fill_media(
     else:
         media.name, url = given.filename or path, given.file_data or ""
         is_bare = data_urls.is_bare_base64(url)
-    if url[:5].lower() != "data:" and not is_bare:
+    if isinstance(url, list):
+        if any(frame[:5].lower() != "data:" for frame in url):
+            message = f"{path} is a list of frames, so each must be a data: URL."
+            raise InvalidRequest(message, param=path)
+    elif url[:5].lower() != "data:" and not is_bare:
         limits.check_url(url)
         media.url = url.encode(errors="replace").decode()
         return
     with naming_media_item(media.name):
-        source, frame_sizes = inline.add(url)
+        source, frame_sizes = inline.add(*url) if isinstance(url, list) else inline.add(url)
     media.source.CopyFrom(source)
     media.frame_sizes.extend(frame_sizes)
 

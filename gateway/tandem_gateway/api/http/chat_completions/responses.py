@@ -12,8 +12,10 @@ from tandem_core.model.checkpoint import Json
 from tandem_core.v1 import gateway_pb2 as pb
 from tandem_gateway.api.http.events import EventTemplate, events_of
 from tandem_gateway.api.http.schema import ChatBody
+from tandem_gateway.telemetry import request_record
 
 _NO_TOKENS = pb.Delta()
+_REASONING = ("reasoning_content", "reasoning")  # Some clients read only one of these.
 _TOKEN_BYTES = 24  # Half of the memory that a token's id needs while the response is encoded.
 _encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
 
@@ -52,7 +54,7 @@ class WholeChoice:
         self.reasoning += reasoning
         self.token_ids.extend(token_ids := delta.token_ids)
         self.finish_reason = delta.finish_reason
-        return len(text) + len(reasoning) + len(logprobs) + _TOKEN_BYTES * len(token_ids)
+        return len(text) + 2 * len(reasoning) + len(logprobs) + _TOKEN_BYTES * len(token_ids)
 
 
 class Reply:
@@ -63,8 +65,13 @@ class Reply:
         self._body = body
         self._started = started
         self._endings: list[Json] = []
-        self._has_token_fields = bool(body.logprobs or body.return_token_ids)
-        self._templates: dict[tuple[int, str], EventTemplate] = {}
+        self._has_usage = body.stream_options.continuous_usage_stats
+        self._has_token_fields = body.logprobs or body.return_token_ids or self._has_usage
+        self._usage = pb.Usage()  # So far.
+        if self._has_usage:
+            counts = vars(request_record.current.get().usage)
+            self._usage = pb.Usage(**counts | {"completion_tokens": 0})
+        self._templates: dict[tuple[int, tuple[str, ...]], EventTemplate] = {}
         self._envelope = {
             "id": f"chatcmpl-{started.request_id}",
             "object": "chat.completion.chunk" if body.stream else "chat.completion",
@@ -78,7 +85,7 @@ class Reply:
         for index, choice in enumerate(choices):
             message = {"role": "assistant", "content": choice.text.decode()}
             if reasoning := choice.reasoning.decode():
-                message["reasoning_content"] = reasoning
+                message |= dict.fromkeys(_REASONING, reasoning)
             reason = reports.FINISH_REASONS[choice.finish_reason]
             logprobs = [placeholder] if choice.logprobs else []
             fields = {"message": message, "finish_reason": reason}
@@ -102,13 +109,16 @@ class Reply:
         if delta.finish_reason or self._has_token_fields or (text and reasoning):
             return events_of(*self._chunks(delta))
         # Most chunks differ only in their text, so the JSON around it is encoded once.
-        index, name = key = delta.choice, "reasoning_content" if reasoning else "content"
+        index, names = key = delta.choice, _REASONING if reasoning else ("content",)
         if key not in self._templates:
-            self._templates[key] = EventTemplate(self._chunk(index, _NO_TOKENS, delta={name: ""}))
+            chunk = self._chunk(index, _NO_TOKENS, delta=dict.fromkeys(names, ""))
+            self._templates[key] = EventTemplate(chunk, len(names))
         return self._templates[key].event(text or reasoning)
 
     def _chunks(self, delta: pb.Delta) -> list[Json]:
-        texts = {"reasoning_content": delta.reasoning_content} if delta.reasoning_content else {}
+        texts = (
+            dict.fromkeys(_REASONING, delta.reasoning_content) if delta.reasoning_content else {}
+        )
         # Some clients treat any `content`, even an empty one, as the end of the reasoning.
         if delta.text or not texts:
             texts["content"] = delta.text
@@ -134,7 +144,11 @@ class Reply:
 
     def _chunk(self, index: int, tokens: pb.Delta, **fields: object) -> Json:
         choice = self._choice(index, tokens.token_ids, _logprobs(tokens), **fields)
-        return self._envelope | {"choices": [choice]}
+        chunk: Json = self._envelope | {"choices": [choice]}
+        if self._has_usage:
+            self._usage.completion_tokens += len(tokens.token_ids)
+            chunk["usage"] = _usage(self._usage)
+        return chunk
 
     def _choice(
         self, index: int, token_ids: Iterable[int], logprobs: Sequence[object], **fields: object
