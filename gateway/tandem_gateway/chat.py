@@ -19,11 +19,13 @@ from tandem_gateway.dispatch.generate_call import GenerateCall
 from tandem_gateway.dispatch.replicas import ReplicaPools
 from tandem_gateway.inputs import limits, threads
 from tandem_gateway.inputs.processor import CheckedRequest, InputProcessor
-from tandem_gateway.inputs.prompt import token_ids_of
+from tandem_gateway.inputs.prompt import continues_reasoning, token_ids_of
 from tandem_gateway.media.items import ReadSource, report_of
 from tandem_gateway.outputs.choices import interleave
 from tandem_gateway.outputs.processor import OutputProcessor
 from tandem_gateway.telemetry import request_record
+
+_LAST_KNOWN_FIELD = max(field.number for field in pb.Completion.DESCRIPTOR.fields)
 
 
 class _Answer(NamedTuple):
@@ -125,7 +127,10 @@ class Chat:
         tenant: Tenant,
         read_source: ReadSource,
         deadline: Deadline = NEVER,
+        *,
+        is_plain: bool = False,
     ) -> pb.Tokenized:
+        """With `is_plain`, the Completion has one text, which is counted without the template."""
         record = request_record.current.get()
         record.note_received(self.model_name, completion)
         with record.span.child("prepare"):
@@ -134,16 +139,19 @@ class Chat:
         with closing(EncodeCall(request.context, request.media, is_admitted=True)) as encode_call:
             layouts = await encode_call.open()
         with record.span.child("assemble"):
-            prompt = await self._inputs.prompt(
-                completion, tenant.id, layouts, request.template_variables
-            )
-            token_ids = list(token_ids_of(prompt))
+            if is_plain:
+                token_ids = await self._inputs.plain_tokens(completion, tenant.id)
+            else:
+                variables = request.template_variables
+                prompt = await self._inputs.prompt(completion, tenant.id, layouts, variables)
+                token_ids = list(token_ids_of(prompt))
         record.usage.prompt_tokens = len(token_ids)
         record.note_success()
         return pb.Tokenized(
             token_ids=token_ids,
             max_model_len=request.context.model.max_model_len,
             media=[report_of(layout) for layout in layouts],
+            last_known_field=_LAST_KNOWN_FIELD,
         )
 
     def describe(self) -> pb.DescribeModelResponse:
@@ -155,7 +163,10 @@ class Chat:
     ) -> list[OutputProcessor]:
         tokenizer, reasoning = self._inputs.tokenizer, self._inputs.reasoning
         phase = Phase.ANSWERING
-        if reasoning:
+        if request.completion.continue_final_message:
+            if continues_reasoning(request.completion.messages[-1]):
+                phase = Phase.THINKING
+        elif reasoning:
             phase = reasoning.phase_after_prompt(list(token_ids_of(decoder_input.prompt)))
         outputs = [
             OutputProcessor(tokenizer, request.completion, choice, reasoning, phase)
@@ -174,6 +185,7 @@ class Chat:
             fingerprint=request.context.model.fingerprint,
             seed=decoder_input.sampling.seed,
             media=reports,
+            last_known_field=_LAST_KNOWN_FIELD,
         )
         if request.completion.return_token_ids:
             started.prompt_token_ids.extend(token_ids_of(decoder_input.prompt))

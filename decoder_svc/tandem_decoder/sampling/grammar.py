@@ -114,6 +114,9 @@ class _GrammarAfterReasoning(Grammar):
             opener = self._reasoning.start_id if is_undecided else self._reasoning.answer_start_id
             if opener is not None and opener not in self._lead_in:
                 allowed[opener] = True
+            if not allowed.any():
+                reason = "a thinking model's answer cannot start with white space"
+                raise _schema_error(reason, self._param)
         return allowed
 
     def advance(self, token_ids: Iterable[int]) -> None:
@@ -174,7 +177,7 @@ class Grammars:
                 self._tokens = _GrammarTokenizer(self._checkpoint, self._vocabulary)
             tokens = self._tokens
         matcher = llguidance.LLMatcher(tokens.compiled, source, log_level=0, limits=_LIMITS)
-        if tokens.reasoning:
+        if tokens.reasoning and (isinstance(given, str) or not given.is_answer_begun):
             grammar: Grammar = _GrammarAfterReasoning(matcher, tokens, prompt, param)
         else:
             grammar = Grammar(matcher, self._vocabulary, param)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from tandem_core import contract
 from tandem_core.errors import InvalidRequest, ModelNotFound, Unavailable
@@ -10,7 +11,7 @@ from tandem_core.model.reasoning import Reasoning
 from tandem_core.model.template import ChatTemplate
 from tandem_core.model.tokenizer import Tokenizer
 from tandem_core.runtime.deadlines import Deadline, time_limit
-from tandem_core.v1.decoder_pb2 import PromptSegment
+from tandem_core.v1.decoder_pb2 import LarkGrammar, PromptSegment
 from tandem_core.v1.gateway_pb2 import Completion
 from tandem_core.v1.layout_pb2 import Layout
 from tandem_core.v1.media_pb2 import MEDIA_KIND_IMAGE, MediaReport
@@ -18,7 +19,7 @@ from tandem_core.v1.sampling_pb2 import Sampling
 from tandem_gateway.dispatch import routing
 from tandem_gateway.dispatch.context import DecoderInput, RequestContext
 from tandem_gateway.dispatch.replicas import ReplicaPools
-from tandem_gateway.inputs import context_length, limits, threads
+from tandem_gateway.inputs import context_length, limits, structured_output, threads
 from tandem_gateway.inputs.prompt import PromptBuilder, check_messages
 from tandem_gateway.inputs.sampling_params import SamplingDefaults
 from tandem_gateway.media.items import MediaDefaults, ReadSource, RequestMedia, collect_media
@@ -33,6 +34,7 @@ class CheckedRequest:
     completion: Completion
     n: int
     sampling: Sampling  # With the model's defaults. max_tokens may still be unset.
+    grammar: LarkGrammar | None
     template_variables: Json
     media: RequestMedia
     context: RequestContext
@@ -51,7 +53,9 @@ class InputProcessor:
         self.reasoning = Reasoning.of(checkpoint, self.tokenizer)
         self._pools = pools
         self._media_defaults = defaults
-        self._prompts = PromptBuilder(ChatTemplate(checkpoint), self.tokenizer)
+        self._prompts = PromptBuilder(
+            ChatTemplate(checkpoint), self.tokenizer, bool(self.reasoning)
+        )
         self._sampling = SamplingDefaults(checkpoint, self.tokenizer)
 
     async def check(
@@ -60,9 +64,10 @@ class InputProcessor:
         n = completion.n if completion.HasField("n") else 1
         resumed_tokens = limits.resumed_tokens(completion)
         values = len(completion.messages) + len(completion.sampling.logit_bias) + resumed_tokens
-        characters = len(completion.chat_template_kwargs)
+        values += len(completion.choices)
+        characters = len(completion.chat_template_kwargs) + len(completion.regex)
         estimate_s = values * threads.VALUE_S / 10 + characters * threads.CHARACTER_S
-        sampling, variables = await threads.run(
+        sampling, grammar, variables = await threads.run(
             tenant, estimate_s, lambda: self._check_fields(completion, n)
         )
         media = await collect_media(completion, self._media_defaults, read_source)
@@ -85,7 +90,7 @@ class InputProcessor:
             )
         record = request_record.current.get()
         context = RequestContext(self._pools, model, deadline, record, tenant, resumed_tokens > 0)
-        return CheckedRequest(completion, n, sampling, variables, media, context)
+        return CheckedRequest(completion, n, sampling, grammar, variables, media, context)
 
     async def prompt(
         self, completion: Completion, tenant: bytes, layouts: Sequence[Layout], variables: Json
@@ -95,10 +100,19 @@ class InputProcessor:
         values = len(messages) + sum(len(layout.segments) for layout in layouts)
         estimate_s = threads.SHORT_S + 10 * values * threads.VALUE_S
         estimate_s += context_length.characters_in(completion) * threads.CHARACTER_S
+        build = partial(self._prompts.build, continues=completion.continue_final_message)
         async with time_limit(_PROMPT_TIMEOUT_S, "The prompt was still being tokenised"):
             return await threads.run(
-                tenant, estimate_s, lambda: self._prompts.build(messages, layouts, variables)
+                tenant, estimate_s, lambda: build(messages, layouts, variables)
             )
+
+    async def plain_tokens(self, completion: Completion, tenant: bytes) -> list[int]:
+        """The tokens of the first message's first text, without the chat template."""
+        text, tokenizer = completion.messages[0].parts[0].text, self.tokenizer
+        estimate_s = len(text) * threads.CHARACTER_S
+        return await threads.run(
+            tenant, estimate_s, lambda: tokenizer.encode(tokenizer.escape(text))
+        )
 
     async def decoder_input(
         self, request: CheckedRequest, layouts: Sequence[Layout], reports: Sequence[MediaReport]
@@ -118,7 +132,7 @@ class InputProcessor:
         record.note_input(text_tokens, reports, sampling, request.n)
         context_length.check_resumption(completion.resume, sampling.max_tokens)
         key = routing.conversation_key(completion, media)
-        return DecoderInput(media.namespace, prompt, sampling, key)
+        return DecoderInput(media.namespace, prompt, sampling, key, request.grammar)
 
     async def _check_length(self, completion: Completion, tenant: bytes, limit: int) -> None:
         characters = context_length.characters_in(completion)
@@ -130,8 +144,10 @@ class InputProcessor:
                 lambda: context_length.check_tokens(completion, self.tokenizer.encode, limit),
             )
 
-    def _check_fields(self, completion: Completion, n: int) -> tuple[Sampling, Json]:
-        """Returns the sampling parameters and the template's variables."""
+    def _check_fields(
+        self, completion: Completion, n: int
+    ) -> tuple[Sampling, LarkGrammar | None, Json]:
+        """Returns the sampling parameters, the grammar and the template's variables."""
         if completion.model not in ("", *self.model_names):
             raise ModelNotFound.instead_of(completion.model, self.model_names[0])
         if not 1 <= n <= _MAX_CHOICES:
@@ -147,4 +163,5 @@ class InputProcessor:
         for received in answers:
             contract.check_token_ids("resume", received.token_ids, self._sampling.vocab_size)
         sampling = self._sampling.apply_to(completion)
-        return sampling, self._prompts.variables_of(completion.chat_template_kwargs)
+        grammar = structured_output.grammar_of(completion)
+        return sampling, grammar, self._prompts.variables_for(completion)

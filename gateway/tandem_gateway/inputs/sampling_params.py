@@ -29,9 +29,6 @@ class SamplingDefaults:
 
     def apply_to(self, completion: Completion) -> Sampling:
         """Fills in everything except max_tokens, which depends on the length of the prompt."""
-        for field, value in completion.ListFields():
-            if field.number >= 17 and (field.name, value) != ("add_generation_prompt", True):
-                raise InvalidRequest(f"{field.name} is not supported.", param=field.name)
         stops = completion.stop
         if len(stops) > MAX_STOPS or not all(0 < len(s) <= MAX_STOP_CHARACTERS for s in stops):
             raise InvalidRequest(

@@ -31,12 +31,14 @@ class OutputProcessor:
         self._tokenizer = tokenizer
         self._detokenizer = Detokenizer(tokenizer, skip_special_tokens=skip)
         self._parser = None
+        # A continued message has text already, so the white space that follows it is kept.
+        self._has_text = completion.continue_final_message and phase is not Phase.THINKING
         if reasoning:
             self._parser = ReasoningParser(tokenizer, reasoning, phase, skip_special_tokens=skip)
+            self._parser.has_text = completion.continue_final_message and phase is Phase.THINKING
         self._stops = StopChecker(list(completion.stop))
         self._reads_each_token = bool(reasoning or completion.stop)
         self._min_tokens = completion.sampling.min_tokens
-        self._has_text = False
         if completion.HasField("resume"):
             # Replay the tokens that the client has. This restores any text that was held back.
             received = completion.resume.answers[choice]

@@ -15,7 +15,7 @@ class ReasoningParser:
         highlights = reasoning.highlight_ids if skip_special_tokens else set()
         self._hidden = reasoning.delimiter_ids | highlights
         self._detokenizer = Detokenizer(tokenizer, skip_special_tokens=skip_special_tokens)
-        self._has_text = False
+        self.has_text = False
         self._spaces = ""  # Trailing whitespace. It is sent only if more text follows.
 
     def add(self, token_id: int) -> tuple[str, bool]:
@@ -41,9 +41,9 @@ class ReasoningParser:
         return self._trimmed(self._detokenizer.flush())
 
     def _trimmed(self, text: str) -> str:
-        text = self._spaces + text if self._has_text else text.lstrip()
+        text = self._spaces + text if self.has_text else text.lstrip()
         sendable = text.rstrip()
         self._spaces = text[len(sendable) :]
         if sendable:
-            self._has_text = True
+            self.has_text = True
         return sendable

@@ -288,19 +288,23 @@ class LarkGrammar(_message.Message):
 
     SOURCE_FIELD_NUMBER: _builtins.int
     PARAM_FIELD_NUMBER: _builtins.int
+    IS_ANSWER_BEGUN_FIELD_NUMBER: _builtins.int
     source: _builtins.str
     """In llguidance's dialect."""
     param: _builtins.str
     """The field of the client's request that it was made from, for errors."""
+    is_answer_begun: _builtins.bool
+    """The prompt ends inside the answer, so no reasoning comes first."""
     def __init__(
         self,
         *,
         source: _builtins.str = ...,
         param: _builtins.str = ...,
+        is_answer_begun: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["param", b"param", "source", b"source"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["is_answer_begun", b"is_answer_begun", "param", b"param", "source", b"source"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

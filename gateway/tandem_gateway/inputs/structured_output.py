@@ -1,0 +1,46 @@
+"""Turns a request's regular expression or choices into a grammar for the decoder."""
+
+import json
+import re
+
+import llguidance
+
+from tandem_core import contract
+from tandem_core.errors import InvalidRequest
+from tandem_core.v1.decoder_pb2 import LarkGrammar
+from tandem_core.v1.gateway_pb2 import Completion
+from tandem_gateway.inputs import limits
+
+# After "Assistant:" a model expects to write a space, which is removed from the answer. So the
+# space is allowed, and it is required before an answer that starts with a space of its own.
+_AFTER_A_SPACE = '" " ANSWER | (ANSWER & ~/(?s) .*/)'
+_OPEN_ESCAPE = re.compile(r"(?:[^\\]|\\.)*+\\", re.DOTALL)
+
+
+def grammar_of(completion: Completion) -> LarkGrammar | None:
+    regex, choices = completion.regex, completion.choices
+    if not (regex or choices):
+        return None
+    param = "regex" if regex else "choices"
+    sampling = completion.sampling
+    for other, is_set in (
+        ("choices", regex and choices),
+        ("a JSON schema", sampling.json_schema),
+        ("min_tokens", sampling.min_tokens),
+        ("ignore_eos", sampling.ignore_eos),
+        ("tools", completion.tools and completion.tool_choice.mode != "none"),
+    ):
+        if is_set:
+            message = f"{other} cannot go with {param}, which the whole answer must match."
+            raise InvalidRequest(message, param=param)
+    size = len(regex) + sum(len(choice) + 1 for choice in choices)
+    limits.check_count(size, contract.MAX_SCHEMA_CHARACTERS, f"characters in {param}", param)
+    if _OPEN_ESCAPE.fullmatch(regex):  # llguidance would drop it.
+        raise InvalidRequest("regex ends with a backslash that escapes nothing.", param=param)
+    if regex:
+        answer = f"/{llguidance.regex_to_lark(regex, use_ascii='d')}/"
+    else:
+        answer = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in choices)
+    is_begun = completion.continue_final_message
+    source = f"start: WHOLE\nWHOLE: {'ANSWER' if is_begun else _AFTER_A_SPACE}\nANSWER: {answer}"
+    return LarkGrammar(source=source, param=param, is_answer_begun=is_begun)
