@@ -21,6 +21,11 @@ class MemorySettings:
         None,
         "Memory for the KV cache. By default, what a GPU has left; on a CPU, up to 2 or a context.",
     )
+    kv_cache_fraction: float | None = setting(
+        PositiveNumber(maximum=1),
+        None,
+        "In place of --kv-cache-gb: the KV cache's share of the memory that the weights leave.",
+    )
     kv_cache_dtype: str = setting(Choice(["auto", "int8"]), "auto", "auto is the same as --dtype.")
     tensor_parallel_size: int | None = setting(
         Integer(1, 64), None, "Split each decoder across this many ranks.", short_name="tp"
@@ -46,6 +51,9 @@ class Settings(MemorySettings, ComputeSettings, EncoderPoolSettings, TierSetting
     )
     flash_prefill: bool = setting(
         bool, False, "On a GPU, use torch's flash attention for the longest prompt in each step."
+    )
+    disable_cuda_graphs: bool = setting(
+        bool, False, "On a GPU, launch each kernel separately. This is slower."
     )
     max_triton_rows: int | None = setting(
         Integer(0),

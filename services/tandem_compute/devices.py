@@ -71,6 +71,7 @@ class Hardware:
         deterministic: bool,
         flash_prefill: bool = False,
         max_triton_rows: int | None = None,
+        uses_graphs: bool = True,
     ) -> Ops:
         """The decoder's ops, on the first device."""
         uses_triton = self.is_gpu or kernels == "triton"
@@ -103,6 +104,7 @@ class Hardware:
             deterministic=deterministic,
             flash_prefill=flash_prefill,
             max_triton_rows=max_triton_rows,
+            uses_graphs=uses_graphs,
         )
 
 

@@ -8,20 +8,26 @@ from typing import Any
 import click
 
 from tandem import flags
+from tandem.cli.other_servers.translation import TranslatingCommand, Translation
 from tandem.process import lifecycle
 from tandem_core.runtime.addresses import format_address
 
 log = logging.getLogger(__name__)
 
 
-@click.command()
+@click.command(cls=TranslatingCommand)
 @flags.model_argument
 @flags.taking(flags.SERVING)
-def serve(model: str, **settings: Any) -> None:
-    """Serve MODEL, a Hugging Face model name or a folder, over HTTP and gRPC."""
+@click.pass_obj
+def serve(translation: Translation, /, model: str, **settings: Any) -> None:
+    """Serve MODEL, a Hugging Face model name or a folder, over HTTP and gRPC.
+
+    The flags of `vllm serve` and `lmdeploy serve api_server` work too.
+    """
     from tandem.launcher.tiers import launch_tiers
 
     lifecycle.set_up_logging("tandem", settings["log_level"])
+    translation.apply(model)
     lifecycle.interrupt_on_termination()
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)
     with suppress(KeyboardInterrupt), launch_tiers(model, settings) as tiers:

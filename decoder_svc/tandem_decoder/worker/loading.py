@@ -102,7 +102,8 @@ class Loader:
         if self._hardware.is_gpu:
             from tandem_compute.gpu.device import warn_of_compilations
 
-            log.info("Compiling kernels and capturing CUDA graphs")
+            graphs = "" if self._settings.disable_cuda_graphs else " and capturing CUDA graphs"
+            log.info("Compiling kernels%s", graphs)
             warm_up.compile_kernels(model, self.token_budget, min(sequences, blocks))
             warn_of_compilations()
         cpu.keep_freed_memory()
@@ -124,14 +125,16 @@ class Loader:
             )
 
     def _blocks(self, loaded_bytes: int) -> int:
-        settings = self._settings
+        settings, fraction = self._settings, self._settings.kv_cache_fraction
+        if fraction and settings.kv_cache_gb:
+            raise StartupError("--kv-cache-gb and --kv-cache-fraction set one size. Give one.")
         if not self._hardware.is_gpu:
             available = int(_CPU_MEMORY_UTILIZATION * capacity.machine_bytes()) // self._local.size
-            return self.needs.blocks_on_cpu(available, settings.kv_cache_gb)
+            return self.needs.blocks_on_cpu(available, settings.kv_cache_gb, fraction)
         left = capacity.gpu_bytes_left(self.device, settings.gpu_memory_utilization)
         uncertain = _DRIFT_BYTES if loaded_bytes else _UNMEASURED_STEP_BYTES
         return self.needs.blocks_on_gpu(
-            left + loaded_bytes - GPU_MARGIN_BYTES, settings.kv_cache_gb, uncertain
+            left + loaded_bytes - GPU_MARGIN_BYTES, settings.kv_cache_gb, uncertain, fraction
         )
 
     def _choose_ops(self) -> Ops:
@@ -144,6 +147,7 @@ class Loader:
             deterministic=settings.deterministic,
             flash_prefill=settings.flash_prefill,
             max_triton_rows=settings.max_triton_rows,
+            uses_graphs=not settings.disable_cuda_graphs,
         )
         if isinstance(ops, NativeOps):
             if self.arch.head_dim % HEAD_DIM_MULTIPLE:

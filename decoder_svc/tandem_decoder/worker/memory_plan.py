@@ -25,18 +25,28 @@ class MemoryNeeds:
     def context_bytes(self) -> int:
         return math.ceil(self.max_model_len / BLOCK_TOKENS) * BLOCK_TOKENS * self.token_bytes
 
-    def blocks_on_cpu(self, available: int, kv_cache_gb: float | None) -> int:
+    def blocks_on_cpu(
+        self, available: int, kv_cache_gb: float | None, fraction: float | None = None
+    ) -> int:
         """`kv_cache_gb` may exceed what is available, because unused blocks take no memory."""
         if self.weight_bytes > available:
             raise self._weights_too_large(available, "Use a machine with more memory")
         if kv_cache_gb is not None:
             return self._blocks_from_flag(kv_cache_gb)
         left = available - self.weight_bytes
+        if fraction:
+            return self._blocks(int(left * fraction), ["raise --kv-cache-fraction"])
         default = min(_DEFAULT_CPU_CACHE_BYTES, int(left * _DEFAULT_CPU_CACHE_SHARE))
         return self._blocks(max(default, min(self.context_bytes, left)), [])
 
-    def blocks_on_gpu(self, available: int, kv_cache_gb: float | None, uncertain: int = 0) -> int:
-        """Without `kv_cache_gb`, the cache takes all the memory that the weights leave.
+    def blocks_on_gpu(
+        self,
+        available: int,
+        kv_cache_gb: float | None,
+        uncertain: int = 0,
+        fraction: float | None = None,
+    ) -> int:
+        """By default, the cache takes all the memory that the weights leave.
 
         `available` may be `uncertain` bytes too high. Errors suggest limits that allow for this.
         """
@@ -44,7 +54,9 @@ class MemoryNeeds:
         if left <= 0:
             raise self._weights_too_large(available, f"Raise {_GPU_FLAGS}")
         if kv_cache_gb is None:
-            return self._blocks(left, [f"raise {_GPU_FLAGS}"], min(uncertain, left // 2))
+            share, flag = (fraction, "--kv-cache-fraction, ") if fraction else (1, "")
+            uncertain = int(share * min(uncertain, left // 2))
+            return self._blocks(int(share * left), [f"raise {flag}{_GPU_FLAGS}"], uncertain)
         if kv_cache_gb * GB > left:
             raise StartupError(
                 f"--kv-cache-gb is {kv_cache_gb:g}, but the weights and a step's working memory "

@@ -10,7 +10,7 @@ from tandem_compute.awq import Matrix
 from tandem_compute.gpu.attention.batches import PlacedBatch
 from tandem_compute.gpu.attention.launcher import Attention
 from tandem_compute.gpu.device import INTERPRETED, Gpu
-from tandem_compute.gpu.graphs import CudaCapture, GraphRunner
+from tandem_compute.gpu.graphs import Capture, CudaCapture, GraphRunner
 from tandem_compute.gpu.matmul.experts import StackedExperts
 from tandem_compute.gpu.matmul.launcher import Matmul
 from tandem_compute.gpu.matmul.packing import PackedLayer
@@ -42,7 +42,9 @@ class TritonOps:
         deterministic: bool,
         flash_prefill: bool = False,
         max_triton_rows: int | None = None,
+        uses_graphs: bool = True,
     ) -> None:
+        self._uses_graphs = uses_graphs
         self._gpu, self._dtype, self._flash_prefill = Gpu.of(device), dtype, flash_prefill
         self._gpu.require(dtype)
         if deterministic and (flash_prefill or max_triton_rows is not None):
@@ -109,5 +111,6 @@ class TritonOps:
     def compile(self, forward: Forward, deeper_planes: int = 0) -> Forward:
         if INTERPRETED:
             return forward
-        capture = CudaCapture(self.device)
+        # Steps are padded without graphs too, so that they need only the kernels of the warm-up.
+        capture: Capture = CudaCapture(self.device) if self._uses_graphs else lambda step: step
         return GraphRunner(forward, capture, deeper_planes, prefers_flash=self._flash_prefill)

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -128,6 +129,12 @@ def test_a_step_mixes_no_devices_and_reads_nothing_back(launches, group_size, fl
                 sequence.token_ids.append(0)
     assert {"attend", "merge_splits", "multiply_vectors", "group_by_expert"} <= set(launches)
     assert ("gather_context" in launches) == flash_prefill
+
+
+def test_without_graphs_a_step_launches_its_kernels_and_captures_nothing(launches):
+    with mock.patch("tandem_compute.gpu.ops.CudaCapture") as capture:
+        step(loaded(uses_graphs=False), sequences())
+    assert "attend" in launches and not capture.called
 
 
 @pytest.mark.parametrize(

@@ -35,6 +35,14 @@ def test_with_little_memory_a_cpus_cache_is_a_third_of_what_is_left_or_one_conte
         needs.blocks_on_cpu(int(8.5 * GB), None)
 
 
+@pytest.mark.parametrize("plan", [MemoryNeeds.blocks_on_cpu, MemoryNeeds.blocks_on_gpu])
+def test_a_fraction_is_of_what_the_weights_leave(plan):
+    needs = replace(QWEN3_VL_4B, max_model_len=4096)
+    assert plan(needs, 48 * GB, None, fraction=0.25) == plan(needs, 48 * GB, 10)
+    with pytest.raises(StartupError, match="raise --kv-cache-fraction"):
+        plan(needs, 48 * GB, None, fraction=0.01)
+
+
 def test_a_gpus_cache_takes_what_is_left_unless_told():
     needs = replace(QWEN3_VL_4B, max_model_len=100)
     assert needs.blocks_on_gpu(10 * GB, None) == needs.blocks_on_gpu(70 * GB, 2) == 847

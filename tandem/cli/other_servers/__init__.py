@@ -1,0 +1,1 @@
+"""Lets `tandem serve` take a command line of vLLM or LMDeploy."""
