@@ -217,7 +217,7 @@ class _Call:
                         if response.HasField("upload"):
                             await self._upload(request, response)
                             continue
-                        request.check_pages(response)
+                        request.check_options_were_used(response)
                         request.record_for_resume(response)
                         self._route.note_response(response)
                         yield response

@@ -18,8 +18,8 @@ _KINDS = {
 }
 _MESSAGE_KEYS = ("role", "content", "reasoning_content", "reasoning")
 # These cannot change an answer.
-_IGNORED = {"name", "id", "annotations", "parsed", "provider_specific_fields"}
-_IGNORED_IN_PARTS = {"uuid", "cache_control"}
+_IGNORED_IN_PARTS = {"id", "uuid", "index", "annotations", "cache_control"}
+_IGNORED = _IGNORED_IN_PARTS | {"name", "parsed", "provider_specific_fields"}
 
 
 class MediaOfKind(Media):

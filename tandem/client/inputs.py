@@ -62,6 +62,10 @@ class Options(MediaOptions, total=False):
     top_logprobs: int | None
     skip_special_tokens: bool | None
     response_format: Mapping[str, Any] | None
+    choices: Sequence[str] | None  # The answer must be one of these.
+    regex: str | None  # The whole answer must match this.
+    continue_final_message: bool | None
+    add_generation_prompt: bool | None
     chat_template_kwargs: Mapping[str, Any] | None
     max_media_tokens: int | None
     cache_salt: str | None

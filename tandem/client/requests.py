@@ -1,10 +1,11 @@
 """Converts a call's arguments to a Completion message, and keeps its media ready for upload."""
 
+import copy
 import json
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, cast
+from typing import Any
 
 from tandem.client.dict_messages import MediaOfKind, message_of
 from tandem.client.inputs import Attachment, Media, Message, Options, Prompt
@@ -16,6 +17,12 @@ from tandem_core.v1.media_pb2 import MediaOptions, Source, UploadChunk
 from tandem_core.v1.sampling_pb2 import Sampling
 
 _CALL_KEYWORDS = Options.__annotations__.keys() | media_options.OPTIONS.keys() | {"system"}
+_HTTP_NAMES = {
+    "guided_choice": "choices",
+    "guided_regex": "regex",
+    "guided_json": "response_format",
+    "structured_outputs": "choices, regex or response_format",
+}
 
 
 class Request:
@@ -31,7 +38,8 @@ class Request:
         for name, value in sorted(given.items()):
             with _converting(name):
                 self.completion.MergeFrom(_completion_with(name, value))
-        for turn, message in enumerate(_conversation(prompt, media)):
+        is_continued = self.completion.continue_final_message
+        for turn, message in enumerate(_conversation(prompt, media, is_continued)):
             with _converting(f"messages[{turn}]"):
                 parts = self.completion.messages.add(
                     role=message.role, reasoning_content=message.reasoning_content
@@ -61,14 +69,20 @@ class Request:
             resume.answers[response.delta.choice].token_ids.extend(response.delta.token_ids)
             resume.answers[response.delta.choice].finish_reason = response.delta.finish_reason
 
-    def check_pages(self, response: object) -> None:
-        """A server of an earlier release drops the option, which it does not know."""
-        if not self._asks_for_pages:
-            return
-        if isinstance(response, pb.ChatResponse):
-            reports = response.started.media
+    def check_options_were_used(self, response: pb.ChatResponse | pb.TokenizeResponse) -> None:
+        """A server of an earlier release drops the options that it does not know."""
+        first: pb.Started | pb.Tokenized
+        if isinstance(response, pb.TokenizeResponse):
+            first = response.tokenized
+        elif response.HasField("started"):
+            first = response.started
         else:
-            reports = cast(pb.TokenizeResponse, response).tokenized.media
+            return
+        for field, _ in self.completion.ListFields():
+            if field.number > max(first.last_known_field, pb.Completion.RESUME_FIELD_NUMBER):
+                message = f"The server is too old to take {field.name}. Upgrade it."
+                raise InvalidRequest(message, param=field.name)
+        reports = first.media
         if not all(pages.was_heeded(reports[index]) for index in self._asks_for_pages if reports):
             raise InvalidRequest("The server is too old to take pages. Upgrade it.", param="pages")
 
@@ -108,7 +122,7 @@ class Request:
         return item
 
 
-def _conversation(prompt: Prompt, media: Sequence[Attachment]) -> list[Message]:
+def _conversation(prompt: Prompt, media: Sequence[Attachment], is_continued: bool) -> list[Message]:
     turns = [Message("user", prompt)] if isinstance(prompt, str) else prompt
     if not isinstance(turns, Sequence) or not turns:
         raise InvalidRequest(
@@ -116,9 +130,12 @@ def _conversation(prompt: Prompt, media: Sequence[Attachment]) -> list[Message]:
             param="prompt",
         )
     with _converting("prompt"):
-        *earlier, last = (message_of(turn, f"messages[{n}]") for n, turn in enumerate(turns))
-    parts = (*map(_as_media, media), *last.parts)
-    return [*earlier, Message(last.role, *parts, reasoning_content=last.reasoning_content)]
+        messages = [message_of(turn, f"messages[{n}]") for n, turn in enumerate(turns)]
+    # If the last message is the start of the answer, the media belongs to the question before it.
+    index = -2 if is_continued and len(messages) > 1 and messages[-1].role == "assistant" else -1
+    messages[index] = question = copy.copy(messages[index])
+    question.parts = (*map(_as_media, media), *question.parts)
+    return messages
 
 
 def _as_media(part: Attachment) -> Media:
@@ -134,7 +151,9 @@ def _given(options: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]
     """Returns the options that are not None. Raises if a name is unknown."""
     for name in options:
         if name not in known:
-            hint = did_you_mean(name, known)
+            hint = (
+                f" Use {_HTTP_NAMES[name]}." if name in _HTTP_NAMES else did_you_mean(name, known)
+            )
             raise InvalidRequest(f"{name} is not a known option.{hint}", param=name)
     return {name: value for name, value in options.items() if value is not None}
 
@@ -159,6 +178,10 @@ def _completion_with(name: str, value: Any) -> pb.Completion:
     match name:
         case "stop":
             return pb.Completion(stop=[value] if isinstance(value, str) else value)
+        case "choices" | "regex" if not value:  # protobuf would take it as no constraint.
+            raise ValueError("it is empty")
+        case "choices" if isinstance(value, str):
+            raise TypeError("give a list of strings")
         case "logprobs":
             return pb.Completion(sampling=Sampling(top_logprobs=0 if value else None))
         case "response_format":

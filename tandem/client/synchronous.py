@@ -217,7 +217,7 @@ class _Call:
                         if response.HasField("upload"):
                             self._sender.requested_sources.put(response.upload.source)
                             continue
-                        self._request.check_pages(response)
+                        self._request.check_options_were_used(response)
                         self._request.record_for_resume(response)
                         self._route.note_response(response)
                         yield response

@@ -296,8 +296,7 @@ REFUSED = {
         --reasoning-parser-plugin= --scheduler-cls= --tool-parser-plugin= --tool-server=
         --worker-cls=auto --worker-extension-cls=
     """,
-    "Tandem has no routes that pause, profile or stop it. SIGTERM stops it after the open "
-    "requests, and benchmarks/ has its measurements": """
+    "Tandem has no routes that pause, profile or stop it. SIGTERM stops it gracefully": """
         --allow-terminate-by-client --checkpoint-prepare-on-startup --enable-cumem-allocator
         --enable-layerwise-nvtx-tracing --enable-nccl-comm-suspend --enable-sleep-mode
         --profiler-config= --ray-workers-use-nsight

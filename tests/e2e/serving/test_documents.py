@@ -85,9 +85,9 @@ def test_an_older_encoder_is_passed_over_or_named_but_never_drops_pages(meddled,
 
 def test_the_client_notices_a_gateway_that_drops_pages():
     from_older_gateway = pb.ChatResponse(started=pb.Started(media=[{"tokens": 1}]))
-    Request("?", [TIFF], {}).check_pages(from_older_gateway)
+    Request("?", [TIFF], {}).check_options_were_used(from_older_gateway)
     with pytest.raises(tandem.InvalidRequest, match="too old"):
-        Request("?", [TIFF], {"pages": "2"}).check_pages(from_older_gateway)
+        Request("?", [TIFF], {"pages": "2"}).check_options_were_used(from_older_gateway)
 
 
 def test_ask_inspect_and_bench_take_a_pdf(server, tiny, tmp_path):

@@ -1,4 +1,4 @@
-"""Messages as dicts, `system=`, and pixels as arrays."""
+"""Messages as dicts, pixels as arrays, and the options that shape a prompt or an answer."""
 
 import base64
 import io
@@ -12,6 +12,7 @@ from PIL import Image
 import tandem
 from tandem import Media, Message
 from tandem.client.requests import Request
+from tandem_core.v1 import gateway_pb2 as pb
 from tests.support.drawing import encoded
 from tests.support.messages import clip, data_url, image, sampled, scene, user, video
 
@@ -62,6 +63,33 @@ def test_system_is_a_first_message(client):
     assert client.tokenize("Hi", scene(), system="Be brief.") == expected
     with pytest.raises(tandem.InvalidRequest, match="Give one"):
         client.ask([Message("system", "A"), Message("user", "Hi")], system="B")
+
+
+def test_choices_and_a_regex_bind_the_answer(client):
+    assert client.ask("Hi", choices=("only this",)).text == "only this"
+    assert client.ask("Hi", regex="[0-9]{3}").text.isdecimal()
+    for options, words in (
+        ({"choices": []}, "empty"),
+        ({"choices": "yes"}, "a list"),
+        ({"guided_choice": ["yes"]}, "Use choices"),
+    ):
+        with pytest.raises(tandem.InvalidRequest, match=words):
+            client.ask("Hi", **options)
+
+
+def test_media_goes_to_the_question_when_an_answer_is_continued(client, server):
+    begun = {"role": "assistant", "content": "It is a"}
+    answer = client.ask([user("Hi"), begun], scene(), continue_final_message=True, **USUAL)
+    expected = server.ask(user(image(scene()), "Hi"), begun, continue_final_message=True, **USUAL)
+    assert list(answer.choices[0].token_ids) == expected.tokens
+
+
+@pytest.mark.parametrize("response", [pb.ChatResponse(started={}), pb.TokenizeResponse()])
+def test_an_option_that_an_older_gateway_drops_is_an_error(response):
+    Request("Hi", (), {"n": 2, "continue_final_message": False}).check_options_were_used(response)
+    for option in ({"regex": "a"}, {"add_generation_prompt": False}):
+        with pytest.raises(tandem.InvalidRequest, match=f"too old to take {min(option)}"):
+            Request("Hi", (), option).check_options_were_used(response)
 
 
 @pytest.mark.parametrize(
