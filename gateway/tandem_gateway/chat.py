@@ -142,8 +142,8 @@ class Chat:
             if is_plain:
                 token_ids = await self._inputs.plain_tokens(completion, tenant.id)
             else:
-                variables = request.template_variables
-                prompt = await self._inputs.prompt(completion, tenant.id, layouts, variables)
+                variables, tools = request.template_variables, request.tools.shown
+                prompt = await self._inputs.prompt(completion, tenant.id, layouts, variables, tools)
                 token_ids = list(token_ids_of(prompt))
         record.usage.prompt_tokens = len(token_ids)
         record.note_success()
@@ -168,8 +168,9 @@ class Chat:
                 phase = Phase.THINKING
         elif reasoning:
             phase = reasoning.phase_after_prompt(list(token_ids_of(decoder_input.prompt)))
+        calls = request.tools.syntax
         outputs = [
-            OutputProcessor(tokenizer, request.completion, choice, reasoning, phase)
+            OutputProcessor(tokenizer, request.completion, choice, reasoning, phase, calls)
             for choice in range(request.n)
         ]
         # The choices of a resumed request have tokens already.

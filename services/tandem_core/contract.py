@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from typing import Any
 
 from tandem_core.errors import ContractViolation, InvalidRequest, ModelMismatch
 from tandem_core.v1 import layout_pb2 as pb
@@ -17,6 +18,8 @@ POSITION_AXES = 3
 HEARTBEAT_S = 2.0
 MAX_TOP_LOGPROBS = 20
 MAX_SCHEMA_CHARACTERS = 100_000
+# For llguidance. If white space is flexible, a model may write only white space until max_tokens.
+JSON_SPACING: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 DTYPES = {
     "float32": pb.D_TYPE_FLOAT32,

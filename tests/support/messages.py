@@ -50,3 +50,7 @@ def user(*parts):
 
 def assistant(text):
     return {"role": "assistant", "content": text}
+
+
+def tool(name, parameters=None, **fields):
+    return {"type": "function", "function": {"name": name, "parameters": parameters, **fields}}

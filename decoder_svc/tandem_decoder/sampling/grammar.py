@@ -5,12 +5,12 @@ import re
 import threading
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import llguidance
 import numpy as np
 from numpy.typing import NDArray
 
+from tandem_core.contract import JSON_SPACING
 from tandem_core.errors import InvalidRequest
 from tandem_core.model.checkpoint import Checkpoint
 from tandem_core.model.reasoning import Phase, Reasoning
@@ -20,8 +20,6 @@ from tandem_core.runtime.deadlines import time_limit
 from tandem_core.runtime.fairness import FairSemaphore
 from tandem_core.v1.decoder_pb2 import LarkGrammar
 
-# If white space is flexible, a model may write only white space until max_tokens.
-_FIXED_SPACING: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # How many markers and line breaks a model may put before or after its reasoning.
 _MAX_LEAD_IN = 4
 _COMPILE_TIMEOUT_S = 60
@@ -167,7 +165,7 @@ class Grammars:
         param = "" if isinstance(given, str) else given.param
         try:
             if isinstance(given, str):
-                source = llguidance.LLMatcher.grammar_from_json_schema(given, _FIXED_SPACING)
+                source = llguidance.LLMatcher.grammar_from_json_schema(given, JSON_SPACING)
             else:
                 source = llguidance.LLMatcher.grammar_from_lark(given.source)
         except ValueError as error:

@@ -23,6 +23,10 @@ def _texts_in(completion: Completion) -> Iterator[str]:
     for turn in completion.messages:
         yield turn.reasoning_content
         yield from (part.text for part in turn.parts)
+        for call in turn.tool_calls:
+            yield from (call.name, call.arguments)
+    for tool in completion.tools:
+        yield from (tool.name, tool.description, tool.parameters)
     yield completion.chat_template_kwargs
 
 

@@ -20,6 +20,10 @@ MAX_RESUMED_TOKENS = 1_000_000
 MAX_NAME = 65_536  # Also for a salt and a URL.
 MAX_TEMPLATE_KWARGS = 1_000_000
 MAX_JSON_DEPTH = 128
+MAX_TOOLS = 512
+MAX_TOOL_CALLS = 10_000
+MAX_TOOL_JSON = 1_000_000  # For all parameters together, and for all arguments together.
+MAX_GRAMMAR = 4_000_000
 MAX_ANSWER_BYTES = 500_000_000  # If it is not streamed. Sending it needs as much again.
 
 # The closing quote is optional. Otherwise each quote of an open string would start a new search.
@@ -106,6 +110,32 @@ def check(completion: Completion) -> None:
         if text:
             check_count(len(text), limit, f"characters in {field}", field)
             check_count(_depth_of(text), MAX_JSON_DEPTH, f"levels of nesting in {field}", field)
+    _check_tools(completion)
+
+
+def _check_tools(completion: Completion) -> None:
+    calls = [call for message in completion.messages for call in message.tool_calls]
+    check_count(len(completion.tools), MAX_TOOLS, "tools", "tools")
+    check_count(len(completion.tool_choice.names), MAX_TOOLS, "names in tool_choice", "tool_choice")
+    check_count(len(calls), MAX_TOOL_CALLS, "tool calls in its messages", "messages")
+    parameters = [tool.parameters for tool in completion.tools]
+    longest = max(map(len, parameters), default=0)
+    most = contract.MAX_SCHEMA_CHARACTERS
+    check_count(longest, most, "characters in a tool's parameters", "tools")
+    for param, what, texts in (
+        ("tools", "the tools' parameters", parameters),
+        ("messages", "the tool calls' arguments", [call.arguments for call in calls]),
+    ):
+        if texts:
+            check_count(sum(map(len, texts)), MAX_TOOL_JSON, f"characters in {what}", param)
+            depth = max(map(_depth_of, texts))
+            check_count(depth, MAX_JSON_DEPTH, f"levels of nesting in {what}", param)
+
+
+def tool_characters(completion: Completion) -> int:
+    """Of the JSON that must be parsed."""
+    arguments = (call.arguments for each in completion.messages for call in each.tool_calls)
+    return sum(len(tool.parameters) for tool in completion.tools) + sum(map(len, arguments))
 
 
 def resumed_tokens(completion: Completion) -> int:

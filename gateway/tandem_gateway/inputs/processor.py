@@ -22,6 +22,8 @@ from tandem_gateway.dispatch.replicas import ReplicaPools
 from tandem_gateway.inputs import context_length, limits, structured_output, threads
 from tandem_gateway.inputs.prompt import PromptBuilder, check_messages
 from tandem_gateway.inputs.sampling_params import SamplingDefaults
+from tandem_gateway.inputs.tools.processor import CheckedTools, ToolProcessor
+from tandem_gateway.inputs.tools.prompt import ShownTools
 from tandem_gateway.media.items import MediaDefaults, ReadSource, RequestMedia, collect_media
 from tandem_gateway.telemetry import request_record
 
@@ -36,6 +38,7 @@ class CheckedRequest:
     sampling: Sampling  # With the model's defaults. max_tokens may still be unset.
     grammar: LarkGrammar | None
     template_variables: Json
+    tools: CheckedTools
     media: RequestMedia
     context: RequestContext
 
@@ -54,8 +57,13 @@ class InputProcessor:
         self._pools = pools
         self._media_defaults = defaults
         self._prompts = PromptBuilder(
-            ChatTemplate(checkpoint), self.tokenizer, bool(self.reasoning)
+            ChatTemplate(checkpoint),
+            self.tokenizer,
+            bool(self.reasoning),
+            checkpoint.text_family.tool_format,
         )
+        marker_ids = self.tokenizer.markers.values()
+        self._tools = ToolProcessor(self._prompts.tools.format, marker_ids, self.reasoning)
         self._sampling = SamplingDefaults(checkpoint, self.tokenizer)
 
     async def check(
@@ -66,8 +74,9 @@ class InputProcessor:
         values = len(completion.messages) + len(completion.sampling.logit_bias) + resumed_tokens
         values += len(completion.choices)
         characters = len(completion.chat_template_kwargs) + len(completion.regex)
+        characters += limits.tool_characters(completion)
         estimate_s = values * threads.VALUE_S / 10 + characters * threads.CHARACTER_S
-        sampling, grammar, variables = await threads.run(
+        sampling, grammar, variables, tools = await threads.run(
             tenant, estimate_s, lambda: self._check_fields(completion, n)
         )
         media = await collect_media(completion, self._media_defaults, read_source)
@@ -81,7 +90,7 @@ class InputProcessor:
         if any(item.kind != MEDIA_KIND_IMAGE for item in media.items):
             # The encoder fits a video into the context that the text and the answer leave free.
             text_only = await self.prompt(
-                completion, tenant, [Layout()] * len(media.items), variables
+                completion, tenant, [Layout()] * len(media.items), variables, tools.shown
             )
             media = replace(
                 media,
@@ -90,10 +99,15 @@ class InputProcessor:
             )
         record = request_record.current.get()
         context = RequestContext(self._pools, model, deadline, record, tenant, resumed_tokens > 0)
-        return CheckedRequest(completion, n, sampling, grammar, variables, media, context)
+        return CheckedRequest(completion, n, sampling, grammar, variables, tools, media, context)
 
     async def prompt(
-        self, completion: Completion, tenant: bytes, layouts: Sequence[Layout], variables: Json
+        self,
+        completion: Completion,
+        tenant: bytes,
+        layouts: Sequence[Layout],
+        variables: Json,
+        tools: ShownTools,
     ) -> list[PromptSegment]:
         self._media_defaults.check_counts(layouts)
         messages = completion.messages
@@ -103,7 +117,7 @@ class InputProcessor:
         build = partial(self._prompts.build, continues=completion.continue_final_message)
         async with time_limit(_PROMPT_TIMEOUT_S, "The prompt was still being tokenised"):
             return await threads.run(
-                tenant, estimate_s, lambda: build(messages, layouts, variables)
+                tenant, estimate_s, lambda: build(messages, layouts, variables, tools=tools)
             )
 
     async def plain_tokens(self, completion: Completion, tenant: bytes) -> list[int]:
@@ -123,7 +137,7 @@ class InputProcessor:
         sampling.CopyFrom(request.sampling)
         with record.span.child("assemble"):
             tenant, variables = request.context.tenant, request.template_variables
-            prompt = await self.prompt(completion, tenant, layouts, variables)
+            prompt = await self.prompt(completion, tenant, layouts, variables, request.tools.shown)
             text_tokens = sum(len(segment.tokens.token_ids) for segment in prompt)
             media_tokens = [report.tokens for report in reports]
             sampling.max_tokens = context_length.resolve_max_tokens(
@@ -146,16 +160,13 @@ class InputProcessor:
 
     def _check_fields(
         self, completion: Completion, n: int
-    ) -> tuple[Sampling, LarkGrammar | None, Json]:
-        """Returns the sampling parameters, the grammar and the template's variables."""
+    ) -> tuple[Sampling, LarkGrammar | None, Json, CheckedTools]:
+        """Returns the sampling parameters, the grammar, the template's variables and the tools."""
         if completion.model not in ("", *self.model_names):
             raise ModelNotFound.instead_of(completion.model, self.model_names[0])
         if not 1 <= n <= _MAX_CHOICES:
             raise InvalidRequest(f"n must be from 1 to {_MAX_CHOICES}, not {n}.", param="n")
         check_messages(completion.messages)
-        has_calls = any(each.tool_calls or each.tool_call_id for each in completion.messages)
-        if completion.tools or has_calls or completion.tool_choice.mode == "required":
-            raise InvalidRequest("This server makes no tool calls.", param="tools")
         answers = completion.resume.answers
         if completion.HasField("resume") and len(answers) != n:
             message = f"resume has {len(answers)} answers, and n is {n}."
@@ -164,4 +175,8 @@ class InputProcessor:
             contract.check_token_ids("resume", received.token_ids, self._sampling.vocab_size)
         sampling = self._sampling.apply_to(completion)
         grammar = structured_output.grammar_of(completion)
-        return sampling, grammar, self._prompts.variables_for(completion)
+        variables = self._prompts.variables_for(completion)
+        if completion.tools and "tools" in variables:
+            raise InvalidRequest("tools is also in chat_template_kwargs. Give one.", param="tools")
+        tools = self._tools.check(completion, sampling)
+        return sampling, grammar or tools.grammar, variables, tools

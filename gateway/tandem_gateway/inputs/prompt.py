@@ -6,6 +6,7 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 
 from tandem_core.errors import ContractViolation, InvalidRequest
+from tandem_core.model import tool_formats
 from tandem_core.model.checkpoint import Json
 from tandem_core.model.escaping import MEDIA_MARK, map_strings
 from tandem_core.model.safe_template import SafeTemplate
@@ -15,9 +16,11 @@ from tandem_core.v1.decoder_pb2 import PromptSegment, TokenRun
 from tandem_core.v1.gateway_pb2 import Completion, Message
 from tandem_core.v1.layout_pb2 import Layout, Span
 from tandem_core.v1.media_pb2 import MEDIA_KIND_IMAGE
+from tandem_gateway.inputs.tools.messages import order_of, tool_fields_of
+from tandem_gateway.inputs.tools.prompt import NO_TOOLS, ShownTools, ToolPrompt
 
 IMAGE_TOKEN = "<IMAGE_TOKEN>"
-_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
+_ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {"developer": "system"}
 # Clients send these to any model. One whose template does not read them has no such setting.
 _HINTS = {"enable_thinking", "reasoning_effort", "verbosity"}
 
@@ -37,6 +40,7 @@ def check_messages(messages: Sequence[Message]) -> None:
                 f"{path} has reasoning_content, which only an assistant's message takes.",
                 param=f"{path}.reasoning_content",
             )
+        tool_fields_of(message, index)
 
 
 def check_continuation(completion: Completion) -> None:
@@ -46,6 +50,8 @@ def check_continuation(completion: Completion) -> None:
         raise InvalidRequest(message, param=param)
     if completion.messages[-1].tool_calls:
         raise InvalidRequest(f"{param} cannot continue a message with tool_calls.", param=param)
+    if completion.tools and completion.messages[-1].role != "assistant":
+        raise InvalidRequest(f"With tools, {param} needs an assistant's message.", param=param)
     is_constrained = completion.sampling.json_schema or completion.regex or completion.choices
     if continues_reasoning(completion.messages[-1]) and (is_constrained or completion.tools):
         raise InvalidRequest(
@@ -67,7 +73,14 @@ def token_ids_of(prompt: Sequence[PromptSegment]) -> Iterator[int]:
 
 
 class PromptBuilder:
-    def __init__(self, template: ChatTemplate, tokenizer: Tokenizer, thinks: bool = False) -> None:
+    def __init__(
+        self,
+        template: ChatTemplate,
+        tokenizer: Tokenizer,
+        thinks: bool = False,
+        tool_format: tool_formats.ToolFormat = tool_formats.JSON,
+    ) -> None:
+        self.tools = ToolPrompt(template, tool_format, tokenizer.markers)
         self._thinks = thinks
         self._template = SafeTemplate(template, tokenizer.markers)
         self._variable_names = template.variables
@@ -128,6 +141,7 @@ class PromptBuilder:
         variables: Json | None = None,
         *,
         continues: bool = False,
+        tools: ShownTools = NO_TOOLS,
     ) -> list[PromptSegment]:
         """`layouts` has one entry for each media part, in order.
 
@@ -139,13 +153,23 @@ class PromptBuilder:
         for index, message in enumerate(messages):
             content = list(_page_by_page(_message_content(message, index, remaining)))
             parts = [_template_part(part) for part in content]
-            turns.append(Turn(_ROLES[message.role], parts, message.reasoning_content))
+            fields = tool_fields_of(message, index)
+            turns.append(Turn(_ROLES[message.role], parts, message.reasoning_content, fields))
             media.append([part for part in content if isinstance(part, Layout)])
+        uses_tools = tools.functions or any(t.tool_fields or t.role == "tool" for t in turns)
+        if uses_tools:
+            order = order_of(messages)
+            turns, media = [turns[at] for at in order], [media[at] for at in order]
         items = list(itertools.chain.from_iterable(media))
         markers = sorted({layout.slot.marker for layout in items} - {""}, key=len, reverse=True)
 
         def texts_around_media(turns: list[Turn]) -> list[str]:
-            rendered = self._template.render(turns, variables)
+            if uses_tools:
+                turns, listed = self.tools.rewrite(turns, tools)
+                rendered = self._template.render(turns, (variables or {}) | listed)
+                rendered = self.tools.format.without_marks(rendered)
+            else:
+                rendered = self._template.render(turns, variables)
             for marker in markers:
                 rendered = rendered.replace(marker, MEDIA_MARK)
             return rendered.split(MEDIA_MARK)
@@ -204,7 +228,9 @@ def _check_media_roles(
     turns: list[Turn], media: list[list[Layout]], render: Callable[[list[Turn]], list[str]]
 ) -> None:
     """Many templates show media only in user messages. Names the first message that fails."""
-    candidates = [i for i, turn in enumerate(turns) if turn.role != "user" and media[i]]
+    candidates = [
+        i for i, turn in enumerate(turns) if turn.role not in ("user", "tool") and media[i]
+    ]
 
     def loses_media(last: int) -> bool:
         """Whether the template drops media, ignoring non-user messages after index `last`."""

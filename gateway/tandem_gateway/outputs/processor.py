@@ -7,10 +7,16 @@ from tandem_core.model.reasoning import Phase, Reasoning
 from tandem_core.model.tokenizer import Tokenizer
 from tandem_core.v1 import gateway_pb2 as pb
 from tandem_core.v1.decoder_pb2 import GeneratedToken
-from tandem_core.v1.sampling_pb2 import FINISH_REASON_STOP, FINISH_REASON_UNSPECIFIED, FinishReason
+from tandem_core.v1.sampling_pb2 import (
+    FINISH_REASON_STOP,
+    FINISH_REASON_TOOL_CALLS,
+    FINISH_REASON_UNSPECIFIED,
+    FinishReason,
+)
 from tandem_gateway.dispatch.generate_reader import NewTokens
 from tandem_gateway.outputs.detokenizer import Detokenizer, StopChecker
 from tandem_gateway.outputs.reasoning_parser import ReasoningParser
+from tandem_gateway.outputs.tool_parser import CallSyntax, ToolCallParser
 from tandem_gateway.telemetry.request_record import RequestRecord
 
 
@@ -22,6 +28,7 @@ class OutputProcessor:
         choice: int = 0,
         reasoning: Reasoning | None = None,
         phase: Phase = Phase.UNDECIDED,
+        calls: CallSyntax | None = None,
     ) -> None:
         """For a thinking model, `phase` says whether the prompt ends inside the reasoning."""
         self.choice = choice
@@ -37,12 +44,15 @@ class OutputProcessor:
             self._parser = ReasoningParser(tokenizer, reasoning, phase, skip_special_tokens=skip)
             self._parser.has_text = completion.continue_final_message and phase is Phase.THINKING
         self._stops = StopChecker(list(completion.stop))
-        self._reads_each_token = bool(reasoning or completion.stop)
+        self._calls = ToolCallParser(calls) if calls else None
+        self._reads_each_token = bool(reasoning or completion.stop or calls)
         self._min_tokens = completion.sampling.min_tokens
         if completion.HasField("resume"):
             # Replay the tokens that the client has. This restores any text that was held back.
             received = completion.resume.answers[choice]
-            self.process(received.token_ids, pb.Delta(), received.finish_reason)
+            reason = received.finish_reason
+            reason = FINISH_REASON_STOP if reason == FINISH_REASON_TOOL_CALLS else reason
+            self.process(received.token_ids, pb.Delta(), reason)
 
     @property
     def reasoning_tokens(self) -> int:
@@ -86,6 +96,8 @@ class OutputProcessor:
             delta.text = self._sendable(self._detokenizer.add(shown))
         if finish_reason and not self._stops.found:
             self._finish(token_ids[len(shown) :], delta)
+            if finish_reason == FINISH_REASON_STOP and self._calls and self._calls.has_whole_calls:
+                finish_reason = FINISH_REASON_TOOL_CALLS
         if finish_reason := FINISH_REASON_STOP if self._stops.found else finish_reason:
             self.finish_reason = delta.finish_reason = finish_reason
         if self.choice:
@@ -99,8 +111,11 @@ class OutputProcessor:
             self.token_ids.append(token_id)
             thought, is_answer = self._parser.add(token_id) if self._parser else ("", True)
             reasoning += thought
-            if is_answer:
-                text += self._sendable(self._detokenizer.add([token_id]))
+            piece = self._detokenizer.add([token_id]) if is_answer else None
+            if self._calls:
+                piece = self._calls.add(token_id, piece, delta)
+            if piece:
+                text += self._sendable(piece)
             if self._stops.found:
                 break
         delta.text, delta.reasoning_content = text, reasoning
@@ -108,7 +123,10 @@ class OutputProcessor:
     def _finish(self, stop_token: Sequence[int], delta: pb.Delta) -> None:
         """Counts the stop token, if there is one, and adds the text that was held back."""
         self.token_ids += stop_token
-        delta.text += self._sendable(self._detokenizer.flush()) + self._stops.held
+        held = self._detokenizer.flush()
+        if self._calls:
+            held = self._calls.flush(held)
+        delta.text += self._sendable(held) + self._stops.held
         if self._parser:
             if stop_token:
                 self._parser.add_stop_token()

@@ -1,14 +1,22 @@
 """Converts protobuf reports to plain values, so that HTTP and the Python client show the same."""
 
+from collections.abc import Iterable
 from typing import Literal
 
 from tandem_core.model.checkpoint import Json
+from tandem_core.v1.gateway_pb2 import ToolCall, ToolCallDelta
 from tandem_core.v1.media_pb2 import MEDIA_KIND_VIDEO, MediaReport
-from tandem_core.v1.sampling_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, Timings
+from tandem_core.v1.sampling_pb2 import (
+    FINISH_REASON_LENGTH,
+    FINISH_REASON_STOP,
+    FINISH_REASON_TOOL_CALLS,
+    Timings,
+)
 
-FINISH_REASONS: dict[int, Literal["stop", "length"]] = {
+FINISH_REASONS: dict[int, Literal["stop", "length", "tool_calls"]] = {
     FINISH_REASON_STOP: "stop",
     FINISH_REASON_LENGTH: "length",
+    FINISH_REASON_TOOL_CALLS: "tool_calls",
 }
 
 
@@ -24,6 +32,15 @@ def media(report: MediaReport) -> Json:
         "pages": tuple(report.pages),
         "page_count": report.page_count if report.HasField("page_count") else None,
     }
+
+
+def add_tool_calls(calls: list[ToolCall], pieces: Iterable[ToolCallDelta]) -> None:
+    """Extends the calls of an answer with those in one of its deltas."""
+    for piece in pieces:
+        while len(calls) <= piece.index:  # A resumed answer starts after its first calls.
+            calls.append(ToolCall())
+        calls[piece.index].MergeFrom(ToolCall(id=piece.id, name=piece.name))
+        calls[piece.index].arguments += piece.arguments
 
 
 def timings(message: Timings) -> dict[str, float]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tandem_core.errors import StartupError
+from tandem_core.model import tool_formats
 
 Json = dict[str, Any]
 
@@ -47,6 +48,8 @@ class TextFamily:
 
     template: BuiltInTemplate | None = None
     reasoning: ReasoningMarkers = ReasoningMarkers()
+    # Used if the chat template has no tools. Tandem then describes them in the prompt.
+    tool_format: tool_formats.ToolFormat = tool_formats.JSON
     # The vocabulary is read from the first of these files that exists.
     vocabulary_files: tuple[str, ...] = ("tokenizer.json", "tokenizer.model", "vocab.json")
     # The pattern that splits text into words, by tokenizer_class. vocab.json does not have it.
@@ -102,7 +105,11 @@ def _internvl_constants(config: Json, tokenizer_config: Json) -> Json:
 
 # By the model_type in config.json.
 FAMILIES = {
-    "smolvlm": TextFamily(hashes_video_config=False),  # SmolVLM never reads that file.
+    "smolvlm": TextFamily(
+        tool_format=tool_formats.BARE_JSON,
+        hashes_video_config=False,  # SmolVLM never reads that file.
+    ),
+    "glm4v_moe": TextFamily(tool_format=tool_formats.GLM_4_5),
     "internvl_chat": TextFamily(
         template=BuiltInTemplate(_INTERNVL_TEMPLATE, "<|im_end|>", _internvl_constants),
         # These models were trained with sentencepiece, and a converted tokenizer.json can differ.

@@ -37,6 +37,7 @@ class SafeTemplate:
 
         user_text = [part.get("text") for turn in turns for part in turn.parts]
         user_text += [turn.reasoning for turn in turns]
+        user_text += [turn.tool_fields for turn in turns if turn.tool_fields]
         user_text += variables.values()
         with suppress(InvalidRequest, RecursionError):  # Variables can be nested to any depth.
             if map_strings(self._escaper.escape, user_text) == user_text:
@@ -47,7 +48,7 @@ class SafeTemplate:
         raise InvalidRequest(
             "The model's chat template changes this text in such a way that it cannot be told "
             "apart from the template's special tokens. Remove characters such as < and [ from it.",
-            param="chat_template_kwargs" if variables else "messages",
+            param="chat_template_kwargs" if variables.keys() - {"tools"} else "messages",
         )
 
 

@@ -28,6 +28,7 @@ class Turn(NamedTuple):
     role: str
     parts: list[Json]
     reasoning: str = ""
+    tool_fields: Json = {}  # noqa: RUF012 - Either tool_calls or tool_call_id.
 
 
 class ChatTemplate:
@@ -69,7 +70,7 @@ class ChatTemplate:
         try:
             return self._render([self._message(turn) for turn in turns], context, now)
         except _RENDER_ERRORS as error:
-            param = "chat_template_kwargs" if variables else "messages"
+            param = "chat_template_kwargs" if context.keys() - {"tools"} else "messages"
             raise InvalidRequest(
                 f"The model's chat template cannot use these {param}: {error_text(error)}",
                 param=param,
@@ -87,6 +88,8 @@ class ChatTemplate:
             ]
         if turn.reasoning:
             message["reasoning_content"] = self._escape(turn.reasoning)
+        if turn.tool_fields:
+            message |= self._escape(turn.tool_fields)
         return message
 
     def _shows_probe(self, content: str | list[Json]) -> bool:

@@ -214,7 +214,7 @@ def test_fields_that_ask_for_nothing_are_accepted(server):
         ({"media_io_kwargs": {"video": {"num_frames": 0}}}, "num_frames must be 1 or more"),
         ({"media_io_kwargs": {"video": {"fps": 1e-15}}}, "fps must be 0.000001 or more"),
         ({"messages": []}, "messages is empty"),
-        ({"messages": [{"role": "tool", "content": "A"}]}, "messages[0] has the role 'tool'"),
+        ({"messages": [{"role": "robot", "content": "A"}]}, "messages[0] has the role 'robot'"),
         ({"messages": [user({"type": "input_audio"})]}, "messages[0].content[0]"),
         ({"messages": [user(image(PNG, fps=1))]}, "messages[0].content[0].image_url.fps is not"),
         ({"messages": [user(video(PNG, start_s=2, end_s=1))]}, "content[0]: end_s (1) must be"),

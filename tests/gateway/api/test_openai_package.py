@@ -187,8 +187,8 @@ CHAIN = {"$defs": {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(2900)}, "
         ({"response_format": {"type": "json_schema"}}, "response_format must be"),
         ({"response_format": {"type": "json_object"}, "min_tokens": 2}, "min_tokens cannot go"),
         ({"response_format": {"type": "json_object"}, "ignore_eos": True}, "ignore_eos cannot go"),
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "makes no tool calls"),
-        ({"tool_choice": "required"}, "makes no tool calls"),
+        ({"functions": [{"name": "f"}]}, "Use tools"),
+        ({"tool_choice": "required"}, "tools is empty"),
     ],
     ids=lambda given: given if isinstance(given, str) else "",
 )

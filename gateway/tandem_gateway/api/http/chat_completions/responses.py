@@ -41,6 +41,7 @@ class WholeChoice:
     reasoning: bytearray = field(default_factory=bytearray)
     token_ids: "array[int]" = field(default_factory=lambda: array("I"))
     logprobs: bytearray = field(default_factory=bytearray)  # The items of a JSON list.
+    tool_calls: list[pb.ToolCall] = field(default_factory=list)
     finish_reason: int = 0
 
     def add(self, delta: pb.Delta) -> int:
@@ -54,7 +55,11 @@ class WholeChoice:
         self.reasoning += reasoning
         self.token_ids.extend(token_ids := delta.token_ids)
         self.finish_reason = delta.finish_reason
-        return len(text) + 2 * len(reasoning) + len(logprobs) + _TOKEN_BYTES * len(token_ids)
+        size = len(text) + 2 * len(reasoning) + len(logprobs) + _TOKEN_BYTES * len(token_ids)
+        if pieces := delta.tool_calls:
+            reports.add_tool_calls(self.tool_calls, pieces)
+            size += sum(piece.ByteSize() for piece in pieces)
+        return size
 
 
 class Reply:
@@ -67,6 +72,7 @@ class Reply:
         self._endings: list[Json] = []
         self._has_usage = body.stream_options.continuous_usage_stats
         self._has_token_fields = body.logprobs or body.return_token_ids or self._has_usage
+        self._has_tools = bool(body.tools)
         self._usage = pb.Usage()  # So far.
         if self._has_usage:
             counts = vars(request_record.current.get().usage)
@@ -83,7 +89,10 @@ class Reply:
     def whole(self, choices: Sequence[WholeChoice], finished: pb.Finished) -> bytes:
         entries, placeholder = [], secrets.token_hex(12)
         for index, choice in enumerate(choices):
-            message = {"role": "assistant", "content": choice.text.decode()}
+            message: Json = {"role": "assistant", "content": choice.text.decode()}
+            if choice.tool_calls:
+                message["content"] = message["content"] or None
+                message["tool_calls"] = list(map(_tool_call, choice.tool_calls))
             if reasoning := choice.reasoning.decode():
                 message |= dict.fromkeys(_REASONING, reasoning)
             reason = reports.FINISH_REASONS[choice.finish_reason]
@@ -106,7 +115,8 @@ class Reply:
 
     def events(self, delta: pb.Delta) -> bytes:
         text, reasoning = delta.text, delta.reasoning_content
-        if delta.finish_reason or self._has_token_fields or (text and reasoning):
+        has_calls = self._has_tools and delta.tool_calls
+        if delta.finish_reason or self._has_token_fields or has_calls or (text and reasoning):
             return events_of(*self._chunks(delta))
         # Most chunks differ only in their text, so the JSON around it is encoded once.
         index, names = key = delta.choice, _REASONING if reasoning else ("content",)
@@ -116,9 +126,11 @@ class Reply:
         return self._templates[key].event(text or reasoning)
 
     def _chunks(self, delta: pb.Delta) -> list[Json]:
-        texts = (
+        texts: Json = (
             dict.fromkeys(_REASONING, delta.reasoning_content) if delta.reasoning_content else {}
         )
+        if delta.tool_calls:
+            texts["tool_calls"] = list(map(_tool_call_piece, delta.tool_calls))
         # Some clients treat any `content`, even an empty one, as the end of the reasoning.
         if delta.text or not texts:
             texts["content"] = delta.text
@@ -159,6 +171,17 @@ class Reply:
         if self._body.return_token_ids:
             choice["token_ids"] = list(token_ids)
         return choice
+
+
+def _tool_call(call: pb.ToolCall | pb.ToolCallDelta) -> Json:
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"id": call.id, "type": "function", "function": function}
+
+
+def _tool_call_piece(piece: pb.ToolCallDelta) -> Json:
+    """Clients join the strings of all pieces, so only the first may have the id and the name."""
+    fields = _tool_call(piece) if piece.id else {"function": {"arguments": piece.arguments}}
+    return {"index": piece.index, **fields}
 
 
 def _logprobs(delta: pb.Delta) -> list[Json]:
