@@ -2,6 +2,8 @@
 
 import pytest
 
+from tandem_core.model.checkpoint import Checkpoint
+from tandem_core.model.tokenizer import Tokenizer
 from tandem_gateway.inputs import limits
 from tests.support.drawing import encoded
 from tests.support.messages import assistant, clip, data_url, image, scene, user, video
@@ -26,6 +28,15 @@ def test_fields_that_cannot_change_the_answer_are_accepted(server):
     earlier = {"id": "m", "provider_specific_fields": {"refusal": None}, "refusal": None, **cached}
     labelled = [user({"type": "text", "text": "Hi", **cached}), assistant("A") | earlier, HI]
     assert server.ask(*labelled, **fields).tokens == server.ask(HI, assistant("A"), HI).tokens
+
+
+def test_a_prompt_is_counted_as_plain_text_without_the_template(server):
+    text, tokenizer = "What is <image>?", Tokenizer(Checkpoint(server.model))
+    counted = server.http.post("/tokenize", json={"prompt": text}).json()
+    assert tokenizer.decode(counted["tokens"], skip_special_tokens=True) == text
+    assert counted["count"] == len(counted["tokens"])
+    both = server.http.post("/tokenize", json={"prompt": text, "messages": [HI]})
+    assert both.json()["error"]["message"] == "prompt cannot go with messages."
 
 
 def test_a_top_p_of_0_is_greedy(server):

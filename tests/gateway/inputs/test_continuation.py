@@ -66,6 +66,7 @@ def test_what_cannot_be_continued_is_refused(server, thinker):
         ({"enable_thinking": False}, ""),
         ({"reasoning_effort": "none"}, ""),
         ({"reasoning_effort": "low"}, THOUGHT),
+        ({"include_reasoning": False}, ""),
     ],
 )
 def test_thinking_is_switched_by_other_servers_fields_and_has_both_names(thinker, fields, thought):

@@ -16,14 +16,19 @@ from tandem_core.rpc.status import as_tandem_error
 from tandem_core.runtime.health import METRICS_CONTENT_TYPE
 from tandem_gateway.api.backend import Backend
 from tandem_gateway.api.http.body.chat_body import ChatRoute
-from tandem_gateway.api.http.chat_completions.completions import CancellableResponse
+from tandem_gateway.api.http.chat_completions.completions import (
+    CancellableResponse,
+    TokenizeResponse,
+)
 from tandem_gateway.api.http.chat_completions.response_schema import ResponseWithMedia
 from tandem_gateway.api.http.errors import ErrorBody, error_response
 from tandem_gateway.api.http.file_routes import file_routes
 from tandem_gateway.api.http.middleware.admission import AdmissionMiddleware
 from tandem_gateway.api.http.middleware.auth import ApiKeyMiddleware
 from tandem_gateway.api.http.page_routes import page_routes
-from tandem_gateway.api.http.schema import ChatBody
+from tandem_gateway.api.http.responses.route import ResponsesResponse
+from tandem_gateway.api.http.responses.schema import ResponsesBody
+from tandem_gateway.api.http.schema import ChatBody, TokenizeBody
 from tandem_gateway.telemetry.tier_metrics import Scraper
 
 
@@ -57,12 +62,17 @@ def create_app(backend: Backend, scraper: Scraper, max_body_bytes: int) -> FastA
     @chat_routes.post("/v1/chat/completions", response_model=ResponseWithMedia)
     async def chat_completions(body: ChatBody) -> Response:
         """Answers a conversation, which may hold images and videos."""
-        return CancellableResponse(backend, "chat", body)
+        return CancellableResponse(backend, body)
+
+    @chat_routes.post("/v1/responses", response_model=ResponseWithMedia)
+    async def responses(body: ResponsesBody) -> Response:
+        """Answers a conversation in the form of OpenAI's Responses API. Nothing is stored."""
+        return ResponsesResponse(backend, body)
 
     @chat_routes.post("/tokenize", response_model=ResponseWithMedia)
-    async def tokenize(body: ChatBody) -> Response:
+    async def tokenize(body: TokenizeBody) -> Response:
         """Counts a conversation's tokens, in all and for each media item, without answering."""
-        return CancellableResponse(backend, "tokenize", body)
+        return TokenizeResponse(backend, body)
 
     app.include_router(chat_routes)
 

@@ -159,7 +159,7 @@ class FileReference(_MediaReference):
         return self
 
 
-def _or_string(usual: Any, expand: Callable[[str], object]) -> BeforeValidator:
+def or_string(usual: Any, expand: Callable[[str], object]) -> BeforeValidator:
     """Lets a field of type `usual` be a plain string too, which `expand` converts."""
     return BeforeValidator(
         lambda given: expand(given) if isinstance(given, str) else given, usual | str
@@ -175,12 +175,12 @@ class TextPart(Fields):
 
 class ImagePart(Fields):
     type: Literal["image_url"]
-    image_url: Annotated[ImageUrl, _or_string(ImageUrl, lambda url: {"url": url})]
+    image_url: Annotated[ImageUrl, or_string(ImageUrl, lambda url: {"url": url})]
 
 
 class VideoPart(Fields):
     type: Literal["video_url"]
-    video_url: Annotated[VideoUrl, _or_string(VideoUrl, lambda url: {"url": url})]
+    video_url: Annotated[VideoUrl, or_string(VideoUrl, lambda url: {"url": url})]
 
 
 class FilePart(Fields):
@@ -267,7 +267,7 @@ class Message(Fields):
 
     role: Text = Field(examples=["user"])
     content: Annotated[
-        List[Part], _or_string(list[Part], lambda text: [{"type": "text", "text": text}])
+        List[Part], or_string(list[Part], lambda text: [{"type": "text", "text": text}])
     ] = []
     reasoning_content: Text = ""
     reasoning: Text = ""
@@ -348,30 +348,24 @@ class StructuredOutputs(Fields):
     choice: Annotated[list[Text] | None, FailFast()] = None
 
 
-class ChatBody(MediaSettings):
+class AnswerSettings(MediaSettings):
+    """The fields that /v1/chat/completions and /v1/responses share."""
+
     ignored = dialects.IGNORED_IN_BODY
     unsupported = dialects.REFUSED_IN_BODY
+    conversation_field: ClassVar[str]
 
     model: Text = ""
-    messages: List[Message]
     chat_template_kwargs: dict[str, Any] = {}
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     enable_thinking: bool | None = None
-    reasoning_effort: Text | None = None
-    verbosity: Text | None = None
+    parallel_tool_calls: bool | None = None
 
-    response_format: dict[str, Any] = {"type": "text"}
     structured_outputs: StructuredOutputs = StructuredOutputs()
     guided_json: dict[str, Any] | Text | None = None
     guided_regex: Text | None = None
     guided_choice: Annotated[list[Text] | None, FailFast()] = None
-    tools: List[Tool] = []
-    tool_choice: ToolChoice = "auto"
-    parallel_tool_calls: bool | None = None
-    n: Int32 = 1
-    stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
 
     temperature: float | None = None
     top_p: float | None = None
@@ -383,20 +377,37 @@ class ChatBody(MediaSettings):
     repetition_penalty: float | None = None
     logit_bias: dict[TokenId, float] = {}
 
-    max_tokens: Int32 | None = None
-    max_completion_tokens: Int32 | None = None
-    max_new_tokens: Int32 | None = None
     min_tokens: Int32 | None = None
     min_new_tokens: Int32 | None = None
-    stop: Annotated[List[Text], _or_string(list[Text], lambda one: [one])] = []
+    stop: Annotated[List[Text], or_string(list[Text], lambda one: [one])] = []
     stop_token_ids: List[TokenId] = []
     ignore_eos: bool = False
 
-    logprobs: bool = False
+    stream: bool = False
     top_logprobs: Int32 | None = None
     skip_special_tokens: bool | None = None
-    return_token_ids: bool = False
+    include_reasoning: bool = True
     cache_salt: Text = ""
+
+
+class ChatBody(AnswerSettings):
+    conversation_field = "messages"
+
+    messages: List[Message]
+    tools: List[Tool] = []
+    tool_choice: ToolChoice = "auto"
+    response_format: dict[str, Any] = {"type": "text"}
+    reasoning_effort: Text | None = None
+    verbosity: Text | None = None
+
+    n: Int32 = 1
+    max_tokens: Int32 | None = None
+    max_completion_tokens: Int32 | None = None
+    max_new_tokens: Int32 | None = None
+
+    stream_options: StreamOptions = StreamOptions()
+    logprobs: bool = False
+    return_token_ids: bool = False
 
 
 class TokenizeBody(ChatBody):
@@ -404,6 +415,16 @@ class TokenizeBody(ChatBody):
 
     messages: List[Message] = []
     prompt: Text | None = None
+
+    @model_validator(mode="after")
+    def _with_prompt_as_a_message(self) -> Self:
+        if self.prompt is not None:
+            if self.messages:
+                raise dialects.refused("prompt", "cannot go with messages")
+            self.messages = [
+                Message(role="user", content=[TextPart(type="text", text=self.prompt)])
+            ]
+        return self
 
 
 class UploadFields(Fields):

@@ -1,7 +1,8 @@
-"""Reads the body of a chat or tokenize request, and counts its memory as it arrives."""
+"""Reads the body that holds a conversation, and counts its memory as it arrives."""
 
 from collections.abc import Callable, Coroutine
 from contextlib import closing
+from functools import partial
 from typing import Any, get_type_hints
 
 from fastapi import Request, Response
@@ -12,23 +13,22 @@ from tandem_core.errors import InvalidRequest
 from tandem_gateway.admission import Charge
 from tandem_gateway.api.http.body import json_reader
 from tandem_gateway.api.http.errors import NOT_AN_OBJECT, from_validation_errors
-from tandem_gateway.api.http.schema import ChatBody
+from tandem_gateway.api.http.schema import AnswerSettings
 from tandem_gateway.inputs import limits, threads
 
 # A body up to this size is parsed in one step.
 _SMALL_BODY_BYTES = 8192
 # A body counts for more than its size, because its files need room beside it as they are decoded.
 _ROOM_TO_DECODE = 1.25
-_MEDIA_KEYS = {"url", "image_url", "video_url", "image", "video", "file_data"}
-
-Body = ChatBody
+_MEDIA_KEYS = {"url", "image_url", "video_url", "image", "video", "file_data", "file_url"}
+_PART_LISTS = ("content", "output")
 
 
 class ChatRoute(APIRoute):
     """FastAPI only describes the endpoint's `body`. It would read a body whole, with no limits."""
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        model: type[Body] = get_type_hints(self.endpoint)["body"]
+        model: type[AnswerSettings] = get_type_hints(self.endpoint)["body"]
 
         async def handle(request: Request) -> Response:
             response: Response = await self.endpoint(await _read(request, model))
@@ -37,7 +37,7 @@ class ChatRoute(APIRoute):
         return handle
 
 
-async def _read(request: Request, model: type[Body]) -> Body:
+async def _read(request: Request, model: type[AnswerSettings]) -> AnswerSettings:
     kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
     is_json = kind == "application/json" or (
         kind.startswith("application/") and kind.endswith("+json")
@@ -58,20 +58,23 @@ async def _read(request: Request, model: type[Body]) -> Body:
             charge.set_body_size(int(_ROOM_TO_DECODE * reader.memory_bytes))
         # Long strings are parsed already, but their text is still to be checked.
         estimate_s = reader.values * threads.VALUE_S + reader.memory_bytes * threads.BYTE_S / 10
+        may_be_long = partial(_may_be_long, model)
         return await threads.run(
-            request.auth.id, estimate_s, lambda: _validated(reader.parse(_may_be_long), model)
+            request.auth.id, estimate_s, lambda: _validated(reader.parse(may_be_long), model)
         )
 
 
-def _may_be_long(path: json_reader.Path) -> bool:
-    is_media = path[:2] == ("messages", "content") and path[-1] in _MEDIA_KEYS
-    return is_media or (bool(path) and path[0] in ChatBody.ignored)
+def _may_be_long(model: type[AnswerSettings], path: json_reader.Path) -> bool:
+    is_media = len(path) > 2 and path[0] == model.conversation_field and path[1] in _PART_LISTS
+    return (is_media and path[-1] in _MEDIA_KEYS) or (bool(path) and path[0] in model.ignored)
 
 
-def _validated(given: Any, model: type[Body]) -> Body:
+def _validated(given: Any, model: type[AnswerSettings]) -> AnswerSettings:
     if isinstance(given, dict):  # Before pydantic, which is slow on long lists.
-        messages = given["messages"] if isinstance(given.get("messages"), list) else []
-        contents = (each.get("content") for each in messages if isinstance(each, dict))
+        messages = given.get(model.conversation_field)
+        messages = messages if isinstance(messages, list) else []
+        objects = (each for each in messages if isinstance(each, dict))
+        contents = (each.get("content") or each.get("output") for each in objects)
         parts = sum(len(each) if isinstance(each, list) else 1 for each in contents)
         bias = given.get("logit_bias")
         limits.check_lists(len(messages), parts, len(bias) if isinstance(bias, dict) else 0)

@@ -1,12 +1,13 @@
 """The responses of /v1/chat/completions and /tokenize. A disconnect cancels the work."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from contextlib import aclosing
 
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
+from tandem_core.errors import TandemError
 from tandem_core.rpc.status import as_tandem_error
 from tandem_core.v1 import gateway_pb2 as pb
 from tandem_core.v1.media_pb2 import Source
@@ -19,22 +20,22 @@ from tandem_gateway.api.http.chat_completions.requests import (
 )
 from tandem_gateway.api.http.chat_completions.responses import Reply, WholeChoice, tokenize_body
 from tandem_gateway.api.http.errors import error_response
-from tandem_gateway.api.http.events import HEADERS, events_of, last_events
-from tandem_gateway.api.http.schema import ChatBody
+from tandem_gateway.api.http.events import DONE, EventStream, events_of
+from tandem_gateway.api.http.schema import ChatBody, TokenizeBody
 from tandem_gateway.auth import Tenant
 from tandem_gateway.inputs import limits, threads
 from tandem_gateway.media.files import StoredFile
 from tandem_gateway.media.items import ReadSource
-from tandem_gateway.telemetry.request_record import Operation
 
 _COUNT_EVERY_BYTES = 128 << 10  # A smaller answer is covered by each request's overhead.
 
 
 class CancellableResponse(Response):
-    def __init__(self, backend: Backend, operation: Operation, body: ChatBody) -> None:
+    """Answers a chat request. Subclasses give other routes' responses."""
+
+    def __init__(self, backend: Backend, body: ChatBody) -> None:
         super().__init__()
         self._backend = backend
-        self._operation = operation
         self._request = body
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -47,6 +48,7 @@ class CancellableResponse(Response):
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         tenant, charge, inline = scope["auth"], scope["charge"], InlineFiles()
         try:
+            await self._prepare(tenant)
             with self._backend.files.use(file_ids_in(self._request), tenant) as files:
                 completion = await self._convert(tenant, charge, files, inline)
                 stored = {file.source.digest: file for file in files.values()}
@@ -56,14 +58,20 @@ class CancellableResponse(Response):
                     return file.chunks() if file else inline.chunks(source)
 
                 async with self._backend.resolve(completion, tenant, read_file) as read:
-                    result = await self._work(completion, tenant, charge, read, send)
+                    result = await self._work(completion, read, scope, send)
         except Exception as error:
-            await error_response(as_tandem_error(error))(scope, receive, send)
+            await error_response(self._explained(as_tandem_error(error)))(scope, receive, send)
             return
         finally:
             inline.pieces.clear()  # An error's traceback could keep them for much longer.
         if result is not None:
             await result(scope, receive, send)
+
+    async def _prepare(self, tenant: Tenant) -> None:
+        """A route with another kind of body sets the chat request here."""
+
+    def _explained(self, error: TandemError) -> TandemError:
+        return error
 
     async def _convert(
         self, tenant: Tenant, charge: Charge, files: Mapping[str, StoredFile], inline: InlineFiles
@@ -82,26 +90,65 @@ class CancellableResponse(Response):
         return completion
 
     async def _work(
-        self,
-        completion: pb.Completion,
-        tenant: Tenant,
-        charge: Charge,
-        read: ReadSource,
-        send: Send,
+        self, completion: pb.Completion, read: ReadSource, scope: Scope, send: Send
     ) -> Response | None:
         """Returns None if it has streamed the response itself."""
-        if self._operation == "tokenize":
-            tokenized = await self._backend.chat.tokenize(completion, tenant, read)
-            return JSONResponse(tokenize_body(tokenized))
-        async with aclosing(
-            self._backend.chat.complete(completion, tenant, charge, read)
-        ) as events:
+        answer = self._backend.chat.complete(completion, scope["auth"], scope["charge"], read)
+        async with aclosing(answer):
             # The HTTP status waits for the first token, so a refused stream gets an error status.
-            reply = Reply(self._request, (await anext(events)).started)
-            if not self._request.stream:
-                return await _whole(reply, events, charge)
-            await _stream(reply, events, send)
-            return None
+            started = (await anext(answer)).started
+            events = answer if self._request.include_reasoning else _WithoutReasoning(answer)
+            return await self._reply(started, events, scope, send)
+
+    async def _reply(
+        self, started: pb.Started, events: AsyncIterator[pb.ChatResponse], scope: Scope, send: Send
+    ) -> Response | None:
+        reply = Reply(self._request, started)
+        if not self._request.stream:
+            return await _whole(reply, events, AnswerMemory(scope["charge"]))
+        async with EventStream(scope, send) as stream:
+            opening = events_of(*reply.first_chunks())  # Sent in one write with the first token.
+            while (event := await anext(events)).HasField("delta"):
+                await stream.write(opening + reply.events(event.delta))
+                opening = b""
+            stream.ending = events_of(*reply.last_chunks(event.finished)) + DONE
+        return None
+
+
+class TokenizeResponse(CancellableResponse):
+    _request: TokenizeBody
+
+    async def _work(
+        self, completion: pb.Completion, read: ReadSource, scope: Scope, send: Send
+    ) -> Response:
+        chat, is_plain = self._backend.chat, self._request.prompt is not None
+        tokenized = await chat.tokenize(completion, scope["auth"], read, is_plain=is_plain)
+        return JSONResponse(tokenize_body(tokenized))
+
+
+class AnswerMemory:
+    """Counts an answer that is held until it ends."""
+
+    def __init__(self, charge: Charge) -> None:
+        self._charge = charge
+        self._counted = 0
+
+    def count(self, size: int) -> None:
+        if size - self._counted > _COUNT_EVERY_BYTES:
+            limits.check_answer(size)
+            self._charge.add_answer(2 * (size - self._counted))  # The response is a second copy.
+            self._counted = size
+
+
+class _WithoutReasoning(AsyncIterator[pb.ChatResponse]):
+    def __init__(self, events: AsyncIterator[pb.ChatResponse]) -> None:
+        self._events = events
+
+    async def __anext__(self) -> pb.ChatResponse:
+        event = await anext(self._events)
+        if event.delta.reasoning_content:
+            event.delta.reasoning_content = ""
+        return event
 
 
 async def _until_disconnected(receive: Receive) -> None:
@@ -109,33 +156,15 @@ async def _until_disconnected(receive: Receive) -> None:
         pass
 
 
-async def _whole(reply: Reply, events: AsyncIterator[pb.ChatResponse], charge: Charge) -> Response:
+async def _whole(
+    reply: Reply, events: AsyncIterator[pb.ChatResponse], memory: AnswerMemory
+) -> Response:
     choices = [WholeChoice() for _ in range(reply.n)]
-    size = counted = 0
+    size = 0
     try:
         while (event := await anext(events)).HasField("delta"):
             size += choices[event.delta.choice].add(event.delta)
-            if size - counted > _COUNT_EVERY_BYTES:
-                limits.check_answer(size)
-                charge.add_answer(2 * (size - counted))  # The response is a second copy.
-                counted = size
+            memory.count(size)
         return Response(reply.whole(choices, event.finished), media_type="application/json")
     finally:
         choices.clear()  # An error's traceback could keep them for much longer.
-
-
-async def _stream(reply: Reply, events: AsyncIterator[pb.ChatResponse], send: Send) -> None:
-    def emit(body: bytes) -> Awaitable[None]:
-        return send({"type": "http.response.body", "body": body, "more_body": True})
-
-    await send({"type": "http.response.start", "status": 200, "headers": HEADERS})
-    failure = None
-    try:
-        opening = events_of(*reply.first_chunks())  # Sent in one write with the first token.
-        while (event := await anext(events)).HasField("delta"):
-            await emit(opening + reply.events(event.delta))
-            opening = b""
-        await emit(events_of(*reply.last_chunks(event.finished)))
-    except Exception as error:
-        failure = as_tandem_error(error)
-    await send({"type": "http.response.body", "body": last_events(failure)})

@@ -12,7 +12,6 @@ from tandem_core.errors import Draining, InvalidRequest, Overloaded
 from tandem_core.rpc import uploads
 from tandem_gateway.admission import AdmissionController, Charge
 from tandem_gateway.api.http.errors import error_response
-from tandem_gateway.api.http.events import last_events
 from tandem_gateway.api.http.file_routes import FILES_PATH
 from tandem_gateway.api.http.middleware.proxies import route_of
 
@@ -52,7 +51,8 @@ class AdmissionMiddleware:
             if not (exchange and exchange.has_responded):
                 await error_response(error)(scope, receive, send)
             elif exchange.is_streaming:
-                await send({"type": "http.response.body", "body": last_events(error)})
+                events = scope["state"]["last_events"](error)
+                await send({"type": "http.response.body", "body": events})
 
 
 def _check_size(size: int, limit: int | None) -> None:

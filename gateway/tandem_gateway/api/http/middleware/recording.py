@@ -8,7 +8,11 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from tandem_gateway.api.http.middleware.proxies import route_of
 from tandem_gateway.telemetry.request_record import Operation, recording
 
-_OPERATIONS: dict[str, Operation] = {"/v1/chat/completions": "chat", "/tokenize": "tokenize"}
+_OPERATIONS: dict[str, Operation] = {
+    "/v1/chat/completions": "chat",
+    "/v1/responses": "chat",
+    "/tokenize": "tokenize",
+}
 _ID_PREFIXES = {"/v1/chat/completions": "chatcmpl-", "/v1/responses": "resp_"}
 
 
