@@ -90,9 +90,9 @@ def check(completion: Completion) -> None:
     check_lists(len(messages), sum(len(each.parts) for each in messages), len(sampling.logit_bias))
     media = [part.media for each in messages for part in each.parts if part.HasField("media")]
     check_media_items(len(media))
-    check_frames(sum(len(item.frame_sizes) for item in media))
+    check_frames(sum(len(item.frame_sizes) + len(item.frame_urls) for item in media))
     for item in media:
-        check_url(item.url)
+        check_url(max([item.url, *item.frame_urls], key=len))
         check_count(len(item.name), MAX_NAME, "characters in a media item's name", "name")
     for field, text in (
         ("model", completion.model),

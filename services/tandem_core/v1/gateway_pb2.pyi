@@ -431,6 +431,7 @@ class Media(_message.Message):
     OPTIONS_FIELD_NUMBER: _builtins.int
     NAME_FIELD_NUMBER: _builtins.int
     FRAME_SIZES_FIELD_NUMBER: _builtins.int
+    FRAME_URLS_FIELD_NUMBER: _builtins.int
     data: _builtins.bytes
     """The file itself, if the whole message stays under 64 MiB."""
     url: _builtins.str
@@ -448,6 +449,10 @@ class Media(_message.Message):
     def frame_sizes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """If not empty, the content is still images of these sizes back to back: a video's frames."""
 
+    @_builtins.property
+    def frame_urls(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """In place of the content: a video's frames, each read as `url` is."""
+
     def __init__(
         self,
         *,
@@ -458,10 +463,11 @@ class Media(_message.Message):
         options: _media_pb2.MediaOptions | None = ...,
         name: _builtins.str = ...,
         frame_sizes: _abc.Iterable[_builtins.int] | None = ...,
+        frame_urls: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "data", b"data", "options", b"options", "source", b"source", "url", b"url"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "data", b"data", "frame_sizes", b"frame_sizes", "kind", b"kind", "name", b"name", "options", b"options", "source", b"source", "url", b"url"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "data", b"data", "frame_sizes", b"frame_sizes", "frame_urls", b"frame_urls", "kind", b"kind", "name", b"name", "options", b"options", "source", b"source", "url", b"url"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_content: _TypeAlias = _typing.Literal["data", "source", "url"]  # noqa: Y015
     _WhichOneofArgType_content: _TypeAlias = _typing.Literal["content", b"content"]  # noqa: Y015

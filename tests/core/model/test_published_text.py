@@ -13,7 +13,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from tandem_core.errors import InvalidRequest
 from tandem_core.model.checkpoint import Checkpoint
 from tandem_core.model.reasoning import Phase, Reasoning
-from tandem_core.model.template import ChatTemplate, end_token_ids
+from tandem_core.model.template import ChatTemplate, end_token_ids, template_source
 from tandem_core.model.tokenizer import Tokenizer
 from tandem_core.v1.gateway_pb2 import Message
 from tandem_core.v1.layout_pb2 import Layout
@@ -71,6 +71,11 @@ def load(tmp_path_factory):
         elif name == "InternVL3":
             sources = ("InternVL2-1B", "InternVL3-tokens")
             checkpoint = combined(folder, *sources, config={"template": "internvl2_5"})
+        elif name == "Qwen3.5":  # Its template, with an earlier vocabulary.
+            checkpoint = combined(folder, "Qwen3-VL-4B-Instruct")
+            file = "chat_template.jinja"
+            (folder / file).unlink(missing_ok=True)
+            (folder / file).symlink_to(published(f"Qwen3.5-0.8B/{file}"))
         elif name.startswith("GLM"):  # GLM's added tokens on top of Qwen's vocabulary.
             sources = ["Qwen3-VL-4B-Instruct", "GLM-4.1V-9B-Thinking"]
             if name == "GLM-4.5V":
@@ -312,6 +317,26 @@ def test_a_template_renders_as_in_transformers(load, name, variables):
             for tools in (TOOLS, [{"name": "f"}])
         )
         assert with_markers == harmless
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [*QWEN, "Qwen3.5", "GLM-4.1V", "GLM-4.5V", "InternVL3"])
+def test_a_final_message_is_continued_as_in_transformers(load, name):
+    checkpoint, tokenizer = model = load(name)
+    template = ChatTemplate(checkpoint)
+    builder = PromptBuilder(template, tokenizer)
+    for text in ("It is", "It is ", "1.\n", "[<|im_end|>"):
+        turns = [("user", "Why?"), ("assistant", text)]
+        (expected,), _ = render_jinja_template(
+            [[{"role": role, "content": text} for role, text in turns]],
+            chat_template=template_source(checkpoint),
+            continue_final_message=True,
+            **template.constants,
+        )
+        messages = [Message(role=role, parts=[{"text": text}]) for role, text in turns]
+        prompt = list(token_ids_of(builder.build(messages, [], continues=True)))
+        assert decoded(model, prompt) == expected
+        assert prompt[-1] not in tokenizer.markers.values()
 
 
 @pytest.mark.slow

@@ -16,7 +16,7 @@ from tandem_gateway.media.urls import folder
 from tandem_gateway.media.urls.reader import UrlReader
 from tandem_gateway.telemetry.request_record import recording
 from tests.support.drawing import encoded
-from tests.support.messages import image, scene, user
+from tests.support.messages import image, sampled, scene, user
 from tests.support.tiers.cluster import PATIENCE_S, eventually
 
 PNG = encoded(scene(920), "PNG")
@@ -53,6 +53,17 @@ def test_a_file_under_the_folder_is_answered_as_its_bytes_are(guarded, disk):
     with guarded.client() as client:
         by_url = client.ask("?", f"{disk}/inner.png", max_tokens=5, cache_salt="fresh")
         assert by_url.choices == client.ask("?", PNG, max_tokens=5).choices
+
+
+def test_a_list_of_files_is_answered_as_a_video_of_those_frames(guarded, disk, media):
+    frames = [encoded(scene(seed), "JPEG") for seed in (921, 922)]
+    for at, frame in enumerate(frames):
+        (media / f"{at}.jpg").write_bytes(frame)
+    listed = {"type": "video", "video": [f"{disk}/{at}.jpg" for at in (0, 1, 0)]}
+    by_url = guarded.ask(user(listed))
+    assert by_url.tokens == guarded.ask(user(sampled([*frames, frames[0]]))).tokens
+    listed["video"].append(f"{disk}/../secret.png")
+    assert "no regular file" in guarded.refusal(user(listed))["message"]
 
 
 def test_all_else_gets_one_refusal_that_tells_nothing(guarded, disk, media):

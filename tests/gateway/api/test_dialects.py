@@ -82,6 +82,20 @@ def test_other_spellings_of_a_part_give_the_same_prompt(server, given, standard)
     assert tokenized(server, spelled) == tokenized(server, user(standard))
 
 
+@pytest.mark.parametrize(
+    ("kwargs", "same"),
+    [
+        ({"size": {"shortest_edge": 1, "longest_edge": 4096}}, {"max_pixels": 4096}),
+        ({"size": {"shortest_edge": 65536}}, {"min_pixels": 65536}),
+        ({"images_kwargs": {"size": {"longest_edge": 128}}}, {"max_dynamic_patch": 4}),
+    ],
+)
+def test_a_processors_size_bounds_the_picture(server, kwargs, same):
+    sized = tokenized(server, user(image(scene(70))), mm_processor_kwargs=kwargs)
+    assert sized == tokenized(server, user(image(scene(70), **same)))
+    assert sized != tokenized(server, user(image(scene(70))))
+
+
 def test_a_list_of_frames_is_a_video(server):
     part = {"type": "video", "video": FRAMES}
     kwargs = {"fps": [0.5], "do_sample_frames": False}
@@ -114,12 +128,13 @@ def test_qwens_video_arguments_choose_the_frames(server, kwargs, frames):
         ({"truncate_prompt_tokens": 5}, "is not supported. Tandem never cuts a prompt"),
         ({"guided_grammar": "root ::= x"}, "Give a JSON schema, a regular expression"),
         ({"mm_processor_kwargs": {"fps": [1, 2]}}, "mm_processor_kwargs.fps has several rates"),
+        ({"mm_processor_kwargs": {"size": {"height": 9}}}, "size may have only shortest_edge"),
         ({"enable_thinking": True, "chat_template_kwargs": {"enable_thinking": False}}, "Give one"),
         ({"messages": [HI | {"reasoning": "A", "reasoning_content": "B"}]}, "which differ"),
         ({"messages": [user({"image": PHOTO, "resized_width": 9})]}, "Set min_pixels and max"),
         ({"messages": [user({"image": PHOTO, "colour": 9})]}, "colour is not a known field"),
         ({"messages": [user({"type": "video", "video": []})]}, "the URL of each frame"),
-        ({"messages": [user({"type": "video", "video": ["a.png"]})]}, "must be a data: URL"),
+        ({"messages": [user({"type": "video", "video": ["a", *FRAMES]})]}, "Use one kind"),
         ({"messages": [user(image(scene(70), detail="low") | {"detail": "high"})]}, "given twice"),
     ],
 )

@@ -87,6 +87,14 @@ REFUSED_IN_MEDIA: Refusals = {
     "total_pixels": ((), "Set max_media_tokens for the request"),
     "min_frames": ((), "Set num_frames"),
 }
+REFUSED_IN_PROCESSOR: Refusals = REFUSED_IN_MEDIA | {
+    "do_resize": ((True,), f"Media is always resized to fit the model. {_SIZES}"),
+    "do_image_splitting": ((), "Set max_dynamic_patch, where 1 means no splitting"),
+    "crop_to_patches": ((), "Set max_dynamic_patch, where 1 means no splitting"),
+}
+# No processor splits an image whose side is longer, and a smaller area would show nothing.
+_LONGEST_SIDE = 4096
+_SIZE_NAMES = {"shortest_edge": "min_pixels", "longest_edge": "max_pixels"}
 
 _PART_TYPES = {
     **dict.fromkeys(("text", "input_text", "output_text"), "text"),
@@ -133,6 +141,26 @@ def standard_part(given: Any) -> Any:
         if merged.setdefault(name, value) != value:
             raise refused(name, "is given twice, with different values")
     return {"type": kind, kind: merged}
+
+
+def standard_processor_kwargs(given: Any) -> Any:
+    """Rewrites transformers' `size`, and Qwen's list with the `fps` of each video."""
+    if not isinstance(given, dict):
+        return given
+    kwargs = {name: value for name, value in given.items() if value is not None}
+    if isinstance(rates := kwargs.get("fps"), list):
+        if any(rate != rates[0] for rate in rates):
+            raise refused("fps", "has several rates. Put each in its video_url object")
+        kwargs["fps"] = rates[0] if rates else None
+    match size := kwargs.pop("size", {}):
+        case {"longest_edge": int(side)} if len(size) == 1 and 0 < side <= _LONGEST_SIDE:
+            size = {"max_pixels": side**2}  # SmolVLM means a length. Qwen and GLM mean areas.
+        case dict() if size.keys() <= {*_SIZE_NAMES, *_SIZE_NAMES.values()}:
+            pass
+        case _:
+            raise refused("size", "may have only shortest_edge and longest_edge")
+    # As in transformers, min_pixels and max_pixels win.
+    return {_SIZE_NAMES.get(name, name): value for name, value in size.items()} | kwargs
 
 
 def refused(name: str, reason: str) -> PydanticCustomError:

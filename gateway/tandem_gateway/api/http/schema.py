@@ -290,33 +290,28 @@ class MediaIoKwargs(Fields):
     video: FrameCount = FrameCount()
 
 
-class _Sampled(Fields):
-    do_sample_frames: bool | None = None
+class _ProcessorFields(Fields):
+    unsupported = dialects.REFUSED_IN_PROCESSOR
 
-    @model_validator(mode="before")
+    @model_validator(mode="wrap")
     @classmethod
-    def _with_one_fps(cls, given: Any) -> Any:
-        """Qwen's examples give a list, with the rate of each video."""
-        if not (isinstance(given, dict) and isinstance(rates := given.get("fps"), list)):
-            return given
-        if any(rate != rates[0] for rate in rates):
-            raise dialects.refused("fps", "has several rates. Put each in its video_url object")
-        others = {name: value for name, value in given.items() if name != "fps"}
-        return others | {"fps": rates[0]} if rates else others
+    def _in_standard_form(cls, given: Any, validate: Callable[[Any], Self]) -> Self:
+        return validate(dialects.standard_processor_kwargs(given))
 
 
 @_with_options(Http.PROCESSOR, IMAGE)
-class PixelBounds(Fields):
+class PixelBounds(_ProcessorFields):
     pass
 
 
 @_with_options(Http.PROCESSOR, VIDEO)
-class VideoProcessorKwargs(_Sampled):
-    pass
+class VideoProcessorKwargs(_ProcessorFields):
+    do_sample_frames: bool | None = None
 
 
 @_with_options(Http.PROCESSOR, ANY_KIND)
-class ProcessorKwargs(_Sampled):
+class ProcessorKwargs(_ProcessorFields):
+    do_sample_frames: bool | None = None
     images_kwargs: PixelBounds = PixelBounds()
     videos_kwargs: VideoProcessorKwargs = VideoProcessorKwargs()
 

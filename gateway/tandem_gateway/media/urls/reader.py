@@ -2,7 +2,7 @@
 
 import asyncio
 import hashlib
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import ExitStack, aclosing, asynccontextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -10,6 +10,7 @@ from functools import partial
 import httpx
 
 from tandem_core.errors import InvalidMedia, InvalidRequest, MediaTooLarge, naming_media_item
+from tandem_core.rpc import uploads
 from tandem_core.runtime.deadlines import time_limit
 from tandem_core.v1.gateway_pb2 import Completion, Media
 from tandem_core.v1.media_pb2 import Source
@@ -45,7 +46,7 @@ class UrlReader:
         self, completion: Completion, files: FileStore, read_other: ReadSource, label: str = ""
     ) -> AsyncIterator[ReadSource]:
         """Changes `completion` in place. Yields a reader of the URLs and the other files."""
-        items = [(name, media) for name, media in named_media(completion) if media.HasField("url")]
+        items = [(name, media) for name, media in named_media(completion) if _urls_of(media)]
         if not items:
             yield read_other
             return
@@ -53,9 +54,7 @@ class UrlReader:
             downloads = _Downloads(self.max_bytes, files, label, held)
             with request_record.current.get().span.child("download"):
                 contents = await self._read_all(items, downloads)
-            by_digest = {content.source.digest: content for content in contents.values()}
-            for _, media in items:
-                media.source.CopyFrom(contents[media.url].source)
+                by_digest = await self._set_sources([media for _, media in items], contents)
 
             def read_source(source: Source) -> _Chunks:
                 content = by_digest.get(source.digest)
@@ -65,11 +64,29 @@ class UrlReader:
 
             yield read_source
 
+    async def _set_sources(
+        self, items: list[Media], contents: dict[str, _Content]
+    ) -> dict[bytes, _Content]:
+        """Returns each item's content, by its digest."""
+        by_digest = {}
+        # A frame that is listed twice was read once, but the encoder gets it twice.
+        listed = (contents[url] for media in items for url in media.frame_urls)
+        _check_size(sum(frame.source.size_bytes for frame in listed), self.max_bytes)
+        for media in items:
+            content, *others = frames = [contents[url] for url in _urls_of(media)]
+            if others:
+                media.frame_sizes.extend(frame.source.size_bytes for frame in frames)
+                content = await _joined(frames)
+            media.ClearField("frame_urls")
+            media.source.CopyFrom(content.source)
+            by_digest[content.source.digest] = content
+        return by_digest
+
     async def _read_all(
         self, items: list[tuple[str, Media]], downloads: "_Downloads"
     ) -> dict[str, _Content]:
         # A URL that appears twice is read once. Errors use the name of its first item.
-        names = {media.url: name for name, media in reversed(items)}
+        names = {url: name for name, media in reversed(items) for url in _urls_of(media)}
         if len(names) > _MAX_URLS:
             raise InvalidRequest(
                 f"The request has {len(names)} URLs, over the limit of {_MAX_URLS}."
@@ -124,6 +141,40 @@ class UrlReader:
         return f"The URL does not start with {' or '.join(known)}. {_SEND_BYTES}, or such a URL."
 
 
+def _urls_of(media: Media) -> Sequence[str]:
+    if media.frame_urls and (media.WhichOneof("content") or media.frame_sizes):
+        raise InvalidRequest("Media with frame_urls takes no other content.", param="frame_urls")
+    return [media.url] if media.HasField("url") else media.frame_urls
+
+
+async def _joined(frames: Sequence[_Content]) -> _Content:
+    async def chunks() -> _Chunks:
+        held = b""  # Small frames are joined, as each chunk costs a message.
+        for frame in frames:
+            async with aclosing(frame.chunks()) as pieces:
+                async for piece in pieces:
+                    if len(held := held + piece) >= uploads.MIN_PROGRESS_BYTES:
+                        yield held
+                        held = b""
+        if held:
+            yield held
+
+    digest = hashlib.sha256()
+    async with aclosing(chunks()) as whole:
+        async for chunk in whole:
+            await asyncio.to_thread(digest.update, chunk)
+    size = sum(frame.source.size_bytes for frame in frames)
+    return _Content(Source(digest=digest.digest(), size_bytes=size), chunks)
+
+
+def _check_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise MediaTooLarge(
+            f"The request's URLs hold more than the limit of {limit:,} bytes. "
+            f"{_SEND_BYTES}, or raise --max-url-mb."
+        )
+
+
 @dataclass(slots=True)
 class _Downloads:
     """Counts the bytes that one request reads. Its downloads stay on disk until `held` closes."""
@@ -160,11 +211,7 @@ class _Downloads:
         return chunk
 
     def _check_room(self, size: int) -> None:
-        if self.size + size > self.limit:
-            raise MediaTooLarge(
-                f"The request's URLs hold more than the limit of {self.limit:,} bytes. "
-                f"{_SEND_BYTES}, or raise --max-url-mb."
-            )
+        _check_size(self.size + size, self.limit)
 
 
 async def _expect_size(size: int, chunks: _Chunks) -> _Chunks:

@@ -128,6 +128,34 @@ def test_reasoning_is_an_item_of_its_own_and_goes_back_to_the_template(thinker):
     assert [item.type for item in later.output] == ["message"]
 
 
+def test_a_function_is_called_and_its_result_may_hold_an_image(server, api):
+    tool = {"type": "function", "name": "note", "parameters": Verdict.model_json_schema()}
+    body = {"input": "Hi", "tools": [tool], "tool_choice": {"type": "function", "name": "note"}}
+    events = streamed(server, **body)
+    [call] = events[-1].response.output
+    assert (call.name, call.status, events[-1].type) == ("note", "completed", "response.completed")
+    assert joined(events, "function_call_arguments") == call.arguments
+
+    typed = body | {"tools": [openai.pydantic_function_tool(Verdict, name="note")]}
+    with api.responses.stream(model="", **typed) as stream:
+        [parsed] = stream.get_final_response().output
+    assert isinstance(parsed.parsed_arguments, Verdict)
+
+    seen = [{"type": "input_image", "image_url": data_url(PNG), "detail": "auto"}]
+    result = {"type": "function_call_output", "call_id": parsed.call_id, "output": seen}
+    said = {"role": "assistant", "content": "Noted."}
+    items = [*asking("Hi"), said, parsed, result]
+    later = api.responses.create(model="", input=items, extra_body=SHORT)
+    function = {"name": "note", "arguments": parsed.arguments}
+    chat = server.ask(
+        user("Hi"),
+        said | {"tool_calls": [{"id": parsed.call_id, "function": function}]},
+        {"role": "tool", "tool_call_id": parsed.call_id, "content": [image(PNG)]},
+    )
+    assert (later.output_text, later.media) == (chat.text, chat["media"])
+    assert later.usage.input_tokens == chat["usage"]["prompt_tokens"]
+
+
 @pytest.mark.parametrize(
     ("fields", "param", "words"),
     [

@@ -195,16 +195,21 @@ def _fill_media(
     else:
         media.name, url = given.filename or path, given.file_data or ""
         is_bare = data_urls.is_bare_base64(url)
-    if isinstance(url, list):
-        if any(frame[:5].lower() != "data:" for frame in url):
-            message = f"{path} is a list of frames, so each must be a data: URL."
+    urls = url if isinstance(url, list) else [url]
+    remote = [each for each in urls if each[:5].lower() != "data:" and not is_bare]
+    if remote:
+        if len(remote) < len(urls):
+            message = f"{path} has data: URLs and other URLs as frames. Use one kind."
             raise InvalidRequest(message, param=path)
-    elif url[:5].lower() != "data:" and not is_bare:
-        limits.check_url(url)
-        media.url = url.encode(errors="replace").decode()
+        limits.check_url(max(remote, key=len))
+        remote = [each.encode(errors="replace").decode() for each in remote]
+        if len(remote) > 1:
+            media.frame_urls.extend(remote)
+        else:
+            media.url = remote[0]
         return
     with naming_media_item(media.name):
-        source, frame_sizes = inline.add(*url) if isinstance(url, list) else inline.add(url)
+        source, frame_sizes = inline.add(*urls)
     media.source.CopyFrom(source)
     media.frame_sizes.extend(frame_sizes)
 

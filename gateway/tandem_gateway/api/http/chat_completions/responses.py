@@ -48,7 +48,7 @@ class WholeChoice:
         """Returns the number of bytes that this counts for."""
         text, reasoning, logprobs = delta.text.encode(), delta.reasoning_content.encode(), b""
         if delta.logprobs:
-            items = _encode(_logprobs(delta))[1:-1].encode()
+            items = _encode(logprobs_of(delta))[1:-1].encode()
             logprobs = b"," + items if self.logprobs else items
             self.logprobs += logprobs
         self.text += text
@@ -155,7 +155,7 @@ class Reply:
         return fields
 
     def _chunk(self, index: int, tokens: pb.Delta, **fields: object) -> Json:
-        choice = self._choice(index, tokens.token_ids, _logprobs(tokens), **fields)
+        choice = self._choice(index, tokens.token_ids, logprobs_of(tokens), **fields)
         chunk: Json = self._envelope | {"choices": [choice]}
         if self._has_usage:
             self._usage.completion_tokens += len(tokens.token_ids)
@@ -184,7 +184,7 @@ def _tool_call_piece(piece: pb.ToolCallDelta) -> Json:
     return {"index": piece.index, **fields}
 
 
-def _logprobs(delta: pb.Delta) -> list[Json]:
+def logprobs_of(delta: pb.Delta) -> list[Json]:
     return [
         _scored(token.chosen) | {"top_logprobs": [_scored(top) for top in token.top]}
         for token in delta.logprobs

@@ -10,7 +10,7 @@ from tandem_core.errors import TandemError
 from tandem_core.model.checkpoint import Json
 from tandem_core.v1 import gateway_pb2 as pb
 from tandem_core.v1.sampling_pb2 import FINISH_REASON_LENGTH
-from tandem_gateway.api.http.chat_completions.responses import _logprobs as logprobs_of
+from tandem_gateway.api.http.chat_completions.responses import logprobs_of
 from tandem_gateway.api.http.errors import error_body
 from tandem_gateway.api.http.responses.schema import ResponsesBody
 
