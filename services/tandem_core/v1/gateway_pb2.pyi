@@ -521,7 +521,6 @@ class Started(_message.Message):
     PROMPT_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     SEED_FIELD_NUMBER: _builtins.int
-    HAS_TOOLS_FIELD_NUMBER: _builtins.int
     LAST_KNOWN_FIELD_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     model: _builtins.str
@@ -529,11 +528,9 @@ class Started(_message.Message):
     """Of the model that answers, as in DescribeModel."""
     seed: _builtins.int
     """The request's seed, or the one that the gateway picked."""
-    has_tools: _builtins.bool
-    """Set if the request has tools or tool calls. An earlier gateway drops them, and leaves it unset."""
     last_known_field: _builtins.int
     """The highest field number of Completion that this gateway knows. It has dropped any later field.
-    A gateway that leaves this unset knows no regex, choices or later field.
+    A gateway that leaves this unset knows no tools or later field.
     """
     @_builtins.property
     def media(self) -> _containers.RepeatedCompositeFieldContainer[_media_pb2.MediaReport]:
@@ -550,12 +547,11 @@ class Started(_message.Message):
         prompt_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         fingerprint: _builtins.str = ...,
         seed: _builtins.int = ...,
-        has_tools: _builtins.bool = ...,
         last_known_field: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "has_tools", b"has_tools", "last_known_field", b"last_known_field", "media", b"media", "model", b"model", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "seed", b"seed"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "last_known_field", b"last_known_field", "media", b"media", "model", b"model", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "seed", b"seed"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -816,12 +812,10 @@ class Tokenized(_message.Message):
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     MAX_MODEL_LEN_FIELD_NUMBER: _builtins.int
     MEDIA_FIELD_NUMBER: _builtins.int
-    HAS_TOOLS_FIELD_NUMBER: _builtins.int
     LAST_KNOWN_FIELD_FIELD_NUMBER: _builtins.int
     max_model_len: _builtins.int
-    has_tools: _builtins.bool
-    """As in Started."""
     last_known_field: _builtins.int
+    """As in Started."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The prompt, with a placeholder for each embedding row."""
@@ -836,12 +830,11 @@ class Tokenized(_message.Message):
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
         max_model_len: _builtins.int = ...,
         media: _abc.Iterable[_media_pb2.MediaReport] | None = ...,
-        has_tools: _builtins.bool = ...,
         last_known_field: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["has_tools", b"has_tools", "last_known_field", b"last_known_field", "max_model_len", b"max_model_len", "media", b"media", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["last_known_field", b"last_known_field", "max_model_len", b"max_model_len", "media", b"media", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -14,7 +14,7 @@ import tandem
 from tandem_core.v1.decoder_pb2_grpc import DecoderStub
 from tests.decoder.engine.test_crash_isolation import acknowledge
 from tests.support.drawing import encoded
-from tests.support.messages import clip, image, scene, user
+from tests.support.messages import clip, image, scene, tool, user
 from tests.support.tiers import faults
 from tests.support.tiers.cluster import PATIENCE_S, eventually, streamed_tokens
 from tests.support.tiers.cues import holding, namespace_of
@@ -127,6 +127,23 @@ def test_an_http_client_sees_one_stream_with_its_schema_kept(pair, server, salt)
     with pair.servers[0].stream(user(image(scene(111))), cache_salt=salt, **fields) as chunks:
         kill(pair.by_pid(pair.faults.wait_until_reached()))
         assert streamed_tokens(chunks) == server.ask(user(image(scene(111))), **fields).tokens
+
+
+def test_a_tool_call_goes_on_at_another_decoder(pair, server, salt):
+    sizes = {"type": "array", "items": {"enum": [1, 22, 333]}, "minItems": 25, "maxItems": 25}
+    tools = [tool("cut", {"properties": {"sizes": sizes}, "required": ["sizes"]})]
+    fields = {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False}
+    fields |= {"ignore_eos": False, "max_tokens": 200, "temperature": 1, "seed": 7}
+    pair.faults.arm("decode")
+    with pair.servers[0].stream(user(image(scene(112))), cache_salt=salt, **fields) as chunks:
+        kill(pair.by_pid(pair.faults.wait_until_reached()))
+        deltas = [chunk["choices"][0]["delta"] for chunk in chunks]
+    pieces = [piece for delta in deltas for piece in delta.get("tool_calls", ())]
+    [whole] = server.ask(user(image(scene(112))), **fields).choice["message"]["tool_calls"]
+    assert (
+        "".join(each["function"]["arguments"] for each in pieces) == whole["function"]["arguments"]
+    )
+    assert sum("id" in piece for piece in pieces) == 1
 
 
 def test_n_unseeded_answers_go_on_at_another_gateway_as_they_began(pair, client):

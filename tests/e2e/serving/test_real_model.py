@@ -1,11 +1,14 @@
 """SmolVLM2-256M through all three tiers, beside transformers."""
 
+import json
+
+import jsonschema
 import pytest
 import torch
 
 from tandem_core.model.checkpoint import DEFAULT_MODEL, Checkpoint
 from tests.e2e.serving.checks import check_invariance, check_parity
-from tests.support.messages import assistant, clip, image, scene, user, video
+from tests.support.messages import assistant, clip, image, scene, tool, user, video
 from tests.support.models.reference import Reference
 from tests.support.tiers.cluster import Tiers
 from tests.support.tiers.inner_calls import generate_request, generated
@@ -90,6 +93,30 @@ class TestDefaultPrecision:
                     request.resume_token_ids.append(token)
         print(f"Of {total} tokens, Tandem agrees on {ours} and transformers' bf16 on {theirs}.")
         assert ours >= theirs
+
+    @pytest.mark.slow
+    def test_it_calls_a_tool_unforced_and_answers_from_the_result(self, usual):
+        schema = {"properties": {"city": {"type": "string"}}, "required": ["city"]}
+        tools = [tool("get_weather", schema, description="Get the current weather in a city.")]
+        fields = {"tools": tools, "ignore_eos": False, "max_tokens": 40}
+        question = user("What is the weather in Paris?")
+        message = usual.ask(question, **fields).choice["message"]
+        [call] = message["tool_calls"]
+        assert json.loads(call["function"]["arguments"]) == {"city": "Paris"}
+        result = {"role": "tool", "tool_call_id": call["id"], "content": "Sunny, 25 degrees"}
+        assert "25" in usual.ask(question, message, result, **fields).text
+
+    @pytest.mark.slow
+    def test_the_arguments_of_a_call_about_a_picture_end(self, usual):
+        kinds = {"caption": {"type": "string"}, "score": {"type": "number"}}
+        kinds["counts"] = {"type": "array", "items": {"type": "integer"}}
+        schema = {"properties": kinds, "required": list(kinds)}
+        fields = {"tools": [tool("save", schema)], "tool_choice": "required", "ignore_eos": False}
+        question = user(image(scene(7), detail="low"), "Describe this in great detail.")
+        choice = usual.ask(question, max_tokens=None, **fields).choice
+        assert choice["finish_reason"] == "tool_calls"
+        for call in choice["message"]["tool_calls"]:
+            jsonschema.validate(json.loads(call["function"]["arguments"]), schema)
 
     def test_results_have_the_same_bits_whatever_else_the_decoder_is_doing(
         self, own_tiers, usual, model

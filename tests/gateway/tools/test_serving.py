@@ -1,20 +1,20 @@
 """Tool calls through real tiers. A bias stands in for a model that knows when to call."""
 
 import json
+from functools import partial
 
 import jsonschema
 import pytest
 
 from tandem_core.api import reports
-from tandem_core.errors import InvalidRequest
 from tandem_core.model.checkpoint import Checkpoint
 from tandem_core.model.tokenizer import Tokenizer
 from tandem_core.v1 import gateway_pb2 as pb
 from tandem_core.v1.sampling_pb2 import FINISH_REASON_TOOL_CALLS
 from tests.support.messages import image, scene, tool, user
+from tests.support.models import tiny as families
 from tests.support.models.thinking_model import THOUGHT
 from tests.support.models.tiny_model import END_TOKEN
-from tests.support.tiers.inner_calls import generate_request, generated, raising
 
 PAINT = {
     "type": "object",
@@ -132,11 +132,54 @@ def test_another_gateway_continues_a_call_from_any_token(server):
     assert chat()[1:] == ([], [])
 
 
-def test_a_decoder_that_drops_the_grammar_refuses(server):
-    """This is what an earlier release sees of a call that has a grammar."""
-    with generate_request(server, user("Hi")) as request, raising(InvalidRequest):
-        request.sampling.json_schema, request.sampling.ignore_eos = "false", False
-        generated(server, request)
+def without_grammars(*, is_hidden=False):
+    """Makes a forked decoder behave as an earlier release."""
+    from tandem_decoder.service.servicer import DecoderService
+
+    describe, generate = DecoderService.DescribeDecoder, DecoderService.Generate
+
+    async def DescribeDecoder(self, message, context):
+        description = await describe(self, message, context)
+        description.takes_grammars = is_hidden
+        return description
+
+    async def Generate(self, message, context):
+        message.ClearField("grammar")
+        await generate(self, message, context)
+
+    DecoderService.DescribeDecoder, DecoderService.Generate = DescribeDecoder, Generate
+
+
+def test_an_earlier_decoder_gets_no_calls(tiers, server):
+    _, encoder, new = server.tiers
+    old = tiers.start("decoder", server.model, encoder=encoder.address, prepare=without_grammars)
+    mixed = tiers.before(server.model, encoder, [old, new])
+    for number in range(8):
+        choice = mixed.ask(user(f"Paint {number}."), **CALLING, tool_choice=NAMED).choice
+        assert choice["finish_reason"] == "tool_calls"
+    only_old = tiers.before(server.model, encoder, [old])
+    assert "earlier release" in only_old.refusal(QUESTION, status=503, **CALLING)["message"]
+    assert only_old.post(QUESTION, **CALLING, tool_choice="none").is_success
+
+
+def test_an_earlier_decoder_that_took_a_new_one_s_address_refuses(tiers, server):
+    prepare, encoder = partial(without_grammars, is_hidden=True), server.tiers[1]
+    old = tiers.start("decoder", server.model, encoder=encoder.address, prepare=prepare)
+    assert tiers.before(server.model, encoder, [old]).refusal(user("Hi"), **CALLING)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl", "glm4v", "glm4v_moe", "internlm2"])
+def test_every_family_makes_a_named_call_after_a_result(tiers, tmp_path, name):
+    model = families.write(name, tmp_path)
+    family = tiers.server(model, tiers.start("encoder", model, media_workers=1))
+    markers = Tokenizer(Checkpoint(model)).markers
+    fields = {"tool_choice": NAMED, "logit_bias": {markers.get("</think>", 0): 100}}
+    [call] = calls_of(family.ask(user("Hi"), CALLED, RESULT, **CALLING | fields).choice)
+    jsonschema.validate(json.loads(call["arguments"]), PAINT)
+    if start := markers.get("<tool_call>"):
+        fields = {"tool_choice": "none", "logit_bias": {start: 100}, "max_tokens": 3}
+        assert start not in family.ask(user("Hi"), **CALLING | fields).tokens
 
 
 def with_arguments(text):

@@ -11,18 +11,14 @@ from tandem_core.model.checkpoint import Json
 from tandem_core.model.escaping import MEDIA_MARK
 from tandem_core.model.template import ChatTemplate, Turn
 from tandem_core.model.tool_formats import TEMPLATE_FORMATS, ToolFormat
+from tandem_gateway.inputs.tools.schemas import resolved
 
 _LIST = "# Tools\n\nThese functions exist:\n<tools>\n{}\n</tools>"
 _HOW_TO_CALL = "\n\nCall one if it helps you to answer. Write each call in this form:\n{}"
 _DEFAULT_SYSTEM_TEXT = "You are a helpful assistant."
-# For a small model. It follows the last message, and an example comes before the first.
-_SHORT_LIST = "\n\nFunctions:\n{}\nIf a function fits, call it in JSON. If not, answer in words."
-_EXAMPLE_QUESTION = "What is 2 plus 3?"
-_EXAMPLE_TOOL = {
-    "name": "add",
-    "description": "Add two numbers.",
-    "parameters": {"properties": {"a": {"type": "number"}, "b": {"type": "number"}}},
-}
+# For a small model. It copies values from the example, so that has none.
+_EXAMPLE = {"name": "get_time", "description": "Tell the time.", "parameters": {}}
+_EXAMPLE_QUESTION = "Functions:\n{}\n\nWhat time is it?"
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,25 +81,32 @@ class ToolPrompt:
         return [_extended(turns[0], f"\n\n{text}"), *turns[1:]]
 
     def _with_example(self, turns: list[Turn], functions: Sequence[Json]) -> list[Turn]:
-        question = Turn("user", [_text(_EXAMPLE_QUESTION + _short_list([_EXAMPLE_TOOL]))])
-        answer = Turn("assistant", [_text(self.format.write("add", {"a": 2, "b": 3}))])
+        """The descriptions come long before the answer, or the model would copy them into it."""
+        listed = "\n".join(map(_described, [_EXAMPLE, *functions]))
+        question = _EXAMPLE_QUESTION.format(listed) + _reminder([_EXAMPLE])
+        answer = self.format.write(str(_EXAMPLE["name"]), {})
         last = max((at for at, turn in enumerate(turns) if turn.role == "user"), default=-1)
-        turns[last] = _extended(turns[last], _short_list(functions))
+        turns[last] = _extended(turns[last], _reminder(functions))
         first = 1 if turns[0].role == "system" else 0
-        return [*turns[:first], question, answer, *turns[first:]]
+        turns[first:first] = Turn("user", [_text(question)]), Turn("assistant", [_text(answer)])
+        return turns
 
 
-def _short_list(functions: Sequence[Json]) -> str:
-    """Given a whole schema, a small model copies words such as "string" into its arguments."""
-    lines = []
-    for function in functions:
-        properties = function["parameters"].get("properties")
-        keys = ", ".join(properties if isinstance(properties, dict) else ())
-        lines.append(f"{function['name']}({keys}): {function.get('description', '')}".rstrip(": "))
-        lines += _descriptions(
-            function["parameters"], function["name"], function.get("description")
-        )
-    return _SHORT_LIST.format("\n".join(lines))
+def _reminder(functions: Sequence[Json]) -> str:
+    return f"\n\nAnswer in JSON, with {' or '.join(map(_signature, functions))}"
+
+
+def _signature(function: Json) -> str:
+    properties = resolved(function["parameters"], function["parameters"]).get("properties")
+    return f"{function['name']}({', '.join(properties if isinstance(properties, dict) else ())})"
+
+
+def _described(function: Json) -> str:
+    """Leaves out the types, which the grammar enforces."""
+    description = function.get("description")
+    heading = _signature(function) + (f": {description}" if description else "")
+    details = _descriptions(function["parameters"], function["name"], description)
+    return "\n".join([heading, *details])
 
 
 def _descriptions(value: object, name: str, known: object) -> Iterator[str]:
