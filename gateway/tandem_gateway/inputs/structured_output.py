@@ -14,6 +14,8 @@ from tandem_gateway.inputs import limits
 # After "Assistant:" a model expects to write a space, which is removed from the answer. So the
 # space is allowed, and it is required before an answer that starts with a space of its own.
 _AFTER_A_SPACE = '" " ANSWER | (ANSWER & ~/(?s) .*/)'
+# The compiler's time can grow with the square of the length.
+_MAX_REGEX_CHARACTERS = 10_000
 _OPEN_ESCAPE = re.compile(r"(?:[^\\]|\\.)*+\\", re.DOTALL)
 
 
@@ -34,13 +36,15 @@ def grammar_of(completion: Completion) -> LarkGrammar | None:
             message = f"{other} cannot go with {param}, which the whole answer must match."
             raise InvalidRequest(message, param=param)
     size = len(regex) + sum(len(choice) + 1 for choice in choices)
-    limits.check_count(size, contract.MAX_SCHEMA_CHARACTERS, f"characters in {param}", param)
+    limit = _MAX_REGEX_CHARACTERS if regex else contract.MAX_SCHEMA_CHARACTERS
+    limits.check_count(size, limit, f"characters in {param}", param)
     if _OPEN_ESCAPE.fullmatch(regex):  # llguidance would drop it.
         raise InvalidRequest("regex ends with a backslash that escapes nothing.", param=param)
     if regex:
         answer = f"/{llguidance.regex_to_lark(regex, use_ascii='d')}/"
     else:
         answer = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in choices)
+        answer = answer.replace("\x7f", r"\u007f")  # Lark needs it escaped, unlike JSON.
     is_begun = completion.continue_final_message
     source = f"start: WHOLE\nWHOLE: {'ANSWER' if is_begun else _AFTER_A_SPACE}\nANSWER: {answer}"
     return LarkGrammar(source=source, param=param, is_answer_begun=is_begun)

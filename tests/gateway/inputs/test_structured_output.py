@@ -12,7 +12,7 @@ from tests.support.models.thinking_model import THOUGHT
 
 HI = user("Hi")
 SAMPLED = {"ignore_eos": False, "max_tokens": 64, "temperature": 5, "seed": 1, "n": 8}
-CHOICES = ["a.b", 'say "x"\\', "é/猫\n!", " led", "<end_of_utterance>", "%ignore /./", ""]
+CHOICES = ["a.b", 'say "x"\\', "é/猫\n\x7f", " led", "<end_of_utterance>", "%ignore /./", ""]
 DATE = r"^\d{2}/(Jan|Feb)\.\n?[^\W\d]$"
 SCHEMA = {"enum": [{"n": 1}]}
 
@@ -87,7 +87,7 @@ def test_a_constraint_applies_to_the_new_text_of_a_continued_message(server, thi
         ({"guided_regex": "(a"}, "regex cannot be enforced"),
         ({"guided_regex": "(?=a)b"}, "look-around"),
         ({"guided_regex": "a\\"}, "ends with a backslash"),
-        ({"guided_regex": "a" * 100_001}, "characters in regex"),
+        ({"guided_regex": "a" * 10_001}, "characters in regex"),
         ({"guided_choice": []}, "guided_choice is empty"),
         ({"guided_choice": ["a"], "min_tokens": 2}, "min_tokens cannot go with choices"),
         ({"guided_choice": ["a"], "guided_regex": "a"}, "guided_regex and guided_choice differ"),

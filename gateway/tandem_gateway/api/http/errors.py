@@ -14,7 +14,8 @@ from tandem_gateway.telemetry import request_record
 
 NOT_AN_OBJECT = "The body must be a JSON object, sent as application/json."
 _MAX_MESSAGE_CHARACTERS = 4000
-_UNIONS = ("tool_choice", "guided_json", "json")
+_UNIONS = ("guided_json", "json")
+_CHOICE_TYPES = ("mode", "named", "allowed_tools")
 _PART_TYPES = ("text", "image_url", "video_url", "file")
 
 
@@ -63,9 +64,10 @@ def from_validation_errors(errors: Sequence[Mapping[str, Any]]) -> InvalidReques
         separator = " "
     path = ""
     for previous, step in pairwise([None, *steps]):
+        tags = _PART_TYPES if isinstance(previous, int) else ()
         if isinstance(step, int):
             path += f"[{step}]"
-        elif previous in _UNIONS or (isinstance(previous, int) and step in _PART_TYPES):
+        elif previous in _UNIONS or step in (_CHOICE_TYPES if previous == "tool_choice" else tags):
             continue  # Pydantic adds the tag of a union, which is not a field of the request.
         else:
             path += f".{step}" if path else str(step)

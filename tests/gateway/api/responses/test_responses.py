@@ -162,6 +162,7 @@ def test_a_function_is_called_and_its_result_may_hold_an_image(server, api):
         ({"previous_response_id": "resp_1"}, "previous_response_id", "whole conversation in input"),
         ({"conversation": "conv_1"}, "conversation", "whole conversation in input"),
         ({"input": [{"type": "item_reference", "id": "a"}]}, "input[0].id", "a stored item"),
+        ({"tool_choice": {"type": "function"}}, "tool_choice.name", "Field required"),
         ({"background": True}, "background", "stores no responses"),
         ({"input": []}, "input", "input is empty"),
         ({"input": [{"type": "web_search_call"}]}, "input[0].type", "must be one of message"),

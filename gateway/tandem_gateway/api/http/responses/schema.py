@@ -181,6 +181,7 @@ class ResponsesBody(schema.AnswerSettings):
         "prompt": ((), "Tandem stores no prompts. Send the text in instructions or input"),
         "background": ((False,), "Tandem stores no responses. Wait for the answer, or stream it"),
         "context_management": (([],), "Tandem never shortens a conversation"),
+        "max_tokens": ((), "This route calls it max_output_tokens"),
         "messages": ((), "This route takes the conversation in input"),
         "response_format": ((), "This route takes it in text.format"),
     }
