@@ -25,9 +25,9 @@ import av
 import numpy as np
 from PIL import Image
 
+from tandem_encoder.media.preprocessing import FRAMES_PER_BATCH
 from tandem_encoder.media.reader import probe, read_frames
 from tandem_encoder.media.types import FrameOptions, MediaFile, MediaLimits
-from tandem_encoder.planning.planner import FRAMES_PER_BATCH
 
 SIZE = (1280, 720)
 RATE = 30

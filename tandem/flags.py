@@ -36,9 +36,11 @@ def taking(*groups: Iterable[Flag]) -> Callable[[Command], Command]:
     def decorate(command: Command) -> Command:
         unique = {flag.name: flag for group in groups for flag in group}
         for flag in reversed(unique.values()):
+            # A switch that is unset by default takes the server's value, so it can also be off.
+            off = f"/--no-{flag.name}" if flag.type is bool and flag.default is None else ""
             command = click.option(
                 flag.key,
-                *(f"--{name}" for name in (flag.name, flag.short_name) if name),
+                *(f"--{name}{off}" for name in (flag.name, flag.short_name) if name),
                 type=flag.type,
                 is_flag=flag.type is bool,
                 default=flag.default,
@@ -86,6 +88,8 @@ def _media_flag(key: str, option: media_options.Option) -> Flag:
             return Flag(name, click.Choice(choice.spellings), choice.default, option.help)
         case media_options.Color():
             return Flag(name, _Color(), None, option.help)
+        case media_options.Switch():
+            return Flag(name, bool, None, option.help)
         case media_options.Pages():
             return Flag(name, str, None, option.help)
         case media_options.Number(proto_type="double"):

@@ -81,7 +81,8 @@ def _describe_media(report: MediaReport) -> str:
     frames = f"{len(report.timestamps_s)} frames of " if report.timestamps_s else ""
     if report.pages:
         frames = f"{describe_pages(report.pages, report.page_count)}, the first at "
-    return f"{frames}{report.width}x{report.height}, {report.tokens} tokens"
+    share = "" if report.computed_share is None else f", {report.computed_share:.0%} computed"
+    return f"{frames}{report.width}x{report.height}, {report.tokens} tokens{share}"
 
 
 def _summary(answer: Answer) -> str:

@@ -123,5 +123,7 @@ def _row(report: Json) -> str:
     notes = [f"at {', '.join(f'{time:.2f}' for time in times)} s"] if times else []
     if report["pages"]:
         notes.append(describe_pages(report["pages"], report["page_count"]))
+    if report["computed_share"]:
+        notes.append(f"{report['computed_share']:.0%} of the patches are computed")
     notes += [f"Warning: {warning}" for warning in report["warnings"]]
     return "\n".join([row, *(click.wrap_text(note, 100, " " * 7, " " * 10) for note in notes)])

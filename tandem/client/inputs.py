@@ -37,6 +37,8 @@ class MediaOptions(TypedDict, total=False):
     start_s: float | None
     end_s: float | None
     sampling: Literal["uniform", "keyframes", "motion"] | None
+    reuse_still: bool | None
+    reuse_threshold: float | None
 
 
 class Options(MediaOptions, total=False):

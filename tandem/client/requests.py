@@ -53,9 +53,15 @@ class Request:
             self._add_system(system)
         # The index of each media item that has the option.
         every = [part for message in self.completion.messages for part in message.parts]
-        items = enumerate(part.media for part in every if part.HasField("media"))
+        items = list(enumerate(part.media for part in every if part.HasField("media")))
         for_all = self.completion.image_options.pages
         self._asks_for_pages = [index for index, item in items if for_all or item.options.pages]
+        for_videos = self.completion.video_options
+        self._asks_for_reuse = [
+            index
+            for index, item in items
+            if (item.options if item.options.HasField("reuse_still") else for_videos).reuse_still
+        ]
 
     def record_for_resume(self, response: object) -> None:
         """Adds the received tokens to `completion`, so another gateway can continue the answer."""
@@ -85,6 +91,9 @@ class Request:
         reports = first.media
         if not all(pages.was_heeded(reports[index]) for index in self._asks_for_pages if reports):
             raise InvalidRequest("The server is too old to take pages. Upgrade it.", param="pages")
+        if reports and any(media_options.ignored_reuse(reports[at]) for at in self._asks_for_reuse):
+            message = "The server is too old to take reuse_still. Upgrade it."
+            raise InvalidRequest(message, param="reuse_still")
 
     def chunks_of(self, source: Source) -> Iterator[UploadChunk]:
         if source.digest not in self._uploads:

@@ -28,6 +28,7 @@ class MediaReport:
     # For a document: the pages that were read, from 1. `width` and `height` are the first one's.
     pages: tuple[int, ...] = ()
     page_count: int | None = None  # Of the whole document.
+    computed_share: float | None = None  # With reuse_still: the share of patches that were encoded.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -6,8 +6,10 @@ import torch
 from tandem_compute import cpu
 from tandem_compute.loading.weights import Weights
 from tandem_compute.reference import ReferenceOps
+from tandem_encoder.families.common.chain import Chain
 from tandem_encoder.families.common.processor import image_settings
 from tandem_encoder.families.registry import family_of
+from tandem_encoder.media.preprocessing import cut_cells
 from tandem_encoder.tower.runner import Runner
 
 # One of each tower. The other tiny checkpoints differ from these in the decoder alone.
@@ -35,6 +37,18 @@ def mixed_units(checkpoint):
     """Images and frame pairs. Their sizes differ, unless the family has tiles of one size."""
     kinds = (2, (5, 7)), (1, (4, 2)), (2, (4, 2)), (1, (1, 1))
     return [noise(checkpoint, seed, *kind) for seed, kind in enumerate(kinds)]
+
+
+def chain_of(checkpoint, cells=(5, 7)):
+    """Returns four units, and the cells and the chain that must give their exact rows.
+
+    The second and the fourth repeat the unit before them, and only some of their cells run.
+    """
+    first, second = (noise(checkpoint, seed, cells=cells) for seed in range(2))
+    units, cell = [first, first, second, second], family_of(checkpoint).cell
+    masks = np.random.default_rng(0).random((4, *np.array(first.shape[1:3]) // cell)) < 0.4
+    masks[::2] = True
+    return units, cut_cells(units, masks, cell), Chain((), masks)
 
 
 @torch.inference_mode()

@@ -13,7 +13,7 @@ from tandem_core.model.checkpoint import Checkpoint
 from tandem_encoder.families.common import modules
 from tandem_encoder.families.dynamic_resolution import fused_block
 from tandem_encoder.families.registry import family_of
-from tests.encoder.towers import error, noise, reference
+from tests.encoder.towers import chain_of, error, noise, reference
 from tests.support.models import tiny
 
 FLOAT32 = 1e-4  # Only the order of sums differs.
@@ -71,3 +71,13 @@ def test_a_fused_tower_gives_transformers_rows(device, tmp_path, monkeypatch, na
 
     limit = FLOAT32 if dtype == "float32" else TIMES_THE_UNFUSED_ERROR * error_of(ReferenceOps())
     assert error_of(modules.FusedOps()) < limit
+
+
+@pytest.mark.parametrize("name", VISION)
+def test_a_fused_tower_runs_a_chain(device, tmp_path, name):
+    checkpoint = Checkpoint(tiny.write(name, tmp_path, vision=VISION[name]))
+    twin, weights = tiny.twin(name, vision=VISION[name]), Weights(checkpoint, "float32")
+    units, cells, chain = chain_of(checkpoint, cells=(1, 3))
+    tower = family_of(checkpoint).load_tower(weights, modules.FusedOps(), [device])
+    rows = torch.cat(tower.run_chain(torch.from_numpy(cells).to(device), chain)).cpu()
+    assert error(rows, torch.cat([reference(twin, checkpoint, unit) for unit in units])) < FLOAT32

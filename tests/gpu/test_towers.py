@@ -11,7 +11,7 @@ from tandem_core.model.checkpoint import Checkpoint
 from tandem_encoder.families.common.modules import FusedOps
 from tandem_encoder.families.registry import family_of
 from tandem_encoder.tower.runner import GPURunner
-from tests.encoder.towers import TOWERS, all_rows, error, load, mixed_units, noise
+from tests.encoder.towers import TOWERS, all_rows, chain_of, error, load, mixed_units, noise
 from tests.support.models import tiny as tiny_checkpoints
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -45,6 +45,15 @@ def test_a_batch_on_gpus_gives_the_cpus_rows(checkpoint, ops, dtype, count):
     found = on_gpus(checkpoint, dtype, count, ops)(units)
     assert all(rows.is_pinned() and rows.dtype == getattr(torch, dtype) for rows in found)
     assert error(torch.cat(found), all_rows(load(checkpoint, "torch"), units)) < TOLERANCES[dtype]
+
+
+@pytest.mark.parametrize("count", [1, 2])
+@pytest.mark.parametrize("dtype", TOLERANCES)
+@pytest.mark.parametrize("ops", [FusedOps, ReferenceOps])
+def test_a_chain_on_gpus_gives_the_cpus_rows(checkpoint, ops, dtype, count):
+    units, cells, chain = chain_of(checkpoint)
+    found = torch.cat(on_gpus(checkpoint, dtype, count, ops).run_chain(cells, chain))
+    assert error(found, all_rows(load(checkpoint, "torch"), units)) < TOLERANCES[dtype]
 
 
 def test_one_unit_gives_the_same_bits_whatever_runs_beside_it(checkpoint):

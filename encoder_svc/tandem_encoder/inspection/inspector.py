@@ -12,8 +12,8 @@ from tandem_core.errors import InvalidMedia
 from tandem_core.model.checkpoint import Json
 from tandem_core.v1.encoder_pb2 import OfferedItem
 from tandem_encoder.inspection.sheet import ContactSheet, thumbnail_of
-from tandem_encoder.media.preprocessing import PixelSpec
-from tandem_encoder.planning.planner import FRAMES_PER_BATCH, PlannedItem, Planner
+from tandem_encoder.media.preprocessing import FRAMES_PER_BATCH, PixelSpec
+from tandem_encoder.planning.planner import PlannedItem, Planner
 from tandem_encoder.planning.resolution import MediaTokenLimit
 
 
@@ -53,6 +53,7 @@ class Inspector:
             "warnings": [warning for page in pages for warning in page.probe.warnings],
             "pages": [page.probe.page for page in pages if page.probe.page],
             "page_count": probe.page_count or None,
+            "computed_share": layout.computed_share and round(layout.computed_share, 4),
         }
         saved = [file for page in pages for file in await self._decode(page, stem)]
         if self.frames_folder:

@@ -1,6 +1,6 @@
 """Decodes, resizes and crops frames into the tower's input."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,6 +11,9 @@ from tandem_encoder.media import reader
 from tandem_encoder.media.types import Colour, Frame, MediaFile, MediaProbe, Size
 
 Pixels = NDArray[np.uint8]  # [frames, height, width, RGB]
+Masks = NDArray[np.bool_]  # [units, rows, columns] of cells. True if the cell runs.
+
+FRAMES_PER_BATCH = 8  # Bounds the memory and the time of one call to a media worker.
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,3 +53,30 @@ def preprocess(
                 current = resized[key]
             pixels[spec, frame] = np.asarray(current.crop(spec.crop))
     return [np.stack([pixels[spec, frame] for frame in spec.frames]) for spec in specs]
+
+
+def preprocess_cells(
+    file: MediaFile,
+    probe: MediaProbe,
+    background: Colour,
+    specs: Sequence[PixelSpec],
+    masks: Masks,
+    cell: int,
+) -> Pixels:
+    """Like `preprocess`, but returns only the cells that run, one below another."""
+    return cut_cells(preprocess(file, probe, background, specs), masks, cell)
+
+
+def cut_cells(units: Sequence[Pixels], masks: Masks, cell: int) -> Pixels:
+    _, rows, columns = masks.shape
+    parts = []
+    for pixels, mask in zip(units, masks, strict=True):
+        cells = pixels[:, : rows * cell, : columns * cell].reshape(-1, rows, cell, columns, cell, 3)
+        parts.append(cells.swapaxes(2, 3)[:, mask].reshape(len(pixels), -1, cell, 3))
+    return np.concatenate(parts, axis=1)
+
+
+def in_batches(specs: Sequence[PixelSpec]) -> Iterator[Sequence[PixelSpec]]:
+    """Splits the units of one video."""
+    count = max(1, FRAMES_PER_BATCH // len(specs[0].frames))
+    return (specs[first : first + count] for first in range(0, len(specs), count))

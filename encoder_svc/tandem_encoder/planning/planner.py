@@ -3,16 +3,26 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
+import numpy as np
+
 from tandem_core.api import media_options
-from tandem_core.errors import naming_media_item
+from tandem_core.errors import InvalidMedia, InvalidRequest, naming_media_item
 from tandem_core.v1 import layout_pb2, media_pb2
 from tandem_core.v1.encoder_pb2 import OfferedItem
 from tandem_encoder.families.common.base import Family, MediaLayout
+from tandem_encoder.families.common.chain import Chain
 from tandem_encoder.media import reader
-from tandem_encoder.media.preprocessing import Pixels, PixelSpec, preprocess
+from tandem_encoder.media.preprocessing import (
+    Pixels,
+    PixelSpec,
+    in_batches,
+    preprocess,
+    preprocess_cells,
+)
 from tandem_encoder.media.types import (
     WHITE,
     Colour,
@@ -24,8 +34,7 @@ from tandem_encoder.media.types import (
 )
 from tandem_encoder.media.workers import WorkerPool
 from tandem_encoder.planning.resolution import MediaTokenLimit, ResolutionChoice
-
-FRAMES_PER_BATCH = 8  # Bounds the memory and the time of one call to a media worker.
+from tandem_encoder.planning.reuse import ReusePlanner
 
 _KINDS: dict[int, Kind] = {media_pb2.MEDIA_KIND_IMAGE: "image", media_pb2.MEDIA_KIND_VIDEO: "video"}
 
@@ -47,6 +56,9 @@ class Planner:
     family: Family
     workers: WorkerPool
     limits: MediaLimits
+
+    def __post_init__(self) -> None:
+        self.reuse = ReusePlanner(self.family, self.workers.count)
 
     async def plan(
         self,
@@ -78,11 +90,40 @@ class Planner:
             token_limit.check_context(sum(choice.candidates[-1].rows for choice in choices))
         layouts = token_limit.fit(choices)
         planned = (PlannedItem(*item, layout) for item, layout in zip(probed, layouts, strict=True))
-        return [list(islice(planned, length)) for length in lengths]
+        pages_of_items = [list(islice(planned, length)) for length in lengths]
+        try:
+            for (item, _), pages in zip(items, pages_of_items, strict=True):
+                if pages[0].probe.kind == "video":
+                    pages[0] = await self._with_reuse(pages[0], item.video_options)
+        except InvalidMedia:
+            if verify:
+                raise
+            # Comparing the frames has shown damage. Other frames may avoid it.
+            return await self.plan(items, token_limit, verify=True)
+        return pages_of_items
+
+    async def _with_reuse(self, item: PlannedItem, options: media_pb2.MediaOptions) -> PlannedItem:
+        if options.HasField("reuse_threshold") and not options.HasField("reuse_still"):
+            raise InvalidRequest("reuse_threshold needs reuse_still.", param="reuse_threshold")
+        if not options.reuse_still:
+            return item
+        # Each namespace has its own copy of a file, so the path keeps namespaces apart.
+        source = _digest(item.file, item.digest, item.background, item.probe.conversions)
+        layout = await self.reuse.plan(item.layout, options, source, partial(self.pixels_of, item))
+        return replace(item, layout=layout)
 
     async def pixels_of(self, item: PlannedItem, specs: Sequence[PixelSpec]) -> list[Pixels]:
         with naming_media_item(item.name):
             return await self.workers.run(preprocess, item.file, item.probe, item.background, specs)
+
+    async def cells_of(self, item: PlannedItem, chain: Chain) -> Pixels:
+        source, cell = (item.file, item.probe, item.background), self.family.cell
+        parts, masks = [], chain.masks
+        for specs in in_batches(chain.specs):
+            own, masks = masks[: len(specs)], masks[len(specs) :]
+            with naming_media_item(item.name):
+                parts.append(await self.workers.run(preprocess_cells, *source, specs, own, cell))
+        return np.concatenate(parts, axis=1)
 
     def layout_message(
         self, pages: Sequence[PlannedItem], scope: bytes, dtype: layout_pb2.DType.ValueType
@@ -99,6 +140,7 @@ class Planner:
             duration_s=probe.duration_s if is_video else None,
             warnings=[warning for page in pages for warning in page.probe.warnings],
             page_count=probe.page_count or None,
+            computed_share=layout.computed_share,
         )
         for page in pages:
             self._add_segments(message, page, scope, dtype)
@@ -120,8 +162,9 @@ class Planner:
             if isinstance(segment, str):
                 message.segments.add(text=segment)
                 continue
+            chain = [segment.chain.identity] if segment.chain else []
             span = layout_pb2.Span(
-                handle=_digest(item_hash, segment.pixel_spec.identity),
+                handle=_digest(item_hash, segment.pixel_spec.identity, *chain),
                 shape=layout_pb2.EmbeddingShape(
                     rows=segment.rows, planes=family.planes, width=family.width, dtype=dtype
                 ),

@@ -9,6 +9,7 @@ from tandem_core import contract
 from tandem_core.errors import EmbeddingGone
 from tandem_core.runtime.fairness import NOBODY, Owner
 from tandem_core.v1.layout_pb2 import EmbeddingShape, Layout
+from tandem_encoder.families.common.chain import Chain
 from tandem_encoder.media.preprocessing import PixelSpec
 from tandem_encoder.planning.planner import PlannedItem
 from tandem_encoder.storage.embedding_cache import Key
@@ -26,6 +27,7 @@ class LeasedUnit:
     shape: EmbeddingShape
     item: PlannedItem
     source: CachedSource
+    chain: Chain | None = None
 
     @property
     def tiles(self) -> int:
@@ -44,7 +46,7 @@ def units_by_key(
         planned = [(item, unit) for item in pages for unit in item.layout.units]
         for (item, unit), span in zip(planned, contract.spans_of(layout), strict=True):
             key = namespace, span.handle
-            units[key] = LeasedUnit(key, unit.pixel_spec, span.shape, item, file)
+            units[key] = LeasedUnit(key, unit.pixel_spec, span.shape, item, file, unit.chain)
     return units
 
 

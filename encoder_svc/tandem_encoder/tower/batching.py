@@ -112,7 +112,8 @@ class Batcher:
         With `runs_alone`, the tower does nothing else until the block ends.
         """
         keys = {unit.key for unit, _ in inputs}
-        area = sum(pixels.shape[1] * pixels.shape[2] for _, pixels in inputs)
+        distinct = {id(pixels): pixels for _, pixels in inputs}  # A chain's units share theirs.
+        area = sum(pixels.shape[1] * pixels.shape[2] for pixels in distinct.values())
         job = _Job(current_owner.get().tenant, priority, keys, area, runs_alone)
         bisect.insort(self._waiting, job, key=lambda each: each.priority)
         try:

@@ -20,7 +20,8 @@ from tandem_core.errors import ContractViolation, naming_media_item
 from tandem_core.rpc import fetch_data
 from tandem_core.runtime.fairness import FairSemaphore
 from tandem_core.runtime.health import Progress
-from tandem_encoder.planning.planner import FRAMES_PER_BATCH, Planner
+from tandem_encoder.media.preprocessing import FRAMES_PER_BATCH
+from tandem_encoder.planning.planner import Planner
 from tandem_encoder.storage.embedding_cache import Embedding, EmbeddingCache
 from tandem_encoder.storage.leases import LeasedUnit
 from tandem_encoder.tower.batching import Batcher, TowerInput
@@ -101,6 +102,12 @@ class Pipeline:
     async def _encode_batch(self, batch: list[LeasedUnit], fetch: _Fetch) -> list[Embedding]:
         """Decodes the batch's frames in a media worker, then runs the tower on their pixels."""
         async with fetch.acquire(self._batch_slots.take(fetch.priority)):
+            if chain := batch[0].chain:
+                # The whole chain runs, even if only some of its units are not cached.
+                with fetch.timer.during("media_decode"):
+                    cells = await self._planner.cells_of(batch[0].item, chain)
+                inputs = [(unit, cells) for unit in batch]
+                return await self._encode_job(inputs, fetch, runs_alone=fetch.is_suspect)
             specs = [unit.pixel_spec for unit in batch]
             with fetch.timer.during("media_decode"):
                 pixels = await self._planner.pixels_of(batch[0].item, specs)
@@ -167,8 +174,18 @@ class Pipeline:
                 raise CancelledError
 
         with register_module_forward_hook(after_module):
-            results = self._runner([pixels for _, pixels in inputs])
+            results = list(self._rows_of(inputs))
         return [_to_embedding(unit, rows) for (unit, _), rows in zip(inputs, results, strict=True)]
+
+    def _rows_of(self, inputs: list[TowerInput]) -> Iterator[torch.Tensor]:
+        for chain, group in itertools.groupby(inputs, lambda each: each[0].chain):
+            units, pixels = zip(*group, strict=True)
+            if chain:
+                outputs = self._runner.run_chain(pixels[0], chain)
+                by_spec = dict(zip(chain.specs, outputs, strict=True))
+                yield from (by_spec[unit.pixel_spec] for unit in units)
+            else:
+                yield from self._runner(pixels)
 
 
 def _to_embedding(unit: LeasedUnit, rows: torch.Tensor) -> Embedding:
@@ -187,12 +204,13 @@ def _to_embedding(unit: LeasedUnit, rows: torch.Tensor) -> Embedding:
 
 
 def _split_into_batches(units: Sequence[LeasedUnit]) -> Iterator[list[LeasedUnit]]:
-    """A batch is consecutive units of one item. An image's tiles share a frame, and so a batch."""
+    """A batch is consecutive units of one item. A chain is one batch, as are an image's tiles."""
     batch: list[LeasedUnit] = []
     max_frames = FRAMES_PER_BATCH // 2  # The first batch is smaller, so the tower starts sooner.
     for unit in units:
         frames = {frame for each in (*batch, unit) for frame in each.pixel_spec.frames}
-        if batch and (unit.item is not batch[0].item or len(frames) > max_frames):
+        is_full = len(frames) > max_frames and not unit.chain
+        if batch and (unit.item is not batch[0].item or unit.chain != batch[0].chain or is_full):
             yield batch
             batch, max_frames = [], FRAMES_PER_BATCH
         batch.append(unit)

@@ -3,7 +3,7 @@
 import logging
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -13,12 +13,15 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from tandem_compute.devices import check_usable
 from tandem_encoder.families.common.base import Devices, Tower
+from tandem_encoder.families.common.chain import Chain
 from tandem_encoder.media.preprocessing import Pixels
 from tandem_encoder.media.types import Size
 
 _PIXELS_PER_GPU_CALL = 16384 * 14 * 14  # 16,384 patches of 14x14 pixels.
 # cuDNN attention is left out, because it pauses to build a plan for each new number of patches.
 _GPU_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+
+Forward = Callable[[list[Tensor]], Sequence[Tensor]]
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +40,13 @@ class Runner:
 
     def __call__(self, units: Sequence[Pixels]) -> list[Tensor]:
         """Returns each unit's [rows, planes, width], in host memory."""
-        outputs = self._tower([torch.from_numpy(unit) for unit in units])
+        return self._run(self._tower, units)
+
+    def run_chain(self, cells: Pixels, chain: Chain) -> list[Tensor]:
+        return self._run(lambda pixels: self._tower.run_chain(pixels[0], chain), [cells])
+
+    def _run(self, forward: Forward, units: Sequence[Pixels]) -> list[Tensor]:
+        outputs = forward([torch.from_numpy(unit) for unit in units])
         return [rows.to(self._dtype) for rows in outputs]
 
 
@@ -56,13 +65,13 @@ class GPURunner(Runner):
         self._launch_lock = threading.Lock()
         torch.backends.cudnn.allow_tf32 = False  # TF32 keeps only 10 bits of a float32.
 
-    def __call__(self, units: Sequence[Pixels]) -> list[Tensor]:
+    def _run(self, forward: Forward, units: Sequence[Pixels]) -> list[Tensor]:
         # A thread's default device is GPU 0, and pinning memory would allocate on that GPU.
         with torch.cuda.device(self._devices[0]), self._exit_if_gpu_lost():
             pixels, uploaded = self._upload(units)
             with self._launch_lock, sdpa_kernel(_GPU_ATTENTION):
                 torch.cuda.current_stream().wait_event(uploaded)
-                outputs, downloaded = self._download(self._tower(pixels))
+                outputs, downloaded = self._download(forward(pixels))
             downloaded.synchronize()
             return outputs
 

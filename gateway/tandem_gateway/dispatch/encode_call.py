@@ -5,7 +5,7 @@ from contextlib import ExitStack, aclosing
 from typing import Any
 
 from tandem_core import contract
-from tandem_core.api import pages
+from tandem_core.api import media_options, pages
 from tandem_core.errors import (
     ContractViolation,
     InvalidMedia,
@@ -24,7 +24,7 @@ from tandem_gateway.dispatch.context import RequestContext
 from tandem_gateway.dispatch.retry import RetryState
 from tandem_gateway.media.items import RequestMedia
 
-_TOO_OLD = "The encoder is too old to take pages. Upgrade it."
+_TOO_OLD = "The encoder is too old to take {}. Upgrade it."
 _READ_DIFFERENTLY = (
     "The encoder that read the media is gone. The others read it differently, as another release "
     "may. Send the request again."
@@ -143,7 +143,8 @@ def _name_of(source: Source, items: Sequence[OfferedItem]) -> str:
 
 def _is_from_older_encoder(error: Exception) -> bool:
     """An encoder of a release without documents calls a PDF by this name as it refuses it."""
-    return str(error).endswith(_TOO_OLD) or "is a PDF document, not a supported" in str(error)
+    endings = tuple(map(_TOO_OLD.format, ("pages", "reuse_still")))
+    return str(error).endswith(endings) or "is a PDF document, not a supported" in str(error)
 
 
 def _check_plan(plan: Plan, items: Sequence[OfferedItem]) -> None:
@@ -158,4 +159,6 @@ def _check_plan(plan: Plan, items: Sequence[OfferedItem]) -> None:
             for span in spans:
                 contract.check_span(span)
             if item.image_options.pages and not pages.was_heeded(layout):
-                raise InvalidRequest(_TOO_OLD, param="pages")
+                raise InvalidRequest(_TOO_OLD.format("pages"), param="pages")
+            if item.video_options.reuse_still and media_options.ignored_reuse(layout):
+                raise InvalidRequest(_TOO_OLD.format("reuse_still"), param="reuse_still")

@@ -128,6 +128,7 @@ def report_of(layout: Layout) -> MediaReport:
         warnings=layout.warnings,
         pages=[page.number for page in layout.pages],
         page_count=layout.page_count if layout.HasField("page_count") else None,
+        computed_share=layout.computed_share if layout.HasField("computed_share") else None,
     )
 
 

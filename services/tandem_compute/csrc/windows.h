@@ -1,4 +1,4 @@
-// Non-causal attention for vision towers: all patches of a window attend to each other.
+// Non-causal attention for vision towers: each query of a window attends to all its keys.
 //
 // Both Q K^T and P V run in int16 or int8, quantized as in integers.h. Each lane handles one query,
 // so the softmax needs no reduction across lanes. The softmax is online, as in FlashAttention, over
@@ -17,9 +17,10 @@
 
 typedef struct {
     const float *queries, *keys, *values;  // [windows * patches, heads, head_dim]
-    float *out;
+    float *out;                            // It and the queries have query_patches in a window.
     // Strides are in floats, from one patch to the next. The output is contiguous.
     int32_t query_stride, key_stride, value_stride, windows, patches, heads, head_dim, bits;
+    int32_t query_patches;
 } Windows;
 
 // One head's keys and values for up to GROUP_INPUTS patches.
@@ -62,28 +63,29 @@ INLINE KeyGroup key_group(const WindowsJob *job, int head, int group) {
     return (KeyGroup){keys, keys + half, keys + 2 * half, scales, scales + GROUP_INPUTS};
 }
 
-INLINE size_t head_at(const Windows *op, int head, int patch, int stride) {
-    return ((size_t)(head / op->heads) * op->patches + patch) * stride +
+INLINE size_t head_at(const Windows *op, int head, int patch, int patches, int stride) {
+    return ((size_t)(head / op->heads) * patches + patch) * stride +
            head % op->heads * op->head_dim;
 }
 
 // The stride between a head's patches is too large for the hardware prefetcher.
-INLINE void prefetch_head(const Windows *op, const float *x, int stride, int head, int patch) {
-    if (patch >= op->patches) return;
-    x += head_at(op, head, patch, stride);
+INLINE void prefetch_head(const Windows *op, const float *x, int stride, int head, int patch,
+                          int patches) {
+    if (patch >= patches) return;
+    x += head_at(op, head, patch, patches, stride);
     for (int dim = 0; dim < op->head_dim; dim += 16) __builtin_prefetch(x + dim, 0, 2);
 }
 
 // Quantizes one head of one patch. A patch past the end of the window gives zeros.
 INLINE float stage_head(const WindowsJob *job, const float *x, int stride, int head, int patch,
-                        uint32_t *staged) {
+                        int patches, uint32_t *staged) {
     const Windows *op = job->op;
-    if (patch < op->patches && op->head_dim == job->dims)
-        return stage_row(op, x + head_at(op, head, patch, stride), job->dims, staged);
+    if (patch < patches && op->head_dim == job->dims)
+        return stage_row(op, x + head_at(op, head, patch, patches, stride), job->dims, staged);
     float padded[job->dims];
     memset(padded, 0, sizeof padded);
-    if (patch < op->patches)
-        memcpy(padded, x + head_at(op, head, patch, stride), op->head_dim * sizeof *x);
+    if (patch < patches)
+        memcpy(padded, x + head_at(op, head, patch, patches, stride), op->head_dim * sizeof *x);
     return stage_row(op, padded, job->dims, staged);
 }
 
@@ -97,16 +99,18 @@ static void stage_keys_task(const void *data, int index) {
     if (!by_dim) return;
     memset(by_dim, 0, job->dims * sizeof *by_dim);
     for (int key = 0; key < GROUP_INPUTS; key++) {
-        prefetch_head(op, op->keys, op->key_stride, head, first + key + PATCHES_AHEAD);
-        prefetch_head(op, op->values, op->value_stride, head, first + key + PATCHES_AHEAD);
+        prefetch_head(op, op->keys, op->key_stride, head, first + key + PATCHES_AHEAD, op->patches);
+        prefetch_head(op, op->values, op->value_stride, head, first + key + PATCHES_AHEAD,
+                      op->patches);
         uint32_t *staged = group.keys + key * job->dims / 2, start = 0;
         group.key_scales[key] =
-            stage_head(job, op->keys, op->key_stride, head, first + key, staged);
+            stage_head(job, op->keys, op->key_stride, head, first + key, op->patches, staged);
         if (multiplies_bytes(op))
             for (int dim = 0; dim < job->dims; dim++) start -= 128 * ((int8_t *)staged)[dim];
         group.key_starts[key] = start;
         if (first + key >= op->patches) continue;
-        const float *value = op->values + head_at(op, head, first + key, op->value_stride);
+        const float *value =
+            op->values + head_at(op, head, first + key, op->patches, op->value_stride);
         for (int dim = 0; dim < op->head_dim; dim++) by_dim[dim][key] = value[dim];
     }
     for (int dim = 0; dim < job->dims; dim++)
@@ -173,14 +177,14 @@ INLINE void soften_group(int bits, int per_word, Softmax *state, vec scores[][2]
 INLINE void attend_with_panel(int products, const WindowsJob *job, int head, int first_query) {
     const Windows *op = job->op;
     bool in_bytes = products == BYTES_BY_BYTES;
-    int dims = job->dims, pairs = dims / 2, per_word = in_bytes ? 4 : 2;
+    int dims = job->dims, pairs = dims / 2, per_word = in_bytes ? 4 : 2, count = op->query_patches;
     _Alignas(64) uint32_t queries[pairs * PANEL], weights[GROUP_INPUTS / 2 * PANEL];
     vec scores[GROUP_INPUTS][2], results[dims][2];
     Softmax states[2] = {{.peak = splat(-INFINITY)}, {.peak = splat(-INFINITY)}};
     for (int query = 0; query < PANEL; query++) {
         uint32_t row[pairs];
         float scale =
-            stage_head(job, op->queries, op->query_stride, head, first_query + query, row);
+            stage_head(job, op->queries, op->query_stride, head, first_query + query, count, row);
         states[query / LANES].scale[query % LANES] = scale * LOG2_E / sqrtf(op->head_dim);
         for (int word = 0; word < dims / per_word; word++)
             queries[word * PANEL + query] = row[word] ^ (in_bytes ? 0x80808080 : 0);
@@ -192,8 +196,8 @@ INLINE void attend_with_panel(int products, const WindowsJob *job, int head, int
         int present = min(GROUP_INPUTS, op->patches - index * GROUP_INPUTS);
         int keys = ceil_div(present, WINDOW_PADDING) * WINDOW_PADDING;
         for (int query = first_query + index; query < first_query + PANEL; query += job->groups) {
-            prefetch_head(op, op->queries, op->query_stride, head, query + PANEL);
-            prefetch_head(op, op->out, op->heads * op->head_dim, head, query);
+            prefetch_head(op, op->queries, op->query_stride, head, query + PANEL, count);
+            prefetch_head(op, op->out, op->heads * op->head_dim, head, query, count);
         }
         for (int key = 0; key < keys; key += WINDOW_TILE_ROWS)
             multiply_by_queries(products, group.keys + key * pairs, pairs,
@@ -215,8 +219,9 @@ INLINE void attend_with_panel(int products, const WindowsJob *job, int head, int
         }
     }
     for (int i = 0; i < 2 * dims; i++) results[i / 2][i % 2] /= states[i % 2].total;
-    for (int query = 0; query < min(PANEL, op->patches - first_query); query++) {
-        float *out = op->out + head_at(op, head, first_query + query, op->heads * op->head_dim);
+    for (int query = 0; query < min(PANEL, count - first_query); query++) {
+        float *out =
+            op->out + head_at(op, head, first_query + query, count, op->heads * op->head_dim);
         for (int dim = 0; dim < op->head_dim; dim++)
             out[dim] = results[dim][query / LANES][query % LANES];
     }
@@ -234,7 +239,7 @@ static __attribute__((noinline)) void attend_in_bytes(const WindowsJob *job, int
 static void windows_task(const void *data, int index) {
     const WindowsJob *job = data;
     int head = index / job->query_groups, first = index % job->query_groups * WINDOW_TASK_QUERIES;
-    int end = min(job->op->patches, first + WINDOW_TASK_QUERIES);
+    int end = min(job->op->query_patches, first + WINDOW_TASK_QUERIES);
     for (int query = first; query < end; query += PANEL)
         (multiplies_bytes(job->op) ? attend_in_bytes : attend_in_pairs)(job, head, query);
 }
@@ -243,7 +248,7 @@ EXPORT void tandem_attend_in_windows(const void *arguments, const Batch *batch) 
     const Windows *op = arguments;
     WindowsJob job = {.op = op, .dims = ceil_div(op->head_dim, WINDOW_PADDING) * WINDOW_PADDING,
                       .groups = ceil_div(op->patches, GROUP_INPUTS),
-                      .query_groups = ceil_div(op->patches, WINDOW_TASK_QUERIES)};
+                      .query_groups = ceil_div(op->query_patches, WINDOW_TASK_QUERIES)};
     int heads = op->windows * op->heads;
     job.staged = scratch(FOR_JOB, (size_t)heads * job.groups * key_group_words(job.dims) * 4);
     if (!job.staged) return;

@@ -85,7 +85,7 @@ class AttentionArguments(Structure):
 class WindowsArguments(Structure):
     _fields_ = _fields(
         "queries keys values out",
-        "query_stride key_stride value_stride windows patches heads head_dim bits",
+        "query_stride key_stride value_stride windows patches heads head_dim bits query_patches",
     )
 
 

@@ -178,12 +178,15 @@ class NativeOps:
 
     def attention_in_windows(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         """Quantized attention for vision towers. Tensors are [windows, patches, heads, dim]."""
-        windows, patches, heads, head_dim = queries.shape
-        shape = windows * patches, heads * head_dim
+        windows, patches, heads, head_dim = keys.shape
+        query_patches, width = queries.shape[1], heads * head_dim
         inputs = [x.flatten(2).flatten(0, 1) for x in (queries, keys, values)]
-        out = self._empty(*shape)
+        out = self._empty(windows * query_patches, width)
         arguments = library.WindowsArguments(
-            *(_address(x, *shape, row_stride=x.stride(0)) for x in inputs),
+            *(
+                _address(x, windows * count, width, row_stride=x.stride(0))
+                for x, count in zip(inputs, (query_patches, patches, patches), strict=True)
+            ),
             out.data_ptr(),
             *(x.stride(0) for x in inputs),
             windows,
@@ -191,6 +194,7 @@ class NativeOps:
             heads,
             head_dim,
             8 if self.precision is Precision.INT8 else 16,
+            query_patches,
         )
         self._call(None, arguments)
         return out.view(queries.shape)

@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from tandem_core.api import pages
 from tandem_core.errors import InvalidRequest
 from tandem_core.v1 import media_pb2 as pb
+from tandem_core.v1.layout_pb2 import Layout
 
 DEFAULT_PIXEL_LIMIT = 250_000_000  # Phones take photos of 200 megapixels.
 DEFAULT_SIDE_LIMIT = 100_000  # Resizing needs memory for each row, however thin the picture is.
@@ -92,6 +93,14 @@ class Pages:
         return None
 
 
+class Switch:
+    def to_proto(self, value: bool) -> bool:
+        return value
+
+    def problem(self, name: str, value: bool) -> None:
+        return None
+
+
 class Http(enum.Flag):
     """The places in an HTTP request that take an option. All but ITEM are vLLM's."""
 
@@ -102,7 +111,7 @@ class Http(enum.Flag):
 
 
 class Option(NamedTuple):
-    type: Number | Choice | Color | Pages
+    type: Number | Choice | Color | Pages | Switch
     kind: Kind
     help: str
     http: Http = Http.ITEM
@@ -141,6 +150,18 @@ OPTIONS = {
     "start_s": Option(Number("double", 0), VIDEO, "Sample each video from this second."),
     "end_s": Option(Number("double", 0), VIDEO, "Sample each video up to this second."),
     "sampling": Option(Choice(pb.FrameSampling), VIDEO, "How to pick frames. By default, uniform."),
+    "reuse_still": Option(
+        Switch(),
+        VIDEO,
+        "Encode only what changes between frames. Faster for a fixed camera, and approximate.",
+        Http.ITEM | Http.VIDEO_IO,
+    ),
+    "reuse_threshold": Option(
+        Number("double", 0),
+        VIDEO,
+        "With --reuse-still, the largest difference out of 255 that is no change. By default 24.",
+        Http.ITEM | Http.VIDEO_IO,
+    ),
     "detail": Option(
         Choice(pb.Detail, "auto", {"original": "high"}), IMAGE, "low uses one tile per image."
     ),
@@ -188,6 +209,11 @@ def only_for(kind: Kind, options: pb.MediaOptions) -> pb.MediaOptions:
         if not OPTIONS[field.name].applies_to(kind):
             kept.ClearField(field.name)  # type: ignore[arg-type]
     return kept
+
+
+def ignored_reuse(item: Layout | pb.MediaReport) -> bool:
+    """For an item with reuse_still. An earlier release drops the option, which it does not know."""
+    return item.kind == VIDEO and not item.HasField("computed_share")
 
 
 def check(options: pb.MediaOptions, kind: Kind) -> None:

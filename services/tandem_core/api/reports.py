@@ -21,6 +21,7 @@ FINISH_REASONS: dict[int, Literal["stop", "length", "tool_calls"]] = {
 
 
 def media(report: MediaReport) -> Json:
+    has_share = report.HasField("computed_share")
     return {
         "kind": "video" if report.kind == MEDIA_KIND_VIDEO else "image",
         "tokens": report.tokens,
@@ -31,6 +32,7 @@ def media(report: MediaReport) -> Json:
         "warnings": tuple(report.warnings),
         "pages": tuple(report.pages),
         "page_count": report.page_count if report.HasField("page_count") else None,
+        "computed_share": round(report.computed_share, 4) if has_share else None,
     }
 
 

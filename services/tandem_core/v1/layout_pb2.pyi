@@ -209,12 +209,15 @@ class Layout(_message.Message):
     WARNINGS_FIELD_NUMBER: _builtins.int
     PAGES_FIELD_NUMBER: _builtins.int
     PAGE_COUNT_FIELD_NUMBER: _builtins.int
+    COMPUTED_SHARE_FIELD_NUMBER: _builtins.int
     kind: _media_pb2.MediaKind.ValueType
     width: _builtins.int
     """The size of the image, of each frame, or of the first page, after resizing."""
     height: _builtins.int
     duration_s: _builtins.float
     page_count: _builtins.int
+    computed_share: _builtins.float
+    """Set if the encoder has applied reuse_still."""
     @_builtins.property
     def segments(self) -> _containers.RepeatedCompositeFieldContainer[Global___LayoutSegment]: ...
     @_builtins.property
@@ -242,15 +245,20 @@ class Layout(_message.Message):
         warnings: _abc.Iterable[_builtins.str] | None = ...,
         pages: _abc.Iterable[Global___Page] | None = ...,
         page_count: _builtins.int | None = ...,
+        computed_share: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_duration_s", b"_duration_s", "_page_count", b"_page_count", "duration_s", b"duration_s", "page_count", b"page_count", "slot", b"slot"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_computed_share", b"_computed_share", "_duration_s", b"_duration_s", "_page_count", b"_page_count", "computed_share", b"computed_share", "duration_s", b"duration_s", "page_count", b"page_count", "slot", b"slot"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_duration_s", b"_duration_s", "_page_count", b"_page_count", "duration_s", b"duration_s", "height", b"height", "kind", b"kind", "page_count", b"page_count", "pages", b"pages", "segments", b"segments", "slot", b"slot", "timestamps_s", b"timestamps_s", "warnings", b"warnings", "width", b"width"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_computed_share", b"_computed_share", "_duration_s", b"_duration_s", "_page_count", b"_page_count", "computed_share", b"computed_share", "duration_s", b"duration_s", "height", b"height", "kind", b"kind", "page_count", b"page_count", "pages", b"pages", "segments", b"segments", "slot", b"slot", "timestamps_s", b"timestamps_s", "warnings", b"warnings", "width", b"width"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__computed_share: _TypeAlias = _typing.Literal["computed_share"]  # noqa: Y015
+    _WhichOneofArgType__computed_share: _TypeAlias = _typing.Literal["_computed_share", b"_computed_share"]  # noqa: Y015
     _WhichOneofReturnType__duration_s: _TypeAlias = _typing.Literal["duration_s"]  # noqa: Y015
     _WhichOneofArgType__duration_s: _TypeAlias = _typing.Literal["_duration_s", b"_duration_s"]  # noqa: Y015
     _WhichOneofReturnType__page_count: _TypeAlias = _typing.Literal["page_count"]  # noqa: Y015
     _WhichOneofArgType__page_count: _TypeAlias = _typing.Literal["_page_count", b"_page_count"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__computed_share) -> _WhichOneofReturnType__computed_share | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__duration_s) -> _WhichOneofReturnType__duration_s | None: ...
     @_typing.overload

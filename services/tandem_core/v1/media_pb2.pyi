@@ -200,6 +200,8 @@ class MediaOptions(_message.Message):
     END_S_FIELD_NUMBER: _builtins.int
     SAMPLING_FIELD_NUMBER: _builtins.int
     PAGES_FIELD_NUMBER: _builtins.int
+    REUSE_STILL_FIELD_NUMBER: _builtins.int
+    REUSE_THRESHOLD_FIELD_NUMBER: _builtins.int
     detail: Global___Detail.ValueType
     """Images only."""
     min_dynamic_patch: _builtins.int
@@ -221,6 +223,10 @@ class MediaOptions(_message.Message):
     sampling: Global___FrameSampling.ValueType
     pages: _builtins.str
     """Images only: the pages to take from a PDF or a TIFF, such as "1-3,7" or "5-". By default, all."""
+    reuse_still: _builtins.bool
+    """Videos only: run only the patches that changed through the vision tower. It is approximate."""
+    reuse_threshold: _builtins.float
+    """With reuse_still: a pixel has changed if it differs by more than this, out of 255."""
     @_builtins.property
     def background(self) -> Global___Color:
         """What shows through transparency. White by default."""
@@ -241,10 +247,12 @@ class MediaOptions(_message.Message):
         end_s: _builtins.float | None = ...,
         sampling: Global___FrameSampling.ValueType = ...,
         pages: _builtins.str | None = ...,
+        reuse_still: _builtins.bool | None = ...,
+        reuse_threshold: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_end_s", b"_end_s", "_fps", b"_fps", "_max_dynamic_patch", b"_max_dynamic_patch", "_max_frames", b"_max_frames", "_max_pixels", b"_max_pixels", "_min_dynamic_patch", b"_min_dynamic_patch", "_min_pixels", b"_min_pixels", "_num_frames", b"_num_frames", "_pages", b"_pages", "_start_s", b"_start_s", "background", b"background", "end_s", b"end_s", "fps", b"fps", "max_dynamic_patch", b"max_dynamic_patch", "max_frames", b"max_frames", "max_pixels", b"max_pixels", "min_dynamic_patch", b"min_dynamic_patch", "min_pixels", b"min_pixels", "num_frames", b"num_frames", "pages", b"pages", "start_s", b"start_s"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_end_s", b"_end_s", "_fps", b"_fps", "_max_dynamic_patch", b"_max_dynamic_patch", "_max_frames", b"_max_frames", "_max_pixels", b"_max_pixels", "_min_dynamic_patch", b"_min_dynamic_patch", "_min_pixels", b"_min_pixels", "_num_frames", b"_num_frames", "_pages", b"_pages", "_reuse_still", b"_reuse_still", "_reuse_threshold", b"_reuse_threshold", "_start_s", b"_start_s", "background", b"background", "end_s", b"end_s", "fps", b"fps", "max_dynamic_patch", b"max_dynamic_patch", "max_frames", b"max_frames", "max_pixels", b"max_pixels", "min_dynamic_patch", b"min_dynamic_patch", "min_pixels", b"min_pixels", "num_frames", b"num_frames", "pages", b"pages", "reuse_still", b"reuse_still", "reuse_threshold", b"reuse_threshold", "start_s", b"start_s"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_end_s", b"_end_s", "_fps", b"_fps", "_max_dynamic_patch", b"_max_dynamic_patch", "_max_frames", b"_max_frames", "_max_pixels", b"_max_pixels", "_min_dynamic_patch", b"_min_dynamic_patch", "_min_pixels", b"_min_pixels", "_num_frames", b"_num_frames", "_pages", b"_pages", "_start_s", b"_start_s", "background", b"background", "detail", b"detail", "end_s", b"end_s", "fps", b"fps", "max_dynamic_patch", b"max_dynamic_patch", "max_frames", b"max_frames", "max_pixels", b"max_pixels", "min_dynamic_patch", b"min_dynamic_patch", "min_pixels", b"min_pixels", "num_frames", b"num_frames", "pages", b"pages", "sampling", b"sampling", "start_s", b"start_s"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_end_s", b"_end_s", "_fps", b"_fps", "_max_dynamic_patch", b"_max_dynamic_patch", "_max_frames", b"_max_frames", "_max_pixels", b"_max_pixels", "_min_dynamic_patch", b"_min_dynamic_patch", "_min_pixels", b"_min_pixels", "_num_frames", b"_num_frames", "_pages", b"_pages", "_reuse_still", b"_reuse_still", "_reuse_threshold", b"_reuse_threshold", "_start_s", b"_start_s", "background", b"background", "detail", b"detail", "end_s", b"end_s", "fps", b"fps", "max_dynamic_patch", b"max_dynamic_patch", "max_frames", b"max_frames", "max_pixels", b"max_pixels", "min_dynamic_patch", b"min_dynamic_patch", "min_pixels", b"min_pixels", "num_frames", b"num_frames", "pages", b"pages", "reuse_still", b"reuse_still", "reuse_threshold", b"reuse_threshold", "sampling", b"sampling", "start_s", b"start_s"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__end_s: _TypeAlias = _typing.Literal["end_s"]  # noqa: Y015
     _WhichOneofArgType__end_s: _TypeAlias = _typing.Literal["_end_s", b"_end_s"]  # noqa: Y015
@@ -264,6 +272,10 @@ class MediaOptions(_message.Message):
     _WhichOneofArgType__num_frames: _TypeAlias = _typing.Literal["_num_frames", b"_num_frames"]  # noqa: Y015
     _WhichOneofReturnType__pages: _TypeAlias = _typing.Literal["pages"]  # noqa: Y015
     _WhichOneofArgType__pages: _TypeAlias = _typing.Literal["_pages", b"_pages"]  # noqa: Y015
+    _WhichOneofReturnType__reuse_still: _TypeAlias = _typing.Literal["reuse_still"]  # noqa: Y015
+    _WhichOneofArgType__reuse_still: _TypeAlias = _typing.Literal["_reuse_still", b"_reuse_still"]  # noqa: Y015
+    _WhichOneofReturnType__reuse_threshold: _TypeAlias = _typing.Literal["reuse_threshold"]  # noqa: Y015
+    _WhichOneofArgType__reuse_threshold: _TypeAlias = _typing.Literal["_reuse_threshold", b"_reuse_threshold"]  # noqa: Y015
     _WhichOneofReturnType__start_s: _TypeAlias = _typing.Literal["start_s"]  # noqa: Y015
     _WhichOneofArgType__start_s: _TypeAlias = _typing.Literal["_start_s", b"_start_s"]  # noqa: Y015
     @_typing.overload
@@ -285,6 +297,10 @@ class MediaOptions(_message.Message):
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__pages) -> _WhichOneofReturnType__pages | None: ...
     @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__reuse_still) -> _WhichOneofReturnType__reuse_still | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__reuse_threshold) -> _WhichOneofReturnType__reuse_threshold | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__start_s) -> _WhichOneofReturnType__start_s | None: ...
 
 Global___MediaOptions: _TypeAlias = MediaOptions  # noqa: Y015
@@ -304,6 +320,7 @@ class MediaReport(_message.Message):
     WARNINGS_FIELD_NUMBER: _builtins.int
     PAGES_FIELD_NUMBER: _builtins.int
     PAGE_COUNT_FIELD_NUMBER: _builtins.int
+    COMPUTED_SHARE_FIELD_NUMBER: _builtins.int
     kind: Global___MediaKind.ValueType
     tokens: _builtins.int
     """Embedding rows. The text that a family puts around them is not counted."""
@@ -314,6 +331,10 @@ class MediaReport(_message.Message):
     """Videos only: the length of the whole file, whatever part was sampled."""
     page_count: _builtins.int
     """Documents only: the pages in the whole file."""
+    computed_share: _builtins.float
+    """With reuse_still: the share of the video's patches that its embeddings are computed from. It is
+    the same if they come from a cache.
+    """
     @_builtins.property
     def timestamps_s(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
         """Videos only: when each sampled frame appears, in seconds from the first frame."""
@@ -338,15 +359,20 @@ class MediaReport(_message.Message):
         warnings: _abc.Iterable[_builtins.str] | None = ...,
         pages: _abc.Iterable[_builtins.int] | None = ...,
         page_count: _builtins.int | None = ...,
+        computed_share: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_duration_s", b"_duration_s", "_page_count", b"_page_count", "duration_s", b"duration_s", "page_count", b"page_count"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_computed_share", b"_computed_share", "_duration_s", b"_duration_s", "_page_count", b"_page_count", "computed_share", b"computed_share", "duration_s", b"duration_s", "page_count", b"page_count"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_duration_s", b"_duration_s", "_page_count", b"_page_count", "duration_s", b"duration_s", "height", b"height", "kind", b"kind", "page_count", b"page_count", "pages", b"pages", "timestamps_s", b"timestamps_s", "tokens", b"tokens", "warnings", b"warnings", "width", b"width"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_computed_share", b"_computed_share", "_duration_s", b"_duration_s", "_page_count", b"_page_count", "computed_share", b"computed_share", "duration_s", b"duration_s", "height", b"height", "kind", b"kind", "page_count", b"page_count", "pages", b"pages", "timestamps_s", b"timestamps_s", "tokens", b"tokens", "warnings", b"warnings", "width", b"width"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__computed_share: _TypeAlias = _typing.Literal["computed_share"]  # noqa: Y015
+    _WhichOneofArgType__computed_share: _TypeAlias = _typing.Literal["_computed_share", b"_computed_share"]  # noqa: Y015
     _WhichOneofReturnType__duration_s: _TypeAlias = _typing.Literal["duration_s"]  # noqa: Y015
     _WhichOneofArgType__duration_s: _TypeAlias = _typing.Literal["_duration_s", b"_duration_s"]  # noqa: Y015
     _WhichOneofReturnType__page_count: _TypeAlias = _typing.Literal["page_count"]  # noqa: Y015
     _WhichOneofArgType__page_count: _TypeAlias = _typing.Literal["_page_count", b"_page_count"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__computed_share) -> _WhichOneofReturnType__computed_share | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__duration_s) -> _WhichOneofReturnType__duration_s | None: ...
     @_typing.overload

@@ -45,6 +45,8 @@ class OutputWriter:
         }
         [media] = answer.media
         reported: dict[str, object] = {"pages": media.pages} if media.pages else {}
+        if media.computed_share is not None:
+            reported["computed_share"] = media.computed_share
         # A stored job may use these names itself, and its columns must keep their meaning.
         for name, value in (reported | {"warnings": media.warnings}).items():
             is_taken = name in (*task.row.columns, self._job.caption_name)

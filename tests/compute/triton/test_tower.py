@@ -14,6 +14,7 @@ from torch.nn.attention import varlen
 from torch.utils._device import _device_constructors
 
 from tandem_core.model.checkpoint import Checkpoint
+from tandem_encoder.families.common.chain import Chain
 from tandem_encoder.families.common.modules import FusedOps
 from tandem_encoder.families.registry import family_of
 from tandem_encoder.tower.runner import GPURunner
@@ -118,6 +119,15 @@ def test_the_host_waits_only_for_the_embeddings(family, launches, monkeypatch, h
     assert launches.index("wait") == len(launches) - 1 > 0
     assert flash.call_count == has_flash * len(tower._vision.blocks)
     assert image.is_cpu and (len(pair), pair.shape[2]) == (2 * len(image), family.width)
+
+    launches.clear()
+    masks = np.ones((2, CELL // family.cell, CELL // family.cell), bool)
+    masks[1, 3:] = False
+    cells = np.zeros((2, masks.sum() * family.cell, family.cell, 3), np.uint8)
+    with NoHostSync():
+        frames = runner.run_chain(cells, Chain((), masks))
+    assert launches.index("wait") == len(launches) - 1 > 0
+    assert [(rows.is_cpu, rows.shape) for rows in frames] == [(True, image.shape)] * 2
 
 
 @pytest.mark.slow

@@ -9,7 +9,16 @@ import pytest
 
 from tandem.client.inputs import MediaOptions
 from tandem_core.api import media_options
-from tandem_core.api.media_options import IMAGE, OPTIONS, VIDEO, Choice, Color, Number, Pages
+from tandem_core.api.media_options import (
+    IMAGE,
+    OPTIONS,
+    VIDEO,
+    Choice,
+    Color,
+    Number,
+    Pages,
+    Switch,
+)
 from tandem_core.errors import InvalidRequest
 from tandem_core.v1 import media_pb2 as pb
 
@@ -49,6 +58,8 @@ def test_the_table_agrees_with_the_proto():
                 assert field.message_type is pb.Color.DESCRIPTOR
             case Pages():
                 assert field.type == field.TYPE_STRING
+            case Switch():
+                assert field.type == field.TYPE_BOOL
 
 
 def test_the_clients_typed_dict_agrees_with_the_table():
@@ -62,6 +73,8 @@ def test_the_clients_typed_dict_agrees_with_the_table():
                 return tuple[int, int, int]
             case Pages():
                 return str | int | Sequence[int]
+            case Switch():
+                return bool
 
     expected = {name: annotation(option) | None for name, option in OPTIONS.items()}
     assert get_type_hints(MediaOptions) == expected, "update MediaOptions in tandem.client.inputs"

@@ -8,7 +8,7 @@ from tandem_compute.loading.weights import Weights
 from tandem_compute.reference import ReferenceOps
 from tandem_encoder.families.common.attention import AttentionWindows
 from tandem_encoder.families.registry import family_of
-from tests.encoder.towers import TOWERS, load, mixed_units
+from tests.encoder.towers import TOWERS, chain_of, load, mixed_units
 
 # Without CUDA, torch cannot slice even a fake CUDA tensor. It checks meta devices as strictly.
 KIND = "cuda" if torch.cuda.device_count() > 1 else "meta"
@@ -25,11 +25,15 @@ def test_a_tower_over_two_gpus_mixes_no_devices_and_reads_no_value_back(written,
     checkpoint = written(name)
     units = mixed_units(checkpoint)
     wanted = [(rows.shape, torch.float16, GPUS[1]) for rows in load(checkpoint)(units)]
+    _, cells, chain = chain_of(checkpoint)
+    wanted += [wanted[0]] * len(chain.masks)
     weights = FakeWeights(checkpoint, "float16")
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
     with FakeTensorMode(allow_non_fake_inputs=True):
         tower = family_of(checkpoint).load_tower(weights, ReferenceOps(), GPUS)
         found = tower([torch.empty(u.shape, dtype=torch.uint8, device=GPUS[0]) for u in units])
+        cells = torch.empty(cells.shape, dtype=torch.uint8, device=GPUS[0])
+        found = [*found, *tower.run_chain(cells, chain)]
     assert [(rows.shape, rows.dtype, rows.device) for rows in found] == wanted
 
 

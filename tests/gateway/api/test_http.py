@@ -40,9 +40,11 @@ def test_a_reply_reports_what_the_model_saw_and_where_the_time_went(server):
     reply = server.ask(user(image(scene(61)), video(clip(seed=61), num_frames=2)))
     assert reply["media"] == [
         {"kind": "image", "tokens": 208, "width": 256, "height": 192, "timestamps_s": []}
-        | {"duration_s": None, "warnings": [], "pages": [], "page_count": None},
+        | {"duration_s": None, "warnings": [], "pages": [], "page_count": None}
+        | {"computed_share": None},
         {"kind": "video", "tokens": 32, "width": 64, "height": 64, "timestamps_s": [0.5, 1.5]}
-        | {"duration_s": 2, "warnings": [], "pages": [], "page_count": None},
+        | {"duration_s": 2, "warnings": [], "pages": [], "page_count": None}
+        | {"computed_share": None},
     ]
     details = reply["usage"]["prompt_tokens_details"]
     assert (details["image_tokens"], details["video_tokens"]) == (208, 32)

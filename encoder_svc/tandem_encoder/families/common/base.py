@@ -4,10 +4,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 from tandem_core.v1.layout_pb2 import TemplateSlot
 from tandem_core.v1.media_pb2 import MediaOptions
+from tandem_encoder.families.common.chain import Chain
 from tandem_encoder.families.common.processor import Normalisation
 from tandem_encoder.media.preprocessing import PixelSpec
 from tandem_encoder.media.types import MediaProbe, Size
@@ -18,10 +19,20 @@ if TYPE_CHECKING:
     from tandem_compute.loading.weights import Weights
     from tandem_compute.ops import Ops
 
-# Takes each unit's uint8 [frames, height, width, RGB]. Returns each unit's [rows, planes, width].
-# A row is the embedding of one media token. Planes after the first are DeepStack features.
-Tower = Callable[[Sequence["Tensor"]], Sequence["Tensor"]]
 Devices = Sequence["device"]
+
+
+class Tower(Protocol):
+    """Returns each unit's [rows, planes, width].
+
+    A row is the embedding of one media token. Planes after the first are DeepStack features.
+    """
+
+    def __call__(self, units: Sequence["Tensor"], /) -> Sequence["Tensor"]:
+        """Takes each unit's uint8 [frames, height, width, RGB]."""
+
+    def run_chain(self, cells: "Tensor", chain: Chain) -> Sequence["Tensor"]:
+        """Takes the cells that run as one unit, which is one cell wide."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +44,7 @@ class Unit:
     # M-RoPE positions, as in Span in layout.proto. By default, rows are numbered like text tokens.
     positions: tuple[int, ...] = ()
     advance: int | None = None
+    chain: Chain | None = None  # With reuse_still. The pixel spec is one of the chain's.
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +54,7 @@ class MediaLayout:
     segments: tuple[str | Unit, ...]
     sizes: tuple[Size, ...]  # The resize steps for a whole picture, before it is tiled.
     slot: TemplateSlot | None = None
+    computed_share: float | None = None  # With reuse_still: the share of the cells that run.
 
     @property
     def units(self) -> list[Unit]:
@@ -67,6 +80,8 @@ class Family(ABC):
     placeholder: int  # The token id that stands for one media token in a prompt.
     width: int
     planes = 1
+    patch: int  # The side of a patch, in pixels.
+    cell: int  # The side of the smallest square that a chain can run or leave out.
 
     @abstractmethod
     def resolution_candidates(

@@ -11,7 +11,7 @@ from transformers.activations import ACT2FN
 
 from tandem_compute.gpu import tower as kernels
 from tandem_compute.gpu.device import Gpu
-from tandem_encoder.families.common.attention import AttentionWindows, attend_in_runs
+from tandem_encoder.families.common.attention import AttentionWindows, attend_in_runs, on_torch
 from tandem_encoder.families.common.modules import ModuleLoader
 
 # The MLP runs on this many patches at a time, which bounds the memory of its activations.
@@ -67,6 +67,9 @@ class FusedBlock(nn.Module):
     def _attend(self, x: Tensor, windows: AttentionWindows) -> Tensor:
         qkv = functional.linear(x, *self._qkv).view(len(x), 3, self._heads, -1)
         kernels.rotate(self._gpu, qkv, windows.cos, windows.sin)
+        if windows.gathers:
+            queries, keys, values = qkv.unbind(1)
+            return windows.gathers.attend(queries, keys, values, on_torch).flatten(1)
         if not self._has_flash:
             queries, keys, values = qkv[None].unbind(2)
             return attend_in_runs(queries, keys, values, windows.runs).reshape(len(x), -1)

@@ -59,8 +59,8 @@ class DynamicResolutionFamily(Family):
         vision = self.vision_config = checkpoint.config["vision_config"]
         self.width = checkpoint.text_config["hidden_size"]
         self._checkpoint = checkpoint
-        patch_size = vision.get("patch_size", self.default_patch_size)
-        self._cell = patch_size * vision.get("spatial_merge_size", 2)
+        self.patch = vision.get("patch_size", self.default_patch_size)
+        self.cell = self.patch * vision.get("spatial_merge_size", 2)
         self._depth: int = vision.get("temporal_patch_size", 2)
         images, videos = image_settings(checkpoint), video_settings(checkpoint)
         self.normalisation = self.default_normalisation.overridden_by(images)
@@ -76,8 +76,8 @@ class DynamicResolutionFamily(Family):
     ) -> list[ResolutionCandidate]:
         pairs = math.ceil(len(probe.frames) / self._depth)
         bounds = self._bounds[probe.kind]
-        sizes = candidate_sizes(probe, pairs * self._depth, self._cell, bounds, options)
-        grids = (Grid(size, self._cell, self._resample) for size in sizes)
+        sizes = candidate_sizes(probe, pairs * self._depth, self.cell, bounds, options)
+        grids = (Grid(size, self.cell, self._resample) for size in sizes)
         build = partial(self._build_layout, probe, options)
         return [ResolutionCandidate(pairs * grid.rows, partial(build, grid)) for grid in grids]
 

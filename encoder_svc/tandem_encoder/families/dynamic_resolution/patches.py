@@ -6,15 +6,11 @@ from dataclasses import dataclass
 from itertools import groupby
 
 import numpy as np
-import torch
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from tandem_compute.devices import to_device_async
-from tandem_encoder.families.common.attention import Runs, concatenate
-
-Indices = NDArray[np.int64]
+from tandem_encoder.families.common.attention import Runs, concatenate, upload
+from tandem_encoder.families.common.chain import Chain, Indices, patches_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +19,7 @@ class Patches:
 
     grids: tuple[tuple[int, int], ...]  # Each picture's height and width, in patches.
     merge: int  # Patches along a side of a cell.
+    chain: Chain | None = None  # Its frames have one grid, and only the cells that run are here.
 
     @property
     def counts(self) -> list[int]:
@@ -65,11 +62,8 @@ class Patches:
     def _order(self, height: int, width: int) -> Indices:
         """For each patch of a picture, its row-major index in that picture."""
         cells = height // self.merge, self.merge, width // self.merge, self.merge
-        return np.arange(height * width).reshape(cells).transpose(0, 2, 1, 3).ravel()
-
-
-def upload(indices: Indices, device: torch.device) -> Tensor:
-    return to_device_async(torch.from_numpy(indices), device)
+        order = np.arange(height * width).reshape(cells).transpose(0, 2, 1, 3).ravel()
+        return order[patches_of(self.chain.places, self.merge**2)] if self.chain else order
 
 
 def _runs_of(sizes: Iterable[int]) -> Runs:

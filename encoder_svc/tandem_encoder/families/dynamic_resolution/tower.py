@@ -14,11 +14,12 @@ from torch import Tensor
 from tandem_compute.loading.weights import Weights
 from tandem_compute.ops import Ops
 from tandem_core.model.checkpoint import Json
-from tandem_encoder.families.common.attention import AttentionWindows, concatenate
+from tandem_encoder.families.common.attention import AttentionWindows, Gathers, concatenate, upload
 from tandem_encoder.families.common.base import Devices
+from tandem_encoder.families.common.chain import Chain, Indices
 from tandem_encoder.families.common.modules import FusedOps, ModuleLoader, prefix_of
 from tandem_encoder.families.dynamic_resolution.layout import DynamicResolutionFamily
-from tandem_encoder.families.dynamic_resolution.patches import Indices, Patches, upload
+from tandem_encoder.families.dynamic_resolution.patches import Patches
 
 # The MLP runs on this many patches at a time, which bounds the memory of its activations.
 _PATCHES_PER_MLP = {"cpu": 512, "gpu": 16384}
@@ -47,10 +48,19 @@ class DynamicResolutionTower(ABC):
         side, merge = self._config.patch_size, self._config.spatial_merge_size
         grids = tuple((unit.shape[1] // side, unit.shape[2] // side) for unit in units)
         patches = Patches(grids, merge)
-        # No variable holds the embedded patches, so their memory is freed after the first block.
-        planes = self._encode(self._embed(self._patchify(units, patches)), patches)
-        rows = torch.stack([plane.to(planes[0].device) for plane in planes], dim=1)
+        rows = self._rows(units, patches)
         return rows.split_with_sizes([count // merge**2 for count in patches.counts])
+
+    @torch.inference_mode()
+    def run_chain(self, cells: Tensor, chain: Chain) -> Sequence[Tensor]:
+        (_, height, width), merge = chain.masks.shape, self._config.spatial_merge_size
+        rows = self._rows([cells], Patches(((height * merge, width * merge),), merge, chain))
+        return [rows.index_select(0, at) for at in upload(chain.sources, rows.device).unbind()]
+
+    def _rows(self, units: Sequence[Tensor], patches: Patches) -> Tensor:
+        # No variable holds the embedded patches, so their memory is freed after the first block.
+        planes = self._encode(self._embed(self._patchify(units)), patches)
+        return torch.stack([plane.to(planes[0].device) for plane in planes], dim=1)
 
     @abstractmethod
     def _build(self, config: Json, width: int) -> Any: ...
@@ -78,9 +88,10 @@ class DynamicResolutionTower(ABC):
     def _load_end(self, loader: ModuleLoader, prefix: str) -> None:
         loader.load(self._vision.merger, f"{prefix}merger.")
 
-    def _patchify(self, units: Sequence[Tensor], patches: Patches) -> Tensor:
+    def _patchify(self, units: Sequence[Tensor]) -> Tensor:
         """Returns normalised patches, each as (channel, time, y, x). An image repeats in time."""
-        side, merge, counts = self._config.patch_size, patches.merge, patches.counts
+        side, merge = self._config.patch_size, self._config.spatial_merge_size
+        counts = [unit.shape[1] * unit.shape[2] // side**2 for unit in units]
         cells = -1, merge, side
         # One pass over all units, because on a GPU each op costs the host a launch.
         pixels = self._normalise(concatenate([unit.reshape(-1, 3) for unit in units], dim=0))
@@ -101,6 +112,9 @@ class DynamicResolutionTower(ABC):
         exponents = torch.arange(0, pairs, 2, dtype=torch.float32, device=x.device) / pairs
         coords = upload(coordinates, x.device)
         angles = (coords.unsqueeze(2) * (1 / rope.get("rope_theta", 1e4) ** exponents)).flatten(1)
+        if patches.chain:
+            gathers = Gathers(patches.chain.gathers(patches.merge**2), x.device)
+            return AttentionWindows((), angles.cos(), angles.sin(), gathers)
         return AttentionWindows(patches.whole_pictures, angles.cos(), angles.sin())
 
     def _block(self, index: int, x: Tensor, windows: AttentionWindows) -> Tensor:

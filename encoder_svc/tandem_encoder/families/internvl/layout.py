@@ -30,6 +30,7 @@ class InternVL(Family):
             self.settings = InternVLSettings.from_hf(checkpoint)
         self.width = checkpoint.text_config["hidden_size"]
         self.placeholder = self.settings.placeholder
+        self.patch = self.cell = self.settings.patch
         self.normalisation = IMAGENET.overridden_by(image_settings(checkpoint))
 
     def resolution_candidates(

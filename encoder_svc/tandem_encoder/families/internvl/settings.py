@@ -39,8 +39,12 @@ class InternVLSettings:
     markers: dict[str, str]  # What the chat template writes for a kind of media.
 
     @property
+    def patch(self) -> int:
+        return _side(self.vision.get("patch_size", 14))
+
+    @property
     def rows(self) -> int:
-        return (self.tile // _side(self.vision.get("patch_size", 14)) // self.merge) ** 2
+        return (self.tile // self.patch // self.merge) ** 2
 
     @classmethod
     def from_original(cls, checkpoint: Checkpoint) -> Self:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers.models.internvl.configuration_internvl import InternVLVisionConfig
@@ -15,7 +16,9 @@ from transformers.models.internvl.modeling_internvl import (
 from tandem_compute.loading.weights import Weights
 from tandem_compute.ops import Ops
 from tandem_core.errors import StartupError
+from tandem_encoder.families.common.attention import AttentionWindows, upload
 from tandem_encoder.families.common.base import Devices
+from tandem_encoder.families.common.chain import Chain
 from tandem_encoder.families.common.modules import ModuleLoader, prefix_of
 from tandem_encoder.families.internvl.layout import InternVL
 
@@ -58,7 +61,7 @@ class InternVLTower:
             raise StartupError(
                 f"The model's config selects layer {settings.layer} of a tower of {len(layers)}."
             )
-        self._layers = layers[: settings.layer % (len(layers) + 1)]
+        self._layers: list[Any] = layers[: settings.layer % (len(layers) + 1)]
         self._final_norm = vision.layernorm if settings.layer == -1 else nn.Identity()
 
         read = _OriginalWeights(weights).read if settings.is_original else None
@@ -88,8 +91,40 @@ class InternVLTower:
         x = self._embeddings(self._normalise(pixels).squeeze(1).permute(0, 3, 1, 2))
         for layer, device in zip(self._layers, self._devices, strict=True):
             x = layer(x.to(device))
-        patches, merge = self._final_norm(x)[:, 1:], self._settings.merge
-        side = round(self._settings.rows**0.5)
+        return self._project(self._final_norm(x)[:, 1:])
+
+    @torch.inference_mode()
+    def run_chain(self, cells: Tensor, chain: Chain) -> Sequence[Tensor]:
+        x, sources = self._embed_chain(cells, chain), chain.sources
+        # Each frame has its own class token, which always runs. They follow the patches.
+        class_tokens = np.arange(len(chain.places), x.shape[1])
+        gathers = (
+            (np.r_[token, keys[mask.ravel()]][None], np.r_[token, keys][None])
+            for token, keys, mask in zip(class_tokens, sources, chain.masks, strict=True)
+        )
+        windows = AttentionWindows.gathered(gathers, x.device)
+        for layer, device in zip(self._layers, self._devices, strict=True):
+            # This is transformers' layer, whose `forward` cannot pass the windows on.
+            x = x.to(device)
+            x = x + layer.lambda_1 * layer.attention(layer.layernorm_before(x), windows=windows)[0]
+            x = x + layer.lambda_2 * layer.mlp(layer.layernorm_after(x))
+        x = self._final_norm(x)
+        frames = (x.index_select(1, at) for at in upload(sources, x.device).unbind())
+        return [rows for frame in frames for rows in self._project(frame)]
+
+    def _embed_chain(self, cells: Tensor, chain: Chain) -> Tensor:
+        embeddings, (frames, side, _) = self._embeddings, chain.masks.shape
+        pixels = self._normalise(cells).permute(0, 3, 1, 2)
+        patches = embeddings.patch_embeddings.projection(pixels).flatten(2).transpose(1, 2)
+        x = torch.cat([patches, embeddings.cls_token.expand(1, frames, -1)], dim=1)
+        if embeddings.position_embeddings is None:
+            return x
+        tile, shaped = self._settings.tile, x.new_empty(0, 1 + side**2, x.shape[2])
+        table: Tensor = embeddings.interpolate_pos_encoding(shaped, tile, tile)
+        return x + table.index_select(1, upload(np.pad(chain.places + 1, (0, frames)), x.device))
+
+    def _project(self, patches: Tensor) -> Sequence[Tensor]:
+        side, merge = round(self._settings.rows**0.5), self._settings.merge
         squares = patches.unflatten(1, (side, merge, side, merge)).transpose(2, 3).flatten(3)
         if self._settings.is_transposed:
             squares = squares.transpose(1, 2)

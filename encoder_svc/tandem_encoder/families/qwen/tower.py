@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 from transformers.models.qwen2_5_vl import modeling_qwen2_5_vl as qwen25
 from transformers.models.qwen2_5_vl.configuration_qwen2_5_vl import Qwen2_5_VLVisionConfig
@@ -13,8 +12,10 @@ from transformers.models.qwen3_vl import modeling_qwen3_vl as qwen3
 from transformers.models.qwen3_vl.configuration_qwen3_vl import Qwen3VLVisionConfig
 
 from tandem_core.model.checkpoint import Json
+from tandem_encoder.families.common.attention import AttentionWindows, Gathers, upload
+from tandem_encoder.families.common.chain import patches_of
 from tandem_encoder.families.common.modules import ModuleLoader
-from tandem_encoder.families.dynamic_resolution.patches import Patches, upload
+from tandem_encoder.families.dynamic_resolution.patches import Patches
 from tandem_encoder.families.dynamic_resolution.tower import DynamicResolutionTower
 
 
@@ -38,14 +39,26 @@ class Qwen25Tower(DynamicResolutionTower):
 
     def _encode(self, x: Tensor, patches: Patches) -> list[Tensor]:
         config, per_cell = self._config, patches.merge**2
-        cells, runs = patches.in_windows(config.window_size // config.patch_size // patches.merge)
-        order = (per_cell * cells[:, None] + np.arange(per_cell)).ravel()
+        side = config.window_size // config.patch_size // patches.merge
+        if patches.chain:  # Its windows gather their patches, which can stay in any order.
+            whole = self._full_attention(x, patches, patches.coordinates)
+            gathers = Gathers(patches.chain.gathers(per_cell, side), x.device)
+            return [self._blocks_and_merger(x, whole, replace(whole, gathers=gathers))]
+        cells, runs = patches.in_windows(side)
+        order = patches_of(cells, per_cell)
         whole = self._full_attention(x, patches, patches.coordinates[order])
-        windowed = replace(whole, runs=runs)
         x = x.index_select(1, upload(order, x.device))
+        rows = self._blocks_and_merger(x, whole, replace(whole, runs=runs))
+        return [rows.index_select(0, upload(cells.argsort(), rows.device))]
+
+    def _blocks_and_merger(
+        self, x: Tensor, whole: AttentionWindows, windowed: AttentionWindows
+    ) -> Tensor:
+        config = self._config
         for index in range(config.depth):
             x = self._block(index, x, whole if index in config.fullatt_block_indexes else windowed)
-        return [self._vision.merger(x).index_select(0, upload(cells.argsort(), x.device))]
+        rows: Tensor = self._vision.merger(x)
+        return rows
 
 
 class Qwen3Tower(DynamicResolutionTower):

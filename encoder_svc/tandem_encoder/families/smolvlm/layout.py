@@ -52,8 +52,8 @@ class SmolVLM(Family):
         self._edge: int = processor["size"]["longest_edge"]
         self._splits: bool = processor.get("do_image_splitting", True)
         self._resample = Image.Resampling(processor.get("resample", Image.Resampling.LANCZOS))
-        patch = config["vision_config"]["patch_size"]
-        self._rows: int = (self._tile // patch // config["scale_factor"]) ** 2
+        self.patch = self.cell = config["vision_config"]["patch_size"]
+        self._rows: int = (self._tile // self.patch // config["scale_factor"]) ** 2
 
     def resolution_candidates(
         self, probe: MediaProbe, options: MediaOptions

@@ -1,6 +1,7 @@
 """SmolVLM2's vision tower and connector."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from copy import deepcopy
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,8 +12,9 @@ from transformers.models.smolvlm.modeling_smolvlm import SmolVLMConnector, SmolV
 
 from tandem_compute.loading.weights import Weights
 from tandem_compute.ops import Ops
-from tandem_encoder.families.common.attention import AttentionWindows
+from tandem_encoder.families.common.attention import AttentionWindows, upload
 from tandem_encoder.families.common.base import Devices
+from tandem_encoder.families.common.chain import Chain
 from tandem_encoder.families.common.modules import ModuleLoader
 from tandem_encoder.families.smolvlm.layout import SmolVLM
 
@@ -20,7 +22,7 @@ from tandem_encoder.families.smolvlm.layout import SmolVLM
 class _PatchEmbedding(nn.Module):
     """The patch convolution as a linear layer, which is three times as fast."""
 
-    def __init__(self, linear: nn.Module, side: int) -> None:
+    def __init__(self, linear: Callable[[Tensor], Tensor], side: int) -> None:
         super().__init__()
         self._linear, self._side = linear, side
 
@@ -68,9 +70,13 @@ class SmolVLMTower:
 
         loader = ModuleLoader(weights, ops, devices)
         embeddings, prefix = vision.embeddings, "model.vision_model.embeddings."
+        positions = deepcopy(embeddings)
         embed = loader.linear(embeddings.patch_embedding, f"{prefix}patch_embedding.")
         embeddings.patch_embedding = _PatchEmbedding(embed, embeddings.patch_size)
         loader.load(embeddings.position_embedding, f"{prefix}position_embedding.")
+        # With zeros for the patches, transformers' module returns the position embeddings alone.
+        positions.patch_embedding = _PatchEmbedding(_zeros, embeddings.patch_size)
+        positions.position_embedding = embeddings.position_embedding
         layers = vision.encoder.layers
         for index in loader.place_layers(len(layers)):
             prefix = f"model.vision_model.encoder.layers.{index}."
@@ -78,18 +84,41 @@ class SmolVLMTower:
         loader.load(vision.post_layernorm, "model.vision_model.post_layernorm.")
         loader.load(connector, "model.connector.")
 
-        self._vision = vision
+        self._vision, self._positions = vision, positions
         self._connector, self._devices = connector, loader.layer_devices
         self._normalise = loader.normaliser(family.normalisation)
 
     @torch.inference_mode()
     def __call__(self, units: Sequence[Tensor]) -> Sequence[Tensor]:
         tiles = self._normalise(torch.stack(list(units))).squeeze(1).permute(0, 3, 1, 2)
-        vision, side = self._vision, tiles.shape[-1] // self._vision.embeddings.patch_size
-        unpadded = torch.ones(len(tiles), side, side, dtype=torch.bool, device=tiles.device)
-        x = vision.embeddings(tiles, unpadded)
-        windows = AttentionWindows.full(side**2)
-        for layer, device in zip(vision.encoder.layers, self._devices, strict=True):
-            x = layer(x.to(device), windows)
-        rows: Tensor = self._connector(vision.post_layernorm(x))
+        x = _embed(self._vision.embeddings, tiles)
+        rows: Tensor = self._connector(self._encode(x, AttentionWindows.full(x.shape[1])))
         return rows.unsqueeze(2).unbind()
+
+    @torch.inference_mode()
+    def run_chain(self, cells: Tensor, chain: Chain) -> Sequence[Tensor]:
+        pixels = self._normalise(cells).permute(0, 3, 1, 2)
+        side = chain.masks.shape[1] * cells.shape[2]
+        table = _embed(self._positions, pixels.new_empty(1, 0, side, side))
+        x = self._vision.embeddings.patch_embedding(pixels).flatten(2).transpose(1, 2)
+        x = x + table.index_select(1, upload(chain.places, x.device))
+        x = self._encode(x, AttentionWindows.gathered(chain.gathers(1), x.device))
+        frames = (x.index_select(1, at) for at in upload(chain.sources, x.device).unbind())
+        return [self._connector(frame).transpose(0, 1) for frame in frames]
+
+    def _encode(self, x: Tensor, windows: AttentionWindows) -> Tensor:
+        for layer, device in zip(self._vision.encoder.layers, self._devices, strict=True):
+            x = layer(x.to(device), windows)
+        normed: Tensor = self._vision.post_layernorm(x)
+        return normed
+
+
+def _embed(embeddings: Any, tiles: Tensor) -> Tensor:
+    side = tiles.shape[-1] // embeddings.patch_size
+    unpadded = torch.ones(len(tiles), side, side, dtype=torch.bool, device=tiles.device)
+    x: Tensor = embeddings(tiles, unpadded)
+    return x
+
+
+def _zeros(patches: Tensor) -> Tensor:
+    return patches.new_zeros(*patches.shape[:-1], 1)

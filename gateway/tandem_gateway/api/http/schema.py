@@ -100,6 +100,8 @@ def _option_field(option: media_options.Option) -> tuple[Any, Any]:
             annotation = tuple[Channel, Channel, Channel]
         case media_options.Pages() as pages:
             annotation = Annotated[Text, BeforeValidator(pages.to_proto, str | int | list[int])]
+        case media_options.Switch():
+            annotation = bool
     if default is None:
         annotation |= None
     return annotation, Field(default, alias=option.http_name)
@@ -281,13 +283,13 @@ class ImageIo(Fields):
 
 
 @_with_options(Http.VIDEO_IO, VIDEO)
-class FrameCount(Fields):
+class VideoIo(Fields):
     pass
 
 
 class MediaIoKwargs(Fields):
     image: ImageIo = ImageIo()
-    video: FrameCount = FrameCount()
+    video: VideoIo = VideoIo()
 
 
 class _ProcessorFields(Fields):

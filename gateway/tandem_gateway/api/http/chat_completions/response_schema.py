@@ -17,6 +17,7 @@ class MediaReport(BaseModel, extra="allow"):
     warnings: list[str] = Field(description="What was damaged, skipped or assumed in the file.")
     pages: list[int] = Field(description="The pages of a document that were read, from 1.")
     page_count: int | None = Field(description="The pages in the whole document.")
+    computed_share: float | None = Field(description="With reuse_still: the share of patches run.")
 
 
 class ResponseWithMedia(BaseModel, extra="allow"):

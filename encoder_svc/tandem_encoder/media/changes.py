@@ -1,0 +1,56 @@
+"""Finds the parts of a fixed camera's frames that changed, from thumbnails of the frames."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tandem_encoder.media.preprocessing import Masks, Pixels
+
+# A thumbnail's pixel is the mean of this many pixels a side, which averages sensor noise away.
+SHRINK = 4
+_MOSTLY = 0.75  # If more than this share of a frame changed, all of it runs.
+_MAX_GAIN = 1.15  # A camera's exposure drifts by less. A lamp that is switched changes more.
+_BLACK = 8  # It is added to each level, so that a ratio of dark pixels is not only noise.
+
+
+def find_changes(
+    thumbnails: Sequence[Pixels],
+    grid: tuple[int, int],
+    *,
+    cell: int,
+    group: int,
+    threshold: float,
+    max_work: float,
+) -> Masks:
+    """Returns the cells that must run. A unit in which all do is a key frame.
+
+    Cells have `cell` pixels a side, and run in squares of `group` cells a side. The cells that run
+    from one key frame to the next add up to at most `max_work` whole units.
+    """
+    tops, lefts = (np.arange(0, cells, group) * cell // SHRINK for cells in grid)
+    # Each part of the reference has the pixels that it last ran with, so drift cannot build up.
+    reference = thumbnails[0].astype(np.float32) + _BLACK
+    heights, widths = np.diff([*tops, reference.shape[1]]), np.diff([*lefts, reference.shape[2]])
+    masks, work = np.ones((len(thumbnails), *grid), np.bool_), 1.0
+    for mask, thumbnail in zip(masks[1:], thumbnails[1:], strict=True):
+        levels = thumbnail.astype(np.float32) + _BLACK
+        evened = levels * _gain(reference, levels) if threshold else levels
+        differs = (abs(evened - reference) > threshold).any(axis=(0, 3))
+        groups = np.logical_or.reduceat(np.logical_or.reduceat(differs, tops), lefts, axis=1)
+        changed = groups.repeat(group, axis=0).repeat(group, axis=1)[: grid[0], : grid[1]]
+        work += changed.mean()
+        if changed.mean() > _MOSTLY or work > max_work:
+            reference, work = levels, 1.0
+        else:
+            mask[:] = changed
+            pixels = groups.repeat(heights, axis=0).repeat(widths, axis=1)
+            reference[:, pixels] = evened[:, pixels]
+    return masks
+
+
+def _gain(reference: NDArray[np.float32], levels: NDArray[np.float32]) -> NDArray[np.float32]:
+    """The factor, for each frame and colour, that undoes a drift of exposure or white balance."""
+    ratios = reference[:, ::2, ::2] / levels[:, ::2, ::2]
+    gain: NDArray[np.float32] = np.median(ratios, axis=(1, 2), keepdims=True)
+    return gain.clip(1 / _MAX_GAIN, _MAX_GAIN)
