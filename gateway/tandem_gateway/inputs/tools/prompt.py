@@ -19,6 +19,8 @@ _DEFAULT_SYSTEM_TEXT = "You are a helpful assistant."
 # For a small model. It copies values from the example, so that has none.
 _EXAMPLE = {"name": "get_time", "description": "Tell the time.", "parameters": {}}
 _EXAMPLE_QUESTION = "Functions:\n{}\n\nWhat time is it?"
+# Without this, a small model often repeats its call as text, or writes nonsense without end.
+_AFTER_RESULTS = "\n\nAnswer in words."
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,8 +48,11 @@ class ToolPrompt:
             listed = [{"type": "function", "function": each} for each in tools.functions]
             turns = turns if self._results_take_media else list(_with_media_after_results(turns))
             return turns, {"tools": listed} if listed else {}
+        ends_in_result = turns[-1].role == "tool"
         turns = list(self._as_plain_turns(turns))
         if not tools.functions:
+            if ends_in_result and self.format.for_small_model:
+                turns[-1] = _extended(turns[-1], _AFTER_RESULTS)
             return turns, {}
         if self.format.for_small_model:
             return self._with_example(turns, tools.functions), {}
