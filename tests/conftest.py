@@ -33,6 +33,7 @@ LONGEST_FILES = (
     "e2e/pools/test_freezes.py",
     "deploy/test_pods.py",
     "e2e/serving/test_real_model.py",
+    "e2e/clients/test_clients.py",
     "e2e/families/test_parity.py",
     "tandem/cli/test_serve.py",
     "compute/triton/test_compilation.py",
