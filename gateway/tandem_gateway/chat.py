@@ -129,6 +129,7 @@ class Chat:
         deadline: Deadline = NEVER,
         *,
         is_plain: bool = False,
+        adds_bos: bool = False,
     ) -> pb.Tokenized:
         """With `is_plain`, the Completion has one text, which is counted without the template."""
         record = request_record.current.get()
@@ -140,7 +141,7 @@ class Chat:
             layouts = await encode_call.open()
         with record.span.child("assemble"):
             if is_plain:
-                token_ids = await self._inputs.plain_tokens(completion, tenant.id)
+                token_ids = await self._inputs.plain_tokens(completion, tenant.id, adds_bos)
             else:
                 variables, tools = request.template_variables, request.tools.shown
                 prompt = await self._inputs.prompt(completion, tenant.id, layouts, variables, tools)

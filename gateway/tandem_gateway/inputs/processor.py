@@ -56,8 +56,13 @@ class InputProcessor:
         self.reasoning = Reasoning.of(checkpoint, self.tokenizer)
         self._pools = pools
         self._media_defaults = defaults
+        template = ChatTemplate(checkpoint)
+        # Of all families, only InternVL's original checkpoints have a tokenizer that adds one.
+        self._bos = (
+            template.constants["bos_token"] if template.constants.get("add_bos_token") else ""
+        )
         self._prompts = PromptBuilder(
-            ChatTemplate(checkpoint),
+            template,
             self.tokenizer,
             bool(self.reasoning),
             checkpoint.text_family.tool_format,
@@ -120,12 +125,15 @@ class InputProcessor:
                 tenant, estimate_s, lambda: build(messages, layouts, variables, tools=tools)
             )
 
-    async def plain_tokens(self, completion: Completion, tenant: bytes) -> list[int]:
+    async def plain_tokens(
+        self, completion: Completion, tenant: bytes, adds_bos: bool
+    ) -> list[int]:
         """The tokens of the first message's first text, without the chat template."""
         text, tokenizer = completion.messages[0].parts[0].text, self.tokenizer
+        bos = self._bos if adds_bos else ""
         estimate_s = len(text) * threads.CHARACTER_S
         return await threads.run(
-            tenant, estimate_s, lambda: tokenizer.encode(tokenizer.escape(text))
+            tenant, estimate_s, lambda: tokenizer.encode(bos + tokenizer.escape(text))
         )
 
     async def decoder_input(

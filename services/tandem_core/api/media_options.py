@@ -146,7 +146,12 @@ OPTIONS = {
         "The largest area of an image or a frame, after resizing.",
         Http.ITEM | Http.PROCESSOR,
     ),
-    "max_frames": Option(Number("int32", 1), VIDEO, "The most frames to sample from each video."),
+    "max_frames": Option(
+        Number("int32", 1),
+        VIDEO,
+        "The most frames to sample from each video.",
+        Http.ITEM | Http.PROCESSOR,
+    ),
     "start_s": Option(Number("double", 0), VIDEO, "Sample each video from this second."),
     "end_s": Option(Number("double", 0), VIDEO, "Sample each video up to this second."),
     "sampling": Option(Choice(pb.FrameSampling), VIDEO, "How to pick frames. By default, uniform."),
@@ -165,8 +170,12 @@ OPTIONS = {
     "detail": Option(
         Choice(pb.Detail, "auto", {"original": "high"}), IMAGE, "low uses one tile per image."
     ),
-    "min_dynamic_patch": Option(Number("int32", 1), IMAGE, "The fewest tiles in an image."),
-    "max_dynamic_patch": Option(Number("int32", 1), IMAGE, "The most tiles in an image."),
+    "min_dynamic_patch": Option(
+        Number("int32", 1), IMAGE, "The fewest tiles in an image.", Http.ITEM | Http.PROCESSOR
+    ),
+    "max_dynamic_patch": Option(
+        Number("int32", 1), IMAGE, "The most tiles in an image.", Http.ITEM | Http.PROCESSOR
+    ),
     "pages": Option(Pages(), IMAGE, "The pages to take from each PDF or TIFF, such as 1-3,7."),
     "background": Option(
         Color(),

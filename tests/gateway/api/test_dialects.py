@@ -32,7 +32,9 @@ def test_fields_that_cannot_change_the_answer_are_accepted(server):
 
 def test_a_prompt_is_counted_as_plain_text_without_the_template(server):
     text, tokenizer = "What is <image>?", Tokenizer(Checkpoint(server.model))
-    counted = server.http.post("/tokenize", json={"prompt": text}).json()
+    counted = server.http.post(
+        "/tokenize", json={"prompt": text, "add_special_tokens": True}
+    ).json()
     assert tokenizer.decode(counted["tokens"], skip_special_tokens=True) == text
     assert counted["count"] == len(counted["tokens"])
     both = server.http.post("/tokenize", json={"prompt": text, "messages": [HI]})
@@ -86,11 +88,12 @@ def test_other_spellings_of_a_part_give_the_same_prompt(server, given, standard)
     ("kwargs", "same"),
     [
         ({"size": {"shortest_edge": 1, "longest_edge": 4096}}, {"max_pixels": 4096}),
+        ({"max_dynamic_patch": 1}, {"detail": "low"}),
         ({"size": {"shortest_edge": 65536}}, {"min_pixels": 65536}),
         ({"images_kwargs": {"size": {"longest_edge": 128}}}, {"max_dynamic_patch": 4}),
     ],
 )
-def test_a_processors_size_bounds_the_picture(server, kwargs, same):
+def test_a_processors_arguments_bound_the_picture(server, kwargs, same):
     sized = tokenized(server, user(image(scene(70))), mm_processor_kwargs=kwargs)
     assert sized == tokenized(server, user(image(scene(70), **same)))
     assert sized != tokenized(server, user(image(scene(70))))
@@ -113,6 +116,7 @@ def test_media_under_another_name_does_not_count_as_text(server):
     [
         ({"do_sample_frames": True, "fps": [1.0, 1.0]}, 2),
         ({"fps": []}, 4),
+        ({"max_frames": 3}, 3),
         ({"do_sample_frames": False}, 20),
         ({"videos_kwargs": {"do_sample_frames": False, "fps": [1]}}, 2),
     ],

@@ -412,9 +412,12 @@ class TokenizeBody(ChatBody):
 
     messages: List[Message] = []
     prompt: Text | None = None
+    add_special_tokens: bool | None = None  # For a prompt, true by default.
 
     @model_validator(mode="after")
     def _with_prompt_as_a_message(self) -> Self:
+        if self.prompt is None and self.add_special_tokens:
+            raise dialects.refused("add_special_tokens", _reason("add_special_tokens", ChatBody))
         if self.prompt is not None:
             if self.messages:
                 raise dialects.refused("prompt", "cannot go with messages")

@@ -121,8 +121,13 @@ class TokenizeResponse(CancellableResponse):
     async def _work(
         self, completion: pb.Completion, read: ReadSource, scope: Scope, send: Send
     ) -> Response:
-        chat, is_plain = self._backend.chat, self._request.prompt is not None
-        tokenized = await chat.tokenize(completion, scope["auth"], read, is_plain=is_plain)
+        tokenized = await self._backend.chat.tokenize(
+            completion,
+            scope["auth"],
+            read,
+            is_plain=self._request.prompt is not None,
+            adds_bos=self._request.add_special_tokens is not False,
+        )
         return JSONResponse(tokenize_body(tokenized))
 
 
