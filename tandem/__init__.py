@@ -16,6 +16,8 @@ from tandem.client.results import (
     MediaReport,
     ModelInfo,
     TokenCount,
+    ToolCall,
+    ToolCallDelta,
     Usage,
 )
 from tandem.client.synchronous import Client, Stream
@@ -63,6 +65,8 @@ __all__ = [
     "Stream",
     "TandemError",
     "TokenCount",
+    "ToolCall",
+    "ToolCallDelta",
     "Unavailable",
     "Usage",
     "launch",

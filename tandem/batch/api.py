@@ -48,6 +48,8 @@ def run_batch(
     is counted in the report. Raises BatchError if the job is refused, and its subclass
     BatchStopped if the job stops before its end.
     """
+    if "tools" in options:
+        raise BatchError("A batch job stores no tool calls. Use response_format, or Client.map.")
     job = Job(
         source=Path(source).absolute(),
         output=Path(output).absolute(),

@@ -16,7 +16,7 @@ _KINDS = {
     "video": pb.MEDIA_KIND_VIDEO,
     "file": pb.MEDIA_KIND_UNSPECIFIED,
 }
-_MESSAGE_KEYS = ("role", "content", "reasoning_content", "reasoning")
+_MESSAGE_KEYS = ("role", "content", "reasoning_content", "reasoning", "tool_calls", "tool_call_id")
 # These cannot change an answer.
 _IGNORED_IN_PARTS = {"id", "uuid", "index", "annotations", "cache_control"}
 _IGNORED = _IGNORED_IN_PARTS | {"name", "parsed", "provider_specific_fields"}
@@ -49,6 +49,8 @@ def message_of(given: Any, path: str) -> Message:
         fields["role"],
         *(_part_of(part, f"{path}.content[{index}]") for index, part in enumerate(parts)),
         reasoning_content=fields.get("reasoning_content") or fields.get("reasoning", ""),
+        tool_calls=fields.get("tool_calls", ()),
+        tool_call_id=fields.get("tool_call_id", ""),
     )
 
 

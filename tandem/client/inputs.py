@@ -6,6 +6,8 @@ from typing import Any, Literal, Protocol, TypeAlias, TypedDict, Unpack, runtime
 
 from PIL import Image
 
+from tandem.client.results import ToolCall
+
 
 @runtime_checkable
 class Array(Protocol):
@@ -75,6 +77,9 @@ class Options(MediaOptions, total=False):
 
 class CallOptions(Options, total=False):
     system: str | None  # A system message, which goes before the prompt.
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
     timeout: float | None  # Seconds for the whole call. By default, the client's `timeout`.
     max_wait: float | None  # Seconds to wait for a limit of the API key, or to resume an answer.
 
@@ -104,18 +109,23 @@ class Message:
 
     def __init__(
         self,
-        role: Literal["system", "user", "assistant"],
+        role: Literal["system", "user", "assistant", "tool"],
         *parts: "Content | Media",
         reasoning_content: str = "",
+        tool_calls: Sequence[ToolCall | Mapping[str, Any]] = (),
+        tool_call_id: str = "",
     ) -> None:
         self.role = role
         self.parts = parts
         self.reasoning_content = reasoning_content
+        self.tool_calls = tool_calls
+        self.tool_call_id = tool_call_id
 
     def __repr__(self) -> str:
         arguments = [repr(self.role), *map(repr, self.parts)]
-        if self.reasoning_content:
-            arguments.append(f"reasoning_content={self.reasoning_content!r}")
+        for name in ("reasoning_content", "tool_calls", "tool_call_id"):
+            if value := getattr(self, name):
+                arguments.append(f"{name}={value!r}")
         return f"Message({', '.join(arguments)})"
 
 

@@ -1,7 +1,8 @@
 """Converts the gateway's protobuf responses to the client's result types."""
 
+import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from tandem.client import results
 from tandem_core.api import reports
@@ -86,7 +87,21 @@ def _delta(delta: pb.Delta) -> results.Delta:
         token_ids=tuple(delta.token_ids),
         logprobs=tuple(_logprob(token.chosen, token.top) for token in delta.logprobs),
         finish_reason=reports.FINISH_REASONS.get(delta.finish_reason),
+        tool_calls=tuple(map(_tool_call_delta, delta.tool_calls)),
     )
+
+
+def _tool_call_delta(piece: pb.ToolCallDelta) -> results.ToolCallDelta:
+    return results.ToolCallDelta(
+        index=piece.index, id=piece.id, name=piece.name, arguments=piece.arguments
+    )
+
+
+def _tool_calls(deltas: Sequence[results.Delta]) -> Iterator[results.ToolCall]:
+    pieces = (piece for delta in deltas for piece in delta.tool_calls)
+    for _, (first, *others) in itertools.groupby(pieces, lambda piece: piece.index):
+        arguments = first.arguments + "".join(piece.arguments for piece in others)
+        yield results.ToolCall(id=first.id, name=first.name, arguments=arguments)
 
 
 def _logprob(token: pb.ScoredToken, top: Iterable[pb.ScoredToken] = ()) -> results.Logprob:
@@ -107,4 +122,5 @@ def _choice(deltas: Sequence[results.Delta]) -> results.Choice:
         token_ids=tuple(token for delta in deltas for token in delta.token_ids),
         logprobs=tuple(token for delta in deltas for token in delta.logprobs),
         finish_reason=deltas[-1].finish_reason,
+        tool_calls=tuple(_tool_calls(deltas)),
     )

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from tandem.client import tools
 from tandem.client.dict_messages import MediaOfKind, message_of
 from tandem.client.inputs import Attachment, Media, Message, Options, Prompt
 from tandem.client.sources import Upload, is_path, is_url, upload_of
@@ -17,6 +18,7 @@ from tandem_core.v1.media_pb2 import MediaOptions, Source, UploadChunk
 from tandem_core.v1.sampling_pb2 import Sampling
 
 _CALL_KEYWORDS = Options.__annotations__.keys() | media_options.OPTIONS.keys() | {"system"}
+_CALL_KEYWORDS |= {"tools", "tool_choice", "parallel_tool_calls"}
 _HTTP_NAMES = {
     "guided_choice": "choices",
     "guided_regex": "regex",
@@ -42,7 +44,10 @@ class Request:
         for turn, message in enumerate(_conversation(prompt, media, is_continued)):
             with _converting(f"messages[{turn}]"):
                 parts = self.completion.messages.add(
-                    role=message.role, reasoning_content=message.reasoning_content
+                    role=message.role,
+                    reasoning_content=message.reasoning_content,
+                    tool_calls=map(tools.call_of, message.tool_calls),
+                    tool_call_id=message.tool_call_id,
                 ).parts
                 for index, part in enumerate(message.parts):
                     if isinstance(part, str):
@@ -195,6 +200,10 @@ def _completion_with(name: str, value: Any) -> pb.Completion:
             return pb.Completion(sampling=Sampling(top_logprobs=0 if value else None))
         case "response_format":
             return pb.Completion(sampling=Sampling(json_schema=response_format.schema_of(value)))
+        case "tools":
+            return pb.Completion(tools=map(tools.tool_of, value))
+        case "tool_choice":
+            return pb.Completion(tool_choice=tools.choice_of(value))
         case "chat_template_kwargs":
             return pb.Completion(chat_template_kwargs=json.dumps(dict(value)))
         case _ if name in media_options.OPTIONS:

@@ -48,6 +48,22 @@ class Logprob:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: str  # A JSON object. It may be cut if the finish reason is not "tool_calls".
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ToolCallDelta:
+    index: int  # Which of the answer's calls this continues.
+    # These two are empty after a call's first delta.
+    id: str
+    name: str
+    arguments: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Delta:
     """The next piece of one of the answers."""
 
@@ -57,6 +73,7 @@ class Delta:
     token_ids: tuple[int, ...]
     logprobs: tuple[Logprob, ...]
     finish_reason: FinishReason | None
+    tool_calls: tuple[ToolCallDelta, ...] = ()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -66,6 +83,7 @@ class Choice:
     token_ids: tuple[int, ...]
     logprobs: tuple[Logprob, ...]
     finish_reason: FinishReason
+    tool_calls: tuple[ToolCall, ...] = ()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -96,6 +114,10 @@ class Answer:
     def reasoning_content(self) -> str:
         """A thinking model's reasoning. If the model stopped during it, `text` is empty."""
         return self.choices[0].reasoning_content
+
+    @property
+    def tool_calls(self) -> tuple[ToolCall, ...]:
+        return self.choices[0].tool_calls
 
     @property
     def finish_reason(self) -> FinishReason:

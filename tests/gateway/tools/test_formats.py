@@ -8,6 +8,7 @@ import json
 import pathlib
 import random
 import shutil
+from contextlib import nullcontext
 from typing import Annotated, Any, Literal
 
 import jsonschema
@@ -223,6 +224,14 @@ def test_a_small_model_cannot_repeat_itself_without_end(tiny, tmp_path, schema, 
     grammar.advance(model.tokens('{"name": "f", "arguments": {"x": ' + start + loop))
     with pytest.raises(InvalidRequest):
         grammar.advance(model.tokens(loop * 100))
+
+
+def test_only_a_trained_model_that_writes_json_may_add_keys(model):
+    grammar = model.begin({"f": {"properties": {"x": {"const": 1}}, "additionalProperties": True}})
+    token_ids = model.tokens(model.format.write("f", {"x": 1, "y": 2}))
+    is_refused = model.format.for_small_model or model.format.tags
+    with pytest.raises(InvalidRequest) if is_refused else nullcontext():
+        grammar.advance(token_ids)
 
 
 def test_a_schema_that_cannot_be_enforced_is_refused_with_its_tool(model):

@@ -13,7 +13,7 @@ from tests.support.tools import program
 CALLS = re.compile(r"^(curl|grpcurl) |(OpenAI|Client)\(.*127\.0\.0\.1", re.MULTILINE)
 EXAMPLES = [
     pytest.param(language, code, id=f"{page} {number}")
-    for page in ("README.md", "docs/api.md", "docs/python.md")
+    for page in ("README.md", "docs/api.md", "docs/python.md", "docs/tools.md")
     for number, (language, code) in enumerate(
         re.findall(r"^```(\w+)\n(.*?)^```", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL)
     )

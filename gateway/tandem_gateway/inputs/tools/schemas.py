@@ -39,7 +39,7 @@ def narrowed(parameters: Json, *, with_limits: bool) -> Json:
     for schema in subschemas(root):
         _replace_unsupported(schema)
         if not is_composed:
-            _close(schema)
+            _close(schema, always=with_limits)
         if with_limits:
             _limit(schema)
     return root
@@ -106,14 +106,14 @@ def _looks_around(schema: object) -> bool:
     return isinstance(schema, dict) and bool(_LOOKAROUND.search(_of_type(schema, "pattern", str)))
 
 
-def _close(schema: Json) -> None:
+def _close(schema: Json, *, always: bool) -> None:
     """Keeps the model from inventing keys, and from leaving out the tag of a union."""
     if not isinstance(properties := schema.get("properties"), dict):
         return
     required = _of_type(schema, "required", list)
     lists_all = all(isinstance(key, str) and key in properties for key in required)
     if lists_all and not schema.keys() & {"patternProperties", "minProperties"}:
-        schema.setdefault("additionalProperties", False)
+        schema["additionalProperties"] = not always and schema.get("additionalProperties", False)
     tags = [key for key, each in properties.items() if isinstance(each, dict) and "const" in each]
     if tags and lists_all and "default" in properties[tags[0]]:
         schema["required"] = list(dict.fromkeys([*required, *tags]))
