@@ -67,9 +67,10 @@ class InputProcessor:
             bool(self.reasoning),
             checkpoint.text_family.tool_format,
         )
-        marker_ids = self.tokenizer.markers.values()
-        self._tools = ToolProcessor(self._prompts.tools.format, marker_ids, self.reasoning)
         self._sampling = SamplingDefaults(checkpoint, self.tokenizer)
+        # A tokenizer can have markers that the model cannot write.
+        markers = [at for at in self.tokenizer.markers.values() if at < self._sampling.vocab_size]
+        self._tools = ToolProcessor(self._prompts.tools.format, markers, self.reasoning)
 
     async def check(
         self, completion: Completion, tenant: bytes, read_source: ReadSource, deadline: Deadline
