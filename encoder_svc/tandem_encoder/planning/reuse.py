@@ -5,6 +5,7 @@ load, and `computed_share` is known even if the tower does not run.
 """
 
 import asyncio
+import math
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -37,7 +38,8 @@ class ReuseSettings:
     """benchmarks/reuse/quality.py chose these."""
 
     threshold: float = 24  # Out of 255.
-    group: int = 4  # Patches run in squares of this many a side.
+    group: int = 2  # Patches run in squares of this many a side.
+    margin: int = 2  # The patches that run on each side of a strong change.
     interval: int = 16  # The most units from one key frame to the next.
 
 
@@ -100,6 +102,7 @@ class ReusePlanner:
                 grid,
                 cell=cell,
                 group=max(1, settings.group * self._family.patch // cell),
+                margin=math.ceil(settings.margin * self._family.patch / cell),
                 threshold=settings.threshold,
                 max_work=min(max(_PIXELS_PER_CHAIN / (width * height), _MIN_WORK), _MAX_WORK),
             )

@@ -9,10 +9,10 @@ RANDOM = np.random.default_rng(0)
 ROOM = RANDOM.integers(30, 200, (1, 20, 28, 3)).astype(float)  # A cell is 4x4 of these pixels.
 
 
-def changes(*frames, group=1, threshold=12, max_work=6):
+def changes(*frames, group=1, margin=0, threshold=12, max_work=6):
     thumbnails = [frame.round().clip(0, 255).astype(np.uint8) for frame in (ROOM, *frames)]
     options = {"cell": 16, "group": group, "threshold": threshold, "max_work": max_work}
-    return find_changes(thumbnails, (5, 7), **options)
+    return find_changes(thumbnails, (5, 7), margin=margin, **options)
 
 
 def counts(*frames, **options):
@@ -30,6 +30,11 @@ def test_one_pixel_of_a_thumbnail_runs_its_group_when_it_comes_and_when_it_goes(
     assert np.argwhere(changes(spot)[1]).tolist() == [[4, 6]]
     assert counts(spot, spot, ROOM) == [35, 1, 0, 1]
     assert counts(spot, group=4) == [35, 3]  # The grid's edge cuts the group to 1x3.
+
+
+def test_only_a_strong_change_has_a_margin():
+    assert counts(with_spot(40), margin=2) == [35, 9]
+    assert counts(with_spot(20), margin=2) == [35, 1]
 
 
 def test_a_slow_fade_is_compared_with_the_pixels_that_last_ran():
