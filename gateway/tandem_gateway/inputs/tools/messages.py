@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from tandem_core.errors import InvalidRequest
 from tandem_core.model.checkpoint import Json
@@ -59,6 +59,14 @@ def order_of(messages: Sequence[Message]) -> list[int]:
     return order
 
 
+def user_follows_result(roles: Iterable[str]) -> bool:
+    """OpenAI's results hold only text, so clients send a tool's picture in a last user message."""
+    return [role for role in roles if role not in ("system", "developer")][-2:] == ["tool", "user"]
+
+
 def called_since_last_question(messages: Sequence[Message]) -> set[str]:
+    follows_result = user_follows_result(message.role for message in messages)
+    if follows_result and any(part.HasField("media") for part in messages[-1].parts):
+        messages = messages[:-1]
     latest = itertools.takewhile(lambda message: message.role != "user", reversed(messages))
     return {call.name for message in latest for call in message.tool_calls}

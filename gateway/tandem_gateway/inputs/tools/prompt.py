@@ -11,6 +11,7 @@ from tandem_core.model.checkpoint import Json
 from tandem_core.model.escaping import MEDIA_MARK
 from tandem_core.model.template import ChatTemplate, Turn
 from tandem_core.model.tool_formats import TEMPLATE_FORMATS, ToolFormat
+from tandem_gateway.inputs.tools.messages import user_follows_result
 from tandem_gateway.inputs.tools.schemas import resolved
 
 _LIST = "# Tools\n\nThese functions exist:\n<tools>\n{}\n</tools>"
@@ -48,7 +49,7 @@ class ToolPrompt:
             listed = [{"type": "function", "function": each} for each in tools.functions]
             turns = turns if self._results_take_media else list(_with_media_after_results(turns))
             return turns, {"tools": listed} if listed else {}
-        ends_in_result = turns[-1].role == "tool"
+        ends_in_result = _ends_in_result(turns)
         turns = list(self._as_plain_turns(turns))
         if not tools.functions:
             if ends_in_result and self.format.for_small_model:
@@ -95,6 +96,12 @@ class ToolPrompt:
         first = 1 if turns[0].role == "system" else 0
         turns[first:first] = Turn("user", [_text(question)]), Turn("assistant", [_text(answer)])
         return turns
+
+
+def _ends_in_result(turns: list[Turn]) -> bool:
+    if user_follows_result(turn.role for turn in turns):
+        return any(map(_is_media, turns[-1].parts))
+    return turns[-1].role == "tool"
 
 
 def _reminder(functions: Sequence[Json]) -> str:

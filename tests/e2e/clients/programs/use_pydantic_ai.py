@@ -12,6 +12,11 @@ def save_color(color: str) -> str:
     return f"Saved: {color}."
 
 
+def take_photo() -> BinaryContent:
+    """Takes a photo."""
+    return PROMPT[0]
+
+
 for model in (OpenAIChatModel(MODEL), OpenAIResponsesModel(MODEL)):
     first = Agent(model).run_sync(PROMPT)
     check_red(first.output)
@@ -22,3 +27,6 @@ for model in (OpenAIChatModel(MODEL), OpenAIResponsesModel(MODEL)):
     check_red(saved.pop())
     check_red(Agent(model, tools=[save_color], output_type=Circle).run_sync(PROMPT).output.color)
     saved.clear()
+    result = Agent(model, tools=[take_photo]).run_sync(QUESTION)
+    check_red(result.output)
+    assert result.usage.requests == 2
