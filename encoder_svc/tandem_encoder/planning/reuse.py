@@ -24,10 +24,10 @@ from tandem_encoder.media.preprocessing import Masks, Pixels, PixelSpec, in_batc
 from tandem_encoder.media.types import Frame
 
 # A chain is one tower call, so other tenants wait for it. Its cells add up to at most this many
-# units, and to the pixels of a full call on a GPU. Two units are allowed, however large they are.
+# units. They must also fit in the encoder's working memory, but two units are always allowed.
 _MAX_WORK, _MIN_WORK = 6, 2
-_PIXELS_PER_CHAIN = 16384 * 14 * 14
-CACHE_BYTES = 32 << 20  # For masks, so that a second question about a video decodes nothing.
+_PIXELS_PER_CHAIN = 8192 * 14 * 14
+_CACHE_BYTES = 32 << 20  # For masks, so that a second question about a video decodes nothing.
 _BYTES_PER_ENTRY = 4096  # For its key.
 
 Decode = Callable[[Sequence[PixelSpec]], Awaitable[list[Pixels]]]
@@ -113,7 +113,7 @@ class ReusePlanner:
         if key not in self._cache:
             self._cache[key] = masks
             self._cached_bytes += masks.size + _BYTES_PER_ENTRY
-        while self._cached_bytes > CACHE_BYTES:
+        while self._cached_bytes > _CACHE_BYTES:
             self._cached_bytes -= self._cache.popitem(last=False)[1].size + _BYTES_PER_ENTRY
 
 

@@ -22,7 +22,8 @@ from tandem_encoder.families.common.modules import FusedOps
 from tandem_encoder.media.types import Frame, MediaProbe
 from tandem_encoder.tower.runner import GPURunner, Runner
 
-# For the process, and the activations of one call: pictures of a usual size, or a chain.
+# For the process and the activations of one call: pictures of a usual size, or a chain of
+# reuse_still. planning/reuse.py limits a chain and its cache of masks to fit in this.
 _WORKING_BYTES = 1 * GB
 _MORE_GPUS = (
     "Spread it over more GPUs or name a freer one, as in --device cuda:0,cuda:1 for `tandem "

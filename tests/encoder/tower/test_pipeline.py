@@ -21,25 +21,25 @@ from tandem_encoder.storage.leases import LeasedUnit
 from tandem_encoder.tower.pipeline import Pipeline
 from tandem_encoder.tower.stage_timer import StageTimer
 from tests.encoder.towers import error, load
-from tests.support.drawing import encoded
+from tests.support.drawing import encoded, film
 from tests.support.messages import clip, scene
 from tests.support.tiers.cluster import PATIENCE_S
 from tests.support.tiers.inner_calls import source_of
 
 
 @asynccontextmanager
-async def planned(checkpoint, folder, *files):
+async def planned(checkpoint, folder, *files, **options):
     async with WorkerPool(1, PATIENCE_S) as workers:
         planner, units = Planner(family_of(checkpoint), workers, MediaLimits()), []
         for number, data in enumerate(files):
             (path := folder / str(number)).write_bytes(data)
-            options = from_names({"num_frames": 14})
-            offered = OfferedItem(source=source_of(data), video_options=options)
+            video_options = from_names({"num_frames": 14} | options)
+            offered = OfferedItem(source=source_of(data), video_options=video_options)
             [[item]] = await planner.plan([(offered, path)], MediaTokenLimit())
             layout = planner.layout_message([item], b"", contract.DTYPES["float32"])
             spans = contract.spans_of(layout)
             units += [
-                LeasedUnit((b"", span.handle), unit.pixel_spec, span.shape, item, None)
+                LeasedUnit((b"", span.handle), unit.pixel_spec, span.shape, item, None, unit.chain)
                 for unit, span in zip(item.layout.units, spans, strict=True)
             ]
         yield planner, units
@@ -72,6 +72,35 @@ def test_equal_units_share_a_bounded_call_and_stored_ones_are_left_out(written, 
             # Two pairs are decoded, of which one is stored; then four; then one; then the image.
             assert sorted(calls) == [1, 1, 1, 1, 3] and pipeline.encoded_units == 8
             assert min(pipeline.busy_s.values()) > 0
+
+    asyncio.run(scenario())
+
+
+def test_a_chain_of_frame_pairs_runs_once_and_has_the_same_bits_in_a_shared_call(written, tmp_path):
+    checkpoint, pictures = written("qwen2_5_vl"), [scene(0, (224, 168)) for _ in range(7)]
+    for picture in pictures[3:]:  # From the second frame of the second pair.
+        picture.paste("black", (0, 0, 20, 20))
+    files = film(pictures, options={"qp": "0"}), encoded(scene(), "PNG")
+    runner, calls = load(checkpoint), []
+    run_chain = runner.run_chain
+    runner.run_chain = lambda cells, chain: calls.append(chain) or run_chain(cells, chain)
+
+    async def scenario():
+        async with planned(checkpoint, tmp_path, *files, reuse_still=True) as (planner, units):
+            first, second, third, still, image = units
+            assert still.key == third.key and len(first.chain.specs) == 3
+            units = first, second, third, image
+            alone = await encode(Pipeline(planner, runner, EmbeddingCache(10**9)), units)
+            assert calls == [first.chain]
+
+            runner.pixels_per_call = 10**7
+            pipeline = Pipeline(planner, runner, EmbeddingCache(10**9))
+            async with pipeline._batcher.join_call([], (0, 0), runs_alone=True):
+                tasks = [asyncio.create_task(encode(pipeline, [unit])) for unit in units]
+                async with asyncio.timeout(PATIENCE_S):
+                    while len(pipeline._batcher._waiting) < len(units):
+                        await asyncio.sleep(0.01)
+            assert torch.equal(torch.cat(await asyncio.gather(*tasks)), alone) and len(calls) < 4
 
     asyncio.run(scenario())
 
