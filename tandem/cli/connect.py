@@ -11,7 +11,6 @@ from click.core import ParameterSource
 from tandem import Client, flags, launch
 from tandem.cli.media import as_text
 from tandem.process import lifecycle
-from tandem_core.errors import ModelNotFound
 from tandem_core.runtime.flags import Flag
 
 # The flags for tiers that a command starts itself.
@@ -37,10 +36,8 @@ def client_for(settings: Mapping[str, Any]) -> Iterator[Client]:
     """`settings` must have the values of the CONNECTING flags."""
     model = settings["model"]
     with connected(model, settings, LOCAL_TIER_FLAGS) as client:
-        if settings["server"] and is_on_command_line("model"):
-            served = client.describe().name
-            if served != model:
-                raise ModelNotFound.instead_of(model, served)
+        if settings["server"] and is_on_command_line("model") and client.describe().name != model:
+            client.tokenize("?", model=model)  # Raises ModelNotFound, unless it is an alias.
         yield client
 
 

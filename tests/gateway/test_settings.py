@@ -1,10 +1,13 @@
 """The gateway's flags for the model's names and for the number of media items."""
 
+import subprocess
+
 import pytest
 
 import tandem
 from tests.support.drawing import encoded
 from tests.support.messages import clip, image, scene, user, video
+from tests.support.tiers.cluster import PATIENCE_S, TANDEM
 from tests.support.tiers.forking import WithEnvironment
 
 
@@ -24,6 +27,11 @@ def test_every_name_is_listed_and_answers_have_the_first(limited):
     assert limited.http.get("/v1/models/d/e").json()["id"] == "d/e"
     assert limited.ask(user("Hi"), model="d/e")["model"] == "a,b"
     assert limited.post(user("Hi"), model="a").status_code == 404
+
+
+def test_a_command_may_name_the_model_by_an_alias(limited):
+    ask = [*TANDEM, "ask", "Hi", "--max-tokens=1", f"--server={limited.tiers[0].address}"]
+    subprocess.run([*ask, "--model=c"], check=True, timeout=PATIENCE_S)
 
 
 def test_items_are_counted_by_kind_also_when_only_their_bytes_tell_it(limited):
