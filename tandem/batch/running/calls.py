@@ -17,7 +17,7 @@ from tandem.client.synchronous import Client, Stream
 
 def _options_of(job: Job) -> CallOptions:
     # The runner waits after a refusal. A wait inside the call would use up the row's timeout.
-    return cast(CallOptions, {**job.options, "system": None, "timeout": job.timeout, "max_wait": 0})
+    return cast(CallOptions, {**job.options, "timeout": job.timeout, "max_wait": 0})
 
 
 def find_windows(client: Client, job: Job, row: Row, file: Path) -> list[Window]:

@@ -245,3 +245,13 @@ def test_a_later_version_of_the_format_is_refused(caption, output):
     output.write_text(output.read_text().replace('"version": 1', '"version": 2'))
     with pytest.raises(BatchError, match="version 2 of the format"):
         caption()
+
+
+def test_the_system_message_and_the_choices_are_sent_and_stored(caption, client, folder, output):
+    options = {"prompt": "Is it?", "system": "Be brief.", "ignore_eos": False, "max_tokens": 9}
+    caption(pictures(1), choices=("yes", "no"), **options)
+    [line] = lines(output)
+    counted = client.tokenize("Is it?", folder / "0.png", system="Be brief.", detail="low")
+    assert line["caption"] in ("yes", "no") and line["usage"]["prompt_tokens"] == counted.count
+    with pytest.raises(BatchError, match="choices was"):
+        caption(choices=["yes", "never"], **options)
