@@ -31,6 +31,8 @@ class MediaOptions(TypedDict, total=False):
     max_dynamic_patch: int | None
     min_pixels: int | None
     max_pixels: int | None
+    shortest_edge: int | None
+    longest_edge: int | None
     pages: str | int | Sequence[int] | None  # Such as "1-3,7".
     background: tuple[int, int, int] | None
     num_frames: int | None

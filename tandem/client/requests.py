@@ -62,6 +62,7 @@ class Request:
         for_all = self.completion.image_options.pages
         self._asks_for_pages = [index for index, item in items if for_all or item.options.pages]
         for_videos = self.completion.video_options
+        self._has_edges = media_options.has_edges(for_videos, *(item.options for _, item in items))
         self._asks_for_reuse = [
             index
             for index, item in items
@@ -93,6 +94,9 @@ class Request:
             if field.number > max(first.last_known_field, pb.Completion.RESUME_FIELD_NUMBER):
                 message = f"The server is too old to take {field.name}. Upgrade it."
                 raise InvalidRequest(message, param=field.name)
+        if self._has_edges and not first.last_known_field:
+            message = "The server is too old to take shortest_edge or longest_edge. Upgrade it."
+            raise InvalidRequest(message)
         reports = first.media
         if not all(pages.was_heeded(reports[index]) for index in self._asks_for_pages if reports):
             raise InvalidRequest("The server is too old to take pages. Upgrade it.", param="pages")

@@ -141,6 +141,7 @@ class Planner:
             warnings=[warning for page in pages for warning in page.probe.warnings],
             page_count=probe.page_count or None,
             computed_share=layout.computed_share,
+            knows_edges=True,
         )
         for page in pages:
             self._add_segments(message, page, scope, dtype)

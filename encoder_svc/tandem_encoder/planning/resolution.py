@@ -19,7 +19,10 @@ _MAX_CONTEXT_LENGTHS = 4
 # has the same size in each turn of a chat, so its cached embeddings can be reused.
 _RESERVED_CONTEXT_DIVISOR = 8
 # A video with one of these options is not shrunk to fit the context.
-_TOKEN_COUNT_OPTIONS = ("num_frames", "fps", "max_frames", "min_pixels", "max_pixels")
+_TOKEN_COUNT_OPTIONS = (
+    *("num_frames", "fps", "max_frames"),
+    *("min_pixels", "max_pixels", "shortest_edge", "longest_edge"),
+)
 _TOKENS_AROUND_AN_ITEM = 16  # For text that the chat template may add, such as "Video 1: ".
 _SPECIAL_TOKEN_OR_CHARACTER = re.compile(r"<\|\w+\|>|.", re.DOTALL)
 

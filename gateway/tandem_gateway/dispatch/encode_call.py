@@ -143,7 +143,7 @@ def _name_of(source: Source, items: Sequence[OfferedItem]) -> str:
 
 def _is_from_older_encoder(error: Exception) -> bool:
     """An encoder of a release without documents calls a PDF by this name as it refuses it."""
-    endings = tuple(map(_TOO_OLD.format, ("pages", "reuse_still")))
+    endings = tuple(map(_TOO_OLD.format, ("pages", "reuse_still", "size")))
     return str(error).endswith(endings) or "is a PDF document, not a supported" in str(error)
 
 
@@ -162,3 +162,6 @@ def _check_plan(plan: Plan, items: Sequence[OfferedItem]) -> None:
                 raise InvalidRequest(_TOO_OLD.format("pages"), param="pages")
             if item.video_options.reuse_still and media_options.ignored_reuse(layout):
                 raise InvalidRequest(_TOO_OLD.format("reuse_still"), param="reuse_still")
+            has_edges = media_options.has_edges(item.image_options, item.video_options)
+            if has_edges and not layout.knows_edges:
+                raise InvalidRequest(_TOO_OLD.format("size"), param="size")

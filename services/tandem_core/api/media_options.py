@@ -146,6 +146,12 @@ OPTIONS = {
         "The largest area of an image or a frame, after resizing.",
         Http.ITEM | Http.PROCESSOR,
     ),
+    "shortest_edge": Option(
+        Number("int64", 1), ANY_KIND, "Replaces the processor's own.", Http.PROCESSOR
+    ),
+    "longest_edge": Option(
+        Number("int64", 1), ANY_KIND, "Replaces the processor's own.", Http.PROCESSOR
+    ),
     "max_frames": Option(
         Number("int32", 1),
         VIDEO,
@@ -205,6 +211,11 @@ def merge(layers: Iterable[pb.MediaOptions]) -> pb.MediaOptions:
         if layer.HasField("num_frames") or layer.HasField("fps"):
             options.ClearField("num_frames")
             options.ClearField("fps")
+        # An inherited limit on pixels would win over these.
+        if layer.shortest_edge:
+            options.ClearField("min_pixels")
+        if layer.longest_edge:
+            options.ClearField("max_pixels")
         if layer.HasField("background"):
             options.ClearField("background")  # MergeFrom skips channels that are 0.
         options.MergeFrom(layer)
@@ -225,6 +236,10 @@ def ignored_reuse(item: Layout | pb.MediaReport) -> bool:
     return item.kind == VIDEO and not item.HasField("computed_share")
 
 
+def has_edges(*options: pb.MediaOptions) -> bool:
+    return any(each.shortest_edge or each.longest_edge for each in options)
+
+
 def check(options: pb.MediaOptions, kind: Kind) -> None:
     given = {field.name: value for field, value in options.ListFields()}
     for name, value in given.items():
@@ -235,7 +250,11 @@ def check(options: pb.MediaOptions, kind: Kind) -> None:
         if problem := option.type.problem(name, value):
             raise InvalidRequest(problem, param=name)
 
-    for low, high in (("min_pixels", "max_pixels"), ("min_dynamic_patch", "max_dynamic_patch")):
+    for low, high in (
+        ("min_pixels", "max_pixels"),
+        ("shortest_edge", "longest_edge"),
+        ("min_dynamic_patch", "max_dynamic_patch"),
+    ):
         if given.get(low, 0) > given.get(high, math.inf):
             raise InvalidRequest(f"{low} ({given[low]}) is over {high} ({given[high]}).", param=low)
     if options.start_s >= given.get("end_s", math.inf):

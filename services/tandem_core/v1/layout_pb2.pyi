@@ -210,6 +210,7 @@ class Layout(_message.Message):
     PAGES_FIELD_NUMBER: _builtins.int
     PAGE_COUNT_FIELD_NUMBER: _builtins.int
     COMPUTED_SHARE_FIELD_NUMBER: _builtins.int
+    KNOWS_EDGES_FIELD_NUMBER: _builtins.int
     kind: _media_pb2.MediaKind.ValueType
     width: _builtins.int
     """The size of the image, of each frame, or of the first page, after resizing."""
@@ -218,6 +219,8 @@ class Layout(_message.Message):
     page_count: _builtins.int
     computed_share: _builtins.float
     """Set if the encoder has applied reuse_still."""
+    knows_edges: _builtins.bool
+    """False if the encoder is of a release that drops shortest_edge and longest_edge."""
     @_builtins.property
     def segments(self) -> _containers.RepeatedCompositeFieldContainer[Global___LayoutSegment]: ...
     @_builtins.property
@@ -246,10 +249,11 @@ class Layout(_message.Message):
         pages: _abc.Iterable[Global___Page] | None = ...,
         page_count: _builtins.int | None = ...,
         computed_share: _builtins.float | None = ...,
+        knows_edges: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_computed_share", b"_computed_share", "_duration_s", b"_duration_s", "_page_count", b"_page_count", "computed_share", b"computed_share", "duration_s", b"duration_s", "page_count", b"page_count", "slot", b"slot"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_computed_share", b"_computed_share", "_duration_s", b"_duration_s", "_page_count", b"_page_count", "computed_share", b"computed_share", "duration_s", b"duration_s", "height", b"height", "kind", b"kind", "page_count", b"page_count", "pages", b"pages", "segments", b"segments", "slot", b"slot", "timestamps_s", b"timestamps_s", "warnings", b"warnings", "width", b"width"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_computed_share", b"_computed_share", "_duration_s", b"_duration_s", "_page_count", b"_page_count", "computed_share", b"computed_share", "duration_s", b"duration_s", "height", b"height", "kind", b"kind", "knows_edges", b"knows_edges", "page_count", b"page_count", "pages", b"pages", "segments", b"segments", "slot", b"slot", "timestamps_s", b"timestamps_s", "warnings", b"warnings", "width", b"width"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__computed_share: _TypeAlias = _typing.Literal["computed_share"]  # noqa: Y015
     _WhichOneofArgType__computed_share: _TypeAlias = _typing.Literal["_computed_share", b"_computed_share"]  # noqa: Y015

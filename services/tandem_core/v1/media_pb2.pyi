@@ -202,6 +202,8 @@ class MediaOptions(_message.Message):
     PAGES_FIELD_NUMBER: _builtins.int
     REUSE_STILL_FIELD_NUMBER: _builtins.int
     REUSE_THRESHOLD_FIELD_NUMBER: _builtins.int
+    SHORTEST_EDGE_FIELD_NUMBER: _builtins.int
+    LONGEST_EDGE_FIELD_NUMBER: _builtins.int
     detail: Global___Detail.ValueType
     """Images only."""
     min_dynamic_patch: _builtins.int
@@ -227,6 +229,9 @@ class MediaOptions(_message.Message):
     """Videos only: run only the patches that changed through the vision tower. It is approximate."""
     reuse_threshold: _builtins.float
     """With reuse_still: a pixel has changed if it differs by more than this, out of 255."""
+    shortest_edge: _builtins.int
+    """They replace `size` in the checkpoint's processor config, and mean what they mean there."""
+    longest_edge: _builtins.int
     @_builtins.property
     def background(self) -> Global___Color:
         """What shows through transparency. White by default."""
@@ -249,15 +254,19 @@ class MediaOptions(_message.Message):
         pages: _builtins.str | None = ...,
         reuse_still: _builtins.bool | None = ...,
         reuse_threshold: _builtins.float | None = ...,
+        shortest_edge: _builtins.int | None = ...,
+        longest_edge: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_end_s", b"_end_s", "_fps", b"_fps", "_max_dynamic_patch", b"_max_dynamic_patch", "_max_frames", b"_max_frames", "_max_pixels", b"_max_pixels", "_min_dynamic_patch", b"_min_dynamic_patch", "_min_pixels", b"_min_pixels", "_num_frames", b"_num_frames", "_pages", b"_pages", "_reuse_still", b"_reuse_still", "_reuse_threshold", b"_reuse_threshold", "_start_s", b"_start_s", "background", b"background", "end_s", b"end_s", "fps", b"fps", "max_dynamic_patch", b"max_dynamic_patch", "max_frames", b"max_frames", "max_pixels", b"max_pixels", "min_dynamic_patch", b"min_dynamic_patch", "min_pixels", b"min_pixels", "num_frames", b"num_frames", "pages", b"pages", "reuse_still", b"reuse_still", "reuse_threshold", b"reuse_threshold", "start_s", b"start_s"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_end_s", b"_end_s", "_fps", b"_fps", "_longest_edge", b"_longest_edge", "_max_dynamic_patch", b"_max_dynamic_patch", "_max_frames", b"_max_frames", "_max_pixels", b"_max_pixels", "_min_dynamic_patch", b"_min_dynamic_patch", "_min_pixels", b"_min_pixels", "_num_frames", b"_num_frames", "_pages", b"_pages", "_reuse_still", b"_reuse_still", "_reuse_threshold", b"_reuse_threshold", "_shortest_edge", b"_shortest_edge", "_start_s", b"_start_s", "background", b"background", "end_s", b"end_s", "fps", b"fps", "longest_edge", b"longest_edge", "max_dynamic_patch", b"max_dynamic_patch", "max_frames", b"max_frames", "max_pixels", b"max_pixels", "min_dynamic_patch", b"min_dynamic_patch", "min_pixels", b"min_pixels", "num_frames", b"num_frames", "pages", b"pages", "reuse_still", b"reuse_still", "reuse_threshold", b"reuse_threshold", "shortest_edge", b"shortest_edge", "start_s", b"start_s"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_end_s", b"_end_s", "_fps", b"_fps", "_max_dynamic_patch", b"_max_dynamic_patch", "_max_frames", b"_max_frames", "_max_pixels", b"_max_pixels", "_min_dynamic_patch", b"_min_dynamic_patch", "_min_pixels", b"_min_pixels", "_num_frames", b"_num_frames", "_pages", b"_pages", "_reuse_still", b"_reuse_still", "_reuse_threshold", b"_reuse_threshold", "_start_s", b"_start_s", "background", b"background", "detail", b"detail", "end_s", b"end_s", "fps", b"fps", "max_dynamic_patch", b"max_dynamic_patch", "max_frames", b"max_frames", "max_pixels", b"max_pixels", "min_dynamic_patch", b"min_dynamic_patch", "min_pixels", b"min_pixels", "num_frames", b"num_frames", "pages", b"pages", "reuse_still", b"reuse_still", "reuse_threshold", b"reuse_threshold", "sampling", b"sampling", "start_s", b"start_s"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_end_s", b"_end_s", "_fps", b"_fps", "_longest_edge", b"_longest_edge", "_max_dynamic_patch", b"_max_dynamic_patch", "_max_frames", b"_max_frames", "_max_pixels", b"_max_pixels", "_min_dynamic_patch", b"_min_dynamic_patch", "_min_pixels", b"_min_pixels", "_num_frames", b"_num_frames", "_pages", b"_pages", "_reuse_still", b"_reuse_still", "_reuse_threshold", b"_reuse_threshold", "_shortest_edge", b"_shortest_edge", "_start_s", b"_start_s", "background", b"background", "detail", b"detail", "end_s", b"end_s", "fps", b"fps", "longest_edge", b"longest_edge", "max_dynamic_patch", b"max_dynamic_patch", "max_frames", b"max_frames", "max_pixels", b"max_pixels", "min_dynamic_patch", b"min_dynamic_patch", "min_pixels", b"min_pixels", "num_frames", b"num_frames", "pages", b"pages", "reuse_still", b"reuse_still", "reuse_threshold", b"reuse_threshold", "sampling", b"sampling", "shortest_edge", b"shortest_edge", "start_s", b"start_s"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__end_s: _TypeAlias = _typing.Literal["end_s"]  # noqa: Y015
     _WhichOneofArgType__end_s: _TypeAlias = _typing.Literal["_end_s", b"_end_s"]  # noqa: Y015
     _WhichOneofReturnType__fps: _TypeAlias = _typing.Literal["fps"]  # noqa: Y015
     _WhichOneofArgType__fps: _TypeAlias = _typing.Literal["_fps", b"_fps"]  # noqa: Y015
+    _WhichOneofReturnType__longest_edge: _TypeAlias = _typing.Literal["longest_edge"]  # noqa: Y015
+    _WhichOneofArgType__longest_edge: _TypeAlias = _typing.Literal["_longest_edge", b"_longest_edge"]  # noqa: Y015
     _WhichOneofReturnType__max_dynamic_patch: _TypeAlias = _typing.Literal["max_dynamic_patch"]  # noqa: Y015
     _WhichOneofArgType__max_dynamic_patch: _TypeAlias = _typing.Literal["_max_dynamic_patch", b"_max_dynamic_patch"]  # noqa: Y015
     _WhichOneofReturnType__max_frames: _TypeAlias = _typing.Literal["max_frames"]  # noqa: Y015
@@ -276,12 +285,16 @@ class MediaOptions(_message.Message):
     _WhichOneofArgType__reuse_still: _TypeAlias = _typing.Literal["_reuse_still", b"_reuse_still"]  # noqa: Y015
     _WhichOneofReturnType__reuse_threshold: _TypeAlias = _typing.Literal["reuse_threshold"]  # noqa: Y015
     _WhichOneofArgType__reuse_threshold: _TypeAlias = _typing.Literal["_reuse_threshold", b"_reuse_threshold"]  # noqa: Y015
+    _WhichOneofReturnType__shortest_edge: _TypeAlias = _typing.Literal["shortest_edge"]  # noqa: Y015
+    _WhichOneofArgType__shortest_edge: _TypeAlias = _typing.Literal["_shortest_edge", b"_shortest_edge"]  # noqa: Y015
     _WhichOneofReturnType__start_s: _TypeAlias = _typing.Literal["start_s"]  # noqa: Y015
     _WhichOneofArgType__start_s: _TypeAlias = _typing.Literal["_start_s", b"_start_s"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__end_s) -> _WhichOneofReturnType__end_s | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__fps) -> _WhichOneofReturnType__fps | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__longest_edge) -> _WhichOneofReturnType__longest_edge | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__max_dynamic_patch) -> _WhichOneofReturnType__max_dynamic_patch | None: ...
     @_typing.overload
@@ -300,6 +313,8 @@ class MediaOptions(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__reuse_still) -> _WhichOneofReturnType__reuse_still | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__reuse_threshold) -> _WhichOneofReturnType__reuse_threshold | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__shortest_edge) -> _WhichOneofReturnType__shortest_edge | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__start_s) -> _WhichOneofReturnType__start_s | None: ...
 

@@ -84,6 +84,19 @@ def test_bounds_give_the_processors_size_unless_that_passes_max_pixels(width, he
     assert ours == theirs or math.prod(ours) <= most < math.prod(theirs)
 
 
+@pytest.mark.parametrize("edges", [(4096, 500_000), (9_000_000, 20_000_000)])
+def test_the_edges_mean_what_they_mean_to_the_processor(edges):
+    options = dict(zip(("shortest_edge", "longest_edge"), edges, strict=True))
+    image, video = photo(896, 504), movie(8, 896, 504)
+    for model, probe, theirs in (
+        ("qwen2_vl", video, smart_resize(504, 896, 28, *edges)),
+        ("qwen3_vl", image, smart_resize(504, 896, 32, *edges)),
+        ("qwen3_vl", video, clip_resize(8, 504, 896, 2, 32, *edges)),
+        ("glm4v", image, clip_resize(2, 504, 896, 2, 28, *edges)),
+    ):
+        assert size_of(model, probe, **options) == theirs[::-1]
+
+
 @pytest.mark.parametrize(
     ("model", "probe", "options", "size"),
     [
@@ -116,6 +129,8 @@ def test_options_set_the_size(model, probe, options, size):
         (movie(4), {"max_pixels": 700}, InvalidRequest, "max_pixels=700.*squares of"),
         (photo(), {"detail": "low", "min_pixels": 10**6}, InvalidRequest, "min_pixels.*detail=low"),
         (photo(), {"min_pixels": 2**62}, MediaTooLarge, "min_pixels.*--max-media-pixels"),
+        (photo(), {"longest_edge": 1024}, InvalidRequest, "1024.*both are areas"),
+        (photo(), {"shortest_edge": 2**62, "longest_edge": 2**62}, MediaTooLarge, "shortest_edge"),
         (photo(2010, 10), {}, InvalidMedia, "2010x10.*200 times"),
         (movie(2, 10, 2010), {}, InvalidMedia, "10x2010.*200 times"),
     ],

@@ -84,6 +84,7 @@ def test_settings_and_options_bound_the_tiles(config, options, units):
 @pytest.mark.parametrize(
     ("probe", "options", "words"),
     [
+        (photo(), {"longest_edge": 896}, "no shortest_edge or longest_edge"),
         (photo(), {"max_pixels": 1000}, "max_pixels=1000.*448x448"),
         (photo(), {"detail": "low", "min_dynamic_patch": 2}, "min_dynamic_patch=2, detail=low"),
         (photo(), {"max_dynamic_patch": 2**31 - 1}, "max_dynamic_patch must be at most 128"),

@@ -40,6 +40,22 @@ def test_tiles_have_the_very_pixels_that_transformers_makes(lay_out, tiny):
         assert np.array_equal(ours.transpose(0, 3, 1, 2), theirs), size
 
 
+@pytest.mark.parametrize("edge", [40, 100, 128, 384])
+@pytest.mark.parametrize("size", [(300, 60), (200, 150)])
+def test_longest_edge_gives_the_pixels_of_the_processors_size(lay_out, tiny, edge, size):
+    processor = SmolVLMImageProcessorPil.from_pretrained(tiny, size={"longest_edge": edge})
+    file, probe, layout = lay_out(picture := scene(1, size), longest_edge=edge)
+    ours = np.concatenate(preprocess(file, probe, WHITE, [u.pixel_spec for u in layout.units]))
+    theirs = processor([[picture]], do_rescale=False, do_normalize=False)["pixel_values"][0]
+    assert np.array_equal(ours.transpose(0, 3, 1, 2), theirs)
+
+
+@pytest.mark.parametrize("options", [{"shortest_edge": 64}, {"longest_edge": 385}])
+def test_a_size_that_is_meant_for_another_family_is_refused(lay_out, options):
+    with pytest.raises(InvalidRequest, match="only longest_edge, which is a length of at most 384"):
+        lay_out(scene(), **options)
+
+
 @pytest.mark.parametrize(
     ("options", "tiles_and_overview"),
     [

@@ -87,9 +87,9 @@ def test_other_spellings_of_a_part_give_the_same_prompt(server, given, standard)
 @pytest.mark.parametrize(
     ("kwargs", "same"),
     [
-        ({"size": {"shortest_edge": 1, "longest_edge": 4096}}, {"max_pixels": 4096}),
+        ({"size": {"longest_edge": 64}}, {"max_pixels": 4096}),
         ({"max_dynamic_patch": 1}, {"detail": "low"}),
-        ({"size": {"shortest_edge": 65536}}, {"min_pixels": 65536}),
+        ({"size": {"min_pixels": 65536}}, {"min_pixels": 65536}),
         ({"images_kwargs": {"size": {"longest_edge": 128}}}, {"max_dynamic_patch": 4}),
     ],
 )
@@ -97,6 +97,21 @@ def test_a_processors_arguments_bound_the_picture(server, kwargs, same):
     sized = tokenized(server, user(image(scene(70))), mm_processor_kwargs=kwargs)
     assert sized == tokenized(server, user(image(scene(70), **same)))
     assert sized != tokenized(server, user(image(scene(70))))
+
+
+def test_an_older_encoder_cannot_drop_size(meddled):
+    def as_an_older_encoder(replies):
+        for reply in replies:
+            for layout in reply.plan.layouts:
+                layout.knows_edges = False
+            yield reply
+
+    old, meddler = meddled
+    meddler.on_encode = as_an_older_encoder
+    refusal = old.refusal(
+        user(image(scene(70))), mm_processor_kwargs={"size": {"longest_edge": 64}}
+    )
+    assert "too old to take size" in refusal["message"]
 
 
 def test_a_list_of_frames_is_a_video(server):

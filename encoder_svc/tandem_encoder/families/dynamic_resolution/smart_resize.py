@@ -39,6 +39,7 @@ def candidate_sizes(
 ) -> list[Size]:
     """The size that the options ask for, then each smaller one. `frames` includes padding."""
     _check(probe, options)
+    bounds = _with_edges(bounds, options)
     ceiling = options.max_pixels or math.inf
     if options.detail == DETAIL_LOW:
         ceiling = min(ceiling, _LOW_DETAIL_CELLS * cell**2)
@@ -60,17 +61,29 @@ def candidate_sizes(
     size = _smart_resize(original, frames, cell, min_area, max_area)
     if math.prod(size) < options.min_pixels and ceiling == math.inf:
         size = _enlarged(original, frames, cell, min_area)
-    if options.min_pixels and math.prod(size) > probe.limits.max_pixels:
+    name = "min_pixels" if options.min_pixels else "shortest_edge"
+    if (least := getattr(options, name)) and math.prod(size) > probe.limits.max_pixels:
         raise MediaTooLarge(
-            f"With min_pixels={options.min_pixels} the picture would be {size[0]}x{size[1]}, over "
-            f"the limit of {probe.limits.max_pixels:,} pixels. Lower it, or raise "
-            "--max-media-pixels.",
-            param="min_pixels",
+            f"With {name}={least} the picture would be {size[0]}x{size[1]}, over the limit of "
+            f"{probe.limits.max_pixels:,} pixels. Lower it, or raise --max-media-pixels.",
+            param=name,
         )
 
     # If no size in whole cells meets both bounds, the maximum wins.
     sizes = [each for each in _smaller_sizes(size, original, cell) if math.prod(each) <= ceiling]
     return [sizes[0]] + [each for each in sizes[1:] if math.prod(each) >= options.min_pixels]
+
+
+def _with_edges(bounds: PixelBounds, options: MediaOptions) -> PixelBounds:
+    least = options.shortest_edge or bounds.min_pixels
+    most = options.longest_edge or bounds.max_pixels
+    if least > most and (options.shortest_edge or options.longest_edge):
+        raise InvalidRequest(
+            f"shortest_edge ({least}) is over longest_edge ({most}). For this model, both are "
+            "areas in pixels. Give both.",
+            param="longest_edge",
+        )
+    return replace(bounds, min_pixels=least, max_pixels=most)
 
 
 def _check(probe: MediaProbe, options: MediaOptions) -> None:

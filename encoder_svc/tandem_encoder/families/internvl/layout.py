@@ -36,6 +36,11 @@ class InternVL(Family):
     def resolution_candidates(
         self, probe: MediaProbe, options: MediaOptions
     ) -> list[ResolutionCandidate]:
+        if options.shortest_edge or options.longest_edge:
+            raise InvalidRequest(
+                "This model's size has no shortest_edge or longest_edge. Use max_dynamic_patch.",
+                param="shortest_edge" if options.shortest_edge else "longest_edge",
+            )
         settings = self.settings
         floor, min_tiles, max_tiles = self._tile_bounds(probe, options)
         if probe.kind == "video":

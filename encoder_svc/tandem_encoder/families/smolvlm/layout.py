@@ -8,6 +8,7 @@ from functools import partial
 from num2words import num2words
 from PIL import Image
 
+from tandem_core.errors import InvalidRequest
 from tandem_core.model.checkpoint import Checkpoint
 from tandem_core.v1.layout_pb2 import TemplateSlot
 from tandem_core.v1.media_pb2 import DETAIL_LOW, MediaOptions
@@ -58,14 +59,22 @@ class SmolVLM(Family):
     def resolution_candidates(
         self, probe: MediaProbe, options: MediaOptions
     ) -> list[ResolutionCandidate]:
-        whole = _Grid((_long_side_to(self._edge, probe), (self._tile, self._tile)), 1, 1)
+        longest = _MAX_TILES_A_SIDE * self._tile
+        if options.shortest_edge or options.longest_edge > longest:
+            raise InvalidRequest(
+                f"This model's size has only longest_edge, which is a length of at most {longest}. "
+                "For areas, use min_pixels and max_pixels.",
+                param="shortest_edge" if options.shortest_edge else "longest_edge",
+            )
+        own_edge = options.longest_edge or self._edge
+        whole = _Grid((_long_side_to(own_edge, probe), (self._tile, self._tile)), 1, 1)
         if probe.kind == "video":
             self._allowed([whole], options)  # Raises if the options forbid a single tile.
             rows = len(probe.frames) * self._rows
             return [ResolutionCandidate(rows, partial(self._video, probe, whole))]
 
-        default = self._grid(probe, self._edge) if self._splits else whole
-        edges = range(2 * self._tile, _MAX_TILES_A_SIDE * self._tile + 1, self._tile)
+        default = self._grid(probe, own_edge) if self._splits else whole
+        edges = range(2 * self._tile, longest + 1, self._tile)
         others = [self._grid(probe, edge) for edge in edges]
         # Keep one grid for each number of tiles. The default comes last, so it is always kept.
         by_tiles = {grid.tiles: grid for grid in (whole, *others, default)}

@@ -92,9 +92,7 @@ REFUSED_IN_PROCESSOR: Refusals = REFUSED_IN_MEDIA | {
     "do_image_splitting": ((), "Set max_dynamic_patch, where 1 means no splitting"),
     "crop_to_patches": ((), "Set max_dynamic_patch, where 1 means no splitting"),
 }
-# No processor splits an image whose side is longer, and a smaller area would show nothing.
-_LONGEST_SIDE = 4096
-_SIZE_NAMES = {"shortest_edge": "min_pixels", "longest_edge": "max_pixels"}
+_SIZE_KEYS = {"shortest_edge", "longest_edge", "min_pixels", "max_pixels"}
 
 _PART_TYPES = {
     **dict.fromkeys(("text", "input_text", "output_text"), "text"),
@@ -152,15 +150,10 @@ def standard_processor_kwargs(given: Any) -> Any:
         if any(rate != rates[0] for rate in rates):
             raise refused("fps", "has several rates. Put each in its video_url object")
         kwargs["fps"] = rates[0] if rates else None
-    match size := kwargs.pop("size", {}):
-        case {"longest_edge": int(side)} if len(size) == 1 and 0 < side <= _LONGEST_SIDE:
-            size = {"max_pixels": side**2}  # SmolVLM means a length. Qwen and GLM mean areas.
-        case dict() if size.keys() <= {*_SIZE_NAMES, *_SIZE_NAMES.values()}:
-            pass
-        case _:
-            raise refused("size", "may have only shortest_edge and longest_edge")
-    # As in transformers, min_pixels and max_pixels win.
-    return {_SIZE_NAMES.get(name, name): value for name, value in size.items()} | kwargs
+    size = kwargs.pop("size", {})
+    if not (isinstance(size, dict) and size.keys() <= _SIZE_KEYS):
+        raise refused("size", "may have only shortest_edge and longest_edge")
+    return size | kwargs
 
 
 def refused(name: str, reason: str) -> PydanticCustomError:
