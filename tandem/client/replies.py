@@ -88,6 +88,7 @@ def _delta(delta: pb.Delta) -> results.Delta:
         logprobs=tuple(_logprob(token.chosen, token.top) for token in delta.logprobs),
         finish_reason=reports.FINISH_REASONS.get(delta.finish_reason),
         tool_calls=tuple(map(_tool_call_delta, delta.tool_calls)),
+        warnings=tuple(delta.warnings),
     )
 
 
@@ -123,4 +124,5 @@ def _choice(deltas: Sequence[results.Delta]) -> results.Choice:
         logprobs=tuple(token for delta in deltas for token in delta.logprobs),
         finish_reason=deltas[-1].finish_reason,
         tool_calls=tuple(_tool_calls(deltas)),
+        warnings=deltas[-1].warnings,
     )

@@ -74,6 +74,7 @@ class Delta:
     logprobs: tuple[Logprob, ...]
     finish_reason: FinishReason | None
     tool_calls: tuple[ToolCallDelta, ...] = ()
+    warnings: tuple[str, ...] = ()  # Only in an answer's last delta.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -84,6 +85,7 @@ class Choice:
     logprobs: tuple[Logprob, ...]
     finish_reason: FinishReason
     tool_calls: tuple[ToolCall, ...] = ()
+    warnings: tuple[str, ...] = ()  # What may be cut in the calls, or may not match their schemas.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -118,6 +120,10 @@ class Answer:
     @property
     def tool_calls(self) -> tuple[ToolCall, ...]:
         return self.choices[0].tool_calls
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        return self.choices[0].warnings
 
     @property
     def finish_reason(self) -> FinishReason:

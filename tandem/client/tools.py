@@ -10,14 +10,13 @@ from tandem_core.v1 import gateway_pb2 as pb
 
 def tool_of(given: Any) -> pb.Tool:
     match given:
-        case {"function": {"name": name}} if given.get("type", "function") == "function":
-            fields = given["function"]
-            # `strict` has no effect, as every schema is enforced.
+        case {"function": {"name": _}} if given.get("type", "function") == "function":
+            fields = dict(given["function"])
             if unknown := fields.keys() - {"name", "description", "parameters", "strict"}:
                 raise ValueError(f"a function has no field {min(unknown)!r}")
-            parameters = fields.get("parameters")
-            text = "" if parameters is None else json.dumps(dict(parameters))
-            return pb.Tool(name=name, description=fields.get("description"), parameters=text)
+            if fields.get("parameters") is not None:
+                fields["parameters"] = json.dumps(dict(fields["parameters"]))
+            return pb.Tool(**fields)
     raise ValueError('each tool must be {"type": "function", "function": {"name": ...}}')
 
 

@@ -78,9 +78,9 @@ class InputProcessor:
         n = completion.n if completion.HasField("n") else 1
         resumed_tokens = limits.resumed_tokens(completion)
         values = len(completion.messages) + len(completion.sampling.logit_bias) + resumed_tokens
-        values += len(completion.choices)
+        values += len(completion.choices) + 100 * len(completion.tools)
         characters = len(completion.chat_template_kwargs) + len(completion.regex)
-        characters += limits.tool_characters(completion)
+        characters += len(completion.sampling.json_schema) + limits.tool_characters(completion)
         estimate_s = values * threads.VALUE_S / 10 + characters * threads.CHARACTER_S
         sampling, grammar, variables, tools = await threads.run(
             tenant, estimate_s, lambda: self._check_fields(completion, n)
@@ -183,6 +183,7 @@ class InputProcessor:
         for received in answers:
             contract.check_token_ids("resume", received.token_ids, self._sampling.vocab_size)
         sampling = self._sampling.apply_to(completion)
+        structured_output.check_patterns(completion)
         grammar = structured_output.grammar_of(completion)
         variables = self._prompts.variables_for(completion)
         if completion.tools and "tools" in variables:

@@ -1,12 +1,14 @@
-"""Turns a request's regular expression or choices into a grammar for the decoder."""
+"""Checks a request's regular expressions, and turns its regex or choices into a grammar."""
 
 import json
 import re
+from contextlib import suppress
 
 import llguidance
 
 from tandem_core import contract
 from tandem_core.errors import InvalidRequest
+from tandem_core.model.checkpoint import Json
 from tandem_core.v1.decoder_pb2 import LarkGrammar
 from tandem_core.v1.gateway_pb2 import Completion
 from tandem_gateway.inputs import limits
@@ -16,7 +18,31 @@ from tandem_gateway.inputs import limits
 _AFTER_A_SPACE = '" " ANSWER | (ANSWER & ~/(?s) .*/)'
 # The compiler's time can grow with the square of the length.
 _MAX_REGEX_CHARACTERS = 10_000
+_MAX_REPETITIONS = 10_000  # In the patterns of schemas. A long list of words compiles quickly.
 _OPEN_ESCAPE = re.compile(r"(?:[^\\]|\\.)*+\\", re.DOTALL)
+
+
+def check_patterns(completion: Completion) -> None:
+    """Limits the regular expressions in a request's JSON schemas."""
+    patterns: list[str] = []
+
+    def collect(schema: Json) -> Json:
+        if isinstance(pattern := schema.get("pattern"), str):
+            patterns.append(pattern)
+        if isinstance(by_pattern := schema.get("patternProperties"), dict):
+            patterns.extend(by_pattern)
+        return schema
+
+    schemas = [completion.sampling.json_schema, *(tool.parameters for tool in completion.tools)]
+    if sum(map(len, schemas)) <= _MAX_REPETITIONS:
+        return
+    for schema in schemas:
+        with suppress(ValueError):  # A later check reports it.
+            json.loads(schema, object_hook=collect)
+    text, param = "".join(patterns), "tools" if completion.tools else "response_format"
+    limits.check_count(len(text), contract.MAX_SCHEMA_CHARACTERS, "characters in patterns", param)
+    repetitions = sum(map(text.count, "?*+{"))
+    limits.check_count(repetitions, _MAX_REPETITIONS, "of the signs ? * + { in patterns", param)
 
 
 def grammar_of(completion: Completion) -> LarkGrammar | None:

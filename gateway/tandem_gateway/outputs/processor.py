@@ -100,6 +100,8 @@ class OutputProcessor:
                 finish_reason = FINISH_REASON_TOOL_CALLS
         if finish_reason := FINISH_REASON_STOP if self._stops.found else finish_reason:
             self.finish_reason = delta.finish_reason = finish_reason
+            if self._calls:
+                delta.warnings.extend(self._calls.warnings)
         if self.choice:
             delta.choice = self.choice
         delta.token_ids.extend(self.token_ids[start:])

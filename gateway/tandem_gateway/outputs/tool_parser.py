@@ -13,6 +13,7 @@ from typing import TypeVar
 from tandem_core.model.escaping import MEDIA_MARK
 from tandem_core.model.tool_formats import Tags, ToolFormat
 from tandem_core.v1.gateway_pb2 import Delta
+from tandem_gateway.outputs.tool_warnings import SchemaChanges
 
 # It follows the text of every other marker, because a call's start cannot span a marker.
 _BREAK = MEDIA_MARK
@@ -37,11 +38,13 @@ class CallSyntax:
     # By function and key. A function whose arguments are one JSON object has no entry.
     values: Mapping[str, Mapping[str, Value]]
     text_may_lead: bool  # Otherwise an answer that begins with text has no call.
+    changes: Mapping[str, SchemaChanges]  # By function.
 
 
 class ToolCallParser:
     def __init__(self, syntax: CallSyntax) -> None:
         self.has_whole_calls = False  # There are calls, and none is unfinished.
+        self.warnings: list[str] = []
         self._syntax = syntax
         self._format = syntax.format
         self._marks = {marker.token_id: mark for mark, marker in syntax.format.marks.items()}
@@ -49,6 +52,7 @@ class ToolCallParser:
         self._content = ""  # Its trailing white space is sent only if more text follows.
         self._is_in_content = True
         self._count = 0
+        self._arguments: list[str] = []  # The pieces of the current call's JSON.
         self._delta = Delta()
         self._reading = self._read_answer()
 
@@ -97,7 +101,13 @@ class ToolCallParser:
         else:
             yield from self._read_object()
         yield from self._read(format.end)
+        if changes := self._syntax.changes.get(name):
+            self.warnings += changes.warnings(f"Call {self._count + 1}", "".join(self._arguments))
+        self._arguments.clear()
         self._count += 1
+        if self._count == format.max_calls:
+            warning = f"The answer may be cut: it has {self._count} calls, which is Tandem's limit."
+            self.warnings.append(warning)
 
     def _read_object(self) -> _Reading[None]:
         depth, is_in_string, is_escaped = 0, False, False
@@ -171,6 +181,7 @@ class ToolCallParser:
         if not calls or calls[-1].index != self._count:
             calls.add(index=self._count)
         calls[-1].arguments += text
+        self._arguments.append(text)
 
 
 def _quoted(text: str) -> str:

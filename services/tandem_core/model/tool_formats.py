@@ -39,6 +39,7 @@ class ToolFormat:
     # Such a model copies an example but follows no instruction, and it repeats itself. It gets
     # another prompt, limits on its arguments, and one round of calls for each question.
     for_small_model: bool = False
+    max_calls: int | None = None  # In one answer.
     # Filled in by `with_marks`.
     marks: Mapping[str, Marker] = field(default_factory=dict)
 
@@ -99,6 +100,7 @@ BARE_JSON = ToolFormat(
     before_result="Result: ",
     after_result="",
     for_small_model=True,
+    max_calls=4,
 )
 # A chat template that writes calls in one of these decides the format, whatever the family is.
 TEMPLATE_FORMATS = (JSON, GLM_4_5, QWEN_3_5)

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing
 from typing import Any, Protocol
 
 import grpc
@@ -22,6 +23,18 @@ class Reader(Protocol):
 
 def in_chunks(data: bytes) -> Iterator[bytes]:
     return (data[at : at + CHUNK_BYTES] for at in range(0, len(data), CHUNK_BYTES))
+
+
+async def without_small_chunks(chunks: AsyncGenerator[bytes, None]) -> AsyncGenerator[bytes, None]:
+    """Joins small chunks, such as a video's frames, because each chunk costs a message."""
+    held = b""
+    async with aclosing(chunks):
+        async for chunk in chunks:
+            if len(held := held + chunk) >= MIN_PROGRESS_BYTES:
+                yield held
+                held = b""
+    if held:
+        yield held
 
 
 async def read_message(context: grpc.aio.ServicerContext[Any, Any], field: str) -> Any:

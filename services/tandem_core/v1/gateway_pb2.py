@@ -26,7 +26,7 @@ from tandem_core.v1 import media_pb2 as tandem_dot_v1_dot_media__pb2
 from tandem_core.v1 import sampling_pb2 as tandem_dot_v1_dot_sampling__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17tandem/v1/gateway.proto\x12\ttandem.v1\x1a\x15tandem/v1/media.proto\x1a\x18tandem/v1/sampling.proto\"\x16\n\x14\x44\x65scribeModelRequest\"u\n\x15\x44\x65scribeModelResponse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x15\n\rmax_model_len\x18\x02 \x01(\r\x12\x13\n\x0b\x66ingerprint\x18\x03 \x01(\t\x12\x10\n\x08\x65ncoders\x18\x04 \x01(\r\x12\x10\n\x08\x64\x65\x63oders\x18\x05 \x01(\r\"n\n\x0b\x43hatRequest\x12+\n\ncompletion\x18\x01 \x01(\x0b\x32\x15.tandem.v1.CompletionH\x00\x12\'\n\x05\x63hunk\x18\x02 \x01(\x0b\x32\x16.tandem.v1.UploadChunkH\x00\x42\t\n\x07message\"\xd1\x05\n\nCompletion\x12\r\n\x05model\x18\x01 \x01(\t\x12$\n\x08messages\x18\x02 \x03(\x0b\x32\x12.tandem.v1.Message\x12%\n\x08sampling\x18\x03 \x01(\x0b\x32\x13.tandem.v1.Sampling\x12\x0c\n\x04stop\x18\x04 \x03(\t\x12 \n\x13skip_special_tokens\x18\x05 \x01(\x08H\x00\x88\x01\x01\x12.\n\rimage_options\x18\x06 \x01(\x0b\x32\x17.tandem.v1.MediaOptions\x12.\n\rvideo_options\x18\x07 \x01(\x0b\x32\x17.tandem.v1.MediaOptions\x12\x1d\n\x10max_media_tokens\x18\x08 \x01(\x05H\x01\x88\x01\x01\x12\x12\n\ncache_salt\x18\t \x01(\t\x12\x18\n\x10return_token_ids\x18\n \x01(\x08\x12\x0e\n\x01n\x18\x0b \x01(\x05H\x02\x88\x01\x01\x12\x1c\n\x14\x63hat_template_kwargs\x18\x0c \x01(\t\x12%\n\x06resume\x18\r \x01(\x0b\x32\x15.tandem.v1.Resumption\x12\x1e\n\x05tools\x18\x0e \x03(\x0b\x32\x0f.tandem.v1.Tool\x12*\n\x0btool_choice\x18\x0f \x01(\x0b\x32\x15.tandem.v1.ToolChoice\x12 \n\x13parallel_tool_calls\x18\x10 \x01(\x08H\x03\x88\x01\x01\x12\r\n\x05regex\x18\x11 \x01(\t\x12\x0f\n\x07\x63hoices\x18\x12 \x03(\t\x12\"\n\x15\x61\x64\x64_generation_prompt\x18\x13 \x01(\x08H\x04\x88\x01\x01\x12\x1e\n\x16\x63ontinue_final_message\x18\x14 \x01(\x08\x42\x16\n\x14_skip_special_tokensB\x13\n\x11_max_media_tokensB\x04\n\x02_nB\x16\n\x14_parallel_tool_callsB\x18\n\x16_add_generation_prompt\"=\n\x04Tool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x12\n\nparameters\x18\x03 \x01(\t\")\n\nToolChoice\x12\x0c\n\x04mode\x18\x01 \x01(\t\x12\r\n\x05names\x18\x02 \x03(\t\"7\n\x08ToolCall\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\targuments\x18\x03 \x01(\t\"[\n\nResumption\x12\x0c\n\x04seed\x18\x01 \x01(\x03\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\x12*\n\x07\x61nswers\x18\x03 \x03(\x0b\x32\x19.tandem.v1.ReceivedAnswer\"S\n\x0eReceivedAnswer\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12.\n\rfinish_reason\x18\x02 \x01(\x0e\x32\x17.tandem.v1.FinishReason\"\x91\x01\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x1e\n\x05parts\x18\x02 \x03(\x0b\x32\x0f.tandem.v1.Part\x12\x19\n\x11reasoning_content\x18\x03 \x01(\t\x12\'\n\ntool_calls\x18\x04 \x03(\x0b\x32\x13.tandem.v1.ToolCall\x12\x14\n\x0ctool_call_id\x18\x05 \x01(\t\"A\n\x04Part\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12!\n\x05media\x18\x02 \x01(\x0b\x32\x10.tandem.v1.MediaH\x00\x42\x06\n\x04part\"\xdb\x01\n\x05Media\x12\x0e\n\x04\x64\x61ta\x18\x01 \x01(\x0cH\x00\x12#\n\x06source\x18\x02 \x01(\x0b\x32\x11.tandem.v1.SourceH\x00\x12\r\n\x03url\x18\x07 \x01(\tH\x00\x12\"\n\x04kind\x18\x03 \x01(\x0e\x32\x14.tandem.v1.MediaKind\x12(\n\x07options\x18\x04 \x01(\x0b\x32\x17.tandem.v1.MediaOptions\x12\x0c\n\x04name\x18\x05 \x01(\t\x12\x13\n\x0b\x66rame_sizes\x18\x06 \x03(\x04\x12\x12\n\nframe_urls\x18\x08 \x03(\tB\t\n\x07\x63ontent\"\xb8\x01\n\x0c\x43hatResponse\x12*\n\x06upload\x18\x01 \x01(\x0b\x32\x18.tandem.v1.UploadRequestH\x00\x12%\n\x07started\x18\x02 \x01(\x0b\x32\x12.tandem.v1.StartedH\x00\x12!\n\x05\x64\x65lta\x18\x03 \x01(\x0b\x32\x10.tandem.v1.DeltaH\x00\x12\'\n\x08\x66inished\x18\x04 \x01(\x0b\x32\x13.tandem.v1.FinishedH\x00\x42\t\n\x07message\"\xaa\x01\n\x07Started\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12%\n\x05media\x18\x03 \x03(\x0b\x32\x16.tandem.v1.MediaReport\x12\x18\n\x10prompt_token_ids\x18\x04 \x03(\r\x12\x13\n\x0b\x66ingerprint\x18\x05 \x01(\t\x12\x0c\n\x04seed\x18\x06 \x01(\x03\x12\x18\n\x10last_known_field\x18\x07 \x01(\r\"\xdd\x01\n\x05\x44\x65lta\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12*\n\x08logprobs\x18\x03 \x03(\x0b\x32\x18.tandem.v1.TokenLogprobs\x12\x0e\n\x06\x63hoice\x18\x04 \x01(\r\x12.\n\rfinish_reason\x18\x05 \x01(\x0e\x32\x17.tandem.v1.FinishReason\x12\x19\n\x11reasoning_content\x18\x06 \x01(\t\x12,\n\ntool_calls\x18\x07 \x03(\x0b\x32\x18.tandem.v1.ToolCallDelta\"K\n\rToolCallDelta\x12\r\n\x05index\x18\x01 \x01(\r\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x11\n\targuments\x18\x04 \x01(\t\"\\\n\rTokenLogprobs\x12&\n\x06\x63hosen\x18\x01 \x01(\x0b\x32\x16.tandem.v1.ScoredToken\x12#\n\x03top\x18\x02 \x03(\x0b\x32\x16.tandem.v1.ScoredToken\"?\n\x0bScoredToken\x12\x10\n\x08token_id\x18\x01 \x01(\r\x12\r\n\x05piece\x18\x02 \x01(\x0c\x12\x0f\n\x07logprob\x18\x03 \x01(\x02\"\x80\x01\n\x08\x46inished\x12.\n\rfinish_reason\x18\x01 \x01(\x0e\x32\x17.tandem.v1.FinishReason\x12\x1f\n\x05usage\x18\x02 \x01(\x0b\x32\x10.tandem.v1.Usage\x12#\n\x07timings\x18\x03 \x01(\x0b\x32\x12.tandem.v1.Timings\"\x96\x01\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\r\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\x12\x14\n\x0cimage_tokens\x18\x04 \x01(\r\x12\x14\n\x0cvideo_tokens\x18\x05 \x01(\r\x12\x18\n\x10reasoning_tokens\x18\x06 \x01(\r\"r\n\x0fTokenizeRequest\x12+\n\ncompletion\x18\x01 \x01(\x0b\x32\x15.tandem.v1.CompletionH\x00\x12\'\n\x05\x63hunk\x18\x02 \x01(\x0b\x32\x16.tandem.v1.UploadChunkH\x00\x42\t\n\x07message\"t\n\x10TokenizeResponse\x12*\n\x06upload\x18\x01 \x01(\x0b\x32\x18.tandem.v1.UploadRequestH\x00\x12)\n\ttokenized\x18\x02 \x01(\x0b\x32\x14.tandem.v1.TokenizedH\x00\x42\t\n\x07message\"v\n\tTokenized\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12\x15\n\rmax_model_len\x18\x02 \x01(\r\x12%\n\x05media\x18\x03 \x03(\x0b\x32\x16.tandem.v1.MediaReport\x12\x18\n\x10last_known_field\x18\x04 \x01(\r2\xe3\x01\n\x07Gateway\x12R\n\rDescribeModel\x12\x1f.tandem.v1.DescribeModelRequest\x1a .tandem.v1.DescribeModelResponse\x12;\n\x04\x43hat\x12\x16.tandem.v1.ChatRequest\x1a\x17.tandem.v1.ChatResponse(\x01\x30\x01\x12G\n\x08Tokenize\x12\x1a.tandem.v1.TokenizeRequest\x1a\x1b.tandem.v1.TokenizeResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17tandem/v1/gateway.proto\x12\ttandem.v1\x1a\x15tandem/v1/media.proto\x1a\x18tandem/v1/sampling.proto\"\x16\n\x14\x44\x65scribeModelRequest\"u\n\x15\x44\x65scribeModelResponse\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x15\n\rmax_model_len\x18\x02 \x01(\r\x12\x13\n\x0b\x66ingerprint\x18\x03 \x01(\t\x12\x10\n\x08\x65ncoders\x18\x04 \x01(\r\x12\x10\n\x08\x64\x65\x63oders\x18\x05 \x01(\r\"n\n\x0b\x43hatRequest\x12+\n\ncompletion\x18\x01 \x01(\x0b\x32\x15.tandem.v1.CompletionH\x00\x12\'\n\x05\x63hunk\x18\x02 \x01(\x0b\x32\x16.tandem.v1.UploadChunkH\x00\x42\t\n\x07message\"\xd1\x05\n\nCompletion\x12\r\n\x05model\x18\x01 \x01(\t\x12$\n\x08messages\x18\x02 \x03(\x0b\x32\x12.tandem.v1.Message\x12%\n\x08sampling\x18\x03 \x01(\x0b\x32\x13.tandem.v1.Sampling\x12\x0c\n\x04stop\x18\x04 \x03(\t\x12 \n\x13skip_special_tokens\x18\x05 \x01(\x08H\x00\x88\x01\x01\x12.\n\rimage_options\x18\x06 \x01(\x0b\x32\x17.tandem.v1.MediaOptions\x12.\n\rvideo_options\x18\x07 \x01(\x0b\x32\x17.tandem.v1.MediaOptions\x12\x1d\n\x10max_media_tokens\x18\x08 \x01(\x05H\x01\x88\x01\x01\x12\x12\n\ncache_salt\x18\t \x01(\t\x12\x18\n\x10return_token_ids\x18\n \x01(\x08\x12\x0e\n\x01n\x18\x0b \x01(\x05H\x02\x88\x01\x01\x12\x1c\n\x14\x63hat_template_kwargs\x18\x0c \x01(\t\x12%\n\x06resume\x18\r \x01(\x0b\x32\x15.tandem.v1.Resumption\x12\x1e\n\x05tools\x18\x0e \x03(\x0b\x32\x0f.tandem.v1.Tool\x12*\n\x0btool_choice\x18\x0f \x01(\x0b\x32\x15.tandem.v1.ToolChoice\x12 \n\x13parallel_tool_calls\x18\x10 \x01(\x08H\x03\x88\x01\x01\x12\r\n\x05regex\x18\x11 \x01(\t\x12\x0f\n\x07\x63hoices\x18\x12 \x03(\t\x12\"\n\x15\x61\x64\x64_generation_prompt\x18\x13 \x01(\x08H\x04\x88\x01\x01\x12\x1e\n\x16\x63ontinue_final_message\x18\x14 \x01(\x08\x42\x16\n\x14_skip_special_tokensB\x13\n\x11_max_media_tokensB\x04\n\x02_nB\x16\n\x14_parallel_tool_callsB\x18\n\x16_add_generation_prompt\"M\n\x04Tool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x12\n\nparameters\x18\x03 \x01(\t\x12\x0e\n\x06strict\x18\x04 \x01(\x08\")\n\nToolChoice\x12\x0c\n\x04mode\x18\x01 \x01(\t\x12\r\n\x05names\x18\x02 \x03(\t\"7\n\x08ToolCall\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\targuments\x18\x03 \x01(\t\"[\n\nResumption\x12\x0c\n\x04seed\x18\x01 \x01(\x03\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\t\x12*\n\x07\x61nswers\x18\x03 \x03(\x0b\x32\x19.tandem.v1.ReceivedAnswer\"S\n\x0eReceivedAnswer\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12.\n\rfinish_reason\x18\x02 \x01(\x0e\x32\x17.tandem.v1.FinishReason\"\x91\x01\n\x07Message\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x1e\n\x05parts\x18\x02 \x03(\x0b\x32\x0f.tandem.v1.Part\x12\x19\n\x11reasoning_content\x18\x03 \x01(\t\x12\'\n\ntool_calls\x18\x04 \x03(\x0b\x32\x13.tandem.v1.ToolCall\x12\x14\n\x0ctool_call_id\x18\x05 \x01(\t\"A\n\x04Part\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12!\n\x05media\x18\x02 \x01(\x0b\x32\x10.tandem.v1.MediaH\x00\x42\x06\n\x04part\"\xdb\x01\n\x05Media\x12\x0e\n\x04\x64\x61ta\x18\x01 \x01(\x0cH\x00\x12#\n\x06source\x18\x02 \x01(\x0b\x32\x11.tandem.v1.SourceH\x00\x12\r\n\x03url\x18\x07 \x01(\tH\x00\x12\"\n\x04kind\x18\x03 \x01(\x0e\x32\x14.tandem.v1.MediaKind\x12(\n\x07options\x18\x04 \x01(\x0b\x32\x17.tandem.v1.MediaOptions\x12\x0c\n\x04name\x18\x05 \x01(\t\x12\x13\n\x0b\x66rame_sizes\x18\x06 \x03(\x04\x12\x12\n\nframe_urls\x18\x08 \x03(\tB\t\n\x07\x63ontent\"\xb8\x01\n\x0c\x43hatResponse\x12*\n\x06upload\x18\x01 \x01(\x0b\x32\x18.tandem.v1.UploadRequestH\x00\x12%\n\x07started\x18\x02 \x01(\x0b\x32\x12.tandem.v1.StartedH\x00\x12!\n\x05\x64\x65lta\x18\x03 \x01(\x0b\x32\x10.tandem.v1.DeltaH\x00\x12\'\n\x08\x66inished\x18\x04 \x01(\x0b\x32\x13.tandem.v1.FinishedH\x00\x42\t\n\x07message\"\xaa\x01\n\x07Started\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12%\n\x05media\x18\x03 \x03(\x0b\x32\x16.tandem.v1.MediaReport\x12\x18\n\x10prompt_token_ids\x18\x04 \x03(\r\x12\x13\n\x0b\x66ingerprint\x18\x05 \x01(\t\x12\x0c\n\x04seed\x18\x06 \x01(\x03\x12\x18\n\x10last_known_field\x18\x07 \x01(\r\"\xef\x01\n\x05\x44\x65lta\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12*\n\x08logprobs\x18\x03 \x03(\x0b\x32\x18.tandem.v1.TokenLogprobs\x12\x0e\n\x06\x63hoice\x18\x04 \x01(\r\x12.\n\rfinish_reason\x18\x05 \x01(\x0e\x32\x17.tandem.v1.FinishReason\x12\x19\n\x11reasoning_content\x18\x06 \x01(\t\x12,\n\ntool_calls\x18\x07 \x03(\x0b\x32\x18.tandem.v1.ToolCallDelta\x12\x10\n\x08warnings\x18\x08 \x03(\t\"K\n\rToolCallDelta\x12\r\n\x05index\x18\x01 \x01(\r\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x11\n\targuments\x18\x04 \x01(\t\"\\\n\rTokenLogprobs\x12&\n\x06\x63hosen\x18\x01 \x01(\x0b\x32\x16.tandem.v1.ScoredToken\x12#\n\x03top\x18\x02 \x03(\x0b\x32\x16.tandem.v1.ScoredToken\"?\n\x0bScoredToken\x12\x10\n\x08token_id\x18\x01 \x01(\r\x12\r\n\x05piece\x18\x02 \x01(\x0c\x12\x0f\n\x07logprob\x18\x03 \x01(\x02\"\x80\x01\n\x08\x46inished\x12.\n\rfinish_reason\x18\x01 \x01(\x0e\x32\x17.tandem.v1.FinishReason\x12\x1f\n\x05usage\x18\x02 \x01(\x0b\x32\x10.tandem.v1.Usage\x12#\n\x07timings\x18\x03 \x01(\x0b\x32\x12.tandem.v1.Timings\"\x96\x01\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\r\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\x12\x14\n\x0cimage_tokens\x18\x04 \x01(\r\x12\x14\n\x0cvideo_tokens\x18\x05 \x01(\r\x12\x18\n\x10reasoning_tokens\x18\x06 \x01(\r\"r\n\x0fTokenizeRequest\x12+\n\ncompletion\x18\x01 \x01(\x0b\x32\x15.tandem.v1.CompletionH\x00\x12\'\n\x05\x63hunk\x18\x02 \x01(\x0b\x32\x16.tandem.v1.UploadChunkH\x00\x42\t\n\x07message\"t\n\x10TokenizeResponse\x12*\n\x06upload\x18\x01 \x01(\x0b\x32\x18.tandem.v1.UploadRequestH\x00\x12)\n\ttokenized\x18\x02 \x01(\x0b\x32\x14.tandem.v1.TokenizedH\x00\x42\t\n\x07message\"v\n\tTokenized\x12\x11\n\ttoken_ids\x18\x01 \x03(\r\x12\x15\n\rmax_model_len\x18\x02 \x01(\r\x12%\n\x05media\x18\x03 \x03(\x0b\x32\x16.tandem.v1.MediaReport\x12\x18\n\x10last_known_field\x18\x04 \x01(\r2\xe3\x01\n\x07Gateway\x12R\n\rDescribeModel\x12\x1f.tandem.v1.DescribeModelRequest\x1a .tandem.v1.DescribeModelResponse\x12;\n\x04\x43hat\x12\x16.tandem.v1.ChatRequest\x1a\x17.tandem.v1.ChatResponse(\x01\x30\x01\x12G\n\x08Tokenize\x12\x1a.tandem.v1.TokenizeRequest\x1a\x1b.tandem.v1.TokenizeResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -42,43 +42,43 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_COMPLETION']._serialized_start=343
   _globals['_COMPLETION']._serialized_end=1064
   _globals['_TOOL']._serialized_start=1066
-  _globals['_TOOL']._serialized_end=1127
-  _globals['_TOOLCHOICE']._serialized_start=1129
-  _globals['_TOOLCHOICE']._serialized_end=1170
-  _globals['_TOOLCALL']._serialized_start=1172
-  _globals['_TOOLCALL']._serialized_end=1227
-  _globals['_RESUMPTION']._serialized_start=1229
-  _globals['_RESUMPTION']._serialized_end=1320
-  _globals['_RECEIVEDANSWER']._serialized_start=1322
-  _globals['_RECEIVEDANSWER']._serialized_end=1405
-  _globals['_MESSAGE']._serialized_start=1408
-  _globals['_MESSAGE']._serialized_end=1553
-  _globals['_PART']._serialized_start=1555
-  _globals['_PART']._serialized_end=1620
-  _globals['_MEDIA']._serialized_start=1623
-  _globals['_MEDIA']._serialized_end=1842
-  _globals['_CHATRESPONSE']._serialized_start=1845
-  _globals['_CHATRESPONSE']._serialized_end=2029
-  _globals['_STARTED']._serialized_start=2032
-  _globals['_STARTED']._serialized_end=2202
-  _globals['_DELTA']._serialized_start=2205
-  _globals['_DELTA']._serialized_end=2426
-  _globals['_TOOLCALLDELTA']._serialized_start=2428
-  _globals['_TOOLCALLDELTA']._serialized_end=2503
-  _globals['_TOKENLOGPROBS']._serialized_start=2505
-  _globals['_TOKENLOGPROBS']._serialized_end=2597
-  _globals['_SCOREDTOKEN']._serialized_start=2599
-  _globals['_SCOREDTOKEN']._serialized_end=2662
-  _globals['_FINISHED']._serialized_start=2665
-  _globals['_FINISHED']._serialized_end=2793
-  _globals['_USAGE']._serialized_start=2796
-  _globals['_USAGE']._serialized_end=2946
-  _globals['_TOKENIZEREQUEST']._serialized_start=2948
-  _globals['_TOKENIZEREQUEST']._serialized_end=3062
-  _globals['_TOKENIZERESPONSE']._serialized_start=3064
-  _globals['_TOKENIZERESPONSE']._serialized_end=3180
-  _globals['_TOKENIZED']._serialized_start=3182
-  _globals['_TOKENIZED']._serialized_end=3300
-  _globals['_GATEWAY']._serialized_start=3303
-  _globals['_GATEWAY']._serialized_end=3530
+  _globals['_TOOL']._serialized_end=1143
+  _globals['_TOOLCHOICE']._serialized_start=1145
+  _globals['_TOOLCHOICE']._serialized_end=1186
+  _globals['_TOOLCALL']._serialized_start=1188
+  _globals['_TOOLCALL']._serialized_end=1243
+  _globals['_RESUMPTION']._serialized_start=1245
+  _globals['_RESUMPTION']._serialized_end=1336
+  _globals['_RECEIVEDANSWER']._serialized_start=1338
+  _globals['_RECEIVEDANSWER']._serialized_end=1421
+  _globals['_MESSAGE']._serialized_start=1424
+  _globals['_MESSAGE']._serialized_end=1569
+  _globals['_PART']._serialized_start=1571
+  _globals['_PART']._serialized_end=1636
+  _globals['_MEDIA']._serialized_start=1639
+  _globals['_MEDIA']._serialized_end=1858
+  _globals['_CHATRESPONSE']._serialized_start=1861
+  _globals['_CHATRESPONSE']._serialized_end=2045
+  _globals['_STARTED']._serialized_start=2048
+  _globals['_STARTED']._serialized_end=2218
+  _globals['_DELTA']._serialized_start=2221
+  _globals['_DELTA']._serialized_end=2460
+  _globals['_TOOLCALLDELTA']._serialized_start=2462
+  _globals['_TOOLCALLDELTA']._serialized_end=2537
+  _globals['_TOKENLOGPROBS']._serialized_start=2539
+  _globals['_TOKENLOGPROBS']._serialized_end=2631
+  _globals['_SCOREDTOKEN']._serialized_start=2633
+  _globals['_SCOREDTOKEN']._serialized_end=2696
+  _globals['_FINISHED']._serialized_start=2699
+  _globals['_FINISHED']._serialized_end=2827
+  _globals['_USAGE']._serialized_start=2830
+  _globals['_USAGE']._serialized_end=2980
+  _globals['_TOKENIZEREQUEST']._serialized_start=2982
+  _globals['_TOKENIZEREQUEST']._serialized_end=3096
+  _globals['_TOKENIZERESPONSE']._serialized_start=3098
+  _globals['_TOKENIZERESPONSE']._serialized_end=3214
+  _globals['_TOKENIZED']._serialized_start=3216
+  _globals['_TOKENIZED']._serialized_end=3334
+  _globals['_GATEWAY']._serialized_start=3337
+  _globals['_GATEWAY']._serialized_end=3564
 # @@protoc_insertion_point(module_scope)

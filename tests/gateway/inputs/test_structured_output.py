@@ -88,6 +88,7 @@ def test_a_constraint_applies_to_the_new_text_of_a_continued_message(server, thi
         ({"guided_regex": "(?=a)b"}, "look-around"),
         ({"guided_regex": "a\\"}, "ends with a backslash"),
         ({"guided_regex": "a" * 10_001}, "characters in regex"),
+        ({"guided_json": {"items": {"pattern": "a?" * 10_001}}}, "10,001 of the signs"),
         ({"guided_choice": []}, "guided_choice is empty"),
         ({"guided_choice": ["a"], "min_tokens": 2}, "min_tokens cannot go with choices"),
         ({"guided_choice": ["a"], "guided_regex": "a"}, "guided_regex and guided_choice differ"),

@@ -120,6 +120,7 @@ class Model:
         for count, token_id in enumerate(token_ids, 1):
             output.process([token_id], delta := pb.Delta(), reason * (count == len(token_ids)))
             text += delta.text
+            self.warnings = list(delta.warnings)
             reports.add_tool_calls(calls, delta.tool_calls)
             if output.finish_reason:
                 break
@@ -141,6 +142,11 @@ def model(request, tiny, tmp_path_factory):
     name, *as_text = request.param.split()
     format = getattr(tool_formats, name)
     return Model(tiny, tmp_path_factory.mktemp("model"), format, [] if as_text else TAGS)
+
+
+@pytest.fixture(scope="module")
+def small_model(tiny, tmp_path_factory):
+    return Model(tiny, tmp_path_factory.mktemp("model"), tool_formats.BARE_JSON, [])
 
 
 def test_text_and_several_calls_come_apart(model):
@@ -218,8 +224,8 @@ def test_whatever_the_grammar_allows_matches_the_schema(model):
         ({}, '"', "again "),
     ],
 )
-def test_a_small_model_cannot_repeat_itself_without_end(tiny, tmp_path, schema, start, loop):
-    model = Model(tiny, tmp_path, tool_formats.BARE_JSON, [])
+def test_a_small_model_cannot_repeat_itself_without_end(small_model, schema, start, loop):
+    model = small_model
     grammar = model.begin({"f": {"properties": {"x": schema}}})
     grammar.advance(model.tokens('{"name": "f", "arguments": {"x": ' + start + loop))
     with pytest.raises(InvalidRequest):
@@ -234,7 +240,81 @@ def test_only_a_trained_model_that_writes_json_may_add_keys(model):
         grammar.advance(token_ids)
 
 
-def test_a_schema_that_cannot_be_enforced_is_refused_with_its_tool(model):
-    tags = {"properties": {"tags": {"type": "array", "uniqueItems": True}}}
+@pytest.mark.parametrize(
+    ("schema", "at_limit", "within", "words"),
+    [
+        ({"type": "string"}, "é" * 500, "é" * 499, "500 characters in a string"),
+        ({"type": "array"}, [1] * 20, [1] * 19, "20 items in a list"),
+        ({"type": "integer"}, -(10**14), 4006381333931, "15 digits"),
+        ({"type": "number"}, 0.123456, 0.12345, "6 decimals"),
+        ({"type": "object"}, {"k" * 40: 1}, {"k": 1}, "40 characters in a key"),
+        ({"type": "object"}, dict.fromkeys(map(str, range(20))), {}, "20 keys"),
+    ],
+    ids=lambda value: str(value)[:12],
+)
+def test_a_value_that_reaches_tandems_own_limit_has_a_warning(
+    small_model, schema, at_limit, within, words
+):
+    def warnings(value):
+        call = small_model.format.write("f", {"x": value})
+        small_model.answer(call, schemas={"f": {"properties": {"x": schema}}})
+        return small_model.warnings
+
+    [warning] = warnings(at_limit)
+    assert words in warning and not warnings(within)
+
+
+def test_a_value_that_reaches_the_schemas_own_limit_has_no_warning(small_model):
+    schemas = {"f": {"properties": {"x": {"type": "array", "maxItems": 20}}}}
+    small_model.answer(small_model.format.write("f", {"x": [1] * 20}), schemas=schemas)
+    assert not small_model.warnings
+
+
+def tagged(tag):
+    return {"type": "object", "properties": {"kind": {"const": tag}}, "required": ["kind"]}
+
+
+STRING = {"type": "string"}
+ZOD_EMAIL = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([a-z0-9]+\.)+[a-z]{2,}$"
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"type": "object", "propertyNames": {"enum": ["a", "b"]}}, {"b": 1}, {"c": 1}),
+        (STRING | {"format": "email", "pattern": ZOD_EMAIL}, "a.b@c.de", "a..b@c.de"),
+        ({"anyOf": [{"not": {}}, {"type": "integer"}]}, 1, True),
+        ({"oneOf": [tagged("a"), tagged("b")]}, {"kind": "b"}, {"kind": "c"}),
+        ({"oneOf": [STRING, {"type": "array"}]}, [], 1),
+        ({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}, -(2**53), 2**63),
+        ({"type": "number", "maximum": 1.7976931348623157e308}, 1.5, True),
+        ({"type": "object", "properties": {}, "required": None}, {}, []),
+    ],
+)
+def test_schemas_that_libraries_write_are_enforced(small_model, schema, good, bad):
+    schemas, write = {"f": {"properties": {"x": schema}}}, small_model.format.write
+    for mode in ("auto", "required"):
+        small_model.answer(write("f", {"x": good}), schemas=schemas, tool_choice={"mode": mode})
+        assert not small_model.warnings
+    with pytest.raises(InvalidRequest):
+        small_model.answer(write("f", {"x": bad}), schemas=schemas)
+
+
+def test_nested_maps_do_not_multiply_the_grammar(small_model):
+    schema = STRING
+    for _ in range(30):
+        schema = {"propertyNames": {"enum": ["a", "b"]}, "additionalProperties": schema}
+    small_model.begin({"f": {"properties": {"x": schema}}})
+    assert len(small_model.tools.grammar.source) < 20 * len(json.dumps(schema))
+
+
+def test_a_keyword_that_cannot_be_enforced_gets_a_warning_or_a_refusal(model):
+    tags = {"type": "array", "items": STRING | {"pattern": "^(?=a)"}, "uniqueItems": True}
+    schemas = {"now": {}, "set_tags": {"properties": {"tags": tags}}}
+    model.answer(model.format.write("now", {}), schemas=schemas)
+    assert not model.warnings
+    model.answer(model.format.write("set_tags", {"tags": ["a"]}), schemas=schemas)
+    [warning] = model.warnings
+    assert warning.endswith("cannot enforce pattern, uniqueItems.")
     with pytest.raises(InvalidRequest, match=r"^tools cannot be .*set_tags.*uniqueItems\"\]$"):
-        model.begin({"now": {}, "set_tags": tags})
+        model.begin(schemas, tool_choice={"mode": "required"})

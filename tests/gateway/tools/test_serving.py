@@ -88,6 +88,19 @@ def test_allowed_tools_narrows_the_choice(server):
     assert calls_of(reply.choice) == [{"name": "rest", "arguments": "{}"}]
 
 
+def test_every_api_warns_of_an_answer_that_reaches_the_limit_on_calls(server, client):
+    fields = {"tool_choice": "required", "logit_bias": {END_TOKEN: -100}}
+    body = {"messages": [user("Hi")], "tools": [tool("rest")], **fields}
+    post = partial(server.http.post, "/v1/chat/completions")
+    [warning] = post(json=body).json()["choices"][0]["warnings"]
+    assert "it has 4 calls" in warning
+    assert post(json=body | {"stream": True}).text.count(warning) == 1
+    assert client.ask("Hi", tools=[tool("rest")], **fields).warnings == (warning,)
+    responses = {"input": "Hi", "tools": [{"type": "function", "name": "rest"}], **fields}
+    assert server.http.post("/v1/responses", json=responses).json()["warnings"] == [warning]
+    assert "warnings" not in post(json=body | {"parallel_tool_calls": False}).text
+
+
 def test_max_tokens_cuts_a_call(server):
     whole = server.ask(QUESTION, **CALLING, tool_choice=NAMED)
     cut = server.ask(QUESTION, **CALLING | {"max_tokens": len(whole.tokens) - 8}, tool_choice=NAMED)
@@ -200,6 +213,11 @@ def with_arguments(text):
         ({"tools": [tool("a")] * 513}, "513 tools"),
         ({"tools": [tool("a", {"title": "x" * 100_000})]}, "characters in a tool's parameters"),
         ({"tool_choice": {"function": {"name": "pain"}}}, "not in tools. Did you mean"),
+        (
+            {"tools": [tool(name, {"patternProperties": {"a" * 60_000: {}}}) for name in "ab"]},
+            "120,000 characters in patterns",
+        ),
+        ({"tools": [tool("a", {"not": {"required": ["b"]}}, strict=True)]}, "cannot be enforced"),
         ({"tool_choice": "any"}, "tool_choice: Input should be"),
         ({"ignore_eos": True}, "ignore_eos cannot go with tools"),
         ({"messages": [user("Hi") | {"tool_calls": [CALL]}]}, "messages[0] has tool_calls"),

@@ -201,10 +201,11 @@ class FunctionName(Fields):
 
 
 class Function(FunctionName):
-    ignored = dialects.CACHE_HINTS | {"strict"}  # Arguments always match their schema.
+    ignored = dialects.CACHE_HINTS
 
     description: Text = ""
     parameters: dict[str, Any] | None = None
+    strict: bool = False
 
 
 class Tool(Fields):

@@ -11,7 +11,6 @@ from tandem_gateway.inputs import limits
 from tandem_gateway.inputs.tools import schemas
 from tandem_gateway.outputs.tool_parser import Value
 
-_MAX_SMALL_MODEL_CALLS = 4
 _MAX_TAGGED_KEYS = 256
 _MARK = re.compile("([\ud800-\udfff])")
 _FITS_IN_TAGS = re.compile(r"[^<>\n]+")
@@ -29,7 +28,7 @@ class CallGrammar:
         names = " | ".join(self._function(name, schema) for name, schema in functions.items())
         literal = self._literal
         self._rules.append(f"call: {literal(format.before_name)} ({names}) {literal(format.end)}")
-        times = f"{{0,{_MAX_SMALL_MODEL_CALLS - 1}}}" if format.for_small_model else "*"
+        times = f"{{0,{format.max_calls - 1}}}" if format.max_calls else "*"
         more = f"({literal(format.separator + format.start)} call){times}" if is_parallel else ""
         self._rules.append(f"calls: call {more}")  # All that follows the first start.
         self._only_calls = f"LEAD? {literal(format.start)} calls"

@@ -11,7 +11,7 @@ from tandem_core.model.tool_formats import ToolFormat
 from tandem_core.v1.decoder_pb2 import LarkGrammar
 from tandem_core.v1.gateway_pb2 import Completion, Tool
 from tandem_core.v1.sampling_pb2 import Sampling
-from tandem_gateway.inputs.tools import schemas
+from tandem_gateway.inputs.tools import narrowing, schemas
 from tandem_gateway.inputs.tools.grammar import CallGrammar
 from tandem_gateway.inputs.tools.messages import called_since_last_question, parse_object
 from tandem_gateway.inputs.tools.prompt import NO_TOOLS, ShownTools
@@ -20,6 +20,7 @@ from tandem_gateway.outputs.tool_parser import CallSyntax
 _MODES = ("auto", "none", "required")
 # A name stands in JSON and between tags, with no escapes.
 _NAME = re.compile(r'[^"\\<>]{1,256}')
+_MAX_SUGGESTED = 64  # Comparing 512 longer names can take seconds.
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,11 +61,14 @@ class ToolProcessor:
                     'Leave it out, or set tool_choice to "none".',
                     param=field,
                 )
-        with_limits = self._format.for_small_model
-        narrowed = {
-            name: schemas.narrowed(functions[name]["parameters"], with_limits=with_limits)
-            for name in names
-        }
+        narrowed, changes = {}, {}
+        strict = {tool.name for tool in completion.tools if tool.strict}
+        for name in names:
+            narrowed[name], changes[name] = narrowing.narrowed(
+                functions[name]["parameters"],
+                with_limits=self._format.for_small_model,
+                may_drop=completion.tool_choice.mode != "required" and name not in strict,
+            )
         grammar = CallGrammar(self._format, narrowed, is_parallel=_is_parallel(completion))
         if mode == "required":
             source = grammar.calls_only()
@@ -73,7 +77,7 @@ class ToolProcessor:
         else:
             source = grammar.calls_after_text(self._markers_in_text - {*sampling.stop_token_ids})
         text_may_lead = mode == "auto" and not sampling.json_schema
-        syntax = CallSyntax(self._format, self._marker_ids, grammar.values, text_may_lead)
+        syntax = CallSyntax(self._format, self._marker_ids, grammar.values, text_may_lead, changes)
         is_begun = completion.continue_final_message
         lark = LarkGrammar(source=source, param="tools", is_answer_begun=is_begun)
         return CheckedTools(shown, lark, syntax)
@@ -113,9 +117,10 @@ def _choice_of(completion: Completion, functions: Collection[str]) -> tuple[str,
         raise InvalidRequest("tool_choice asks for a call, but tools is empty.", param="tools")
     for name in names:
         if name not in functions:
+            short = [each for each in functions if len(each) <= _MAX_SUGGESTED]
             raise InvalidRequest(
                 f"tool_choice names {name[:256]!r}, which is not in tools."
-                + did_you_mean(name[:256], functions),
+                + did_you_mean(name[:256], short),
                 param="tool_choice",
             )
     return mode, list(dict.fromkeys(names or functions))

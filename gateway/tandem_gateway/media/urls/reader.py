@@ -148,16 +148,14 @@ def _urls_of(media: Media) -> Sequence[str]:
 
 
 async def _joined(frames: Sequence[_Content]) -> _Content:
-    async def chunks() -> _Chunks:
-        held = b""  # Small frames are joined, as each chunk costs a message.
+    async def of_each_frame() -> _Chunks:
         for frame in frames:
             async with aclosing(frame.chunks()) as pieces:
                 async for piece in pieces:
-                    if len(held := held + piece) >= uploads.MIN_PROGRESS_BYTES:
-                        yield held
-                        held = b""
-        if held:
-            yield held
+                    yield piece
+
+    def chunks() -> _Chunks:
+        return uploads.without_small_chunks(of_each_frame())
 
     digest = hashlib.sha256()
     async with aclosing(chunks()) as whole:

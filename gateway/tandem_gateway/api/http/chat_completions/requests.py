@@ -48,15 +48,13 @@ class InlineFiles:
         source = media_pb2.Source(digest=digest.digest(), size_bytes=sum(sizes))
         return source, sizes if len(sizes) > 1 else []
 
-    async def chunks(self, source: media_pb2.Source) -> AsyncGenerator[bytes, None]:
-        chunk = b""  # Small frames are joined, as each chunk costs a message.
-        for piece in self.pieces[source.digest]:
-            for data in uploads.in_chunks(piece):
-                if len(chunk := chunk + data) >= uploads.MIN_PROGRESS_BYTES:
+    def chunks(self, source: media_pb2.Source) -> AsyncGenerator[bytes, None]:
+        async def of_each_piece() -> AsyncGenerator[bytes, None]:
+            for piece in self.pieces[source.digest]:
+                for chunk in uploads.in_chunks(piece):
                     yield chunk
-                    chunk = b""
-        if chunk:
-            yield chunk
+
+        return uploads.without_small_chunks(of_each_piece())
 
 
 def file_ids_in(body: schema.ChatBody) -> list[str]:
@@ -144,7 +142,12 @@ def _template_kwargs(body: schema.ChatBody) -> str:
 
 def _tool(function: schema.Function) -> pb.Tool:
     parameters = "" if function.parameters is None else json.dumps(function.parameters)
-    return pb.Tool(name=function.name, description=function.description, parameters=parameters)
+    return pb.Tool(
+        name=function.name,
+        description=function.description,
+        parameters=parameters,
+        strict=function.strict,
+    )
 
 
 def _tool_choice(choice: schema.ToolChoice) -> pb.ToolChoice | None:

@@ -43,6 +43,7 @@ class WholeChoice:
     logprobs: bytearray = field(default_factory=bytearray)  # The items of a JSON list.
     tool_calls: list[pb.ToolCall] = field(default_factory=list)
     finish_reason: int = 0
+    warnings: Sequence[str] = ()
 
     def add(self, delta: pb.Delta) -> int:
         """Returns the number of bytes that this counts for."""
@@ -54,7 +55,8 @@ class WholeChoice:
         self.text += text
         self.reasoning += reasoning
         self.token_ids.extend(token_ids := delta.token_ids)
-        self.finish_reason = delta.finish_reason
+        if delta.finish_reason:
+            self.finish_reason, self.warnings = delta.finish_reason, delta.warnings
         size = len(text) + 2 * len(reasoning) + len(logprobs) + _TOKEN_BYTES * len(token_ids)
         if pieces := delta.tool_calls:
             reports.add_tool_calls(self.tool_calls, pieces)
@@ -95,9 +97,8 @@ class Reply:
                 message["tool_calls"] = list(map(_tool_call, choice.tool_calls))
             if reasoning := choice.reasoning.decode():
                 message |= dict.fromkeys(_REASONING, reasoning)
-            reason = reports.FINISH_REASONS[choice.finish_reason]
             logprobs = [placeholder] if choice.logprobs else []
-            fields = {"message": message, "finish_reason": reason}
+            fields = {"message": message, **_ending(choice)}
             entries.append(self._choice(index, choice.token_ids, logprobs, **fields))
         totals = {"usage": _usage(finished.usage), "timings": reports.timings(finished.timings)}
         outline = _encode(self._envelope | {"choices": entries} | self._prompt_fields() | totals)
@@ -135,8 +136,8 @@ class Reply:
         if delta.text or not texts:
             texts["content"] = delta.text
         chunks = [self._chunk(delta.choice, delta, delta=texts)]
-        if reason := reports.FINISH_REASONS.get(delta.finish_reason):
-            ending = self._chunk(delta.choice, _NO_TOKENS, delta={}, finish_reason=reason)
+        if delta.finish_reason:
+            ending = self._chunk(delta.choice, _NO_TOKENS, delta={}, **_ending(delta))
             self._endings.append(ending)
             if len(self._endings) < self.n:  # `last_chunks` sends the last one, with the timings.
                 chunks.append(ending)
@@ -171,6 +172,11 @@ class Reply:
         if self._body.return_token_ids:
             choice["token_ids"] = list(token_ids)
         return choice
+
+
+def _ending(last: WholeChoice | pb.Delta) -> Json:
+    warnings = {"warnings": list(last.warnings)} if last.warnings else {}
+    return {"finish_reason": reports.FINISH_REASONS[last.finish_reason], **warnings}
 
 
 def _tool_call(call: pb.ToolCall | pb.ToolCallDelta) -> Json:

@@ -86,6 +86,8 @@ class Output:
                 self._open("function_call", call_id=call.id, name=call.name)
             if call.arguments:
                 self._write("function_call", call.arguments)
+        if delta.warnings:
+            self._response["warnings"] = list(delta.warnings)
 
     def finish(self, finished: pb.Finished) -> None:
         status = "incomplete" if finished.finish_reason == FINISH_REASON_LENGTH else "completed"
@@ -191,7 +193,7 @@ def _settings(body: ResponsesBody) -> Json:
     choice = body.tool_choice
     return {
         **{name: getattr(body, name) for name in sorted(_ECHOED)},
-        "tools": [tool.model_dump() | {"strict": True} for tool in body.tools],
+        "tools": [tool.model_dump() for tool in body.tools],
         "tool_choice": choice if isinstance(choice, str) else choice.model_dump(),
         "parallel_tool_calls": body.parallel_tool_calls is not False,
         "text": body.text.model_dump(by_alias=True, exclude_none=True),
