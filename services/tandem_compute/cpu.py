@@ -28,7 +28,12 @@ def default_threads() -> int:
 
 
 def choose_ops(
-    kernels: str, threads: int | None, dtype: str = "bfloat16", quantized: Precision | None = None
+    kernels: str,
+    threads: int | None,
+    dtype: str = "bfloat16",
+    quantized: Precision | None = None,
+    *,
+    for_decoder: bool = False,
 ) -> Ops:
     """`kernels` is "auto", "torch" or the name of a C build."""
     threads = threads or default_threads()
@@ -42,7 +47,9 @@ def choose_ops(
         name = "torch"
     if name in builds:
         log.info("Using the %s kernels on %d threads", name, threads)
-        return NativeOps(name, builds[name], threads, quantized)
+        # Decoding is memory-bound. A tower is not, and so it would only pay for the unpacking.
+        compact = Precision.INT12 if for_decoder and name != "portable" else None
+        return NativeOps(name, builds[name], threads, quantized or compact)
     if quantized:
         remedy = f"Use one of: {', '.join(builds)}." if builds else _INSTALL_HINT
         raise StartupError(f"--quantization int8 needs C kernels that this CPU runs. {remedy}")

@@ -82,7 +82,7 @@ class Hardware:
             # accuracy and gain no speed.
             return cpu.choose_ops(kernels, threads, self.dtype, Precision.INT8_WEIGHTS)
         if not uses_triton:
-            return cpu.choose_ops(kernels, threads, self.dtype)
+            return cpu.choose_ops(kernels, threads, self.dtype, for_decoder=True)
         if kernels not in ("auto", "triton"):
             raise StartupError(f"--kernels {kernels} runs on CPUs alone. Add --device cpu.")
         try:

@@ -16,7 +16,7 @@ from tandem_compute.reference import ReferenceOps
 from tests.support.operands import random_weight
 
 REFERENCE, BF16 = ReferenceOps(), torch.bfloat16
-PRECISIONS = [Precision.INT16, Precision.INT8_WEIGHTS, Precision.INT8]
+PRECISIONS = [Precision.INT16, Precision.INT12, Precision.INT8_WEIGHTS, Precision.INT8]
 # The error limit for int16. In a group of 128 with norm 32767, a value is about 2900, and rounding
 # moves it by 0.29 on average, or 1e-4. The rest is for the weights. bf16 rounding costs 1.7e-3.
 SIXTEEN_BITS = 2e-4
@@ -33,7 +33,7 @@ def error(result, wanted):
 
 
 def dequantized_weights(weight, precision):
-    if precision is Precision.INT16:
+    if precision in (Precision.INT16, Precision.INT12):
         levels, scales = integers.quantize_int16(weight)
         return levels * scales[:, None]
     levels, scales = integers.quantize_int8(weight)
@@ -77,6 +77,25 @@ def test_rounding_costs_what_its_bits_predict(build, precision, bound):
 def test_nearly_all_bf16_weights_survive_in_16_bits_exactly():
     weight = random_weight(64, 1024, BF16)
     assert (dequantized_weights(weight, Precision.INT16) == weight).float().mean() > 0.95
+
+
+def test_every_bf16_weight_has_the_same_value_in_12_bits_as_in_16(build):
+    """Each row has every bf16 value of the 16 binades below its own peak, with both signs."""
+    peaks = torch.tensor([1, 1.25, 1.49, 1.5, 1.99]).bfloat16().view(torch.int16)
+    below = (peaks[:, None] - torch.arange(16 * 128, dtype=torch.int16)).view(BF16)
+    weight = torch.cat([below, -below], 1)[:, torch.randperm(32 * 128)]
+    wanted = dequantized_weights(weight, Precision.INT16)
+    lookup, compact = build(Precision.INT12).table(weight)
+    assert torch.equal(lookup(torch.arange(len(weight))), wanted)
+    x = torch.eye(weight.shape[1])
+    assert torch.equal(compact(x), build(Precision.INT16).linear(weight)(x))
+
+
+@pytest.mark.parametrize("rows", [1, 2, 8, 9, 200])
+def test_12_bits_give_the_bits_of_16(build, rows):
+    weight, x = random_weight(300, 1100, BF16), torch.randn(rows, 1100)
+    compact, plain = (build(each).linear(weight) for each in (Precision.INT12, Precision.INT16))
+    assert torch.equal(compact(x), plain(x))
 
 
 def test_a_huge_input_coarsens_only_its_own_group(build):

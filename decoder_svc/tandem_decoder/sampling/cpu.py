@@ -1,5 +1,6 @@
 """The CPU sampler. It keeps no state, so any replica can continue a request."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable
 
@@ -15,17 +16,17 @@ Scores = NDArray[np.floating]
 
 
 def sample_all(logits: Tensor, draws: Iterable[Draw]) -> Sampled:
-    outcomes: list[Outcome] = [
-        sample(row, draw) if np.isfinite(row).all() else NotFinite()
-        for row, draw in zip(logits.numpy(), draws, strict=True)
-    ]
+    outcomes = [_sample(row, draw) for row, draw in zip(logits.numpy(), draws, strict=True)]
     return Sampled(lambda: outcomes)
 
 
-def sample(logits: Scores, draw: Draw) -> GeneratedToken:
-    sampling, scores = draw.sampling, _adjusted(logits, draw)
+def _sample(logits: Scores, draw: Draw) -> Outcome:
+    sampling, likeliest = draw.sampling, int(logits.argmax())  # argmax finds any NaN too.
+    if not (math.isfinite(logits[likeliest]) and math.isfinite(logits[logits.argmin()])):
+        return NotFinite()
+    scores = _adjusted(logits, draw)
     if draw.is_greedy:
-        token = GeneratedToken(token_id=int(scores.argmax()))
+        token = GeneratedToken(token_id=likeliest if scores is logits else int(scores.argmax()))
     else:
         key = [draw.seed, draw.choice, draw.sequence.num_output_tokens]
         uniform = np.random.default_rng(key).random()

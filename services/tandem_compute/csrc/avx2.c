@@ -30,4 +30,12 @@ INLINE void add_pair_products(words inputs, words left, words right, words sums[
     sums[0] = first, sums[1] = second;
 }
 
+INLINE words look_up_bytes(words table, words indices) {
+    return (words)_mm256_shuffle_epi8((__m256i)table, (__m256i)indices);
+}
+
+INLINE words byte_pair_products(words unsigned_bytes, words signed_bytes) {
+    return (words)_mm256_maddubs_epi16((__m256i)unsigned_bytes, (__m256i)signed_bytes);
+}
+
 #include "kernels.h"

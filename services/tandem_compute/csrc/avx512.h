@@ -18,3 +18,11 @@ INLINE vec load_int8(const int8_t *from) {
     integers wide = (integers)_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i *)from));
     return __builtin_convertvector(wide, vec);
 }
+
+INLINE words look_up_bytes(words table, words indices) {
+    return (words)_mm512_shuffle_epi8((__m512i)table, (__m512i)indices);
+}
+
+INLINE words byte_pair_products(words unsigned_bytes, words signed_bytes) {
+    return (words)_mm512_maddubs_epi16((__m512i)unsigned_bytes, (__m512i)signed_bytes);
+}

@@ -10,6 +10,11 @@
 // multiplications. For inputs a, b and weights u, v: a u + b v = (a + v)(b + u) - a b - u v. The
 // term a b is computed once for each row, and u v once for each tile. The identity is exact in
 // integers, so the result has the same bits as the plain sum.
+//
+// INT12 holds the same weights as INT16 in a quarter less memory, which a decode step reads in a
+// quarter less time. A weight that was bf16 has 8 significant bits, so it is a byte times a signed
+// power of two, which has a code of 4 bits. Eight weights take three words: a word of codes, and
+// two of bytes. A panel's first tile unpacks the weights, and keeps them for the other tiles.
 #pragma once
 
 #define GROUP_INPUTS 128
@@ -21,11 +26,13 @@
 #define GROUP_TRAILER_WORDS 2
 // The smallest scale. It keeps 1 / scale finite, and makes underflow in the L2 norm harmless.
 #define LEAST_SCALE 1e-20f
+// With one row, each panel is a memory stream, and is prefetched this far ahead.
+#define ONE_ROW_WORDS_AHEAD 256
 
 // The kinds of inner product, which parameters named `products` select. PAIR_BY_PAIR and WINOGRAD
 // are int16 x int16, with one layout. BYTES_BY_PAIRS is uint8 x int16, and BYTES_BY_BYTES is uint8
-// x int8 (weights x inputs).
-enum { PAIR_BY_PAIR, WINOGRAD, BYTES_BY_PAIRS, BYTES_BY_BYTES };
+// x int8 (weights x inputs). UNPACKING is PAIR_BY_PAIR with INT12 weights.
+enum { PAIR_BY_PAIR, WINOGRAD, UNPACKING, BYTES_BY_PAIRS, BYTES_BY_BYTES };
 
 INLINE bool has_byte_weights(int products) { return products >= BYTES_BY_PAIRS; }
 
@@ -37,7 +44,7 @@ INLINE int products_in_row(int products, int row) {
 INLINE int products_of(const Linear *op) {
 #ifdef HAS_VNNI
     if (op->format == INT8 && op->input_bits == 8) return BYTES_BY_BYTES;
-    if (op->format == INT16 && op->rows >= LEAST_WINOGRAD_ROWS && has_spare_adders())
+    if (op->format != INT8 && op->rows >= LEAST_WINOGRAD_ROWS && has_spare_adders())
         return WINOGRAD;
 #endif
     return op->format == INT8 ? BYTES_BY_PAIRS : PAIR_BY_PAIR;
@@ -163,32 +170,82 @@ INLINE void add_winograd_products(int rows, const uint32_t *x, size_t stride,
 #endif
 }
 
-INLINE size_t integer_panel_words(int products, const Linear *op) {
-    return (size_t)op->padded_inputs / (has_byte_weights(products) ? 4 : 2) * PANEL;
+// Unpacks word `word` of four, for LANES outputs.
+INLINE words unpack(const uint32_t *packed, int word) {
+    static const int8_t powers[16] = {1, 2, 4, 8, 16, 32, 64, 0, -1, -2, -4, -8, -16, -32, -64};
+    words table;
+    UNROLLED for (int lane = 0; lane < LANES; lane++) {
+        uint32_t four;
+        memcpy(&four, powers + lane % 4 * 4, sizeof four);
+        table[lane] = four;
+    }
+    words codes = (words)load(packed) >> word / 2 * 4 & 0x0f0f0f0f;
+    words bytes = (words)load(packed + (1 + word / 2) * PANEL) & 0x00ff00ffu << word % 2 * 8;
+    return byte_pair_products(bytes, look_up_bytes(table, codes));
 }
 
-// A tile's prefetch address, and the bytes by which it advances for each word of weights.
+// The inner step for INT12, for four words. With several rows, it also writes them to `unpacked`.
+INLINE void add_unpacked_products(int rows, const uint32_t *x, size_t stride,
+                                  const uint32_t *restrict packed, uint32_t *restrict unpacked,
+                                  words *sums) {
+    UNROLLED for (int word = 0; word < 4; word++) {
+        words left = unpack(packed, word), right = unpack(packed + LANES, word);
+        if (rows > 1) {
+            store(unpacked + word * PANEL, (vec)left);
+            store(unpacked + word * PANEL + LANES, (vec)right);
+        }
+        UNROLLED for (int row = 0; row < rows; row++)
+            add_pair_products(x[row * stride + word] + (words){0}, left, right, sums + 2 * row);
+    }
+}
+
+// The words of a panel's weights for `inputs` inputs, which is a multiple of 8.
+INLINE size_t weight_words(int format, unsigned inputs) {
+    return (size_t)inputs / 8 * (format == INT8 ? 2 : format == INT12 ? 3 : 4) * PANEL;
+}
+
+// The inputs that one inner step takes.
+INLINE int inputs_in_step(int products) {
+    return products == UNPACKING || products == BYTES_BY_BYTES ? 8 : 4;
+}
+
+// A core reads several memory streams faster than one. An unpacking tile is often the only tile,
+// and then memory limits it.
+INLINE int streams_in_panel(int products) { return products == UNPACKING ? 3 : 1; }
+
+// A tile's prefetch address, and distances in bytes: to the next step, stream and panel.
 typedef struct {
     const char *next;
-    size_t step;
+    size_t step, stream, panel;
 } Ahead;
 
-// While the tiles of two panels run, they prefetch the next two panels, each tile an equal part. A
-// core reads two memory streams faster than one.
-INLINE Ahead ahead_of(const LinearJob *job, int products, int panel, int tile, int tiles) {
-    size_t bytes = 4 * integer_panel_words(products, job->op);
-    const char *next_two = (const char *)job->op->weight + (panel / 2 + 1) * 2 * bytes;
+// While the tiles of two panels run, they prefetch the next two panels, each tile an equal part.
+INLINE Ahead ahead_of(const Linear *op, int products, int panel, int tile, int tiles) {
+    size_t bytes = 4 * weight_words(op->format, op->padded_inputs);
+    const char *next_two = (const char *)op->weight + (panel / 2 + 1) * 2 * bytes;
+    int parts = 2 * tiles * streams_in_panel(products);
+    int step_bytes = 4 * weight_words(op->format, 8) * inputs_in_step(products) / 8;
     return (Ahead){next_two + (panel % 2 * tiles + tile) * bytes / (2 * tiles),
-                   ceil_div(4 * PANEL, 2 * tiles)};
+                   ceil_div(step_bytes, parts), bytes / parts, bytes};
 }
 
+// Where a tile reads its weights, and what it prefetches meanwhile.
+typedef struct {
+    const uint32_t *weights;
+    uint32_t *unpacked;  // For UNPACKING. It advances by `unpacked_step` in each inner step.
+    size_t unpacked_step;
+    Ahead ahead;
+} Source;
+
 INLINE void multiply_integer_tile(int rows, int panels, int products, const LinearJob *job,
-                                  int first_row, int first_panel, Ahead ahead) {
+                                  int first_row, int first_panel, Source source) {
     const Linear *op = job->op;
-    int stride = staged_group_words(products), word_inputs = has_byte_weights(products) ? 4 : 2;
-    int words_at_once = products == BYTES_BY_PAIRS ? 1 : 2;  // Weight words for two words of x.
-    size_t panel_words = integer_panel_words(products, op);
-    const uint32_t *weights = (const uint32_t *)op->weight + first_panel * panel_words;
+    int stride = staged_group_words(products);
+    int format = products == UNPACKING ? INT12 : has_byte_weights(products) ? INT8 : INT16;
+    int words_at_once = weight_words(format, 8) / PANEL * inputs_in_step(products) / 8;
+    int streams = rows > 1 ? streams_in_panel(products) : 0;
+    size_t panel_words = weight_words(format, op->padded_inputs);
+    const uint32_t *weights = source.weights;
     const uint32_t *group = job->staged + (size_t)first_row * job->row_words;
     for (int panel = 0; panel < panels; panel++)
         prefetch_finish(op, first_row, rows, first_panel + panel);
@@ -196,24 +253,34 @@ INLINE void multiply_integer_tile(int rows, int panels, int products, const Line
     UNROLLED for (int i = 0; i < 2 * rows * panels; i++) totals[i] = (vec){0};
     for (int left = op->padded_inputs; left > 0; left -= GROUP_INPUTS, group += rows * stride) {
         const uint32_t *x = group, *trailers = group + stride - GROUP_TRAILER_WORDS;
+        bool has_surplus = products != PAIR_BY_PAIR && products != UNPACKING;
         words sums[2 * TILE_ROWS], surplus[2] = {{0}};
         UNROLLED for (int i = 0; i < 2 * rows * panels; i++)
-            sums[i] = (products == PAIR_BY_PAIR ? 0 : trailers[i / 2 % rows * stride]) + (words){0};
-        const uint32_t *end = weights + min(left, GROUP_INPUTS) / word_inputs * PANEL;
+            sums[i] = (has_surplus ? trailers[i / 2 % rows * stride] : 0) + (words){0};
+        const uint32_t *end = weights + weight_words(format, min(left, GROUP_INPUTS));
         _Pragma("GCC unroll 1")
-        for (; weights < end; x += 2)
-            UNROLLED for (int word = 0; word < words_at_once; word++, weights += PANEL) {
-                if (rows > 1) {
-                    __builtin_prefetch(ahead.next, 0, 2);
-                    __builtin_prefetch(ahead.next + 4 * panel_words, 0, 2);
-                    ahead.next += ahead.step;
-                }
-                if (products == WINOGRAD && !word)
-                    add_winograd_products(rows, x, stride, weights, sums, surplus);
-                UNROLLED for (int panel = 0; products != WINOGRAD && panel < panels; panel++)
-                    add_integer_products(rows, products, x + word, stride,
-                                         weights + panel * panel_words, sums + 2 * rows * panel);
+        for (; weights < end; x += products == UNPACKING ? 4 : 2) {
+            UNROLLED for (int stream = 0; stream < streams; stream++) {
+                const char *next = source.ahead.next + stream * source.ahead.stream;
+                __builtin_prefetch(next, 0, 2), __builtin_prefetch(next + source.ahead.panel, 0, 2);
             }
+            source.ahead.next += source.ahead.step;
+            UNROLLED for (int panel = 0; panel < panels; panel++) {
+                const uint32_t *own = weights + panel * panel_words;
+                words *own_sums = sums + 2 * rows * panel;
+                UNROLLED for (int at = 0; at < words_at_once * PANEL; at += 16)
+                    if (rows == 1) __builtin_prefetch(own + at + ONE_ROW_WORDS_AHEAD);
+                if (products == WINOGRAD)
+                    add_winograd_products(rows, x, stride, own, own_sums, surplus);
+                else if (products == UNPACKING)
+                    add_unpacked_products(rows, x, stride, own, source.unpacked, own_sums);
+                else UNROLLED for (int word = 0; word < words_at_once; word++)
+                    add_integer_products(rows, products, x + word, stride, own + word * PANEL,
+                                         own_sums);
+            }
+            weights += words_at_once * PANEL;
+            if (products == UNPACKING) source.unpacked += source.unpacked_step;
+        }
         UNROLLED for (int i = 0; i < 2 * rows * panels; i++) {
             vec scale = (vec)(trailers[i / 2 % rows * stride + 1] + (words){0});
             if (products_in_row(products, i / 2) == WINOGRAD) sums[i] -= surplus[i % 2];
@@ -225,12 +292,12 @@ INLINE void multiply_integer_tile(int rows, int panels, int products, const Line
 }
 
 // Each tile shape gets its own function. If all are inlined in one, GCC spills accumulators.
-typedef void (*IntegerTile)(const LinearJob *job, int first_row, int first_panel, Ahead ahead);
+typedef void (*IntegerTile)(const LinearJob *job, int first_row, int first_panel, Source source);
 #define INTEGER_TILE(products, rows, panels)                                                      \
     static void tile_##products##_##rows##_##panels(const LinearJob *job, int first_row,          \
-                                                    int first_panel, Ahead ahead) {               \
+                                                    int first_panel, Source source) {             \
         if (rows * panels <= TILE_ROWS)                                                           \
-            multiply_integer_tile(rows, panels, products, job, first_row, first_panel, ahead);    \
+            multiply_integer_tile(rows, panels, products, job, first_row, first_panel, source);   \
     }
 #define NAME_OF_TILE(products, rows, panels) \
     [products][rows][panels] = tile_##products##_##rows##_##panels,
@@ -244,9 +311,10 @@ typedef void (*IntegerTile)(const LinearJob *job, int first_row, int first_panel
 _Static_assert(LEAST_WINOGRAD_ROWS == 4 && TILE_ROWS == 8, "Evenly cut tiles must all be tall.");
 #define EACH_TILE(DO)                                                                             \
     EACH_SHAPE(DO, PAIR_BY_PAIR) EACH_SHAPE(DO, BYTES_BY_PAIRS) EACH_SHAPE(DO, BYTES_BY_BYTES)    \
-    EACH_TALL_SHAPE(DO, WINOGRAD)
+    EACH_SHAPE(DO, UNPACKING) EACH_TALL_SHAPE(DO, WINOGRAD)
 #else
-#define EACH_TILE(DO) EACH_SHAPE(DO, PAIR_BY_PAIR) EACH_SHAPE(DO, BYTES_BY_PAIRS)
+#define EACH_TILE(DO) \
+    EACH_SHAPE(DO, PAIR_BY_PAIR) EACH_SHAPE(DO, BYTES_BY_PAIRS) EACH_SHAPE(DO, UNPACKING)
 #endif
 
 EACH_TILE(INTEGER_TILE)
@@ -254,8 +322,16 @@ static const IntegerTile integer_tiles[][9][9] = {EACH_TILE(NAME_OF_TILE)};
 
 static void integers_task(const void *data, int index) {
     const LinearJob *job = data;
+    const Linear *op = job->op;
     Block block = block_of(job, index);
-    int products = products_of(job->op), tiles = block.end_tile - block.tile;
+    int tiles = block.end_tile - block.tile;
+    size_t panel_words = weight_words(op->format, op->padded_inputs);
+    // If no other tile needs the unpacked weights, they overwrite each other and so stay in L1.
+    Source source = {.unpacked_step = tiles > 1 ? 4 * PANEL : 0};
+    if (op->format == INT12) {
+        source.unpacked = scratch(FOR_TASK, 4 * weight_words(INT16, op->padded_inputs));
+        if (!source.unpacked) return;
+    }
     for (int panel = block.panel, panels; panel < block.end_panel; panel += panels) {
         panels = panels_at_once(job, block.end_panel - panel);
 #ifdef HAS_VNNI
@@ -263,8 +339,12 @@ static void integers_task(const void *data, int index) {
 #endif
         for (int tile = block.tile; tile < block.end_tile; tile++) {
             int first_row = first_row_of(job, tile), rows = first_row_of(job, tile + 1) - first_row;
-            Ahead ahead = ahead_of(job, products, panel, tile - block.tile, tiles);
-            integer_tiles[products][rows][panels](job, first_row, panel, ahead);
+            int products = products_of(op);
+            source.weights = (const uint32_t *)op->weight + panel * panel_words;
+            if (op->format == INT12 && tile == block.tile) products = UNPACKING;
+            else if (op->format == INT12) source.weights = source.unpacked;
+            source.ahead = ahead_of(op, products, panel, tile - block.tile, tiles);
+            integer_tiles[products][rows][panels](job, first_row, panel, source);
         }
     }
 }

@@ -7,7 +7,7 @@
 
 #define BLOCK_TOKENS 16
 
-enum { FLOAT32, BF16, INT8, INT16, AWQ };  // The storage format of weights or a KV cache.
+enum { FLOAT32, BF16, INT8, INT16, AWQ, INT12 };  // The storage format of weights or a KV cache.
 
 // Attention metadata for one step. The first three arrays have one entry for each row (token).
 typedef struct {

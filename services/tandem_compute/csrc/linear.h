@@ -9,6 +9,6 @@
 EXPORT void tandem_linear(const void *arguments, const Batch *batch) {
     const Linear *op = arguments;
     if (op->format == AWQ) multiply_packed(op);
-    else if (op->format == INT16 || op->format == INT8) multiply_integers(op);
-    else multiply_floats(op);
+    else if (op->format == FLOAT32 || op->format == BF16) multiply_floats(op);
+    else multiply_integers(op);
 }

@@ -23,4 +23,19 @@ INLINE void add_pair_products(words inputs, words left, words right, words sums[
     sums[0] += pair_products(inputs, left), sums[1] += pair_products(inputs, right);
 }
 
+// Like pshufb: each index chooses one of 16 bytes.
+INLINE words look_up_bytes(words table, words indices) {
+    typedef uint8_t bytes __attribute__((vector_size(sizeof(words))));
+    bytes found;
+    for (int i = 0; i < 16; i++) found[i] = ((bytes)table)[((bytes)indices)[i]];
+    return (words)found;
+}
+
+// Like pmaddubsw: each int16 of the result is the dot product of two pairs of bytes.
+INLINE words byte_pair_products(words unsigned_bytes, words signed_bytes) {
+    typedef int16_t halves __attribute__((vector_size(sizeof(words))));
+    halves a = (halves)unsigned_bytes, b = (halves)signed_bytes;
+    return (words)((a & 255) * ((halves)(signed_bytes << 8) >> 8) + (a >> 8 & 255) * (b >> 8));
+}
+
 #include "kernels.h"

@@ -22,7 +22,7 @@ VARIANTS = {
 class Format(IntEnum):
     """The storage format of weights or of a KV cache."""
 
-    FLOAT32, BF16, INT8, INT16, AWQ = range(5)
+    FLOAT32, BF16, INT8, INT16, AWQ, INT12 = range(6)
 
 
 def usable_builds() -> dict[str, Path]:

@@ -1,10 +1,13 @@
 """Packs weights into panels for the C kernels. csrc/panels.h describes the layout."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
@@ -17,11 +20,12 @@ from tandem_compute.ops import Activation
 _INPUT_MULTIPLE = 32
 # Pack this many weights at a time. A full copy of the embedding table would double peak memory.
 _WEIGHTS_AT_ONCE = 1 << 18
-_DTYPES = {
-    Format.FLOAT32: torch.float32,
-    Format.BF16: torch.bfloat16,
-    Format.INT16: torch.int16,
-    Format.INT8: torch.uint8,
+_DECODERS: dict[int, Callable[[NDArray[np.int32]], NDArray[np.number]]] = {
+    Format.FLOAT32: lambda words: words.view(np.float32),
+    Format.BF16: lambda words: (words.view(np.uint16).astype(np.uint32) << 16).view(np.float32),
+    Format.INT16: lambda words: words.view(np.int16),
+    Format.INT12: integers.unpack_int12,
+    Format.INT8: lambda words: words.view(np.uint8).astype(np.int16) - integers.BYTE_OFFSET,
 }
 
 
@@ -30,6 +34,7 @@ class Precision(Enum):
 
     BF16 = Format.BF16, 32
     INT16 = Format.INT16, 16
+    INT12 = Format.INT12, 16  # The results of INT16, from a quarter less memory.
     INT8_WEIGHTS = Format.INT8, 16
     INT8 = Format.INT8, 8
 
@@ -43,13 +48,13 @@ class PackedLayer:
 
     def rows(self, outputs: Tensor) -> Tensor:
         """Unpacks some rows of the weight to float32, for an embedding lookup."""
-        size = self.words.shape[2]
-        found = self.words[outputs // size, :, outputs % size].contiguous()
-        stored, inputs = self.arguments.format, self.arguments.inputs
-        rows = found.view(_DTYPES[stored])[:, :inputs].float().contiguous()
-        if stored == Format.INT8:
-            rows -= integers.BYTE_OFFSET
-        return rows if self.scales is None else rows * self.scales[outputs, None]
+        # In numpy, whose calls cost less than torch's. Every decode step comes here.
+        ids, words, stored = outputs.numpy(), self.words.numpy(), self.arguments.format
+        found = np.ascontiguousarray(words[ids // words.shape[2], :, ids % words.shape[2]])
+        rows = _DECODERS[stored](found)[:, : self.arguments.inputs].astype(np.float32)
+        if self.scales is not None:
+            rows *= self.scales.numpy()[ids, None]
+        return torch.from_numpy(rows)
 
 
 class Packer:
@@ -84,7 +89,7 @@ class Packer:
                     _copy_to_panels(row_scales, scales[panel : panel + step, :, part])
                 if bias is not None:
                     _copy_to_panels(bias[rows], biases[panel : panel + step, :, part])
-        has_scales = stored in (Format.INT16, Format.INT8)
+        has_scales = stored in (Format.INT16, Format.INT12, Format.INT8)
         arguments = LinearArguments(
             bias=None if bias is None else biases.data_ptr(),
             weight=panels.data_ptr(),
@@ -126,8 +131,10 @@ def _encode(weight: Matrix, stored: Format) -> tuple[Tensor, Tensor | None]:
         weight = functional.pad(weight, (0, padding))
     if stored in (Format.FLOAT32, Format.BF16):
         return _as_words(weight), None
-    quantize = integers.quantize_int16 if stored == Format.INT16 else integers.quantize_int8
+    quantize = integers.quantize_int8 if stored == Format.INT8 else integers.quantize_int16
     levels, scales = quantize(weight)
+    if stored == Format.INT12:
+        levels = torch.from_numpy(integers.pack_int12(levels.numpy()))
     return _as_words(levels), scales
 
 

@@ -62,3 +62,16 @@ EMULATED __m512i _mm512_dpbusd_epi32(__m512i sums, __m512i a, __m512i b) {
         EACH_LANE sums[lane] += (uint8_t)(a[lane] >> shift) * (int8_t)(b[lane] >> shift);
     return sums;
 }
+
+EMULATED __m512i _mm512_shuffle_epi8(__m512i table, __m512i indices) {
+    uint8_t *index = (uint8_t *)&indices;
+    for (int i = 0; i < 64; i++) index[i] = ((uint8_t *)&table)[i / 16 * 16 + index[i]];
+    return indices;
+}
+
+EMULATED __m512i _mm512_maddubs_epi16(__m512i a, __m512i b) {
+    int16_t sums[32] = {0};
+    for (int i = 0; i < 64; i++) sums[i / 2] += ((uint8_t *)&a)[i] * ((int8_t *)&b)[i];
+    memcpy(&a, sums, sizeof a);
+    return a;
+}
