@@ -1,17 +1,15 @@
 """Computes floors: lower bounds on the time that SmolVLM's work takes on this machine.
 
-Tiles and prompt tokens cost their FLOPs, at the best measured matmul rate. A decode step costs one
-read of the 16-bit weights, or its FLOPs if those take longer. Everything else counts as free,
-including the decoder's attention.
-
-There are two floors, both for 16-bit weights. One uses the fastest library matmul. The other uses
-Tandem's own kernel, which may be faster.
+Tiles and prompt tokens cost their FLOPs, at the rate of the fastest matmul with 16-bit weights,
+whether a library's or Tandem's own. A decode step costs one read of the weights in 12 bits, as
+Tandem stores them, or its FLOPs if those take longer. Everything else counts as free, including the
+decoder's attention.
 """
 
 import argparse
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Self
 
 from transformers import AutoConfig
 
@@ -73,20 +71,12 @@ class Rates:
     read_by: str
     flops_a_second: float
     multiplied_by: str
-    own_flops_a_second: float
-    own_kernel: str
 
     def __str__(self) -> str:
         return (
             f"{self.bytes_a_second / 1e9:.1f} GB/s ({self.read_by}), "
-            f"{self.flops_a_second / 1e9:.0f} GFLOP/s ({self.multiplied_by}), "
-            f"{self.own_flops_a_second / 1e9:.0f} ({self.own_kernel})"
+            f"{self.flops_a_second / 1e9:.0f} GFLOP/s ({self.multiplied_by})"
         )
-
-
-class Floor(NamedTuple):
-    libraries_s: float
-    own_kernel_s: float
 
 
 class Floors:
@@ -98,17 +88,13 @@ class Floors:
     def measure(self) -> Rates:
         return Rates(*(value for meter in self.meters for value in meter.best()))
 
-    def seconds(self, work: Work, measured: Rates) -> Floor:
+    def seconds(self, work: Work, measured: Rates) -> float:
         costs = self.costs
         flops = work.tiles * costs.tile_flops + work.prompt_tokens * costs.prompt_token_flops
-        read_s = 2 * costs.step_weights / measured.bytes_a_second
-        step_flops = 2 * costs.step_weights * work.batch
-
-        def at(rate: float) -> float:
-            prompt_s = max(flops / rate, read_s) if flops else 0
-            return prompt_s + work.steps * max(read_s, step_flops / rate)
-
-        return Floor(at(measured.flops_a_second), at(measured.own_flops_a_second))
+        read_s = rates.WEIGHT_BYTES * costs.step_weights / measured.bytes_a_second
+        step_s = max(read_s, 2 * costs.step_weights * work.batch / measured.flops_a_second)
+        prompt_s = max(flops / measured.flops_a_second, read_s) if flops else 0
+        return prompt_s + work.steps * step_s
 
 
 def main() -> None:
@@ -117,14 +103,14 @@ def main() -> None:
     floors = Floors(Checkpoint.find(parser.parse_args().model).folder)
     costs, measured = floors.costs, floors.measure()
     print(machine())
-    for unit, meter in zip(("GB/s", "GFLOP/s", "GFLOP/s"), floors.meters, strict=True):
+    for unit, meter in zip(("GB/s", "GFLOP/s"), floors.meters, strict=True):
         for name, rate in meter.first_rates.items():
             print(f"{name:44}{rate / 1e9:8.1f} {unit}")
     print(f"\nThe best, measured again: {measured}")
     print(
         f"A tile is {costs.tile_flops / 1e9:.0f} GFLOP, a prompt token "
         f"{costs.prompt_token_flops / 1e9:.2f} GFLOP, and a step reads "
-        f"{2 * costs.step_weights / 1e6:.0f} MB.\n"
+        f"{rates.WEIGHT_BYTES * costs.step_weights / 1e6:.0f} MB.\n"
     )
     examples = {
         "A tile": Work(tiles=1),
@@ -134,10 +120,8 @@ def main() -> None:
         "Text, 128 tokens": Work(steps=128),
         "8 such texts at once": Work(steps=128, batch=8),
     }
-    print(f"{'Floors in seconds, by the product of':44}{'libraries':>10}{'Tandem':>10}")
     for title, work in examples.items():
-        floor = floors.seconds(work, measured)
-        print(f"{title:44}{floor.libraries_s:10.3f}{floor.own_kernel_s:10.3f}")
+        print(f"{title:44}{floors.seconds(work, measured):8.3f} s")
 
 
 if __name__ == "__main__":

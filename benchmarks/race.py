@@ -11,6 +11,7 @@ import sys
 from contextlib import AsyncExitStack
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import httpx
 
@@ -18,12 +19,12 @@ from benchmarks.common.machine import machine
 from benchmarks.common.served import serving
 from benchmarks.comparison.backends import Backend, library, server
 from benchmarks.comparison.results import Entry, Results
-from benchmarks.comparison.workloads import WORKLOADS, Skipped
+from benchmarks.comparison.workloads import INT8, REUSE, TANDEM, WORKLOADS, Clip, Skipped
 from benchmarks.floors import Floors
 from tandem_core import __version__
 from tandem_core.model.checkpoint import DEFAULT_MODEL, Checkpoint
 
-INT8 = "Tandem, int8"
+ONLY_WORKLOAD = {INT8: "photo", REUSE: "clip"}
 SETTLING_S = 0.5  # Idle threads spin for a moment before they sleep.
 
 
@@ -32,6 +33,7 @@ def parse_arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("--model", default=DEFAULT_MODEL)
     add("--llama-cpp", metavar="URL", help="a llama-server that has the model in 16 bits")
+    add("--vllm", metavar="URL", help="a vLLM server that has the model, on its CPU back end")
     add(
         "--openvino",
         nargs=2,
@@ -40,21 +42,24 @@ def parse_arguments() -> argparse.Namespace:
     )
     add("--no-transformers", action="store_true", help="leave transformers out")
     add("--int8", action="store_true", help="add Tandem with --quantization int8 to `photo`")
+    add("--clip", type=Path, metavar="FILE", help="an MP4 from a fixed camera, for `clip`")
     add("--rounds", type=int, default=3)
     add(
         "--only",
-        default=",".join(WORKLOADS),
         metavar="WORKLOAD[=ROUNDS],...",
-        help="of %(default)s. `photo` includes the follow-up",
+        help=f"of {', '.join(WORKLOADS)}. `photo` includes the follow-up",
     )
     add("--json", type=Path, metavar="FILE", help="rewritten after each measurement")
     arguments = parser.parse_args()
     arguments.workloads = {}
-    for wanted in arguments.only.split(","):
+    possible = [name for name in WORKLOADS if name != "clip" or arguments.clip]
+    for wanted in arguments.only.split(",") if arguments.only else possible:
         name, _, rounds = wanted.partition("=")
         if name not in WORKLOADS or not (rounds or "0").isdecimal():
             parser.error(f"--only takes {', '.join(WORKLOADS)}, each alone or with =ROUNDS.")
         arguments.workloads[name] = int(rounds or arguments.rounds)
+    if "clip" in arguments.workloads and not (arguments.clip and arguments.clip.is_file()):
+        parser.error("The workload `clip` needs --clip, with a file that exists.")
     return arguments
 
 
@@ -63,14 +68,22 @@ async def start_backends(
 ) -> list[Backend]:
     starting = []
     ours = f"{__version__}, torch {version('torch')}"
-    variants = {"Tandem": []}
+    variants = {TANDEM: []}
     if arguments.int8:
         variants[INT8] = ["--quantization=int8"]
     for name, flags in variants.items():
         served = stack.enter_context(serving(model, "--log-level=warning", *flags))
         starting.append(server(name, ours, served.url, is_tandem=True))
+        if name == TANDEM and "clip" in arguments.workloads:
+            starting.append(server(REUSE, ours, served.url, is_tandem=True))
     if url := arguments.llama_cpp:
-        starting.append(server("llama.cpp", build_of(url), url, is_tandem=False))
+        facts = facts_of("llama-server", url, "/props")
+        file = Path(facts["model_path"]).name
+        build = f"{facts['build_info']}, {file}, {facts['total_slots']} slots"
+        starting.append(server("llama.cpp", build, url, is_tandem=False))
+    if url := arguments.vllm:
+        build = facts_of("vLLM server", url, "/version")["version"]
+        starting.append(server("vLLM", build, url, is_tandem=False))
     if arguments.openvino:
         starting.append(library("OpenVINO", *arguments.openvino))
     if not arguments.no_transformers:
@@ -78,13 +91,11 @@ async def start_backends(
     return [await stack.enter_async_context(each) for each in starting]
 
 
-def build_of(llama_cpp: str) -> str:
+def facts_of(peer: str, url: str, path: str) -> dict[str, Any]:
     try:
-        facts = httpx.get(httpx.URL(llama_cpp).join("/props"), trust_env=False)
-        facts = facts.raise_for_status().json()
+        return httpx.get(httpx.URL(url).join(path), trust_env=False).raise_for_status().json()
     except httpx.HTTPError as error:
-        sys.exit(f"No llama-server is ready at {llama_cpp}: {error}")
-    return f"{facts['build_info']}, {Path(facts['model_path']).name}, {facts['total_slots']} slots"
+        sys.exit(f"No {peer} is ready at {url}: {error}")
 
 
 async def run_workload(
@@ -93,10 +104,11 @@ async def run_workload(
     backends: list[Backend],
     floors: Floors,
     results: Results,
-    file: Path | None,
+    arguments: argparse.Namespace,
 ) -> None:
-    backends = [backend for backend in backends if backend.name != INT8 or name == "photo"]
-    workload, first = WORKLOADS[name](), number % len(backends)
+    backends = [each for each in backends if ONLY_WORKLOAD.get(each.name, name) == name]
+    workload = Clip(arguments.clip) if name == "clip" else WORKLOADS[name]()
+    first = number % len(backends)
     print(f"Round {number + 1}, {name}", flush=True)
     for backend in backends[first:] + backends[:first]:
         await asyncio.sleep(SETTLING_S)
@@ -110,9 +122,9 @@ async def run_workload(
                 continue
             floor, outcome = floors.seconds(result.work, rates), result.outcome
             facts = outcome.prompt_tokens, outcome.note, outcome.text, rates
-            results.add(Entry(result.row, number + 1, backend.name, result.seconds, *floor, *facts))
-            if file:
-                results.save(file)
+            results.add(Entry(result.row, number + 1, backend.name, result.seconds, floor, *facts))
+            if arguments.json:
+                results.save(arguments.json)
 
 
 async def compare(arguments: argparse.Namespace) -> None:
@@ -129,7 +141,7 @@ async def compare(arguments: argparse.Namespace) -> None:
         for number in range(max(arguments.workloads.values())):
             for name, rounds in arguments.workloads.items():
                 if number < rounds:
-                    await run_workload(name, number, backends, floors, results, arguments.json)
+                    await run_workload(name, number, backends, floors, results, arguments)
     results.show()
     if arguments.json:
         results.save(arguments.json)

@@ -39,7 +39,11 @@ def about_photo(**options: Any) -> Chat:
 def about_video(frames: int) -> Chat:
     shots = [scene(random.getrandbits(64), VIDEO_SIZE) for _ in range(VIDEO_SECONDS)]
     clip = film([shot for shot in shots for _ in range(VIDEO_RATE)], rate=VIDEO_RATE)
-    video = {"url": _data_url("video/mp4", clip), "num_frames": frames}
+    return about_clip(clip, num_frames=frames)
+
+
+def about_clip(content: bytes, **options: Any) -> Chat:
+    video = {"url": _data_url("video/mp4", content), **options}
     return [user("Describe this video in detail.", {"type": "video_url", "video_url": video})]
 
 

@@ -21,6 +21,7 @@ from tandem_compute.ops import Ops
 
 BUFFER_BYTES = 1 << 30  # Much larger than any CPU cache.
 KEPT_METHODS = 3
+WEIGHT_BYTES = 1.5  # The decoder's kernels keep a 16-bit weight in 12 bits.
 
 Shape = tuple[int, int, int]  # Rows, inputs, outputs.
 Call = Callable[[], object]
@@ -50,20 +51,14 @@ class Meter:
         return max((method.rate(tries=5), name) for name, method in self._kept.items())
 
 
-def meters(shapes: Sequence[Shape]) -> tuple[Meter, Meter, Meter]:
-    """Meters for bytes/s, and for FLOP/s at `shapes` with libraries and with Tandem's kernel."""
+def meters(shapes: Sequence[Shape]) -> tuple[Meter, Meter]:
+    """Meters for bytes/s, and for FLOP/s at `shapes`. Tandem's own kernels compete in both."""
     ops = choose_ops("auto", None)
-    ours = _matmul_methods(
-        [(f"Tandem's {ops.name}", partial(_tandem_matmul, ops), torch.bfloat16)], shapes
-    )
-    return (
-        Meter(_read_methods(ops)),
-        Meter(_matmul_methods(_library_matmuls(), shapes)),
-        Meter(ours),
-    )
+    ours = f"Tandem's {ops.name}", partial(_tandem_matmul, ops), torch.bfloat16
+    return Meter(_read_methods()), Meter(_matmul_methods([*_library_matmuls(), ours], shapes))
 
 
-def _read_methods(ops: Ops) -> dict[str, Method]:
+def _read_methods() -> dict[str, Method]:
     threads, read = torch.get_num_threads(), _compiled_reader()
     pool = ThreadPoolExecutor(threads)
 
@@ -81,9 +76,13 @@ def _read_methods(ops: Ops) -> dict[str, Method]:
             prefetched = ", prefetched" if ahead else ""
             name = f"C, {streams} stream(s){prefetched}, {pages} pages"
             calls[name] = partial(in_c, buffer, streams, ahead)
-    weight = torch.rand(1024).bfloat16().repeat(BUFFER_BYTES // 2048, 1)
-    calls["Tandem's product with one row"] = partial(ops.linear(weight), torch.rand(1, 1024))
-    return {name: Method(BUFFER_BYTES, [call]) for name, call in calls.items()}
+    methods = {name: Method(BUFFER_BYTES, [call]) for name, call in calls.items()}
+    ops = choose_ops("auto", None, for_decoder=True)
+    if ops.name.startswith("avx"):  # The other kernels keep weights in 16 bits.
+        weight = torch.rand(1024).bfloat16().expand(BUFFER_BYTES // 2048, -1)
+        multiply = partial(ops.linear(weight), torch.rand(1, 1024))
+        methods["Tandem's product with one row"] = Method(WEIGHT_BYTES * weight.numel(), [multiply])
+    return methods
 
 
 def _compiled_reader() -> Callable[..., int]:

@@ -34,12 +34,14 @@ class Server:
     version: str
     sender: HttpSender
     is_tandem: bool
+    cache_salt: str | None = None
 
     def fields(self, tokens: int) -> dict[str, Any]:
         """Request fields that forbid the end token. llama.cpp's ignore_eos means that."""
+        fields = {"temperature": 0, "min_tokens": tokens}
         if self.is_tandem:
-            return {"temperature": 0, "min_tokens": tokens, "return_token_ids": True}
-        return {"temperature": 0, "ignore_eos": True}
+            return fields | {"return_token_ids": True, "cache_salt": self.cache_salt}
+        return fields | {"ignore_eos": True}
 
     async def answer(self, chats: list[Chat], tokens: int) -> Outcome:
         sending = (self.sender.send(chat, tokens, self.fields(tokens)) for chat in chats)
@@ -58,7 +60,7 @@ class Server:
     async def warm_up(self, *, tower: bool) -> None:
         await self.answer([[user(story_request())] for _ in range(8)], 8)
         await self.answer([[user(story_request())]], 8)
-        if tower:  # llama.cpp cannot be asked for a single tile.
+        if tower:  # The other servers cannot be asked for a single tile.
             await self.answer([about_photo(detail="low") if self.is_tandem else about_photo()], 2)
 
 

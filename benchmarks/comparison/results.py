@@ -1,23 +1,21 @@
 """Collects the measurements, and summarises them as text and as JSON."""
 
 import json
+import operator
 import statistics
 import sys
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from math import isclose
-from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
+from benchmarks.comparison.workloads import FLOOR_GOALS, SPEEDUP_GOALS
 from benchmarks.floors import Rates
 
 # Servers differ a little in the whitespace of a chat template, and in how they tokenize a reply.
 PROMPT_SLACK_SHARE, PROMPT_SLACK_TOKENS = 0.03, 2
-FLOORS = {
-    "the floor by libraries": attrgetter("floor_s"),
-    "the floor by its 16-bit kernel": attrgetter("own_kernel_floor_s"),
-}
 
 
 @dataclass(frozen=True)
@@ -27,7 +25,6 @@ class Entry:
     racer: str  # The backend's name. This is its key in the JSON file.
     seconds: float
     floor_s: float
-    own_kernel_floor_s: float
     prompt_tokens: int
     note: str
     text: str
@@ -43,9 +40,8 @@ class Results:
     def add(self, entry: Entry) -> None:
         note = f"; {entry.note}" if entry.note else ""
         print(
-            f"  {entry.row:38}{entry.racer:14}{entry.seconds:8.3f} s, "
-            f"floors {entry.floor_s:.3f} and {entry.own_kernel_floor_s:.3f}; "
-            f"{entry.prompt_tokens} prompt tokens{note}",
+            f"  {entry.row:38}{entry.racer:21}{entry.seconds:8.3f} s, "
+            f"floor {entry.floor_s:.3f}; {entry.prompt_tokens} prompt tokens{note}",
             flush=True,
         )
         for other in (each for entries in self._rows[entry.row].values() for each in entries):
@@ -67,14 +63,17 @@ class Results:
             summary = self._summary(row)
             print(f"\n{row}, {summary['rounds']} round(s)")
             for name, seconds in summary["median_s"].items():
-                print(f"  {name:14}{seconds:8.3f} s")
+                print(f"  {name:21}{seconds:8.3f} s")
             for name, reason in summary["absent"].items():
-                print(f"  {name:14}left out: {reason}")
+                print(f"  {name:21}left out: {reason}")
             for name, ratios in summary["times_as_fast_as_best_peer"].items():
-                print(f"  {name} is {_spread(ratios)} as fast as {summary['best_peer']}")
-            for floor, facts in summary["floors"].items():
-                for name, ratios in facts["times_as_long"].items():
-                    print(f"  {name} takes {_spread(ratios)} {floor}, {facts['median_s']:.3f} s")
+                goal = _verdict(SPEEDUP_GOALS.get((row, name)), ratios, operator.ge)
+                print(f"  {name} is {_spread(ratios)} as fast as {summary['best_peer']}{goal}")
+            for name, ratios in summary["times_the_floor"].items():
+                goal = _verdict(FLOOR_GOALS.get((row, name)), ratios, operator.le)
+                print(
+                    f"  {name} takes {_spread(ratios)} the floor, {summary['floor_s']:.3f} s{goal}"
+                )
 
     def save(self, file: Path) -> None:
         report = {
@@ -107,14 +106,15 @@ class Results:
                 for name, own in ours.items()
                 if best
             },
-            "floors": {
-                title: {
-                    "median_s": statistics.median(map(floor_s, ours.get(self._ours[0], longest))),
-                    "times_as_long": {n: [e.seconds / floor_s(e) for e in ours[n]] for n in ours},
-                }
-                for title, floor_s in FLOORS.items()
-            },
+            "floor_s": statistics.median(e.floor_s for e in ours.get(self._ours[0], longest)),
+            "times_the_floor": {n: [e.seconds / e.floor_s for e in ours[n]] for n in ours},
         }
+
+
+def _verdict(goal: float | None, ratios: list[float], meets: Callable[[float, float], bool]) -> str:
+    if goal is None:
+        return ""
+    return f". Goal: {goal:g}x" + ("" if meets(statistics.median(ratios), goal) else ", MISSED")
 
 
 def _spread(ratios: list[float]) -> str:

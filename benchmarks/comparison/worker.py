@@ -11,7 +11,9 @@ import json
 import os
 import sys
 import time
+from datetime import timedelta
 from importlib.metadata import version
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -67,7 +69,7 @@ def answer(processor: Any, model: Any, chats: list[list[Json]], tokens: int) -> 
             options = item[item["type"]]
             file = io.BytesIO(base64.b64decode(options["url"].partition(",")[2]))
             if item["type"] == "video_url":
-                video_text, frames = sample_video(file, options["num_frames"])
+                video_text, frames = sample_video(file, options["num_frames"], options.get("end_s"))
                 parts, splits = [{"type": "text", "text": video_text}], False
                 pictures.append(frames)
             else:
@@ -96,17 +98,19 @@ def answer(processor: Any, model: Any, chats: list[list[Json]], tokens: int) -> 
     }
 
 
-def sample_video(file: io.BytesIO, count: int) -> tuple[str, list[Image.Image]]:
+def sample_video(file: io.BytesIO, count: int, end_s: int | None) -> tuple[str, list[Image.Image]]:
     """Returns SmolVLM's prompt text for a video, and the frames that Tandem would sample."""
     with av.open(file) as source:
         [stream] = source.streams.video
         stream.thread_type = "AUTO"
-        wanted = {int((index + 0.5) / count * stream.frames) for index in range(count)}
-        chosen = [frame for number, frame in enumerate(source.decode(stream)) if number in wanted]
-        seconds = int(stream.frames / stream.average_rate)
+        total = min(stream.frames, int(end_s * stream.average_rate)) if end_s else stream.frames
+        wanted = {int((index + 0.5) / count * total) for index in range(count)}
+        decoded = islice(source.decode(stream), max(wanted) + 1)
+        chosen = [frame for number, frame in enumerate(decoded) if number in wanted]
+        duration = timedelta(seconds=int(stream.frames / stream.average_rate))
     opening = (
         f"You are provided the following series of {num2words(count)} frames "
-        f"from a 0:00:{seconds:02} [H:MM:SS] video.\n"
+        f"from a {duration} [H:MM:SS] video.\n"
     )
     lines = "".join(f"\nFrame from 00:{int(frame.time):02}:<image>" for frame in chosen)
     return f"{opening}{lines}\n\n", [frame.to_image() for frame in chosen]

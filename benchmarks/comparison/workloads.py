@@ -1,6 +1,7 @@
 """The workloads. Each one draws its inputs once, and gives the same inputs to every backend."""
 
 import asyncio
+import secrets
 import statistics
 import sys
 import time
@@ -8,14 +9,16 @@ from collections.abc import AsyncIterator
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from pathlib import Path
 
 import httpx
 
-from benchmarks.common.chats import Chat, about_photo, about_video, story_request, user
+from benchmarks.common.chats import Chat, about_clip, about_photo, about_video, story_request, user
 from benchmarks.comparison.backends import TIMEOUT_S, Backend, Outcome, Server
 from benchmarks.floors import Work
 
 PHOTO_TILES, VIDEO_FRAMES = 13, 8
+CLIP_FRAMES, CLIP_SECONDS = 30, 60
 TURN_TOKENS, MEDIA_TOKENS, TEXT_TOKENS = 24, 64, 128
 FOLLOW_UPS = ("What colours do you see?", "Where was it taken?", "Give it a title.")
 # The Pause workload cancels its answer, so this only has to outlast a photo's prefill.
@@ -26,9 +29,26 @@ PHOTO = "Photo, first token"
 FOLLOW_UP = "Follow-up, first token"
 PHOTOS = f"4 photos at once, {MEDIA_TOKENS} tokens each"
 VIDEO = f"{VIDEO_FRAMES}-frame video, {MEDIA_TOKENS} tokens"
+CLIP = f"{CLIP_FRAMES} frames of the clip, {MEDIA_TOKENS} tokens"
 TEXT = f"Text, {TEXT_TOKENS} tokens"
 TEXTS = "8 texts at once"
 PAUSE = "Longest pause while a photo arrives"
+
+TANDEM, INT8, REUSE = "Tandem", "Tandem, int8", "Tandem, reuse_still"
+# At least this many times as fast as the best peer.
+SPEEDUP_GOALS = {
+    (TEXT, TANDEM): 1.4,
+    (TEXTS, TANDEM): 2.5,
+    (PHOTO, TANDEM): 1.3,
+    (PHOTO, INT8): 1.8,
+    (PHOTOS, TANDEM): 1.3,
+    (VIDEO, TANDEM): 1.3,
+    (CLIP, REUSE): 3,
+    (FOLLOW_UP, TANDEM): 3,
+    (PAUSE, TANDEM): 10,
+}
+# At most this many times the floor.
+FLOOR_GOALS = {(TEXT, TANDEM): 1.25} | {(row, TANDEM): 1.2 for row in (PHOTO, PHOTOS, VIDEO)}
 
 
 @dataclass(frozen=True)
@@ -83,16 +103,37 @@ class Photos:
 
 
 class Video:
+    row, frames = VIDEO, VIDEO_FRAMES
+
     def __init__(self) -> None:
-        self._chat = about_video(VIDEO_FRAMES)
+        self._chat = about_video(self.frames)
 
     async def run(self, backend: Backend) -> Measurements:
         if isinstance(backend, Server) and not backend.is_tandem:
-            yield Skipped(VIDEO, "it makes two tiles or more of each frame, which is other work")
+            yield Skipped(self.row, "it cannot take a video as one tile for each frame")
             return
-        outcome = await _answer(backend, [self._chat], MEDIA_TOKENS)
-        work = Work(VIDEO_FRAMES, outcome.prompt_tokens, MEDIA_TOKENS - 1)
-        yield Measurement(VIDEO, outcome.total_s, work, outcome)
+        outcome = await self._answer(backend)
+        work = Work(self.frames, outcome.prompt_tokens, MEDIA_TOKENS - 1)
+        yield Measurement(self.row, outcome.total_s, work, outcome)
+
+    async def _answer(self, backend: Backend) -> Outcome:
+        return await _answer(backend, [self._chat], MEDIA_TOKENS)
+
+
+class Clip(Video):
+    """The start of the user's own clip. The floor counts whole frames, also with reuse_still."""
+
+    row, frames = CLIP, CLIP_FRAMES
+
+    def __init__(self, file: Path) -> None:
+        self._content = file.read_bytes()
+
+    async def _answer(self, backend: Backend) -> Outcome:
+        options = {"reuse_still": True} if backend.name == REUSE else {}
+        chat = about_clip(self._content, num_frames=self.frames, end_s=CLIP_SECONDS, **options)
+        if isinstance(backend, Server):  # Every round has the same pixels.
+            backend = replace(backend, cache_salt=secrets.token_hex())
+        return await _answer(backend, [chat], MEDIA_TOKENS)
 
 
 class Text:
@@ -145,7 +186,8 @@ class Pause:
 
 
 WORKLOADS = {
-    workload.__name__.lower(): workload for workload in (Text, Texts, Photo, Video, Pause, Photos)
+    workload.__name__.lower(): workload
+    for workload in (Text, Texts, Photo, Video, Clip, Pause, Photos)
 }
 
 
