@@ -138,7 +138,7 @@ class ToolCallParser:
             key = yield from self._read(tags.before_value)
             self._add_arguments(f"{separator}{_quoted(key)}: ")
             separator = ", "
-            match values[key]:
+            match values.get(key, Value.JSON):  # The decoder refuses a resumed answer's wrong key.
                 case Value.JSON:
                     yield from self._pass_on(tags.after_value, self._add_arguments)
                 case Value.TEXT:

@@ -183,6 +183,13 @@ def test_a_cut_call_has_the_start_of_its_arguments(model):
     assert model.parse([*token_ids[:-20], END_TOKEN])[2] == "stop"
 
 
+def test_a_resumed_answer_with_an_unknown_key_is_left_for_the_decoder_to_refuse(model):
+    grammar, token_ids = model.begin(), model.tokens(model.format.write("see", {"other": 1}))
+    assert model.parse([*token_ids, END_TOKEN])[1] == [("see", '{"other": 1}')]
+    with pytest.raises(InvalidRequest):
+        grammar.advance(token_ids)
+
+
 def test_an_answer_is_a_call_or_matches_response_format(model):
     fields = {"sampling": {"json_schema": '{"type": "object"}'}}
     assert model.answer(model.format.write("now", {}), **fields)[1] == [("now", "{}")]
