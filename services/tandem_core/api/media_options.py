@@ -146,12 +146,15 @@ OPTIONS = {
         "The largest area of an image or a frame, after resizing.",
         Http.ITEM | Http.PROCESSOR,
     ),
-    "shortest_edge": Option(
-        Number("int64", 1), ANY_KIND, "Replaces the processor's own.", Http.PROCESSOR
-    ),
-    "longest_edge": Option(
-        Number("int64", 1), ANY_KIND, "Replaces the processor's own.", Http.PROCESSOR
-    ),
+    **{
+        name: Option(
+            Number("int64", 1),
+            ANY_KIND,
+            f"Replaces size.{name} in the checkpoint's processor config.",
+            Http.ITEM | Http.PROCESSOR,
+        )
+        for name in ("shortest_edge", "longest_edge")
+    },
     "max_frames": Option(
         Number("int32", 1),
         VIDEO,

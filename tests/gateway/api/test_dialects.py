@@ -88,6 +88,7 @@ def test_other_spellings_of_a_part_give_the_same_prompt(server, given, standard)
     ("kwargs", "same"),
     [
         ({"size": {"longest_edge": 64}}, {"max_pixels": 4096}),
+        ({"size": {"longest_edge": 100}}, {"longest_edge": 100}),
         ({"max_dynamic_patch": 1}, {"detail": "low"}),
         ({"size": {"min_pixels": 65536}}, {"min_pixels": 65536}),
         ({"images_kwargs": {"size": {"longest_edge": 128}}}, {"max_dynamic_patch": 4}),
