@@ -79,5 +79,5 @@ def test_a_fused_tower_runs_a_chain(device, tmp_path, name):
     twin, weights = tiny.twin(name, vision=VISION[name]), Weights(checkpoint, "float32")
     units, cells, chain = chain_of(checkpoint, cells=(1, 3))
     tower = family_of(checkpoint).load_tower(weights, modules.FusedOps(), [device])
-    rows = torch.cat(tower.run_chain(torch.from_numpy(cells).to(device), chain)).cpu()
+    rows = torch.cat([*tower.run_chain(torch.from_numpy(cells).to(device), chain)]).cpu()
     assert error(rows, torch.cat([reference(twin, checkpoint, unit) for unit in units])) < FLOAT32

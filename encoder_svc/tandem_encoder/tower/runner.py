@@ -3,7 +3,7 @@
 import logging
 import os
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -21,7 +21,7 @@ _PIXELS_PER_GPU_CALL = 16384 * 14 * 14  # 16,384 patches of 14x14 pixels.
 # cuDNN attention is left out, because it pauses to build a plan for each new number of patches.
 _GPU_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
-Forward = Callable[[list[Tensor]], Sequence[Tensor]]
+Forward = Callable[[list[Tensor]], Iterable[Tensor]]
 
 log = logging.getLogger(__name__)
 
@@ -87,12 +87,13 @@ class GPURunner(Runner):
         parts = zip(flat.split(sizes), units, strict=True)
         return [part.view(unit.shape) for part, unit in parts], self._upload_stream.record_event()
 
-    def _download(self, outputs: Sequence[Tensor]) -> tuple[list[Tensor], torch.cuda.Event]:
-        pinned = [torch.empty(rows.shape, dtype=self._dtype, pin_memory=True) for rows in outputs]
-        for target, rows in zip(pinned, outputs, strict=True):
-            target.copy_(rows, non_blocking=True)
+    def _download(self, outputs: Iterable[Tensor]) -> tuple[list[Tensor], torch.cuda.Event]:
+        pinned = []
+        for rows in outputs:
+            pinned.append(torch.empty(rows.shape, dtype=self._dtype, pin_memory=True))
+            pinned[-1].copy_(rows, non_blocking=True)
         downloaded = torch.cuda.Event(blocking=True)  # The thread then sleeps, and does not spin.
-        downloaded.record(torch.cuda.current_stream(outputs[0].device))
+        downloaded.record(torch.cuda.current_stream(rows.device))
         return pinned, downloaded
 
     @contextmanager

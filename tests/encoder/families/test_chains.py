@@ -1,6 +1,7 @@
 """Towers that run only some cells of each frame."""
 
 import math
+import weakref
 
 import numpy as np
 import pytest
@@ -41,6 +42,14 @@ def test_changed_cells_get_new_rows_and_still_cells_keep_theirs(written, name):
     [exact] = tower([after])
     assert error(changed[top:], key[top:]) < FLOAT32
     assert error(changed[:top], exact[:top]) < error(key[:top], exact[:top]) / 2
+
+
+def test_a_tower_whose_frames_can_be_large_holds_one_frames_rows_at_a_time(written):
+    checkpoint = written("qwen3_vl")
+    _, cells, chain = chain_of(checkpoint)
+    frames = load(checkpoint)._tower.run_chain(torch.from_numpy(cells), chain)
+    taken = [weakref.ref(rows) for rows in frames]
+    assert [rows() for rows in taken] == [None] * len(chain.masks)
 
 
 @pytest.mark.parametrize("queries", [1, 33, 100])

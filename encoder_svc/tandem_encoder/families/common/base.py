@@ -1,7 +1,7 @@
 """The base class of a model family, and the layouts that a family builds."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Protocol
@@ -31,7 +31,7 @@ class Tower(Protocol):
     def __call__(self, units: Sequence["Tensor"], /) -> Sequence["Tensor"]:
         """Takes each unit's uint8 [frames, height, width, RGB]."""
 
-    def run_chain(self, cells: "Tensor", chain: Chain) -> Sequence["Tensor"]:
+    def run_chain(self, cells: "Tensor", chain: Chain) -> Iterable["Tensor"]:
         """Takes the cells that run as one unit, which is one cell wide."""
 
 

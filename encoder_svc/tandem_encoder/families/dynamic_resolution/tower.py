@@ -5,7 +5,7 @@ the rotary embedding and the windows, and so that no shape has to be read back f
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -52,10 +52,12 @@ class DynamicResolutionTower(ABC):
         return rows.split_with_sizes([count // merge**2 for count in patches.counts])
 
     @torch.inference_mode()
-    def run_chain(self, cells: Tensor, chain: Chain) -> Sequence[Tensor]:
+    def run_chain(self, cells: Tensor, chain: Chain) -> Iterator[Tensor]:
         (_, height, width), merge = chain.masks.shape, self._config.spatial_merge_size
         rows = self._rows([cells], Patches(((height * merge, width * merge),), merge, chain))
-        return [rows.index_select(0, at) for at in upload(chain.sources, rows.device).unbind()]
+        # One at a time, because all the frames can take far more memory than the cells that ran.
+        for at in upload(chain.sources, rows.device).unbind():
+            yield rows.index_select(0, at)
 
     def _rows(self, units: Sequence[Tensor], patches: Patches) -> Tensor:
         # No variable holds the embedded patches, so their memory is freed after the first block.
