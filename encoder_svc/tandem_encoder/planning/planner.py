@@ -50,6 +50,11 @@ class PlannedItem:
     probe: MediaProbe
     layout: MediaLayout
 
+    @property
+    def for_reading(self) -> tuple[MediaFile, MediaProbe, Colour]:
+        """Leaves out the frames, which the event loop would otherwise pickle for every batch."""
+        return self.file, replace(self.probe, frames=()), self.background
+
 
 @dataclass
 class Planner:
@@ -114,10 +119,10 @@ class Planner:
 
     async def pixels_of(self, item: PlannedItem, specs: Sequence[PixelSpec]) -> list[Pixels]:
         with naming_media_item(item.name):
-            return await self.workers.run(preprocess, item.file, item.probe, item.background, specs)
+            return await self.workers.run(preprocess, *item.for_reading, specs)
 
     async def cells_of(self, item: PlannedItem, chain: Chain) -> Pixels:
-        source, cell = (item.file, item.probe, item.background), self.family.cell
+        source, cell = item.for_reading, self.family.cell
         parts, masks = [], chain.masks
         for specs in in_batches(chain.specs):
             own, masks = masks[: len(specs)], masks[len(specs) :]

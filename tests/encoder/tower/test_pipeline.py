@@ -1,6 +1,7 @@
 """Tower calls: batching several units as on a GPU, and stopping a cancelled call."""
 
 import asyncio
+import pickle
 import threading
 from contextlib import asynccontextmanager, nullcontext
 
@@ -103,6 +104,16 @@ def test_a_chain_of_frame_pairs_runs_once_and_has_the_same_bits_in_a_shared_call
             assert torch.equal(torch.cat(await asyncio.gather(*tasks)), alone) and len(calls) < 4
 
     asyncio.run(scenario())
+
+
+def test_a_call_to_a_media_worker_does_not_grow_with_the_clip(written, tmp_path):
+    async def bytes_sent(frames):
+        async with planned(written("qwen2_vl"), tmp_path, film(frames), num_frames=-1) as found:
+            planner, [first, *_] = found
+            planner.workers.run = lambda *call: asyncio.sleep(0, len(pickle.dumps(call)))
+            return await planner.pixels_of(first.item, [first.pixel_spec])
+
+    assert asyncio.run(bytes_sent(100)) < 1.1 * asyncio.run(bytes_sent(20))
 
 
 def test_a_cancelled_call_ends_at_its_next_module_and_spoils_no_other(written, tmp_path):
