@@ -150,4 +150,8 @@ def _item(media: Media, name: str, completion: Completion, defaults: MediaDefaul
         own = media_options.only_for(MEDIA_KIND_VIDEO, media.options)
         layers = defaults.video_options, completion.video_options, own
         item.video_options.CopyFrom(media_options.merge(layers))
+        # The server's threshold is only for the videos that have reuse_still.
+        has_own_threshold = any(layer.HasField("reuse_threshold") for layer in layers[1:])
+        if not (item.video_options.reuse_still or has_own_threshold):
+            item.video_options.ClearField("reuse_threshold")
     return item

@@ -27,11 +27,14 @@ class Number(NamedTuple):
     proto_type: Literal["int32", "int64", "double"]
     minimum: float
     allows_every_frame: bool = False  # Then -1 is valid too.
+    maximum: float = math.inf
 
     def to_proto(self, value: float) -> float:
         return value
 
     def problem(self, name: str, value: float) -> str | None:
+        if value > self.maximum:
+            return f"{name} must be at most {self.maximum:g}, not {value}."
         if self.minimum <= value < math.inf or (self.allows_every_frame and value == -1):
             return None
         minimum = f"{self.minimum:f}".rstrip("0").rstrip(".")
@@ -171,7 +174,7 @@ OPTIONS = {
         Http.ITEM | Http.VIDEO_IO,
     ),
     "reuse_threshold": Option(
-        Number("double", 0),
+        Number("double", 0, maximum=255),
         VIDEO,
         "With --reuse-still, the largest difference out of 255 that is no change. By default 24.",
         Http.ITEM | Http.VIDEO_IO,

@@ -86,6 +86,8 @@ def test_the_clients_typed_dict_agrees_with_the_table():
         ("fps", 0, VIDEO, "fps must be 0.000001 or more, or -1 for every frame, not 0.0."),
         ("max_frames", -1, VIDEO, "max_frames must be 1 or more, not -1."),
         ("start_s", float("inf"), VIDEO, "start_s must be 0 or more, not inf."),
+        ("reuse_threshold", 256, VIDEO, "reuse_threshold must be at most 255, not 256.0."),
+        ("reuse_threshold", float("nan"), VIDEO, "reuse_threshold must be 0 or more, not nan."),
         ("sampling", 9, VIDEO, "sampling must be uniform, keyframes or motion, not 9."),
         ("detail", 9, IMAGE, "detail must be low or high, not 9."),
         (

@@ -105,6 +105,13 @@ def test_an_item_overrides_the_servers_default_and_bad_options_are_named(server,
     assert "0 or more" in str(server.refusal(user(video(clip(), reuse_threshold=-1)), **REUSE))
 
 
+def test_a_servers_threshold_is_for_the_requests_that_ask_for_reuse(server, tiers):
+    gateway = tiers.gateway(server, media_io_kwargs='{"video": {"reuse_threshold": 255}}')
+    assert share(gateway.ask(user(video(blinking(4))))) is None
+    assert share(gateway.ask(user(video(blinking(4))), **REUSE)) == 0.25
+    assert "needs reuse_still" in str(gateway.refusal(user(video(clip(), reuse_threshold=3))))
+
+
 def as_an_older_encoder(replies):
     for reply in replies:
         for layout in reply.plan.layouts:
