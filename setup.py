@@ -2,11 +2,13 @@
 
 import os
 import platform
+import runpy
 from pathlib import Path
 
 from setuptools import Extension, setup
 
 SOURCES = Path("services/tandem_compute/csrc")
+name_of = runpy.run_path(str(SOURCES.with_name("native") / "names.py"))["name_of"]
 # -ffp-contract=off: an FMA in one tile shape and not in another would break batch invariance.
 FLAGS = ["-std=gnu11", "-O3", "-g0", "-ffp-contract=off", "-fvisibility=hidden", "-pthread"]
 # -fno-math-errno lets sqrt be vectorised. -fno-wrapv undoes Python's flag, which costs registers.
@@ -20,7 +22,7 @@ if platform.machine().lower() in ("x86_64", "amd64"):
 setup(
     ext_modules=[
         Extension(
-            f"tandem_compute.native.kernels_{name}",
+            f"tandem_compute.native.{name_of(name)}",
             sources=[str(SOURCES / f"{name}.c")],
             depends=[str(header) for header in sorted(SOURCES.glob("*.h"))],
             extra_compile_args=[*FLAGS, *flags],

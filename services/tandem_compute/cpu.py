@@ -6,7 +6,7 @@ import logging
 
 import torch
 
-from tandem_compute.native.library import usable_builds
+from tandem_compute.native.library import has_any_build, usable_builds
 from tandem_compute.native.ops import NativeOps
 from tandem_compute.native.panels import Precision
 from tandem_compute.ops import Ops
@@ -39,6 +39,12 @@ def choose_ops(
     threads = threads or default_threads()
     torch.set_num_threads(threads)
     builds = usable_builds()
+    if not builds and has_any_build() and kernels != "torch" and dtype != "float16":
+        raise StartupError(
+            "The C kernels were compiled from another version of Tandem. Compile them again: in "
+            "Tandem's folder, run `pip install --editable .` or `make demo`. Or use the slower "
+            "--kernels torch."
+        )
     fastest = next(iter(builds), "torch")
     name = fastest if kernels == "auto" else _KERNEL_ALIASES.get(kernels, kernels)
     if dtype == "float16" and name != "torch":

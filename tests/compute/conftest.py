@@ -6,12 +6,11 @@ from pathlib import Path
 
 import pytest
 
-import tandem_compute
 from tandem_compute.native.library import VARIANTS, usable_builds
+from tandem_compute.native.names import SOURCES, name_of
 from tandem_compute.native.ops import NativeOps
 from tandem_compute.native.panels import Precision
 
-SOURCES = Path(tandem_compute.__file__).parent / "csrc"
 EMULATED = Path(__file__).parent / "emulated"
 
 
@@ -30,7 +29,7 @@ def build(request, tmp_path_factory):
     if variant in usable_builds():
         return partial(NativeOps, variant, usable_builds()[variant], 3)
     if platform.machine() == "x86_64" or variant == "portable":
-        built = list(SOURCES.with_name("native").glob(f"kernels_{variant}.*so"))
+        built = list(SOURCES.with_name("native").glob(f"{name_of(variant)}.*so"))
         assert built, f"the {variant} kernels did not compile"
     if variant == "avx2":
         pytest.skip("this CPU lacks AVX2")

@@ -1,13 +1,16 @@
 """Checks every C kernel of every build against the torch reference, and for batch invariance."""
 
+import shutil
+
 import pytest
 import torch
 from torch.testing import assert_close
 
 from tandem_compute import cpu
-from tandem_compute.native import library
+from tandem_compute.native import library, names
 from tandem_compute.ops import Activation, Extent, HeadNorms, Routing
 from tandem_compute.reference import ReferenceOps
+from tandem_core.errors import StartupError
 from tests.support.operands import batch_of, poisoned_cache, random_quantized, random_weight
 
 REFERENCE = ReferenceOps()
@@ -227,10 +230,19 @@ def test_a_tensor_that_a_kernel_would_misread_is_refused(ops, x):
 )
 def test_the_build_is_chosen_by_the_cpus_flags(monkeypatch, tmp_path, flags, best):
     for variant in library.VARIANTS:
-        (tmp_path / f"kernels_{variant}.abi3.so").touch()
+        (tmp_path / f"{names.name_of(variant)}.abi3.so").touch()
     monkeypatch.setattr(library, "__file__", str(tmp_path / "library.py"))
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: dict.fromkeys(flags.split(), True))
     assert next(iter(library.usable_builds())) == best
+
+
+def test_kernels_from_other_source_are_refused_with_the_remedy(monkeypatch, tmp_path):
+    pulled, threads = shutil.copytree(names.SOURCES, tmp_path / "csrc"), torch.get_num_threads()
+    (pulled / "windows.h").write_text("// Another version.")
+    monkeypatch.setattr(names, "SOURCES", pulled)
+    with pytest.raises(StartupError, match=r"another version of Tandem.*pip install"):
+        cpu.choose_ops("auto", threads)
+    assert isinstance(cpu.choose_ops("torch", threads), ReferenceOps)
 
 
 def test_the_name_avx512_bf16_chooses_the_build_for_those_cpus(monkeypatch):

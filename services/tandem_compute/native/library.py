@@ -8,6 +8,7 @@ from itertools import chain
 from pathlib import Path
 
 from tandem_compute.cpu_flags import cpu_has
+from tandem_compute.native.names import name_of
 from tandem_compute.ops import Batch
 
 # The builds, fastest first, and the CPU flags that each one needs.
@@ -31,8 +32,13 @@ def usable_builds() -> dict[str, Path]:
         variant: path
         for variant, needed in VARIANTS.items()
         if all(map(cpu_has, needed))
-        for path in Path(__file__).parent.glob(f"kernels_{variant}.*so")
+        for path in Path(__file__).parent.glob(f"{name_of(variant)}.*so")
     }
+
+
+def has_any_build() -> bool:
+    """It also counts builds from another version of the source."""
+    return any(Path(__file__).parent.glob("kernels_*.so"))
 
 
 def _fields(pointers: str, integers: str) -> list[tuple[str, type]]:
