@@ -2,11 +2,24 @@
 
 import logging
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from tandem.batch.errors import BatchError, printable
 from tandem.batch.inputs.columns import is_media_name, is_pdf_name
+
+# A manifest's columns are not detected by these suffixes, so that its job keeps the same column.
+_RARER_NAME = re.compile(
+    r"\.(hif|hei[cf]s|avifs|jpe|h?26[45]|hevc|dav|mjpe?g|m2[pv]|m2t|3g2|f4v|qt|divx"
+    r"|wtv|dv|y4m)$",
+    re.IGNORECASE,
+)
+# A NAS or an operating system keeps thumbnails and deleted files in these, and does not hide them.
+_SYSTEM_FOLDERS = {
+    *("@eadir", "#recycle", "#snapshot", "@recycle", "@recently-snapshot", "@__thumb"),
+    *("$recycle.bin", "system volume information", "__macosx"),
+}
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +45,7 @@ def media_in(folder: Path) -> Iterator[str]:
 
 
 def _is_taken(name: str) -> bool:
-    return is_media_name(name) or is_pdf_name(name)
+    return is_media_name(name) or is_pdf_name(name) or _RARER_NAME.search(name) is not None
 
 
 def _walk(folder: Path, prefix: str, ancestors: frozenset[Path]) -> Iterator[str]:
@@ -47,10 +60,10 @@ def _walk(folder: Path, prefix: str, ancestors: frozenset[Path]) -> Iterator[str
         _warn_unreadable(str(folder), error)
         return
     for name, is_folder in listing:
-        if is_folder:
-            yield from _walk(folder / name, f"{prefix}{name}/", ancestors | {real})
-        else:
+        if not is_folder:
             yield prefix + name
+        elif name.casefold() not in _SYSTEM_FOLDERS:
+            yield from _walk(folder / name, f"{prefix}{name}/", ancestors | {real})
 
 
 def _is_folder(entry: os.DirEntry[str]) -> bool:

@@ -224,6 +224,14 @@ def test_a_folder_gives_its_media_in_order_and_says_what_it_left_out(tmp_path, c
     assert "1, such as notes.txt" in caplog.text
 
 
+def test_a_nas_folder_gives_its_recordings_and_not_its_thumbnails(tmp_path):
+    taken = ["a.264", "b.H264", "c.dav", "d.HIF", "e.h265", "f.mjpeg"]
+    for name in (*taken, "@eaDir/a.264/SYNOPHOTO_THUMB_M.jpg", "day/#recycle/old.mp4"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    assert [row.path for row in read_rows(tmp_path, None)[1]] == taken
+
+
 @pytest.mark.parametrize("prompt_name", ["prompt", "Question", ""])
 def test_a_column_with_nearly_the_right_name_is_warned_of(tmp_path, caplog, prompt_name):
     path = tmp_path / "in.csv"
