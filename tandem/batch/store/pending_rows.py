@@ -11,15 +11,17 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 from tandem.batch.errors import BatchError, printable
 from tandem.batch.inputs.rows import Row, digest
 from tandem.batch.inputs.windows import Window
 from tandem.batch.job import Job
+from tandem.batch.store import edited_rows
 from tandem.batch.store.append_only_file import writing
 from tandem.batch.store.report import JobStats
-from tandem.batch.store.row_status import RowStatus
+from tandem.batch.store.row_status import RowStatus, columns_of_lines
 from tandem.batch.store.skip_done import SkipDone
 from tandem.client.inputs import Media
 from tandem_core.errors import TandemError
@@ -93,7 +95,8 @@ class PendingRows:
                     self._statuses.append(status or RowStatus(key))
                     self._file.write(pickle.dumps(row))
             self._file.flush()
-        removed = self._match_edited_rows(statuses.values())
+        self._match_edited_rows(statuses)
+        removed = sum(status.captioned > 0 for status in statuses.values())
         for status in self._statuses:
             self.stats.add_earlier_lines(status)
 
@@ -147,15 +150,34 @@ class PendingRows:
                 "new one with --caption-column."
             )
 
-    def _match_edited_rows(self, unmatched: Iterable[RowStatus]) -> int:
-        """Gives a new row the status of a removed row with the same path, prompt and times.
+    def _match_edited_rows(self, unmatched: dict[str, RowStatus]) -> None:
+        """Gives each edited row the status of its old lines, and removes that from `unmatched`."""
+        old_by_request: defaultdict[str, list[str]] = defaultdict(list)
+        for key, status in unmatched.items():
+            old_by_request[status.request_digest].append(key)
+        new_by_request: defaultdict[str, list[int]] = defaultdict(list)
+        for index, status in enumerate(self._statuses if unmatched else ()):
+            if not status.done and status.request_digest in old_by_request:
+                new_by_request[status.request_digest].append(index)
+        # With one row and one line for a request, there is no choice, and no id must be read.
+        groups = [(new, old_by_request[request]) for request, new in new_by_request.items()]
+        ids = self._read_ids([(new, old) for new, old in groups if len(new) + len(old) > 2])
+        for indices, old in groups:
+            new = [self._statuses[index].key for index in indices]
+            matches = edited_rows.match(new, old, ids)
+            for index, key in zip(indices, new, strict=True):
+                if key in matches:
+                    self._statuses[index] = unmatched.pop(matches[key])
 
-        Only its other columns were edited. Returns the number of captioned rows left unmatched.
-        """
-        by_request: defaultdict[str, list[RowStatus]] = defaultdict(list)
-        for status in unmatched:
-            by_request[status.request_digest].append(status)
-        for index, status in enumerate(self._statuses):
-            if not status.done and (matches := by_request.get(status.request_digest)):
-                self._statuses[index] = matches.pop(0)
-        return sum(status.captioned > 0 for rest in by_request.values() for status in rest)
+    def _read_ids(self, groups: list[tuple[list[int], list[str]]]) -> dict[str, edited_rows.Ids]:
+        """Returns the ids of these pending rows and old lines, by key."""
+        if not groups:
+            return {}
+        keys = {self._statuses[index].key for new, _ in groups for index in new}
+        keys.update(key for _, old in groups for key in old)
+        records = chain(
+            columns_of_lines(self._job.results_file),
+            columns_of_lines(self._job.errors_file),
+            ((task.status.key, task.row.columns) for task in self),
+        )
+        return {key: edited_rows.ids_of(columns) for key, columns in records if key in keys}

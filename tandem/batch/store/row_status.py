@@ -1,12 +1,15 @@
 """Reads which rows earlier runs finished. The results and errors files are the only record."""
 
 import json
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from pydantic_core import from_json
 
+from tandem.batch import exact_json
 from tandem.batch.errors import BatchError
 from tandem.batch.store.settings import check_version
 
@@ -75,6 +78,16 @@ def read_statuses(path: Path, statuses: dict[str, RowStatus]) -> int:
     except OSError as error:
         raise BatchError(f"Cannot read {path}: {error.strerror}.") from error
     return size
+
+
+def columns_of_lines(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yields each line's key and columns, from a file that `read_statuses` has checked."""
+    if path.is_file():
+        with path.open("rb") as file:
+            for line in file:
+                with suppress(ValueError):  # A blank line, or a partial last line.
+                    record = exact_json.parse(line.decode("utf-8-sig"))
+                    yield record["tandem"]["row"], record
 
 
 def _add_line(line: bytes, statuses: dict[str, RowStatus], path: Path) -> None:

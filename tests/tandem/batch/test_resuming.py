@@ -26,6 +26,29 @@ def test_a_manifest_may_be_added_to_reordered_and_have_other_columns_edited(capt
     assert (ids(output), report.resumed) == ([0, 0, 1], 3)
 
 
+@pytest.mark.parametrize("path", ["0.png", "page.png"])
+@pytest.mark.parametrize("name", ["id", "Clip ID"])
+def test_a_new_row_does_not_take_the_line_of_an_edited_row(caption, output, errors, name, path):
+    caption([{name: 1, "path": path, "note": "a"}])
+    for _ in range(2):
+        caption([{name: 2, "path": path, "note": "a"}, {name: 1, "path": path, "note": "b"}])
+        assert [line[name] for line in lines(output) + lines(errors)] == [1, 2]
+
+
+def test_rows_that_cannot_be_told_apart_are_all_captioned(caption, output):
+    caption([{"who": "x", "path": "0.png", "note": "a"}])
+    caption(
+        [{"who": "y", "path": "0.png", "note": "a"}, {"who": "x", "path": "0.png", "note": "b"}]
+    )
+    assert sorted(line["who"] + line["note"] for line in lines(output)) == ["xa", "xb", "ya"]
+
+
+def test_renumbered_rows_keep_their_lines(caption, output):
+    caption([{"id": number, "path": "0.png"} for number in (1, 2)])
+    report = caption([{"id": number, "path": "0.png"} for number in (11, 12)])
+    assert (ids(output), report.resumed) == ([1, 2], 2)
+
+
 def test_a_row_that_asks_something_else_is_a_new_row(caption, output, caplog):
     caption(pictures(2))
     report = caption([{"id": 0, "path": "0.png"}, {"id": 1, "path": "1.png", "prompt": "Why?"}])
