@@ -13,6 +13,7 @@ from PIL import Image
 import tandem
 from tandem_core.v1.decoder_pb2_grpc import DecoderStub
 from tests.decoder.engine.test_crash_isolation import acknowledge
+from tests.e2e.serving.test_reuse import blinking
 from tests.support.drawing import encoded
 from tests.support.messages import clip, image, scene, tool, user
 from tests.support.tiers import faults
@@ -51,6 +52,20 @@ def test_kill_9(pair, expected, salt, meanwhile, name, stage):
             pair.heal()
         assert asking.result(PATIENCE_S).choices == expected
     eventually(pair.holds_nothing)
+
+
+@pytest.mark.parametrize("name", ["encoder", "decoder"])
+def test_reused_patches_give_the_same_bits_after_a_failover(pair, client, salt, meanwhile, name):
+    question, options = ("What happens?", blinking(20)), {"reuse_still": True, **SAMPLED}
+    calm = client.ask(*question, **options)
+    assert calm.media[0].computed_share < 0.5
+    pair.faults.arm("fetch")
+    with pair.client() as failing_over:
+        asking = meanwhile(failing_over.ask, *question, cache_salt=salt, **options)
+        pair.faults.wait_until_reached()
+        kill(pair.busy(name, failing_over))
+        pair.faults.release()
+        assert asking.result(PATIENCE_S).choices == calm.choices
 
 
 def test_an_encoder_is_killed_halfway_through_a_large_upload(pair, client, meanwhile):
