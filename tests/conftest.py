@@ -43,7 +43,6 @@ LONGEST_FILES = (
     "deploy/test_control_plane.py",
     "e2e/serving/test_quantised.py",
     "e2e/telemetry/test_set_up.py",
-    "gateway/api/page/test_chat_page.py",
     "tandem/verify/test_verify.py",
     "e2e/pools/test_last_replica.py",
 )
