@@ -24,11 +24,16 @@ from tandem_gateway.dispatch.context import RequestContext
 from tandem_gateway.dispatch.retry import RetryState
 from tandem_gateway.media.items import RequestMedia
 
-_TOO_OLD = "The encoder is too old to take {}. Upgrade it."
 _READ_DIFFERENTLY = (
     "The encoder that read the media is gone. The others read it differently, as another release "
     "may. Send the request again."
 )
+
+
+class _EncoderTooOld(InvalidRequest):
+    @classmethod
+    def to_take(cls, option: str) -> "_EncoderTooOld":
+        return cls(f"The encoder is too old to take {option}. Upgrade it.", param=option)
 
 
 class EncodeCall:
@@ -143,8 +148,7 @@ def _name_of(source: Source, items: Sequence[OfferedItem]) -> str:
 
 def _is_from_older_encoder(error: Exception) -> bool:
     """An encoder of a release without documents calls a PDF by this name as it refuses it."""
-    endings = tuple(map(_TOO_OLD.format, ("pages", "reuse_still", "size")))
-    return str(error).endswith(endings) or "is a PDF document, not a supported" in str(error)
+    return isinstance(error, _EncoderTooOld) or "is a PDF document, not a supported" in str(error)
 
 
 def _check_plan(plan: Plan, items: Sequence[OfferedItem]) -> None:
@@ -159,9 +163,9 @@ def _check_plan(plan: Plan, items: Sequence[OfferedItem]) -> None:
             for span in spans:
                 contract.check_span(span)
             if item.image_options.pages and not pages.was_heeded(layout):
-                raise InvalidRequest(_TOO_OLD.format("pages"), param="pages")
+                raise _EncoderTooOld.to_take("pages")
             if item.video_options.reuse_still and media_options.ignored_reuse(layout):
-                raise InvalidRequest(_TOO_OLD.format("reuse_still"), param="reuse_still")
+                raise _EncoderTooOld.to_take("reuse_still")
             has_edges = media_options.has_edges(item.image_options, item.video_options)
             if has_edges and not layout.knows_edges:
-                raise InvalidRequest(_TOO_OLD.format("size"), param="size")
+                raise _EncoderTooOld.to_take("size")
