@@ -46,7 +46,7 @@ class ToolPrompt:
     def rewrite(self, turns: list[Turn], tools: ShownTools) -> tuple[list[Turn], Json]:
         """Returns the turns and the variables for the template. The media keeps its order."""
         if self._template_has_tools:
-            listed = [{"type": "function", "function": each} for each in tools.functions]
+            listed = _as_tools(tools.functions)
             turns = turns if self._results_take_media else list(_with_media_after_results(turns))
             return turns, {"tools": listed} if listed else {}
         ends_in_result = _ends_in_result(turns)
@@ -77,7 +77,7 @@ class ToolPrompt:
                 yield turn
 
     def _with_description(self, turns: list[Turn], tools: ShownTools) -> list[Turn]:
-        listed = ({"type": "function", "function": each} for each in tools.functions)
+        listed = _as_tools(tools.functions)
         text = _LIST.format("\n".join(json.dumps(each, ensure_ascii=False) for each in listed))
         if tools.may_be_called:
             text += _HOW_TO_CALL.format(self.format.write("function_name", {"key": "value"}))
@@ -96,6 +96,10 @@ class ToolPrompt:
         first = 1 if turns[0].role == "system" else 0
         turns[first:first] = Turn("user", [_text(question)]), Turn("assistant", [_text(answer)])
         return turns
+
+
+def _as_tools(functions: Sequence[Json]) -> list[Json]:
+    return [{"type": "function", "function": each} for each in functions]
 
 
 def _ends_in_result(turns: list[Turn]) -> bool:
@@ -152,7 +156,7 @@ def _with_media_after_results(turns: list[Turn]) -> Iterator[Turn]:
 def _format_in(template: ChatTemplate) -> ToolFormat | None:
     """The format of the template's calls, if it shows the tools, the calls and the results."""
     function = {"name": "probe", "description": "Probe one", "parameters": {"type": "object"}}
-    variables = {"tools": [{"type": "function", "function": function}]}
+    variables = {"tools": _as_tools([function])}
     rendered = _rendered(template, _exchange(_text("Probe two")), variables)
     if "Probe one" not in rendered or "Probe two" not in rendered:
         return None
