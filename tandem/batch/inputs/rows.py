@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from tandem.batch.errors import BatchError, printable
+from tandem.batch.files.types import FileRef
 from tandem.batch.inputs.columns import check_columns, choose_path_column, find_columns, is_blank
 from tandem.batch.inputs.folder import media_in
 from tandem.batch.inputs.manifest import read_manifest
@@ -34,6 +35,7 @@ class Row:
     start_s: float | None = None
     end_s: float | None = None
     error: str = ""  # Set if one of the row's values is invalid.
+    files: tuple[FileRef, ...] = ()
 
     @property
     def identity(self) -> str:
@@ -65,7 +67,7 @@ def read_rows(
     """Returns the name of the path column, and an iterator that reads the rows lazily."""
     if source.is_dir():
         name = column or "path"
-        return name, (Row({name: path}, 0, path) for path in media_in(source))
+        return name, (Row({name: path}, 0, path, files=(path,)) for path in media_in(source))
     records = read_manifest(source, column, may_be_truncated=is_old_output)
     if not (first := list(islice(records, _SAMPLED_ROWS))):
         raise BatchError(f"{source} has no rows.")
@@ -88,6 +90,7 @@ def _row(line: int, columns: dict[str, Any], path_name: str, prompt_name: str) -
             row.start_s, row.end_s = _seconds(columns, start), _seconds(columns, end)
         if not row.path:
             raise ValueError(f"{path_name} is empty")
+        row.files = (row.path,)
     except ValueError as error:
         row.error = str(error)
     return row

@@ -1,0 +1,1 @@
+"""Finds the files that rows name, and makes them readable on this machine."""
