@@ -50,6 +50,7 @@ def floors() -> dict[str, str]:
         python,
         *project["dependencies"],
         *project["optional-dependencies"]["plot"],
+        *project["optional-dependencies"]["parquet"],
     ]:
         match = re.match(r"([\w-]+)>=([\d.]+)", requirement)
         if match is None:
@@ -101,6 +102,8 @@ class Environment:
             ROOT / "pyproject.toml",
             "--extra",
             "plot",
+            "--extra",
+            "parquet",
             "--upgrade",
             "--resolution",
             self.resolution,
