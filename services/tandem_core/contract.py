@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
-from tandem_core.errors import ContractViolation, InvalidRequest, ModelMismatch
+from tandem_core.errors import ContractViolation, InvalidRequest, MediaTooLarge, ModelMismatch
 from tandem_core.v1 import layout_pb2 as pb
 from tandem_core.v1.decoder_pb2 import PromptSegment
 from tandem_core.v1.sampling_pb2 import Sampling
@@ -16,6 +16,7 @@ CHUNK_BYTES = 1 << 20
 DIGEST_BYTES = 32
 POSITION_AXES = 3
 HEARTBEAT_S = 2.0
+MAX_FRAMES = 65_536  # In one request, as separate images.
 MAX_TOP_LOGPROBS = 20
 MAX_SCHEMA_CHARACTERS = 100_000
 # For llguidance. If white space is flexible, a model may write only white space until max_tokens.
@@ -72,6 +73,14 @@ def check_shape(got: pb.EmbeddingShape, wanted: pb.EmbeddingShape, *, by: str) -
         if actual != expected:
             has, needs = template.format(actual), template.format(expected)
             raise ContractViolation(f"An embedding has {has}, but {by} has {needs}.")
+
+
+def check_frames(count: int) -> None:
+    if count > MAX_FRAMES:
+        raise MediaTooLarge(
+            f"The request has over {MAX_FRAMES:,} frames as separate images, which is the limit. "
+            "Send fewer, or send a video file."
+        )
 
 
 def check_fingerprint(encoders: str, decoders: str) -> None:

@@ -18,10 +18,10 @@ from PIL import Image, ImageOps
 
 from tandem.client import arrays
 from tandem.client.inputs import Array, Content
+from tandem_core.api import data_urls
 from tandem_core.contract import CHUNK_BYTES
 from tandem_core.errors import InvalidMedia, InvalidRequest, naming_media_item
 from tandem_core.v1.media_pb2 import Source
-from tandem_gateway.api.http.body import data_urls
 
 _URL = re.compile("https?://|file:/", re.IGNORECASE)
 _DATA_URL = re.compile("data:[^,]{0,256},", re.IGNORECASE)

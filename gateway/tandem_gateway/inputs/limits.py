@@ -14,7 +14,6 @@ MAX_TEXT = 16_000_000
 MAX_MESSAGES = 10_000
 MAX_PARTS = 20_000
 MAX_MEDIA_ITEMS = 4096  # An encoder's --max-media-items is lower by default.
-MAX_FRAMES = 65_536
 MAX_TOKEN_IDS = 32_768  # Enough to ban the tokens of a whole script, such as Chinese.
 MAX_RESUMED_TOKENS = 1_000_000
 MAX_NAME = 65_536  # Also for a salt and a URL.
@@ -63,14 +62,6 @@ def check_media_items(count: int) -> None:
         )
 
 
-def check_frames(count: int) -> None:
-    if count > MAX_FRAMES:
-        raise MediaTooLarge(
-            f"The request has over {MAX_FRAMES:,} frames as separate images, which is the limit. "
-            "Send fewer, or send a video file."
-        )
-
-
 def check_answer(size: int) -> None:
     if size > MAX_ANSWER_BYTES:
         raise InvalidRequest(
@@ -90,7 +81,7 @@ def check(completion: Completion) -> None:
     check_lists(len(messages), sum(len(each.parts) for each in messages), len(sampling.logit_bias))
     media = [part.media for each in messages for part in each.parts if part.HasField("media")]
     check_media_items(len(media))
-    check_frames(sum(len(item.frame_sizes) + len(item.frame_urls) for item in media))
+    contract.check_frames(sum(len(item.frame_sizes) + len(item.frame_urls) for item in media))
     for item in media:
         check_url(max([item.url, *item.frame_urls], key=len))
         check_count(len(item.name), MAX_NAME, "characters in a media item's name", "name")

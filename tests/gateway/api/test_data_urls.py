@@ -9,9 +9,9 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from tandem_core.api import data_urls
+from tandem_core.api.data_urls import decode
 from tandem_core.errors import InvalidMedia, InvalidRequest
-from tandem_gateway.api.http.body import data_urls
-from tandem_gateway.api.http.body.data_urls import decode
 from tests.support.messages import clip, user, video
 
 ENCODERS = [base64.b64encode, base64.urlsafe_b64encode, base64.encodebytes]

@@ -6,14 +6,13 @@ from collections.abc import AsyncGenerator, Mapping
 
 from pydantic import BaseModel
 
-from tandem_core.api import media_options
+from tandem_core.api import data_urls, media_options
 from tandem_core.errors import InvalidRequest, naming_media_item
 from tandem_core.rpc import uploads
 from tandem_core.v1 import gateway_pb2 as pb
 from tandem_core.v1 import media_pb2
 from tandem_core.v1.sampling_pb2 import Sampling
 from tandem_gateway.api.http import schema
-from tandem_gateway.api.http.body import data_urls
 from tandem_gateway.api.http.chat_completions.constraints import constraint_of
 from tandem_gateway.inputs import limits
 from tandem_gateway.media.files import StoredFile

@@ -5,8 +5,8 @@ import io
 import re
 from urllib.parse import unquote_to_bytes
 
+from tandem_core import contract
 from tandem_core.errors import InvalidMedia, InvalidRequest
-from tandem_gateway.inputs import limits
 
 _FORM = "Write data:<type>;base64,<bytes>."
 _BASE64_MARK = re.compile(r";\s*base64\s*,", re.IGNORECASE)
@@ -38,7 +38,7 @@ def decode(url: str, earlier_frames: int = 0) -> list[bytes]:
     files = []
     while (end := url.find(",", start)) >= 0:
         files.append(_from_base64(url, start, end))
-        limits.check_frames(earlier_frames + len(files))
+        contract.check_frames(earlier_frames + len(files))
         start = end + 1
     return [*files, _from_base64(url, start, len(url))]
 
