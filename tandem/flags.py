@@ -19,6 +19,7 @@ from tandem_core.runtime.flags import (
     Flag,
     Integer,
     JsonObject,
+    Repeated,
     flags_of,
     format_value,
 )
@@ -43,6 +44,7 @@ def taking(*groups: Iterable[Flag]) -> Callable[[Command], Command]:
                 *(f"--{name}{off}" for name in (flag.name, flag.short_name) if name),
                 type=flag.type,
                 is_flag=flag.type is bool,
+                multiple=isinstance(flag.type, Repeated),
                 default=flag.default,
                 show_default=True,
                 envvar=[f"TANDEM_{name.upper()}" for name in (flag.key, flag.short_name) if name],

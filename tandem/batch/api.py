@@ -1,6 +1,7 @@
 """Runs a job from start to end."""
 
 import os
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import asdict
 from pathlib import Path
@@ -25,6 +26,9 @@ def run_batch(
     output: str | os.PathLike[str],
     *,
     prompt: str | None = None,
+    prompt_template: str | None = None,
+    ask: Mapping[str, str] | None = None,
+    options_from_columns: bool = False,
     system: str | None = None,
     column: str | None = None,
     prompt_column: str | None = None,
@@ -33,6 +37,8 @@ def run_batch(
     window: float | None = None,
     overlap: float = 0,
     shard: tuple[int, int] | None = None,
+    limit: int | None = None,
+    min_age: float | None = None,
     concurrency: int = CONCURRENCY,
     timeout: float = TIMEOUT_S,
     outage_timeout: float = OUTAGE_TIMEOUT_S,
@@ -41,7 +47,7 @@ def run_batch(
     progress: bool = True,
     **options: Unpack[Options],
 ) -> BatchReport:
-    """Captions a folder, or a JSONL or CSV manifest, into `output`. Call it again to resume.
+    """Captions a folder, a manifest or a data set into `output`. Call it again to resume.
 
     The arguments are the flags of `tandem batch`, and `options` are those of `Client.ask`. By
     default, captions are greedy and have at most 512 tokens. A row that fails raises nothing, and
@@ -54,6 +60,9 @@ def run_batch(
         source=Path(source).absolute(),
         output=Path(output).absolute(),
         prompt=prompt,
+        prompt_template=prompt_template,
+        ask=ask or {},
+        options_from_columns=options_from_columns,
         system=system,
         column=column,
         prompt_column=prompt_column,
@@ -62,6 +71,8 @@ def run_batch(
         window=window,
         overlap=overlap,
         shard=shard,
+        limit=limit,
+        min_age=min_age,
         concurrency=concurrency,
         timeout=timeout,
         outage_timeout=outage_timeout,
@@ -76,7 +87,7 @@ def run_job(job: Job, connection: AbstractContextManager[Client], *, is_shown: b
     """Checks the input before it connects, because connecting may load a model."""
     with closing(OutputWriter(job)) as output, load_state(job, is_new=output.is_new) as state:
         if state.pending.known_file is None and len(state.pending) >= MAX_CONSECUTIVE_FAILURES:
-            example = job.root / next(iter(state.pending)).row.path
+            example = job.root / next(iter(state.pending))[0].path
             raise BatchError(
                 f"None of the files exists, such as {example}. Relative paths start "
                 "from --media-root, which by default is the manifest's folder."

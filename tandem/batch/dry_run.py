@@ -1,23 +1,35 @@
 """`--dry-run`: checks that every file exists, and estimates the tokens from a sample of rows."""
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
-from pathlib import Path
+from typing import NamedTuple
 
 from tandem.batch.errors import BatchStopped
+from tandem.batch.files.types import LocalFile
+from tandem.batch.inputs.rows import Row
 from tandem.batch.job import Job
 from tandem.batch.running.backoff import RETRYABLE_ERRORS
-from tandem.batch.running.calls import find_windows
+from tandem.batch.running.calls import find_windows, questions_of
 from tandem.batch.running.preflight import check_server
-from tandem.batch.store.pending_rows import Task
-from tandem.batch.store.resume import load_state
+from tandem.batch.running.tasks import OpenRow, Task
+from tandem.batch.store.pending_rows import in_threads
+from tandem.batch.store.resume import JobState, load_state
+from tandem.batch.store.row_status import RowStatus
 from tandem.client.synchronous import Client
 from tandem_core.errors import ContextLengthExceeded, TandemError
 
 _SAMPLED_ROWS = 64
 _THREADS = 4
+
+_Pending = tuple[Row, RowStatus]
+
+
+class _Cost(NamedTuple):
+    captions: int
+    prompt_tokens: int
+    max_generated: int
 
 
 def dry_run(
@@ -25,69 +37,87 @@ def dry_run(
 ) -> bool:
     """Returns True if no row is expected to fail."""
     with load_state(job, is_new=not job.results_file.exists()) as state:
-        to_do, root = len(state.pending), job.root
+        to_do = len(state.pending)
         echo(f"{to_do:,} of {state.pending.total_rows:,} rows to do")
-        sample: list[tuple[Task, Path]] = []
-        found, rng = 0, random.Random(0)
-        for task in state.pending:
-            try:
-                file = task.row.file(root)
-            except TandemError as error:
-                echo(f"Would fail: {error}")
-                continue
-            found += 1
-            # Reservoir sampling, so that the rows need not all be in memory.
-            if found <= _SAMPLED_ROWS:
-                sample.append((task, file))
-            elif (index := rng.randrange(found)) < _SAMPLED_ROWS:
-                sample[index] = task, file
-        echo(f"{found:,} have their file, and {to_do - found:,} are missing it or are faulty")
+        sample: list[_Pending] = []
+        found, faulty, rng = 0, 0, random.Random(0)
+        for checked in in_threads(lambda pending: _check(state, pending), state.pending):
+            if isinstance(checked, TandemError):
+                faulty += 1
+                echo(f"Would fail: {checked}")
+            elif checked:
+                found += 1
+                # Reservoir sampling, so that the rows need not all be in memory.
+                if found <= _SAMPLED_ROWS:
+                    sample.append(checked)
+                elif (index := rng.randrange(found)) < _SAMPLED_ROWS:
+                    sample[index] = checked
+        echo(f"{found:,} have their file, and {faulty:,} are missing it or are faulty")
+        if too_new := to_do - found - faulty:
+            echo(f"{too_new:,} would be left for a later run, because of --min-age")
         if not sample:
-            return to_do == 0
+            return not faulty
         with connection as client:
             state.settings_to_save(check_server(client, job))  # Raises if the model has changed.
             with ThreadPoolExecutor(_THREADS) as threads:
-                outcomes = list(threads.map(lambda pair: _cost(client, job, *pair), sample))
+                outcomes = list(threads.map(lambda each: _cost(client, state, each), sample))
 
     errors = [outcome for outcome in outcomes if isinstance(outcome, TandemError)]
-    costs = [outcome for outcome in outcomes if not isinstance(outcome, TandemError)]
+    costs = [outcome for outcome in outcomes if isinstance(outcome, _Cost)]
     for failure in errors:
         echo(f"Would fail: {failure}")
     scale = found / len(sample)
-    captions = round(scale * sum(count for count, _ in costs))
-    tokens = round(scale * sum(count for _, count in costs))
+    total = _Cost(*(round(scale * sum(each)) for each in zip(_Cost(0, 0, 0), *costs, strict=True)))
     basis = "Measured on every row" if scale == 1 else f"Estimated from {len(sample)} rows"
-    max_generated = captions * (job.options.get("max_tokens") or 0)
     echo(
-        f"{basis}: {captions:,} captions, {tokens:,} prompt tokens, and at most "
-        f"{max_generated:,} generated"
+        f"{basis}: {total.captions:,} captions, {total.prompt_tokens:,} prompt tokens, and at most "
+        f"{total.max_generated:,} generated"
     )
-    return found == to_do and not errors
+    return not faulty and not errors
 
 
-def _cost(client: Client, job: Job, task: Task, file: Path) -> tuple[int, int] | TandemError:
-    """Returns the row's number of captions, and their prompt tokens in all."""
+def _check(state: JobState, pending: _Pending) -> _Pending | TandemError | None:
+    """Returns None if the row's file is too new."""
+    row, _ = pending
     try:
-        windows = find_windows(client, job, task.row, file) if job.window else []
-        tasks = task.split(windows) or [task]
+        questions_of(state.job, row)
+        stats = [state.storage.stat(ref) for ref in row.files]
+    except TandemError as error:
+        return error
+    return None if state.job.is_too_new(stats) else pending
+
+
+def _cost(client: Client, state: JobState, pending: _Pending) -> _Cost | TandemError:
+    job, (row, status) = state.job, pending
+    of = OpenRow(row, status, state.storage.lease(row.files), questions=questions_of(job, row))
+    try:
+        files = of.lease.files()
+        windows = find_windows(client, job, Task(of), files) if job.window else []
+        tasks = Task(of).split(windows) or [Task(of)]
         # The last window may be short. The others are equal, so only one of them is measured.
-        tokens = _prompt_tokens(client, job, tasks[-1], file)
+        tokens = _prompt_tokens(client, job, tasks[-1], files)
         if len(tasks) > 1:
             middle = tasks[len(tasks) // 2 - 1]
-            tokens += (len(tasks) - 1) * _prompt_tokens(client, job, middle, file)
-        return len(tasks), tokens
+            tokens += (len(tasks) - 1) * _prompt_tokens(client, job, middle, files)
+        limits = sum(question.options.get("max_tokens") or 0 for question in of.questions)
+        return _Cost(len(tasks), tokens, len(tasks) * limits)
     except RETRYABLE_ERRORS as error:
         raise BatchStopped(str(error)) from error
     except TandemError as error:
         return error
+    finally:
+        of.lease.release()
 
 
-def _prompt_tokens(client: Client, job: Job, task: Task, file: Path) -> int:
-    messages, max_tokens = job.messages(task.row.prompt), job.options.get("max_tokens") or 1
-    counted = client.tokenize(messages, task.media(file), timeout=job.timeout, **job.options)
-    if counted.count + max_tokens > counted.max_model_len:
-        raise ContextLengthExceeded(
-            f"{file}: The prompt has {counted.count} tokens and --max-tokens is {max_tokens}, but "
-            f"the context holds {counted.max_model_len}."
-        )
-    return counted.count
+def _prompt_tokens(client: Client, job: Job, task: Task, files: Sequence[LocalFile]) -> int:
+    total, media = 0, task.media(files)
+    for question in task.of.questions:
+        max_tokens = question.options.get("max_tokens") or 1
+        counted = client.tokenize(question.prompt, *media, timeout=job.timeout, **question.options)
+        if counted.count + max_tokens > counted.max_model_len:
+            raise ContextLengthExceeded(
+                f"{files[0].name}: The prompt has {counted.count} tokens and --max-tokens is "
+                f"{max_tokens}, but the context holds {counted.max_model_len}."
+            )
+        total += counted.count
+    return total

@@ -32,6 +32,11 @@ def as_line(record: dict[str, Any]) -> bytes:
     return f"{line}\n".encode(errors="backslashreplace")
 
 
+def plain(value: object) -> Any:
+    """Returns the value with Python's own numbers in it."""
+    return json.loads(_encode(value))
+
+
 def _encode(value: object) -> str:
     """Like `json.dumps`, which has no way to write a Number's text without quotes."""
     if isinstance(value, Number):

@@ -1,30 +1,37 @@
 """A job's arguments, their validation, and the paths that follow from them."""
 
 import math
+import time
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from numbers import Real
 from os.path import realpath, relpath
 from pathlib import Path
 
 from tandem.batch.errors import BatchError
-from tandem.client.inputs import Message, Options
+from tandem.batch.files.types import Stat
+from tandem.batch.questions.answers import ADDED_COLUMNS
+from tandem.batch.questions.asking import Questions
+from tandem.client.inputs import Options
 
 MAX_TOKENS = 512
 CONCURRENCY = 64
 TIMEOUT_S = 600
 OUTAGE_TIMEOUT_S = 3600
 SHARD_PLACEHOLDER = "{shard}"
-# Each output line has the row's own columns, the caption, and some of these columns.
-ADDED_COLUMNS = ("finish_reason", "usage", "timestamps_s", "timings", "error", "tandem")
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Job:
     """The fields are `run_batch`'s arguments."""
 
     source: Path
     output: Path
     prompt: str | None
+    prompt_template: str | None
+    ask: Mapping[str, str]
+    options_from_columns: bool
     system: str | None
     column: str | None
     prompt_column: str | None
@@ -33,6 +40,8 @@ class Job:
     window: float | None
     overlap: float
     shard: tuple[int, int] | None
+    limit: int | None
+    min_age: float | None
     concurrency: int
     timeout: float
     outage_timeout: float
@@ -43,6 +52,19 @@ class Job:
     def __post_init__(self) -> None:
         if message := self._invalid_argument():
             raise BatchError(message)
+        _ = self.questions  # It raises if they are invalid.
+
+    @cached_property
+    def questions(self) -> Questions:
+        return Questions(
+            prompt=self.prompt,
+            prompt_template=self.prompt_template,
+            ask=self.ask,
+            system=self.system,
+            caption_name=self.caption_name,
+            options=self.options,
+            options_from_columns=self.options_from_columns,
+        )
 
     @property
     def results_file(self) -> Path:
@@ -52,6 +74,14 @@ class Job:
     @property
     def errors_file(self) -> Path:
         return self.results_file.with_suffix(".errors.jsonl")
+
+    @property
+    def replaced_file(self) -> Path:
+        return self.results_file.with_suffix(".replaced.jsonl")
+
+    @property
+    def order_file(self) -> Path:
+        return self.results_file.with_suffix(".order.tsv")
 
     @property
     def settings_file(self) -> Path:
@@ -81,18 +111,26 @@ class Job:
     def caption_name(self) -> str:
         return self.caption_column or "caption"
 
-    def messages(self, row_prompt: str | None) -> list[Message]:
-        question = Message("user", row_prompt or self.prompt or "")
-        return [question] if self.system is None else [Message("system", self.system), question]
+    def is_too_new(self, files: Iterable[Stat]) -> bool:
+        # A time far in the future comes from a wrong clock, and must not hold the row for ever.
+        return self.min_age is not None and any(
+            file.modified_at is not None and abs(time.time() - file.modified_at) < self.min_age
+            for file in files
+        )
 
     def _invalid_argument(self) -> str | None:
         # With any other name, two jobs could have the same errors file or settings file.
         if self.output.suffix != ".jsonl" or self.output.name.endswith(".errors.jsonl"):
             return f"--output is {self.output}, and must end in .jsonl but not in .errors.jsonl."
-        for name in ("window", "overlap", "concurrency", "timeout", "outage_timeout"):
+        optional = ("window", "limit", "min_age")
+        for name in (*optional, "overlap", "concurrency", "timeout", "outage_timeout"):
             value = getattr(self, name)
-            if not (isinstance(value, Real) or (name == "window" and value is None)):
+            if not (isinstance(value, Real) or (name in optional and value is None)):
                 return f"{name} must be a number, not {value!r}."
+        if self.limit is not None and not (self.limit >= 1 and self.limit % 1 == 0):
+            return f"--limit must be a whole number from 1, not {self.limit}."
+        if self.min_age is not None and not self.min_age >= 0:
+            return f"--min-age must be 0 or more, not {self.min_age}."
         if self.window is None and self.overlap:
             return "--overlap needs --window."
         if self.window is not None and not 0 <= self.overlap <= self.window - 0.001 < math.inf:
@@ -108,7 +146,8 @@ class Job:
             return f"--caption-column cannot be {self.caption_column!r}, which has another use."
         if (self.options.get("n") or 1) != 1 or self.options.keys() & {"logprobs", "top_logprobs"}:
             return "A job keeps one caption for each row, so it takes neither n nor logprobs."
-        if realpath(self.source) in (realpath(self.results_file), realpath(self.errors_file)):
+        written = self.results_file, self.errors_file, self.order_file
+        if realpath(self.source) in map(realpath, written):
             return f"{self.source} is a file that this job writes. Choose another --output."
         if self.media_root is not None and not self.media_root.is_dir():
             return f"--media-root is {self.media_root}, which is not a folder."

@@ -5,6 +5,7 @@ import logging
 import os
 import signal
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
@@ -24,7 +25,7 @@ from tandem.cli.connect import CONNECTING, client_for
 from tandem.cli.media import as_text, options_by_kind
 from tandem.process import lifecycle
 from tandem_core.errors import StartupError, TandemError
-from tandem_core.runtime.flags import AMOUNT, COUNT, SEED, Flag
+from tandem_core.runtime.flags import AMOUNT, COUNT, SEED, Flag, Repeated
 
 _SOME_FAILED, _REFUSED, _STOPPED = 1, 2, 3  # Exit statuses.
 _POD_INDEX_VARIABLE = "JOB_COMPLETION_INDEX"  # Kubernetes sets it in an Indexed Job.
@@ -57,7 +58,10 @@ def json_or_file(value: str) -> Any:
 _PATH = click.Path(path_type=Path)
 _JOB_FLAGS = (
     Flag("output", _PATH, None, "The .jsonl file to append captions to. Required."),
-    Flag("prompt", str, None, "The prompt for rows that do not have their own."),
+    Flag("prompt", Repeated(), (), "The prompt for rows that do not have their own."),
+    Flag("prompt-template", str, None, "A prompt in which {name} is filled in from that column."),
+    Flag("ask", Repeated(), (), "NAME=PROMPT puts an answer in the column NAME. Repeat it."),
+    Flag("options-from-columns", bool, False, "Take options such as num_frames from each row."),
     Flag("system", str, None, "A system message."),
     Flag("column", str, None, "The column with the file paths. Detected by default."),
     Flag("prompt-column", str, None, "The column with prompts, if not `prompt`. '' for none."),
@@ -66,6 +70,8 @@ _JOB_FLAGS = (
     Flag("window", AMOUNT, None, "Split videos into windows of this many seconds each."),
     Flag("overlap", float, 0, "Seconds by which each window overlaps the next."),
     Flag("shard", shard, None, "I/N runs shard I of N, from 0. In an Indexed Job, N is enough."),
+    Flag("limit", COUNT, None, "Take only the first rows of INPUT, for a trial run."),
+    Flag("min-age", float, None, "Leave files that changed within this many seconds for later."),
     Flag("concurrency", COUNT, defaults.CONCURRENCY, "Maximum requests in flight."),
     Flag("timeout", AMOUNT, defaults.TIMEOUT_S, "Seconds allowed for each request."),
     Flag("outage-timeout", float, defaults.OUTAGE_TIMEOUT_S, "Seconds to wait in an outage."),
@@ -119,13 +125,29 @@ def batch(**settings: Any) -> None:
     sys.exit(0 if succeeded else _SOME_FAILED)
 
 
+def by_name(flag: str, values: Sequence[str]) -> dict[str, str]:
+    prompts: dict[str, str] = {}
+    for value in map(as_text, values):
+        name, equals, prompt = value.partition("=")
+        if not equals:
+            raise click.UsageError(f"--{flag} {value!r} has no name. Write NAME=PROMPT.")
+        if name.strip() in prompts:
+            raise click.UsageError(f"--{flag} has the name {name.strip()!r} twice.")
+        prompts[name.strip()] = prompt
+    return prompts
+
+
 def _job(settings: dict[str, Any]) -> Job:
     options_by_kind(settings)  # Refuses a bad media option before a model loads.
     given: dict[str, Any] = {field.name: settings.get(field.name) for field in fields(Job)}
     given["options"] = {flag.key: settings[flag.key] for flag in _REQUEST_FLAGS}
-    for name in ("prompt", "system"):
-        if settings[name]:
-            given[name] = as_text(settings[name])
+    if len(settings["prompt"]) > 1:
+        log.warning("Only the last --prompt is used. For several questions, use --ask NAME=PROMPT")
+    given["prompt"] = settings["prompt"][-1] if settings["prompt"] else None
+    given["ask"] = by_name("ask", settings["ask"])
+    for name in ("prompt", "prompt_template", "system"):
+        if given[name]:
+            given[name] = as_text(given[name])
     output: Path = settings["output"]
     part: _GivenShard | None = settings["shard"]
     given["shard"] = part.index_and_count if part else None

@@ -116,6 +116,13 @@ class JsonObject(click.ParamType[Any]):
         return parsed if isinstance(parsed, dict) else self.fail("not a JSON object", param, ctx)
 
 
+class Repeated(click.types.StringParamType):
+    """Text, for a flag that may be given several times. Its variable holds one value."""
+
+    def split_envvar_value(self, rv: str) -> list[str]:
+        return [rv]
+
+
 class Devices(click.ParamType[Any]):
     name = "devices"
 

@@ -1,9 +1,8 @@
 """Stops a job when its failures have a common cause, so that it does not fail every row."""
 
-from os.path import isfile
-from pathlib import Path
-
 from tandem.batch.errors import BatchStopped
+from tandem.batch.files.storage import Storage
+from tandem.batch.files.types import FileRef
 from tandem.batch.inputs.rows import Row
 from tandem_core import errors
 
@@ -13,7 +12,8 @@ _AMBIGUOUS_ERRORS = (errors.ContextLengthExceeded, errors.MediaTooLarge, errors.
 
 
 class CircuitBreaker:
-    def __init__(self, known_file: Path | None, *, has_captions: bool) -> None:
+    def __init__(self, storage: Storage, known_file: FileRef | None, *, has_captions: bool) -> None:
+        self._storage = storage
         self._known_file = known_file
         self._has_captions = has_captions
         self._failed_paths: set[str] = set()  # Since the last caption.
@@ -24,8 +24,8 @@ class CircuitBreaker:
         """If true, nothing more is sent. A caption from a request in flight resets the breaker."""
         return len(self._failed_paths) >= MAX_CONSECUTIVE_FAILURES
 
-    def on_caption(self, file: Path | None) -> None:
-        self._known_file = file
+    def on_caption(self, row: Row) -> None:
+        self._known_file = row.files[0]
         self._has_captions = True
         self._failed_paths.clear()
 
@@ -34,16 +34,22 @@ class CircuitBreaker:
         if isinstance(error, errors.ModelNotFound):
             raise BatchStopped(str(error)) from error
         if isinstance(error, errors.InvalidMedia):
-            if self._known_file and not isfile(self._known_file):  # noqa: PTH113
-                raise BatchStopped(
-                    f"{self._known_file} has vanished during the job. Is its disk still mounted? "
-                    "Run the job again to resume."
-                ) from error
+            self._check_known_file()
             return
         is_row_at_fault = self._has_captions and isinstance(error, _AMBIGUOUS_ERRORS)
         if not (row.error or is_row_at_fault):
             self._failed_paths.add(row.path)
             self._last_error = error
+
+    def _check_known_file(self) -> None:
+        try:
+            if self._known_file:
+                self._storage.stat(self._known_file)
+        except errors.InvalidMedia as error:
+            raise BatchStopped(
+                f"A file has vanished during the job: {error} Is its disk still mounted? Run the "
+                "job again to resume."
+            ) from error
 
     def raise_if_tripped(self) -> None:
         if self.is_tripped:

@@ -33,9 +33,9 @@ def check_server(client: Client, job: Job) -> ModelInfo:
 def _check_options(client: Client, job: Job, model: ModelInfo) -> None:
     """Asks for one token with no media, so that a bad option does not fail every row."""
     try:
-        messages = job.messages(job.prompt or "?")
+        prompt = max([job.prompt or "?", *job.ask.values()], key=len)
         one_token = job.options | Options(max_tokens=1, min_tokens=None)
-        answer = client.ask(messages, timeout=job.timeout, **one_token)
+        answer = client.ask(prompt, system=job.system, timeout=job.timeout, **one_token)
     except RETRYABLE_ERRORS:
         return  # The runner will wait for the server.
     except TandemError as error:

@@ -35,6 +35,8 @@ class Progress:
         self._failures = 0
         self._started_at = self._shown_at = time.monotonic()
         self._print(f"{self._pending_rows:,} of {self._total_rows:,} rows to do")
+        if self._total_rows == self._job.limit:
+            self._print("Any later rows are left out, because of --limit")
         self._bar = tqdm(
             total=self._total_rows,
             bar_format="{percentage:3.0f}%|{bar}| {desc}",
@@ -79,6 +81,8 @@ class Progress:
             self._print(f"Tokens: {read:,} read, {written:,} written")
         for label, count in (
             (f"Rows skipped, as done in {job.skip_done}", stats.skipped),
+            ("Rows left for the next run, as their files are still being written", stats.deferred),
+            (f"Rows whose file has changed, with old lines in {job.replaced_file}", stats.changed),
             ("Captions cut short by --max-tokens", stats.cut_short),
             ("Captions with warnings about their media", stats.warned),
             (f"Failures in {job.errors_file}, for --retry-failed", stats.failed),

@@ -4,18 +4,18 @@ Each request has its own thread. All decisions and all writes happen on the call
 """
 
 import time
-from collections import deque
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 
 from tandem.batch.errors import BatchError, BatchStopped, NoCaption
 from tandem.batch.running.backoff import RETRYABLE_ERRORS, Backoff
-from tandem.batch.running.calls import Call, CallResult
+from tandem.batch.running.calls import Call, CallResult, StillWritten
 from tandem.batch.running.circuit_breaker import CircuitBreaker
 from tandem.batch.running.concurrency import ConcurrencyLimit
 from tandem.batch.running.progress import Progress
+from tandem.batch.running.task_queue import TaskQueue
+from tandem.batch.running.tasks import Task
 from tandem.batch.store.output import OutputWriter
-from tandem.batch.store.pending_rows import Task
 from tandem.batch.store.resume import JobState
 from tandem.client.results import Answer, ModelInfo
 from tandem.client.synchronous import Client
@@ -40,25 +40,26 @@ class Runner:
         progress: Progress,
     ) -> None:
         job, pending = state.job, state.pending
-        self._job, self._root, self._stats = job, job.root, pending.stats
+        self._job, self._stats = job, pending.stats
         self._client, self._model, self._output, self._progress = client, model, output, progress
         self._concurrency = ConcurrencyLimit(job.concurrency, job.timeout)
         self._backoff = Backoff(client, job.outage_timeout)
-        self._breaker = CircuitBreaker(pending.known_file, has_captions=state.saved is not None)
-        self._unread = iter(pending)
-        self._waiting: deque[Task] = deque()
+        self._breaker = CircuitBreaker(
+            state.storage, pending.known_file, has_captions=state.saved is not None
+        )
         self._calls: dict[Call, None] = {}  # The calls in flight, as a set with the oldest first.
-        self._results: SimpleQueue[CallResult] = SimpleQueue()
+        self._results: SimpleQueue[CallResult | None] = SimpleQueue()  # None only wakes the loop.
+        self._waiting = TaskQueue(state, on_fetched=lambda: self._results.put(None))
 
     def run(self) -> None:
         try:
-            while self._has_waiting() or self._calls:
+            while self._calls or self._waiting:
                 if not self._calls:
                     self._breaker.raise_if_tripped()
                 while self._may_send():
-                    call = Call(self._waiting.popleft(), in_flight=len(self._calls) + 1)
+                    call = Call(self._waiting.pop(), in_flight=len(self._calls) + 1)
                     self._calls[call] = None
-                    call.start(self._client, self._job, self._root, self._results)
+                    call.start(self._client, self._job, self._results)
                 if result := self._next_result():
                     self._handle(result)
                 self._output.sync_if_due()
@@ -71,15 +72,10 @@ class Runner:
             for call in self._calls:
                 call.cancel()
 
-    def _has_waiting(self) -> bool:
-        if not self._waiting and (task := next(self._unread, None)):
-            self._waiting.append(task)
-        return bool(self._waiting)
-
     def _may_send(self) -> bool:
-        if len(self._calls) >= self._concurrency.limit or not self._has_waiting():
+        task = self._waiting.peek()
+        if task is None or len(self._calls) >= self._concurrency.limit:
             return False
-        task = self._waiting[0]
         if self._calls and max(task.retries, self._oldest_call.task.retries) >= _MAX_RETRIES:
             return False  # A last retry runs alone, whether it is the next task or in flight.
         if task.needs_windows:
@@ -94,7 +90,8 @@ class Runner:
 
     def _next_result(self) -> CallResult | None:
         with suppress(Empty):
-            return self._results.get(timeout=_POLL_S)
+            if result := self._results.get(timeout=_POLL_S):
+                return result
         # The client's timeout cannot interrupt a read from a dead network disk.
         stuck_if_before = time.monotonic() - self._job.timeout - _GRACE_S
         if self._calls and self._oldest_call.started_at < stuck_if_before:
@@ -109,17 +106,18 @@ class Runner:
         del self._calls[call]
         match outcome:
             case Answer():
-                self._write_caption(call, outcome)
-            case []:  # An image has no windows, and gets one caption.
-                self._waiting.appendleft(Task(call.task.row, call.task.status))
-            case list():  # A video's windows go ahead of the next video.
-                self._waiting.extendleft(reversed(call.task.split(outcome)))
+                self._take_answer(call, outcome)
+            case list():
+                self._waiting.finish(call.task, call.task.split(outcome))
+            case StillWritten():
+                self._stats.deferred += 1
+                self._waiting.finish(call.task)
             case InvalidApiKey():
                 raise outcome
             case Overloaded():
                 self._concurrency.halve(call.in_flight)
                 self._backoff.on_overload(outcome, is_idle=not self._calls)
-                self._waiting.appendleft(call.task)
+                self._waiting.put_back(call.task)
             case TandemError() if isinstance(outcome, RETRYABLE_ERRORS):
                 self._retry(call, outcome)
             case TandemError():
@@ -127,7 +125,7 @@ class Runner:
             case _:
                 raise outcome
 
-    def _write_caption(self, call: Call, answer: Answer) -> None:
+    def _take_answer(self, call: Call, answer: Answer) -> None:
         if answer.fingerprint != self._model.fingerprint:
             raise BatchStopped(
                 f"The server's model has changed from {self._model.fingerprint} to "
@@ -136,13 +134,18 @@ class Runner:
             )
         self._concurrency.on_answer(time.monotonic() - call.started_at)
         self._backoff.on_answer()
+        task, of = call.task, call.task.of
         if reason := why_only_thinking(answer):
-            self._fail(call.task, NoCaption(f"{call.task.row.path}: {reason}"))
+            self._fail(task, NoCaption(f"{call.name}: {reason}"))
             return
-        self._output.add_caption(call.task, answer)
-        self._stats.add_answer(answer)
-        self._progress.done_this_run += call.task.progress
-        self._breaker.on_caption(call.file)
+        task.answers[task.question.name], task.retries = answer, 0
+        if len(task.answers) < len(of.questions):
+            self._waiting.put_back(task)  # At the front, while the caches still hold its media.
+            return
+        self._output.add_caption(task.subject, task.answers)
+        self._stats.add_answers(task.answers)
+        self._breaker.on_caption(of.row)
+        self._finish(task)
 
     def _retry(self, call: Call, error: TandemError) -> None:
         task = call.task
@@ -152,13 +155,17 @@ class Runner:
             error = DeadlineExceeded(f"{error} The limit is {self._job.timeout:g} s (--timeout).")
         if task.retries < _MAX_RETRIES:
             task.retries += 1
-            self._waiting.appendleft(task)
+            self._waiting.put_back(task)
         else:
             self._fail(task, error)
 
     def _fail(self, task: Task, error: TandemError) -> None:
-        self._breaker.on_failure(task.row, error)
-        self._output.add_failure(task, error)
+        self._breaker.on_failure(task.of.row, error)
+        self._output.add_failure(task.subject, error)
         self._stats.failed += 1
-        self._progress.done_this_run += task.progress
         self._progress.print_failure(error)
+        self._finish(task)
+
+    def _finish(self, task: Task) -> None:
+        self._progress.done_this_run += task.progress
+        self._waiting.finish(task)

@@ -3,7 +3,8 @@
 import errno
 import fcntl
 import os
-from collections.abc import Iterator
+import shutil
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -22,6 +23,26 @@ def writing(path: Path) -> Iterator[None]:
         raise kind(
             f"Cannot write {path}: {error.strerror}. Fix that and run the same command again."
         ) from error
+
+
+def write_atomically(path: Path, lines: Iterable[bytes]) -> None:
+    """The file is on disk when this returns."""
+    temporary = path.with_name(f"{path.name}.tmp")
+    with writing(path):
+        with temporary.open("wb") as file:
+            file.writelines(lines)
+            file.flush()
+            os.fsync(file.fileno())
+        _replace(temporary, path)
+
+
+def _replace(temporary: Path, path: Path) -> None:
+    temporary.replace(path)
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)
 
 
 class AppendOnlyFile:
@@ -69,6 +90,29 @@ class AppendOnlyFile:
                 with suppress(OSError):  # If this fails too, the next run drops the partial line.
                     self._file.truncate(start)
                 raise
+
+    def move_lines(self, offsets: Iterator[int], to: "AppendOnlyFile") -> None:
+        """Moves the lines that start at these sorted offsets. A kill leaves each in some file."""
+        real = self._path.resolve()
+        temporary = real.with_name(f"{real.name}.tmp")
+        with writing(real), real.open("rb") as old:
+            kept = AppendOnlyFile(temporary)  # It is locked before it takes this file's place.
+            try:
+                kept.truncate(0)
+                offset, next_moved = 0, next(offsets, None)
+                for line in old:
+                    (to if offset == next_moved else kept).append(line)
+                    if offset == next_moved:
+                        next_moved = next(offsets, None)
+                    offset += len(line)
+                to.sync()
+                kept.sync()
+                shutil.copymode(real, temporary)
+                _replace(temporary, real)
+                self._file, kept._file = kept._file, self._file
+            finally:
+                kept._file.close()
+                temporary.unlink(missing_ok=True)
 
     def sync(self) -> None:
         if self._is_synced:

@@ -1,20 +1,34 @@
 """Writes a line to the results file for each caption, and to the errors file for each failure."""
 
 import time
+from collections.abc import Mapping
 from contextlib import ExitStack, closing
-from dataclasses import asdict
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
 from tandem.batch import exact_json
-from tandem.batch.job import ADDED_COLUMNS, Job
-from tandem.batch.store.append_only_file import AppendOnlyFile
-from tandem.batch.store.pending_rows import Task
+from tandem.batch.inputs.rows import Row
+from tandem.batch.inputs.windows import Window
+from tandem.batch.job import Job
+from tandem.batch.questions.answers import ADDED_COLUMNS, columns_of, warnings_of
+from tandem.batch.store.append_only_file import AppendOnlyFile, write_atomically
 from tandem.batch.store.resume import JobState
+from tandem.batch.store.row_status import RowStatus
 from tandem.batch.store.settings import FORMAT_VERSION, SavedSettings
+from tandem.batch.store.versions import Version
 from tandem.client.results import Answer
 from tandem_core.errors import TandemError
 
 _SYNC_EVERY_S = 1.0
+
+
+class Subject(NamedTuple):
+    """What a line is about."""
+
+    row: Row
+    status: RowStatus
+    versions: list[Version]
+    window: Window | None
 
 
 class OutputWriter:
@@ -34,29 +48,25 @@ class OutputWriter:
         self._results.truncate(state.results_size)
         if settings != state.saved:
             settings.write(self._job.settings_file)
+        # A trial run has not read the later rows, and must not erase their places.
+        is_partial = self._job.limit and state.pending.removed and self._job.order_file.exists()
+        if not is_partial:
+            order = state.pending.table.order()
+            write_atomically(self._job.order_file, (f"{at}\t{key}\n".encode() for at, key in order))
+        for file, is_errors in ((self._errors, True), (self._results, False)):
+            offsets = state.earlier.outdated_offsets(is_errors=is_errors)
+            if (first := next(offsets, None)) is not None:
+                with closing(AppendOnlyFile(self._job.replaced_file)) as replaced:
+                    file.move_lines(chain([first], offsets), replaced)
 
-    def add_caption(self, task: Task, answer: Answer) -> None:
-        added: dict[str, object] = {
-            self._job.caption_name: answer.text,
-            "finish_reason": answer.finish_reason,
-            "usage": asdict(answer.usage),
-            "timestamps_s": answer.media[0].timestamps_s,
-            "timings": dict(answer.timings),
-        }
-        [media] = answer.media
-        reported: dict[str, object] = {"pages": media.pages} if media.pages else {}
-        if media.computed_share is not None:
-            reported["computed_share"] = media.computed_share
-        # A stored job may use these names itself, and its columns must keep their meaning.
-        for name, value in (reported | {"warnings": media.warnings}).items():
-            is_taken = name in (*task.row.columns, self._job.caption_name)
-            added[f"media_{name}" if is_taken else name] = value
-        self._results.append(self._line(task, added, is_warned=bool(media.warnings)))
+    def add_caption(self, subject: Subject, answers: Mapping[str, Answer]) -> None:
+        added = columns_of(answers, taken=subject.row.columns)
+        self._results.append(self._line(subject, added, is_warned=bool(warnings_of(answers))))
 
-    def add_failure(self, task: Task, error: TandemError) -> None:
+    def add_failure(self, subject: Subject, error: TandemError) -> None:
         assert self._errors is not None
         added = {"error": {"code": error.code, "message": str(error)}}
-        self._errors.append(self._line(task, added))
+        self._errors.append(self._line(subject, added))
 
     def sync_if_due(self) -> None:
         if self._errors and time.monotonic() - self._synced_at >= _SYNC_EVERY_S:
@@ -69,17 +79,21 @@ class OutputWriter:
             if self.is_new and self._errors is None:  # The job was refused before `begin`.
                 self._job.results_file.unlink(missing_ok=True)
 
-    def _line(self, task: Task, added: dict[str, Any], *, is_warned: bool = False) -> bytes:
-        stamp: dict[str, object] = {"version": FORMAT_VERSION, "row": task.status.key}
+    def _line(self, subject: Subject, added: dict[str, Any], *, is_warned: bool = False) -> bytes:
+        stamp: dict[str, object] = {"version": FORMAT_VERSION, "row": subject.status.key}
         if is_warned:
             stamp["warned"] = True
-        if task.status.revision:
-            stamp["revision"] = task.status.revision
-        if window := task.window:
+        if subject.status.revision:
+            stamp["revision"] = subject.status.revision
+        if window := subject.window:
             stamp |= {"window": window.index, "windows": window.count}
             added = {"start_s": window.start_s, "end_s": window.end_s, **added}
-        reserved = {*ADDED_COLUMNS, self._job.caption_name, *added}
-        columns = _rename_reserved(task.row.columns, reserved)
+        if subject.versions:
+            stamp["files"] = subject.versions
+        reserved = {*ADDED_COLUMNS, *added}
+        if subject.row.prompt or self._job.prompt or self._job.prompt_template or not self._job.ask:
+            reserved.add(self._job.caption_name)
+        columns = _rename_reserved(subject.row.columns, reserved)
         return exact_json.as_line(columns | added | {"tandem": stamp})
 
 

@@ -1,183 +1,147 @@
-"""The rows that still need a caption.
+"""Finds the rows that still need a caption.
 
 The whole input is read before any request is sent. So an error on its last line is found at once,
-and editing it does not affect a running job. The rows wait in a temporary file, to save memory.
+and editing it does not affect a running job.
 """
 
 import logging
-import pickle
-import tempfile
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
-from dataclasses import dataclass
-from itertools import chain
-from pathlib import Path
+import sqlite3
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain, islice
+from typing import TypeVar
 
-from tandem.batch.errors import BatchError, printable
+from tandem.batch.errors import printable
+from tandem.batch.files.storage import Storage
+from tandem.batch.files.types import FileRef
 from tandem.batch.inputs.rows import Row, digest
-from tandem.batch.inputs.windows import Window
 from tandem.batch.job import Job
-from tandem.batch.store import edited_rows
-from tandem.batch.store.append_only_file import writing
+from tandem.batch.questions.checks import ColumnChecks
+from tandem.batch.store import versions
+from tandem.batch.store.earlier_lines import EarlierLines
 from tandem.batch.store.report import JobStats
-from tandem.batch.store.row_status import RowStatus, columns_of_lines
+from tandem.batch.store.row_status import Line, RowStatus
+from tandem.batch.store.row_table import RowTable
 from tandem.batch.store.skip_done import SkipDone
-from tandem.client.inputs import Media
 from tandem_core.errors import TandemError
 
-_MAX_BYTES_IN_MEMORY = 1 << 20
+_THREADS = 16  # A look at a file on another machine mostly waits.
+_ROWS_PER_THREAD = 64
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(slots=True)
-class Task:
-    """One request to send: for a whole row, or for one window of its video."""
-
-    row: Row
-    status: RowStatus
-    window: Window | None = None
-    needs_windows: bool = False  # If true, the request finds the windows and gives no caption.
-    progress: float = 1  # The fraction of a row that this task counts for in the progress bar.
-    retries: int = 0
-
-    def media(self, file: Path) -> Media:
-        times = self.window or self.row
-        return Media(file, start_s=times.start_s, end_s=times.end_s)
-
-    def split(self, windows: list[Window]) -> list["Task"]:
-        """Returns a task for each window that has no line in the output yet."""
-        status = self.status
-        if status.is_windowed and status.windows != len(windows):
-            # A longer video may have grown. In a shorter one, the old windows held other frames.
-            is_shorter = len(windows) < status.windows
-            log.warning(
-                "%s had %d windows in an earlier run, and now has %d. Its file has changed, or its "
-                "length is now read correctly. %s",
-                printable(self.row.path),
-                status.windows,
-                len(windows),
-                "All of it is captioned again. Use the lines with the highest tandem.revision"
-                if is_shorter
-                else "Delete its lines to caption all of it again",
-            )
-            if is_shorter:
-                status.begin_revision(status.revision + 1)
-        missing = [window for window in windows if not status.has_window(window.index)]
-        return [Task(self.row, status, each, progress=1 / len(missing)) for each in missing]
-
-
 class PendingRows:
-    def __init__(self, job: Job) -> None:
+    def __init__(
+        self, job: Job, database: sqlite3.Connection, earlier: EarlierLines, storage: Storage
+    ) -> None:
         self.stats = JobStats()
         self.total_rows = 0  # In this shard, finished or not.
-        self.known_file: Path | None = None  # A media file that existed when the input was read.
-        self._job = job
-        self._file = tempfile.SpooledTemporaryFile(_MAX_BYTES_IN_MEMORY)  # noqa: SIM115
-        self._statuses: list[RowStatus] = []  # One for each row in the file.
+        self.removed = 0  # Rows that have a caption, but were not read in this run.
+        self.known_file: FileRef | None = None  # A file that existed when the input was read.
+        self.table = RowTable(database, earlier)
+        self._job, self._database, self._earlier, self._storage = job, database, earlier, storage
+        self._finished = 0
 
-    def fill(self, column: str, rows: Iterable[Row], statuses: dict[str, RowStatus]) -> None:
-        """Stores the unfinished rows. Removes the entry of each row from `statuses`."""
-        job = self._job
-        skip_done = SkipDone(job.skip_done, column, job) if job.skip_done else None
-        own_prompts = 0
-        with writing(Path("a temporary file")):
-            for key, row in self._rows_in_shard(rows):
-                if row.prompt is not None:
-                    own_prompts += 1
-                status = statuses.pop(key, None)
-                if status is None and skip_done and skip_done.claim(row):
-                    self.stats.skipped += 1
-                elif status and status.is_complete:
-                    self.stats.add_earlier_lines(status)
-                else:
-                    self._statuses.append(status or RowStatus(key))
-                    self._file.write(pickle.dumps(row))
-            self._file.flush()
-        self._match_edited_rows(statuses)
-        removed = sum(status.captioned > 0 for status in statuses.values())
-        for status in self._statuses:
-            self.stats.add_earlier_lines(status)
-
-        if own_prompts and job.prompt:
-            log.warning("Rows whose own prompt takes the place of --prompt: %d", own_prompts)
-        if skip_done and not self.stats.skipped:
-            log.warning("%s has a caption for none of these rows", printable(str(job.skip_done)))
-        if removed:
-            log.warning("Rows that are in the output but no longer in the input: %d", removed)
+    def fill(self, column: str, rows: Iterable[Row]) -> None:
+        self._add_rows(column, rows)
+        self.table.match_edited_rows()
+        self._take_earlier_lines()
+        self.removed = self.table.count_removed()
+        if self.removed and self._job.limit is None:
+            log.warning("Rows that are in the output but no longer in the input: %d", self.removed)
+        if len(self) and self.known_file is None:
+            found = in_threads(self._existing_file, (row for row, _ in self))
+            self.known_file = next(filter(None, found), None)
 
     def __len__(self) -> int:
-        return sum(not status.is_complete for status in self._statuses)
+        return self.total_rows - self._finished
 
-    def __iter__(self) -> Iterator[Task]:
-        self._file.seek(0)
-        for status in self._statuses:
-            row = pickle.load(self._file)
-            if not status.is_complete:
-                yield Task(row, status, needs_windows=self._job.window is not None)
+    def __iter__(self) -> Iterator[tuple[Row, RowStatus]]:
+        for _, key, row in self.table.unfinished():
+            yield row, RowStatus.of(key, self._earlier.of(key))
 
-    def close(self) -> None:
-        with suppress(OSError):  # The disk is full, and `fill` has reported that.
-            self._file.close()
-
-    def _rows_in_shard(self, rows: Iterable[Row]) -> Iterator[tuple[str, Row]]:
-        """Yields each row with its key. A key has no line number, so rows may be reordered."""
-        index, count = self._job.shard or (0, 1)
-        root = self._job.root
-        copies: dict[str, int] = {}
-        for row in rows:
-            self._check(row)
+    def _add_rows(self, column: str, rows: Iterable[Row]) -> None:
+        job, questions = self._job, self._job.questions
+        index, count = job.shard or (0, 1)
+        checks = ColumnChecks(questions, str(job.source), job.prompt_name)
+        skip_done = SkipDone(job.skip_done, column, job, self._database) if job.skip_done else None
+        for position, row in enumerate(rows):
+            checks.add(row, may_rename_caption=job.caption_column is not None)
             if count > 1 and int(digest(row.path), 16) % count != index:
                 continue
-            if self.known_file is None:
-                with suppress(TandemError):
-                    self.known_file = row.file(root)
-            self.total_rows += 1
             identity = row.identity
-            copy = copies.get(identity, 0)  # Identical rows are numbered, so each gets a line.
-            copies[identity] = copy + 1
-            yield f"{identity}-{copy}", row
+            if taken := questions.taken_from(row.columns):
+                request, _, columns = identity.partition("-")
+                identity = f"{digest(request + taken)}-{columns}"
+            key = self.table.add(position, identity, row)
+            if skip_done and not self._earlier.of(key) and skip_done.claim(row):
+                self.stats.skipped += 1
+                self._finished += 1
+                self.table.finish(position, has_lines=False)
+                self.known_file = self.known_file or self._existing_file(row)
+            self.total_rows += 1
+            if self.total_rows == job.limit:
+                break
+        checks.finish()
+        if skip_done and not self.stats.skipped:
+            log.warning("%s has a caption for none of these rows", printable(str(job.skip_done)))
 
-    def _check(self, row: Row) -> None:
-        job = self._job
-        if not (row.prompt or job.prompt or row.error):
-            place = f"{job.source}, line {row.line}" if row.line else job.source
-            raise BatchError(f"{place}: there is no prompt. Give one with --prompt.")
-        if job.caption_column is None and "caption" in row.columns:
-            raise BatchError(
-                f"{job.source}, line {row.line}: there is a column 'caption' already. Name the "
-                "new one with --caption-column."
-            )
-
-    def _match_edited_rows(self, unmatched: dict[str, RowStatus]) -> None:
-        """Gives each edited row the status of its old lines, and removes that from `unmatched`."""
-        old_by_request: defaultdict[str, list[str]] = defaultdict(list)
-        for key, status in unmatched.items():
-            old_by_request[status.request_digest].append(key)
-        new_by_request: defaultdict[str, list[int]] = defaultdict(list)
-        for index, status in enumerate(self._statuses if unmatched else ()):
-            if not status.done and status.request_digest in old_by_request:
-                new_by_request[status.request_digest].append(index)
-        # With one row and one line for a request, there is no choice, and no id must be read.
-        groups = [(new, old_by_request[request]) for request, new in new_by_request.items()]
-        ids = self._read_ids([(new, old) for new, old in groups if len(new) + len(old) > 2])
-        for indices, old in groups:
-            new = [self._statuses[index].key for index in indices]
-            matches = edited_rows.match(new, old, ids)
-            for index, key in zip(indices, new, strict=True):
-                if key in matches:
-                    self._statuses[index] = unmatched.pop(matches[key])
-
-    def _read_ids(self, groups: list[tuple[list[int], list[str]]]) -> dict[str, edited_rows.Ids]:
-        """Returns the ids of these pending rows and old lines, by key."""
-        if not groups:
-            return {}
-        keys = {self._statuses[index].key for new, _ in groups for index in new}
-        keys.update(key for _, old in groups for key in old)
-        records = chain(
-            columns_of_lines(self._job.results_file),
-            columns_of_lines(self._job.errors_file),
-            ((task.status.key, task.row.columns) for task in self),
+    def _take_earlier_lines(self) -> None:
+        earlier = (
+            (position, row, RowStatus.of(key, self._earlier.of(key)))
+            for position, key, row in self.table.unfinished(with_lines=True)
         )
-        return {key: edited_rows.ids_of(columns) for key, columns in records if key in keys}
+        for position, status, outdated in in_threads(
+            lambda each: (each[0], each[2], self._outdated(*each[1:])), earlier
+        ):
+            if outdated:
+                self.stats.changed += 1
+                for line in outdated:
+                    self._earlier.mark_outdated(line)
+                status = RowStatus.of(status.key, self._earlier.of(status.key))
+            self.stats.add_earlier_lines(status.lines)
+            if status.is_complete or outdated is None:
+                self.stats.deferred += outdated is None
+                self._finished += 1
+                self.table.finish(position)
+        if self.stats.changed:
+            log.warning("Rows whose file has changed, and is done again: %d", self.stats.changed)
+
+    def _outdated(self, row: Row, status: RowStatus) -> list[Line] | None:
+        """Returns None if the row is left for a later run. A file that is gone keeps its lines."""
+        if self.known_file and not any(line.files for line in status.lines):
+            return []
+        try:
+            stats = [self._storage.stat(ref) for ref in row.files]
+            self.known_file = self.known_file or next(iter(row.files), None)
+            if versions.look_unchanged(status, stats):
+                return []
+            if self._job.is_too_new(stats):
+                return None
+            return versions.find_outdated(status, row.files, self._storage)
+        except TandemError:
+            return []
+
+    def _existing_file(self, row: Row) -> FileRef | None:
+        try:
+            return next((ref for ref in row.files if self._storage.stat(ref)), None)
+        except TandemError:
+            return None
+
+
+def in_threads(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    """Like `Executor.map`, which would read all items at once. It starts with a single item."""
+    unread, size = iter(items), 1
+    threads = ThreadPoolExecutor(_THREADS)
+    try:
+        while batch := list(islice(unread, size)):
+            step = -(-len(batch) // _THREADS)
+            parts = [batch[start : start + step] for start in range(0, len(batch), step)]
+            yield from chain.from_iterable(threads.map(lambda part: [*map(function, part)], parts))
+            size = min(size * _THREADS, _THREADS * _ROWS_PER_THREAD)
+    finally:
+        threads.shutdown(wait=False, cancel_futures=True)

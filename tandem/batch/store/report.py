@@ -1,10 +1,11 @@
 """Counts a job's captions, failures and tokens, for the progress bar and the final report."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tandem.batch.store.row_status import RowStatus
+from tandem.batch.questions.answers import warnings_of
+from tandem.batch.store.row_status import Line
 from tandem.client.results import Answer
 
 
@@ -21,6 +22,8 @@ class BatchReport:
     resumed: int  # Captions and failures that earlier runs wrote.
     skipped: int  # Rows that were found in `skip_done`.
     # The fields below cover only this run.
+    changed: int = 0  # Rows whose lines were replaced, because their file had changed.
+    deferred: int = 0  # Rows left for the next run, because their file was still being written.
     prompt_tokens: int
     completion_tokens: int
     timings: Mapping[str, float]  # Seconds in each stage, summed over the captions.
@@ -37,24 +40,29 @@ class JobStats:
     failed: int = 0
     resumed: int = 0
     skipped: int = 0
+    changed: int = 0
+    deferred: int = 0
     prompt_tokens: int = 0
     completion_tokens: int = 0
     timings: dict[str, float] = field(default_factory=dict)
 
-    def add_earlier_lines(self, status: RowStatus) -> None:
-        self.captioned += status.captioned
-        self.cut_short += status.cut_short
-        self.warned += status.warned
-        self.failed += status.failed
-        self.resumed += status.captioned + status.failed
+    def add_earlier_lines(self, lines: Iterable[Line]) -> None:
+        for line in lines:
+            self.resumed += 1
+            if line.is_error:
+                self.failed += 1
+            else:
+                self.captioned += 1
+                self.cut_short += line.is_cut_short
+                self.warned += line.is_warned
 
-    def add_answer(self, answer: Answer) -> None:
+    def add_answers(self, answers: Mapping[str, Answer]) -> None:
+        """Counts one line."""
         self.captioned += 1
-        if answer.finish_reason == "length":
-            self.cut_short += 1
-        if answer.media[0].warnings:
-            self.warned += 1
-        self.prompt_tokens += answer.usage.prompt_tokens
-        self.completion_tokens += answer.usage.completion_tokens
-        for stage, seconds in answer.timings.items():
-            self.timings[stage] = self.timings.get(stage, 0.0) + seconds
+        self.cut_short += any(answer.finish_reason == "length" for answer in answers.values())
+        self.warned += bool(warnings_of(answers))
+        for answer in answers.values():
+            self.prompt_tokens += answer.usage.prompt_tokens
+            self.completion_tokens += answer.usage.completion_tokens
+            for stage, seconds in answer.timings.items():
+                self.timings[stage] = self.timings.get(stage, 0.0) + seconds

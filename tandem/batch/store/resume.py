@@ -1,16 +1,19 @@
 """Compares a job's input with the files of earlier runs, to find what is left to do."""
 
 import logging
+import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from tandem.batch.errors import BatchError
+from tandem.batch.files.storage import Storage
 from tandem.batch.inputs.rows import read_rows
 from tandem.batch.job import Job
+from tandem.batch.store.database import temporary_database
+from tandem.batch.store.earlier_lines import EarlierLines
 from tandem.batch.store.pending_rows import PendingRows
-from tandem.batch.store.row_status import RowStatus, read_statuses
 from tandem.batch.store.settings import SavedSettings, changed_settings_error, settings_of
 from tandem.client.results import ModelInfo
 
@@ -20,6 +23,8 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True, slots=True)
 class JobState:
     job: Job
+    storage: Storage
+    earlier: EarlierLines
     pending: PendingRows
     settings: dict[str, Any]
     saved: SavedSettings | None  # None if there is no caption yet. Then any setting may change.
@@ -39,34 +44,38 @@ class JobState:
 def load_state(job: Job, *, is_new: bool) -> Iterator[JobState]:
     """Changes no file. `is_new` means that there was no results file, so old errors are dropped."""
     _warn_of_unused_sampling_flags(job)
+    with temporary_database() as database, closing(Storage(job.root)) as storage:
+        yield _load(job, database, storage, is_new)
+
+
+def _load(job: Job, database: sqlite3.Connection, storage: Storage, is_new: bool) -> JobState:
     column, rows = read_rows(job.source, job.column, job.prompt_name)
     settings = settings_of(job, column)
     saved = SavedSettings.read(job.settings_file)
     changes = saved.changes(settings, job) if saved else []
-    statuses: dict[str, RowStatus] = {}
-    results_size = read_statuses(job.results_file, statuses)
+    earlier = EarlierLines(database, job)
+    results_size = earlier.read(is_errors=False)
     if saved is None and not is_new and job.results_file.stat().st_size:
         # --skip-done matches whole rows, so it cannot resume a job with windows.
-        is_windowed = any(status.is_windowed for status in statuses.values())
+        is_windowed = earlier.exist(with_windows=True)
         remedy = "begin again" if is_windowed else "give the results to --skip-done"
         raise BatchError(
             f"{job.results_file} exists, but not {job.settings_file}, which would say how it was "
             f"made. Put that back, or choose another --output and {remedy}."
         )
-    if not statuses:
+    if not earlier.exist():
         saved = None
     elif changes:
         raise changed_settings_error(changes, job)
 
+    errors_size = earlier.read(is_errors=True)  # Raises if another tool wrote the file.
     if job.retry_failed or is_new or changes:
         # A row without a line is pending, so emptying the errors file retries its rows.
-        read_statuses(job.errors_file, {})  # Raises if another tool wrote the file.
+        earlier.forget_errors()
         errors_size = 0
-    else:
-        errors_size = read_statuses(job.errors_file, statuses)
-    with closing(PendingRows(job)) as pending:
-        pending.fill(column, rows, statuses)
-        yield JobState(job, pending, settings, saved, results_size, errors_size)
+    pending = PendingRows(job, database, earlier, storage)
+    pending.fill(column, rows)
+    return JobState(job, storage, earlier, pending, settings, saved, results_size, errors_size)
 
 
 def _warn_of_unused_sampling_flags(job: Job) -> None:

@@ -1,7 +1,6 @@
 """Saves a job's settings beside its output, so that it cannot be resumed with other ones."""
 
 import json
-import os
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, Self
@@ -10,7 +9,7 @@ from tandem.batch import exact_json
 from tandem.batch.errors import BatchError
 from tandem.batch.inputs.columns import normalize
 from tandem.batch.job import Job
-from tandem.batch.store.append_only_file import writing
+from tandem.batch.store.append_only_file import write_atomically
 
 FORMAT_VERSION = 1
 # The salt changes no caption, and the model is saved as its fingerprint.
@@ -42,19 +41,7 @@ class SavedSettings:
             ) from error
 
     def write(self, path: Path) -> None:
-        """Replaces the file atomically and syncs it, so it is on disk before any caption."""
-        temporary = path.with_name(f"{path.name}.tmp")
-        with writing(path):
-            with temporary.open("wb") as file:
-                file.write(exact_json.as_line({"version": FORMAT_VERSION, **asdict(self)}))
-                file.flush()
-                os.fsync(file.fileno())
-            temporary.replace(path)
-            folder = os.open(path.parent, os.O_RDONLY)
-            try:
-                os.fsync(folder)
-            finally:
-                os.close(folder)
+        write_atomically(path, [exact_json.as_line({"version": FORMAT_VERSION, **asdict(self)})])
 
     def changes(self, settings: dict[str, Any], job: Job) -> list[str]:
         changes = []
@@ -80,6 +67,9 @@ def settings_of(job: Job, column: str) -> dict[str, Any]:
     prompt_name = normalize(job.prompt_name)
     settings = {
         "prompt": job.prompt,
+        "prompt_template": job.prompt_template,
+        "ask": dict(job.ask) or None,
+        "options_from_columns": job.options_from_columns or None,
         "system": job.system,
         "column": normalize(column),
         "prompt_column": None if prompt_name == "prompt" else prompt_name,

@@ -2,23 +2,22 @@
 
 import logging
 import os
-from collections import defaultdict
+import sqlite3
 from pathlib import Path
 
 from tandem.batch.errors import BatchError, printable
 from tandem.batch.inputs.columns import find_columns, get_cell, is_blank
-from tandem.batch.inputs.rows import Row, read_rows
+from tandem.batch.inputs.rows import Row, digest, read_rows
 from tandem.batch.job import Job
-
-_ClipKey = tuple[str, float | None, float | None]  # The absolute path, start_s and end_s.
 
 log = logging.getLogger(__name__)
 
 
 class SkipDone:
-    def __init__(self, path: Path, column: str, job: Job) -> None:
+    def __init__(self, path: Path, column: str, job: Job, database: sqlite3.Connection) -> None:
         self._root = str(job.root.absolute())
-        self._prompts: defaultdict[_ClipKey, list[str | None]] = defaultdict(list)
+        self._execute = database.execute
+        self._execute("CREATE TABLE done_elsewhere (clip, prompt)")
         try:
             _, rows = read_rows(path, column, job.prompt_name, is_old_output=True)
         except BatchError:  # The other tool may have another name for the path column.
@@ -31,10 +30,11 @@ class SkipDone:
             caption = chosen or default
             if caption and not has_captions:
                 has_captions = True
-                self._prompts.clear()
+                self._execute("DELETE FROM done_elsewhere")
             is_done = not is_blank(row.columns[caption]) if caption else not has_captions
             if is_done and not row.error and is_blank(get_cell(row.columns, "error")):
-                self._prompts[self._key(row)].append(row.prompt)
+                self._execute("INSERT INTO done_elsewhere VALUES (?, ?)", self._key(row))
+        self._execute("CREATE INDEX done_by_clip ON done_elsewhere (clip)")
         if not has_captions:
             log.warning(
                 "%s has no column %r, so every row in it without an error counts as done. If its "
@@ -45,12 +45,12 @@ class SkipDone:
 
     def claim(self, row: Row) -> bool:
         """Returns whether the row is done. Each line of the old file matches only one row."""
-        prompts = self._prompts.get(self._key(row))
-        if row.error or not prompts or (row.prompt is not None and row.prompt not in prompts):
-            return False
-        prompts.remove(row.prompt or prompts[0])
-        return True
+        claim = """DELETE FROM done_elsewhere WHERE rowid = (SELECT rowid FROM done_elsewhere
+            WHERE clip = :clip AND (:prompt IS NULL OR prompt = :prompt) LIMIT 1)"""
+        clip, prompt = self._key(row)
+        return not row.error and self._execute(claim, {"clip": clip, "prompt": prompt}).rowcount > 0
 
-    def _key(self, row: Row) -> _ClipKey:
+    def _key(self, row: Row) -> tuple[str, str | None]:
         path = os.path.join(self._root, row.path.replace("\\", "/"))  # noqa: PTH118 (much quicker)
-        return os.path.normpath(path), row.start_s, row.end_s
+        clip = f"{os.path.normpath(path)}\0{row.start_s}\0{row.end_s}"
+        return digest(clip), row.prompt and digest(row.prompt)

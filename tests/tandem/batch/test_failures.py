@@ -9,7 +9,7 @@ import pytest
 
 from tandem import Client
 from tandem.batch import BatchError, BatchStopped
-from tandem.batch.inputs.rows import Row
+from tandem.batch.files import local
 from tandem.batch.running import runner
 from tandem.batch.running.circuit_breaker import MAX_CONSECUTIVE_FAILURES
 from tandem.batch.running.concurrency import ConcurrencyLimit
@@ -21,15 +21,15 @@ from tests.tandem.batch.jobs import ids, lines, pictures
 
 
 def test_a_restart_is_survived(caption, server, tiers, tiny, output, errors, caplog, monkeypatch):
-    is_killed, real = threading.Event(), Row.file
+    is_killed, real = threading.Event(), local.find
 
-    def file(row, root):
+    def find(root, path):
         """Blocks the last row, so that the job cannot end before the kill."""
-        if row.path == "59.png" and threading.current_thread().name == "tandem-batch":
+        if path == "59.png" and threading.current_thread().name == "tandem-batch":
             is_killed.wait(PATIENCE_S)
-        return real(row, root)
+        return real(root, path)
 
-    monkeypatch.setattr(Row, "file", file)
+    monkeypatch.setattr(local, "find", find)
     _, encoder, decoder = server.tiers
     [port] = free_ports(1)
     gateway = tiers.start(
@@ -120,14 +120,14 @@ def test_a_row_fails_its_deadline_only_when_it_has_had_the_server_to_itself(
 
 
 def test_a_read_that_never_returns_does_not_hang_the_job(caption, errors, monkeypatch):
-    is_over, real = threading.Event(), Row.file
+    is_over, real = threading.Event(), local.find
 
-    def file(row, root):
-        if threading.current_thread() is not threading.main_thread():
+    def find(root, path):
+        if threading.current_thread().name == "tandem-batch":
             is_over.wait()
-        return real(row, root)
+        return real(root, path)
 
-    monkeypatch.setattr(Row, "file", file)
+    monkeypatch.setattr(local, "find", find)
     monkeypatch.setattr(runner, "_GRACE_S", 0)
     monkeypatch.setattr(runner, "_MAX_RETRIES", 0)
     caption(pictures(1), timeout=0.05)
@@ -235,6 +235,6 @@ def test_a_disk_that_vanishes_stops_the_job_and_fails_no_row(caption, proxy, fol
                 picture.unlink()
 
     proxy.on_response = unmount
-    with pytest.raises(BatchStopped, match=r"0\.png has vanished"):
+    with pytest.raises(BatchStopped, match=r"has vanished.*0\.png"):
         caption(pictures(9), via=proxy.address, concurrency=1)
     assert ids(errors) == []

@@ -255,7 +255,8 @@ def test_row_keys_and_shards_are_those_of_version_1(caption, folder, output, err
     """The test above could miss a changed key, because resuming treats it as an edited row."""
 
     def stamps(*files):
-        return {(line["id"], *line["tandem"].values()) for file in files for line in lines(file)}
+        every = [line for file in files for line in lines(file)]
+        return {(line["id"], *(line["tandem"] | {"files": None}).values()) for line in every}
 
     shutil.copy(FORMAT_1 / "in.jsonl", folder)
     caption(window=2, overlap=0.5, shard=(1, 2))

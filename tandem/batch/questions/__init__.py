@@ -1,0 +1,1 @@
+"""Decides what to ask about each row, and turns the answers into columns."""
