@@ -1,6 +1,6 @@
 """Measures memory over a job of distinct small images, on a tiny random model.
 
-    python -m benchmarks.batch_memory [--images N]
+    python -m benchmarks.batch.memory [--images N]
 
 The caches in memory are small, so they fill early. Exits with 1 if memory keeps growing after that.
 """

@@ -1,6 +1,6 @@
 """Compares a batch job on 60 s clips with a plain loop of PyAV and transformers' generate.
 
-    python -m benchmarks.batch_clips [--clips N] [--frames N] [--tokens N] [--keep DIR]
+    python -m benchmarks.batch.clips [--clips N] [--frames N] [--tokens N] [--keep DIR]
 
 Both get the same frames, prompt and number of tokens. Model loading is not timed. The loop
 runs in whichever precision is faster on this machine. Exits with 1 if the target is missed.
