@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from tandem.batch.errors import BatchError
+from tandem.batch.files import locations
+from tandem.batch.files.storage import PREFETCH_GB
 from tandem.batch.job import CONCURRENCY, MAX_TOKENS, OUTAGE_TIMEOUT_S, TIMEOUT_S, Job
 from tandem.batch.running.circuit_breaker import MAX_CONSECUTIVE_FAILURES
 from tandem.batch.running.preflight import check_server
@@ -42,6 +44,7 @@ def run_batch(
     concurrency: int = CONCURRENCY,
     timeout: float = TIMEOUT_S,
     outage_timeout: float = OUTAGE_TIMEOUT_S,
+    prefetch_gb: float = PREFETCH_GB,
     retry_failed: bool = False,
     skip_done: str | os.PathLike[str] | None = None,
     progress: bool = True,
@@ -57,7 +60,7 @@ def run_batch(
     if "tools" in options:
         raise BatchError("A batch job stores no tool calls. Use response_format, or Client.map.")
     job = Job(
-        source=Path(source).absolute(),
+        source=locations.absolute(source),
         output=Path(output).absolute(),
         prompt=prompt,
         prompt_template=prompt_template,
@@ -66,7 +69,7 @@ def run_batch(
         system=system,
         column=column,
         prompt_column=prompt_column,
-        media_root=None if media_root is None else Path(media_root).absolute(),
+        media_root=None if media_root is None else locations.absolute(media_root),
         caption_column=caption_column,
         window=window,
         overlap=overlap,
@@ -76,6 +79,8 @@ def run_batch(
         concurrency=concurrency,
         timeout=timeout,
         outage_timeout=outage_timeout,
+        store_outage_timeout=outage_timeout,
+        prefetch_gb=prefetch_gb,
         retry_failed=retry_failed,
         skip_done=None if skip_done is None else Path(skip_done),
         options=Options(max_tokens=MAX_TOKENS, temperature=0) | options,
@@ -87,7 +92,8 @@ def run_job(job: Job, connection: AbstractContextManager[Client], *, is_shown: b
     """Checks the input before it connects, because connecting may load a model."""
     with closing(OutputWriter(job)) as output, load_state(job, is_new=output.is_new) as state:
         if state.pending.known_file is None and len(state.pending) >= MAX_CONSECUTIVE_FAILURES:
-            example = job.root / next(iter(state.pending))[0].path
+            row, _ = next(iter(state.pending))
+            example = state.storage.name(row.files[0] if row.files else row.path)
             raise BatchError(
                 f"None of the files exists, such as {example}. Relative paths start "
                 "from --media-root, which by default is the manifest's folder."

@@ -10,7 +10,10 @@ from os.path import realpath, relpath
 from pathlib import Path
 
 from tandem.batch.errors import BatchError
+from tandem.batch.files import locations
+from tandem.batch.files.locations import Location
 from tandem.batch.files.types import Stat
+from tandem.batch.files.url import Url
 from tandem.batch.questions.answers import ADDED_COLUMNS
 from tandem.batch.questions.asking import Questions
 from tandem.client.inputs import Options
@@ -26,7 +29,7 @@ SHARD_PLACEHOLDER = "{shard}"
 class Job:
     """The fields are `run_batch`'s arguments."""
 
-    source: Path
+    source: Location
     output: Path
     prompt: str | None
     prompt_template: str | None
@@ -35,7 +38,7 @@ class Job:
     system: str | None
     column: str | None
     prompt_column: str | None
-    media_root: Path | None
+    media_root: Location | None
     caption_column: str | None
     window: float | None
     overlap: float
@@ -45,6 +48,8 @@ class Job:
     concurrency: int
     timeout: float
     outage_timeout: float
+    store_outage_timeout: float
+    prefetch_gb: float
     retry_failed: bool
     skip_done: Path | None
     options: Options
@@ -87,19 +92,28 @@ class Job:
     def settings_file(self) -> Path:
         return self.results_file.with_suffix(".job.json")
 
-    @property
-    def root(self) -> Path:
+    @cached_property
+    def root(self) -> Location:
         """The folder that the rows' relative paths start from."""
         if self.media_root is not None:
             return self.media_root
-        if self.source.is_dir():
+        if locations.is_folder(self.source):
             return self.source
+        if isinstance(self.source, Url):
+            return self.source.parent
         is_pipe = not self.source.is_file() or self.source.parent == Path("/dev")
         return Path() if is_pipe else self.source.parent
 
     @property
+    def root_name(self) -> str:
+        """`root` as the settings file has it, which is without credentials."""
+        return str(self.root.resolve()) if isinstance(self.root, Path) else str(self.root / ".")
+
+    @property
     def relative_root(self) -> str:
         """The path from the output's folder to `root`."""
+        if isinstance(self.root, Url):
+            return self.root_name
         return relpath(realpath(self.root), realpath(self.results_file.parent))
 
     @property
@@ -123,7 +137,14 @@ class Job:
         if self.output.suffix != ".jsonl" or self.output.name.endswith(".errors.jsonl"):
             return f"--output is {self.output}, and must end in .jsonl but not in .errors.jsonl."
         optional = ("window", "limit", "min_age")
-        for name in (*optional, "overlap", "concurrency", "timeout", "outage_timeout"):
+        for name in (
+            *optional,
+            "overlap",
+            "concurrency",
+            "timeout",
+            "outage_timeout",
+            "prefetch_gb",
+        ):
             value = getattr(self, name)
             if not (isinstance(value, Real) or (name in optional and value is None)):
                 return f"{name} must be a number, not {value!r}."
@@ -142,13 +163,15 @@ class Job:
             return f"There is no shard {self.shard[0]}/{self.shard[1]}: I/N counts I from 0 to N-1."
         if not (self.concurrency >= 1 and self.timeout > 0 and self.outage_timeout >= 0):
             return "--concurrency and --timeout must be above 0, and --outage-timeout 0 or more."
+        if not 0 < self.prefetch_gb < math.inf:
+            return f"--prefetch-gb must be above 0, not {self.prefetch_gb}."
         if self.caption_column in (*ADDED_COLUMNS, "start_s", "end_s"):
             return f"--caption-column cannot be {self.caption_column!r}, which has another use."
         if (self.options.get("n") or 1) != 1 or self.options.keys() & {"logprobs", "top_logprobs"}:
             return "A job keeps one caption for each row, so it takes neither n nor logprobs."
         written = self.results_file, self.errors_file, self.order_file
-        if realpath(self.source) in map(realpath, written):
+        if isinstance(self.source, Path) and realpath(self.source) in map(realpath, written):
             return f"{self.source} is a file that this job writes. Choose another --output."
-        if self.media_root is not None and not self.media_root.is_dir():
+        if isinstance(self.media_root, Path) and not self.media_root.is_dir():
             return f"--media-root is {self.media_root}, which is not a folder."
         return None

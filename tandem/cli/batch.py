@@ -19,6 +19,8 @@ from tandem.batch import job as defaults
 from tandem.batch.api import run_job
 from tandem.batch.dry_run import dry_run
 from tandem.batch.errors import BatchError, BatchStopped, printable
+from tandem.batch.files import locations
+from tandem.batch.files.storage import PREFETCH_GB
 from tandem.batch.job import SHARD_PLACEHOLDER, Job
 from tandem.batch.running.backoff import RETRYABLE_ERRORS
 from tandem.cli.connect import CONNECTING, client_for
@@ -55,6 +57,10 @@ def json_or_file(value: str) -> Any:
         raise ValueError(f"neither JSON nor a file of it: {error}") from None
 
 
+def path_or_url(value: str) -> locations.Location:
+    return locations.parse(value)
+
+
 _PATH = click.Path(path_type=Path)
 _JOB_FLAGS = (
     Flag("output", _PATH, None, "The .jsonl file to append captions to. Required."),
@@ -65,7 +71,9 @@ _JOB_FLAGS = (
     Flag("system", str, None, "A system message."),
     Flag("column", str, None, "The column with the file paths. Detected by default."),
     Flag("prompt-column", str, None, "The column with prompts, if not `prompt`. '' for none."),
-    Flag("media-root", _PATH, None, "The base of relative paths. By default, INPUT's folder."),
+    Flag(
+        "media-root", path_or_url, None, "The base of relative paths. By default, INPUT's folder."
+    ),
     Flag("caption-column", str, None, "The output column for the caption, if not `caption`."),
     Flag("window", AMOUNT, None, "Split videos into windows of this many seconds each."),
     Flag("overlap", float, 0, "Seconds by which each window overlaps the next."),
@@ -75,6 +83,7 @@ _JOB_FLAGS = (
     Flag("concurrency", COUNT, defaults.CONCURRENCY, "Maximum requests in flight."),
     Flag("timeout", AMOUNT, defaults.TIMEOUT_S, "Seconds allowed for each request."),
     Flag("outage-timeout", float, defaults.OUTAGE_TIMEOUT_S, "Seconds to wait in an outage."),
+    Flag("prefetch-gb", AMOUNT, PREFETCH_GB, "Disk space in TMPDIR for files fetched ahead."),
     Flag("retry-failed", bool, False, "Retry the rows in the errors file."),
     Flag("skip-done", _PATH, None, "Skip the rows that this output of another tool has captioned."),
     Flag("dry-run", bool, False, "Only list missing files and count tokens. Writes nothing."),
@@ -93,7 +102,7 @@ _REQUEST_FLAGS = (
 
 
 @click.command()
-@click.argument("source", metavar="INPUT", type=click.Path(exists=True, path_type=Path))
+@click.argument("source", metavar="INPUT", type=path_or_url)
 @flags.taking(_JOB_FLAGS, _REQUEST_FLAGS, CONNECTING)
 def batch(**settings: Any) -> None:
     """Caption INPUT, a folder or a JSONL or CSV manifest. Run it again to resume.
@@ -154,6 +163,7 @@ def _job(settings: dict[str, Any]) -> Job:
     # All pods of an Indexed Job get the same flags, but each needs its own output file.
     if part and part.is_index_from_pod and SHARD_PLACEHOLDER not in str(output):
         given["output"] = output.parent / f"{output.stem}.{SHARD_PLACEHOLDER}{output.suffix}"
+    given["store_outage_timeout"] = settings["outage_timeout"]
     if not settings["server"]:
         given["outage_timeout"] = min(settings["outage_timeout"], _LOCAL_OUTAGE_TIMEOUT_S)
     return Job(**given)

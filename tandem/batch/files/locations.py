@@ -34,6 +34,10 @@ class NotFound(BatchError):
     pass
 
 
+def absolute(name: str | os.PathLike[str]) -> Location:
+    return location.absolute() if isinstance(location := parse(name), Path) else location
+
+
 def parse(name: str | os.PathLike[str] | Url) -> Location:
     if isinstance(name, str) and (url := as_url(name)):
         return local.path_of(url) if url.scheme == "file" else url

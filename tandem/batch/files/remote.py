@@ -10,6 +10,7 @@ from tandem.batch.errors import BatchError, BatchStopped, printable
 from tandem.batch.extras import require
 from tandem.batch.files.stores.base import BadCredentials, Fault, Store, Unreadable
 from tandem.batch.files.url import Url
+from tandem_core.errors import TandemError
 
 T = TypeVar("T")
 Action = Callable[[Store], Awaitable[T]]
@@ -25,6 +26,13 @@ log = logging.getLogger(__name__)
 
 class StoreOutage(BatchStopped):
     """A store did not answer. It may answer later."""
+
+
+class NoRoom(Exception):
+    """A download must wait for disk space."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
 
 
 def start(work: Coroutine[Any, Any, T]) -> Future[T]:
@@ -48,7 +56,7 @@ async def call(url: Url, action: Action[T]) -> T:
         raise
     try:
         return await action(store)
-    except (Fault, BatchError):
+    except (Fault, NoRoom, BatchError, TandemError):
         raise
     except Exception as error:
         fault = store.fault(error)

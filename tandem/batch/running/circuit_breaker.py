@@ -25,7 +25,8 @@ class CircuitBreaker:
         return len(self._failed_paths) >= MAX_CONSECUTIVE_FAILURES
 
     def on_caption(self, row: Row) -> None:
-        self._known_file = row.files[0]
+        if self._storage.is_local(row.files[0]):
+            self._known_file = row.files[0]
         self._has_captions = True
         self._failed_paths.clear()
 
@@ -43,7 +44,7 @@ class CircuitBreaker:
 
     def _check_known_file(self) -> None:
         try:
-            if self._known_file:
+            if self._known_file and self._storage.is_local(self._known_file):
                 self._storage.stat(self._known_file)
         except errors.InvalidMedia as error:
             raise BatchStopped(

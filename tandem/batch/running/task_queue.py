@@ -46,7 +46,9 @@ class TaskQueue:
 
     def _read_ahead(self) -> None:
         # Twice the concurrency, so that each request in flight has its successor at hand.
-        while self._has_unread and self._open_rows < 2 * max(self._job.concurrency, 8):
+        # Rows that wait for a dead host are not counted, or they would hold up all others.
+        most = 2 * max(self._job.concurrency, 8) + self._storage.retrying
+        while self._has_unread and self._open_rows < most:
             if self._open_rows and not self._storage.has_room:
                 return
             if (pending := next(self._unread, None)) is None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from tandem.batch.errors import printable
 from tandem.batch.files.storage import Lease
 from tandem.batch.files.types import LocalFile
+from tandem.batch.files.url import as_url
 from tandem.batch.inputs.rows import Row
 from tandem.batch.inputs.windows import Window
 from tandem.batch.questions.asking import Question
@@ -70,7 +71,7 @@ class Task:
             log.warning(
                 "%s had %d windows in an earlier run, and now has %d. Its file has changed, or its "
                 "length is now read correctly. %s",
-                printable(self.of.row.path),
+                printable(str(as_url(self.of.row.path) or self.of.row.path)),
                 status.windows,
                 len(windows),
                 "All of it is captioned again. Use the lines with the highest tandem.revision"

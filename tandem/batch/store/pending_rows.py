@@ -12,9 +12,11 @@ from itertools import chain, islice
 from typing import TypeVar
 
 from tandem.batch.errors import printable
+from tandem.batch.files.retries import Unknown
 from tandem.batch.files.storage import Storage
 from tandem.batch.files.types import FileRef
 from tandem.batch.inputs.rows import Row, digest
+from tandem.batch.inputs.signatures import without_signatures
 from tandem.batch.job import Job
 from tandem.batch.questions.checks import ColumnChecks
 from tandem.batch.store import versions
@@ -45,6 +47,7 @@ class PendingRows:
         self.table = RowTable(database, earlier)
         self._job, self._database, self._earlier, self._storage = job, database, earlier, storage
         self._finished = 0
+        self._has_warned = False
 
     def fill(self, column: str, rows: Iterable[Row]) -> None:
         self._add_rows(column, rows)
@@ -71,14 +74,15 @@ class PendingRows:
         skip_done = SkipDone(job.skip_done, column, job, self._database) if job.skip_done else None
         for position, row in enumerate(rows):
             checks.add(row, may_rename_caption=job.caption_column is not None)
-            if count > 1 and int(digest(row.path), 16) % count != index:
+            unsigned = without_signatures(row)
+            if count > 1 and int(digest(unsigned.path), 16) % count != index:
                 continue
-            identity = row.identity
+            identity = unsigned.identity
             if taken := questions.taken_from(row.columns):
                 request, _, columns = identity.partition("-")
                 identity = f"{digest(request + taken)}-{columns}"
             key = self.table.add(position, identity, row)
-            if skip_done and not self._earlier.of(key) and skip_done.claim(row):
+            if skip_done and not self._earlier.of(key) and skip_done.claim(unsigned):
                 self.stats.skipped += 1
                 self._finished += 1
                 self.table.finish(position, has_lines=False)
@@ -123,12 +127,19 @@ class PendingRows:
             if self._job.is_too_new(stats):
                 return None
             return versions.find_outdated(status, row.files, self._storage)
+        except Unknown as error:
+            if not self._has_warned:
+                self._has_warned = True
+                log.warning("Some files are not checked for changes. %s", printable(str(error)))
+            return []
         except TandemError:
             return []
 
     def _existing_file(self, row: Row) -> FileRef | None:
         try:
             return next((ref for ref in row.files if self._storage.stat(ref)), None)
+        except Unknown:  # The runner finds out.
+            return row.files[0]
         except TandemError:
             return None
 

@@ -5,9 +5,11 @@ import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from tandem.batch.errors import BatchError
+from tandem.batch.files.locations import waiting_for_outages
 from tandem.batch.files.storage import Storage
 from tandem.batch.inputs.rows import read_rows
 from tandem.batch.job import Job
@@ -36,7 +38,7 @@ class JobState:
         if (saved := self.saved) and model.fingerprint != saved.fingerprint:
             old, new = f"{saved.model} ({saved.fingerprint})", f"{model.name} ({model.fingerprint})"
             raise changed_settings_error([f"the model was {old} and is now {new}"], self.job)
-        root, relative_root = str(self.job.root.resolve()), self.job.relative_root
+        root, relative_root = self.job.root_name, self.job.relative_root
         return SavedSettings(self.settings, root, relative_root, model.name, model.fingerprint)
 
 
@@ -44,12 +46,19 @@ class JobState:
 def load_state(job: Job, *, is_new: bool) -> Iterator[JobState]:
     """Changes no file. `is_new` means that there was no results file, so old errors are dropped."""
     _warn_of_unused_sampling_flags(job)
-    with temporary_database() as database, closing(Storage(job.root)) as storage:
+    timeout_s = job.store_outage_timeout
+    with (
+        waiting_for_outages(timeout_s),
+        temporary_database() as database,
+        closing(
+            Storage(job.root, prefetch_gb=job.prefetch_gb, outage_timeout=timeout_s)
+        ) as storage,
+    ):
         yield _load(job, database, storage, is_new)
 
 
 def _load(job: Job, database: sqlite3.Connection, storage: Storage, is_new: bool) -> JobState:
-    column, rows = read_rows(job.source, job.column, job.prompt_name)
+    column, rows = read_rows(Path(str(job.source)), job.column, job.prompt_name)
     settings = settings_of(job, column)
     saved = SavedSettings.read(job.settings_file)
     changes = saved.changes(settings, job) if saved else []

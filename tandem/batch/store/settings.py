@@ -51,12 +51,14 @@ class SavedSettings:
                 flag = "--" + name.replace("_", "-")
                 changes.append(f"{flag} was {_shown(old)} and is now {_shown(new)}")
         try:
-            is_same_root = job.root.samefile(str(self.media_root))
+            is_same_root = self.media_root == job.root_name or (
+                isinstance(job.root, Path) and job.root.samefile(str(self.media_root))
+            )
         except (OSError, ValueError):  # The saved root is gone. It may have moved with the output.
             is_same_root = self.relative_media_root == job.relative_root
         if not is_same_root:
             changes.append(
-                f"--media-root was {self.media_root} and is now {job.root.resolve()} (if the "
+                f"--media-root was {self.media_root} and is now {job.root_name} (if the "
                 f"files are the same, edit media_root in {job.settings_file})"
             )
         return changes

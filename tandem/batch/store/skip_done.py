@@ -8,6 +8,7 @@ from pathlib import Path
 from tandem.batch.errors import BatchError, printable
 from tandem.batch.inputs.columns import find_columns, get_cell, is_blank
 from tandem.batch.inputs.rows import Row, digest, read_rows
+from tandem.batch.inputs.signatures import without_signatures
 from tandem.batch.job import Job
 
 log = logging.getLogger(__name__)
@@ -15,7 +16,7 @@ log = logging.getLogger(__name__)
 
 class SkipDone:
     def __init__(self, path: Path, column: str, job: Job, database: sqlite3.Connection) -> None:
-        self._root = str(job.root.absolute())
+        self._root = str(job.root.absolute() if isinstance(job.root, Path) else job.root)
         self._execute = database.execute
         self._execute("CREATE TABLE done_elsewhere (clip, prompt)")
         try:
@@ -23,7 +24,7 @@ class SkipDone:
         except BatchError:  # The other tool may have another name for the path column.
             _, rows = read_rows(path, None, job.prompt_name, is_old_output=True)
         has_captions = False
-        for row in rows:
+        for row in map(without_signatures, rows):
             # Some tools list only the finished rows. Others list all rows and fill in captions:
             # once a row has a caption column, the rows without one do not count as done.
             chosen, default = find_columns(tuple(row.columns), job.caption_name, "caption")
@@ -51,6 +52,7 @@ class SkipDone:
         return not row.error and self._execute(claim, {"clip": clip, "prompt": prompt}).rowcount > 0
 
     def _key(self, row: Row) -> tuple[str, str | None]:
-        path = os.path.join(self._root, row.path.replace("\\", "/"))  # noqa: PTH118 (much quicker)
+        root = "" if "://" in row.path else self._root
+        path = os.path.join(root, row.path.replace("\\", "/"))  # noqa: PTH118 (much quicker)
         clip = f"{os.path.normpath(path)}\0{row.start_s}\0{row.end_s}"
         return digest(clip), row.prompt and digest(row.prompt)
