@@ -9,6 +9,7 @@ import click
 from tandem.cli.ask import ask
 from tandem.cli.batch import batch
 from tandem.cli.bench import bench
+from tandem.cli.export import export
 from tandem.cli.inspect import inspect
 from tandem.cli.serve import serve
 from tandem.cli.tiers import decoder, encoder, gateway
@@ -32,7 +33,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[serve, ask, batch, bench, inspect, verify, gateway, encoder, decoder],
+    commands=[serve, ask, batch, export, bench, inspect, verify, gateway, encoder, decoder],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(__version__)

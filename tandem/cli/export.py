@@ -1,0 +1,39 @@
+"""`tandem export`: writes a job's results in another format."""
+
+import os
+from pathlib import Path
+
+import click
+
+from tandem.batch.errors import BatchError, printable
+from tandem.process import lifecycle
+
+
+@click.command()
+@click.argument(
+    "results", metavar="F.jsonl...", nargs=-1, required=True, type=click.Path(path_type=Path)
+)
+@click.argument("out", type=click.Path(path_type=Path))
+def export(results: tuple[Path, ...], out: Path) -> None:
+    """Write a job's results to OUT, a .parquet, .csv or .jsonl file.
+
+    F.jsonl is the job's --output. Give one for each shard. The rows are in the input's order, and
+    a failed row has an `error`. The job may still be running.
+    """
+    from tandem.export import api
+
+    # Arrow's own allocator keeps about 45 MB more, and is no quicker here.
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
+    lifecycle.set_up_logging("tandem", "info")
+    lifecycle.interrupt_on_termination()
+    try:
+        report = api.export(results, out)
+    except BatchError as error:
+        raise click.ClickException(str(error)) from error
+    summary = [f"Lines written to {printable(str(out))}: {report.lines:,}."]
+    if report.failed:
+        summary.append(f"Of these, failed: {report.failed:,} (see the column `error`).")
+    if report.unfinished_rows:
+        skipped = ", or were skipped by --skip-done" if report.has_skipped_rows else ""
+        summary.append(f"Rows that are not done{skipped}: {report.unfinished_rows:,}.")
+    click.echo(" ".join(summary), err=True)

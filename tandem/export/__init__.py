@@ -1,0 +1,1 @@
+"""Exports a job's lines to other formats. Start reading at `api.export`."""
