@@ -10,9 +10,7 @@ from tandem.process import lifecycle
 
 
 @click.command()
-@click.argument(
-    "results", metavar="F.jsonl...", nargs=-1, required=True, type=click.Path(path_type=Path)
-)
+@click.argument("results", metavar="F.jsonl...", nargs=-1, type=click.Path(path_type=Path))
 @click.argument("out", type=click.Path(path_type=Path))
 def export(results: tuple[Path, ...], out: Path) -> None:
     """Write a job's results to OUT, a .parquet, .csv or .jsonl file.
@@ -22,6 +20,8 @@ def export(results: tuple[Path, ...], out: Path) -> None:
     """
     from tandem.export import api
 
+    if not results:
+        raise click.UsageError("Give the job's results, and then the file to write.")
     # Arrow's own allocator keeps about 45 MB more, and is no quicker here.
     os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     lifecycle.set_up_logging("tandem", "info")

@@ -6,16 +6,19 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from importlib import import_module
+from itertools import islice
 from pathlib import Path
 from typing import BinaryIO
 
 from tandem.batch import extras
 from tandem.batch.errors import BatchError
+from tandem.batch.inputs.rows import read_rows
 from tandem.export.lines import CurrentLines, current_lines
 from tandem.export.stored_job import belongs_to_a_job
 
 Writer = Callable[[CurrentLines, BinaryIO], None]
 FORMATS = (".parquet", ".csv", ".jsonl")  # Each has a module in `formats`.
+_SAMPLED_ROWS = 100
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,8 +34,11 @@ def export(results: Sequence[Path], out: Path) -> ExportReport:
     write = _writer(out)
     try:
         _check_target(results, out)
-        with current_lines(results) as lines, _replacing(out) as file:
-            write(lines, file)
+        with current_lines(results) as lines:
+            if out.exists() and _is_input(out, lines):
+                raise BatchError(f"{out} has this job's input. Give another name to export to.")
+            with _replacing(out) as file:
+                write(lines, file)
     except OSError as error:
         raise BatchError(f"Cannot write {out}: {error.strerror or error}.") from error
     has_skipped_rows = any("skip_done" in job.settings for job in lines.jobs)
@@ -56,6 +62,17 @@ def _check_target(results: Sequence[Path], out: Path) -> None:
         raise BatchError(f"{out} is one of a job's own files. Give another name to export to.")
     if out.exists() and not out.is_file():
         raise BatchError(f"{out} is not a regular file.")
+
+
+def _is_input(path: Path, lines: CurrentLines) -> bool:
+    """A job does not record its input's name. An earlier export differs by its `tandem` column."""
+    column, prompt = lines.settings.get("column"), lines.settings.get("prompt_column", "prompt")
+    try:
+        _, rows = read_rows(path, column, prompt, is_old_output=True)
+        first = list(islice(rows, _SAMPLED_ROWS))
+    except BatchError:
+        return False
+    return lines.has_any(row for row in first if "tandem" not in row.columns)
 
 
 @contextmanager

@@ -9,7 +9,7 @@ import logging
 import os
 import sqlite3
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -20,6 +20,7 @@ from tqdm import tqdm
 from tandem.batch import exact_json
 from tandem.batch.errors import BatchError, printable
 from tandem.batch.inputs.columns import get_cell
+from tandem.batch.inputs.rows import Row
 from tandem.batch.store.settings import FORMAT_VERSION, check_version
 from tandem.export.stored_job import StoredJob, find_jobs
 
@@ -124,6 +125,13 @@ class CurrentLines:
             return reasons
         only = self.answer_columns[-1]
         return {only: columns["finish_reason"]} if "finish_reason" in columns else {}
+
+    def has_any(self, rows: Iterable[Row]) -> bool:
+        """Returns whether one of these rows has a line, even if its other columns were edited."""
+        requests = [row.identity.partition("-")[0] for row in rows]
+        marks = ", ".join("?" * len(requests))
+        query = f"SELECT 1 FROM current WHERE substr(key, 1, instr(key, '-') - 1) IN ({marks})"
+        return bool(requests and self._index.execute(f"{query} LIMIT 1", requests).fetchall())
 
     def _entries(self, file_index: int, has_order: bool) -> Iterator[tuple[Any, ...]]:
         path, file = self._files[file_index]

@@ -49,8 +49,9 @@ def find_jobs(paths: Sequence[Path]) -> list[StoredJob]:
     jobs = []
     for path in files.values():
         if (results := _results_file_of(path)) == path:
-            if not path.is_file():
-                raise BatchError(f"{path} is not a file. Give the --output of a job.")
+            if path.suffix != ".jsonl" or not path.is_file():
+                problem = "is not a .jsonl file" if path.exists() else "does not exist"
+                raise BatchError(f"{path} {problem}. Give the --output of a job.")
             jobs.append(StoredJob(path, SavedSettings.read(path.with_suffix(".job.json"))))
         elif realpath(results) not in files:  # A pattern such as F.*.jsonl matches both.
             raise BatchError(f"{path} is not a job's results. Give {results}.")

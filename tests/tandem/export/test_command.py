@@ -1,3 +1,4 @@
+import shutil
 import sys
 
 import pandas as pd
@@ -6,6 +7,7 @@ import pytest
 from tandem import BatchError
 from tandem.export.api import export
 from tandem.export.formats import csv
+from tests.released.stored_model import STORED_JOB
 from tests.support.tiers.cluster import TANDEM
 from tests.tandem.batch.jobs import run
 from tests.tandem.export.stored import ERROR, line, write_job
@@ -47,13 +49,23 @@ def test_no_jobs_own_file_is_overwritten(results, tmp_path, name):
     [
         ("job.jsonl", "a.xlsx", r"must end in one of \.parquet, \.csv, \.jsonl"),
         ("job.jsonl", "job.jsonl/a.csv", "Cannot write"),
-        ("missing.jsonl", "a.csv", "is not a file"),
+        ("missing.jsonl", "a.csv", "does not exist"),
+        ("job.order.tsv", "a.csv", r"is not a \.jsonl file"),
         ("job.errors.jsonl", "a.csv", r"is not a job's results\. Give .*job\.jsonl"),
     ],
 )
 def test_a_wrong_name_is_explained(results, tmp_path, source, out, message):
     with pytest.raises(BatchError, match=message):
         export([tmp_path / source], tmp_path / out)
+
+
+def test_an_earlier_export_is_replaced_but_the_jobs_input_is_not(tmp_path):
+    folder = shutil.copytree(STORED_JOB / "job", tmp_path / "job")
+    for name in ("all.jsonl", "all.csv", "all.parquet"):
+        (folder / name).write_text("old")
+        assert [export([folder / "out.jsonl"], folder / name).lines for _ in range(2)] == [27, 27]
+    with pytest.raises(BatchError, match="has this job's input"):
+        export([folder / "out.jsonl"], folder / "in.jsonl")
 
 
 def test_an_export_that_fails_leaves_the_earlier_file(results, tmp_path, monkeypatch):
