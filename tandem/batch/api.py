@@ -11,9 +11,10 @@ from tandem.batch.errors import BatchError
 from tandem.batch.files import locations
 from tandem.batch.files.storage import PREFETCH_GB
 from tandem.batch.job import CONCURRENCY, MAX_TOKENS, OUTAGE_TIMEOUT_S, TIMEOUT_S, Job
-from tandem.batch.running.circuit_breaker import MAX_CONSECUTIVE_FAILURES
+from tandem.batch.running.circuit_breaker import MAX_CONSECUTIVE_FAILURES, CircuitBreaker
 from tandem.batch.running.preflight import check_server
 from tandem.batch.running.progress import Progress
+from tandem.batch.running.recorder import JobRecorder
 from tandem.batch.running.runner import Runner
 from tandem.batch.store.output import OutputWriter
 from tandem.batch.store.report import BatchReport
@@ -91,17 +92,20 @@ def run_batch(
 def run_job(job: Job, connection: AbstractContextManager[Client], *, is_shown: bool) -> BatchReport:
     """Checks the input before it connects, because connecting may load a model."""
     with closing(OutputWriter(job)) as output, load_state(job, is_new=output.is_new) as state:
-        if state.pending.known_file is None and len(state.pending) >= MAX_CONSECUTIVE_FAILURES:
-            row, _ = next(iter(state.pending))
-            example = state.storage.name(row.files[0] if row.files else row.path)
+        pending, storage = state.pending, state.storage
+        if pending.known_file is None and len(pending) >= MAX_CONSECUTIVE_FAILURES:
+            row, _ = next(iter(pending))
+            example = storage.name(row.files[0] if row.files else row.path)
             raise BatchError(
                 f"None of the files exists, such as {example}. Relative paths start "
                 "from --media-root, which by default is the manifest's folder."
             )
+        breaker = CircuitBreaker(storage, pending.known_file, has_captions=state.saved is not None)
         with connection as client:
             model = check_server(client, job)
             output.begin(state, state.settings_to_save(model))
             with closing(Progress(state, is_shown=is_shown)) as progress:
-                Runner(state, client, model, output, progress).run()
-    totals: dict[str, Any] = asdict(state.pending.stats) | {"elapsed_s": progress.elapsed_s}
+                recorder = JobRecorder(output, pending.stats, progress)
+                Runner(job, client, model, storage, breaker).run(pending, recorder)
+    totals: dict[str, Any] = asdict(pending.stats) | {"elapsed_s": progress.elapsed_s}
     return BatchReport(output=job.results_file, errors=job.errors_file, **totals)

@@ -57,6 +57,11 @@ class Backoff:
         self._outage_started_at = None
         self._retry_at = time.monotonic() + POLL_INTERVAL_S
 
+    def wait_out(self, error: TandemError) -> None:
+        """Sleeps until the next try. Raises if the outage has lasted too long."""
+        self._check_outage_timeout(error)
+        time.sleep((error.retry_after_s or POLL_INTERVAL_S) * random.uniform(1, 1.5))
+
     def may_send(self) -> bool:
         if time.monotonic() < max(self._retry_at, self._rate_limited_until):
             return False

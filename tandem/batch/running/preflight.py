@@ -1,10 +1,11 @@
 """Checks that the server is there and accepts the job's options, before any row is sent."""
 
 import time
+from contextlib import suppress
 
 from tandem.batch.errors import BatchError, BatchStopped
 from tandem.batch.job import Job
-from tandem.batch.running.backoff import POLL_INTERVAL_S, RETRYABLE_ERRORS
+from tandem.batch.running.backoff import POLL_INTERVAL_S, RETRYABLE_ERRORS, Backoff
 from tandem.client.inputs import Options
 from tandem.client.results import ModelInfo
 from tandem.client.synchronous import Client
@@ -26,8 +27,23 @@ def check_server(client: Client, job: Job) -> ModelInfo:
             time.sleep(POLL_INTERVAL_S)
         except TandemError as error:
             raise BatchError(str(error)) from error
-    _check_options(client, job, model)
+    with suppress(*RETRYABLE_ERRORS):  # The runner will wait for the server.
+        _check_options(client, job, model)
     return model
+
+
+def wait_for_server(client: Client, job: Job) -> ModelInfo:
+    """`check_server` for a worker, which may start during an outage or an overload."""
+    backoff = Backoff(client, job.outage_timeout)
+    while True:
+        try:
+            model = client.describe(timeout=DESCRIBE_TIMEOUT_S)
+            _check_options(client, job, model)
+            return model
+        except RETRYABLE_ERRORS as error:
+            backoff.wait_out(error)
+        except TandemError as error:
+            raise BatchError(str(error)) from error
 
 
 def _check_options(client: Client, job: Job, model: ModelInfo) -> None:
@@ -37,7 +53,7 @@ def _check_options(client: Client, job: Job, model: ModelInfo) -> None:
         one_token = job.options | Options(max_tokens=1, min_tokens=None)
         answer = client.ask(prompt, system=job.system, timeout=job.timeout, **one_token)
     except RETRYABLE_ERRORS:
-        return  # The runner will wait for the server.
+        raise
     except TandemError as error:
         raise BatchError(f"No row could succeed: {error}") from error
     room = model.max_model_len - answer.usage.prompt_tokens

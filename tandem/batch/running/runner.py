@@ -1,22 +1,26 @@
-"""The main loop of a job: sends the pending rows, retries, and writes a line for each.
+"""The main loop of a job: sends the pending rows, retries, and records each result.
 
 Each request has its own thread. All decisions and all writes happen on the caller's thread.
 """
 
 import time
+from collections.abc import Iterable
 from contextlib import suppress
+from functools import partial
 from queue import Empty, SimpleQueue
 
 from tandem.batch.errors import BatchError, BatchStopped, NoCaption
+from tandem.batch.files.storage import Storage
+from tandem.batch.inputs.rows import Row
+from tandem.batch.job import Job
 from tandem.batch.running.backoff import RETRYABLE_ERRORS, Backoff
 from tandem.batch.running.calls import Call, CallResult, StillWritten
 from tandem.batch.running.circuit_breaker import CircuitBreaker
 from tandem.batch.running.concurrency import ConcurrencyLimit
-from tandem.batch.running.progress import Progress
+from tandem.batch.running.recorder import Recorder
 from tandem.batch.running.task_queue import TaskQueue
 from tandem.batch.running.tasks import Task
-from tandem.batch.store.output import OutputWriter
-from tandem.batch.store.resume import JobState
+from tandem.batch.store.row_status import RowStatus
 from tandem.client.results import Answer, ModelInfo
 from tandem.client.synchronous import Client
 from tandem.client.thinking import why_only_thinking
@@ -32,26 +36,19 @@ _GRACE_S = 5  # Extra time for a call to report its own timeout, before the runn
 
 class Runner:
     def __init__(
-        self,
-        state: JobState,
-        client: Client,
-        model: ModelInfo,
-        output: OutputWriter,
-        progress: Progress,
+        self, job: Job, client: Client, model: ModelInfo, storage: Storage, breaker: CircuitBreaker
     ) -> None:
-        job, pending = state.job, state.pending
-        self._job, self._stats = job, pending.stats
-        self._client, self._model, self._output, self._progress = client, model, output, progress
+        self._job, self._client, self._model = job, client, model
+        self._storage, self._breaker = storage, breaker
         self._concurrency = ConcurrencyLimit(job.concurrency, job.timeout)
         self._backoff = Backoff(client, job.outage_timeout)
-        self._breaker = CircuitBreaker(
-            state.storage, pending.known_file, has_captions=state.saved is not None
-        )
         self._calls: dict[Call, None] = {}  # The calls in flight, as a set with the oldest first.
         self._results: SimpleQueue[CallResult | None] = SimpleQueue()  # None only wakes the loop.
-        self._waiting = TaskQueue(state, on_fetched=lambda: self._results.put(None))
 
-    def run(self) -> None:
+    def run(self, rows: Iterable[tuple[Row, RowStatus]], recorder: Recorder) -> None:
+        """If it does not raise, it may be called again with more rows."""
+        self._recorder = recorder
+        self._waiting = TaskQueue(self._job, self._storage, rows, partial(self._results.put, None))
         try:
             while self._calls or self._waiting:
                 if not self._calls:
@@ -62,8 +59,7 @@ class Runner:
                     call.start(self._client, self._job, self._results)
                 if result := self._next_result():
                     self._handle(result)
-                self._output.sync_if_due()
-                self._progress.show()
+                recorder.tick()
         except InvalidApiKey as error:  # No row is at fault, and waiting will not help.
             raise BatchError(
                 f"{error} The job has stopped. With a right key, run it again to resume."
@@ -110,7 +106,7 @@ class Runner:
             case list():
                 self._waiting.finish(call.task, call.task.split(outcome))
             case StillWritten():
-                self._stats.deferred += 1
+                self._recorder.add_deferred(call.task)
                 self._waiting.finish(call.task)
             case InvalidApiKey():
                 raise outcome
@@ -142,10 +138,9 @@ class Runner:
         if len(task.answers) < len(of.questions):
             self._waiting.put_back(task)  # At the front, while the caches still hold its media.
             return
-        self._output.add_caption(task.subject, task.answers)
-        self._stats.add_answers(task.answers)
+        self._recorder.add_caption(task)
         self._breaker.on_caption(of.row)
-        self._finish(task)
+        self._waiting.finish(task)
 
     def _retry(self, call: Call, error: TandemError) -> None:
         task = call.task
@@ -155,17 +150,12 @@ class Runner:
             error = DeadlineExceeded(f"{error} The limit is {self._job.timeout:g} s (--timeout).")
         if task.retries < _MAX_RETRIES:
             task.retries += 1
-            self._waiting.put_back(task)
-        else:
+        elif self._recorder.gives_up(error):
             self._fail(task, error)
+            return
+        self._waiting.put_back(task)
 
     def _fail(self, task: Task, error: TandemError) -> None:
         self._breaker.on_failure(task.of.row, error)
-        self._output.add_failure(task.subject, error)
-        self._stats.failed += 1
-        self._progress.print_failure(error)
-        self._finish(task)
-
-    def _finish(self, task: Task) -> None:
-        self._progress.done_this_run += task.progress
+        self._recorder.add_failure(task, error)
         self._waiting.finish(task)

@@ -1,16 +1,25 @@
 """The tasks that wait to be sent. Their files are fetched ahead of need."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
+from tandem.batch.files.storage import Storage
+from tandem.batch.inputs.rows import Row
+from tandem.batch.job import Job
 from tandem.batch.running.tasks import OpenRow, Task
-from tandem.batch.store.resume import JobState
+from tandem.batch.store.row_status import RowStatus
 
 
 class TaskQueue:
-    def __init__(self, state: JobState, on_fetched: Callable[[], None]) -> None:
-        self._job, self._storage, self._on_fetched = state.job, state.storage, on_fetched
-        self._unread = iter(state.pending)
+    def __init__(
+        self,
+        job: Job,
+        storage: Storage,
+        rows: Iterable[tuple[Row, RowStatus]],
+        on_fetched: Callable[[], None],
+    ) -> None:
+        self._job, self._storage, self._on_fetched = job, storage, on_fetched
+        self._unread = iter(rows)
         self._has_unread = True
         self._fetching: list[Task] = []
         self._ready: deque[Task] = deque()

@@ -93,11 +93,11 @@ class OutputWriter:
         reserved = {*ADDED_COLUMNS, *added}
         if subject.row.prompt or self._job.prompt or self._job.prompt_template or not self._job.ask:
             reserved.add(self._job.caption_name)
-        columns = _rename_reserved(subject.row.columns, reserved)
+        columns = rename_reserved(subject.row.columns, reserved)
         return exact_json.as_line(columns | added | {"tandem": stamp})
 
 
-def _rename_reserved(columns: dict[str, Any], reserved: set[str]) -> dict[str, Any]:
+def rename_reserved(columns: dict[str, Any], reserved: set[str]) -> dict[str, Any]:
     """Renames a row's columns that the output would overwrite: `usage` becomes `input_usage`."""
     renamed: dict[str, Any] = {}
     for name, value in columns.items():

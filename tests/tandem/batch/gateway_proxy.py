@@ -15,7 +15,7 @@ from tandem_core.v1 import gateway_pb2_grpc
 
 
 class GatewayProxy(gateway_pb2_grpc.GatewayServicer):
-    def __init__(self, real):
+    def __init__(self, real, socket=None):
         # Runs before each Chat call about a file, with the file's name. It may block or raise.
         self.before = lambda name, context: None
         self.on_response = lambda response: None
@@ -24,7 +24,8 @@ class GatewayProxy(gateway_pb2_grpc.GatewayServicer):
         self._real, self._lock = real, threading.Lock()
         self._server = grpc.server(ThreadPoolExecutor(80))
         gateway_pb2_grpc.add_GatewayServicer_to_server(self, self._server)
-        self.address = f"127.0.0.1:{self._server.add_insecure_port('127.0.0.1:0')}"
+        port = self._server.add_insecure_port(f"unix:{socket}" if socket else "127.0.0.1:0")
+        self.address = f"unix:{socket}" if socket else f"127.0.0.1:{port}"
 
     def __enter__(self):
         self._server.start()
