@@ -17,6 +17,8 @@ from tests.support.tools import program
 
 KEY, SECRET = "tandemtestkey", "tandem/test+secret"
 BUCKET = "clips"
+# A new master waits for 15 s before it makes a second volume.
+_WEED = {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
 
 
 class SeaweedFs:
@@ -77,7 +79,7 @@ class SeaweedFs:
         identity["credentials"] = [{"accessKey": KEY, "secretKey": SECRET}]
         (self._folder / "keys.json").write_text(json.dumps({"identities": [identity]}))
         filer, filer_grpc, port, grpc = self._ports[4:]
-        for needed in (self._ports[2], filer_grpc):  # A write before the volume is up takes 15 s.
+        for needed in (self._ports[2], filer_grpc):
             self._wait_for(needed, self._server)
         self._gateway = self._run(
             *("s3", f"-filer=127.0.0.1:{filer}.{filer_grpc}", "-config=keys.json"),
@@ -97,7 +99,7 @@ class SeaweedFs:
     def _run(self, command, *flags):
         with (self._folder / f"{command}.log").open("ab") as log:
             arguments = [self._weed, "-logtostderr", command, "-ip.bind=127.0.0.1", *flags]
-            return subprocess.Popen(arguments, cwd=self._folder, env={}, stdout=log, stderr=log)
+            return subprocess.Popen(arguments, cwd=self._folder, env=_WEED, stdout=log, stderr=log)
 
     def _wait_for(self, port, process):
         def listens():
