@@ -14,7 +14,7 @@ from tandem.batch.running.backoff import RETRYABLE_ERRORS
 from tandem.batch.running.calls import find_windows, questions_of
 from tandem.batch.running.preflight import check_server
 from tandem.batch.running.tasks import OpenRow, Task
-from tandem.batch.store.pending_rows import in_threads
+from tandem.batch.store.file_checks import in_threads
 from tandem.batch.store.resume import JobState, load_state
 from tandem.batch.store.row_status import RowStatus
 from tandem.client.synchronous import Client

@@ -50,7 +50,8 @@ class EarlierLines:
             (SELECT 1 FROM outdated WHERE is_error = lines.is_error AND offset = lines.offset)"""
         return list(map(Line._make, self._database.execute(query, (key,))))
 
-    def columns_of(self, line: Line) -> dict[str, Any]:
+    def columns_of(self, key: str) -> dict[str, Any]:
+        line = self.of(key)[0]
         with self._path(line.is_error).open("rb") as file:
             file.seek(line.offset)
             return dict(exact_json.parse(file.readline().decode("utf-8-sig")))

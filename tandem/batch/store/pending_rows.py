@@ -6,32 +6,23 @@ and editing it does not affect a running job.
 
 import logging
 import sqlite3
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from itertools import chain, islice
-from typing import TypeVar
+from collections.abc import Iterable, Iterator
 
 from tandem.batch.errors import printable
-from tandem.batch.files.retries import Unknown
 from tandem.batch.files.storage import Storage
 from tandem.batch.files.types import FileRef
 from tandem.batch.inputs.rows import Row, digest
 from tandem.batch.inputs.signatures import without_signatures
 from tandem.batch.job import Job
 from tandem.batch.questions.checks import ColumnChecks
-from tandem.batch.store import versions
 from tandem.batch.store.earlier_lines import EarlierLines
+from tandem.batch.store.file_checks import FileChecks, in_threads
 from tandem.batch.store.report import JobStats
-from tandem.batch.store.row_status import Line, RowStatus
+from tandem.batch.store.row_status import RowStatus
 from tandem.batch.store.row_table import RowTable
 from tandem.batch.store.skip_done import SkipDone
-from tandem_core.errors import TandemError
 
-_THREADS = 16  # A look at a file on another machine mostly waits.
-_ROWS_PER_THREAD = 64
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
+_Started = tuple[int, Row, RowStatus]  # A row that has lines, after its position in the input.
 
 log = logging.getLogger(__name__)
 
@@ -43,31 +34,38 @@ class PendingRows:
         self.stats = JobStats()
         self.total_rows = 0  # In this shard, finished or not.
         self.removed = 0  # Rows that have a caption, but were not read in this run.
-        self.known_file: FileRef | None = None  # A file that existed when the input was read.
         self.table = RowTable(database, earlier)
-        self._job, self._database, self._earlier, self._storage = job, database, earlier, storage
-        self._finished = 0
-        self._has_warned = False
+        self._job, self._database, self._earlier = job, database, earlier
+        self._files = FileChecks(job, storage)
+        self._count = 0
+
+    @property
+    def known_file(self) -> FileRef | None:
+        return self._files.known_file
 
     def fill(self, column: str, rows: Iterable[Row]) -> None:
-        self._add_rows(column, rows)
-        self.table.match_edited_rows()
-        self._take_earlier_lines()
+        self._take_earlier_lines(self._add_rows(column, rows))
+        edited = self.table.take_edited_rows()
+        self._take_earlier_lines((at, row, self._status(key)) for at, key, row in edited)
+        self._count = self.table.count_pending()
+        self._files.find_any_file(row for row, _ in self)
         self.removed = self.table.count_removed()
         if self.removed and self._job.limit is None:
             log.warning("Rows that are in the output but no longer in the input: %d", self.removed)
-        if len(self) and self.known_file is None:
-            found = in_threads(self._existing_file, (row for row, _ in self))
-            self.known_file = next(filter(None, found), None)
+        if self.stats.changed:
+            log.warning("Rows whose file has changed, and is done again: %d", self.stats.changed)
 
     def __len__(self) -> int:
-        return self.total_rows - self._finished
+        return self._count
 
     def __iter__(self) -> Iterator[tuple[Row, RowStatus]]:
-        for _, key, row in self.table.unfinished():
-            yield row, RowStatus.of(key, self._earlier.of(key))
+        return ((row, self._status(key)) for key, row in self.table.pending())
 
-    def _add_rows(self, column: str, rows: Iterable[Row]) -> None:
+    def _status(self, key: str) -> RowStatus:
+        return RowStatus.of(key, self._earlier.of(key))
+
+    def _add_rows(self, column: str, rows: Iterable[Row]) -> Iterator[_Started]:
+        """Adds each row of this shard to the table, and yields those that have lines."""
         job, questions = self._job, self._job.questions
         index, count = job.shard or (0, 1)
         checks = ColumnChecks(questions, str(job.source), job.prompt_name)
@@ -81,12 +79,15 @@ class PendingRows:
             if taken := questions.taken_from(row.columns):
                 request, _, columns = identity.partition("-")
                 identity = f"{digest(request + taken)}-{columns}"
-            key = self.table.add(position, identity, row)
-            if skip_done and not self._earlier.of(key) and skip_done.claim(unsigned):
+            status = self._status(self.table.add(position, identity))
+            if status.lines:
+                yield position, row, status
+            elif skip_done and skip_done.claim(unsigned):
                 self.stats.skipped += 1
-                self._finished += 1
-                self.table.finish(position, has_lines=False)
-                self.known_file = self.known_file or self._existing_file(row)
+                self.table.mark_skipped(position)
+                self._files.find_any_file([row])
+            else:
+                self.table.add_pending(position, row)
             self.total_rows += 1
             if self.total_rows == job.limit:
                 break
@@ -94,65 +95,16 @@ class PendingRows:
         if skip_done and not self.stats.skipped:
             log.warning("%s has a caption for none of these rows", printable(str(job.skip_done)))
 
-    def _take_earlier_lines(self) -> None:
-        earlier = (
-            (position, row, RowStatus.of(key, self._earlier.of(key)))
-            for position, key, row in self.table.unfinished(with_lines=True)
-        )
-        for position, status, outdated in in_threads(
-            lambda each: (each[0], each[2], self._outdated(*each[1:])), earlier
-        ):
+    def _take_earlier_lines(self, started: Iterable[_Started]) -> None:
+        checked = in_threads(lambda each: (*each, self._files.outdated(*each[1:])), started)
+        for position, row, status, outdated in checked:
             if outdated:
                 self.stats.changed += 1
                 for line in outdated:
                     self._earlier.mark_outdated(line)
-                status = RowStatus.of(status.key, self._earlier.of(status.key))
+                status = self._status(status.key)
             self.stats.add_earlier_lines(status.lines)
-            if status.is_complete or outdated is None:
-                self.stats.deferred += outdated is None
-                self._finished += 1
-                self.table.finish(position)
-        if self.stats.changed:
-            log.warning("Rows whose file has changed, and is done again: %d", self.stats.changed)
-
-    def _outdated(self, row: Row, status: RowStatus) -> list[Line] | None:
-        """Returns None if the row is left for a later run. A file that is gone keeps its lines."""
-        if self.known_file and not any(line.files for line in status.lines):
-            return []
-        try:
-            stats = [self._storage.stat(ref) for ref in row.files]
-            self.known_file = self.known_file or next(iter(row.files), None)
-            if versions.look_unchanged(status, stats):
-                return []
-            if self._job.is_too_new(stats):
-                return None
-            return versions.find_outdated(status, row.files, self._storage)
-        except Unknown as error:
-            if not self._has_warned:
-                self._has_warned = True
-                log.warning("Some files are not checked for changes. %s", printable(str(error)))
-            return []
-        except TandemError:
-            return []
-
-    def _existing_file(self, row: Row) -> FileRef | None:
-        try:
-            return next((ref for ref in row.files if self._storage.stat(ref)), None)
-        except Unknown:  # The runner finds out.
-            return row.files[0]
-        except TandemError:
-            return None
-
-
-def in_threads(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
-    """Like `Executor.map`, which would read all items at once. It starts with a single item."""
-    unread, size = iter(items), 1
-    threads = ThreadPoolExecutor(_THREADS)
-    try:
-        while batch := list(islice(unread, size)):
-            step = -(-len(batch) // _THREADS)
-            parts = [batch[start : start + step] for start in range(0, len(batch), step)]
-            yield from chain.from_iterable(threads.map(lambda part: [*map(function, part)], parts))
-            size = min(size * _THREADS, _THREADS * _ROWS_PER_THREAD)
-    finally:
-        threads.shutdown(wait=False, cancel_futures=True)
+            if outdated is None:
+                self.stats.deferred += 1
+            elif not status.is_complete:
+                self.table.add_pending(position, row)

@@ -1,9 +1,10 @@
 """What the results and errors files hold for one row."""
 
-import json
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
+
+from pydantic_core import from_json
 
 _EVERY_WINDOW = -1  # All bits are set.
 
@@ -35,6 +36,8 @@ class RowStatus:
     windows: int = 1
     done: int = 0  # Bit i is set if window i has a line.
     revision: int = 0  # How often the video became shorter, so that its windows were done again.
+    # The versions that the lines saw. If a file grew between its lines, the largest.
+    files: list[dict[str, Any]] = field(default_factory=list)
 
     @classmethod
     def of(cls, key: str, lines: Iterable[Line]) -> Self:
@@ -45,6 +48,8 @@ class RowStatus:
             if line.revision == status.revision:
                 status.windows = max(status.windows, line.windows)
                 status.done |= _EVERY_WINDOW if line.window is None else 1 << line.window
+        if seen := {line.files for line in status.lines if line.files}:
+            status.files = max(map(from_json, seen), key=lambda files: files[0]["size"])
         return status
 
     @property
@@ -55,12 +60,6 @@ class RowStatus:
     @property
     def is_windowed(self) -> bool:
         return self.done > 0
-
-    @property
-    def files(self) -> list[dict[str, Any]]:
-        """The versions that the lines saw. If a file grew between its lines, the largest."""
-        seen = [json.loads(files) for files in {line.files for line in self.lines} if files]
-        return max(seen, key=lambda files: files[0]["size"], default=[])
 
     def has_window(self, index: int) -> bool:
         return bool(self.done & (1 << index))

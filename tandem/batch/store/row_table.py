@@ -15,64 +15,67 @@ _OF_REQUEST = "key > :request || '-' AND key < :request || '.'"  # "." follows "
 
 class RowTable:
     def __init__(self, database: sqlite3.Connection, earlier: EarlierLines) -> None:
-        self._database, self._earlier = database, earlier
-        database.execute("CREATE TABLE rows (position INTEGER PRIMARY KEY, key UNIQUE, row)")
-        database.execute("CREATE TABLE copies (identity PRIMARY KEY, last) WITHOUT ROWID")
-        # The rows that need no request. Those that another tool has done get no line either.
-        database.execute("CREATE TABLE finished (position INTEGER PRIMARY KEY, has_lines)")
+        self._execute, self._earlier = database.execute, earlier
+        self._execute("CREATE TABLE rows (position INTEGER PRIMARY KEY, key UNIQUE, is_skipped)")
+        self._execute("CREATE TABLE copies (identity PRIMARY KEY, last) WITHOUT ROWID")
+        self._execute("CREATE TABLE pending (position INTEGER PRIMARY KEY, row)")
 
-    def add(self, position: int, identity: str, row: Row) -> str:
+    def add(self, position: int, identity: str) -> str:
         """Returns the row's key. A key has no position, so rows may be reordered between runs."""
-        execute, pickled = self._database.execute, pickle.dumps(row)
-        insert, key = "INSERT OR IGNORE INTO rows VALUES (?, ?, ?)", f"{identity}-0"
-        if not execute(insert, (position, key, pickled)).rowcount:
+        insert, key = "INSERT OR IGNORE INTO rows VALUES (?, ?, 0)", f"{identity}-0"
+        if not self._execute(insert, (position, key)).rowcount:
             # Identical rows are numbered, so that each gets a line.
-            [last] = execute(
-                "SELECT last FROM copies WHERE identity = ?", [identity]
-            ).fetchone() or [0]
-            execute("INSERT OR REPLACE INTO copies VALUES (?, ?)", (identity, last + 1))
-            execute(insert, (position, key := f"{identity}-{last + 1}", pickled))
+            query = "SELECT last + 1 FROM copies WHERE identity = ?"
+            [copy] = self._execute(query, [identity]).fetchone() or [1]
+            self._execute("INSERT OR REPLACE INTO copies VALUES (?, ?)", (identity, copy))
+            self._execute(insert, (position, key := f"{identity}-{copy}"))
         return key
 
-    def finish(self, position: int, *, has_lines: bool = True) -> None:
-        self._database.execute("INSERT INTO finished VALUES (?, ?)", (position, has_lines))
+    def mark_skipped(self, position: int) -> None:
+        self._execute("UPDATE rows SET is_skipped = 1 WHERE position = ?", [position])
 
-    def unfinished(self, *, with_lines: bool = False) -> Iterator[tuple[int, str, Row]]:
-        condition = _HAS_LINES if with_lines else "position NOT IN (SELECT position FROM finished)"
-        query = f"SELECT position, key, row FROM rows WHERE {condition} ORDER BY position"
-        for position, key, pickled in self._database.execute(query):
-            yield position, key, pickle.loads(pickled)
+    def add_pending(self, position: int, row: Row) -> None:
+        self._execute("INSERT INTO pending VALUES (?, ?)", (position, pickle.dumps(row)))
+
+    def pending(self) -> Iterator[tuple[str, Row]]:
+        query = "SELECT key, row FROM pending CROSS JOIN rows USING (position) ORDER BY position"
+        return ((key, pickle.loads(row)) for key, row in self._execute(query))
 
     def order(self) -> Iterator[tuple[int, str]]:
-        return self._database.execute("""SELECT position, key FROM rows WHERE position NOT IN
-            (SELECT position FROM finished WHERE NOT has_lines) ORDER BY position""")
+        """The rows that have a line, or will get one."""
+        return self._execute("SELECT position, key FROM rows WHERE NOT is_skipped ORDER BY 1")
+
+    def count_pending(self) -> int:
+        return int(self._execute("SELECT count(*) FROM pending").fetchone()[0])
 
     def count_removed(self) -> int:
         """The rows that have a caption, but are not in the input."""
         query = f"SELECT count(DISTINCT key) FROM lines WHERE NOT {_HAS_ROW} AND NOT is_error"
-        return int(self._database.execute(query).fetchone()[0])
+        return int(self._execute(query).fetchone()[0])
 
-    def match_edited_rows(self) -> None:
-        """Gives each row whose other columns were edited the key of its old lines."""
-        execute = self._database.execute
-        execute(f"""CREATE TABLE requests AS SELECT DISTINCT substr(key, 1, instr(key, '-') - 1)
-            FROM lines WHERE NOT {_HAS_ROW}""")
+    def take_edited_rows(self) -> Iterator[tuple[int, str, Row]]:
+        """Gives each pending row whose other columns were edited the key of its old lines.
+
+        Yields its position, that key and the row. The row is then no longer pending.
+        """
+        self._execute(f"""CREATE TABLE requests AS
+            SELECT DISTINCT substr(key, 1, instr(key, '-') - 1) FROM lines WHERE NOT {_HAS_ROW}""")
         old_query = f"""SELECT key FROM lines WHERE {_OF_REQUEST} AND NOT {_HAS_ROW}
             GROUP BY key ORDER BY min(rowid)"""
-        new_query = f"""SELECT key, row FROM rows WHERE {_OF_REQUEST} AND NOT {_HAS_LINES}
-            AND position NOT IN (SELECT position FROM finished) ORDER BY position"""
-        for [request] in execute("SELECT * FROM requests"):
-            old = [key for [key] in execute(old_query, {"request": request})]
-            new = {
-                key: edited_rows.ids_of(pickle.loads(row).columns)
-                for key, row in execute(new_query, {"request": request})
-            }
+        new_query = f"""SELECT key, position, row FROM rows CROSS JOIN pending USING (position)
+            WHERE {_OF_REQUEST} AND NOT {_HAS_LINES} ORDER BY +position"""
+        for [request] in self._execute("SELECT * FROM requests"):
+            old = [key for [key] in self._execute(old_query, {"request": request})]
+            found = self._execute(new_query, {"request": request})
+            new = {key: (position, pickle.loads(row)) for key, position, row in found}
+            ids = {}
             # With one row and one line for a request, there is no choice, and no line must be read.
-            ids = new | self._ids_of_lines(old) if len(new) + len(old) > 2 else {}
-            matches = edited_rows.match(list(new), old, ids)
-            update = "UPDATE rows SET key = ? WHERE key = ?"
-            self._database.executemany(update, zip(matches.values(), matches, strict=True))
-
-    def _ids_of_lines(self, keys: list[str]) -> dict[str, edited_rows.Ids]:
-        earlier = self._earlier
-        return {key: edited_rows.ids_of(earlier.columns_of(earlier.of(key)[0])) for key in keys}
+            if new and len(new) + len(old) > 2:
+                ids = {key: edited_rows.ids_of(row.columns) for key, (_, row) in new.items()}
+                for key in old:
+                    ids[key] = edited_rows.ids_of(self._earlier.columns_of(key))
+            for new_key, old_key in edited_rows.match(list(new), old, ids).items():
+                position, row = new[new_key]
+                self._execute("UPDATE rows SET key = ? WHERE position = ?", (old_key, position))
+                self._execute("DELETE FROM pending WHERE position = ?", [position])
+                yield position, old_key, row
