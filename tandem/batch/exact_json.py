@@ -18,9 +18,10 @@ def _unique_members(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return members
 
 
-parse = json.JSONDecoder(
+_decoder = json.JSONDecoder(
     parse_float=Number, parse_int=Number, parse_constant=Number, object_pairs_hook=_unique_members
-).decode
+)
+parse, parse_prefix = _decoder.decode, _decoder.raw_decode
 _encode_scalar = json.JSONEncoder(ensure_ascii=False).encode
 
 

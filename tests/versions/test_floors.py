@@ -10,6 +10,7 @@ from scripts.test_versions import PYPROJECT, ROOT, floors, missed_floors
 # Where a module's name does not give the library's. The longest match counts.
 LIBRARY_OF = {
     "PIL": "pillow",
+    "backports": "backports-zstd",
     "google.protobuf": "protobuf",
     "google.rpc": "googleapis-common-protos",
     "grpc": "grpcio",
@@ -40,7 +41,7 @@ def library_of(module):
 
 
 def test_every_imported_library_has_a_floor():
-    own = {*sys.stdlib_module_names, *PYPROJECT["tool"]["setuptools"]["package-dir"]}
+    own = {"compression", *sys.stdlib_module_names, *PYPROJECT["tool"]["setuptools"]["package-dir"]}
     libraries = {library_of(name) for name in imported_modules() if name.split(".")[0] not in own}
     assert "starlette" in libraries
     assert libraries - floors().keys() == set()

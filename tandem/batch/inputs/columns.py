@@ -15,6 +15,16 @@ _MEDIA_NAME = re.compile(
 )
 # A manifest may name each picture's source document. So a PDF counts only where no media is named.
 _PDF_NAME = re.compile(r"\.pdf\s*$", re.IGNORECASE)
+# The first release's rule for a manifest's column does not count these. Stored jobs rely on that.
+_RARER_NAME = re.compile(
+    r"\.(hif|hei[cf]s|avifs|jpe|h?26[45]|hevc|dav|mjpe?g|m2[pv]|m2t|3g2|f4v|qt|divx"
+    r"|wtv|dv|y4m)$",
+    re.IGNORECASE,
+)
+_MEDIA_COLUMN = re.compile(
+    r"(video|image|img|media|clip|file)s?(_?(path|file|file_?name|ur[il]|bytes)s?)?"
+    r"|(path|file_?name|ur[il])s?|bytes|jpe?g|png|webp|mp4|pdf"
+)
 _PATH_COLUMN = re.compile(
     r"(video|image|img|media|clip|file)(_?(path|file|file_?name))?|path|file_?name"
 )
@@ -38,6 +48,11 @@ def is_pdf_name(value: str) -> bool:
     return _PDF_NAME.search(value) is not None
 
 
+def names_a_file(name: str) -> bool:
+    """Whether the name has the suffix of an image, a video or a PDF."""
+    return any(pattern.search(name) for pattern in (_MEDIA_NAME, _PDF_NAME, _RARER_NAME))
+
+
 def is_blank(value: object) -> bool:
     """NaN counts as blank, because pandas writes it for an empty cell."""
     return value.strip() in ("", "NaN", "nan") if isinstance(value, str) else not value
@@ -45,6 +60,11 @@ def is_blank(value: object) -> bool:
 
 def is_path_column(name: str) -> bool:
     return _PATH_COLUMN.fullmatch(normalize(name)) is not None
+
+
+def is_media_column(name: str) -> bool:
+    """Also true of names for lists, URLs and bytes."""
+    return _MEDIA_COLUMN.fullmatch(normalize(name)) is not None
 
 
 def normalize(name: str) -> str:
@@ -64,13 +84,14 @@ def get_cell(columns: Mapping[str, Any], name: str) -> Any:
     return None if spelling is None else columns[spelling]
 
 
-def choose_path_column(rows: Sequence[Mapping[str, Any]], wanted: str | None, file: str) -> str:
-    """Returns the column that names the files. Raises if there is not exactly one candidate."""
-    # JSONL rows may spell one column in several ways. The earliest row's spelling is kept.
-    names = list({normalize(name): name for row in reversed(rows) for name in row}.values())
-    if wanted is not None:
-        _require_column(names, wanted, file)
-        return wanted
+def column_names(rows: Sequence[Mapping[str, Any]]) -> list[str]:
+    """JSONL rows may spell one column in several ways. The earliest row's spelling is kept."""
+    return list({normalize(name): name for row in reversed(rows) for name in row}.values())
+
+
+def path_columns(rows: Sequence[Mapping[str, Any]]) -> list[str]:
+    """The columns that may hold one path. Stored jobs rely on this rule, so never change it."""
+    names = column_names(rows)
 
     def has_values_like(pattern: re.Pattern[str], name: str) -> bool:
         return any(pattern.search(str(get_cell(row, name))) for row in rows)
@@ -79,15 +100,10 @@ def choose_path_column(rows: Sequence[Mapping[str, Any]], wanted: str | None, fi
     by_value = [name for name in names if has_values_like(_MEDIA_NAME, name)]
     if set(by_name) & set(by_value):
         # A column such as `video_path` is still a candidate if its files have an unknown suffix.
-        candidates: list[str] = [
+        return [
             name for name in by_name if name in by_value or has_values_like(_ANY_FILE_NAME, name)
         ]
-    else:
-        candidates = by_name + by_value or [n for n in names if has_values_like(_PDF_NAME, n)]
-    if len(candidates) != 1:
-        shown = ", ".join(map(repr, candidates or names))
-        raise BatchError(f"Which column of {file} names the files: {shown}? Choose with --column.")
-    return candidates[0]
+    return by_name + by_value or [name for name in names if has_values_like(_PDF_NAME, name)]
 
 
 def check_columns(rows: Sequence[Mapping[str, Any]], prompt_name: str, file: str) -> None:
@@ -95,7 +111,7 @@ def check_columns(rows: Sequence[Mapping[str, Any]], prompt_name: str, file: str
     names = list(dict.fromkeys(name for row in rows for name in row))
     is_prompt_chosen = normalize(prompt_name) != "prompt"
     if is_prompt_chosen and prompt_name:
-        _require_column(names, prompt_name, file)
+        require_column(names, prompt_name, file)
     if "pages" in map(normalize, names):
         log.warning("The column 'pages' is not used. --pages picks the pages of every document")
     for expected, pattern in _NEAR_MISSES.items():
@@ -109,6 +125,6 @@ def check_columns(rows: Sequence[Mapping[str, Any]], prompt_name: str, file: str
                 log.warning("The column %r is not used. %s", name, remedy)
 
 
-def _require_column(names: Sequence[str], wanted: str, file: str) -> None:
+def require_column(names: Sequence[str], wanted: str, file: str) -> None:
     if normalize(wanted) not in map(normalize, names):
         raise BatchError(f"{file} has no column {wanted!r}, only {', '.join(map(repr, names))}.")

@@ -1,4 +1,4 @@
-"""Turns a job's input into rows. A row is one file to caption, with its prompt and times."""
+"""Turns a job's input into rows. A row is what one request is about: files, a prompt and times."""
 
 import hashlib
 import json
@@ -9,16 +9,20 @@ import unicodedata
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain, islice
-from os.path import isfile, lexists
-from pathlib import Path
 from typing import Any
 
 from tandem.batch.errors import BatchError, printable
+from tandem.batch.files.locations import Location
 from tandem.batch.files.types import FileRef
-from tandem.batch.inputs.columns import check_columns, choose_path_column, find_columns, is_blank
-from tandem.batch.inputs.folder import media_in
-from tandem.batch.inputs.manifest import read_manifest
-from tandem_core.errors import InvalidMedia, InvalidRequest
+from tandem.batch.files.url import unsigned
+from tandem.batch.inputs import file_columns
+from tandem.batch.inputs.cells import Named
+from tandem.batch.inputs.columns import check_columns, find_columns, get_cell, is_blank
+from tandem.batch.inputs.file_columns import FileColumns, are_kinds
+from tandem.batch.inputs.formats.json_lines import KEY_ADVICE
+from tandem.batch.inputs.formats.streams import STDIN
+from tandem.batch.inputs.formats.types import Record
+from tandem.batch.inputs.layouts import FILES, open_source
 
 _SAMPLED_ROWS = 100  # The first rows, from which the path column is chosen.
 _sorted_json = json.JSONEncoder(sort_keys=True, separators=(",", ":"), check_circular=False).encode
@@ -29,8 +33,8 @@ log = logging.getLogger(__name__)
 @dataclass(slots=True)
 class Row:
     columns: dict[str, Any]
-    line: int  # The line in the manifest, or 0 if the input is a folder.
-    path: str = ""
+    line: int  # In a format without lines, the row's number. 0 if the input is media files.
+    path: str = ""  # For the key, for --shard and for messages. The job reads `files`.
     prompt: str | None = None
     start_s: float | None = None
     end_s: float | None = None
@@ -44,17 +48,21 @@ class Row:
         request = f"{self.path}\0{self.prompt or ''}\0{times}"
         return f"{digest(request)}-{digest(_sorted_json(self.columns))}"
 
-    def file(self, media_root: Path) -> Path:
-        """Finds the file, even if the path has Windows' backslashes or another Unicode form."""
-        if self.error:
-            raise InvalidRequest(f"Line {self.line}: {self.error}.")
-        portable = self.path.strip().replace("\\", "/")
-        composed, decomposed = (unicodedata.normalize(form, portable) for form in ("NFC", "NFD"))
-        for spelling in (self.path, portable, composed, decomposed):
-            if isfile(file := media_root / spelling):  # noqa: PTH113 (Path.is_file can raise)
-                return file
-        cause = "is not a regular file" if lexists(media_root / portable) else "does not exist"
-        raise InvalidMedia(f"{media_root / portable} {cause}.")
+
+@dataclass(frozen=True, slots=True)
+class Begun:
+    """How the earlier runs of a job read its input."""
+
+    column: str
+    # None if the first release began the job. It read any folder as files, and one path in a row.
+    layout: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class Input:
+    column: str  # The column with the files, or several with commas between them.
+    layout: str | None
+    rows: Iterator[Row]  # It reads them lazily.
 
 
 def digest(text: str) -> str:
@@ -62,38 +70,115 @@ def digest(text: str) -> str:
 
 
 def read_rows(
-    source: Path, column: str | None, prompt_name: str = "prompt", *, is_old_output: bool = False
+    source: Location,
+    column: str | None,
+    prompt_name: str = "prompt",
+    *,
+    is_old_output: bool = False,
 ) -> tuple[str, Iterator[Row]]:
-    """Returns the name of the path column, and an iterator that reads the rows lazily."""
-    if source.is_dir():
-        name = column or "path"
-        return name, (Row({name: path}, 0, path, files=(path,)) for path in media_in(source))
-    records = read_manifest(source, column, may_be_truncated=is_old_output)
-    if not (first := list(islice(records, _SAMPLED_ROWS))):
-        raise BatchError(f"{source} has no rows.")
-    sample = [columns for _, columns in first]
-    name = choose_path_column(sample, column, str(source))
-    if not is_old_output:
-        log.info("The files are in the column %s", printable(name))
-        check_columns(sample, prompt_name, str(source))
-    return name, (_row(line, columns, name, prompt_name) for line, columns in chain(first, records))
+    found = read_input(source, column, prompt_name, is_old_output=is_old_output)
+    return found.column, found.rows
 
 
-def _row(line: int, columns: dict[str, Any], path_name: str, prompt_name: str) -> Row:
-    row = Row(columns, line)
-    names = tuple(columns)
-    path, prompt, start, end = find_columns(names, path_name, prompt_name, "start_s", "end_s")
-    try:
-        row.path = _text(columns, path) or ""
-        row.prompt = _text(columns, prompt) if prompt_name else None
-        if start or end:
-            row.start_s, row.end_s = _seconds(columns, start), _seconds(columns, end)
-        if not row.path:
-            raise ValueError(f"{path_name} is empty")
-        row.files = (row.path,)
-    except ValueError as error:
-        row.error = str(error)
-    return row
+def read_input(
+    source: Location,
+    column: str | None,
+    prompt_name: str,
+    *,
+    begun: Begun | None = None,
+    is_old_output: bool = False,
+) -> Input:
+    layout = (begun.layout or FILES) if begun else None
+    opened = open_source(source, column, layout, may_be_truncated=is_old_output)
+    shown = "Standard input" if source == STDIN else str(source)
+    if not (first := list(islice(opened.records, _SAMPLED_ROWS))):
+        raise BatchError(f"{shown} has no rows.")
+    name, is_detected = opened.column or column or first[0].column, False
+    if not (opened.column or first[0].column) or name is None:
+        _refuse_one_object(first, shown)
+        name, is_detected = file_columns.choose(first, column, shown), column is None
+        # Other first rows may have videos where the job's first run saw only images.
+        if is_detected and begun and begun.layout and are_kinds(f"{name},{begun.column}"):
+            name = begun.column
+    if first[0].line and not is_old_output:
+        log.info("The files are in the column %s", printable(first[0].column or name))
+        check_columns([record.columns for record in first], prompt_name, shown)
+    has_one_path = begun is not None and begun.layout is None
+    maker = _RowMaker(
+        name, FileColumns(name, is_detected=is_detected or is_old_output), prompt_name, has_one_path
+    )
+    rows = map(maker.row, chain(first, opened.records))
+    return Input(name, None if has_one_path else opened.layout, rows)
+
+
+def _refuse_one_object(records: list[Record], shown: str) -> None:
+    """Such a file would be one row, and its error would not name the cause."""
+    [record, *others] = records
+    if others or record.embedded is not None:
+        return
+    values = record.columns.values()
+    if values and all(isinstance(value, dict) and "0" in value for value in values):
+        raise BatchError(f"{shown} has columns, not rows. In pandas, use orient='records'.")
+    is_table = any(
+        isinstance(value, list) and value and isinstance(value[0], dict) for value in values
+    )
+    if is_table and not any(map(file_columns.has_files, values)):
+        raise BatchError(f"{shown} is one JSON object, not a list of rows. {KEY_ADVICE}.")
+
+
+@dataclass(frozen=True, slots=True)
+class _RowMaker:
+    column: str
+    file_columns: FileColumns
+    prompt_name: str
+    has_one_path: bool
+
+    def row(self, record: Record) -> Row:
+        row, columns = Row(record.columns, record.line), record.columns
+        wanted = self.column, self.prompt_name, "start_s", "end_s"
+        path, prompt, start, end = find_columns(tuple(columns), *wanted)
+        try:
+            # The order of these steps decides what a faulty row's identity has.
+            if self.has_one_path and not record.column:
+                row.path = _one_path(columns, path)
+                files: list[FileRef] = [row.path]
+            else:
+                row.path, files = self._files(record)
+            if record.line:
+                row.prompt = _text(columns, prompt) if self.prompt_name else None
+            if record.line and (start or end):
+                row.start_s, row.end_s = _seconds(columns, start), _seconds(columns, end)
+            if not row.path or record.error:
+                raise ValueError(record.error or f"{self.column} is empty")
+            row.files = tuple(files)
+        except ValueError as error:
+            row.error = f"{error} (in {record.origin})" if record.origin else str(error)
+        return row
+
+    def _files(self, record: Record) -> tuple[str, list[FileRef]]:
+        if record.column:
+            cell = record.columns[record.column]
+            named = [Named(path) for path in (cell if isinstance(cell, list) else [cell])]
+        else:
+            named = self.file_columns.files_of(record.columns)
+        inside = record.embedded or {}
+        paths = [unsigned(file.path) or _name_of_bytes(file, record.columns) for file in named]
+        return " + ".join(paths), [inside.get(f.sha256 or f.path, f.path) for f in named]
+
+
+def _name_of_bytes(file: Named, columns: Mapping[str, Any]) -> str:
+    """The row's place is not used, so that rows can be reordered or put in other shards."""
+    row_id = get_cell(columns, "id")
+    return f"id {row_id}" if isinstance(row_id, str) else f"sha256 {file.sha256}"
+
+
+def _one_path(columns: Mapping[str, Any], name: str | None) -> str:
+    if name and isinstance(columns[name], list | dict):
+        raise ValueError(
+            f"{name} must be one path, because an older release began this job. Give "
+            "--retry-failed. With --shard, give the results to --skip-done in a new job"
+        )
+    return _text(columns, name) or ""
 
 
 def _text(columns: Mapping[str, Any], name: str | None) -> str | None:

@@ -6,8 +6,9 @@ import threading
 import pytest
 
 from tandem.batch import BatchError
+from tandem.batch.files.local import find
 from tandem.batch.inputs.rows import read_rows
-from tandem_core.errors import InvalidMedia, InvalidRequest
+from tandem_core.errors import InvalidMedia
 from tests.support.tiers.cluster import PATIENCE_S
 
 CSV = "id,video_path,prompt,start_s\n1,a.mp4,Что это?,1.5\n2,猫/b.mp4,,\n"
@@ -73,7 +74,6 @@ def test_a_list_of_files_needs_no_header_and_no_quotes(tmp_path, header):
         (JSONL + '"c.mp4"\n', "line 3: this is not a JSON object"),
         pytest.param(f'{{"path": "a.mp4", "x": {"[" * 600}{"]" * 600}}}', "200 levels", id="deep"),
         pytest.param(f"path,note\na.mp4,{'x' * 200_000}", "line 2: .*use JSONL", id="long cell"),
-        ('[{"path": "a.mp4"}]', "one JSON array"),
         (CSV + "3,c.mp4,Well, what?,0\n", "line 4: it has 5 cells, and the header has 4"),
         (CSV + '3,c.mp4,"Well,0\n4,d.mp4,,\n', "line 4: unexpected end"),
         (CSV.encode() + "3,é.mp4,,\n".encode("cp1252"), "line 4: this is not UTF-8"),
@@ -182,8 +182,7 @@ def test_column_chooses_among_several_and_must_exist(tmp_path):
 )
 def test_a_bad_value_fails_its_row_alone(tmp_path, cells, complaint):
     bad, good = read(tmp_path, f"path;start_s\n{cells}\nb.mp4;2\n")
-    with pytest.raises(InvalidRequest, match=complaint):
-        bad.file(tmp_path)
+    assert f"Line {bad.line}: {bad.error}".startswith(complaint)
     assert (good.error, good.start_s) == ("", 2)
 
 
@@ -192,9 +191,9 @@ def test_paths_from_other_systems_find_their_files(tmp_path):
     (file := tmp_path / "day" / "caf\u00e9.mp4").touch()
     os.mkfifo(tmp_path / "pipe.mp4")
     *found, pipe = read(tmp_path, "path\n.\\day\\caf\u00e9.mp4\nday/cafe\u0301.mp4 \npipe.mp4\n")
-    assert [row.file(tmp_path).samefile(file) for row in found] == [True, True]
+    assert [find(tmp_path, row.path).path.samefile(file) for row in found] == [True, True]
     with pytest.raises(InvalidMedia, match="not a regular file"):
-        pipe.file(tmp_path)
+        find(tmp_path, pipe.path)
 
 
 @pytest.mark.parametrize(("header", "row"), [("path\n", "a.mp4\n"), ("", '{"path": "a.mp4"}\n')])

@@ -1,0 +1,1 @@
+"""Reads Parquet. Importing its modules imports pyarrow, which is an extra."""

@@ -1,0 +1,108 @@
+import gzip
+import lzma
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tandem.batch import BatchError, BatchStopped
+from tandem.batch.inputs import patterns
+from tandem.batch.inputs.formats import cursor, tar
+from tests.tandem.batch.inputs.data_sets import as_json, contents, png, rows_of, tar_bytes, write
+
+PACKINGS = pytest.mark.parametrize("pack", [bytes, gzip.compress], ids=["tar", "tar.gz"])
+
+
+def shard(numbers, size=40):
+    return tar_bytes({f"{number}.png": png(number, size) for number in numbers})
+
+
+@PACKINGS
+def test_side_files_become_columns_wherever_they_are_in_the_tar(tmp_path, pack, caplog):
+    members = {
+        "./d/2.txt": "猫".encode("utf-16"),
+        "./d/1.png": png(1),
+        "./d/._1.png": b"macOS",
+        "./d/2.jpg": png(2, 9000),
+        "./d/1.json": b'{"width": 3}',
+        "./d/1.cls": b"7\n",
+        "./d/1.npy": b"\x93NUMPY\0",
+        "README.md": b"Cats",
+    }
+    first, second = rows = rows_of(write(tmp_path / "s", pack(tar_bytes(members))))
+    assert contents(rows) == [[png(1)], [png(2, 9000)]]
+    sides = {"cls": 7, "json": {"width": 3}, "npy": "s/d/1.npy"}
+    assert as_json(first) == {"path": "s/d/1.png", "__key__": "d/1", **sides}
+    assert second.columns["txt"] == "猫"
+    assert "1, such as README.md" in caplog.text
+
+
+def test_a_sample_may_have_several_files_and_column_picks_one(tmp_path):
+    source = write(tmp_path / "s.tar", tar_bytes({"1.mask.png": png(2), "1.jpg": png(1)}))
+    assert contents(rows_of(source)) == [[png(1), png(2)]]
+    assert contents(rows_of(source, "mask.png")) == [[png(2)]]
+    with pytest.raises(BatchError, match="no member that ends in mp4"):
+        rows_of(source, "mp4")
+
+
+def test_a_key_that_is_used_again_and_a_joined_tar_lose_no_row(tmp_path):
+    source = write(tmp_path / "s.tar", shard([1]) + tar_bytes({"1.png": png(2)}))
+    assert contents(rows_of(source)) == [[png(1)], [png(2)]]
+
+
+def test_a_bad_side_file_fails_its_row_alone(tmp_path):
+    members = {"1.png": png(1), "1.json": b"{", "2.png": png(2)}
+    bad, good = rows_of(write(tmp_path / "s.tar", tar_bytes(members)))
+    assert ("s.tar/1.json is not JSON" in bad.error, good.error) == (True, "")
+
+
+@PACKINGS
+@pytest.mark.parametrize("size", [300, 530, 1024, 1100, 2048])
+def test_a_tar_that_is_cut_off_is_refused(tmp_path, pack, size):
+    with pytest.raises(BatchError, match="cut off"):
+        rows_of(write(tmp_path / "s.tar", pack(shard([1, 2, 3])[:size])))
+
+
+def test_a_damaged_header_does_not_end_the_tar_early(tmp_path):
+    with pytest.raises(BatchError, match=r"damaged after the header of 1\.png"):
+        rows_of(write(tmp_path / "s.tar", shard([1, 2, 3]).replace(b"2.png", b"x.png")))
+
+
+def test_every_way_to_name_the_shards_gives_the_same_keys(tmp_path):
+    folder = tmp_path / "[2024] set"
+    names = [str(write(folder / f"s-00{n}.tar.xz", lzma.compress(shard([n])))) for n in range(3)]
+    moved = shutil.copytree(folder, tmp_path / "moved")
+    sources = folder / "s-{000..002}.tar.xz", folder / "s-*", folder / patterns.join(names[::-1])
+    expected = sorted(row.identity for row in rows_of(folder))
+    assert len(set(expected)) == 3
+    for source in (*sources, moved):
+        assert sorted(row.identity for row in rows_of(source)) == expected
+    assert {patterns.folder_of(source) for source in sources} == {folder}
+    with pytest.raises(BatchError, match=r"s-003\.tar\.xz does not exist"):
+        rows_of(folder / "s-{000..003}.tar.xz")
+    with pytest.raises(BatchError, match="No file matches"):
+        rows_of(folder / "*.tgz")
+
+
+def test_threads_read_a_compressed_tar_once(tmp_path, monkeypatch):
+    rows = rows_of(write(tmp_path / "s.tgz", gzip.compress(shard(range(300)))))
+    opened, open_stream = [], tar.open_stream
+    monkeypatch.setattr(tar, "open_stream", lambda file: opened.append(file) or open_stream(file))
+    with ThreadPoolExecutor(8) as threads:
+        for start in range(0, 300, 10):
+            found = threads.map(lambda row: row.files[0].read(), rows[start : start + 10][::-1])
+            assert list(found)[::-1] == [png(number) for number in range(start, start + 10)]
+    assert len(opened) == 1
+
+
+@PACKINGS
+def test_only_a_replaced_member_gets_another_tag(tmp_path, pack):
+    old = rows_of(write(tmp_path / "s.tar", pack(shard([1, 2]))))
+    new = rows_of(write(tmp_path / "s.tar", pack(tar_bytes({"1.png": png(1), "2.png": png(3)}))))
+    assert [a.files[0].stat == b.files[0].stat for a, b in zip(old, new, strict=True)] == [
+        True,
+        False,
+    ]
+    cursor.close()
+    with pytest.raises(BatchStopped, match="has changed"):
+        old[1].files[0].read()
