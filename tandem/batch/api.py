@@ -10,6 +10,7 @@ from typing import Any, Unpack
 from tandem.batch.errors import BatchError
 from tandem.batch.files import locations
 from tandem.batch.files.storage import PREFETCH_GB
+from tandem.batch.inputs.formats.streams import STDIN
 from tandem.batch.job import CONCURRENCY, MAX_TOKENS, OUTAGE_TIMEOUT_S, TIMEOUT_S, Job
 from tandem.batch.running.circuit_breaker import MAX_CONSECUTIVE_FAILURES, CircuitBreaker
 from tandem.batch.running.preflight import check_server
@@ -61,7 +62,7 @@ def run_batch(
     if "tools" in options:
         raise BatchError("A batch job stores no tool calls. Use response_format, or Client.map.")
     job = Job(
-        source=locations.absolute(source),
+        source=STDIN if source == "-" else locations.absolute(source),
         output=Path(output).absolute(),
         prompt=prompt,
         prompt_template=prompt_template,

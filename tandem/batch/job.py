@@ -10,10 +10,10 @@ from os.path import realpath, relpath
 from pathlib import Path
 
 from tandem.batch.errors import BatchError
-from tandem.batch.files import locations
 from tandem.batch.files.locations import Location
 from tandem.batch.files.types import Stat
 from tandem.batch.files.url import Url
+from tandem.batch.inputs.patterns import folder_of
 from tandem.batch.questions.answers import ADDED_COLUMNS
 from tandem.batch.questions.asking import Questions
 from tandem.client.inputs import Options
@@ -95,14 +95,7 @@ class Job:
     @cached_property
     def root(self) -> Location:
         """The folder that the rows' relative paths start from."""
-        if self.media_root is not None:
-            return self.media_root
-        if locations.is_folder(self.source):
-            return self.source
-        if isinstance(self.source, Url):
-            return self.source.parent
-        is_pipe = not self.source.is_file() or self.source.parent == Path("/dev")
-        return Path() if is_pipe else self.source.parent
+        return self.media_root or folder_of(self.source)
 
     @property
     def root_name(self) -> str:

@@ -21,6 +21,7 @@ from tandem.batch.dry_run import dry_run
 from tandem.batch.errors import BatchError, BatchStopped, printable
 from tandem.batch.files import locations
 from tandem.batch.files.storage import PREFETCH_GB
+from tandem.batch.inputs import patterns
 from tandem.batch.job import SHARD_PLACEHOLDER, Job
 from tandem.batch.running.backoff import RETRYABLE_ERRORS
 from tandem.cli.connect import CONNECTING, client_for
@@ -69,7 +70,7 @@ _JOB_FLAGS = (
     Flag("ask", Repeated(), (), "NAME=PROMPT puts an answer in the column NAME. Repeat it."),
     Flag("options-from-columns", bool, False, "Take options such as num_frames from each row."),
     Flag("system", str, None, "A system message."),
-    Flag("column", str, None, "The column with the file paths. Detected by default."),
+    Flag("column", str, None, "The column with the files, or several as A,B. Detected by default."),
     Flag("prompt-column", str, None, "The column with prompts, if not `prompt`. '' for none."),
     Flag(
         "media-root", path_or_url, None, "The base of relative paths. By default, INPUT's folder."
@@ -102,10 +103,13 @@ _REQUEST_FLAGS = (
 
 
 @click.command()
-@click.argument("source", metavar="INPUT", type=path_or_url)
+@click.argument("source", metavar="INPUT", nargs=-1, required=True)
 @flags.taking(_JOB_FLAGS, _REQUEST_FLAGS, CONNECTING)
 def batch(**settings: Any) -> None:
-    """Caption INPUT, a folder or a JSONL or CSV manifest. Run it again to resume.
+    """Caption INPUT. Run it again to resume.
+
+    INPUT is a folder, a media file, a manifest (JSONL, JSON, CSV or Parquet), a WebDataset tar, a
+    pattern such as 'shard-{000..009}.tar', or - for standard input. It may be a URL.
 
     Exits with 0 if every row has its caption, 1 if some failed, 2 if the job was refused, and 3
     if it stopped before its end and should be run again.
@@ -149,6 +153,7 @@ def by_name(flag: str, values: Sequence[str]) -> dict[str, str]:
 def _job(settings: dict[str, Any]) -> Job:
     options_by_kind(settings)  # Refuses a bad media option before a model loads.
     given: dict[str, Any] = {field.name: settings.get(field.name) for field in fields(Job)}
+    given["source"] = path_or_url(patterns.join(settings["source"]))
     given["options"] = {flag.key: settings[flag.key] for flag in _REQUEST_FLAGS}
     if len(settings["prompt"]) > 1:
         log.warning("Only the last --prompt is used. For several questions, use --ask NAME=PROMPT")

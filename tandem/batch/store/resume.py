@@ -5,13 +5,14 @@ import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from tandem.batch.errors import BatchError
 from tandem.batch.files.locations import waiting_for_outages
 from tandem.batch.files.storage import Storage
-from tandem.batch.inputs.rows import read_rows
+from tandem.batch.inputs.formats import cursor
+from tandem.batch.inputs.layouts import FILES
+from tandem.batch.inputs.rows import Begun, read_input
 from tandem.batch.job import Job
 from tandem.batch.store.database import temporary_database
 from tandem.batch.store.earlier_lines import EarlierLines
@@ -32,6 +33,7 @@ class JobState:
     saved: SavedSettings | None  # None if there is no caption yet. Then any setting may change.
     results_size: int  # The number of bytes to keep in each file.
     errors_size: int
+    input_layout: str | None
 
     def settings_to_save(self, model: ModelInfo) -> SavedSettings:
         """Raises if another model wrote the earlier captions."""
@@ -39,7 +41,9 @@ class JobState:
             old, new = f"{saved.model} ({saved.fingerprint})", f"{model.name} ({model.fingerprint})"
             raise changed_settings_error([f"the model was {old} and is now {new}"], self.job)
         root, relative_root = self.job.root_name, self.job.relative_root
-        return SavedSettings(self.settings, root, relative_root, model.name, model.fingerprint)
+        return SavedSettings(
+            self.settings, root, relative_root, model.name, model.fingerprint, self.input_layout
+        )
 
 
 @contextmanager
@@ -50,6 +54,7 @@ def load_state(job: Job, *, is_new: bool) -> Iterator[JobState]:
     with (
         waiting_for_outages(timeout_s),
         temporary_database() as database,
+        closing(cursor),
         closing(
             Storage(job.root, prefetch_gb=job.prefetch_gb, outage_timeout=timeout_s)
         ) as storage,
@@ -58,12 +63,15 @@ def load_state(job: Job, *, is_new: bool) -> Iterator[JobState]:
 
 
 def _load(job: Job, database: sqlite3.Connection, storage: Storage, is_new: bool) -> JobState:
-    column, rows = read_rows(Path(str(job.source)), job.column, job.prompt_name)
-    settings = settings_of(job, column)
     saved = SavedSettings.read(job.settings_file)
-    changes = saved.changes(settings, job) if saved else []
     earlier = EarlierLines(database, job)
     results_size = earlier.read(is_errors=False)
+    begun = _begun(job, saved) if saved and earlier.exist() else None
+    source = read_input(job.source, job.column, job.prompt_name, begun=begun)
+    settings = settings_of(job, source.column)
+    changes = saved.changes(settings, job) if saved else []
+    # With another layout, the rows that failed have other keys.
+    are_errors_stale = begun is None and saved is not None and saved.input_layout != source.layout
     if saved is None and not is_new and job.results_file.stat().st_size:
         # --skip-done matches whole rows, so it cannot resume a job with windows.
         is_windowed = earlier.exist(with_windows=True)
@@ -78,13 +86,22 @@ def _load(job: Job, database: sqlite3.Connection, storage: Storage, is_new: bool
         raise changed_settings_error(changes, job)
 
     errors_size = earlier.read(is_errors=True)  # Raises if another tool wrote the file.
-    if job.retry_failed or is_new or changes:
+    if job.retry_failed or is_new or changes or are_errors_stale:
         # A row without a line is pending, so emptying the errors file retries its rows.
         earlier.forget_errors()
         errors_size = 0
     pending = PendingRows(job, database, earlier, storage)
-    pending.fill(column, rows)
-    return JobState(job, storage, earlier, pending, settings, saved, results_size, errors_size)
+    pending.fill(source.column, source.rows)
+    return JobState(
+        job, storage, earlier, pending, settings, saved, results_size, errors_size, source.layout
+    )
+
+
+def _begun(job: Job, saved: SavedSettings) -> Begun:
+    # The first release failed rows that are read now. A retry gives them new keys, and in a job
+    # with shards it would move them to other shards.
+    layout = saved.input_layout or (FILES if job.retry_failed and not job.shard else None)
+    return Begun(str(saved.settings.get("column")), layout)
 
 
 def _warn_of_unused_sampling_flags(job: Job) -> None:

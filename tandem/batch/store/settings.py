@@ -23,6 +23,7 @@ class SavedSettings:
     relative_media_root: str  # Relative to the output's folder.
     model: str
     fingerprint: str
+    input_layout: str | None  # None if the first release began the job.
 
     @classmethod
     def read(cls, path: Path) -> Self | None:
@@ -30,6 +31,7 @@ class SavedSettings:
             stored = json.loads(path.read_bytes())
             check_version(stored["version"], path)
             stored["settings"] = dict(stored["settings"])  # Raises if it is not an object.
+            stored.setdefault("input_layout", None)
             return cls(**{field.name: stored[field.name] for field in fields(cls)})
         except (FileNotFoundError, NotADirectoryError):
             return None
