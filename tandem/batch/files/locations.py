@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from functools import lru_cache
 from itertools import count
 from pathlib import Path
 from stat import S_ISREG
@@ -26,7 +27,7 @@ Location = (
     Path | Url
 )  # Both have `name`, `suffix`, `stem`, `parent` and `/`, and are safe to print.
 
-_BUFFER_BYTES = 1024 * 1024
+_BLOCK_BYTES = 1024 * 1024
 _outage_timeout = ContextVar("outage_timeout", default=0.0)
 
 
@@ -57,7 +58,7 @@ def waiting_for_outages(timeout_s: float) -> Iterator[None]:
 def open_binary(location: Location) -> io.BufferedReader:
     """Only a pipe is not seekable. Reading fails if an object is replaced while it is open."""
     if isinstance(location, Url):
-        return io.BufferedReader(_open_url(location), _BUFFER_BYTES)
+        return io.BufferedReader(_open_url(location), _BLOCK_BYTES // 16)
     with _local_errors(location):
         return location.open("rb")
 
@@ -166,26 +167,37 @@ class _RangeReader(io.RawIOBase):
         self._position = position
         return position
 
-    def readall(self) -> bytes:
-        return self._read(self._version.size)
-
     def readinto(self, buffer: Any) -> int:
-        data = self._read(len(buffer))
+        if (start := self._position) >= self._version.size:
+            return 0
+        if len(buffer) >= _BLOCK_BYTES:
+            data = _read(self._url, self._version, start, len(buffer))
+        else:
+            # Without a tag, a block from an earlier job may be of another version.
+            owner, skipped = None if self._version.tag else self, start % _BLOCK_BYTES
+            block = _block(self._url, self._version, start - skipped, owner)
+            data = block[skipped : skipped + len(buffer)]
         buffer[: len(data)] = data
+        self._position += len(data)
         return len(data)
 
-    def _read(self, size: int) -> bytes:
-        span = range(self._position, min(self._position + size, self._version.size))
 
-        async def read(store: Store) -> bytes:
-            async with store.get(self._url, span) as response:
-                if response.stat != self._version or not response.is_range:
-                    raise BatchError(f"{self._url} changed while it was read. Run the job again.")
-                return b"".join([chunk async for chunk in response.chunks])
+@lru_cache(4)
+def _block(url: Url, version: Stat, start: int, owner: object) -> bytes:
+    """The cache outlives a reader, because a tar is opened again for each of its small members."""
+    return _read(url, version, start, _BLOCK_BYTES)
 
-        data = _call(self._url, read) if span else b""
-        self._position += len(data)
-        return data
+
+def _read(url: Url, version: Stat, start: int, size: int) -> bytes:
+    async def read(store: Store) -> bytes:
+        async with store.get(url, range(start, min(start + size, version.size))) as response:
+            # Copies of a file on several web servers may differ in their time.
+            is_same = (response.stat.size, response.stat.tag) == (version.size, version.tag)
+            if not (is_same and response.is_range):
+                raise BatchError(f"{url} changed while it was read. Run the job again.")
+            return b"".join([chunk async for chunk in response.chunks])
+
+    return _call(url, read)
 
 
 def _call(url: Url, action: remote.Action[T]) -> T:

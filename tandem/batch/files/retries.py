@@ -67,10 +67,10 @@ class Retries:
                 raise InvalidMedia(f"{url} does not exist.") from None
             except base.Unreadable as error:
                 raise InvalidMedia(f"Cannot read {url}: {error}.") from None
-            except base.BadCredentials as error:
-                raise remote.refused(url, error) from None
             except Fault as error:
                 fault = error
+            if isinstance(fault, base.BadCredentials) and not await self._works(host):
+                raise remote.refused(url, fault)
             on_retry()
             deadline = min(deadline, time.monotonic() + self.timeout_s)
             is_late = tries >= base.MIN_TRIES and time.monotonic() >= deadline

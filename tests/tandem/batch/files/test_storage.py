@@ -145,6 +145,15 @@ def test_an_input_can_seek_whether_or_not_its_server_has_ranges(has_ranges):
             assert file.read() == b""
 
 
+def test_neighbouring_parts_of_an_input_share_a_download():
+    with WebServer({"in": bytes(range(100))}) as web:
+        for offset in range(10):
+            with locations.open_binary(locations.parse(f"{web.url}/in")) as file:
+                file.seek(offset)
+                assert file.read(1) == bytes([offset])
+        assert web.requests["in"] == 10 + 1  # Each opening checks the version.
+
+
 def test_an_input_that_is_replaced_while_it_is_read_is_refused(web):
     with locations.open_binary(locations.parse(f"{web.url}/0.png")) as file:
         web.files["0.png"] = web.files["1.png"]
