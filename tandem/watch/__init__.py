@@ -1,0 +1,1 @@
+"""Follows cameras and recordings, and writes a line for each window."""

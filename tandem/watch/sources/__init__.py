@@ -1,0 +1,1 @@
+"""Follows cameras, files and folders, and cuts them into windows."""
