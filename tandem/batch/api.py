@@ -12,6 +12,7 @@ from tandem.batch.files import locations
 from tandem.batch.files.storage import PREFETCH_GB
 from tandem.batch.inputs.formats.streams import STDIN
 from tandem.batch.job import CONCURRENCY, MAX_TOKENS, OUTAGE_TIMEOUT_S, TIMEOUT_S, Job
+from tandem.batch.questions.alerts import THRESHOLD
 from tandem.batch.running.circuit_breaker import MAX_CONSECUTIVE_FAILURES, CircuitBreaker
 from tandem.batch.running.preflight import check_server
 from tandem.batch.running.progress import Progress
@@ -32,6 +33,8 @@ def run_batch(
     prompt: str | None = None,
     prompt_template: str | None = None,
     ask: Mapping[str, str] | None = None,
+    alert: Mapping[str, str] | None = None,
+    alert_threshold: float = THRESHOLD,
     options_from_columns: bool = False,
     system: str | None = None,
     column: str | None = None,
@@ -67,6 +70,8 @@ def run_batch(
         prompt=prompt,
         prompt_template=prompt_template,
         ask=ask or {},
+        alert=alert or {},
+        alert_threshold=alert_threshold,
         options_from_columns=options_from_columns,
         system=system,
         column=column,

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from numbers import Real
 from os.path import realpath, relpath
@@ -14,6 +14,7 @@ from tandem.batch.files.locations import Location
 from tandem.batch.files.types import Stat
 from tandem.batch.files.url import Url
 from tandem.batch.inputs.patterns import folder_of
+from tandem.batch.questions import alerts
 from tandem.batch.questions.answers import ADDED_COLUMNS
 from tandem.batch.questions.asking import Questions
 from tandem.client.inputs import Options
@@ -34,6 +35,8 @@ class Job:
     prompt: str | None
     prompt_template: str | None
     ask: Mapping[str, str]
+    alert: Mapping[str, str] = field(default_factory=dict)
+    alert_threshold: float = alerts.THRESHOLD
     options_from_columns: bool
     system: str | None
     column: str | None
@@ -65,6 +68,7 @@ class Job:
             prompt=self.prompt,
             prompt_template=self.prompt_template,
             ask=self.ask,
+            alert=self.alert,
             system=self.system,
             caption_name=self.caption_name,
             options=self.options,
@@ -132,6 +136,7 @@ class Job:
         optional = ("window", "limit", "min_age")
         for name in (
             *optional,
+            "alert_threshold",
             "overlap",
             "concurrency",
             "timeout",
@@ -143,6 +148,8 @@ class Job:
                 return f"{name} must be a number, not {value!r}."
         if self.limit is not None and not (self.limit >= 1 and self.limit % 1 == 0):
             return f"--limit must be a whole number from 1, not {self.limit}."
+        if not 0 < self.alert_threshold <= 1:
+            return f"--alert-threshold must be above 0 and at most 1, not {self.alert_threshold}."
         if self.min_age is not None and not self.min_age >= 0:
             return f"--min-age must be 0 or more, not {self.min_age}."
         if self.window is None and self.overlap:

@@ -23,6 +23,7 @@ from tandem.batch.files import locations
 from tandem.batch.files.storage import PREFETCH_GB
 from tandem.batch.inputs import patterns
 from tandem.batch.job import SHARD_PLACEHOLDER, Job
+from tandem.batch.questions.alerts import THRESHOLD
 from tandem.batch.running.backoff import RETRYABLE_ERRORS
 from tandem.cli.connect import CONNECTING, client_for
 from tandem.cli.media import as_text, options_by_kind
@@ -68,6 +69,8 @@ _JOB_FLAGS = (
     Flag("prompt", Repeated(), (), "The prompt for rows that do not have their own."),
     Flag("prompt-template", str, None, "A prompt in which {name} is filled in from that column."),
     Flag("ask", Repeated(), (), "NAME=PROMPT puts an answer in the column NAME. Repeat it."),
+    Flag("alert", Repeated(), (), "NAME=QUESTION puts the probability of yes in alerts.NAME."),
+    Flag("alert-threshold", float, THRESHOLD, "The probability from which an alert is raised."),
     Flag("options-from-columns", bool, False, "Take options such as num_frames from each row."),
     Flag("system", str, None, "A system message."),
     Flag("column", str, None, "The column with the files, or several as A,B. Detected by default."),
@@ -158,7 +161,7 @@ def _job(settings: dict[str, Any]) -> Job:
     if len(settings["prompt"]) > 1:
         log.warning("Only the last --prompt is used. For several questions, use --ask NAME=PROMPT")
     given["prompt"] = settings["prompt"][-1] if settings["prompt"] else None
-    given["ask"] = by_name("ask", settings["ask"])
+    given |= {name: by_name(name, settings[name]) for name in ("ask", "alert")}
     for name in ("prompt", "prompt_template", "system"):
         if given[name]:
             given[name] = as_text(given[name])

@@ -5,24 +5,29 @@ from collections.abc import Container, Iterable, Mapping
 from dataclasses import asdict
 from typing import Any
 
+from tandem.batch.questions.alerts import probability
 from tandem.client.results import Answer, MediaReport
 
 # An output line has the row's own columns, the answers, and some of these columns.
 ADDED_COLUMNS = ("finish_reason", "usage", "timestamps_s", "timings", "error", "tandem")
+ALERT_PREFIX = "alerts."
 
 
 def columns_of(answers: Mapping[str, Answer], taken: Container[str] = ()) -> dict[str, Any]:
     """`answers` are about the same media. `taken` has the names of the row's own columns."""
-    reasons = {name: answer.finish_reason for name, answer in answers.items()}
+    texts = texts_of(answers)
+    reasons = {name: answer.finish_reason for name, answer in texts.items()}
     media = media_of(answers)
-    columns: dict[str, Any] = {name: answer.text for name, answer in answers.items()}
+    columns: dict[str, Any] = {name: answer.text for name, answer in texts.items()}
+    if alerts := alerts_of(answers):
+        columns["alerts"] = alerts
     columns |= {
         "finish_reason": "length" if "length" in reasons.values() else "stop",
         "usage": _sum(asdict(answer.usage) for answer in answers.values()),
         "timestamps_s": next((item.timestamps_s for item in media if item.timestamps_s), ()),
         "timings": _sum(answer.timings for answer in answers.values()),
     }
-    if len(answers) > 1:
+    if len(texts) > 1:
         columns["finish_reasons"] = reasons
     reported: dict[str, Any] = _reported(media[0])
     if len(media) > 1:
@@ -32,6 +37,18 @@ def columns_of(answers: Mapping[str, Answer], taken: Container[str] = ()) -> dic
     for name, value in (reported | {"warnings": warnings_of(answers)}).items():
         columns[f"media_{name}" if name in taken or name in answers else name] = value
     return columns
+
+
+def texts_of(answers: Mapping[str, Answer]) -> dict[str, Answer]:
+    return {name: answer for name, answer in answers.items() if not name.startswith(ALERT_PREFIX)}
+
+
+def alerts_of(answers: Mapping[str, Answer]) -> dict[str, float | None]:
+    return {
+        name.removeprefix(ALERT_PREFIX): probability(answer)
+        for name, answer in answers.items()
+        if name.startswith(ALERT_PREFIX)
+    }
 
 
 def media_of(answers: Mapping[str, Answer]) -> tuple[MediaReport, ...]:
@@ -45,6 +62,10 @@ def warnings_of(answers: Mapping[str, Answer]) -> list[str]:
         f"File {number}: {warning}" if len(media) > 1 else warning
         for number, item in enumerate(media, 1)
         for warning in item.warnings
+    ] + [
+        f"The alert {name!r} has no value, because the model would have said neither yes nor no."
+        for name, value in alerts_of(answers).items()
+        if value is None
     ]
 
 

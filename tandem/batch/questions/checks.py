@@ -30,7 +30,7 @@ class ColumnChecks:
             self._never_filled = [n for n in self._never_filled if cell_at(row.columns, n) is None]
         self._own_prompts += row.prompt is not None
         has_caption = bool(row.prompt or questions.prompt or questions.template)
-        if not (has_caption or questions.ask or row.error):
+        if not (row.prompt or questions.are_given or row.error):
             self._refuse(row, "there is no prompt. Give one with --prompt")
         if "caption" in row.columns and not may_rename_caption and has_caption:
             advice = "Name the new one with --caption-column"

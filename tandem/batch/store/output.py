@@ -91,8 +91,11 @@ class OutputWriter:
         if subject.versions:
             stamp["files"] = subject.versions
         reserved = {*ADDED_COLUMNS, *added}
-        if subject.row.prompt or self._job.prompt or self._job.prompt_template or not self._job.ask:
-            reserved.add(self._job.caption_name)
+        job = self._job
+        if subject.row.prompt or job.prompt or job.prompt_template or not job.questions.are_given:
+            reserved.add(job.caption_name)
+        if job.alert:
+            reserved.add("alerts")
         columns = rename_reserved(subject.row.columns, reserved)
         return exact_json.as_line(columns | added | {"tandem": stamp})
 

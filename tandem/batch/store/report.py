@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tandem.batch.questions.answers import warnings_of
+from tandem.batch.questions.answers import texts_of, warnings_of
 from tandem.batch.store.row_status import Line
 from tandem.client.results import Answer
 
@@ -59,7 +59,7 @@ class JobStats:
     def add_answers(self, answers: Mapping[str, Answer]) -> None:
         """Counts one line."""
         self.captioned += 1
-        self.cut_short += any(answer.finish_reason == "length" for answer in answers.values())
+        self.cut_short += any(text.finish_reason == "length" for text in texts_of(answers).values())
         self.warned += bool(warnings_of(answers))
         for answer in answers.values():
             self.prompt_tokens += answer.usage.prompt_tokens

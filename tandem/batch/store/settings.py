@@ -49,7 +49,7 @@ class SavedSettings:
         changes = []
         for name in self.settings | settings:
             old, new = self.settings.get(name), settings.get(name)
-            if old != new:
+            if old != new and name != "alert_threshold":  # Lines hold only probabilities.
                 flag = "--" + name.replace("_", "-")
                 changes.append(f"{flag} was {_shown(old)} and is now {_shown(new)}")
         try:
@@ -73,6 +73,8 @@ def settings_of(job: Job, column: str) -> dict[str, Any]:
         "prompt": job.prompt,
         "prompt_template": job.prompt_template,
         "ask": dict(job.ask) or None,
+        "alert": dict(job.alert) or None,
+        "alert_threshold": job.alert_threshold if job.alert else None,
         "options_from_columns": job.options_from_columns or None,
         "system": job.system,
         "column": normalize(column),

@@ -21,7 +21,8 @@ def first_seconds():
     whole = film(90, **settings)
 
     def first_seconds(seconds):
-        assert whole.startswith(start := film(10 * seconds, **settings))
+        start = film(10 * seconds, **settings)
+        assert whole.startswith(start)
         return start
 
     return first_seconds
