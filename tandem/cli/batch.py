@@ -5,8 +5,8 @@ import logging
 import os
 import signal
 import sys
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -31,7 +31,7 @@ from tandem.process import lifecycle
 from tandem_core.errors import StartupError, TandemError
 from tandem_core.runtime.flags import AMOUNT, COUNT, SEED, Flag, Repeated
 
-_SOME_FAILED, _REFUSED, _STOPPED = 1, 2, 3  # Exit statuses.
+SOME_FAILED, _REFUSED, _STOPPED = 1, 2, 3  # Exit statuses.
 _POD_INDEX_VARIABLE = "JOB_COMPLETION_INDEX"  # Kubernetes sets it in an Indexed Job.
 _LOCAL_OUTAGE_TIMEOUT_S = 10  # Nothing restarts the tiers that this command started.
 
@@ -64,7 +64,7 @@ def path_or_url(value: str) -> locations.Location:
 
 
 _PATH = click.Path(path_type=Path)
-_JOB_FLAGS = (
+JOB_FLAGS = (
     Flag("output", _PATH, None, "The .jsonl file to append captions to. Required."),
     Flag("prompt", Repeated(), (), "The prompt for rows that do not have their own."),
     Flag("prompt-template", str, None, "A prompt in which {name} is filled in from that column."),
@@ -92,7 +92,7 @@ _JOB_FLAGS = (
     Flag("skip-done", _PATH, None, "Skip the rows that this output of another tool has captioned."),
     Flag("dry-run", bool, False, "Only list missing files and count tokens. Writes nothing."),
 )
-_REQUEST_FLAGS = (
+REQUEST_FLAGS = (
     Flag("max-tokens", COUNT, defaults.MAX_TOKENS, "Token limit, including reasoning."),
     Flag("temperature", float, 0, "Sampling temperature. 0 is greedy."),
     Flag("top-p", float, None, "Sample from the top tokens with this total probability."),
@@ -107,7 +107,7 @@ _REQUEST_FLAGS = (
 
 @click.command()
 @click.argument("source", metavar="INPUT", nargs=-1, required=True)
-@flags.taking(_JOB_FLAGS, _REQUEST_FLAGS, CONNECTING)
+@flags.taking(JOB_FLAGS, REQUEST_FLAGS, CONNECTING)
 def batch(**settings: Any) -> None:
     """Caption INPUT. Run it again to resume.
 
@@ -122,13 +122,20 @@ def batch(**settings: Any) -> None:
     lifecycle.set_up_logging("tandem", "info")
     lifecycle.interrupt_on_termination()
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    try:
-        job, connection = _job(settings), client_for(settings)
+    with exiting_on_errors():
+        job, connection = job_of(settings), client_for(settings)
         if settings["dry_run"]:
             succeeded = dry_run(job, connection, lambda line: click.echo(printable(line)))
         else:
             with logging_redirect_tqdm():
                 succeeded = not run_job(job, connection, is_shown=True).failed
+    sys.exit(0 if succeeded else SOME_FAILED)
+
+
+@contextmanager
+def exiting_on_errors() -> Iterator[None]:
+    try:
+        yield
     except (BatchError, StartupError, TandemError) as error:
         with suppress(OSError):  # The log may be on the disk that is full.
             click.echo(f"Error: {printable(str(error))}", err=True)
@@ -138,7 +145,6 @@ def batch(**settings: Any) -> None:
     except Exception:  # Python would exit with 1, which here means that the job finished.
         log.exception("The job has stopped at an unexpected error")
         sys.exit(_STOPPED)
-    sys.exit(0 if succeeded else _SOME_FAILED)
 
 
 def by_name(flag: str, values: Sequence[str]) -> dict[str, str]:
@@ -153,11 +159,11 @@ def by_name(flag: str, values: Sequence[str]) -> dict[str, str]:
     return prompts
 
 
-def _job(settings: dict[str, Any]) -> Job:
+def job_of(settings: dict[str, Any]) -> Job:
     options_by_kind(settings)  # Refuses a bad media option before a model loads.
     given: dict[str, Any] = {field.name: settings.get(field.name) for field in fields(Job)}
     given["source"] = path_or_url(patterns.join(settings["source"]))
-    given["options"] = {flag.key: settings[flag.key] for flag in _REQUEST_FLAGS}
+    given["options"] = {flag.key: settings[flag.key] for flag in REQUEST_FLAGS}
     if len(settings["prompt"]) > 1:
         log.warning("Only the last --prompt is used. For several questions, use --ask NAME=PROMPT")
     given["prompt"] = settings["prompt"][-1] if settings["prompt"] else None

@@ -1,6 +1,7 @@
 """Pauses new requests while the server is unavailable or overloaded."""
 
 import logging
+import math
 import random
 import time
 
@@ -104,4 +105,7 @@ class Backoff:
             ) from error
         if self._logged_code != error.code:
             self._logged_code = error.code
-            log.warning("Waiting up to %g s. %s", self._timeout_s, printable(str(error)))
+            limit = (
+                f"up to {self._timeout_s:g} s" if self._timeout_s < math.inf else "for the server"
+            )
+            log.warning("Waiting %s. %s", limit, printable(str(error)))

@@ -7,7 +7,7 @@ from tandem.batch.errors import BatchError, BatchStopped
 from tandem.batch.job import Job
 from tandem.batch.running.backoff import POLL_INTERVAL_S, RETRYABLE_ERRORS, Backoff
 from tandem.client.inputs import Options
-from tandem.client.results import ModelInfo
+from tandem.client.results import Answer, ModelInfo
 from tandem.client.synchronous import Client
 from tandem_core.errors import TandemError
 from tandem_core.rpc.channels import DESCRIBE_TIMEOUT_S
@@ -44,6 +44,15 @@ def wait_for_server(client: Client, job: Job) -> ModelInfo:
             backoff.wait_out(error)
         except TandemError as error:
             raise BatchError(str(error)) from error
+
+
+def check_same_model(model: ModelInfo, answer: Answer) -> None:
+    if answer.fingerprint != model.fingerprint:
+        raise BatchStopped(
+            f"The server's model has changed from {model.fingerprint} to "
+            f"{answer.fingerprint}, so the job has stopped. Bring the first one back, and run "
+            "it again."
+        )
 
 
 def _check_options(client: Client, job: Job, model: ModelInfo) -> None:

@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
 
-from tandem.batch.errors import BatchError, BatchStopped, NoCaption
+from tandem.batch.errors import BatchError, NoCaption
 from tandem.batch.files.storage import Storage
 from tandem.batch.inputs.rows import Row
 from tandem.batch.job import Job
@@ -17,6 +17,7 @@ from tandem.batch.running.backoff import RETRYABLE_ERRORS, Backoff
 from tandem.batch.running.calls import Call, CallResult, StillWritten
 from tandem.batch.running.circuit_breaker import CircuitBreaker
 from tandem.batch.running.concurrency import ConcurrencyLimit
+from tandem.batch.running.preflight import check_same_model
 from tandem.batch.running.recorder import Recorder
 from tandem.batch.running.task_queue import TaskQueue
 from tandem.batch.running.tasks import Task
@@ -122,12 +123,7 @@ class Runner:
                 raise outcome
 
     def _take_answer(self, call: Call, answer: Answer) -> None:
-        if answer.fingerprint != self._model.fingerprint:
-            raise BatchStopped(
-                f"The server's model has changed from {self._model.fingerprint} to "
-                f"{answer.fingerprint}, so the job has stopped. Bring the first one back, and run "
-                "it again."
-            )
+        check_same_model(self._model, answer)
         self._concurrency.on_answer(time.monotonic() - call.started_at)
         self._backoff.on_answer()
         task, of = call.task, call.task.of
