@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count
 from pathlib import Path
+from typing import IO
 
 from tandem.batch.errors import BatchStopped
 from tandem.batch.files import remote
@@ -77,9 +78,9 @@ class Copies:
         path = self._shared.folder / f"{next(self._shared.numbers)}{suffix[0] if suffix else ''}"
         self._paths.append(path)
         if isinstance(source, Embedded):
-            data = await self._read(source)
-            with _writing(path):
-                self._finished_bytes += path.write_bytes(data)
+            with _writing(path), path.open("wb") as file:
+                await self._read(source, file)
+                self._finished_bytes += file.tell()
             return LocalFile(path, source.name, source.stat)
         download = partial(self._download, source, path)
         stat = await self._shared.retries.call(source, download, self._on_retry)
@@ -109,14 +110,15 @@ class Copies:
                 raise remote.NoRoom(self._finished_bytes + next_guess)
             self._held += lacking
 
-    async def _read(self, source: Embedded) -> bytes:
+    async def _read(self, source: Embedded, file: IO[bytes]) -> None:
         retries, started = self._shared.retries, time.monotonic()
         while True:
             try:
-                return await asyncio.wrap_future(self._shared.reader.submit(source.read))
+                return await asyncio.wrap_future(self._shared.reader.submit(source.copy_to, file))
             except remote.StoreOutage as error:  # The input is remote. `read` has paused already.
                 if time.monotonic() - started >= retries.timeout_s:
                     raise retries.outage(str(error)) from None
+                file.seek(0)
 
     def _on_retry(self) -> None:
         self.is_retrying = True

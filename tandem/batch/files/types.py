@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +21,10 @@ class Embedded(ABC):
 
     @abstractmethod
     def read(self) -> bytes: ...
+
+    def copy_to(self, target: IO[bytes]) -> None:
+        """Override it if the file need not be in memory all at once."""
+        target.write(self.read())
 
 
 FileRef = str | Embedded  # A string is a path or a URL, as the row has it.

@@ -59,13 +59,14 @@ def _open_many(
         return [InputFile(at := location_of(name), name, str(at), column) for name in chosen]
 
     kinds = Counter(map(_layout_of, names))
-    if is_pattern and not kinds.keys() - {None, METADATA}:
-        return Source(FILES, _read_all(input_files(names)))
-    if kinds[METADATA] and not is_pattern and layout in (None, METADATA):
+    may_have_metadata = kinds.keys() == {METADATA} if is_pattern else layout in (None, METADATA)
+    if kinds[METADATA] and may_have_metadata:
         files, columns = metadata.usable(input_files(filter(metadata.NAME.search, names)))
         if files:
             records = metadata.read(files, columns, filter(names_a_file, names))
             return Source(METADATA, records, column or ",".join(columns))
+    if is_pattern and kinds.keys() <= {None, METADATA}:
+        return Source(FILES, _read_all(input_files(names)))
     if layout is None:
         # img2dataset writes a Parquet file beside each tar. A README's picture may be there too.
         shards = WEBDATASET if kinds[WEBDATASET] else PARQUET

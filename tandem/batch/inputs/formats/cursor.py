@@ -1,7 +1,7 @@
 """Reads files from a shard that can only be read in order: a compressed tar, or a Parquet file.
 
-Download threads ask for files in roughly the input's order. So one shard stays open, and the files
-that were just passed wait on disk, in case a slower thread still asks for them.
+A job asks for files in roughly the input's order. So one shard stays open, and the files that were
+just passed wait on disk, in case the job still asks for them.
 """
 
 import hashlib
@@ -42,22 +42,22 @@ class _Cursor:
     at: Position = (-1, 0)
     goal: int = 0  # The first row that is worth keeping.
     kept: dict[tuple[InputFile, Position], tuple[Stat, IO[bytes]]] = field(default_factory=dict)
-    wanted: list[tuple[InputFile, Position]] = field(default_factory=list)  # By waiting threads.
     lock: threading.Lock = field(default_factory=threading.Lock)
 
     def copy(self, file: ShardFile, position: Position, scan: Scan, target: IO[bytes]) -> None:
-        self.wanted.append(key := (file.shard, position))
-        try:
-            with self.lock:
-                if key not in self.kept or self.kept[key][0] != file.stat:
+        key = file.shard, position
+        with self.lock:
+            if key not in self.kept or self.kept[key][0] != file.stat:
+                try:
                     self._fetch(file.shard, position, scan)
-                stat, data = self.kept.get(key, (None, None))
-                if data is None or stat != file.stat:
-                    raise file.changed()
-                data.seek(0)
-                shutil.copyfileobj(data, target)
-        finally:
-            self.wanted.remove(key)
+                except BaseException:
+                    self._close_shard()
+                    raise
+            stat, data = self.kept.get(key, (None, None))
+            if data is None or stat != file.stat:
+                raise file.changed()
+            data.seek(0)
+            shutil.copyfileobj(data, target)
 
     def close(self) -> None:
         with self.lock:
@@ -66,29 +66,16 @@ class _Cursor:
                 self.kept.popitem()[1][1].close()
 
     def _fetch(self, shard: InputFile, position: Position, scan: Scan) -> None:
-        try:
-            if shard != self.shard or position <= self.at:
-                # Serve the threads that wait for this shard first, or it would be read again.
-                self._advance(max(self._wanted_ahead(), default=self.at))
-                self._close_shard()
-                self.shard, self.items = shard, scan(shard, lambda: self.goal)
-            self._advance(position)
-        except BaseException:
+        if self.items is None or shard != self.shard or position <= self.at:
             self._close_shard()
-            raise
-
-    def _advance(self, position: Position) -> None:
-        while self.shard and self.items and self.at < position:
-            self.goal = min(self._wanted_ahead(), default=position)[0] - _KEPT_FILES // 2
-            if (item := next(self.items, None)) is None:
-                self._close_shard()
-                return
-            self.at, chunks = item
-            if self.at[0] >= self.goal:
-                self._keep((self.shard, self.at), chunks)
-
-    def _wanted_ahead(self) -> list[Position]:
-        return [at for shard, at in list(self.wanted) if shard == self.shard and at > self.at]
+            self.shard, self.items = shard, scan(shard, lambda: self.goal)
+        self.goal = position[0] - _KEPT_FILES // 2
+        for at, chunks in self.items:
+            self.at = at
+            if at[0] >= self.goal:
+                self._keep((shard, at), chunks)
+            if at >= position:
+                break
 
     def _keep(self, key: tuple[InputFile, Position], chunks: Iterable[bytes]) -> None:
         data = tempfile.TemporaryFile()  # noqa: SIM115
@@ -96,7 +83,7 @@ class _Cursor:
         size = stat.size + sum(kept.size for kept, _ in self.kept.values())
         for old in list(self.kept):
             is_full = size > _KEPT_BYTES or len(self.kept) >= _KEPT_FILES
-            if old == key or (is_full and old not in self.wanted):
+            if old == key or is_full:
                 dropped, its_data = self.kept.pop(old)
                 size -= dropped.size
                 its_data.close()

@@ -43,14 +43,16 @@ def read_file(file: InputFile) -> Generator[Record, None, None]:
 
 def _reader(file: InputFile, stream: Stream) -> Reader:
     head, opening = stream.head, stream.opening
-    is_binary = "\0" in opening or ("\ufffd" in opening[:-1] and re.search("[\1-\x08]", opening))
+    # Text may have a stray control code, or be in the wrong encoding. It seldom has both faults.
+    has_codes = re.search(rb"[\0-\x08]", head) is not None
+    is_binary = has_codes and ("\ufffd" in opening[:-1] or "\0\0" in opening)
     if signatures.is_tar(head):
         return webdataset.read
     if signatures.is_parquet(head):
         return _read_parquet
     if why := signatures.why_not_read(head):
         raise BatchError(f"{file} is {why}.")
-    if signatures.is_media(head):
+    if signatures.is_media(head) and (has_codes or head.startswith((b"%PDF", b"YUV4"))):
         return _read_media
     if TAR_NAME.search(file.name) and (is_binary or not head):
         return webdataset.read
@@ -58,6 +60,8 @@ def _reader(file: InputFile, stream: Stream) -> Reader:
         return _read_parquet
     if is_binary:
         raise BatchError(f"{file} is not text, Parquet, a tar or a known kind of image or video.")
+    if file.name.endswith(".json") and re.match(r"```|/[/*] |# ", opening):
+        raise BatchError(f"{file} starts with a comment or a code fence. JSON allows neither.")
     if re.match(r"\[\s*([\]{\"]|$)", opening) or (
         opening[:1] == "[" and file.name.endswith(".json")
     ):

@@ -24,6 +24,7 @@ def test_each_split_has_its_own_metadata(tmp_path, caplog):
     assert contents(rows) == [["a/1.png"], ["b/1.png"], ["c/x/1.png"]]
     assert rows[1].columns == {"file_name": "b/1.png", "text": "B"}
     assert "1, such as b/unlisted.png" in caplog.text
+    assert contents(rows_of(tmp_path / "*/metadata.*")) == contents(rows)
 
 
 def test_metadata_may_name_several_files_in_a_row(tmp_path):

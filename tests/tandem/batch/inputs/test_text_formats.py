@@ -79,6 +79,13 @@ def test_standard_input_takes_every_format(monkeypatch, content, files):
     assert contents(rows_of(Path("-"))) == [files]
 
 
+@pytest.mark.parametrize(
+    "text", ["path,x\na.png,\0\n", "GIF89a.gif\n", "id, ftype,path\n1,x,a.png"]
+)
+def test_text_is_not_taken_for_a_binary_file(tmp_path, text):
+    assert [row.error for row in rows_of(write(tmp_path / "in", text))] == [""]
+
+
 def workbook():
     with zipfile.ZipFile(data := io.BytesIO(), "w") as archive:
         archive.writestr("[Content_Types].xml", "")
@@ -95,6 +102,7 @@ def workbook():
         ("in.json", '[{"path": "a.png"}] x', "after the end"),
         ("in.json", "[1, 2]", "must be an object"),
         ("in.json", "[]", "no rows"),
+        ("in.json", '```json\n["a.png"]\n```', "code fence"),
         ("in.json", '["é.png"]'.encode("cp1252"), "not UTF-8"),
         ("in.json", '{"data": [{"file": "a.png", "id": 1}]}', "jq .data"),
         ("in.json", json.dumps({"data": ROWS[:2]}, indent=1), "several lines.* jq .data"),
