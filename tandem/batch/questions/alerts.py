@@ -1,6 +1,7 @@
 """`--alert`: a question whose answer is the probability of yes, from the model's logprobs."""
 
 import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +15,12 @@ _NOT_FOR_ALERTS = (
     *("response_format", "regex", "stop", "stop_token_ids", "min_tokens", "ignore_eos"),
     *("logit_bias", "presence_penalty", "frequency_penalty", "continue_final_message"),
 )
+
+
+def prompt_for_alert(question: str) -> str:
+    """Without the instruction, the default model gives about 0.5 where the answer is no."""
+    has_instruction = re.search(r"\byes\W+(or\W+)?no\b", question, re.IGNORECASE)
+    return question if has_instruction else f"{question.rstrip()} Answer yes or no."
 
 
 def options_for_alert(options: Mapping[str, Any]) -> dict[str, Any]:

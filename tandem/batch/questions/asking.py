@@ -8,7 +8,7 @@ from typing import Any
 
 from tandem.batch.errors import BatchError
 from tandem.batch.questions import row_options
-from tandem.batch.questions.alerts import options_for_alert
+from tandem.batch.questions.alerts import options_for_alert, prompt_for_alert
 from tandem.batch.questions.answers import ADDED_COLUMNS, ALERT_PREFIX
 from tandem.batch.questions.template import Template
 from tandem_core.errors import InvalidRequest
@@ -74,7 +74,7 @@ class Questions:
         if not (prompts or self.alert):
             raise InvalidRequest("The row's prompt is empty.")
         return [Question(name, text, options) for name, text in prompts.items()] + [
-            Question(ALERT_PREFIX + name, text, options_for_alert(options))
+            Question(ALERT_PREFIX + name, prompt_for_alert(text), options_for_alert(options))
             for name, text in self.alert.items()
         ]
 

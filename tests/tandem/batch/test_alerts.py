@@ -6,7 +6,7 @@ import pytest
 
 from tandem import Answer, Choice, Logprob, Usage
 from tandem.batch import BatchError
-from tandem.batch.questions.alerts import probability
+from tandem.batch.questions.alerts import probability, prompt_for_alert
 from tests.tandem.batch.jobs import lines, pictures
 
 
@@ -42,6 +42,11 @@ def test_yes_is_weighed_against_no_at_the_answers_first_word(written, reasoning_
         choices=(choice,), usage=usage, media=(), timings={}, request_id="", fingerprint=""
     )
     assert probability(answer) == expected
+
+
+@pytest.mark.parametrize("question", ["Is it a dog?", "A dog? Say Yes or No.", "A dog (yes/no)?"])
+def test_the_model_is_told_once_to_answer_yes_or_no(question):
+    assert prompt_for_alert(question).casefold().count("yes") == 1
 
 
 def test_an_alert_goes_beside_a_caption_whatever_its_options(caption, output):
