@@ -22,7 +22,9 @@ class GatewayProxy(gateway_pb2_grpc.GatewayServicer):
         self.requested_files = []  # The file name of each Chat call.
         self.uploads, self.in_flight = 0, 0
         self._real, self._lock = real, threading.Lock()
-        self._server = grpc.server(ThreadPoolExecutor(80))
+        # Without this option, gRPC would end a long-held call for its client's keepalive pings.
+        options = [("grpc.http2.max_ping_strikes", 0)]
+        self._server = grpc.server(ThreadPoolExecutor(80), options=options)
         gateway_pb2_grpc.add_GatewayServicer_to_server(self, self._server)
         port = self._server.add_insecure_port(f"unix:{socket}" if socket else "127.0.0.1:0")
         self.address = f"unix:{socket}" if socket else f"127.0.0.1:{port}"

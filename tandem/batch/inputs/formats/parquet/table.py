@@ -87,7 +87,7 @@ def _rows(
     files: dict[str, tuple[Stat, bytes]] = {}
 
     def on_bytes(name: str, data: bytes, is_file: bool) -> Any:
-        if not (is_file or name in with_files or _is_media(data)):
+        if not (is_file or name in with_files or is_media(data)):
             return base64.b64encode(data).decode()
         stat = cursor.stat_of([data])
         files[stat.tag] = stat, data
@@ -133,7 +133,7 @@ def _columns_with_files(file: InputFile, table: pq.ParquetFile) -> set[str]:
     found = {name for name in binary if is_media_column(name) or normalize(name) in chosen}
 
     def note(name: str, data: bytes, is_file: bool) -> None:
-        if is_file or _is_media(data):
+        if is_file or is_media(data):
             found.add(name)
 
     for name in set(binary) - found:
@@ -144,5 +144,5 @@ def _columns_with_files(file: InputFile, table: pq.ParquetFile) -> set[str]:
     return found
 
 
-def _is_media(data: bytes) -> bool:
+def is_media(data: bytes) -> bool:
     return len(data) >= _SHORTEST_FILE and signatures.is_media(data)
