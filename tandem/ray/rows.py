@@ -6,8 +6,7 @@ from tandem.batch.errors import BatchError
 from tandem.batch.inputs import file_columns
 from tandem.batch.inputs.columns import check_columns, find_columns
 from tandem.batch.inputs.formats.types import Record
-from tandem.batch.inputs.rows import Row
-from tandem.batch.inputs.rows import _RowMaker as RowMaker
+from tandem.batch.inputs.rows import Row, RowMaker
 from tandem.batch.job import Job
 from tandem.batch.questions.checks import ColumnChecks
 from tandem.ray.records import records_of

@@ -1,7 +1,9 @@
 """pyproject.toml names every library that Tandem imports, with its oldest version."""
 
 import ast
+import re
 import sys
+from itertools import chain
 
 import pytest
 
@@ -11,6 +13,8 @@ from scripts.test_versions import PYPROJECT, ROOT, floors, missed_floors
 LIBRARY_OF = {
     "PIL": "pillow",
     "backports": "backports-zstd",
+    "botocore": "s3fs",  # It chooses this library's version, as gcsfs does for the next.
+    "google.auth": "gcsfs",
     "google.protobuf": "protobuf",
     "google.rpc": "googleapis-common-protos",
     "grpc": "grpcio",
@@ -44,7 +48,10 @@ def test_every_imported_library_has_a_floor():
     own = {"compression", *sys.stdlib_module_names, *PYPROJECT["tool"]["setuptools"]["package-dir"]}
     libraries = {library_of(name) for name in imported_modules() if name.split(".")[0] not in own}
     assert "starlette" in libraries
-    assert libraries - floors().keys() == set()
+    # `make test-versions` does not install every extra, but each must name its floors.
+    extras = chain(*PYPROJECT["project"]["optional-dependencies"].values())
+    optional = {match[1] for each in extras if (match := re.match(r"([\w-]+)(\[\w+\])?>=", each))}
+    assert libraries - floors().keys() - optional == set()
 
 
 @pytest.mark.parametrize(

@@ -104,7 +104,7 @@ def read_input(
         log.info("The files are in the column %s", printable(first[0].column or name))
         check_columns([record.columns for record in first], prompt_name, shown)
     has_one_path = begun is not None and begun.layout is None
-    maker = _RowMaker(
+    maker = RowMaker(
         name, FileColumns(name, is_detected=is_detected or is_old_output), prompt_name, has_one_path
     )
     rows = map(maker.row, chain(first, opened.records))
@@ -127,7 +127,7 @@ def _refuse_one_object(records: list[Record], shown: str) -> None:
 
 
 @dataclass(frozen=True, slots=True)
-class _RowMaker:
+class RowMaker:
     column: str
     file_columns: FileColumns
     prompt_name: str
