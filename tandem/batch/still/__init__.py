@@ -1,0 +1,1 @@
+"""Finds the windows in which nothing changes, and makes thumbnails, without a server."""
