@@ -1,12 +1,14 @@
 """Reads a Parquet file's rows. A cell that holds a file is replaced by the file's hash and size."""
 
 import base64
+import os
 import re
 from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
+from pathlib import Path
 from typing import IO, Any
 from urllib.parse import unquote
 
@@ -61,10 +63,13 @@ def _files(shard: InputFile, goal: Callable[[], int]) -> Generator[cursor.Item, 
 @contextmanager
 def _opened(file: InputFile, stream: Stream) -> Iterator[pq.ParquetFile]:
     try:
-        # Without these options, pyarrow loads a whole row group.
-        yield pq.ParquetFile(
-            stream.data, buffer_size=CHUNK_BYTES, pre_buffer=False, page_checksum_verification=True
-        )
+        # Reading through a Python file would make one more copy of each page.
+        local = isinstance(file.location, Path) and pa.OSFile(os.fsencode(file.location))
+        with local or nullcontext(stream.data) as data:
+            # Without these options, pyarrow loads a whole row group.
+            yield pq.ParquetFile(
+                data, buffer_size=CHUNK_BYTES, pre_buffer=False, page_checksum_verification=True
+            )
     except (pa.ArrowException, OSError, UnicodeError) as error:
         if getattr(error, "errno", None):
             raise
