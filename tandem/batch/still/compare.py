@@ -93,7 +93,8 @@ def _is_foreign(
     high = _slide(np.maximum, np.pad(high, margins, "edge"), _NEAR)
     # A thin stroke is blurred, so its brightness depends on how it falls on the pixels.
     slack = limit + (high - low) // 2
-    return np.logical_or(values < low - slack, values > high + slack)
+    is_foreign: NDArray[np.bool_] = (values < low - slack) | (values > high + slack)
+    return is_foreign
 
 
 def _has_cluster(mask: NDArray[np.bool_], size: tuple[int, int], pixels: int) -> bool:
