@@ -17,8 +17,6 @@ from tests.support.tools import program
 
 KEY, SECRET = "tandemtestkey", "tandem/test+secret"
 BUCKET = "clips"
-# A new master waits for 15 s before it makes a second volume.
-_WEED = {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
 
 
 class SeaweedFs:
@@ -53,7 +51,7 @@ class SeaweedFs:
         self._server = self._run(
             *("server", "-ip=127.0.0.1", "-dir=.", "-filer", "-master.telemetry=false", *listeners),
             *("-master.volumeSizeLimitMB=1000", "-volume.max=20", "-volume.minFreeSpace=0"),
-            *("-master.raftHashicorp", "-master.electionTimeout=1s", "-filer.localSocket=f.sock"),
+            *("-master.peers=none", "-filer.localSocket=f.sock"),
         )
         try:
             self.start()
@@ -99,7 +97,7 @@ class SeaweedFs:
     def _run(self, command, *flags):
         with (self._folder / f"{command}.log").open("ab") as log:
             arguments = [self._weed, "-logtostderr", command, "-ip.bind=127.0.0.1", *flags]
-            return subprocess.Popen(arguments, cwd=self._folder, env=_WEED, stdout=log, stderr=log)
+            return subprocess.Popen(arguments, cwd=self._folder, env={}, stdout=log, stderr=log)
 
     def _wait_for(self, port, process):
         def listens():
