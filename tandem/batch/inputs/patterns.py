@@ -10,6 +10,7 @@ from tandem.batch.errors import BatchError
 from tandem.batch.files import locations
 from tandem.batch.files.locations import Location
 from tandem.batch.files.url import Url
+from tandem.batch.inputs.columns import names_a_file
 from tandem.batch.inputs.formats.streams import STDIN
 
 _MAGIC = re.compile(r"[*?\[]|\{.*(,|\.\.).*\}", re.DOTALL)
@@ -47,6 +48,8 @@ def folder_of(source: Location) -> Location:
         return Url(re.split(r"[*?\[{]", source.full)[0].rpartition("/")[0])
     if locations.is_folder(source):
         return source
+    if isinstance(source, Url) and names_a_file(source.name):
+        return source / ".."  # Unlike `parent`, it keeps the signature, which the one row needs.
     is_pipe = isinstance(source, Path) and (not source.is_file() or source.parent == Path("/dev"))
     return Path() if is_pipe else source.parent
 

@@ -170,3 +170,9 @@ def test_a_prefix_a_glob_and_a_manifest_may_be_on_the_store(caption, s3, folder)
         assert caption(source=f"s3://clips/{source}", to=output).captioned == 2
         answers.add(tuple(sorted(line["caption"] for line in lines(output))))
     assert len(answers) == 1
+
+
+def test_the_input_may_be_one_signed_file(caption, s3, folder, output):
+    [url] = upload(s3, folder, "one", 1)
+    assert caption(source=s3.fs.url(url)).captioned == 1
+    assert KEY not in output.read_text() + output.with_suffix(".job.json").read_text()
