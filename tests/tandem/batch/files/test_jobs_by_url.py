@@ -158,14 +158,14 @@ def test_the_next_run_removes_what_a_killed_job_had_fetched(address, web, folder
 
 
 def test_a_prefix_a_glob_and_a_manifest_may_be_on_the_store(caption, s3, folder):
-    upload(s3, folder, "set/a b", 2)
+    upload(s3, folder, "top/a b", 2)
     with tarfile.open(fileobj=(shard := io.BytesIO()), mode="w") as tar:
         for name in ("0.png", "1.png"):
             tar.add(folder / name, name)
-    s3.put({"shards/0.tar": shard.getvalue(), "set/in.csv": b"path\na b/0.png\na b/1.png\n"})
-    s3.put({"set/a b/@eaDir/0.png": b"", "set/a b/.hidden.png": b""})
+    s3.put({"tars/0.tar": shard.getvalue(), "top/in.csv": b"path\na b/0.png\na b/1.png\n"})
+    s3.put({"top/a b/@eaDir/0.png": b"", "top/a b/.hidden.png": b""})
     answers = set()
-    for number, source in enumerate(["set/a b", "set/*/[01].png", "set/in.csv", "shards/*.tar"]):
+    for number, source in enumerate(["top/a b", "top/*/[01].png", "top/in.csv", "tars/*.tar"]):
         output = folder / f"out{number}.jsonl"
         assert caption(source=f"s3://clips/{source}", to=output).captioned == 2
         answers.add(tuple(sorted(line["caption"] for line in lines(output))))
