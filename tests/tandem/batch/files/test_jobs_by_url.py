@@ -162,10 +162,10 @@ def test_a_prefix_a_glob_and_a_manifest_may_be_on_the_store(caption, s3, folder)
     with tarfile.open(fileobj=(shard := io.BytesIO()), mode="w") as tar:
         for name in ("0.png", "1.png"):
             tar.add(folder / name, name)
-    s3.put({"tars/0.tar": shard.getvalue(), "top/in.csv": b"path\na b/0.png\na b/1.png\n"})
+    s3.put({"top-tars/0.tar": shard.getvalue(), "top/in.csv": b"path\na b/0.png\na b/1.png\n"})
     s3.put({"top/a b/@eaDir/0.png": b"", "top/a b/.hidden.png": b""})
     answers = set()
-    for number, source in enumerate(["top/a b", "top/*/[01].png", "top/in.csv", "tars/*.tar"]):
+    for number, source in enumerate(["top/a b", "top/*/[01].png", "top/in.csv", "top-tars/*.tar"]):
         output = folder / f"out{number}.jsonl"
         assert caption(source=f"s3://clips/{source}", to=output).captioned == 2
         answers.add(tuple(sorted(line["caption"] for line in lines(output))))
