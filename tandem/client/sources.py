@@ -19,7 +19,6 @@ from PIL import Image, ImageOps
 from tandem.client import arrays
 from tandem.client.inputs import Array, Content
 from tandem_core.api import data_urls
-from tandem_core.contract import CHUNK_BYTES
 from tandem_core.errors import InvalidMedia, InvalidRequest, naming_media_item
 from tandem_core.v1.media_pb2 import Source
 
@@ -31,6 +30,8 @@ _TIFF_MODES = {"CMYK", "I", "F", "I;16B"}
 # timestamps. The digest of such a file is not cached.
 _MIN_AGE_TO_CACHE_S = 2.5
 _CACHED_DIGESTS = 1024
+# Each upload holds about five copies of a chunk, and a job has 64 uploads at once.
+_CHUNK_BYTES = 256 << 10
 
 # Threads with the same file or PIL image get the same lock, so that it is hashed or loaded once.
 _LOCKS = [threading.Lock() for _ in range(61)]
@@ -46,8 +47,8 @@ class Upload:
     def chunks(self) -> Iterator[bytes]:
         size = self.source.size_bytes
         with naming_media_item(self.name), _reading(), self.open() as file:
-            for offset in range(0, size, CHUNK_BYTES):
-                wanted = min(CHUNK_BYTES, size - offset)
+            for offset in range(0, size, _CHUNK_BYTES):
+                wanted = min(_CHUNK_BYTES, size - offset)
                 data = file.read(wanted)
                 if len(data) < wanted:
                     raise InvalidMedia("The file became shorter while it was being sent.")

@@ -140,7 +140,7 @@ def test_threads_that_send_one_large_file_together_upload_it_once(
     with ThreadPoolExecutor(6) as threads:
         together = list(threads.map(ask, range(6)))
     assert together == [ask(number) for number in range(6)]
-    assert (sum(sent), max(sent)) == (path.stat().st_size, 2**20)
+    assert (sum(sent), max(sent)) == (path.stat().st_size, 256 * 1024)
 
 
 def test_a_file_that_is_rewritten_is_read_again(client, tmp_path, monkeypatch):
