@@ -72,7 +72,10 @@ class Failed:
 
 @dataclass(frozen=True, slots=True)
 class Finished:
-    """A file or a finished playlist has been read to its end."""
+    """A file or a finished playlist has been read to its end.
+
+    If the file grows later, more windows follow, and then another `Finished`.
+    """
 
     source: str
     stream: str
