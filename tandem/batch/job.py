@@ -13,6 +13,7 @@ from tandem.batch.errors import BatchError
 from tandem.batch.files.locations import Location
 from tandem.batch.files.types import Stat
 from tandem.batch.files.url import Url
+from tandem.batch.inputs.formats.streams import STDIN
 from tandem.batch.inputs.patterns import folder_of
 from tandem.batch.questions import alerts
 from tandem.batch.questions.answers import ADDED_COLUMNS
@@ -112,6 +113,17 @@ class Job:
         if isinstance(self.root, Url):
             return self.root_name
         return relpath(realpath(self.root), realpath(self.results_file.parent))
+
+    @property
+    def input_name(self) -> str | None:
+        """The path from `root` to the input, or its URL without credentials."""
+        if isinstance(self.source, Url):
+            return str(self.source)
+        if self.source == STDIN:
+            return None
+        # A file in Hugging Face's cache is a link, and its target has no suffix.
+        path = str(Path(realpath(self.source.parent), self.source.name))
+        return path if isinstance(self.root, Url) else relpath(path, realpath(self.root))
 
     @property
     def prompt_name(self) -> str:

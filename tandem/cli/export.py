@@ -6,14 +6,26 @@ from pathlib import Path
 import click
 
 from tandem.batch.errors import BatchError, printable
+from tandem.export.options import THUMBNAILS
 from tandem.process import lifecycle
 
 
 @click.command()
 @click.argument("results", metavar="F.jsonl...", nargs=-1, type=click.Path(path_type=Path))
 @click.argument("out", type=click.Path(path_type=Path))
-def export(results: tuple[Path, ...], out: Path) -> None:
-    """Write a job's results to OUT, a .parquet, .csv or .jsonl file.
+@click.option("--source", metavar="NAME", help="For subtitles: the recording or camera to write.")
+@click.option(
+    "--thumbnails",
+    type=click.IntRange(min=0),
+    metavar="N",
+    help=f"For HTML: the most thumbnails to put in the page.  [default: {THUMBNAILS}]",
+)
+def export(
+    results: tuple[Path, ...], out: Path, source: str | None, thumbnails: int | None
+) -> None:
+    """Write a job's results as a table, as subtitles or as a web page.
+
+    OUT ends in .parquet, .csv, .jsonl, .srt, .vtt or .html.
 
     F.jsonl is the job's --output. Give one for each shard. The rows are in the input's order, and
     a failed row has an `error`. The job may still be running.
@@ -27,12 +39,15 @@ def export(results: tuple[Path, ...], out: Path) -> None:
     lifecycle.set_up_logging("tandem", "info")
     lifecycle.interrupt_on_termination()
     try:
-        report = api.export(results, out)
+        report = api.export(results, out, source=source, thumbnails=thumbnails)
     except BatchError as error:
         raise click.ClickException(str(error)) from error
-    summary = [f"Lines written to {printable(str(out))}: {report.lines:,}."]
+    is_part = out.suffix.lower() in api.SUBTITLES
+    counted = "Wrote {}. Lines in the job" if is_part else "Lines written to {}"
+    summary = [f"{counted.format(printable(str(out)))}: {report.lines:,}."]
     if report.failed:
-        summary.append(f"Of these, failed: {report.failed:,} (see the column `error`).")
+        where = " (see the column `error`)" if out.suffix.lower() in api.TABLES else ""
+        summary.append(f"Of these, failed: {report.failed:,}{where}.")
     if report.unfinished_rows:
         skipped = ", or were skipped by --skip-done" if report.has_skipped_rows else ""
         summary.append(f"Rows that are not done{skipped}: {report.unfinished_rows:,}.")

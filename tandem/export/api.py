@@ -14,10 +14,12 @@ from tandem.batch import extras
 from tandem.batch.errors import BatchError
 from tandem.batch.inputs.rows import read_rows
 from tandem.export.lines import CurrentLines, current_lines
+from tandem.export.options import THUMBNAILS, Options
 from tandem.export.stored_job import belongs_to_a_job
 
-Writer = Callable[[CurrentLines, BinaryIO], None]
-FORMATS = (".parquet", ".csv", ".jsonl")  # Each has a module in `formats`.
+Writer = Callable[[CurrentLines, BinaryIO, Options], None]
+TABLES, SUBTITLES = (".parquet", ".csv", ".jsonl"), (".srt", ".vtt")
+FORMATS = (*TABLES, *SUBTITLES, ".html")  # Each has a module in `formats`.
 _SAMPLED_ROWS = 100
 
 
@@ -29,16 +31,23 @@ class ExportReport:
     has_skipped_rows: bool  # The rows of --skip-done have no line, so they count as unfinished.
 
 
-def export(results: Sequence[Path], out: Path) -> ExportReport:
+def export(
+    results: Sequence[Path], out: Path, *, source: str | None = None, thumbnails: int | None = None
+) -> ExportReport:
     """`results` are the outputs of one job, or of several of its shards."""
     write = _writer(out)
+    if source is not None and out.suffix.lower() not in SUBTITLES:
+        raise BatchError("--source is only for .srt and .vtt files.")
+    if thumbnails is not None and out.suffix.lower() != ".html":
+        raise BatchError("--thumbnails is only for .html files.")
+    options = Options(out, source, THUMBNAILS if thumbnails is None else thumbnails)
     try:
         _check_target(results, out)
         with current_lines(results) as lines:
             if out.exists() and _is_input(out, lines):
                 raise BatchError(f"{out} has this job's input. Give another name to export to.")
             with _replacing(out) as file:
-                write(lines, file)
+                write(lines, file, options)
     except OSError as error:
         raise BatchError(f"Cannot write {out}: {error.strerror or error}.") from error
     has_skipped_rows = any("skip_done" in job.settings for job in lines.jobs)
@@ -66,6 +75,8 @@ def _check_target(results: Sequence[Path], out: Path) -> None:
 
 def _is_input(path: Path, lines: CurrentLines) -> bool:
     """A job does not record its input's name. An earlier export differs by its `tandem` column."""
+    if path.suffix.lower() not in TABLES:
+        return False
     column, prompt = lines.settings.get("column"), lines.settings.get("prompt_column", "prompt")
     try:
         _, rows = read_rows(path, column, prompt, is_old_output=True)

@@ -11,6 +11,7 @@ import sqlite3
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -19,8 +20,9 @@ from tqdm import tqdm
 
 from tandem.batch import exact_json
 from tandem.batch.errors import BatchError, printable
-from tandem.batch.inputs.columns import get_cell
+from tandem.batch.inputs.columns import get_cell, is_blank
 from tandem.batch.inputs.rows import Row
+from tandem.batch.questions.alerts import THRESHOLD
 from tandem.batch.store.settings import FORMAT_VERSION, check_version
 from tandem.export.stored_job import StoredJob, find_jobs
 
@@ -80,6 +82,8 @@ class CurrentLines:
         self.jobs = jobs
         self.settings = jobs[0].settings
         self.answer_columns = jobs[0].answer_columns
+        self.alert_questions: dict[str, str] = self.settings.get("alert", {})
+        self.threshold: float = self.settings.get("alert_threshold", THRESHOLD)
         self._index = index
         # The files stay open, because a run can replace them.
         self._files: list[tuple[Path, BinaryIO]] = []
@@ -101,7 +105,7 @@ class CurrentLines:
             log.warning("Lines that go last, because their rows have left the input: %d", left)
 
     def __iter__(self) -> Iterator[Line]:
-        has_windows = "window" in self.settings and "column" in self.settings  # Not a camera.
+        has_own_times = "window" in self.settings and "column" in self.settings  # Not a camera.
         entries = self._index.execute("SELECT * FROM sorted ORDER BY rowid")
         shown = tqdm(entries, total=self.count, unit=" lines", disable=None, delay=2, leave=False)
         for file_index, number, offset, size, crc in shown:
@@ -113,7 +117,7 @@ class CurrentLines:
                 columns = exact_json.parse(data.decode().removeprefix("\ufeff"))
             except ValueError as error:
                 raise BatchError(f"{path}, line {number} is damaged: {error}.") from None
-            if has_windows and "window" not in columns.get("tandem", ()):
+            if has_own_times and "window" not in columns.get("tandem", ()):
                 columns = _with_own_times_renamed(columns)
             yield Line(columns, path, number, size)
 
@@ -123,8 +127,32 @@ class CurrentLines:
         reasons = columns.get("finish_reasons")  # A line with one answer does not have this.
         if "ask" in self.settings and isinstance(reasons, dict):
             return reasons
-        only = self.answer_columns[-1]
-        return {only: columns["finish_reason"]} if "finish_reason" in columns else {}
+        if "finish_reason" not in columns:
+            return {}
+        # With only alerts, a `caption` is the row's own, unless the row has a prompt.
+        prompt = self.settings.get("prompt_column", "prompt")
+        if self.has_only_alerts and is_blank(get_cell(columns, prompt)):
+            return {}
+        return {self.answer_columns[-1]: columns["finish_reason"]}
+
+    @cached_property
+    def has_windows(self) -> bool:
+        """The lines say so too, if they were copied without their settings."""
+        query = "SELECT 1 FROM current WHERE part IS NOT NULL OR key LIKE '(%' LIMIT 1"
+        return "window" in self.settings or bool(self._index.execute(query).fetchall())
+
+    @cached_property
+    def has_only_alerts(self) -> bool:
+        questions = {"alert", "ask", "prompt", "prompt_template"}
+        return questions & self.settings.keys() == {"alert"}
+
+    def alerts(self, line: Line) -> dict[str, Any]:
+        """Returns each alert's probability, or None. A line that failed has no alerts."""
+        values = line.columns.get("alerts")
+        if "error" in line.columns or not isinstance(values, dict):
+            return {}
+        names = self.alert_questions if self.settings else values
+        return {name: values.get(name) for name in names}
 
     def has_any(self, rows: Iterable[Row]) -> bool:
         """Returns whether one of these rows has a line, even if its other columns were edited."""
@@ -165,7 +193,7 @@ class CurrentLines:
             int(stamp["window"]) if "window" in stamp else None,
             int(stamp.get("windows", 1)),
             str(name).encode(errors="surrogatepass")[:1000],
-            _seconds(get_cell(columns, "start_s")),
+            seconds(get_cell(columns, "start_s")),
             "error" in columns,
         )
 
@@ -213,7 +241,7 @@ def _parse(line: bytes) -> Any:
         return json.loads(line.decode("utf-8-sig"), parse_int=str)
 
 
-def _seconds(time: object) -> float | None:
+def seconds(time: object) -> float | None:
     """A row's own time is stored as it was written, such as `90,5` or `1:30.5`."""
     if time is None:
         return None

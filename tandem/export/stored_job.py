@@ -14,7 +14,7 @@ _SIDE_SUFFIXES = (".errors.jsonl", ".replaced.jsonl")
 # With other values of these, one column would have two meanings.
 _SHARED_SETTINGS = (
     *("prompt", "prompt_template", "ask", "caption_column", "response_format"),
-    *("column", "window", "overlap"),
+    *("column", "window", "overlap", "alert", "alert_threshold"),
 )
 
 log = logging.getLogger(__name__)

@@ -1,4 +1,4 @@
-"""Turns lines into the rows of a table, in which each field of a JSON answer is a column.
+"""Turns lines into a table, in which each alert and each field of a JSON answer is a column.
 
 Any line can add a column or change its type, so all lines are read once before the first row.
 """
@@ -10,6 +10,7 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from tandem.batch.errors import printable
+from tandem.batch.exact_json import Number
 from tandem.export import json_answers
 from tandem.export.column_types import ColumnType
 from tandem.export.lines import CurrentLines, Line
@@ -21,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 class _Field(NamedTuple):
-    """A column from a JSON answer. It gets its name when all other names are known."""
+    """A column from a JSON answer or an alert. It gets its name when all others are known."""
 
     answer: str
     name: str | None
@@ -37,9 +38,12 @@ class Table:
         self._json_answers = lines.answer_columns if json_answers.are_json(lines.settings) else []
         self._types: defaultdict[_Key, ColumnType] = defaultdict(ColumnType)
         self._fields: dict[str, dict[str | None, _Field]] = {n: {} for n in self._json_answers}
+        self._alerts = {name: _Field("alerts", name) for name in lines.alert_questions}
         self._stored_names: list[str] = []
         # With --ask, the caption is an answer only if a line says so. It may be an input column.
         self._answered = set(lines.settings.get("ask") or lines.answer_columns)
+        if lines.has_only_alerts:
+            self._answered.clear()
         self._first_unparsed: Line | None = None
         self._has_more_fields = False
         for answer in self._json_answers:
@@ -57,7 +61,7 @@ class Table:
     def batches(self) -> Iterator[list[dict[str, Any]]]:
         """Yields the rows, a few at a time. A row lacks the columns that its line lacks."""
         for batch in self._batches():
-            if self._json_answers:
+            if self._json_answers or self._alerts:
                 names = self._names
                 yield [{names[k]: v for k, v in self._row(line).items()} for line in batch]
             else:
@@ -75,7 +79,7 @@ class Table:
             yield batch
 
     def _row(self, line: Line) -> dict[Any, Any]:
-        if not self._json_answers:
+        if not (self._json_answers or self._alerts):
             return line.columns
         row: dict[_Key, Any] = {}
         reasons = self._lines.finish_reasons(line)
@@ -83,6 +87,8 @@ class Table:
             row[name] = value
             if name in self._fields and name in reasons and isinstance(value, str):
                 row |= self._parsed(line, name, reasons[name])
+            if name == "alerts":
+                row |= {self._alerts[n]: each for n, each in self._lines.alerts(line).items()}
         return row
 
     def _parsed(self, line: Line, answer: str, finish_reason: object) -> dict[_Key, Any]:
@@ -114,18 +120,20 @@ class Table:
     def _choose_names(self) -> dict[_Key, str]:
         stored = [name for name in self._stored_names if name != "error"]
         answers = [name for name in self._lines.answer_columns if name in self._answered]
+        answers += ["alerts"] if self._alerts else []
         stored += [name for name in answers if name not in stored]
         stored.insert(max(map(stored.index, answers)) + 1, "error")
         taken = {name.casefold() for name in stored}  # Many readers of tables ignore case.
         names: dict[_Key, str] = {}
         for column in stored:
             names[column] = column
-            if column not in self._fields or column not in answers:
-                continue
-            parse_error = _Field(column, "parse_error", is_parse_error=True)
-            for field in (*self._fields[column].values(), parse_error):
+            fields = list(self._alerts.values()) if column == "alerts" else []
+            has_prefix = bool(fields) or "ask" in self._lines.settings
+            if column in self._fields and column in answers:
+                fields = [*self._fields[column].values(), _Field(column, "parse_error", True)]
+            for field in fields:
                 name = "value" if field.name is None else field.name
-                if "ask" in self._lines.settings or field.is_parse_error or not field.name:
+                if has_prefix or field.is_parse_error or not field.name:
                     name = f"{column}_{name}"
                 while name.casefold() in taken:
                     name = f"{column}_{name}"
@@ -136,6 +144,9 @@ class Table:
     def _add_known_types(self) -> None:
         """Gives columns their types even if no line has a value."""
         self._types["error"].add([{"code": "", "message": ""}])
+        for alert, field in self._alerts.items():
+            self._types[field].add([Number("0.5")])
+            self._types["alerts"].add([{alert: Number("0.5")}])
         for answer in self._json_answers:
             for fields in json_answers.example_fields(self._lines.settings):
                 for name, value in fields.items():

@@ -41,8 +41,10 @@ class JobState:
             old, new = f"{saved.model} ({saved.fingerprint})", f"{model.name} ({model.fingerprint})"
             raise changed_settings_error([f"the model was {old} and is now {new}"], self.job)
         root, relative_root = self.job.root_name, self.job.relative_root
+        layout = self.input_layout
+        source = self.job.input_name if layout else None
         return SavedSettings(
-            self.settings, root, relative_root, model.name, model.fingerprint, self.input_layout
+            self.settings, root, relative_root, model.name, model.fingerprint, layout, source
         )
 
 

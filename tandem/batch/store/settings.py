@@ -24,6 +24,7 @@ class SavedSettings:
     model: str
     fingerprint: str
     input_layout: str | None  # None if the first release began the job.
+    input: str | None = None  # An export reads it for the thumbnails of files that are inside it.
 
     @classmethod
     def read(cls, path: Path) -> Self | None:
@@ -31,7 +32,7 @@ class SavedSettings:
             stored = json.loads(path.read_bytes())
             check_version(stored["version"], path)
             stored["settings"] = dict(stored["settings"])  # Raises if it is not an object.
-            stored.setdefault("input_layout", None)
+            stored = {"input_layout": None, "input": None} | stored
             return cls(**{field.name: stored[field.name] for field in fields(cls)})
         except (FileNotFoundError, NotADirectoryError):
             return None

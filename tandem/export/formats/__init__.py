@@ -1,1 +1,1 @@
-"""One module for each format. Its `write(lines, file)` is listed in `api.FORMATS`."""
+"""One module for each format. Its suffix is listed in `api.FORMATS`."""

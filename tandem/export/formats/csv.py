@@ -7,6 +7,7 @@ from typing import BinaryIO
 
 from tandem.export.column_types import as_text
 from tandem.export.lines import CurrentLines
+from tandem.export.options import Options
 from tandem.export.table import Table
 
 # Some spreadsheets skip invisible characters before a sign, or take its full-width form.
@@ -18,7 +19,7 @@ _NEGATIVE_NUMBER = re.compile(r"-(\d+[.,]?\d*|\.\d+)([eE][+-]?\d+)?", re.ASCII)
 _NEEDS_QUOTES = re.compile(r'[",;\t\r\n]')
 
 
-def write(lines: CurrentLines, file: BinaryIO) -> None:
+def write(lines: CurrentLines, file: BinaryIO, options: Options) -> None:
     table = Table(lines)
     file.write(codecs.BOM_UTF8)  # Without it, Excel does not read the file as UTF-8.
     file.write(_record(table.columns))

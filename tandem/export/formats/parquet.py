@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 from tandem.batch.errors import printable
 from tandem.export.column_types import ColumnType, as_text, is_nan
 from tandem.export.lines import CurrentLines
+from tandem.export.options import Options
 from tandem.export.table import Table
 
 _ROW_GROUP_BYTES = 16 << 20
@@ -21,7 +22,7 @@ _PANDAS_TYPES = {"integer": ("int64", "Int64"), "boolean": ("bool", "boolean")}
 log = logging.getLogger(__name__)
 
 
-def write(lines: CurrentLines, file: BinaryIO) -> None:
+def write(lines: CurrentLines, file: BinaryIO, options: Options) -> None:
     table = Table(lines)
     if as_json := [name for name, each in table.columns.items() if each.has_text_for_other_values]:
         log.warning(

@@ -69,7 +69,7 @@ def test_an_earlier_export_is_replaced_but_the_jobs_input_is_not(tmp_path):
 
 
 def test_an_export_that_fails_leaves_the_earlier_file(results, tmp_path, monkeypatch):
-    def write(lines, file):
+    def write(lines, file, options):
         file.write(b"half")
         raise OSError(28, "No space left on device")
 
@@ -86,3 +86,11 @@ def test_only_parquet_needs_its_extra(results, tmp_path, monkeypatch):
     assert export([results], tmp_path / "all.csv").lines == 2
     with pytest.raises(BatchError, match=r"pip install .*\[parquet\]"):
         export([results], tmp_path / "all.parquet")
+
+
+@pytest.mark.parametrize(
+    ("out", "flag"), [("a.csv", {"source": "a"}), ("a.srt", {"thumbnails": 0})]
+)
+def test_a_flag_of_another_format_is_refused(results, tmp_path, out, flag):
+    with pytest.raises(BatchError, match=f"--{next(iter(flag))} is only for"):
+        export([results], tmp_path / out, **flag)

@@ -1,11 +1,15 @@
 import json
 
 import pandas as pd
+import pytest
 
-from tandem import Client, run_batch
+from tandem import BatchError, Client, run_batch
 from tandem.export.api import export
+from tests.support.drawing import encoded, numbered
 from tests.support.messages import clip, scene
-from tests.tandem.batch.jobs import write_rows
+from tests.tandem.batch.inputs.data_sets import tar_bytes, write_parquet
+from tests.tandem.batch.jobs import SHORT_CAPTIONS, write_rows
+from tests.tandem.export.stored import thumbnails_in
 
 SCHEMA = {"type": "object", "properties": {"n": {"enum": [1, 2]}}, "required": ["n"]}
 
@@ -42,3 +46,41 @@ def test_shards_with_two_questions_give_each_row_once_in_order(server, tmp_path)
         answers = frame[name].dropna()
         assert frame[f"{name}_n"].dropna().tolist() == [json.loads(text)["n"] for text in answers]
         assert len(answers) == 8
+
+
+def caption(server, source, output):
+    with Client(server.tiers[0].address) as client:
+        assert run_batch(client, source, output, **SHORT_CAPTIONS).failed == 0
+    return output
+
+
+@pytest.mark.parametrize("kind", ["paths", "bytes", "later shard"])
+def test_a_parquet_input_is_not_overwritten(server, tmp_path, kind):
+    images = [encoded(numbered(number), "PNG") for number in range(2)]
+    (tmp_path / "0.png").write_bytes(images[0])
+    columns = {"path": ["0.png"]} if kind == "paths" else {"image": images[:1]}
+    source = target = write_parquet(tmp_path / "data" / "0.parquet", {"id": [1]} | columns)
+    if kind == "paths":
+        source = target = source.rename(tmp_path / "in.parquet")
+    elif kind == "later shard":
+        target = write_parquet(tmp_path / "data" / "1.parquet", {"id": [2], "image": images[1:]})
+        source = target.parent
+    results, before = caption(server, source, tmp_path / "out.jsonl"), target.read_bytes()
+    with pytest.raises(BatchError, match="has this job's input"):
+        export([results], target)
+    assert target.read_bytes() == before
+    assert len({export([results], tmp_path / "all.parquet") for _ in range(2)}) == 1
+
+
+@pytest.mark.parametrize("kind", ["parquet", "tar"])
+def test_files_inside_the_input_get_thumbnails_after_a_move(server, tmp_path, kind):
+    images = [encoded(numbered(number), "PNG") for number in (5, 9, 5)]
+    (folder := tmp_path / "old").mkdir()
+    if kind == "parquet":
+        source = write_parquet(folder / "s.parquet", {"id": [1, 2, 3], "image": images})
+    else:
+        (folder / "s.tar").write_bytes(tar_bytes({f"{n}.png": i for n, i in enumerate(images)}))
+        source = folder / "*.tar"
+    caption(server, source, folder / "results" / "out.jsonl")
+    export([folder.rename(tmp_path / "new") / "results" / "out.jsonl"], tmp_path / "all.html")
+    assert thumbnails_in(tmp_path / "all.html") == {"0-0": 5, "1-0": 9, "2-0": 5}

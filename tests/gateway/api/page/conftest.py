@@ -1,27 +1,14 @@
 import pytest
-from playwright.sync_api import expect, sync_playwright
 
 from tests.gateway.api.page.visitor import Visitor
+from tests.support.browser import chromium
 from tests.support.tiers.cluster import PATIENCE_S
-from tests.support.tools import program
-
-BROWSERS = ("chromium", "chromium-browser", "google-chrome")
-QUIET = [
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-    "--disable-quic",
-    "--no-first-run",
-]
 
 
-# Playwright keeps an event loop running in this thread, which would break asyncio in later tests.
 @pytest.fixture(scope="module")
 def browser():
-    path = program(*BROWSERS)
-    expect.set_options(timeout=1000 * PATIENCE_S)
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=QUIET)
+    with chromium() as browser:
+        yield browser
 
 
 @pytest.fixture(scope="module")

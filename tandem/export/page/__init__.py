@@ -1,0 +1,1 @@
+"""The HTML export: a timeline for each source, or a gallery of rows."""

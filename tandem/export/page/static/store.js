@@ -1,0 +1,61 @@
+// The page's data. Long lists are in chunks, and only a few chunks are decoded at a time.
+
+import { byId } from "./dom.js";
+
+const CACHED_CHUNKS = 16;
+
+async function readData(id) {
+  const { type, textContent } = byId(id);
+  if (type === "application/json") return JSON.parse(textContent);
+  const text = atob(textContent);
+  const bytes = new Uint8Array(text.length);
+  for (let index = 0; index < text.length; index++) bytes[index] = text.charCodeAt(index);
+  return new Response(new Response(bytes).body.pipeThrough(new DecompressionStream("gzip"))).json();
+}
+
+export const job = await readData("job");
+
+class StoredList {
+  #chunks = new Map();
+
+  constructor(name) {
+    this.name = name;
+    this.count = job.counts[name];
+  }
+
+  async get(indexes) {
+    const found = [];
+    let chunk = [];
+    for (const index of indexes) {
+      if (!chunk[index - chunk[0]?.index]) {
+        chunk = await this.#chunk(Math.floor(index / job.chunkItems));
+      }
+      found.push(chunk[index % job.chunkItems]);
+    }
+    return found;
+  }
+
+  async *chunks() {
+    for (let at = 0; at * job.chunkItems < this.count; at++) yield this.#chunk(at);
+  }
+
+  #chunk(at) {
+    if (!this.#chunks.has(at)) {
+      const withIndex = (item, index) => Object.assign(item, { index: at * job.chunkItems + index });
+      const decoded = readData(`${this.name}-${at}`).then((chunk) => chunk.map(withIndex));
+      if (this.#chunks.size === CACHED_CHUNKS) this.#chunks.delete(this.#chunks.keys().next().value);
+      this.#chunks.set(at, decoded);
+    }
+    return this.#chunks.get(at);
+  }
+}
+
+export const items = new StoredList("items");
+export const storedSources = new StoredList("sources");
+export const range = (start, end) => Array.from({ length: end - start }, (_, at) => start + at);
+export const hasThumbnail = (index, file = 0) => byId(`thumbnail-${index}-${file}`) !== null;
+
+export function thumbnailUrl(index, file = 0) {
+  const stored = byId(`thumbnail-${index}-${file}`);
+  return stored ? `data:image/jpeg;base64,${stored.textContent}` : "";
+}
