@@ -64,7 +64,9 @@ export class SourcePanels {
     byId("summary-text").replaceChildren(...this.#summary(source));
     const sections = source.summary?.sections ?? [];
     const isRepeat = sections.length === 1 && sections[0].text === source.summary.text;
-    this.sections.show(isRepeat ? [] : sections);
+    byId("parts").hidden = isRepeat || !sections.length;
+    byId("part-count").textContent = counted(sections.length, "section");
+    this.sections.show(sections);
   }
 
   #summary({ summary, ...source }) {
