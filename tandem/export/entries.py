@@ -37,7 +37,9 @@ class Entry:
 
     @property
     def name(self) -> str:
-        """It has no password and no query."""
+        """It has no secret. `tandem watch` keeps only the harmless part of a camera's query."""
+        if self.is_watched and (url := as_url(self.identity)):
+            return str(url) + "".join(self.identity.partition("?")[1:])
         return " + ".join(map(name_of, self.files))
 
     @property

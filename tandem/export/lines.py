@@ -146,6 +146,12 @@ class CurrentLines:
         questions = {"alert", "ask", "prompt", "prompt_template"}
         return questions & self.settings.keys() == {"alert"}
 
+    @cached_property
+    def numbered_sources(self) -> set[str]:
+        """`tandem watch` calls a file that has replaced PATH `PATH (2)`, and so on."""
+        query = "SELECT DISTINCT name FROM current WHERE CAST(name AS TEXT) GLOB '* ([0-9]*)'"
+        return {name.decode(errors="replace") for (name,) in self._index.execute(query)}
+
     def alerts(self, line: Line) -> dict[str, Any]:
         """Returns each alert's probability, or None. A line that failed has no alerts."""
         values = line.columns.get("alerts")

@@ -28,7 +28,7 @@ def write(lines: CurrentLines, file: BinaryIO, options: Options) -> None:
     links, summaries = Links(lines.jobs[0], options.out), Summaries(lines.jobs)
     totals = _Totals(lines)
     if lines.has_windows:
-        timelines = Timelines(items, sources, links, summaries, lines.threshold, options.thumbnails)
+        timelines = Timelines(items, sources, links, summaries, lines, options.thumbnails)
         wanted, possible = timelines.write(totals.counting())
     else:
         wanted, possible = write_gallery(totals.counting(), items, links, options.thumbnails)

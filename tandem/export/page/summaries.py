@@ -8,7 +8,7 @@ from typing import Any
 
 from tandem.batch.errors import BatchError
 from tandem.batch.store.settings import check_version
-from tandem.export.entries import without_secrets
+from tandem.export.entries import Entry, without_secrets
 from tandem.export.stored_job import StoredJob
 
 
@@ -23,8 +23,7 @@ class Summaries:
                 stored = json.loads(path.read_bytes())
                 check_version(stored["version"], path)
                 for source in stored["sources"]:
-                    name = " + ".join(map(without_secrets, str(source["source"]).split(" + ")))
-                    self._by_source[name].append(_summary(source))
+                    self._by_source[str(source["source"])].append(_summary(source))
             except FileNotFoundError:
                 pass
             except (OSError, ValueError, KeyError, TypeError, AttributeError, BatchError):
@@ -34,8 +33,10 @@ class Summaries:
     def exist(self) -> bool:
         return bool(self._by_source)
 
-    def of(self, name: str, start_s: float, end_s: float) -> dict[str, Any] | None:
+    def of(self, entry: Entry, start_s: float, end_s: float) -> dict[str, Any] | None:
         """Several rows may name one file, each with its own times."""
+        names = (" + ".join(file.path for file in entry.files), entry.identity, entry.name)
+        name = next((name for name in names if name in self._by_source), "")
         self._used.add(name)
         return min(
             self._by_source.get(name, ()),
@@ -44,7 +45,7 @@ class Summaries:
         )
 
     def unused(self) -> list[str]:
-        return [name for name in self._by_source if name not in self._used]
+        return [without_secrets(name) for name in self._by_source if name not in self._used]
 
 
 def _summary(source: dict[str, Any]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The page's data for a job with windows."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -8,15 +9,17 @@ from itertools import chain, groupby
 from pathlib import Path
 from typing import Any
 
+from tandem.batch.inputs.cells import Named
 from tandem.batch.questions.intervals import AlertTracker, Interval
 from tandem.export.entries import CAPTIONED, FAILED, STILL, Entry
-from tandem.export.lines import seconds
+from tandem.export.lines import CurrentLines, seconds
 from tandem.export.page.document import Chunks
 from tandem.export.page.items import cells_of, item_of
 from tandem.export.page.links import Links
 from tandem.export.page.summaries import Summaries
 from tandem.export.page.thumbnails import Sample, Wanted
 
+_NUMBERED = re.compile(r"(.*) \((\d{1,9})\)", re.DOTALL)
 _MAX_GAP_S = 0.002  # Stored times are rounded.
 
 
@@ -27,12 +30,13 @@ class Timelines:
         sources: Chunks,
         links: Links,
         summaries: Summaries,
-        threshold: float,
+        lines: CurrentLines,
         limit: int,
     ) -> None:
         self._items, self._sources, self._links, self._summaries = items, sources, links, summaries
-        self._threshold, self._limit = threshold, limit
+        self._lines, self._limit = lines, limit
         self._alert_starts, self._others = Sample(limit), Sample(limit)
+        self._replaced: set[str] = set()
 
     def write(self, entries: Iterable[Entry]) -> tuple[list[Wanted], int]:
         """Returns the thumbnails to make, and how many there could be."""
@@ -44,9 +48,9 @@ class Timelines:
 
     def _add_source(self, series: Iterator[Entry]) -> None:
         first = next(series)
-        files = [self._links.describe(file) for file in first.files]
+        files = self._files(first)
         source = {"name": first.name, "first": self._items.count, "cells": cells_of(first)}
-        tracker = AlertTracker(self._threshold)
+        tracker = AlertTracker(self._lines.threshold)
         intervals: list[Interval] = []
         states: Counter[str] = Counter()
         start_s = end_s = origin = None
@@ -71,9 +75,22 @@ class Timelines:
             source
             | {"last": self._items.count - 1, "start": start_s, "end": end_s, "origin": origin}
             | {"files": [described for described, _ in files], "states": list(states.items())}
-            | {"summary": self._summaries.of(first.name, start_s or 0, end_s or 0)}
+            | {"summary": self._summaries.of(first, start_s or 0, end_s or 0)}
             | {"intervals": list(map(_interval, intervals))}
         )
+
+    def _files(self, entry: Entry) -> list[tuple[dict[str, Any], Path | None]]:
+        if not entry.is_watched or entry.line.columns.get("start_time"):
+            return [self._links.describe(file) for file in entry.files]
+        path, number = entry.files[0].path, 1
+        # A file's own name may end in a number too, but then its path was never a source.
+        if (match := _NUMBERED.fullmatch(path)) and match[1] in self._replaced:
+            path, number = match[1], int(match[2])
+        if f"{path} (2)" in self._lines.numbered_sources:
+            self._replaced.add(path)
+        if f"{path} ({number + 1})" in self._lines.numbered_sources:
+            return [({"name": entry.name}, None)]  # Other content has taken its place.
+        return [self._links.describe(Named(path))]
 
     def _clip(self, entry: Entry) -> dict[str, Any] | None:
         columns = entry.line.columns

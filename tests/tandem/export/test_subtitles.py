@@ -106,3 +106,10 @@ def test_one_of_several_sources_must_be_chosen(tmp_path):
         with pytest.raises(BatchError) as raised:
             subtitles(tmp_path, lines, source=source)
         assert str(raised.value) == message
+
+
+def test_cameras_that_differ_only_by_their_query_keep_it(tmp_path):
+    lines = [watched(f"rtsp://nvr/live?channel={n}", 0, caption=f"c{n}") for n in (1, 2)]
+    assert subtitles(tmp_path, lines, source="live?channel=2", column=None) == [(0, 10, "c2")]
+    with pytest.raises(BatchError, match=r"'rtsp://nvr/live\?channel=1', '.*channel=2'"):
+        subtitles(tmp_path, lines, column=None)

@@ -39,7 +39,10 @@ export function marked(text) {
   return parts.map((part, at) => (at % 2 ? element("mark", {}, part) : part));
 }
 
-/** Calls `onFound` with the indexes of the matching items, or with null if all are wanted. */
+/**
+ * Calls `onFound` with the indexes of the matching items, or with null if all are wanted. It also
+ * gets their number of lines, which is higher if an item is a stretch of skipped windows.
+ */
 export function setUpSearch({ status, onFound, sourceNameOf = () => "" }) {
   const [box, select, choices] = [byId("search"), byId("filter"), filters()];
   select.append(...choices.map(([label, count]) => new Option(`${label} (${number(count)})`)));
@@ -54,20 +57,23 @@ export function setUpSearch({ status, onFound, sourceNameOf = () => "" }) {
     const patterns = words.map((word) => new RegExp(word, "iu"));
     const isWanted = choices[select.selectedIndex][2];
     const found = [];
+    let lines = 0;
     let pausedAt = performance.now();
     for await (const chunk of items.chunks()) {
       if (performance.now() - pausedAt > LONGEST_TASK_MS && mine === latest) {
-        status.textContent = "Searching…";
+        status.textContent = `Searching… ${Math.floor((100 * chunk[0].index) / items.count)}%`;
         await new Promise((resume) => setTimeout(resume));
         pausedAt = performance.now();
       }
       if (mine !== latest) return;
       for (const item of chunk.filter(isWanted)) {
         const text = words.length ? textOf(item, sourceNameOf(item)) : "";
-        if (patterns.every((pattern) => pattern.test(text))) found.push(item.index);
+        if (!patterns.every((pattern) => pattern.test(text))) continue;
+        found.push(item.index);
+        lines += item.count ?? 1;
       }
     }
-    if (mine === latest) onFound(found);
+    if (mine === latest) onFound(found, lines);
   }
 
   select.onchange = search;

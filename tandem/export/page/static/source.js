@@ -52,7 +52,8 @@ export class SourcePanels {
       ([state, count]) => `${number(count)} ${(STATES.get(state) ?? state).toLowerCase()}`,
     );
     byId("source-name").textContent = source.name ?? "No file";
-    byId("source-about").textContent = dotted(this.clock.began, lengthOf(source), states.join(", "));
+    const facts = [this.clock.began, lengthOf(source), states.join(", ")];
+    byId("source-about").textContent = dotted(...facts);
     byId("source-cells").replaceChildren(...cellElements(source.cells));
 
     const intervals = source.intervals ?? [];

@@ -3,6 +3,7 @@
 import { byId } from "./dom.js";
 
 const CACHED_CHUNKS = 16;
+const CHUNKS_AHEAD = 8;
 
 async function readData(id) {
   const { type, textContent } = byId(id);
@@ -36,14 +37,21 @@ class StoredList {
   }
 
   async *chunks() {
-    for (let at = 0; at * job.chunkItems < this.count; at++) yield this.#chunk(at);
+    const count = Math.ceil(this.count / job.chunkItems);
+    for (let at = 0; at < count; at++) {
+      // Decompression is asynchronous, so it is started early.
+      for (const next of range(at, Math.min(count, at + CHUNKS_AHEAD))) this.#chunk(next);
+      yield this.#chunk(at);
+    }
   }
 
   #chunk(at) {
     if (!this.#chunks.has(at)) {
-      const withIndex = (item, index) => Object.assign(item, { index: at * job.chunkItems + index });
+      const first = at * job.chunkItems;
+      const withIndex = (item, index) => Object.assign(item, { index: first + index });
       const decoded = readData(`${this.name}-${at}`).then((chunk) => chunk.map(withIndex));
-      if (this.#chunks.size === CACHED_CHUNKS) this.#chunks.delete(this.#chunks.keys().next().value);
+      const [oldest] = this.#chunks.keys();
+      if (this.#chunks.size === CACHED_CHUNKS) this.#chunks.delete(oldest);
       this.#chunks.set(at, decoded);
     }
     return this.#chunks.get(at);

@@ -33,7 +33,8 @@ export class Timeline {
     this.list = new Pager(byId("window-list"), navs, WINDOWS_PER_PAGE, async (indexes) =>
       (await items.get(indexes)).map((item) => this.#row(item)),
     );
-    this.sourceList = new Pager(byId("source-list"), [byId("source-pages")], SOURCES_PER_PAGE, (page) =>
+    const sourceNavs = [byId("source-pages")];
+    this.sourceList = new Pager(byId("source-list"), sourceNavs, SOURCES_PER_PAGE, (page) =>
       page.map((source) => this.#sourceRow(source)),
     );
     byId("timeline").hidden = false;
@@ -45,7 +46,7 @@ export class Timeline {
     setUpSearch({
       status: byId("window-count"),
       sourceNameOf: (item) => this.sources[item.source].name,
-      onFound: (matches) => this.#showMatches(matches),
+      onFound: (matches, lines) => this.#showMatches(matches, lines),
     });
   }
 
@@ -126,7 +127,7 @@ export class Timeline {
     this.sourceList.show(sources, Math.max(0, sources.indexOf(this.source)));
   }
 
-  #showMatches(matches) {
+  #showMatches(matches, lines) {
     this.matches = matches;
     this.tracks.showMatches(matches);
     byId("timeline").classList.toggle("searching", matches !== null);
@@ -140,7 +141,7 @@ export class Timeline {
       return matches[at] <= last;
     };
     this.#listSources(this.sources.filter(hasMatch));
-    const count = `${number(matches.length)} ${matches.length === 1 ? "match" : "matches"}`;
+    const count = `${number(lines)} ${lines === 1 ? "match" : "matches"}`;
     byId("window-count").textContent = this.sources.length > 1 ? `${count} in all sources` : count;
     this.list.show(matches);
   }

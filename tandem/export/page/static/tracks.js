@@ -5,7 +5,9 @@ import { STATES, briefly, stateClass } from "./entry.js";
 import { clockOf } from "./format.js";
 import { hasThumbnail, job, thumbnailUrl } from "./store.js";
 
-const STEPS_S = [1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200];
+const STEPS_S = [
+  1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200,
+];
 const DAY_S = 86400;
 const FILM_CELL_PX = 104;
 const TICK_PX = 84;
@@ -203,7 +205,8 @@ export class Tracks {
       const near = positionAt(this.pictured, middle);
       const distance = ({ start, end }) => Math.max(0, start - middle, middle - end);
       const [item] = this.pictured.slice(near, near + 2).sort((a, b) => distance(a) - distance(b));
-      const isNear = item && distance(item) < half;
+      const reach = item && Math.max(half, (item.end - item.start) / 2);
+      const isNear = item && Math.abs((item.start + item.end) / 2 - middle) <= reach;
       return isNear ? element("img", { src: thumbnailUrl(item.index), alt: "" }) : element("span");
     });
     byId("film").hidden = !this.pictured.length;

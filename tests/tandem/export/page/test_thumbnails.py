@@ -46,3 +46,11 @@ def test_a_url_gives_its_thumbnail_but_not_its_signature(page, caplog, monkeypat
     assert "could not be made: 1" in caplog.text
     assert f"See {web.url}/gone.png too" in page.read_text()
     assert "hunter2" not in page.read_text() + caplog.text
+
+
+def test_a_replaced_recording_does_not_get_the_new_files_pictures(page):
+    for name, number in (("a.mp4", 1), ("b.mp4 (2)", 2)):
+        page.with_name(name).write_bytes(film([numbered(number)] * 10, rate=1))
+    lines = [watched(name, 0, caption="x") for name in ("a.mp4", "a.mp4 (2)", "b.mp4 (2)")]
+    export([write_job(page.with_name("job.jsonl"), lines, column=None, window=10)], page)
+    assert thumbnails_in(page) == {"1-0": 1, "2-0": 2}
