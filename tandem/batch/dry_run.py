@@ -9,11 +9,14 @@ from typing import NamedTuple
 from tandem.batch.errors import BatchStopped
 from tandem.batch.files.types import LocalFile
 from tandem.batch.inputs.rows import Row
+from tandem.batch.inputs.windows import Window
 from tandem.batch.job import Job
 from tandem.batch.running.backoff import RETRYABLE_ERRORS
 from tandem.batch.running.calls import find_windows, questions_of
 from tandem.batch.running.preflight import check_server
+from tandem.batch.running.still_windows import StillWindows
 from tandem.batch.running.tasks import OpenRow, Task
+from tandem.batch.still.reader import PictureReader
 from tandem.batch.store.file_checks import in_threads
 from tandem.batch.store.resume import JobState, load_state
 from tandem.batch.store.row_status import RowStatus
@@ -30,6 +33,7 @@ class _Cost(NamedTuple):
     captions: int
     prompt_tokens: int
     max_generated: int
+    still: int
 
 
 def dry_run(
@@ -67,12 +71,16 @@ def dry_run(
     for failure in errors:
         echo(f"Would fail: {failure}")
     scale = found / len(sample)
-    total = _Cost(*(round(scale * sum(each)) for each in zip(_Cost(0, 0, 0), *costs, strict=True)))
+    total = _Cost(
+        *(round(scale * sum(each)) for each in zip(_Cost(0, 0, 0, 0), *costs, strict=True))
+    )
     basis = "Measured on every row" if scale == 1 else f"Estimated from {len(sample)} rows"
     echo(
         f"{basis}: {total.captions:,} captions, {total.prompt_tokens:,} prompt tokens, and at most "
         f"{total.max_generated:,} generated"
     )
+    if job.skip_still:
+        echo(f"{total.still:,} more windows would be skipped as still")
     return not faulty and not errors
 
 
@@ -93,20 +101,39 @@ def _cost(client: Client, state: JobState, pending: _Pending) -> _Cost | TandemE
     try:
         files = of.lease.files()
         windows = find_windows(client, job, Task(of), files) if job.window else []
-        tasks = Task(of).split(windows) or [Task(of)]
+        tasks = missing = Task(of).split(windows) or [Task(of)]
+        if job.skip_still and missing[0].window:
+            tasks = _not_still(job, windows, missing, files[of.video])
+        if not tasks:
+            return _Cost(0, 0, 0, len(missing))
         # The last window may be short. The others are equal, so only one of them is measured.
         tokens = _prompt_tokens(client, job, tasks[-1], files)
         if len(tasks) > 1:
             middle = tasks[len(tasks) // 2 - 1]
             tokens += (len(tasks) - 1) * _prompt_tokens(client, job, middle, files)
         limits = sum(question.options.get("max_tokens") or 0 for question in of.questions)
-        return _Cost(len(tasks), tokens, len(tasks) * limits)
+        return _Cost(len(tasks), tokens, len(tasks) * limits, len(missing) - len(tasks))
     except RETRYABLE_ERRORS as error:
         raise BatchStopped(str(error)) from error
     except TandemError as error:
         return error
     finally:
         of.lease.release()
+
+
+def _not_still(job: Job, windows: list[Window], tasks: list[Task], file: LocalFile) -> list[Task]:
+    """Returns the tasks that a run would send, if none of them failed."""
+    still, sent = StillWindows(windows, tasks, tasks[0].of.status), []
+    with PictureReader(1, job.timeout) as reader:
+        ready = still.next_look()
+        while ready:
+            task = ready.pop(0)
+            if task.needs_look and task.window:
+                ready += still.on_look(task, still.look(reader, file, task.window))
+            elif task.held_alerts is None:
+                sent.append(task)
+                ready += still.on_line(task)
+    return sent
 
 
 def _prompt_tokens(client: Client, job: Job, task: Task, files: Sequence[LocalFile]) -> int:

@@ -46,6 +46,7 @@ class Job:
     caption_column: str | None
     window: float | None
     overlap: float
+    skip_still: bool = False
     shard: tuple[int, int] | None
     limit: int | None
     min_age: float | None
@@ -166,6 +167,10 @@ class Job:
             return f"--min-age must be 0 or more, not {self.min_age}."
         if self.window is None and self.overlap:
             return "--overlap needs --window."
+        if self.window is None and self.skip_still:
+            return "--skip-still needs --window."
+        if self.skip_still and "skipped" in (self.caption_name, *self.ask):
+            return "An answer cannot have the name 'skipped', which is for --skip-still."
         if self.window is not None and not 0 <= self.overlap <= self.window - 0.001 < math.inf:
             return (
                 f"--window ({self.window:g}) must be at least 0.001 more than --overlap "

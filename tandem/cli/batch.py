@@ -81,6 +81,7 @@ JOB_FLAGS = (
     Flag("caption-column", str, None, "The output column for the caption, if not `caption`."),
     Flag("window", AMOUNT, None, "Split videos into windows of this many seconds each."),
     Flag("overlap", float, 0, "Seconds by which each window overlaps the next."),
+    Flag("skip-still", bool, False, "Send no request for a window in which nothing changes."),
     Flag("shard", shard, None, "I/N runs shard I of N, from 0. In an Indexed Job, N is enough."),
     Flag("limit", COUNT, None, "Take only the first rows of INPUT, for a trial run."),
     Flag("min-age", float, None, "Leave files that changed within this many seconds for later."),

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from queue import SimpleQueue
 from typing import Any
 
@@ -11,6 +11,7 @@ from tandem.batch.inputs.rows import Row
 from tandem.batch.inputs.windows import Window, windows_of
 from tandem.batch.job import Job
 from tandem.batch.questions.asking import Question
+from tandem.batch.running.still_windows import Look
 from tandem.batch.running.tasks import OpenRow, Task
 from tandem.batch.store.versions import outdated_lines, version_of
 from tandem.client.results import Answer
@@ -59,6 +60,7 @@ def find_windows(client: Client, job: Job, task: Task, files: Sequence[LocalFile
         return []
     if len(durations_s) > 1:
         raise InvalidRequest(f"--window takes one video in a row, not {len(durations_s)}.")
+    task.of.video = next(at for at, report in enumerate(reports) if report.duration_s is not None)
     # A row's own times override the job's.
     start_s = job.options.get("start_s") if row.start_s is None else row.start_s
     end_s = job.options.get("end_s") if row.end_s is None else row.end_s
@@ -67,8 +69,8 @@ def find_windows(client: Client, job: Job, task: Task, files: Sequence[LocalFile
 
 
 class Call:
-    def __init__(self, task: Task, in_flight: int) -> None:
-        self.task = task
+    def __init__(self, task: Task, in_flight: int, look: Callable[[Task, LocalFile], Look]) -> None:
+        self.task, self._look = task, look
         self.in_flight = in_flight  # The number of calls when this one started, including it.
         self.started_at = time.monotonic()
         self.name = ""  # Of the row's first file.
@@ -90,12 +92,14 @@ class Call:
         if self._stream:
             self._stream.close()
 
-    def _send(self, client: Client, job: Job) -> Answer | list[Window]:
+    def _send(self, client: Client, job: Job) -> Answer | list[Window] | Look:
         task = self.task
         files = open_files(job, task.of)
         self.name = files[0].name
         if task.needs_windows:
             return find_windows(client, job, task, files)
+        if task.needs_look:
+            return self._look(task, files[task.of.video])
         options = options_of(job, task.question)
         with client.stream(task.question.prompt, *task.media(files), **options) as self._stream:
             if self._is_cancelled:  # `cancel` ran before there was a stream to close.
@@ -105,4 +109,4 @@ class Call:
             return self._stream.answer
 
 
-CallResult = tuple[Call, Answer | list[Window] | Exception]
+CallResult = tuple[Call, Answer | list[Window] | Look | Exception]

@@ -80,6 +80,7 @@ class Progress:
             read, written = stats.prompt_tokens, stats.completion_tokens
             self._print(f"Tokens: {read:,} read, {written:,} written")
         for label, count in (
+            ("Windows skipped as still", stats.still),
             (f"Rows skipped, as done in {job.skip_done}", stats.skipped),
             ("Rows left for the next run, as their files are still being written", stats.deferred),
             (f"Rows whose file has changed, with old lines in {job.replaced_file}", stats.changed),

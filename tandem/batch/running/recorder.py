@@ -30,8 +30,12 @@ class JobRecorder:
         self._output, self._stats, self._progress = output, stats, progress
 
     def add_caption(self, task: Task) -> None:
-        self._output.add_caption(task.subject, task.answers)
-        self._stats.add_answers(task.answers)
+        if task.held_alerts is None:
+            self._output.add_caption(task.subject, task.answers)
+            self._stats.add_answers(task.answers)
+        else:
+            self._output.add_still(task.subject, task.held_alerts)
+            self._stats.still += 1
         self._progress.done_this_run += task.progress
 
     def add_failure(self, task: Task, error: TandemError) -> None:

@@ -11,7 +11,9 @@ from queue import Empty, SimpleQueue
 
 from tandem.batch.errors import BatchError, NoCaption
 from tandem.batch.files.storage import Storage
+from tandem.batch.files.types import LocalFile
 from tandem.batch.inputs.rows import Row
+from tandem.batch.inputs.windows import Window
 from tandem.batch.job import Job
 from tandem.batch.running.backoff import RETRYABLE_ERRORS, Backoff
 from tandem.batch.running.calls import Call, CallResult, StillWritten
@@ -19,8 +21,10 @@ from tandem.batch.running.circuit_breaker import CircuitBreaker
 from tandem.batch.running.concurrency import ConcurrencyLimit
 from tandem.batch.running.preflight import check_same_model
 from tandem.batch.running.recorder import Recorder
+from tandem.batch.running.still_windows import Look, StillWindows
 from tandem.batch.running.task_queue import TaskQueue
 from tandem.batch.running.tasks import Task
+from tandem.batch.still.reader import PictureReader
 from tandem.batch.store.row_status import RowStatus
 from tandem.client.results import Answer, ModelInfo
 from tandem.client.synchronous import Client
@@ -49,13 +53,15 @@ class Runner:
     def run(self, rows: Iterable[tuple[Row, RowStatus]], recorder: Recorder) -> None:
         """If it does not raise, it may be called again with more rows."""
         self._recorder = recorder
+        self._pictures = PictureReader(_MAX_VIDEOS_UPLOADING, self._job.timeout)
+        self._still: dict[str, StillWindows] = {}  # By the key of each open row.
         self._waiting = TaskQueue(self._job, self._storage, rows, partial(self._results.put, None))
         try:
             while self._calls or self._waiting:
                 if not self._calls:
                     self._breaker.raise_if_tripped()
                 while self._may_send():
-                    call = Call(self._waiting.pop(), in_flight=len(self._calls) + 1)
+                    call = Call(self._waiting.pop(), len(self._calls) + 1, self._look)
                     self._calls[call] = None
                     call.start(self._client, self._job, self._results)
                 if result := self._next_result():
@@ -68,6 +74,7 @@ class Runner:
         finally:
             for call in self._calls:
                 call.cancel()
+            self._pictures.close()
 
     def _may_send(self) -> bool:
         task = self._waiting.peek()
@@ -76,7 +83,7 @@ class Runner:
         if self._calls and max(task.retries, self._oldest_call.task.retries) >= _MAX_RETRIES:
             return False  # A last retry runs alone, whether it is the next task or in flight.
         if task.needs_windows:
-            uploading = sum(call.task.needs_windows for call in self._calls)
+            uploading = sum(call.task.needs_windows or call.task.needs_look for call in self._calls)
             if uploading >= _MAX_VIDEOS_UPLOADING:
                 return False
         return not self._breaker.is_tripped and self._backoff.may_send()
@@ -105,7 +112,9 @@ class Runner:
             case Answer():
                 self._take_answer(call, outcome)
             case list():
-                self._waiting.finish(call.task, call.task.split(outcome))
+                self._split(call.task, outcome)
+            case Look():
+                self._go_on(self._still[call.task.of.status.key].on_look(call.task, outcome))
             case StillWritten():
                 self._recorder.add_deferred(call.task)
                 self._waiting.finish(call.task)
@@ -122,6 +131,35 @@ class Runner:
             case _:
                 raise outcome
 
+    def _split(self, task: Task, windows: list[Window]) -> None:
+        tasks, status = task.split(windows), task.of.status
+        if self._job.skip_still and windows and tasks:
+            still = self._still[status.key] = StillWindows(windows, tasks, status)
+            self._waiting.finish(task, still.next_look(), later=len(tasks) - 1)
+        else:
+            self._waiting.finish(task, tasks)
+
+    def _look(self, task: Task, file: LocalFile) -> Look:
+        assert task.window is not None
+        return self._still[task.of.status.key].look(self._pictures, file, task.window)
+
+    def _go_on(self, tasks: list[Task]) -> None:
+        for task in tasks:
+            if task.held_alerts is not None:
+                self._recorder.add_caption(task)
+                self._finish(task)
+        for task in reversed(tasks):
+            if task.held_alerts is None:
+                self._waiting.put_back(task)
+
+    def _finish(self, task: Task, *, is_failure: bool = False) -> None:
+        key = task.of.status.key
+        if key in self._still and task.held_alerts is None:
+            self._go_on(self._still[key].on_line(task, is_failure=is_failure))
+        self._waiting.finish(task)
+        if not task.of.open_tasks:
+            self._still.pop(key, None)
+
     def _take_answer(self, call: Call, answer: Answer) -> None:
         check_same_model(self._model, answer)
         self._concurrency.on_answer(time.monotonic() - call.started_at)
@@ -136,7 +174,7 @@ class Runner:
             return
         self._recorder.add_caption(task)
         self._breaker.on_caption(of.row)
-        self._waiting.finish(task)
+        self._finish(task)
 
     def _retry(self, call: Call, error: TandemError) -> None:
         task = call.task
@@ -154,4 +192,4 @@ class Runner:
     def _fail(self, task: Task, error: TandemError) -> None:
         self._breaker.on_failure(task.of.row, error)
         self._recorder.add_failure(task, error)
-        self._waiting.finish(task)
+        self._finish(task, is_failure=True)

@@ -45,10 +45,10 @@ class TaskQueue:
     def put_back(self, task: Task) -> None:
         self._ready.appendleft(task)
 
-    def finish(self, task: Task, successors: Sequence[Task] = ()) -> None:
-        """`successors` are of the same row, and go ahead of other rows."""
+    def finish(self, task: Task, successors: Sequence[Task] = (), *, later: int = 0) -> None:
+        """`successors` are of the same row, and go ahead of other rows. `later` more will come."""
         self._ready.extendleft(reversed(successors))
-        task.of.open_tasks += len(successors) - 1
+        task.of.open_tasks += len(successors) + later - 1
         if not task.of.open_tasks:
             self._open_rows -= 1
             task.of.lease.release()

@@ -1,7 +1,7 @@
 """The work that is left for a row: its files, its windows and its questions."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tandem.batch.errors import printable
@@ -31,6 +31,7 @@ class OpenRow:
     # The row's first call sets these.
     questions: list[Question] = field(default_factory=list)
     versions: list[Version] = field(default_factory=list)
+    video: int = 0  # Which of its files has the windows.
 
 
 @dataclass(slots=True)
@@ -43,6 +44,10 @@ class Task:
     progress: float = 1  # The fraction of a row that this task counts for in the progress bar.
     retries: int = 0
     answers: dict[str, Answer] = field(default_factory=dict)
+    # These are for --skip-still.
+    needs_look: bool = False  # If true, the next call compares pictures and sends nothing.
+    scene: int | None = None  # The first window that showed what this one does.
+    held_alerts: Mapping[str, float | None] | None = None  # Set if the window is skipped.
 
     @property
     def question(self) -> Question:
@@ -51,7 +56,7 @@ class Task:
 
     @property
     def subject(self) -> Subject:
-        return Subject(self.of.row, self.of.status, self.of.versions, self.window)
+        return Subject(self.of.row, self.of.status, self.of.versions, self.window, self.scene)
 
     def media(self, files: Sequence[LocalFile], *, num_frames: int | None = None) -> list[Media]:
         times = self.window or self.of.row

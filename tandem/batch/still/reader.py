@@ -27,7 +27,7 @@ class PictureReader:
         self._lock = threading.Lock()
         self._idle: list[_Worker] = []
         self._busy: set[_Worker] = set()
-        self._is_closed = False
+        self.is_closed = False
 
     def __enter__(self) -> Self:
         return self
@@ -50,7 +50,7 @@ class PictureReader:
     def close(self) -> None:
         """Calls that are still running raise NoPicture."""
         with self._lock:
-            self._is_closed = True
+            self.is_closed = True
             for worker in self._busy:
                 worker.process.kill()
             while self._idle:
@@ -66,7 +66,7 @@ class PictureReader:
             finally:
                 with self._lock:
                     self._busy.remove(worker)
-                    if has_answered and not self._is_closed:
+                    if has_answered and not self.is_closed:
                         self._idle.append(worker)
                     else:
                         worker.stop()
@@ -76,7 +76,7 @@ class PictureReader:
 
     def _take_worker(self) -> "_Worker":
         with self._lock:
-            if self._is_closed:
+            if self.is_closed:
                 raise NoPicture("The reader is closed.")
             while self._idle and self._idle[-1].process.poll() is not None:
                 self._idle.pop().stop()

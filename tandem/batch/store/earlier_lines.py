@@ -92,7 +92,7 @@ class EarlierLines:
 def _line(record: Any, is_error: bool, offset: int, path: Path) -> Line:
     stamp = record["tandem"]
     check_version(int(stamp["version"]), path)
-    is_window = "window" in stamp
+    is_window, has_scene = "window" in stamp, "scene" in stamp
     return Line(
         key=str(stamp["row"]),
         is_error=is_error,
@@ -103,6 +103,9 @@ def _line(record: Any, is_error: bool, offset: int, path: Path) -> Line:
         is_cut_short=record.get("finish_reason") == "length",
         is_warned=bool(stamp.get("warned")),
         files=to_json(stamp["files"]).decode() if stamp.get("files") else None,
+        scene=int(stamp["scene"]) if has_scene else None,
+        is_still=has_scene and record.get("skipped") == "still",
+        alerts=json.dumps(record.get("alerts", {})) if has_scene and not is_error else None,
     )
 
 

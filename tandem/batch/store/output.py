@@ -29,6 +29,7 @@ class Subject(NamedTuple):
     status: RowStatus
     versions: list[Version]
     window: Window | None
+    scene: int | None = None
 
 
 class OutputWriter:
@@ -63,6 +64,10 @@ class OutputWriter:
         added = columns_of(answers, taken=subject.row.columns)
         self._results.append(self._line(subject, added, is_warned=bool(warnings_of(answers))))
 
+    def add_still(self, subject: Subject, alerts: Mapping[str, float | None]) -> None:
+        added = {"skipped": "still"} | ({"alerts": alerts} if alerts else {})
+        self._results.append(self._line(subject, added))
+
     def add_failure(self, subject: Subject, error: TandemError) -> None:
         assert self._errors is not None
         added = {"error": {"code": error.code, "message": str(error)}}
@@ -88,6 +93,8 @@ class OutputWriter:
         if window := subject.window:
             stamp |= {"window": window.index, "windows": window.count}
             added = {"start_s": window.start_s, "end_s": window.end_s, **added}
+        if subject.scene is not None:
+            stamp["scene"] = subject.scene
         if subject.versions:
             stamp["files"] = subject.versions
         reserved = {*ADDED_COLUMNS, *added}
@@ -96,6 +103,8 @@ class OutputWriter:
             reserved.add(job.caption_name)
         if job.alert:
             reserved.add("alerts")
+        if job.skip_still:
+            reserved |= {"skipped", *job.ask}
         columns = rename_reserved(subject.row.columns, reserved)
         return exact_json.as_line(columns | added | {"tandem": stamp})
 

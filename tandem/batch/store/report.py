@@ -18,8 +18,9 @@ class BatchReport:
     captioned: int
     cut_short: int  # Captions that ended at max_tokens.
     warned: int = 0  # Captions whose media has warnings.
+    still: int = 0  # Windows that `skip_still` gave a line with no caption.
     failed: int
-    resumed: int  # Captions and failures that earlier runs wrote.
+    resumed: int  # Lines that earlier runs wrote.
     skipped: int  # Rows that were found in `skip_done`.
     # The fields below cover only this run.
     changed: int = 0  # Rows whose lines were replaced, because their file had changed.
@@ -37,6 +38,7 @@ class JobStats:
     captioned: int = 0
     cut_short: int = 0
     warned: int = 0
+    still: int = 0
     failed: int = 0
     resumed: int = 0
     skipped: int = 0
@@ -51,6 +53,8 @@ class JobStats:
             self.resumed += 1
             if line.is_error:
                 self.failed += 1
+            elif line.is_still:
+                self.still += 1
             else:
                 self.captioned += 1
                 self.cut_short += line.is_cut_short

@@ -21,6 +21,10 @@ class Line(NamedTuple):
     is_cut_short: bool
     is_warned: bool
     files: str | None  # `tandem.files`, as JSON. Lines of older releases lack it.
+    # These are for --skip-still.
+    scene: int | None = None
+    is_still: bool = False
+    alerts: str | None = None  # As JSON. None for an error.
 
     @property
     def is_last_window(self) -> bool:

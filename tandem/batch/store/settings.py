@@ -83,6 +83,7 @@ def settings_of(job: Job, column: str) -> dict[str, Any]:
         "caption_column": job.caption_name,
         "window": job.window,
         "overlap": job.overlap or None,
+        "skip_still": job.skip_still or None,
         "shard": f"{job.shard[0]}/{job.shard[1]}" if job.shard else None,
         "skip_done": job.skip_done.name if job.skip_done else None,
         **{name: value for name, value in job.options.items() if name not in _OPTIONS_NOT_SAVED},
