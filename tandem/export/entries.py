@@ -66,7 +66,7 @@ class Entry:
 
 def read_entries(lines: CurrentLines) -> Iterator[Entry]:
     files_of = _file_finder(lines)
-    for line in lines:
+    for line in lines.by_row():
         columns = line.columns
         row = columns.get("tandem", {}).get("row")
         reasons = {} if "error" in columns else lines.finish_reasons(line)

@@ -50,6 +50,10 @@ _SORT = """
     CREATE TABLE sorted AS SELECT file, number, offset, size, crc FROM current
         ORDER BY position NULLS LAST, name, start, key, part;
 """
+_BY_ROW = """
+    SELECT file, number, offset, size, crc FROM current
+    ORDER BY position NULLS LAST, name, min(start) OVER (PARTITION BY key), key, start
+"""
 _COUNT_LINES = """
     SELECT count(*), total(failed), total(repeats), total(has_order AND position IS NULL)
     FROM current
@@ -105,8 +109,15 @@ class CurrentLines:
             log.warning("Lines that go last, because their rows have left the input: %d", left)
 
     def __iter__(self) -> Iterator[Line]:
+        return self._read("SELECT * FROM sorted ORDER BY rowid")
+
+    def by_row(self) -> Iterator[Line]:
+        """Keeps a row's windows together, even among rows of one file that have no position."""
+        return self._read(_BY_ROW) if self.has_windows else iter(self)
+
+    def _read(self, query: str) -> Iterator[Line]:
         has_own_times = "window" in self.settings and "column" in self.settings  # Not a camera.
-        entries = self._index.execute("SELECT * FROM sorted ORDER BY rowid")
+        entries = self._index.execute(query)
         shown = tqdm(entries, total=self.count, unit=" lines", disable=None, delay=2, leave=False)
         for file_index, number, offset, size, crc in shown:
             path, file = self._files[file_index]

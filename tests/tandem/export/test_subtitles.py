@@ -113,3 +113,9 @@ def test_cameras_that_differ_only_by_their_query_keep_it(tmp_path):
     assert subtitles(tmp_path, lines, source="live?channel=2", column=None) == [(0, 10, "c2")]
     with pytest.raises(BatchError, match=r"'rtsp://nvr/live\?channel=1', '.*channel=2'"):
         subtitles(tmp_path, lines, column=None)
+
+
+def test_two_rows_of_one_file_hold_their_own_captions_without_an_order(tmp_path):
+    lines = [window(row, 0, 2, path="a.mp4") for row in "ab"]
+    lines += [window(row, 1, 2, path="a.mp4", skipped="still") for row in "ab"]
+    assert subtitles(tmp_path, lines) == [(0, 10, "about a"), (0, 10, "about b")]

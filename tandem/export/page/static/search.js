@@ -26,10 +26,11 @@ function filters() {
   ];
 }
 
-function textOf(item, sourceName) {
-  const values = [...(item.answers ?? []), ...(item.cells ?? [])].map(([, text]) => text);
+function textOf(item, source) {
+  const cells = item.cells ?? source.cells ?? [];
+  const values = [...(item.answers ?? []), ...cells].map(([, text]) => text);
   const names = [...(item.files ?? []).map(({ name }) => name), ...raisedIn(item).map(([n]) => n)];
-  return [...values, ...names, sourceName, item.problem, ...(item.warnings ?? [])].join("\n");
+  return [...values, ...names, source.name, item.problem, ...(item.warnings ?? [])].join("\n");
 }
 
 /** Returns text nodes, with a mark around each word of the search. */
@@ -43,7 +44,7 @@ export function marked(text) {
  * Calls `onFound` with the indexes of the matching items, or with null if all are wanted. It also
  * gets their number of lines, which is higher if an item is a stretch of skipped windows.
  */
-export function setUpSearch({ status, onFound, sourceNameOf = () => "" }) {
+export function setUpSearch({ status, onFound, sourceOf = () => ({}) }) {
   const [box, select, choices] = [byId("search"), byId("filter"), filters()];
   select.append(...choices.map(([label, count]) => new Option(`${label} (${number(count)})`)));
   let latest = 0;
@@ -67,7 +68,7 @@ export function setUpSearch({ status, onFound, sourceNameOf = () => "" }) {
       }
       if (mine !== latest) return;
       for (const item of chunk.filter(isWanted)) {
-        const text = words.length ? textOf(item, sourceNameOf(item)) : "";
+        const text = words.length ? textOf(item, sourceOf(item)) : "";
         if (!patterns.every((pattern) => pattern.test(text))) continue;
         found.push(item.index);
         lines += item.count ?? 1;

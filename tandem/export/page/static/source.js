@@ -17,7 +17,8 @@ export function sourceButton(source, onclick) {
   const facts = element(
     "span",
     { className: "chips muted" },
-    lengthOf(source),
+    // Several rows may be parts of one file.
+    source.start && source.end && !source.origin ? clockOf(source).span(source) : lengthOf(source),
     source.intervals && chip("raised", counted(source.intervals.length, "alert")),
     failed && chip("cut", `${number(failed)} failed`),
   );

@@ -45,7 +45,7 @@ export class Timeline {
     await this.#show(this.sources[0]);
     setUpSearch({
       status: byId("window-count"),
-      sourceNameOf: (item) => this.sources[item.source].name,
+      sourceOf: (item) => this.sources[item.source],
       onFound: (matches, lines) => this.#showMatches(matches, lines),
     });
   }
