@@ -12,6 +12,7 @@ from tandem.cli.bench import bench
 from tandem.cli.export import export
 from tandem.cli.inspect import inspect
 from tandem.cli.serve import serve
+from tandem.cli.summarize import summarize
 from tandem.cli.tiers import decoder, encoder, gateway
 from tandem.cli.verify import verify
 from tandem_core import __version__
@@ -33,7 +34,19 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[serve, ask, batch, export, bench, inspect, verify, gateway, encoder, decoder],
+    commands=[
+        serve,
+        ask,
+        batch,
+        summarize,
+        export,
+        bench,
+        inspect,
+        verify,
+        gateway,
+        encoder,
+        decoder,
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(__version__)
