@@ -3,6 +3,7 @@
 import asyncio
 import math
 import random
+import re
 import time
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
@@ -21,6 +22,8 @@ _RECORDING_TRIES = 5
 _CLOCK_SET_BACK_S = 30
 # The versions of a URL that is no recording. One that has never answered may still be one.
 _LIVE, _UNKNOWN = "live", "unknown"
+# Such a URL gets no gap until it has answered or failed.
+_MAY_BE_RECORDING = re.compile(r"m3u8|\.(mp4|mov|mkv|webm|ts)\b", re.IGNORECASE)
 _NO_KEYFRAME = "No keyframe has arrived yet."
 
 
@@ -36,6 +39,8 @@ class Camera:
         self._ended = Ended()
         if source.location.startswith("rtsp"):
             self._progress.version = _LIVE
+        elif not _MAY_BE_RECORDING.search(source.name):
+            self._progress.version = self._progress.version or _UNKNOWN
 
     async def events(self) -> AsyncGenerator[Event, None]:
         progress = self._progress
@@ -124,12 +129,13 @@ class Camera:
             return
         progress, window_s = self._progress, max(self._plan.window_s, _SHORTEST_GAP_S)
         progress.origin = self._origin
-        if self._began_s - progress.end_s >= _SHORTEST_GAP_S and end_s >= self._began_s:
-            yield progress.gap(round(self._began_s, 3), "The command was not running.")
+        began_s = min(self._began_s, end_s) if is_over else self._began_s
+        if began_s - progress.end_s >= _SHORTEST_GAP_S:
+            yield progress.gap(_whole_ms(began_s), "The command was not running.")
         while end_s - progress.end_s >= window_s:
             yield progress.gap(progress.end_s + window_s, self._reason)
         if is_over and end_s - progress.end_s >= _SHORTEST_GAP_S:
-            yield progress.gap(math.floor(end_s * 1000) / 1000, self._reason)
+            yield progress.gap(_whole_ms(end_s), self._reason)
 
     def _retry_s(self) -> float:
         if self._ended.cause == "password":
@@ -142,3 +148,7 @@ class Camera:
 
     def _now_s(self) -> float:
         return time.time() - self._origin
+
+
+def _whole_ms(seconds: float) -> float:
+    return math.floor(seconds * 1000) / 1000

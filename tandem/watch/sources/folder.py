@@ -20,6 +20,8 @@ _VIDEO = re.compile(
     r"|mjpe?g)\Z",
     re.IGNORECASE,
 )
+# A recorder renames such a file when it is whole, and it would then be read twice.
+_TEMPORARY = re.compile(r"^\.|[._-](te?mp|partial)\.\w+\Z|\.part\.\w+\Z", re.IGNORECASE)
 _POLL_S = 0.5
 _FILES_AT_A_TIME = 1000  # Other sources run in between.
 _LISTING_SHARE = 0.02  # Of one core. A large folder is listed less often.
@@ -30,7 +32,7 @@ class Folder:
         self._path, self._plan, self._positions, self._stop = path, plan, positions, stop
         self._stamps: dict[str, str] = {}
         self._errors: set[str] = set()
-        self._waiting: dict[str, list[str]] = {}  # By directory, while a task works on it.
+        self._waiting: dict[str, set[str]] = {}  # By directory, while a task works on it.
         # Finished files share one process. Only a growing file has its own.
         self._reader, self._turn = Reader(plan.clips, stop), asyncio.Lock()
         self._offers: asyncio.Queue[tuple[Event, asyncio.Event] | None] = asyncio.Queue()
@@ -65,9 +67,9 @@ class Folder:
                     unread.append(path)
                 for path in unread:
                     if (directory := str(Path(path).parent)) not in self._waiting:
-                        self._waiting[directory] = []
+                        self._waiting[directory] = set()
                         tasks.create_task(self._follow(directory))
-                    self._waiting[directory].append(path)
+                    self._waiting[directory].add(path)
                 await pause(self._stop, max(_POLL_S, cost_s / _LISTING_SHARE))
 
     def _list(self) -> tuple[list[str], set[str], float]:
@@ -93,7 +95,7 @@ class Folder:
         waiting = self._waiting[directory]
         while waiting and not self._stop.is_set():
             # A directory keeps its turn only for these files, so a busy one cannot starve others.
-            paths = sorted(set(waiting), key=_order, reverse=True)
+            paths = sorted(waiting, key=_order, reverse=True)
             waiting.clear()
             while paths and not self._stop.is_set():
                 async with self._turn:
@@ -107,9 +109,8 @@ class Folder:
                 await self._read_recent(recording)
         del self._waiting[directory]
 
-    def _recording(self, path: str, later: list[str], waiting: list[str]) -> Recording:
+    def _recording(self, path: str, later: list[str], waiting: set[str]) -> Recording:
         def has_next() -> bool:
-            waiting[:] = set(waiting)  # A growing file is listed again and again.
             return bool(later) or any(_order(other) > _order(path) for other in waiting)
 
         return Recording(path, self._plan, self._positions, self._stop, has_next)
@@ -144,7 +145,7 @@ def _scan(directory: str, stamps: dict[str, str]) -> list[str]:
         for entry in entries:
             with suppress(OSError):  # The recorder has just deleted it.
                 if _VIDEO.search(entry.name) and entry.is_file():
-                    if not entry.name.startswith("."):
+                    if not _TEMPORARY.search(entry.name):
                         stamps[entry.path] = stamp_of(entry.stat())
                 elif entry.is_dir() and not is_hidden(entry.name):
                     directories.append(entry.path)

@@ -18,6 +18,8 @@ from tandem.watch.sources.types import Event, Notice, Plan
 _QUIET_S = 15
 _QUIET_AFTER_NEXT_S = 2  # Once the recorder has begun the next file.
 _DISK_RETRY_S = 10
+_SLACK_S = 2  # A file that ends earlier than this before its last window has been replaced.
+_CLIPS_AFTER_STOP = 3  # A growing file whose end is further away is not read to its end.
 _UNREADABLE = "unreadable"
 
 
@@ -68,14 +70,15 @@ class Recording:
             if is_gone or progress.is_finished(self._stamp):
                 return
             self._ended: Ended | None = None
+            before_s = progress.end_s
             async with aclosing(self._read(reader, is_settled)) as events:
                 async for event in events:
                     yield event
             if (ended := self._ended) is None or self._stop.is_set():
                 return
-            is_shorter = not ended.error and ended.end_s < progress.end_s - _QUIET_AFTER_NEXT_S
+            is_shorter = not ended.error and ended.end_s + _SLACK_S < min(before_s, progress.end_s)
             if ended.cause == "replaced" or is_shorter:
-                yield progress.end("")
+                yield progress.end("", "replaced")
                 progress.start_anew()
             elif ended.cause == "disk":
                 yield Notice(progress.source, f"{ended.error} Trying again.")
@@ -87,12 +90,14 @@ class Recording:
         plan, progress = self._plan, self._progress
         sizes = plan.window_s, plan.overlap_s
         await reader.start(Task(self._path, "file" if is_settled else "growing file", *sizes, 0))
-        is_at_end = False
+        is_at_end, clips_left = False, 0 if is_settled else _CLIPS_AFTER_STOP
         while True:
             message = await reader.receive()
             # Only at the file's end is a window partial. Elsewhere, the next run reads it whole.
-            if self._stop.is_set() and not (is_at_end or isinstance(message, AtEnd | None)):
-                return
+            if self._stop.is_set() and not is_at_end and isinstance(message, Clip | Alive):
+                if not clips_left:
+                    return
+                clips_left -= 1
             match message:
                 case Alive():
                     reader.reply(True)

@@ -11,10 +11,12 @@ _NEXT_PARAMETER = r"[&;][\w.-]+=|_(?:channel|stream)="
 _KEY = r"(?:(?<=[/?&;_,])|(?<=%26)|(?<=%3F))"
 # A password can have any character, so it ends only where another parameter starts.
 _PASSWORD = re.compile(
-    rf"{_KEY}((?:[a-z.-]*(?:pass(?:w(?:or)?d|code|phrase)?|pwd|psw|pswd|secret)|loginpas|pas|pw|pin|p)"
+    rf"{_KEY}((?:[a-z.-]*(?:pass(?:w(?:or)?d|code|phrase)?|pwd|psw|pswd|secret)|loginpas|pas|pw|pin)"
     rf"\d?(?:=|%3D)).*?(?={_NEXT_PARAMETER}|\Z)",
     re.IGNORECASE | re.DOTALL,
 )
+# Two forms that some cameras use: _password=x_channel=1, and u=admin&p=x.
+_SHORT_FORMS = re.compile(r"(_password=).*?(?=_channel=)|([?&]u(?:ser)?=[^&]*&p=).*?(?=&\w+=|\Z)")
 # A token's time limit changes whenever the token does.
 _TOKEN = (
     r"(?:[a-z.-]*(?:token[a-z]*|auth[a-z]*|key|sig|signature|credentials?|session(?:-?id)?|hash)"
@@ -27,6 +29,7 @@ _PATH_TOKEN = re.compile(rf"{_KEY}({_TOKEN})[^&/]*", re.IGNORECASE)
 def name_of(url: str) -> str:
     """It keeps the parameters that tell cameras apart, such as channel=1."""
     scheme, _, rest = _split(url)
+    rest = _SHORT_FORMS.sub(r"\1\2***", rest)
     path, mark, query = _PASSWORD.sub(r"\1***", rest).partition("?")
     path, query = _PATH_TOKEN.sub(r"\1***", path), _QUERY_TOKEN.sub(r"\1***", mark + query)
     return f"{scheme}://{path}{query}"

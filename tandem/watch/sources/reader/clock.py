@@ -90,4 +90,5 @@ class LiveClock(Clock):
     def _is_jump_ahead(self, frame: Frame, step_s: float) -> bool:
         """After a real pause, the wall clock has advanced too."""
         passed_s = frame.arrival - self._origin - self._error_s - self.latest_s
-        return step_s > max(passed_s, 0) + 1 and step_s > _REORDERED_FRAMES * self.frame_s
+        frames = _REORDERED_FRAMES if frame.track.has_b_frames else 2
+        return step_s > max(passed_s, 0) + 1 and step_s > frames * self.frame_s

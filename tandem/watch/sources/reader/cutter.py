@@ -11,6 +11,8 @@ _SHORTEST_TAIL = 0.02
 # A clip must start at a keyframe. This limits the part of it that lies before the window.
 _LONGEST_LEAD_BYTES = 64 << 20
 _FRAME_OVERHEAD_BYTES = 2000
+_UNORDERED_FORMATS = ("avi", "asf", "h264", "hevc")
+_MARGIN_FRAMES = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +34,9 @@ class Cutter:
         self._latest_s = first.time_s
         self._is_reordered = first.track.has_b_frames
         self._lead_bytes = 0
+        # Without display times, only a few more frames make sure that the last B-frames are there.
+        lacks_order = self._is_reordered and first.track.format_name in _UNORDERED_FORMATS
+        self._margin_s = _MARGIN_FRAMES * first.duration_s if lacks_order else 0
 
     @property
     def is_full(self) -> bool:
@@ -49,7 +54,7 @@ class Cutter:
             return
         # B-frames that are shown before this frame may still come.
         whole_to_s = self._latest_s if self._is_reordered else frame.time_s
-        self._latest_s = frame.time_s
+        self._latest_s, whole_to_s = frame.time_s, whole_to_s - self._margin_s
         while self._start_s + self._window_s + self._tail_s <= whole_to_s + ROUNDING_S:
             yield self._cut(self._start_s + self._window_s)
 
@@ -67,7 +72,8 @@ class Cutter:
 
     def _cut(self, end_s: float) -> Cut:
         frames = self._frames
-        needed = (n for n, frame in enumerate(frames) if frame.time_s < end_s - ROUNDING_S)
+        last_s = end_s + self._margin_s - ROUNDING_S
+        needed = (n for n, frame in enumerate(frames) if frame.time_s < last_s)
         cut = Cut(round(self._start_s, 6), round(end_s, 6), frames[: max(needed, default=0) + 1])
         self._start_s, self._covered_s = cut.start_s + self._step_s, end_s
         lead = [n for n, frame in enumerate(frames) if frame.time_s <= self._start_s + ROUNDING_S]

@@ -14,6 +14,8 @@ def layout_of(file: BinaryIO) -> Literal["unfinished", "whole", "stream"]:
         length = int.from_bytes(header[8:]) if length == 1 else length
         if length < 8 or offset + length > size:
             break
+        if name == b"moov" and b"mvex" in os.pread(file.fileno(), min(length, 1 << 16), offset):
+            return "stream" if b"mdat" in seen or offset + length < size else "unfinished"
         offset += length
         seen.add(name)
     return "whole" if seen >= {b"moov", b"mdat"} else "unfinished"

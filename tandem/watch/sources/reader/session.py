@@ -13,7 +13,7 @@ from tandem.watch.sources.reader.demux import Frame
 from tandem.watch.sources.reader.messages import Ask, Clip, Ended, ReadError, Started, Task
 
 # A longer pause is a gap. In a shorter one, the last frame stays.
-_STREAM_PAUSE_S, _FILE_PAUSE_S = 1.5, 60
+_LIVE_PAUSE_S, _PLAYLIST_PAUSE_S, _FILE_PAUSE_S = 1.5, 0.5, 60
 _PAUSE_FRAMES = 8
 _LONGEST_PAUSE_S = 3600
 _NO_FRAMES = "The source has no frames for this time."
@@ -52,12 +52,14 @@ class _Session:
         # A recorder rewrites a file's header as it finishes, but never the first frame.
         self._version = hashlib.sha256(first.packet).hexdigest()[:16]
         self._start(first)
+        end_s = first.time_s + first.duration_s
         try:
             for frame in frames:
                 self._add(frame)
+                end_s = max(end_s, frame.time_s + frame.duration_s)
         finally:
             self._finish()
-        end_s = self._clock.latest_s + self._clock.frame_s
+        end_s = max(end_s, self._clock.latest_s + self._clock.frame_s)
         if self._reason == _RARE_KEYFRAMES:
             raise ReadError(_RARE_KEYFRAMES)
         if track.duration_s - end_s > max(2, _PAUSE_FRAMES * self._clock.frame_s):
@@ -83,7 +85,8 @@ class _Session:
     def _is_gap(self, frame: Frame, pause_s: float) -> bool:
         if not frame.packet.is_keyframe:  # This frame needs the earlier ones.
             return pause_s > _LONGEST_PAUSE_S
-        limit_s = _STREAM_PAUSE_S if self._task.kind == "url" else _FILE_PAUSE_S
+        limit_s = _PLAYLIST_PAUSE_S if frame.track.format_name == "hls" else _FILE_PAUSE_S
+        limit_s = _LIVE_PAUSE_S if frame.track.is_live else limit_s
         return pause_s > limit_s and pause_s > _PAUSE_FRAMES * self._clock.frame_s
 
     def _start(self, frame: Frame) -> None:
