@@ -15,6 +15,7 @@ from tandem.cli.serve import serve
 from tandem.cli.summarize import summarize
 from tandem.cli.tiers import decoder, encoder, gateway
 from tandem.cli.verify import verify
+from tandem.cli.watch import watch
 from tandem_core import __version__
 from tandem_core.errors import StartupError, TandemError
 
@@ -38,6 +39,7 @@ class _Commands(click.Group):
         serve,
         ask,
         batch,
+        watch,
         summarize,
         export,
         bench,

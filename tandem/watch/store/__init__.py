@@ -1,0 +1,1 @@
+"""The files that `tandem watch` writes, and resumes from."""
