@@ -6,13 +6,13 @@ leaves out the rest. Whole sentences that are chosen to cover all the captions d
 
 import math
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from tandem.summarize.recording import Note
 
 _MAX_SENTENCES = 8
-_MAX_CANDIDATES = 300  # Choosing takes time in proportion to their square.
+_FOCUS_WEIGHT = 4
 _MAX_SHARE = 0.7  # Of the sentences to choose from.
 _MIN_NEWS = 0.3  # The weight of a sentence's new words. One rare word, such as "falls", reaches it.
 _RUN = 4  # Words in a row.
@@ -46,25 +46,29 @@ def is_copied(summary: str, notes: Sequence[Note]) -> bool:
 
 
 def quote(notes: Sequence[Note], focus: str | None, words: WordWeights) -> str:
-    """Returns the most typical sentence, and those that add most to it, in their order."""
+    """Takes in turn the sentence that covers most of the others, and the most unusual one."""
     wanted = set(_words(focus or ""))
     candidates = list(dict.fromkeys(s for note in notes for s in _candidates(note, wanted)))
-    vectors = list(map(words.vector, [*candidates, focus or ""]))
-    weights = [1 + 4 * similarity(vector, vectors[-1]) for vector in vectors[:-1]]
-    sample = vectors[: -1 : 1 + len(candidates) // _MAX_CANDIDATES]
-    indices = range(len(candidates))
-    chosen = [
-        max(indices, key=lambda i: weights[i] * sum(similarity(vectors[i], v) for v in sample))
-    ]
+    vectors, focused = list(map(words.vector, candidates)), words.vector(focus or "")
+    weights = [1 + _FOCUS_WEIGHT * similarity(vector, focused) for vector in vectors]
+    unsaid: defaultdict[str, float] = defaultdict(float)  # Each word's weight in all sentences.
+    for vector in vectors:
+        for word, value in vector.items():
+            unsaid[word] += value**2
+    chosen: list[int] = []
     while len(chosen) < min(_MAX_SENTENCES, math.ceil(len(candidates) * _MAX_SHARE)):
-        said = {word for index in chosen for word in vectors[index]}
-        news = [
-            weight * sum(value**2 for word, value in vector.items() if word not in said)
-            for weight, vector in zip(weights, vectors, strict=False)
-        ]
-        if max(news) < _MIN_NEWS:
+        scores = {}
+        for index, (weight, vector) in enumerate(zip(weights, vectors, strict=True)):
+            new = [word for word in vector if word in unsaid]
+            news = weight * sum(vector[word] ** 2 for word in new)
+            if news >= _MIN_NEWS or not chosen:
+                covers = weight * sum(unsaid[word] for word in new)
+                scores[index] = news if len(chosen) % 2 else covers
+        if not scores:
             break
-        chosen.append(news.index(max(news)))
+        chosen.append(max(scores, key=scores.__getitem__))
+        for word in vectors[chosen[-1]]:
+            unsaid.pop(word, None)
     return " ".join(candidates[index] for index in sorted(chosen))
 
 
