@@ -1,7 +1,7 @@
 """`--dry-run`: checks that every file exists, and estimates the tokens from a sample of rows."""
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from typing import NamedTuple
@@ -55,7 +55,7 @@ def dry_run(
                 if found <= _SAMPLED_ROWS:
                     sample.append(checked)
                 elif (index := rng.randrange(found)) < _SAMPLED_ROWS:
-                    sample[index] = checked
+                    sample = [*sample[:index], *sample[index + 1 :], checked]
         echo(f"{found:,} have their file, and {faulty:,} are missing it or are faulty")
         if too_new := to_do - found - faulty:
             echo(f"{too_new:,} would be left for a later run, because of --min-age")
@@ -63,8 +63,7 @@ def dry_run(
             return not faulty
         with connection as client:
             state.settings_to_save(check_server(client, job))  # Raises if the model has changed.
-            with ThreadPoolExecutor(_THREADS) as threads:
-                outcomes = list(threads.map(lambda each: _cost(client, state, each), sample))
+            outcomes = list(_costs(client, state, sample))
 
     errors = [outcome for outcome in outcomes if isinstance(outcome, TandemError)]
     costs = [outcome for outcome in outcomes if isinstance(outcome, _Cost)]
@@ -95,9 +94,21 @@ def _check(state: JobState, pending: _Pending) -> _Pending | TandemError | None:
     return None if state.job.is_too_new(stats) else pending
 
 
-def _cost(client: Client, state: JobState, pending: _Pending) -> _Cost | TandemError:
-    job, (row, status) = state.job, pending
-    of = OpenRow(row, status, state.storage.lease(row.files), questions=questions_of(job, row))
+def _costs(
+    client: Client, state: JobState, sample: Sequence[_Pending]
+) -> Iterator[_Cost | TandemError]:
+    """Asks for the files in the input's order, because some shards can only be read in order."""
+    job, lease = state.job, state.storage.lease
+    with ThreadPoolExecutor(_THREADS) as threads:
+        for start in range(0, len(sample), _THREADS):
+            rows = [
+                OpenRow(row, status, lease(row.files), questions=questions_of(job, row))
+                for row, status in sample[start : start + _THREADS]
+            ]
+            yield from threads.map(lambda of: _cost(client, job, of), rows)
+
+
+def _cost(client: Client, job: Job, of: OpenRow) -> _Cost | TandemError:
     try:
         files = of.lease.files()
         windows = find_windows(client, job, Task(of), files) if job.window else []

@@ -5,7 +5,7 @@ import re
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import count
@@ -32,8 +32,9 @@ class Workspace:
     folder: Path
     disk: DiskBudget
     retries: Retries
-    # One thread, so that embedded files are read in the input's order.
+    # One thread and one row at a time, so that embedded files are read in the input's order.
     reader: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(1))
+    reading: asyncio.Lock = field(default_factory=asyncio.Lock)
     numbers: Iterator[int] = field(default_factory=count)
 
 
@@ -50,12 +51,14 @@ class Copies:
         # A single download tells its size when it starts, which saves a request.
         is_one_url = len(self._sources) == 1 and isinstance(self._sources[0], Url)
         needed = 0 if is_one_url else sum([(await self._stat(each)).size for each in self._sources])
+        is_embedded = all(isinstance(source, Embedded) for source in self._sources)
         while True:
             if needed:
                 await self._shared.disk.take(needed)
                 self._held = needed
             try:
-                return [await self._copy(source) for source in self._sources]
+                async with self._shared.reading if is_embedded else nullcontext():
+                    return [await self._copy(source) for source in self._sources]
             except remote.NoRoom as shortage:
                 self.remove()
                 needed = shortage.size

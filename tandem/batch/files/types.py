@@ -11,6 +11,7 @@ class Stat:
     size: int
     tag: str  # Differs if the content may differ: a modification time or an ETag. Empty if unknown.
     modified_at: float | None  # As `time.time` counts.
+    is_hash: bool = False  # If true, `tag` is the content's SHA-256.
 
 
 class Embedded(ABC):

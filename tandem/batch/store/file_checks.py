@@ -44,7 +44,7 @@ class FileChecks:
                 return []
             if self._job.is_too_new(stats):
                 return None
-            return versions.find_outdated(status, row.files, self._storage)
+            return versions.find_outdated(status, row.files, stats, self._storage)
         except Unknown as error:
             if not self._has_warned:
                 self._has_warned = True

@@ -25,7 +25,15 @@ def look_unchanged(status: RowStatus, stats: Sequence[Stat]) -> bool:
     return not seen or seen == [(stat.size, stat.tag) for stat in stats]
 
 
-def find_outdated(status: RowStatus, refs: Sequence[FileRef], storage: Storage) -> list[Line]:
+def find_outdated(
+    status: RowStatus, refs: Sequence[FileRef], stats: Sequence[Stat], storage: Storage
+) -> list[Line]:
+    # Such files are in a shard that must be read in order, and these checks come in any order.
+    if len(stats) == len(status.files):
+        pairs = zip(stats, status.files, strict=True)
+        same = [stat.tag == version["sha256"] for stat, version in pairs if stat.is_hash]
+        if len(same) == len(stats) or not all(same):
+            return [] if all(same) else status.lines
     lease = storage.lease(refs)
     try:
         return outdated_lines(status, lease.files())

@@ -6,6 +6,8 @@ import shutil
 
 import pytest
 
+from tandem.batch import api, dry_run
+from tandem.batch.inputs.formats import cursor
 from tests.tandem.batch.inputs.data_sets import tar_bytes, write, write_parquet
 from tests.tandem.batch.jobs import command, ids, lines, run, write_rows
 
@@ -25,7 +27,7 @@ def write_shard(kind, folder, images):
 
 @pytest.mark.parametrize("kind", ["parquet", "tar"])
 def test_a_moved_and_rewritten_shard_is_done_again_only_where_it_changed(
-    caption, folder, tmp_path, kind
+    caption, folder, tmp_path, kind, monkeypatch
 ):
     images = [(folder / f"{number}.png").read_bytes() for number in range(5)]
     write_shard(kind, tmp_path / "a", {0: images[0], 1: images[1], 2: images[2]})
@@ -33,10 +35,31 @@ def test_a_moved_and_rewritten_shard_is_done_again_only_where_it_changed(
     before = lines(tmp_path / "a/out.jsonl")
     moved = shutil.move(tmp_path / "a", tmp_path / "b")
     write_shard(kind, moved, {3: images[3], 2: images[2], 1: images[4], 0: images[0]})
+    read, copy = [], cursor.copy
+    monkeypatch.setattr(cursor, "copy", lambda *given: read.append(given[1]) or copy(*given))
     caption(source=moved, to=moved / "out.jsonl")
+    assert read == [(0, 0), (2, 0)], "only the pending rows are read, in the shard's order"
     after = lines(moved / "out.jsonl")
     assert sorted(int(line.get("id", line.get("__key__"))) for line in after) == [0, 1, 2, 3]
     assert sum(line in after for line in before) == 2
+
+
+@pytest.mark.parametrize("is_dry", [False, True])
+def test_rows_that_lie_far_apart_need_one_pass_over_their_shard(
+    caption, folder, opened, monkeypatch, is_dry
+):
+    image = (folder / "0.png").read_bytes()
+    members = {f"{n // 2}.{'ab'[n % 2]}.png": image + bytes(n) for n in range(600)}
+    source = write(folder / "s.tgz", gzip.compress(tar_bytes(members)))
+    if is_dry:
+        monkeypatch.setattr(dry_run, "_SAMPLED_ROWS", 8)
+        monkeypatch.setattr(
+            api, "run_job", lambda job, given, **_: dry_run.dry_run(job, given, print)
+        )
+        assert caption(source=source)
+    else:
+        assert caption(source=source, shard=(0, 30)).captioned > 4
+    assert len(opened) == 1
 
 
 @pytest.mark.parametrize("is_from_first_release", [False, True])

@@ -1,5 +1,6 @@
 import gzip
 import lzma
+import random
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,7 +8,7 @@ import pytest
 
 from tandem.batch import BatchError, BatchStopped
 from tandem.batch.inputs import patterns
-from tandem.batch.inputs.formats import cursor, tar
+from tandem.batch.inputs.formats import cursor
 from tests.tandem.batch.inputs.data_sets import as_json, contents, png, rows_of, tar_bytes, write
 
 PACKINGS = pytest.mark.parametrize("pack", [bytes, gzip.compress], ids=["tar", "tar.gz"])
@@ -84,10 +85,18 @@ def test_every_way_to_name_the_shards_gives_the_same_keys(tmp_path):
         rows_of(folder / "*.tgz")
 
 
-def test_threads_read_a_compressed_tar_once(tmp_path, monkeypatch):
+def test_a_rows_members_may_be_far_apart_in_a_compressed_tar(tmp_path, opened):
+    """`tar c` takes a folder's files in no useful order."""
+    members = [(f"{number // 2}.{'ab'[number % 2]}.png", png(number)) for number in range(400)]
+    random.Random(0).shuffle(members)
+    rows = rows_of(write(tmp_path / "s.tgz", gzip.compress(tar_bytes(members))))
+    keys = [int(row.columns["__key__"]) for row in rows]
+    assert contents(rows) == [[png(2 * key), png(2 * key + 1)] for key in keys]
+    assert len(keys) == 200 and len(opened) == 2
+
+
+def test_threads_read_a_compressed_tar_once(tmp_path, opened):
     rows = rows_of(write(tmp_path / "s.tgz", gzip.compress(shard(range(300)))))
-    opened, open_stream = [], tar.open_stream
-    monkeypatch.setattr(tar, "open_stream", lambda file: opened.append(file) or open_stream(file))
     with ThreadPoolExecutor(8) as threads:
         for start in range(0, 300, 10):
             found = threads.map(lambda row: row.files[0].read(), rows[start : start + 10][::-1])
