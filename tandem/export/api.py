@@ -12,6 +12,7 @@ from typing import BinaryIO
 
 from tandem.batch import extras
 from tandem.batch.errors import BatchError
+from tandem.batch.inputs.file_columns import has_files
 from tandem.batch.inputs.rows import read_rows
 from tandem.export.lines import CurrentLines, current_lines
 from tandem.export.options import THUMBNAILS, Options
@@ -45,7 +46,9 @@ def export(
         _check_target(results, out)
         with current_lines(results) as lines:
             if out.exists() and _is_input(out, lines):
-                raise BatchError(f"{out} has this job's input. Give another name to export to.")
+                raise BatchError(
+                    f"{out} has this job's input, or is a manifest like it. Give another name."
+                )
             with _replacing(out) as file:
                 write(lines, file, options)
     except OSError as error:
@@ -80,10 +83,12 @@ def _is_input(path: Path, lines: CurrentLines) -> bool:
     column, prompt = lines.settings.get("column"), lines.settings.get("prompt_column", "prompt")
     try:
         _, rows = read_rows(path, column, prompt, is_old_output=True)
-        first = list(islice(rows, _SAMPLED_ROWS))
+        first = [row for row in islice(rows, _SAMPLED_ROWS) if "tandem" not in row.columns]
     except BatchError:
         return False
-    return lines.has_any(row for row in first if "tandem" not in row.columns)
+    # Keys are not enough, because a template or a metadata file's folder also goes into them.
+    cells = (cell for row in first for cell in row.columns.values())
+    return lines.has_any(first) or any(map(has_files, cells))
 
 
 @contextmanager

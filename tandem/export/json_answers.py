@@ -6,6 +6,7 @@ from typing import Any
 
 from tandem.batch import exact_json
 from tandem.batch.exact_json import Number
+from tandem.batch.inputs.formats.json_lines import is_too_deep
 
 _EXAMPLES = {"string": "", "boolean": True, "integer": Number("0"), "number": Number("0.5")}
 _MAX_SCHEMA_DEPTH = 12
@@ -21,8 +22,8 @@ def fields_of(text: str, finish_reason: object) -> dict[str | None, Any]:
     is_cut = finish_reason == "length"
     try:
         value = exact_json.parse(text)
-        if text.count("[") + text.count("{") > _MANY_BRACKETS:
-            exact_json.as_line(value)  # Raises if the value is too deep to write.
+        if text.count("[") + text.count("{") > _MANY_BRACKETS and is_too_deep({"": value}):
+            raise ValueError("it is nested too deep")
     except (ValueError, RecursionError) as error:
         if not is_cut:
             raise ValueError(f"not valid JSON: {error}") from None

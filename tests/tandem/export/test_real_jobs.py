@@ -84,3 +84,22 @@ def test_files_inside_the_input_get_thumbnails_after_a_move(server, tmp_path, ki
     caption(server, source, folder / "results" / "out.jsonl")
     export([folder.rename(tmp_path / "new") / "results" / "out.jsonl"], tmp_path / "all.html")
     assert thumbnails_in(tmp_path / "all.html") == {"0-0": 5, "1-0": 9, "2-0": 5}
+
+
+@pytest.mark.parametrize(
+    ("name", "source", "settings"),
+    [
+        ("in.csv", "in.csv", {"prompt_template": "Is it {title}?"}),
+        ("train/metadata.csv", ".", {"prompt": "What is it?"}),
+    ],
+)
+def test_an_input_is_not_replaced_if_its_rows_alone_have_other_keys(
+    client, tmp_path, name, source, settings
+):
+    (manifest := tmp_path / "set" / name).parent.mkdir(parents=True)
+    manifest.write_text("file_name,title\n0.png,red\n")
+    scene(0, (48, 32)).save(manifest.with_name("0.png"))
+    output = tmp_path / "out.jsonl"
+    run_batch(client, tmp_path / "set" / source, output, max_tokens=1, detail="low", **settings)
+    with pytest.raises(BatchError, match="has this job's input"):
+        export([output], manifest)
