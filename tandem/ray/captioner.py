@@ -45,6 +45,7 @@ class Captioner:
         prompt: str | None = None,
         prompt_template: str | None = None,
         ask: Mapping[str, str] | None = None,
+        alert: Mapping[str, str] | None = None,
         options_from_columns: bool = False,
         system: str | None = None,
         column: str | None = None,
@@ -69,6 +70,7 @@ class Captioner:
             prompt=prompt,
             prompt_template=prompt_template,
             ask=ask or {},
+            alert=alert or {},
             options_from_columns=options_from_columns,
             system=system,
             column=column,
@@ -106,7 +108,7 @@ class Captioner:
         if errors := [row["error"]["message"] for row in results.rows if "error" in row]:
             first = printable(errors[0])
             log.warning("%d of %d rows have failed. The first: %s", len(errors), len(table), first)
-        return with_results(table, self._reader.answer_names(table), results.rows)
+        return with_results(table, self._reader.answer_names(table), self._job.alert, results.rows)
 
     def _run(self, table: pa.Table, results: Results) -> None:
         rows = [(row, RowStatus(str(at), [])) for at, row in enumerate(self._reader.rows(table))]

@@ -36,8 +36,8 @@ class RowReader:
         records = records_of(table.slice(0, _SAMPLED_ROWS), job.column)
         column = file_columns.choose(records, job.column, _SOURCE)
         check_columns([records[0].columns], job.prompt_name, _SOURCE)
-        if not (names := self.answer_names(table)):
-            raise BatchError("There is no prompt. Give prompt, prompt_template or ask.")
+        if not ((names := self.answer_names(table)) or job.alert):
+            raise BatchError("There is no prompt. Give prompt, prompt_template, ask or alert.")
         files = file_columns.FileColumns(column, is_detected=job.column is None)
         maker = RowMaker(column, files, job.prompt_name, has_one_path=False)
 

@@ -32,11 +32,16 @@ def table_of(batch: Any) -> pa.Table:
 
 
 def with_results(
-    table: pa.Table, answer_names: Iterable[str], results: Sequence[Mapping[str, Any]]
+    table: pa.Table,
+    answer_names: Iterable[str],
+    alert_names: Iterable[str],
+    results: Sequence[Mapping[str, Any]],
 ) -> pa.Table:
     types = dict.fromkeys(answer_names, pa.string())
     if len(types) > 1:
         types["finish_reasons"] = pa.struct(types)
+    if alerts := dict.fromkeys(alert_names, pa.float64()):
+        types["alerts"] = pa.struct(alerts)
     taken = {*types, *table.column_names}
     types |= _ADDED_TYPES
     for name, kind in _REPORTED_TYPES.items():

@@ -183,3 +183,13 @@ def test_a_file_that_times_out_on_a_healthy_pool_fails_its_row(captioner, proxy)
 
     proxy.before = before
     assert codes(captioner()(batch_of(path=["0.png", "1.png"]))) == ["deadline_exceeded", None]
+
+
+def test_an_alert_is_a_float_in_every_block(captioner):
+    call = captioner(prompt=None, alert={"fire": "Is there a fire?"})
+    good, bad = (call(batch_of(path=[name])) for name in ("0.png", "gone.png"))
+    assert (codes(good), codes(bad)) == ([None], ["invalid_media"])
+    assert good.schema == bad.schema and "caption" not in good.column_names
+    assert good["alerts"].type == pa.struct({"fire": pa.float64()})
+    [row] = good.to_pylist()
+    assert (row["alerts"]["fire"] is None) == bool(row["warnings"])
