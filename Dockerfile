@@ -20,7 +20,7 @@ RUN pip install --constraint constraints.txt ${TORCH_INDEX_URL:+--index-url "$TO
 
 COPY . .
 # An install succeeds without the CPU kernels, but an image should not.
-RUN pip install --constraint constraints.txt . \
+RUN pip install --constraint constraints.txt '.[parquet,s3,gs,http]' \
     && python -c "from tandem_compute.native.library import usable_builds; assert usable_builds()" \
     && useradd --uid 10001 --user-group --home-dir /tmp tandem \
     && install --directory --owner tandem --group tandem /models

@@ -95,7 +95,7 @@ decoder:
 batch:
   enabled: false
   dataClaim: ""  # A PersistentVolumeClaim, mounted at /data.
-  input: ""      # A folder or a manifest, such as /data/videos.jsonl.
+  input: ""      # Such as /data/videos.jsonl or s3://clips/videos.parquet.
   output: ""     # For /data/F.jsonl, shard 3 of 8 writes /data/F.3-of-8.jsonl.
   shards: 1
   retries: 20  # For each shard. Retries while the model is still loading count too.
@@ -131,6 +131,8 @@ networkPolicy:
     # An OTLP collector in the cluster.
     - to: [{namespaceSelector: {}}]
       ports: [{port: 4317}, {port: 4318}]
+  # Where the batch Job may connect, beyond DNS and the gateways. URLs such as s3:// need a rule.
+  batchEgress: []
 
 monitoring:
   serviceMonitor: false

@@ -85,10 +85,10 @@ def parsed(arguments):
     assert not extra
     return {
         parameter.name: value
-        if parameter.type.name in ("path", "file", "directory")
+        if parameter.type.name in ("path", "file", "directory") or not isinstance(value, str | bool)
         else parameter.type.convert(value, parameter, context)
         for parameter in command.params
-        if isinstance(value := given.get(parameter.name), str | bool)
+        if isinstance(value := given.get(parameter.name), str | bool | tuple | list)
     }
 
 

@@ -102,7 +102,7 @@ def test_users_text_stays_text():
 
     assert release.settings("gateway")["model"] == AWKWARD
     settings = release.settings("batch")
-    assert settings["source"] == settings["prompt"] == AWKWARD
+    assert (settings["source"], settings["prompt"]) == ((AWKWARD,), [AWKWARD])
     assert settings["prompt_column"] == ""
     [note] = (each for each in release.container("batch")["env"] if each["name"] == "NOTE")
     assert expanded(note["value"]) == AWKWARD
@@ -266,3 +266,17 @@ def test_the_rules_and_the_dashboard_arrive_unchanged(full):
     assert full.spec("PrometheusRule", "alerts") == shipped("alerts.yaml")
     [dashboard] = full.all("ConfigMap")["dashboard"]["data"].values()
     assert json.loads(dashboard) == shipped("dashboard.json")
+
+
+def test_each_question_in_a_list_is_a_flag_of_its_own():
+    questions = ["place=Where is it, roughly?", f"odd={AWKWARD}"]
+    release = Release(BATCH, {"batch": {"flags": {"ask": questions, "alert": questions}}})
+    settings = release.settings("batch")
+    assert settings["ask"] == settings["alert"] == questions
+
+
+def test_only_the_job_may_reach_its_store():
+    rule = {"to": [{"ipBlock": {"cidr": "10.2.0.0/16"}}], "ports": [{"port": 9000}]}
+    release = Release(BATCH, {"networkPolicy": {"batchEgress": [rule]}})
+    rules = {part: release.spec("NetworkPolicy", part)["egress"] for part in (*TIERS, "batch")}
+    assert [part for part in rules if rule in rules[part]] == ["batch"]

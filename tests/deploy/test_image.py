@@ -42,6 +42,14 @@ def test_the_build_context_has_every_package():
     assert {*needed, project["project"]["readme"]} <= kept
 
 
+def test_the_image_has_the_extras_that_a_batch_job_can_need():
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
+        "optional-dependencies"
+    ]
+    [installed] = re.findall(r"pip install .* '\.\[(.*)\]'", (ROOT / "Dockerfile").read_text())
+    assert set(installed.split(",")) == extras.keys() - {"dev", "plot", "ray"}
+
+
 def test_the_images_own_command_listens_beyond_its_container():
     assert json.loads(instruction("ENTRYPOINT"))[-1] == "tandem"
     assert parsed(json.loads(instruction("CMD")))["host"] == "0.0.0.0"

@@ -42,6 +42,10 @@ args:
   {{- if $value }}
   - --{{ $name }}
   {{- end }}
+  {{- else if and (kindIs "slice" $value) (has $name (list "ask" "alert")) }}
+  {{- range $value }}
+  - {{ include "tandem.text" (printf "--%s=%v" $name .) }}
+  {{- end }}
   {{- else if not (kindIs "invalid" $value) }}
   {{- if kindIs "slice" $value }}{{ $value = join "," $value }}{{ end }}
   {{- if not (kindIs "string" $value) }}{{ $value = toJson $value }}{{ end }}

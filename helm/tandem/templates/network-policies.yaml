@@ -49,10 +49,8 @@ spec:
             matchLabels:
               {{- include "tandem.selector" (list $ .) | nindent 14 }}
     {{- end }}
-    {{- if ne $name "batch" }}
-    {{- range $policy.egress }}
+    {{- range ternary $policy.batchEgress $policy.egress (eq $name "batch") }}
     - {{ toJson . }}
-    {{- end }}
     {{- end }}
 {{- end }}
 {{- end }}
