@@ -18,7 +18,10 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
-TEST_TOOLS = ["hypothesis", "jsonschema", "openai", "psutil", "pytest", "pytest-timeout", "trustme"]
+TEST_TOOLS = [
+    *("hypothesis", "jsonschema", "openai", "pandas"),
+    *("psutil", "pytest", "pytest-timeout", "trustme"),
+]
 # Between them, these use every library that Tandem depends on.
 TESTS = [
     "tests/versions",
@@ -36,6 +39,10 @@ TESTS = [
     "tests/encoder/families/test_towers.py::test_a_tower_gives_transformers_rows_on_the_kernels_and_on_torch",
     "tests/tandem/bench/test_other_servers.py::test_every_failure_is_counted_by_its_cause",
     "tests/tandem/batch/test_command.py::test_a_pod_takes_its_own_shard_and_file_and_a_terminal_gets_a_bar",
+    "tests/tandem/batch/inputs/test_parquet.py",
+    "tests/tandem/batch/inputs/test_text_formats.py",
+    "tests/tandem/batch/inputs/test_webdataset.py",
+    "tests/tandem/export/test_formats.py",
     "tests/gpu/test_kernels.py::test_norm_matches_the_reference",
     "tests/gpu/test_fused_tower.py::test_a_fused_tower_gives_transformers_rows[qwen2_5_vl-bfloat16]",
 ]
@@ -111,7 +118,8 @@ class Environment:
             excluded,
         )
         # Install these separately, because they should not be at their oldest versions.
-        self._pip("install", *TEST_TOOLS)
+        # The newest pandas would upgrade NumPy.
+        self._pip("install", *TEST_TOOLS, f"numpy=={self.libraries()['numpy']}")
 
     def libraries(self) -> dict[str, str]:
         listed = json.loads(self._pip("list", "--format", "json"))
