@@ -4,16 +4,20 @@ import io
 import json
 import subprocess
 import tarfile
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 
+import pandas as pd
 import pytest
 
 from tandem.batch.errors import BatchError, BatchStopped
 from tandem.batch.files import locations
 from tandem.batch.files.storage import Storage
+from tests.support.messages import clip
 from tests.support.patience import eventually
 from tests.support.stores import KEY, SECRET
+from tests.support.tiers.cluster import PATIENCE_S, TANDEM
 from tests.support.tiers.ports import free_ports
 from tests.tandem.batch.jobs import command, ids, lines, run, write_rows
 
@@ -176,3 +180,27 @@ def test_the_input_may_be_one_signed_file(caption, s3, folder, output):
     [url] = upload(s3, folder, "one", 1)
     assert caption(source=s3.fs.url(url)).captioned == 1
     assert KEY not in output.read_text() + output.with_suffix(".job.json").read_text()
+
+
+@pytest.mark.slow
+def test_parquet_of_s3_rows_is_killed_resumed_and_exported(s3, proxy, folder, output):
+    urls = s3.put({f"whole/{number}.mp4": clip(number) for number in range(12)})
+    pd.DataFrame({"id": range(12), "video": urls}).to_parquet(source := folder / "in.parquet")
+    questions = "--ask=place=Where is it?", "--ask=people=Who is there?"
+    arguments = command(source, *questions, output=output, server=proxy.address, prompt=False)
+    released = threading.Event()
+    # The seventh row's first answer is lost with the job.
+    proxy.before = lambda *_: len(proxy.requested_files) > 13 and released.wait(PATIENCE_S)
+    with subprocess.Popen([*arguments, "--concurrency=1"]) as job:
+        try:
+            eventually(lambda: len(proxy.requested_files) > 13)
+        finally:
+            job.kill()
+            released.set()
+    assert len(before := lines(output)) == 6
+    assert run(arguments).returncode == 0
+    assert lines(output)[:6] == before
+    assert run([*TANDEM, "export", output, folder / "out.parquet"]).returncode == 0
+    frame = pd.read_parquet(folder / "out.parquet")
+    assert (frame["id"].tolist(), frame["video"].tolist()) == (list(range(12)), urls)
+    assert frame[["place", "people"]].notna().all(axis=None) and frame["error"].isna().all()
