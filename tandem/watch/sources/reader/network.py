@@ -1,10 +1,11 @@
 """Reads a URL in a thread, so that a stream which stops can be noticed."""
 
 import queue
+import re
 import threading
 import time
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import pairwise, takewhile
 
 import av
 
@@ -23,6 +24,7 @@ _HTTP = {
     "extension_picky": "0",  # Many servers give their segments no suffix, or a wrong one.
     "seg_max_retry": "2",
 }
+_LEADING_PICTURE = re.compile(rb"\0\0\x01[\x0c\x0e\x10\x12]")  # NAL units of types 6 to 9.
 _QUEUED_FRAMES = 256
 _FIRST_FRAME_S = 20
 _FIRST_KEYFRAME_S = 120
@@ -69,11 +71,20 @@ def _date_first(opening: list[Frame]) -> None:
     if not timed:
         return
     if first.pts_s is None:  # FFmpeg gives no time to the first frame of RTSP.
-        first.pts_s = min(timed)[0] - first.duration_s
+        leading = [frame.pts_s or 0 for frame in takewhile(_is_leading, opening[1:])]
+        first.pts_s = (
+            max(leading) + first.duration_s if leading else min(timed)[0] - first.duration_s
+        )
     for (before_s, _), (pts_s, arrival) in pairwise([(first.pts_s, 0), *timed]):
         if abs(pts_s - before_s) > _LONGEST_STEP_S:
             return
         first.arrival = min(first.arrival, arrival - (pts_s - first.pts_s))
+
+
+def _is_leading(frame: Frame) -> bool:
+    """Whether an H.265 frame is shown before the keyframe that it follows."""
+    is_hevc = frame.track.template.codec_context.name == "hevc"
+    return is_hevc and _LEADING_PICTURE.search(bytes(frame.packet)) is not None
 
 
 def _received(url: str, ask: Ask) -> Iterator[Frame | None]:

@@ -1,3 +1,4 @@
+import io
 import subprocess
 import sys
 import time
@@ -9,6 +10,7 @@ import pytest
 import trustme
 
 from tandem.watch.sources import camera, process
+from tandem.watch.sources.reader import demux, network
 from tandem.watch.sources.types import Failed, Finished, Gap, Notice, Window
 from tests.support.cameras import PASSWORD, USER, MediaMtx, MjpegCamera
 from tests.support.drawing import encoded, film, numbered
@@ -80,6 +82,18 @@ def test_h265_over_rtsps_gives_a_partial_window_at_a_stop(tmp_path, server):
         assert clip.streams.video[0].codec_context.codec_tag == "hvc1"
 
 
+def test_a_first_keyframe_without_a_time_follows_its_leading_frames():
+    with av.open(io.BytesIO(film(40, "mpegts", **HEVC))) as container:
+        frames = list(demux.frames_of(container, is_live=True))
+    keyframes = [number for number, frame in enumerate(frames) if frame.packet.is_keyframe]
+    assert any(frames[number + 1].pts_s < frames[number].pts_s for number in keyframes)
+
+    for number in keyframes:
+        true_s, frames[number].pts_s = frames[number].pts_s, None
+        network._date_first(frames[number:])
+        assert frames[number].pts_s == pytest.approx(true_s)
+
+
 @pytest.mark.parametrize(
     ("password", "message"),
     [("hunter3", "password is wrong"), (PASSWORD, "no stream at this path")],
@@ -137,7 +151,8 @@ def test_a_reader_removes_its_clips_and_ends_when_its_parent_is_killed(tmp_path,
     script = """if True:
         import asyncio, pathlib, sys, time
         from tandem.watch.sources.follow import follow, source_of
-        from tandem.watch.sources.types import Plan
+        from tandem.watch.sources.reader import demux, network
+from tandem.watch.sources.types import Plan
 
         async def main():
             plan = Plan(0.5, 0, pathlib.Path(sys.argv[2]), time.time())
