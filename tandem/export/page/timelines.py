@@ -53,7 +53,7 @@ class Timelines:
         tracker = AlertTracker(self._lines.threshold)
         intervals: list[Interval] = []
         states: Counter[str] = Counter()
-        start_s = end_s = origin = None
+        start_s = end_s = origin = answered = None
         last: dict[str, Any] = {}
         for entry in chain([first], series):
             states[entry.state] += 1
@@ -70,7 +70,9 @@ class Timelines:
                 continue
             if wanted := self._thumbnail(entry, files):
                 (self._alert_starts if begun else self._others).add(wanted)
-            last = self._items.add(item)
+            if entry.state == CAPTIONED:
+                answered = self._items.count
+            last = self._items.add(item | {"answered": answered if entry.state == STILL else None})
         self._sources.add(
             source
             | {"last": self._items.count - 1, "start": start_s, "end": end_s, "origin": origin}

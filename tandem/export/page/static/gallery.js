@@ -21,7 +21,7 @@ function titleOf(item) {
 
 /** A file without a thumbnail shows itself, if it is beside the page. */
 function pictureOf(item, file, at) {
-  const thumbnail = thumbnailUrl(item.index, at);
+  const thumbnail = thumbnailUrl(item, at);
   if (thumbnail) return element("img", { src: thumbnail, alt: "" });
   const none = element("span", { className: "muted" }, "No thumbnail");
   const kind = kindOf(file.name);
@@ -90,7 +90,7 @@ export class Gallery {
     this.#stop();
     for (const [at, file] of (item.files ?? []).entries()) {
       this.players.push(new Player());
-      this.players[at].play(file, item.start ?? 0, thumbnailUrl(item.index, at));
+      this.players[at].play(file, item.start ?? 0, thumbnailUrl(item, at));
     }
     byId("viewer-name").textContent = titleOf(item);
     byId("viewer-files").replaceChildren(...this.players.map(({ root }) => root));

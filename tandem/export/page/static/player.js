@@ -12,8 +12,8 @@ export class Player {
   #media = null;
   #wanted = null;
 
-  constructor(onTime = () => {}) {
-    this.onTime = onTime;
+  constructor(onTime = () => {}, onEnd = null) {
+    Object.assign(this, { onTime, onEnd });
   }
 
   /** Shows a thumbnail in place of the file, with a message or with controls under it. */
@@ -53,7 +53,7 @@ export class Player {
     media.onerror = fail;
     if (kind === "img") media.alt = file.name;
     else {
-      Object.assign(media, { controls: true, playsInline: true });
+      Object.assign(media, { controls: true, playsInline: true, onended: this.onEnd });
       // A browser that lacks the video's codec may still play its sound.
       media.onloadedmetadata = () => (media.videoWidth ? this.#seek() : fail());
       media.ontimeupdate = () => {

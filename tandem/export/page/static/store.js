@@ -61,9 +61,14 @@ class StoredList {
 export const items = new StoredList("items");
 export const storedSources = new StoredList("sources");
 export const range = (start, end) => Array.from({ length: end - start }, (_, at) => start + at);
-export const hasThumbnail = (index, file = 0) => byId(`thumbnail-${index}-${file}`) !== null;
 
-export function thumbnailUrl(index, file = 0) {
-  const stored = byId(`thumbnail-${index}-${file}`);
+// A still window looks like the last one that was answered.
+const thumbnailOf = ({ index, answered }, file) =>
+  byId(`thumbnail-${index}-${file}`) ?? byId(`thumbnail-${answered}-${file}`);
+
+export const hasThumbnail = (item) => thumbnailOf(item, 0) !== null;
+
+export function thumbnailUrl(item, file = 0) {
+  const stored = thumbnailOf(item, file);
   return stored ? `data:image/jpeg;base64,${stored.textContent}` : "";
 }

@@ -25,7 +25,10 @@ export class Timeline {
     const seek = (time, plays) => this.choose(this.#windowAt(time), plays, time);
     this.tracks = new Tracks(seek);
     this.panels = new SourcePanels((time) => seek(time, true));
-    this.player = new Player((time) => this.#follow(time + this.playerOffset));
+    this.player = new Player(
+      (time) => this.#follow(time + this.playerOffset),
+      () => this.#playNextClip(),
+    );
     byId("screen").append(this.player.root);
     byId("now-close").onclick = () => this.choose(this.current, false);
 
@@ -58,7 +61,7 @@ export class Timeline {
     this.#select(item, at);
     this.list.reveal(this.list.values.indexOf(item.index));
     byId("now").classList.toggle("playing", plays);
-    const poster = thumbnailUrl(item.index);
+    const poster = thumbnailUrl(item);
     const file = item.clip ?? this.source.files?.[0];
     if (!file || (clockOf(this.source).isLive && !item.clip)) {
       const why = "No video was kept of this moment. --keep-clips keeps those with an alert.";
@@ -78,6 +81,13 @@ export class Timeline {
     if (!this.windows.length) return;
     // A video may stop a little before the time that it was asked for.
     this.#select(this.current.clip ? this.current : this.#windowAt(time + 0.01), time);
+  }
+
+  /** A long alert has one clip for each of its windows. */
+  #playNextClip() {
+    const { clip, start, end } = this.current;
+    const next = this.windows[positionAt(this.windows, start) + 1];
+    if (clip && next?.clip && next.start <= end) this.choose(next, true, end);
   }
 
   #select(item, time) {
@@ -156,7 +166,7 @@ export class Timeline {
 
   #row(item) {
     const source = this.sources[item.source];
-    const poster = thumbnailUrl(item.index);
+    const poster = thumbnailUrl(item);
     const time = item.end === undefined ? "Show" : clockOf(source).span(item);
     const isNamed = this.matches && this.sources.length > 1;
     const row = element(

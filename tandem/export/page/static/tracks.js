@@ -57,7 +57,7 @@ export class Tracks {
   show(source, windows) {
     Object.assign(this, { source, clock: clockOf(source) });
     this.#windows = windows;
-    this.pictured = windows.filter((item) => hasThumbnail(item.index));
+    this.pictured = windows.filter(hasThumbnail);
     this.#time = null;
     byId("chart").hidden = byId("zoom").hidden = !windows.length;
     if (!windows.length) return;
@@ -207,7 +207,7 @@ export class Tracks {
       const [item] = this.pictured.slice(near, near + 2).sort((a, b) => distance(a) - distance(b));
       const reach = item && Math.max(half, (item.end - item.start) / 2);
       const isNear = item && Math.abs((item.start + item.end) / 2 - middle) <= reach;
-      return isNear ? element("img", { src: thumbnailUrl(item.index), alt: "" }) : element("span");
+      return isNear ? element("img", { src: thumbnailUrl(item), alt: "" }) : element("span");
     });
     byId("film").hidden = !this.pictured.length;
     byId("film").replaceChildren(...cells);

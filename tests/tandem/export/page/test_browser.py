@@ -90,6 +90,24 @@ def test_a_camera_shows_its_times_of_day_alerts_gaps_and_summary(tab, show, tmp_
     expect(tab.locator("#screen")).to_contain_text("No video was kept")
 
 
+def test_an_alerts_clips_play_in_turn_and_still_windows_keep_the_picture(tab, tmp_path):
+    (tmp_path / "0.jpg").write_bytes(encoded(numbered(), "JPEG"))
+    for name in "ab":
+        (tmp_path / f"{name}.webm").write_bytes(film([numbered()] * 2, "webm", "libvpx-vp9"))
+    lines = [
+        watched("rtsp://cam", 0, caption="First.", clip="a.webm"),
+        watched("rtsp://cam", 1, caption="Second.", clip="b.webm", thumbnail="0.jpg"),
+        watched("rtsp://cam", 2, skipped="still"),
+    ]
+    results = write_job(tmp_path / "job.jsonl", lines, column=None, window=10)
+    export([results], tmp_path / "job.html")
+    tab.goto((tmp_path / "job.html").as_uri())
+    expect(tab.locator("#window-list .still img")).to_have_js_property("naturalWidth", SIZE[0])
+    tab.get_by_role("button", name="Play").click()
+    expect(tab.locator("video")).to_have_attribute("src", "./b.webm")
+    expect(tab.locator("#now-text")).to_have_text("Second.")
+
+
 def test_a_click_plays_that_moment_and_a_missing_file_can_be_picked(tab, show, tmp_path, video):
     (file := tmp_path / f"{ODD_NAME}.mp4").write_bytes(video)
     lines = [window("a", at, 4, path=file.name, caption=f"w{at}") for at in range(4)]
