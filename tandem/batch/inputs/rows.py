@@ -95,7 +95,8 @@ def read_input(
         raise BatchError(f"{shown} has no rows.")
     name, is_detected = opened.column or column or first[0].column, False
     if not (opened.column or first[0].column) or name is None:
-        _refuse_one_object(first, shown)
+        if begun is None:  # The first release took such a file as one row.
+            _refuse_one_object(first, shown)
         name, is_detected = file_columns.choose(first, column, shown), column is None
         # Other first rows may have videos where the job's first run saw only images.
         if is_detected and begun and begun.layout and are_kinds(f"{name},{begun.column}"):

@@ -15,7 +15,7 @@ import pytest
 
 from tandem.batch import BatchError, exact_json
 from tandem.batch.inputs.formats import json_array
-from tandem.batch.inputs.rows import read_rows
+from tandem.batch.inputs.rows import Begun, read_input, read_rows
 from tests.tandem.batch.inputs.data_sets import contents, png, rows_of, tar_bytes, write
 
 ROWS = [{"id": number, "path": f'猫 "{number}".png', "ok": True} for number in range(300)]
@@ -167,3 +167,9 @@ def test_an_empty_or_invalid_list_fails_its_row_alone(tmp_path):
     empty, invalid, good = rows_of(write(tmp_path / "in.json", json.dumps(rows)))
     assert (empty.error, good.error) == ("images is empty", "")
     assert invalid.error.startswith("images must be a path")
+
+
+def test_a_begun_job_may_have_one_row_with_a_list_of_objects(tmp_path):
+    source = write(tmp_path / "in.jsonl", '{"file": "clip", "parts": [{"at": 1}]}\n')
+    [row] = read_input(source, None, "prompt", begun=Begun("file", None)).rows
+    assert row.files == ("clip",)
