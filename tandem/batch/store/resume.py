@@ -10,7 +10,6 @@ from typing import Any
 from tandem.batch.errors import BatchError
 from tandem.batch.files.locations import waiting_for_outages
 from tandem.batch.files.storage import Storage
-from tandem.batch.inputs.formats import cursor
 from tandem.batch.inputs.layouts import FILES
 from tandem.batch.inputs.rows import Begun, read_input
 from tandem.batch.job import Job
@@ -56,7 +55,6 @@ def load_state(job: Job, *, is_new: bool) -> Iterator[JobState]:
     with (
         waiting_for_outages(timeout_s),
         temporary_database() as database,
-        closing(cursor),
         closing(
             Storage(job.root, prefetch_gb=job.prefetch_gb, outage_timeout=timeout_s)
         ) as storage,

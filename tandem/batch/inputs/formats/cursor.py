@@ -13,6 +13,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import IO
 
 from tandem.batch.files.types import Stat
@@ -72,37 +73,35 @@ class _Cursor:
     shard: InputFile | None = None
     items: Generator[Item, None, None] | None = None
     at: Position = (-1, 0)
-    goal: int = 0  # The first row that is worth keeping.
+    # The first row that is worth keeping. The scan shares this list, and must not hold the cursor.
+    goal: list[int] = field(default_factory=lambda: [0])
     keeps_all: bool = False
     spools: deque[_Spool] = field(default_factory=deque)  # The newest is last.
-    lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def __del__(self) -> None:
+        self._clear()
 
     def copy(self, file: ShardFile, position: Position, scan: Scan, target: IO[bytes]) -> None:
-        with self.lock:
-            if any(spool.copy(file.stat, target) for spool in self.spools):
-                return
-            try:
-                self._fetch(file.shard, position, scan)
-            except BaseException:
-                self._clear()  # A spool may end with a part of a file.
-                raise
-            if not any(spool.copy(file.stat, target) for spool in self.spools):
-                raise file.changed()
-
-    def close(self) -> None:
-        with self.lock:
-            self._clear()
+        if any(spool.copy(file.stat, target) for spool in self.spools):
+            return
+        try:
+            self._fetch(file.shard, position, scan)
+        except BaseException:
+            self._clear()  # A spool may end with a part of a file.
+            raise
+        if not any(spool.copy(file.stat, target) for spool in self.spools):
+            raise file.changed()
 
     def _fetch(self, shard: InputFile, position: Position, scan: Scan) -> None:
         is_restarted = shard != self.shard or position <= self.at
         if is_restarted:
             self.keeps_all = shard == self.shard
             self._close_shard()
-            self.shard, self.items = shard, scan(shard, lambda: self.goal)
+            self.shard, self.items = shard, scan(shard, partial(self.goal.__getitem__, 0))
         if is_restarted or not self.keeps_all:
-            self.goal = position[0] - _ROWS_BEHIND
+            self.goal[0] = position[0] - _ROWS_BEHIND
         for at, chunks in self.items or ():
-            if at[0] >= self.goal:
+            if at[0] >= self.goal[0]:
                 self._spool(is_new_row=at[0] != self.at[0]).add(chunks)
             self.at = at
             if at >= position:
@@ -127,5 +126,15 @@ class _Cursor:
             self.spools.pop().close()
 
 
-_CURSOR = _Cursor()  # Rows are pickled, so they cannot hold it.
-copy, close = _CURSOR.copy, _CURSOR.close
+class _PerThread(threading.local):
+    """Each job reads on one thread of its own. When that ends, its cursor is closed."""
+
+    def __init__(self) -> None:
+        self.cursor = _Cursor()
+
+
+_per_thread = _PerThread()  # Rows are pickled, so they cannot hold a cursor.
+
+
+def copy(file: ShardFile, position: Position, scan: Scan, target: IO[bytes]) -> None:
+    _per_thread.cursor.copy(file, position, scan, target)

@@ -9,7 +9,6 @@ import pyarrow as pa
 import pytest
 
 from tandem.batch import BatchError, BatchStopped, exact_json
-from tandem.batch.inputs.formats import cursor
 from tests.tandem.batch.inputs.data_sets import (
     as_json,
     contents,
@@ -103,7 +102,6 @@ def test_files_can_be_read_in_any_order(tmp_path):
 def test_a_file_that_is_rewritten_during_the_job_stops_it(tmp_path):
     [row] = rows_of(write_parquet(tmp_path / "a.parquet", {"image": [png(1)]}))
     write_parquet(tmp_path / "a.parquet", {"image": [png(2)]})
-    cursor.close()
     with pytest.raises(BatchStopped, match="has changed"):
         row.files[0].read()
 

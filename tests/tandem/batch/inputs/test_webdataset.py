@@ -95,13 +95,24 @@ def test_a_rows_members_may_be_far_apart_in_a_compressed_tar(tmp_path, opened):
     assert len(keys) == 200 and len(opened) == 2
 
 
-def test_threads_read_a_compressed_tar_once(tmp_path, opened):
+def test_rows_a_little_out_of_order_need_one_pass(tmp_path, opened):
     rows = rows_of(write(tmp_path / "s.tgz", gzip.compress(shard(range(300)))))
-    with ThreadPoolExecutor(8) as threads:
-        for start in range(0, 300, 10):
-            found = threads.map(lambda row: row.files[0].read(), rows[start : start + 10][::-1])
-            assert list(found)[::-1] == [png(number) for number in range(start, start + 10)]
+    order = [start + step for start in range(0, 300, 10) for step in reversed(range(10))]
+    assert contents(rows[index] for index in order) == [[png(index)] for index in order]
     assert len(opened) == 1
+
+
+def test_two_jobs_in_one_process_each_keep_their_place(tmp_path, opened, monkeypatch):
+    closed, close = [], cursor._Spool.close
+    monkeypatch.setattr(cursor._Spool, "close", lambda spool: closed.append(close(spool)))
+    monkeypatch.setattr(cursor, "_SPOOL_BYTES", 10**6)
+    shards = [gzip.compress(shard(range(start, start + 20))) for start in (0, 20)]
+    jobs = [rows_of(write(tmp_path / f"{n}.tgz", data)) for n, data in enumerate(shards)]
+    with ThreadPoolExecutor(1) as first, ThreadPoolExecutor(1) as second:
+        for rows in zip(*jobs, strict=True):
+            for reader, row in zip((first, second), rows, strict=True):
+                assert reader.submit(row.files[0].read).result() == png(row.columns["__key__"])
+    assert len(opened) == len(closed) == 2
 
 
 @PACKINGS
@@ -112,6 +123,5 @@ def test_only_a_replaced_member_gets_another_tag(tmp_path, pack):
         True,
         False,
     ]
-    cursor.close()
     with pytest.raises(BatchStopped, match="has changed"):
         old[1].files[0].read()
