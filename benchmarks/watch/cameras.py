@@ -137,7 +137,7 @@ def main() -> int:
     flags = [f"--window={given.window}", *given.watch_flags]
     print(machine(), given.model, *flags)
 
-    with serving(given.model) as served:
+    with serving(given.model, "--log-level=warning") as served:
         with Client(served.address) as client:  # The first request starts the media workers.
             client.ask("What?", Media(given.recording, num_frames=2), max_tokens=2)
         cameras = {}

@@ -184,7 +184,7 @@ class _Run:
             await asyncio.sleep(_TICK_S)
             for backlog in filter(None, self._backlogs.values()):
                 self._update(backlog)
-            self._output.sync()
+            self._output.tick()
 
     def _update(self, backlog: Backlog) -> None:
         backlog.update()

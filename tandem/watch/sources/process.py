@@ -94,10 +94,14 @@ class Reader:
             return
         with suppress(ProcessLookupError):
             process.kill()
+        exited = asyncio.ensure_future(process.wait())
         try:
             # A process that waits for a dead network disk cannot die yet.
-            with suppress(TimeoutError):
-                await asyncio.wait_for(process.wait(), _DEADLINE_AT_STOP_S)
+            await asyncio.wait([exited], timeout=_DEADLINE_AT_STOP_S)
+        except asyncio.CancelledError:
+            # If the loop closed before the process did, Python would print a traceback at exit.
+            await asyncio.wait([exited], timeout=_DEADLINE_AT_STOP_S)
+            raise
         finally:
             self._unfinished_clip.unlink(missing_ok=True)
 

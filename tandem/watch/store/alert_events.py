@@ -3,10 +3,11 @@
 import asyncio
 import hashlib
 import logging
+import time
 from typing import Any
 
 from tandem.batch.errors import printable
-from tandem.batch.questions.intervals import AlertTracker, Interval
+from tandem.batch.questions.intervals import MAX_UNSEEN_S, AlertTracker, Interval
 from tandem.watch.job import Watch
 from tandem.watch.store.lines import Line
 from tandem.watch.store.state import State
@@ -20,6 +21,7 @@ class AlertEvents:
     def __init__(self, watch: Watch, state: State) -> None:
         self._watch, self._state = watch, state
         self.added = asyncio.Event()
+        self._last_line_at = dict.fromkeys(state.streams_with_alerts(), time.monotonic())
 
     def add(self, line: Line) -> None:
         job, stream = self._watch.job, line["tandem"].get("stream", line["source"])
@@ -30,12 +32,30 @@ class AlertEvents:
             for interval in tracker.add(line["source"], line):
                 self._announce(interval, None if interval.reason else line.get("clip"))
             self._state.set_raised(stream, list(tracker.raised.values()))
+            self._last_line_at.pop(stream, None)
+            if tracker.raised:
+                self._last_line_at[stream] = time.monotonic()
 
     def end(self, stream: str, reason: str) -> None:
         for interval in self._state.raised(stream):
             interval.reason = reason
             self._announce(interval)
         self._state.set_raised(stream, [])
+        self._last_line_at.pop(stream, None)
+
+    def end_idle(self) -> None:
+        """Ends the alerts that no line will end: of a removed camera, or of a folder's last file.
+
+        A recorder that starts at motion may write its next file hours later.
+        """
+        for stream, last_line_at in list(self._last_line_at.items()):
+            if time.monotonic() - last_line_at > MAX_UNSEEN_S:
+                interval = self._state.raised(stream)[0]
+                position = self._state.get(interval.end_source)
+                if position and position.is_finished:
+                    self.end(stream, "finished")
+                elif interval.end_time and all(s.name != stream for s in self._watch.sources):
+                    self.end(stream, "unseen")
 
     def end_at_stop(self) -> None:
         """An alert in the middle of a file stays raised, because the next run goes on there."""

@@ -101,7 +101,9 @@ class Output:
             if event.stream == event.source:  # In a folder, the next file may continue it.
                 self.alerts.end(event.stream, "finished")
 
-    def sync(self) -> None:
+    def tick(self) -> None:
+        with self.state.transaction():
+            self.alerts.end_idle()
         for file in self._files.values():
             file.sync()
 

@@ -113,6 +113,7 @@ def test_a_frozen_server_costs_only_the_windows_of_max_lag(rtsp, proxy, output, 
     assert_every_second_has_one_line(lines(output))
 
 
+@pytest.mark.slow
 def test_a_slow_servers_queue_does_not_hide_the_lag(rtsp, proxy, output, tmp_path):
     door, turn, queued = rtsp.publish("door", clip()), threading.Lock(), []
 
@@ -130,6 +131,7 @@ def test_a_slow_servers_queue_does_not_hide_the_lag(rtsp, proxy, output, tmp_pat
     assert_every_second_has_one_line(lines(output))
 
 
+@pytest.mark.slow
 def test_it_records_until_a_server_comes_and_nothing_is_still_before_an_answer(
     rtsp, server, output, tmp_path
 ):

@@ -86,6 +86,30 @@ def test_an_alert_holds_through_still_windows_and_keeps_its_clip(proxy, output, 
     assert "the alert person begins at 2 s" in first.stderr
 
 
+def test_an_alert_continues_into_a_folders_next_file_and_ends_if_none_comes(
+    proxy, output, tmp_path
+):
+    first, second = (recording(tmp_path / "in" / f"{seed}.mp4", [seed]) for seed in (1, 2))
+    script_alerts(proxy, lambda: 0.9)
+    with webhook() as hook:
+        flags = {"alert": ALERT, "webhook": hook.url, "server": proxy.address, "output": output}
+        later = str(tmp_path / "later")  # Until it exists, the alerts' clock stands still.
+        patch = f"""
+import os, time, types, tandem.watch.store.alert_events as events
+clock = lambda: 100 * time.time() * os.path.exists({later!r})
+events.time = types.SimpleNamespace(monotonic=clock)
+"""
+        with Running(tmp_path / "log", first.parent, patch=patch, **flags) as watch:
+            watch.until(lambda: len(lines(output)) == 2)
+            watch.until(lambda: hook.events)
+            (tmp_path / "later").touch()
+            watch.until(lambda: len(hook.events) == 2)
+            watch.stop()
+    begin, end = hook.events
+    assert (begin["id"], begin["source"]) == (end["id"], str(first))
+    assert (end["reason"], end["end_source"]) == ("finished", str(second))
+
+
 def test_a_window_is_not_still_against_one_that_failed(proxy, output, tmp_path):
     calls = count()
 
@@ -142,6 +166,7 @@ def test_a_kill_doubles_no_line_and_no_event(proxy, output, tmp_path, damage):
     assert begun == ([3] if damage == "no state" else [1, 3])
 
 
+@pytest.mark.slow
 def test_an_output_is_only_resumed_by_its_own_command_and_settings(proxy, output, tmp_path):
     video, batch_output = recording(tmp_path / "a.mp4", [0]), tmp_path / "batch.jsonl"
     flags = {"server": proxy.address, "window": 1}

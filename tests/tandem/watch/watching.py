@@ -4,6 +4,7 @@ import json
 import math
 import signal
 import subprocess
+import sys
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -40,10 +41,14 @@ def assert_every_second_has_one_line(found):
 
 
 class Running(subprocess.Popen):
-    def __init__(self, log, *sources, **flags):
-        self._log = log
+    def __init__(self, log, *sources, patch=None, **flags):
+        """`patch` is Python code that runs before the command."""
+        self._log, words = log, command(*sources, **flags)
+        if patch:
+            code = f"{patch}\nfrom tandem.cli import commands\ncommands()"
+            words[: words.index("watch")] = [sys.executable, "-c", code]
         with log.open("a") as file:
-            super().__init__(command(*sources, **flags), stderr=file)
+            super().__init__(words, stderr=file)
 
     def __exit__(self, *exception):
         self.kill()
