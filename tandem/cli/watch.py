@@ -1,7 +1,9 @@
 """`tandem watch`: captions cameras, growing files and folders as their video arrives."""
 
+import logging
 import math
 import os
+import re
 import signal
 import sys
 from dataclasses import replace
@@ -12,7 +14,7 @@ import click
 
 from tandem import flags
 from tandem.cli.batch import JOB_FLAGS, REQUEST_FLAGS, SOME_FAILED, exiting_on_errors, job_of
-from tandem.cli.connect import CONNECTING, client_for
+from tandem.cli.connect import CONNECTING, client_for, is_on_command_line
 from tandem.process import lifecycle
 from tandem_core.runtime.flags import AMOUNT, Flag
 
@@ -34,15 +36,31 @@ _FLAGS = (
     *(flag for flag in REQUEST_FLAGS if flag.key not in ("start_s", "end_s", "pages")),
 )
 
+log = logging.getLogger(__name__)
+
+
+class _Sources(click.types.StringParamType):
+    def split_envvar_value(self, rv: str) -> list[str]:
+        """A path or a password can have spaces, so only those before a URL divide sources."""
+        return [source for source in re.split(r"\s*\n\s*|\s+(?=\w+://)", rv.strip()) if source]
+
 
 @click.command()
-@click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
+@click.argument(
+    "sources",
+    metavar="SOURCE...",
+    type=_Sources(),
+    nargs=-1,
+    required=True,
+    envvar="TANDEM_SOURCES",
+)
 @flags.taking(_FLAGS, CONNECTING)
 def watch(**given: Any) -> None:
     """Caption each SOURCE as its video arrives. Run it again to go on.
 
     A SOURCE is the URL of an RTSP, HLS or MJPEG stream, a file that may still grow, or a folder
-    that a recorder fills.
+    that a recorder fills. `ps` shows a password in it, so you can instead put the sources in
+    TANDEM_SOURCES, one on each line.
 
     Exits with 0 after Ctrl-C, --duration or the end of all sources, or with 1 if some windows
     failed. Exits with 2 if the command was refused, and 3 if it stopped at an error.
@@ -69,5 +87,7 @@ def watch(**given: Any) -> None:
             max_lag=given["max_lag"],
             duration=given["duration"],
         )
+        if is_on_command_line("max_lag") and all(s.kind != "url" for s in arguments.sources):
+            log.warning("--max-lag has no effect, because no window of a file is skipped")
         counts = run_watch(arguments, client_for(settings))
     sys.exit(SOME_FAILED if counts["failed"] else 0)

@@ -15,7 +15,8 @@ from tandem.watch.store.lines import Line, line_of
 from tandem.watch.store.output import Output
 from tandem_core.errors import InvalidMedia
 
-_MAX_STREAMS = 16  # A recorder may begin a directory each hour, and each has a scene in memory.
+# A recorder may have many cameras, or begin a directory each hour. Each scene takes 0.5 MB.
+_MAX_STREAMS = 128
 
 log = logging.getLogger(__name__)
 

@@ -54,8 +54,12 @@ class Folder:
 
     async def _work(self) -> None:
         async with self._reader, asyncio.TaskGroup() as tasks:
+            is_first = True
             while not self._stop.is_set():
                 changed, errors, cost_s = await asyncio.to_thread(self._list)
+                if is_first and not (changed or errors):
+                    await self._offer(Notice(self._path, "It has no video yet. Waiting for one."))
+                is_first = False
                 for error in sorted(errors - self._errors):
                     await self._offer(Notice(self._path, error))
                 self._errors, unread = errors, []

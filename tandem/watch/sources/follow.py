@@ -27,6 +27,8 @@ def source_of(text: str) -> Source:
     if url := as_url(text):
         if url.scheme not in ("rtsp", "rtsps", "http", "https"):
             raise BatchError(f"A {url.scheme}:// URL cannot be followed. {_KINDS}")
+        if re.search(r"[\s,;]\w+://", url.full):
+            raise BatchError("One source has several URLs. Give each as an argument of its own.")
         if not urls.has_host(url.full) or not url.full.isprintable():
             raise BatchError(f"One {url.scheme}:// URL has no valid host, or a control character.")
         return Source("url", urls.name_of(url.full), urls.for_ffmpeg(url.full))

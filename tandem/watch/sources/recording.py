@@ -16,6 +16,9 @@ from tandem.watch.sources.types import Event, Notice, Plan
 
 # Recorders write in blocks, so a file can rest for several seconds and then grow again.
 _QUIET_S = 15
+# FFmpeg writes a short header and then whole blocks. A quiet scene can take minutes to fill one.
+_BLOCK_BYTES, _HEADER_BYTES = 256 << 10, 256
+_QUIET_IN_BLOCK_S = 300
 _QUIET_AFTER_NEXT_S = 2  # Once the recorder has begun the next file.
 _DISK_RETRY_S = 10
 _SLACK_S = 2  # A file that ends earlier than this before its last window has been replaced.
@@ -39,7 +42,7 @@ class Recording:
         self._path, self._plan, self._stop, self._has_next = path, plan, stop, has_next
         self._progress = Progress(path, str(Path(path).parent), positions)
         self._stamp, self._changed_at = _UNREADABLE, -math.inf
-        self.has_grown = False
+        self.has_grown = self._ends_with_block = False
 
     async def is_settled(self) -> bool:
         """Whether the file is a whole MP4, or has not changed for a while."""
@@ -53,9 +56,11 @@ class Recording:
                 self.has_grown = self._stamp != _UNREADABLE
                 age_s = 0 if self.has_grown else max(time.time() - status.st_mtime, 0)
                 self._stamp, self._changed_at = stamp_of(status), time.monotonic() - age_s
+                self._ends_with_block = status.st_size % _BLOCK_BYTES < _HEADER_BYTES
             if is_whole:
                 return True
-        quiet_s = _QUIET_AFTER_NEXT_S if self._has_next() else _QUIET_S
+        quiet_s = _QUIET_IN_BLOCK_S if self._ends_with_block else _QUIET_S
+        quiet_s = _QUIET_AFTER_NEXT_S if self._has_next() else quiet_s
         return time.monotonic() - self._changed_at >= quiet_s
 
     def _look(self) -> tuple[os.stat_result, bool]:

@@ -6,6 +6,9 @@ from urllib.parse import quote
 _END = r"(:\d*)?(?=[/?#]|\Z)"
 _HOST = re.compile(rf"(\[[\w:.%]+\]|[\w.-]+){_END}")
 _ADDRESS = re.compile(rf"(\[[\w:.%]+\]|\d+\.\d+\.\d+\.\d+|localhost){_END}")
+# A relay such as go2rtc takes the camera's own URL as a parameter, with its login.
+_INNER_URL = re.compile(r"[/=]\w+://")
+_INNER_LOGIN = re.compile(r"(://|%3A%2F%2F)[^/]*?(?::|%3A).*(?:@|%40)", re.IGNORECASE)
 _PARAMETER = re.compile(r"[/?&;][\w.-]+=")
 _NEXT_PARAMETER = r"[&;][\w.-]+=|_(?:channel|stream)="
 _KEY = r"(?:(?<=[/?&;_,])|(?<=%26)|(?<=%3F))"
@@ -29,7 +32,7 @@ _PATH_TOKEN = re.compile(rf"{_KEY}({_TOKEN})[^&/]*", re.IGNORECASE)
 def name_of(url: str) -> str:
     """It keeps the parameters that tell cameras apart, such as channel=1."""
     scheme, _, rest = _split(url)
-    rest = _SHORT_FORMS.sub(r"\1\2***", rest)
+    rest = _SHORT_FORMS.sub(r"\1\2***", _INNER_LOGIN.sub(r"\1", rest))
     path, mark, query = _PASSWORD.sub(r"\1***", rest).partition("?")
     path, query = _PATH_TOKEN.sub(r"\1***", path), _QUERY_TOKEN.sub(r"\1***", mark + query)
     return f"{scheme}://{path}{query}"
@@ -50,6 +53,9 @@ def has_host(url: str) -> bool:
 def _split(url: str) -> tuple[str, str, str]:
     """Returns the scheme, the login, and all from the host on."""
     scheme, _, text = url.partition("://")
+    if inner := _INNER_URL.search(text):
+        _, login, rest = _split(f"{scheme}://{text[: inner.start() + 1]}")
+        return scheme, login, rest + text[inner.start() + 1 :]
     if _ADDRESS.match(text) or re.match(r"[^:@/]*/", text):
         return scheme, "", text
     # Both a password and a path can have an @. The login ends at the one that a host follows.

@@ -49,10 +49,11 @@ class AlertEvents:
         A recorder that starts at motion may write its next file hours later.
         """
         for stream, last_line_at in list(self._last_line_at.items()):
-            if time.monotonic() - last_line_at > MAX_UNSEEN_S:
+            if (late_s := time.monotonic() - last_line_at - MAX_UNSEEN_S) > 0:
                 interval = self._state.raised(stream)[0]
                 position = self._state.get(interval.end_source)
-                if position and position.is_finished:
+                # The next file may be as long as this one, and appear only when it is whole.
+                if position and position.is_finished and late_s > position.end_s:
                     self.end(stream, "finished")
                 elif interval.end_time and all(s.name != stream for s in self._watch.sources):
                     self.end(stream, "unseen")

@@ -3,15 +3,21 @@
 import json
 import resource
 import threading
+from contextlib import closing
 from itertools import count
+from types import SimpleNamespace
 
 import pytest
 from click.testing import CliRunner
 
 from tandem.cli import commands
+from tandem.watch.sources.types import Position
+from tandem.watch.store import alert_events
+from tandem.watch.store.state import State
 from tandem_core import errors
 from tests.support.drawing import film
 from tests.support.messages import scene
+from tests.support.stores import WebServer
 from tests.tandem.batch import jobs
 from tests.tandem.batch.gateway_proxy import GatewayProxy, hang
 from tests.tandem.batch.jobs import run
@@ -137,7 +143,51 @@ def test_sources_take_turns_and_files_are_never_behind(proxy, output, tmp_path):
             is_open.set()
         assert watch.wait() == 0, watch.log
     assert kinds(output) == ["answered"] * 12
+    assert "--max-lag has no effect" in watch.log
     assert proxy.requested_files[:4] in (["a.mp4", "b.mp4"] * 2, ["b.mp4", "a.mp4"] * 2)
+
+
+def test_sources_can_stay_off_the_command_line(proxy, output, tmp_path, monkeypatch):
+    video = recording(tmp_path / "front door.mp4", [0])
+    with WebServer(dict.fromkeys(("a.ts", "b.ts"), film(10, "mpegts")), has_ranges=False) as web:
+        urls = [f"{web.url}/{name}.ts?pwd=hunter 2" for name in "ab"]
+        monkeypatch.setenv("TANDEM_SOURCES", f"{video}\r\n\n{' '.join(urls)}\n")
+        result = run(command(server=proxy.address, output=output))
+
+    assert result.returncode == 0, result.stderr
+    names = {str(video), *(url.replace("hunter 2", "***") for url in urls)}
+    assert {line["source"] for line in lines(output)} == names
+
+
+def test_an_alert_waits_for_a_next_file_as_long_as_the_last(tmp_path, monkeypatch):
+    """A plain MP4 can be read only when it is whole, so a recorder's files come far apart."""
+    watch = SimpleNamespace(job=SimpleNamespace(alert={"a": "?"}), webhook=None)
+    watch.job.alert_threshold, watch.job.caption_name = 0.5, "caption"
+    line = {"source": "in/1.mp4", "start_s": 290, "end_s": 300, "alerts": {"a": 0.9}}
+    clock = SimpleNamespace(monotonic=lambda: 0)
+    monkeypatch.setattr(alert_events, "time", clock)
+    with closing(State(tmp_path / "state.db")) as state:
+        alerts = alert_events.AlertEvents(watch, state)
+        alerts.add(line | {"tandem": {"stream": "in"}})
+        state.advance("in/1.mp4", Position(300, is_finished=True))
+        for now_s, streams in ((301, ["in"]), (361, [])):
+            clock.monotonic = lambda now_s=now_s: now_s
+            alerts.end_idle()
+            assert state.streams_with_alerts() == streams
+
+
+def test_each_of_a_recorders_many_cameras_keeps_its_scene(proxy, output, tmp_path):
+    video = recording(tmp_path / "still.mp4", [0])
+    flags = {"skip_still": True, "server": proxy.address, "output": output}
+    (folder := tmp_path / "cameras").mkdir()
+    with Running(tmp_path / "log", folder, **flags) as watch:
+        watch.until(lambda: "has no video yet" in watch.log)
+        for number in (1, 2):
+            for camera in range(17):
+                (folder / str(camera)).mkdir(exist_ok=True)
+                (folder / str(camera) / f"{number}.mp4").hardlink_to(video)
+            watch.until(lambda count=17 * number: len(lines(output)) == count)
+    assert kinds(output) == ["answered"] * 17 + ["still"] * 17
 
 
 @pytest.mark.parametrize("damage", ["line after the state", "no state"])

@@ -48,7 +48,12 @@ class Running(subprocess.Popen):
             code = f"{patch}\nfrom tandem.cli import commands\ncommands()"
             words[: words.index("watch")] = [sys.executable, "-c", code]
         with log.open("a") as file:
-            super().__init__(words, stderr=file)
+            super().__init__(
+                words,
+                stderr=file,
+                # A shell's background jobs ignore SIGINT, and this process could inherit that.
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+            )
 
     def __exit__(self, *exception):
         self.kill()

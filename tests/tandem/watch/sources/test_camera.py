@@ -151,8 +151,7 @@ def test_a_reader_removes_its_clips_and_ends_when_its_parent_is_killed(tmp_path,
     script = """if True:
         import asyncio, pathlib, sys, time
         from tandem.watch.sources.follow import follow, source_of
-        from tandem.watch.sources.reader import demux, network
-from tandem.watch.sources.types import Plan
+        from tandem.watch.sources.types import Plan
 
         async def main():
             plan = Plan(0.5, 0, pathlib.Path(sys.argv[2]), time.time())

@@ -78,11 +78,12 @@ def test_each_cameras_newest_file_is_followed_as_it_grows(tmp_path, folder):
     ]
 
 
-def test_a_file_that_grows_after_a_long_rest_is_read_on(tmp_path, folder):
-    put(folder / "1.ts", film(20, "mpegts"))
+def test_a_file_that_grows_after_a_long_rest_is_read_on(tmp_path, folder, monkeypatch):
+    monkeypatch.setattr(recording, "_QUIET_S", 0)
+    put(folder / "1.ts", data := film(20, "mpegts"))  # Another encoding could give other bytes.
     with Follower(folder, tmp_path) as follower:
         follower.wait_for(Finished)
-        put(tmp_path / "longer", film(20, "mpegts") * 2)
+        put(tmp_path / "longer", data * 2)
         (tmp_path / "longer").rename(folder / "1.ts")
         follower.wait_for(Finished, 2)
 

@@ -1,7 +1,10 @@
+import asyncio
 import os
+import time
 from fractions import Fraction
 
 import av
+import numpy as np
 import pytest
 
 from tandem.watch.sources import recording
@@ -215,6 +218,22 @@ def test_a_growing_file_is_followed_until_it_rests(tmp_path, monkeypatch, patien
 
     assert follower.spans() == [(at_s, min(at_s + 3, 20)) for at_s in range(0, 20, 3)]
     assert follower.numbers() == list(range(200))
+
+
+@pytest.mark.parametrize(("container", "muxing"), [("mpegts", {}), ("mp4", FRAGMENTED)])
+def test_a_file_has_not_ended_while_ffmpeg_fills_a_block(tmp_path, container, muxing):
+    def is_settled_after_a_minute():
+        os.utime(path, (time.time() - 60,) * 2)
+        return asyncio.run(recording.Recording(str(path), None, {}, asyncio.Event()).is_settled())
+
+    path, noise = tmp_path / "video", np.random.default_rng(0)
+    with av.open(path, "w", container, container_options=muxing) as output:
+        stream = output.add_stream("mpeg4", 10, width=320, height=240, options={"g": "1"})
+        while not path.exists() or path.stat().st_size < 1000:
+            picture = noise.integers(0, 256, (240, 320, 3), np.uint8)
+            output.mux(stream.encode(av.VideoFrame.from_ndarray(picture)))
+        assert not is_settled_after_a_minute()
+    assert is_settled_after_a_minute()
 
 
 def test_a_stop_gives_the_partial_window_of_a_growing_file(tmp_path, patient):

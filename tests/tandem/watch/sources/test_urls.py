@@ -63,6 +63,23 @@ def test_a_token_is_masked(form):
     assert source_of(form.format("YWRtaW46MTE=")).name == form.format("***")
 
 
+@pytest.mark.parametrize("relay", ["127.0.0.1:1984", "relay", "relay:1984"])
+@pytest.mark.parametrize("login", ["", "me:p@ss@"])
+@pytest.mark.parametrize(
+    ("form", "inner_login"),
+    [
+        ("/stream?src=rtsp://{}10.0.0.7:554/1&w=9", "admin:p@s/s@"),
+        ("/stream?src=rtsp%3A%2F%2F{}camera%2F1", "admin%3Ap%40ss%40"),
+        ("/rtsp://{}camera/1", "admin:secret@"),
+    ],
+)
+def test_a_relay_gets_the_cameras_login_but_the_name_does_not(relay, login, form, inner_login):
+    source = source_of(f"http://{login}{relay}{form.format(inner_login)}")
+
+    assert source.name == f"http://{relay}{form.format('')}"
+    assert source.location.endswith(f"{relay}{form.format(inner_login)}")
+
+
 @pytest.mark.parametrize(
     "url",
     [
@@ -84,6 +101,7 @@ def test_a_url_without_secrets_is_its_own_name(url):
         *("admin:hunter2@camera/1", "rtsp:/admin:hunter2@camera", "rtmp://admin:hunter2@camera/1"),
         *("rtsp://admin:hunter2", "rtsp://admin:hunter2@", "camera/video?pwd=hunter2", ""),
         "rtsp://admin:hunter2@camera/a\r\nb",
+        *(f"rtsp://127.0.0.1/1{mark}rtsp://admin:hunter2@camera/2" for mark in " ,;"),
     ],
 )
 def test_a_mistyped_url_is_refused_without_its_password(text):
