@@ -16,7 +16,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tandem_compute.awq import Matrix
+from tandem_compute.matrices import Matrix
 from tandem_core.contract import BLOCK_TOKENS
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tandem_compute.awq import Matrix, Quantized
+from tandem_compute.matrices import Matrix, Quantized
 from tandem_compute.ops import (
     Activation,
     Batch,

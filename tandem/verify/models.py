@@ -15,9 +15,9 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from tandem.verify import original_internvl
-from tandem_compute.awq import Matrix, Quantized
 from tandem_compute.loading.tensor_files import stored_tensors
 from tandem_compute.loading.weights import has_packed_layers
+from tandem_compute.matrices import Matrix, Quantized
 from tandem_core.errors import StartupError
 from tandem_core.model.checkpoint import Checkpoint, Json
 

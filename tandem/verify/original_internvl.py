@@ -10,7 +10,7 @@ import transformers
 
 from tandem.verify.media import Clip
 from tandem.verify.processors import Inputs, Turn, internvl_tiles
-from tandem_compute.awq import Matrix
+from tandem_compute.matrices import Matrix
 from tandem_core.errors import StartupError
 from tandem_core.model.checkpoint import Checkpoint, Json
 

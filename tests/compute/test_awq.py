@@ -4,8 +4,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from tandem_compute.awq import Quantized, fuse, unpack
 from tandem_compute.loading.weights import Weights
+from tandem_compute.matrices import Quantized, fuse, unpack
 from tandem_core.errors import StartupError
 from tandem_core.model.checkpoint import Checkpoint
 from tests.support.models.awq import rounded

@@ -2,7 +2,7 @@
 
 import torch
 
-from tandem_compute.awq import Quantized
+from tandem_compute.matrices import Quantized
 from tandem_compute.ops import Batch, LayerCache
 
 

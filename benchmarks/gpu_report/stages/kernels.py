@@ -9,9 +9,9 @@ from torch import Tensor
 
 from benchmarks.gpu_report.job import Run
 from benchmarks.gpu_report.steps import Steps
-from tandem_compute.awq import Matrix, Quantized
 from tandem_compute.gpu.ops import TritonOps
 from tandem_compute.loading.weights import Weights
+from tandem_compute.matrices import Matrix, Quantized
 from tandem_compute.ops import Activation, Batch, Forward, LayerCache, Routing
 from tandem_compute.reference import ReferenceOps
 from tandem_core.model.checkpoint import Checkpoint

@@ -7,8 +7,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from tandem_compute.awq import Matrix, concat, fuse
 from tandem_compute.loading.weights import Indices, Weights
+from tandem_compute.matrices import Matrix, concat, fuse
 from tandem_compute.ops import Activation, AddsInNorm, Batch, HeadNorms, LayerCache, Ops, Routing
 from tandem_compute.ranks import Ranks
 from tandem_decoder.model.architecture import Architecture, MoeConfig

@@ -6,7 +6,6 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from tandem_compute.awq import Matrix
 from tandem_compute.gpu.attention.batches import PlacedBatch
 from tandem_compute.gpu.attention.launcher import Attention
 from tandem_compute.gpu.device import INTERPRETED, Gpu
@@ -15,6 +14,7 @@ from tandem_compute.gpu.matmul.experts import StackedExperts
 from tandem_compute.gpu.matmul.launcher import Matmul
 from tandem_compute.gpu.matmul.packing import PackedLayer
 from tandem_compute.gpu.norm import rms_norm
+from tandem_compute.matrices import Matrix
 from tandem_compute.ops import (
     Activation,
     Batch,

@@ -11,8 +11,8 @@ from typing import Literal, NoReturn
 import torch
 from torch import Tensor
 
-from tandem_compute.awq import Matrix, Quantized
 from tandem_compute.loading.weights import GemmShapes, Indices, Weights
+from tandem_compute.matrices import Matrix, Quantized
 from tandem_compute.ops import Activation, Experts, Linear, Lookup, Ops, Routing
 from tandem_compute.reference import ReferenceOps
 from tandem_core.errors import StartupError

@@ -9,8 +9,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from tandem_compute.awq import Matrix, Quantized
 from tandem_compute.loading.tensor_files import StoredTensor, stored_tensors
+from tandem_compute.matrices import Matrix, Quantized
 from tandem_core.errors import StartupError
 from tandem_core.model.checkpoint import PREPROCESSING_VERSION, Checkpoint
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tandem_compute.awq import Matrix
+from tandem_compute.matrices import Matrix
 from tandem_compute.native import library
 from tandem_compute.native.memory import Arena
 from tandem_compute.native.panels import PackedLayer, Packer, Precision

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from tandem_compute.awq import Matrix, Quantized
+from tandem_compute.matrices import Matrix, Quantized
 from tandem_compute.native import integers
 from tandem_compute.native.library import Format, LinearArguments
 from tandem_compute.native.memory import Arena

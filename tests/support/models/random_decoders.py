@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from tandem_compute.awq import Quantized
 from tandem_compute.loading.weights import Weights
+from tandem_compute.matrices import Quantized
 from tandem_compute.ops import Extent, token_indices
 from tandem_core.contract import BLOCK_TOKENS, POSITION_AXES
 from tandem_decoder.model.architecture import Architecture, Rope, TensorNames

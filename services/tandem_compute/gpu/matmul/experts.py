@@ -7,11 +7,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tandem_compute.awq import Matrix
 from tandem_compute.gpu.arithmetic import round_to, sigmoid
 from tandem_compute.gpu.device import ceil_div, next_power_of_two
 from tandem_compute.gpu.matmul.launcher import Grouping, Matmul
 from tandem_compute.gpu.matmul.packing import PackedLayer
+from tandem_compute.matrices import Matrix
 from tandem_compute.ops import Activation, Routing, checked
 
 _TILE = 1024

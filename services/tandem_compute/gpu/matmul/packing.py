@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from tandem_compute.awq import Matrix, Quantized, unpack
 from tandem_compute.gpu.device import round_up
+from tandem_compute.matrices import Matrix, Quantized, unpack
 from tandem_compute.ops import Activation
 from tandem_core.errors import StartupError
 
