@@ -7,9 +7,9 @@ residual stream, all sums and the logits are float32 everywhere.
 
 from array import array
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Protocol, Self, runtime_checkable
+from typing import NamedTuple, Protocol, Self, runtime_checkable
 
 import numpy as np
 import torch
@@ -18,6 +18,8 @@ from torch import Tensor
 
 from tandem_compute.matrices import Matrix
 from tandem_core.contract import BLOCK_TOKENS
+
+NO_STATE = -1  # In place of a slot of a StateCache.
 
 
 class Activation(IntEnum):
@@ -58,6 +60,63 @@ class LayerCache:
         return 2 * kv_heads * (head_dim * dtype.itemsize + scale_bytes)
 
 
+class DeltaShape(NamedTuple):
+    """One rank's heads of a gated-delta layer. Adjacent value heads share a key head."""
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    taps: int  # The width of the convolution.
+
+    @property
+    def channels(self) -> int:
+        """The width of the queries, the keys and the values together."""
+        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+
+
+@dataclass(frozen=True, slots=True)
+class StateCache:
+    """One gated-delta layer's states, in float32. A slot holds a sequence's after some token."""
+
+    matrices: Tensor  # [slots, value_heads, key_dim, value_dim]
+    history: Tensor  # [slots, taps - 1, channels] The convolution's last inputs, oldest first.
+
+    @classmethod
+    def allocate(cls, slots: int, shape: DeltaShape, device: torch.device | None = None) -> Self:
+        # Uninitialised, as a LayerCache is. A sequence's first token reads no slot.
+        return cls(
+            torch.empty(slots, shape.value_heads, shape.key_dim, shape.value_dim, device=device),
+            torch.empty(slots, shape.taps - 1, shape.channels, device=device),
+        )
+
+    @staticmethod
+    def slot_bytes(shape: DeltaShape) -> int:
+        matrices = shape.value_heads * shape.key_dim * shape.value_dim
+        return (matrices + (shape.taps - 1) * shape.channels) * torch.float32.itemsize
+
+
+@dataclass(frozen=True, slots=True)
+class DeltaLayer:
+    """A gated-delta layer's small weights, in float32 on the device."""
+
+    shape: DeltaShape
+    convolution: Tensor  # [taps, channels] The last tap multiplies the row itself.
+    decay_rates: Tensor  # [value_heads] exp(A_log)
+    step_bias: Tensor  # [value_heads] dt_bias
+    norm: Tensor  # [value_dim]
+    epsilon: float
+
+
+class DeltaInputs(NamedTuple):
+    """A gated-delta layer's projections. Each may be some columns of a wider tensor."""
+
+    qkv: Tensor  # [rows, channels] All queries, then all keys, then all values.
+    z: Tensor  # [rows, value_heads * value_dim] The result is multiplied by silu(z).
+    b: Tensor  # [rows, value_heads] A row is written to the state with the strength sigmoid(b).
+    a: Tensor  # [rows, value_heads] The state decays by exp(-rate * softplus(a + step_bias)).
+
+
 @dataclass(frozen=True, slots=True)
 class HeadNorms:
     """QK norm: an RMSNorm over each head of the queries and the keys, before RoPE."""
@@ -79,6 +138,20 @@ class Routing:
     chosen: int
     normalises: bool
     scale: float
+    softmax: bool = False  # Whether the scores are softmax(router logits) instead.
+
+
+class StateSlots(NamedTuple):
+    """The slots of the StateCaches that a sequence uses in a step.
+
+    A slot that one sequence writes in a step must not be read or written by another in that step.
+    """
+
+    source: int  # Has the state before the first row: `own`, a saved one, or NO_STATE for zeros.
+    own: int  # Gets the state after the last row.
+    # Each (tokens, slot) also gets the state after that many tokens, with start < tokens <= end.
+    # No two have the same tokens or slot, and no slot is `source` or `own`.
+    saves: Sequence[tuple[int, int]] = ()
 
 
 @dataclass(slots=True)  # Not frozen, because every step makes many, and that would be slower.
@@ -88,6 +161,7 @@ class Extent:
     start: int
     end: int
     blocks: Sequence[int]
+    state: StateSlots | None = None  # A model with gated-delta layers needs it.
 
 
 def token_indices(extents: Sequence[Extent]) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
@@ -96,6 +170,23 @@ def token_indices(extents: Sequence[Extent]) -> tuple[NDArray[np.int32], NDArray
     counts = ends - np.array([extent.start for extent in extents], np.int32)
     shifts = (ends - counts.cumsum(dtype=np.int32)).repeat(counts)
     return shifts + np.arange(len(shifts), dtype=np.int32), counts
+
+
+def _state_tables(extents: Sequence[Extent], rows: int) -> dict[str, Tensor]:
+    states, saves, row = array("i"), np.full(rows, NO_STATE, np.int32), 0
+    for extent in extents:
+        assert extent.state is not None
+        end_row = row + extent.end - extent.start
+        states.extend((row, end_row, extent.state.source, extent.state.own))
+        for tokens, slot in extent.state.saves:
+            if not extent.start < tokens <= extent.end:
+                raise ValueError(f"The state after {tokens} tokens is not computed in this step.")
+            saves[row + tokens - extent.start - 1] = slot
+        row = end_row
+    return {
+        "states": torch.from_numpy(np.array(states).reshape(-1, 4)),
+        "saves": torch.from_numpy(saves),
+    }
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,6 +200,10 @@ class Batch:
     cos: Tensor  # [rows, rotated pairs]
     sin: Tensor
     row_counts: tuple[int, ...]  # The number of rows of each sequence.
+    # Only if the extents have StateSlots. [sequences, 4]: first row, end row, source and own.
+    states: Tensor | None = field(default=None, kw_only=True)
+    # [rows] The slot that also gets the state after the row, or NO_STATE.
+    saves: Tensor | None = field(default=None, kw_only=True)
 
     @classmethod
     def of(cls, extents: Sequence[Extent], cos: Tensor, sin: Tensor) -> Self:
@@ -129,6 +224,7 @@ class Batch:
             cos,
             sin,
             tuple(row_counts.tolist()),
+            **(_state_tables(extents, len(slots)) if extents and extents[0].state else {}),
         )
 
     @property
@@ -197,6 +293,17 @@ class Ops(Protocol):
         norms: HeadNorms | None = None,
     ) -> Tensor:
         """Applies RoPE, writes the keys and values to the cache, and runs paged attention."""
+
+    def gated_delta(
+        self, inputs: DeltaInputs, layer: DeltaLayer, cache: StateCache, batch: Batch
+    ) -> Tensor:
+        """Runs the causal convolution, the gated delta rule and the gated norm.
+
+        It reads and writes the batch's slots of `cache`, and returns rows of the shape of `z`.
+        """
+
+    def gate(self, x: Tensor, logits: Tensor, residual: Tensor | None = None) -> Tensor:
+        """x * sigmoid(logits) + residual. `logits` has the width of `x`, or one column."""
 
     def compile(self, forward: Forward, deeper_planes: int = 0) -> Forward:
         """Returns an equivalent function, which may record the ops once and replay them.

@@ -9,8 +9,11 @@ from torch.nn import functional
 
 from tandem_compute.matrices import Matrix, Quantized
 from tandem_compute.ops import (
+    NO_STATE,
     Activation,
     Batch,
+    DeltaInputs,
+    DeltaLayer,
     Experts,
     Forward,
     HeadNorms,
@@ -18,6 +21,7 @@ from tandem_compute.ops import (
     Linear,
     Lookup,
     Routing,
+    StateCache,
 )
 from tandem_core.contract import BLOCK_TOKENS
 
@@ -60,7 +64,7 @@ class ReferenceOps:
         ]
 
         def apply(x: Tensor, router_logits: Tensor, residual: Tensor) -> Tensor:
-            scores = router_logits.sigmoid()
+            scores = router_logits.softmax(1) if routing.softmax else router_logits.sigmoid()
             ranking = (scores + routing.bias).argsort(dim=1, descending=True, stable=True)
             chosen = ranking[:, : routing.chosen]
             factors = scores.gather(1, chosen)
@@ -113,8 +117,56 @@ class ReferenceOps:
         ]
         return torch.cat(results).flatten(1)
 
+    def gated_delta(
+        self, inputs: DeltaInputs, layer: DeltaLayer, cache: StateCache, batch: Batch
+    ) -> Tensor:
+        assert batch.states is not None
+        assert batch.saves is not None
+        results = []
+        for first, end, source, own in batch.states.tolist():
+            rows = DeltaInputs(*(x[first:end] for x in inputs))
+            writes = [*enumerate(batch.saves[first:end].tolist()), (end - first - 1, own)]
+            writes = [(row, slot) for row, slot in writes if slot != NO_STATE]
+            results.append(_delta_rule(rows, layer, cache, source, writes))
+        normed = self.rms_norm(torch.cat(results), layer.norm, layer.epsilon)
+        return normed.flatten(1) * functional.silu(inputs.z)
+
+    def gate(self, x: Tensor, logits: Tensor, residual: Tensor | None = None) -> Tensor:
+        out = x * logits.sigmoid()
+        return out if residual is None else out + residual
+
     def compile(self, forward: Forward, deeper_planes: int = 0) -> Forward:
         return forward
+
+
+def _delta_rule(
+    rows: DeltaInputs,
+    layer: DeltaLayer,
+    cache: StateCache,
+    source: int,
+    writes: list[tuple[int, int]],
+) -> Tensor:
+    """Runs one sequence. Each (row, slot) of `writes` gets the state after that row."""
+    key_heads, heads, key_dim, _, taps = layer.shape
+    state, history = (
+        x.new_zeros(x.shape[1:]) if source == NO_STATE else x[source]
+        for x in (cache.matrices, cache.history)
+    )
+    inputs = torch.cat([history, rows.qkv])
+    mixed = functional.silu((inputs.unfold(0, taps, 1) * layer.convolution.T).sum(2))
+    both = mixed[:, : 2 * key_heads * key_dim].unflatten(1, (-1, key_dim))
+    both = both * (both.square().sum(2, keepdim=True) + 1e-6).rsqrt()
+    queries, keys = both.repeat_interleave(heads // key_heads, dim=1)[:, :, None].chunk(2, dim=1)
+    values = mixed[:, 2 * key_heads * key_dim :].unflatten(1, (heads, 1, -1))
+    decays = (-layer.decay_rates * functional.softplus(rows.a + layer.step_bias)).exp()
+    results = []
+    for row, strength in enumerate(rows.b.sigmoid()):
+        state = state * decays[row, :, None, None]
+        state += keys[row].mT * ((values[row] - keys[row] @ state) * strength[:, None, None])
+        results.append((queries[row] @ state)[:, 0] * key_dim**-0.5)
+        for slot in (slot for after, slot in writes if after == row):
+            cache.matrices[slot], cache.history[slot] = state, inputs[row + 1 : row + taps]
+    return torch.stack(results)
 
 
 def _rotate(x: Tensor, batch: Batch) -> Tensor:

@@ -18,6 +18,8 @@ from tandem_compute.matrices import Matrix
 from tandem_compute.ops import (
     Activation,
     Batch,
+    DeltaInputs,
+    DeltaLayer,
     Experts,
     Forward,
     HeadNorms,
@@ -25,6 +27,7 @@ from tandem_compute.ops import (
     Linear,
     Lookup,
     Routing,
+    StateCache,
 )
 from tandem_core.errors import StartupError
 
@@ -107,6 +110,14 @@ class TritonOps:
         placed = self.place(batch)
         rotated = self._attention.rotate_and_store(queries, keys, values, cache, placed, norms)
         return self._attention.attend(rotated, cache, placed)
+
+    def gated_delta(
+        self, inputs: DeltaInputs, layer: DeltaLayer, cache: StateCache, batch: Batch
+    ) -> Tensor:
+        raise NotImplementedError("Only --kernels torch has this op.")
+
+    def gate(self, x: Tensor, logits: Tensor, residual: Tensor | None = None) -> Tensor:
+        raise NotImplementedError("Only --kernels torch has this op.")
 
     def compile(self, forward: Forward, deeper_planes: int = 0) -> Forward:
         if INTERPRETED:

@@ -16,6 +16,8 @@ from tandem_compute.native.panels import PackedLayer, Packer, Precision
 from tandem_compute.ops import (
     Activation,
     Batch,
+    DeltaInputs,
+    DeltaLayer,
     Experts,
     Forward,
     HeadNorms,
@@ -23,6 +25,7 @@ from tandem_compute.ops import (
     Linear,
     Lookup,
     Routing,
+    StateCache,
     checked,
 )
 
@@ -198,6 +201,14 @@ class NativeOps:
         )
         self._call(None, arguments)
         return out.view(queries.shape)
+
+    def gated_delta(
+        self, inputs: DeltaInputs, layer: DeltaLayer, cache: StateCache, batch: Batch
+    ) -> Tensor:
+        raise NotImplementedError("Only --kernels torch has this op.")
+
+    def gate(self, x: Tensor, logits: Tensor, residual: Tensor | None = None) -> Tensor:
+        raise NotImplementedError("Only --kernels torch has this op.")
 
     def compile(self, forward: Forward, deeper_planes: int = 0) -> Forward:
         replays: dict[torch.Size, _Replay] = {}
