@@ -14,7 +14,9 @@ class MemorySettings:
     """These fit a model into memory, so `tandem ask`, `batch` and `bench` take them too."""
 
     max_model_len: int | None = setting(
-        COUNT, None, "The most tokens in a prompt and its answer. By default, the model's limit."
+        COUNT,
+        None,
+        "The most tokens in a prompt and its answer. By default, the model's limit, or what fits.",
     )
     kv_cache_gb: float | None = setting(
         AMOUNT,

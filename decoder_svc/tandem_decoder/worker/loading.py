@@ -98,6 +98,7 @@ class Loader:
             # torch's allocator keeps this step's memory, so the KV cache can take what is left.
             warm_up.largest_step(model, self._cache_dtype, self.token_budget, sequences)
         blocks = ranks.minimum(self._blocks(loaded_bytes=self.needs.weight_bytes))
+        self.needs = self.needs.fitted_to(blocks)
         model.allocate_cache(blocks, self._cache_dtype)
         if self._hardware.is_gpu:
             from tandem_compute.gpu.device import warn_of_compilations
@@ -188,4 +189,5 @@ def memory_needs_of(
     dtype = torch.int8 if cache_dtype == "int8" else weights.dtype
     token_bytes = arch.layers * LayerCache.token_bytes(len(shard.kv_heads), arch.head_dim, dtype)
     size = dry_run.values * torch.float32.itemsize if in_float32 else dry_run.bytes
-    return MemoryNeeds(size, token_bytes, max_model_len or arch.context, dtype == torch.int8)
+    context = max_model_len or arch.context
+    return MemoryNeeds(size, token_bytes, context, dtype == torch.int8, not max_model_len)

@@ -1,7 +1,9 @@
 """Sizes the KV cache from the memory that the weights leave. One full context must fit in it."""
 
+import logging
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 from tandem_core.contract import BLOCK_TOKENS, GB
 from tandem_core.errors import StartupError
@@ -10,6 +12,8 @@ _DEFAULT_CPU_CACHE_BYTES = 2 * GB
 # Of what the weights leave. The other tiers often run in the same container.
 _DEFAULT_CPU_CACHE_SHARE = 1 / 3
 _GPU_FLAGS = "--tensor-parallel-size or --gpu-memory-utilization"
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +24,7 @@ class MemoryNeeds:
     token_bytes: int  # The KV cache of one token.
     max_model_len: int
     is_cache_int8: bool
+    may_shorten: bool = False  # Whether the context may be cut to the size of the KV cache.
 
     @property
     def context_bytes(self) -> int:
@@ -64,6 +69,19 @@ class MemoryNeeds:
             )
         return self._blocks_from_flag(kv_cache_gb)
 
+    def fitted_to(self, blocks: int) -> Self:
+        """Shortens a context that does not fit in a KV cache of this size."""
+        if (tokens := blocks * BLOCK_TOKENS) >= self.max_model_len:
+            return self
+        log.warning(
+            "The context is %s tokens, the longest that fits. The model's own %s would need a KV "
+            "cache of %s",
+            f"{tokens:,}",
+            f"{self.max_model_len:,}",
+            _format_bytes(self.context_bytes),
+        )
+        return replace(self, max_model_len=tokens)
+
     def describe(self, blocks: int) -> str:
         tokens = blocks * BLOCK_TOKENS
         count = tokens // self.max_model_len
@@ -80,7 +98,7 @@ class MemoryNeeds:
 
     def _blocks(self, size: int, remedies: list[str], uncertain: int = 0) -> int:
         blocks = size // (BLOCK_TOKENS * self.token_bytes)
-        if (tokens := blocks * BLOCK_TOKENS) >= self.max_model_len:
+        if (tokens := blocks * BLOCK_TOKENS) >= self.max_model_len or (self.may_shorten and blocks):
             return blocks
         safe_length = (size - uncertain) // (BLOCK_TOKENS * self.token_bytes) * BLOCK_TOKENS
         if safe_length > 0:

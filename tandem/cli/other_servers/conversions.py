@@ -56,10 +56,7 @@ def log_level(name: str) -> Meaning:
 def max_model_len(length: str) -> Meaning:
     if length.lower() not in ("auto", "-1"):
         return Meaning({"--max-model-len": length})
-    return Meaning(
-        note="Tandem takes the model's whole context. If that does not fit, it stops and names "
-        "the length that fits"
-    )
+    return Meaning(note="Tandem takes the longest context that fits by default")
 
 
 def quantization(method: str) -> Meaning:

@@ -62,6 +62,33 @@ def test_the_remedies_for_a_context_that_does_not_fit_work(plan, kv_cache_gb):
         assert plan(QWEN3_VL_4B, 64 * GB, larger) * BLOCK_TOKENS >= 262_144
 
 
+@pytest.mark.parametrize("plan", [MemoryNeeds.blocks_on_cpu, MemoryNeeds.blocks_on_gpu])
+@pytest.mark.parametrize("kv_cache_gb", [None, 5])
+def test_the_models_own_context_is_cut_to_the_longest_that_fits(plan, kv_cache_gb):
+    own = replace(QWEN3_VL_4B, may_shorten=True)
+    length = own.fitted_to(plan(own, 20 * GB, kv_cache_gb)).max_model_len
+    assert plan(replace(QWEN3_VL_4B, max_model_len=length), 20 * GB, kv_cache_gb) == length // 16
+    with pytest.raises(StartupError, match="To fit"):
+        plan(replace(QWEN3_VL_4B, max_model_len=length + 1), 20 * GB, kv_cache_gb)
+    assert own.fitted_to(plan(own, 64 * GB, None)) == own
+    with pytest.raises(StartupError, match="holds 0 tokens"):
+        plan(own, 8 * GB + 1, None)
+
+
+def test_a_pool_serves_the_shortest_context_that_its_decoders_found(tiers, tiny, encoder):
+    decoders = [
+        tiers.start("decoder", tiny, encoder=encoder.address, kv_cache_gb=size)
+        for size in (0.0001, 0.0002)
+    ]
+    server = tiers.before(tiny, encoder, decoders)
+    assert [decoder.state().max_model_len for decoder in decoders] == [384, 768]
+    assert "The context is 384 tokens, the longest that fits" in decoders[0].log.read_text()
+    assert server.http.get("/v1/models").json()["data"][0]["max_model_len"] == 384
+    question = {"role": "user", "content": "Go on."}
+    assert server.ask(question, max_tokens=None)["usage"]["total_tokens"] == 384
+    assert "the context holds 384" in server.refusal(question, max_tokens=384)["message"]
+
+
 def test_the_context_that_is_advised_before_loading_still_fits_beside_a_step():
     with pytest.raises(StartupError) as refusal:
         QWEN3_VL_4B.blocks_on_gpu(20 * GB, None, uncertain=2 * GB)

@@ -162,7 +162,7 @@ def test_the_gateway_never_loads_torch(tiers, server):
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        (["--kv-cache-gb=0.0001"], "holds 384 tokens. One context of 4,096 needs"),
+        (["--kv-cache-gb=0.0001", "--max-model-len=4096"], "holds 384 tokens. One context"),
         (["--max-model-len=5000"], "5000 is more than the model's context of 4096"),
         (['--media-io-kwargs={"video": {"frames": 2}}'], "Did you mean num_frames?"),
     ],
