@@ -1,4 +1,7 @@
-"""AWQ's 4-bit weights, and the Matrix type, which is either those or a plain tensor."""
+"""A linear layer's weight in memory: a plain tensor, 4-bit codes, or 8-bit floats.
+
+The first dim is the outputs, as in nn.Linear. So a layer can be sliced or fused while it is packed.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,34 +10,22 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from tandem_core.errors import StartupError
-
-# AWQ packs eight values in an int32. Nibble i, from the lowest, holds value NIBBLE_ORDER[i].
+# An int32 holds eight codes, as in AWQ. Nibble i, from the lowest, holds code NIBBLE_ORDER[i].
 NIBBLE_ORDER = (0, 2, 4, 6, 1, 3, 5, 7)
-_NIBBLE_OF = [NIBBLE_ORDER.index(value) for value in range(8)]
+NIBBLE_OF = [NIBBLE_ORDER.index(value) for value in range(8)]
+# The numbers of inputs that can share a scale in all kernels are the powers of two in this range.
+SMALLEST_GROUP, LARGEST_GROUP = 32, 128
+# Kernels shift an FP8 code into a float16, whose exponent bias makes it this many times too small.
+FLOAT8_FACTOR = 256
 
 
 @dataclass(frozen=True, slots=True)
 class Quantized:
-    """An AWQ weight: (code - zero) * scale, with one zero and scale for each group of inputs.
+    """A 4-bit weight: (code - zero) * scale, with one zero and scale for each group of inputs."""
 
-    The first dim is the outputs, as in nn.Linear. So a layer can be sliced or fused while packed.
-    """
-
-    words: Tensor  # int32 [outputs, inputs / 8]. A word holds eight codes, in NIBBLE_ORDER.
+    words: Tensor  # int32 [outputs, inputs / 8]
     zeros: Tensor  # uint8 [outputs, groups]
-    scales: Tensor  # float16 [outputs, groups]
-
-    @classmethod
-    def from_gemm(cls, qweight: Tensor, qzeros: Tensor, scales: Tensor) -> Self:
-        """Converts from AWQ's GEMM layout, in which `qweight` is [inputs, outputs / 8]."""
-        by_input = qweight.unflatten(0, (-1, 8)).transpose(0, 1)[list(NIBBLE_ORDER)]
-        by_output = _transpose_nibbles(by_input)[_NIBBLE_OF]
-        return cls(
-            by_output.permute(2, 0, 1).flatten(0, 1).contiguous(),
-            unpack(qzeros).T.contiguous(),
-            scales.T.to(torch.float16, memory_format=torch.contiguous_format, copy=True),
-        )
+    scales: Tensor  # Floats of [outputs, groups]
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -54,38 +45,93 @@ class Quantized:
     def to(self, device: torch.device) -> Self:
         return type(self)(self.words.to(device), self.zeros.to(device), self.scales.to(device))
 
+    def scales_and_zeros(self) -> Tensor:
+        """The bits of each scale as a float32, with the zero point in the lowest four.
+
+        A 16-bit scale leaves those bits free. A float32 scale keeps 20 of its 24 bits.
+        """
+        return self.scales.float().view(torch.int32) & -16 | self.zeros
+
     def dequantized(self) -> Tensor:
         codes = unpack(self.words).unflatten(1, (-1, self.group_size)).float()
         weight: Tensor = codes.sub_(self.zeros[..., None]).mul_(self.scales[..., None])
         return weight.flatten(1)
 
 
-Matrix = Tensor | Quantized  # [outputs, inputs]
+@dataclass(frozen=True, slots=True)
+class Float8:
+    """An FP8 weight: code * scale, with one scale for each group of inputs."""
+
+    codes: Tensor  # uint8 [outputs, inputs]. They are the bits of e4m3 floats.
+    scales: Tensor  # float32 [outputs, groups]
+    group_size: int  # The last group may be shorter.
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.codes), self.codes.shape[1]
+
+    @property
+    def nbytes(self) -> int:
+        return self.codes.nbytes + self.scales.nbytes
+
+    def __getitem__(self, outputs: slice | Tensor) -> Self:
+        return type(self)(self.codes[outputs], self.scales[outputs], self.group_size)
+
+    def to(self, device: torch.device) -> Self:
+        return type(self)(self.codes.to(device), self.scales.to(device), self.group_size)
+
+    def dequantized(self) -> Tensor:
+        scales = self.scales.repeat_interleave(self.group_size, 1)[:, : self.shape[1]]
+        return self.codes.view(torch.float8_e4m3fn).float().mul_(scales)
+
+    def float(self) -> Tensor:
+        return self.dequantized()
+
+
+Packed = Quantized | Float8
+Matrix = Tensor | Packed  # [outputs, inputs]
 
 
 def unpack(words: Tensor) -> Tensor:
     """Unpacks int32 [..., n] to uint8 [..., 8n]."""
-    shifts = 4 * torch.tensor(_NIBBLE_OF, dtype=torch.int32, device=words.device)
+    shifts = 4 * torch.tensor(NIBBLE_OF, dtype=torch.int32, device=words.device)
     return (words[..., None] >> shifts & 15).flatten(-2).to(torch.uint8)
 
 
+def dense(matrix: Matrix, dtype: torch.dtype) -> Tensor:
+    if isinstance(matrix, Tensor):
+        return matrix.to(dtype)
+    if matrix.scales.is_meta:
+        return torch.empty(matrix.shape, dtype=dtype, device="meta")
+    return matrix.dequantized().to(dtype)
+
+
 def fuse(parts: Sequence[Matrix]) -> Matrix:
-    """Fuses matrices along their outputs, such as q, k and v into qkv."""
+    """Fuses matrices along their outputs, such as q, k and v into qkv.
+
+    A kernel takes one kind of weight, so parts of different kinds are unpacked.
+    """
     if len(parts) == 1:
         return parts[0]
-    packed = [part for part in parts if isinstance(part, Quantized)]
-    if len(packed) == len(parts):
+    four_bits = [part for part in parts if isinstance(part, Quantized)]
+    if len(four_bits) == len(parts):
+        groups = max(part.scales.shape[1] for part in four_bits)
         return Quantized(
-            concat([part.words for part in packed]),
-            concat([part.zeros for part in packed]),
-            concat([part.scales for part in packed]),
+            concat([part.words for part in four_bits]),
+            concat([_repeated(part.zeros, groups) for part in four_bits]),
+            concat([_repeated(part.scales, groups) for part in four_bits]),
         )
-    if packed:
-        raise StartupError(
-            "The model has both quantised and plain weights among a layer's q, k and v "
-            "projections, or its gate and up projections. That is not supported."
+    eight_bits = [part for part in parts if isinstance(part, Float8)]
+    if len(eight_bits) == len(parts):
+        finest = min(eight_bits, key=lambda part: part.group_size)
+        return Float8(
+            concat([part.codes for part in eight_bits]),
+            concat([_repeated(part.scales, finest.scales.shape[1]) for part in eight_bits]),
+            finest.group_size,
         )
-    return concat([part for part in parts if isinstance(part, Tensor)])
+    # Without a plain part the model's dtype is not known here. Every backend takes float32.
+    dtype = next((part.dtype for part in parts if isinstance(part, Tensor)), torch.float32)
+    return concat([part if isinstance(part, Tensor) else dense(part, dtype) for part in parts])
 
 
 def concat(tensors: Sequence[Tensor]) -> Tensor:
@@ -97,12 +143,8 @@ def concat(tensors: Sequence[Tensor]) -> Tensor:
     return torch.cat(list(tensors))
 
 
-def _transpose_nibbles(words: Tensor) -> Tensor:
-    """Transposes 8x8 nibbles in place: nibble j of words[i] swaps with nibble i of words[j]."""
-    # Swap the off-diagonal 4x4 blocks, then the 2x2 blocks, and then single nibbles.
-    for side, mask in ((4, 0x0000FFFF), (2, 0x00FF00FF), (1, 0x0F0F0F0F)):
-        upper, lower = words.unflatten(0, (-1, 2, side)).unbind(1)
-        difference = (upper >> 4 * side).bitwise_xor_(lower).bitwise_and_(mask)
-        lower ^= difference
-        upper ^= difference.bitwise_left_shift_(4 * side)
-    return words
+def _repeated(by_group: Tensor, groups: int) -> Tensor:
+    """Cuts each group into smaller ones, so that a row has `groups` of them."""
+    if by_group.shape[1] == groups:
+        return by_group
+    return by_group.repeat_interleave(groups // by_group.shape[1], 1)

@@ -1,7 +1,7 @@
 """Loads a checkpoint into transformers, in little more memory than the checkpoint's files take.
 
-Decoder layers are kept as they are stored, in 16 bits or AWQ. A layer is converted to the compute
-dtype and moved to the device only while it runs.
+Decoder layers are kept as they are stored, in 16 bits or quantised. A layer is converted to the
+compute dtype and moved to the device only while it runs.
 """
 
 import copy
@@ -15,9 +15,9 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from tandem.verify import original_internvl
-from tandem_compute.loading.tensor_files import stored_tensors
-from tandem_compute.loading.weights import has_packed_layers
-from tandem_compute.matrices import Matrix, Quantized
+from tandem_compute.loading.dry_run import tier_of
+from tandem_compute.loading.weights import Weights
+from tandem_compute.matrices import Matrix, dense
 from tandem_core.errors import StartupError
 from tandem_core.model.checkpoint import Checkpoint, Json
 
@@ -36,11 +36,15 @@ def load(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device = _CPU
     for each in (config, config.get_text_config()):
         vars(each).pop("quantization_config", None)
 
-    packed = {n: t for n, t in tensors.items() if isinstance(t, Quantized) and _IN_LAYER.search(n)}
+    packed = {
+        name: tensor
+        for name, tensor in tensors.items()
+        if not isinstance(tensor, Tensor) and tier_of(name) == "decoder" and _IN_LAYER.search(name)
+    }
     plain = {name: _dense(tensor) for name, tensor in tensors.items() if name not in packed}
     stored = {tensor.dtype for tensor in plain.values() if tensor.dim() > 1}
     load_dtype = stored.pop() if len(stored) == 1 and dtype == torch.float32 else dtype
-    # from_pretrained needs a tensor for each AWQ weight. An expanded zero takes no memory.
+    # from_pretrained needs a tensor for each packed weight. An expanded zero takes no memory.
     zero = torch.zeros((), dtype=load_dtype)
     plain |= {name: zero.expand(tensor.shape) for name, tensor in packed.items()}
     model_class: Any = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
@@ -58,7 +62,7 @@ def load(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device = _CPU
 
 
 def is_quantized(checkpoint: Checkpoint) -> bool:
-    return has_packed_layers(stored_tensors(checkpoint))
+    return bool(Weights(checkpoint, "float32").formats)
 
 
 def _config_of(checkpoint: Checkpoint) -> Any:
@@ -79,19 +83,29 @@ def _read(checkpoint: Checkpoint) -> dict[str, Matrix]:
             stored |= load_file(file)
         else:
             stored |= torch.load(file, map_location="cpu", weights_only=True, mmap=True)
-    tensors: dict[str, Matrix] = {}
-    for layer in [name.removesuffix("qweight") for name in stored if name.endswith(".qweight")]:
-        parts = (stored.pop(layer + part) for part in ("qweight", "qzeros", "scales"))
-        tensors[f"{layer}weight"] = Quantized.from_gemm(*parts)
-    return tensors | stored
+    weights = Weights(checkpoint, "float32")
+    layers = weights.quantized_layers()
+    tensors: dict[str, Matrix] = {
+        name: tensor
+        for name, tensor in stored.items()
+        if name.rpartition(".")[0] not in layers or name.endswith(".bias")
+    }
+    tensors |= {f"{layer}.weight": weights.matrix(layer, *shape) for layer, shape in layers.items()}
+    for name, tensor in stored.items():
+        if tensor.dim() == 3 and tensor.dtype == torch.float8_e4m3fn:
+            experts, outputs, inputs = tensor.shape
+            stack = weights.stack(name, experts, outputs, inputs)
+            tensors[name] = torch.stack([_dense(expert) for expert in stack])
+    # transformers has no use for the layers that predict further tokens.
+    return {name: tensor for name, tensor in tensors.items() if not name.startswith("mtp.")}
 
 
 def _dense(tensor: Matrix) -> Tensor:
-    return tensor.dequantized() if isinstance(tensor, Quantized) else tensor
+    return tensor if isinstance(tensor, Tensor) else dense(tensor, torch.float32)
 
 
 def _convert_on_demand(
-    model: Any, packed: Mapping[str, Quantized], dtype: torch.dtype, device: torch.device
+    model: Any, packed: Mapping[str, Matrix], dtype: torch.dtype, device: torch.device
 ) -> None:
     layers = model.get_decoder().layers
     stored: list[dict[str, Matrix]] = [

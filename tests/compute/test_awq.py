@@ -4,9 +4,9 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from tandem_compute.loading.formats.awq import from_gemm
 from tandem_compute.loading.weights import Weights
-from tandem_compute.matrices import Quantized, fuse, unpack
-from tandem_core.errors import StartupError
+from tandem_compute.matrices import fuse, unpack
 from tandem_core.model.checkpoint import Checkpoint
 from tests.support.models.awq import rounded
 
@@ -21,7 +21,7 @@ def test_a_word_worked_out_by_hand():
 
     qweight = signed([[0xF642_7531], *[[0]] * 7])
     scales = torch.tensor([[1, 1, 1, 1, 0.5, 0.5, 0.5, 2]]).half()
-    weight = Quantized.from_gemm(qweight, signed([[0x0008_0003]]), scales).dequantized()
+    weight = from_gemm(qweight, signed([[0x0008_0003]]), scales).dequantized()
     assert weight[:, 0].tolist() == [1 - 3, 2 - 8, 3, 4, 2.5, 3, 3.5, 30]
     assert weight[:, 7].tolist() == [-3, -8, 0, 0, 0, 0, 0, 0]
 
@@ -41,7 +41,7 @@ def test_words_that_autoawq_packed():
     outputs, inputs = torch.arange(16)[:, None], torch.arange(8)
     codes = (outputs**2 + 3 * inputs + outputs * inputs + outputs // 8) % 16
     zeros, scales = (5 * outputs + 3) % 16, (outputs + 1) / 8
-    read = Quantized.from_gemm(signed(qweight), signed([[0x6C2817D3, 0xE4A09F5B]]), scales.T.half())
+    read = from_gemm(signed(qweight), signed([[0x6C2817D3, 0xE4A09F5B]]), scales.T.half())
     assert torch.equal(read.dequantized(), (codes - zeros) * scales)
 
 
@@ -58,5 +58,3 @@ def test_any_outputs_and_whole_groups_of_inputs_are_read_packed(tmp_path, rows, 
     assert torch.equal(matrix.dequantized(), expected)
     assert matrix.nbytes < expected.numel() * 0.53
     assert torch.equal(fuse([matrix, matrix[:2]]).dequantized()[-2:], expected[:2])
-    with pytest.raises(StartupError, match="both quantised and plain"):
-        fuse([matrix, expected])

@@ -1,8 +1,10 @@
 """Random weights, caches and batches, for the tests of each back end's kernels."""
 
+import math
+
 import torch
 
-from tandem_compute.matrices import Quantized
+from tandem_compute.matrices import Float8, Quantized
 from tandem_compute.ops import Batch, LayerCache
 
 
@@ -17,6 +19,13 @@ def random_quantized(outputs, inputs, group_size=32):
         torch.randint(16, groups, dtype=torch.uint8),
         (torch.rand(groups) * inputs**-0.5 / 4).half(),
     )
+
+
+def random_float8(outputs, inputs, group_size=32):
+    values = torch.randn(outputs, inputs) * 100 ** torch.rand(outputs, inputs)
+    codes = values.clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8)
+    scales = torch.rand(outputs, math.ceil(inputs / group_size)) * inputs**-0.5 / 20
+    return Float8(codes, scales, group_size)
 
 
 def poisoned_cache(blocks, kv_heads, head_dim, dtype, device=None):

@@ -11,8 +11,10 @@ from typing import Literal, NoReturn
 import torch
 from torch import Tensor
 
-from tandem_compute.loading.weights import GemmShapes, Indices, Weights
-from tandem_compute.matrices import Matrix, Quantized
+from tandem_compute.loading.formats.base import Expected, Format, InStack, Part
+from tandem_compute.loading.formats.registry import UNUSED_SUFFIXES
+from tandem_compute.loading.weights import Indices, Weights
+from tandem_compute.matrices import Matrix, Packed
 from tandem_compute.ops import Activation, Experts, Linear, Lookup, Ops, Routing
 from tandem_compute.reference import ReferenceOps
 from tandem_core.errors import StartupError
@@ -39,48 +41,48 @@ class DryRunLoad(Weights):
         super().__init__(weights.checkpoint, weights.dtype_name, weights.stored)
         self.bytes = 0
         self.values = 0
+        self.packed_values = 0  # `bytes` leaves these out until it is known which stay packed.
         self.uses: Counter[str] = Counter()
         self.faults: list[str] = []
-
-    def read(
-        self,
-        name: str,
-        *shape: int,
-        rows: Indices | None = None,
-        columns: range | None = None,
-        dtype: torch.dtype | None = None,
-    ) -> Tensor:
-        self._use(name, shape)
-        read_shape = list(shape)
-        for axis, part in enumerate((rows, columns)):
-            if part is not None:
-                read_shape[axis] = len(part)
-        self.values += math.prod(read_shape)
-        return self._empty(dtype or self.dtype, *read_shape)
 
     def ignore(self, name: str) -> None:
         if name in self:
             self.uses[name] += 1
 
-    def _quantized(self, shapes: GemmShapes, rows: Indices, columns: range) -> Quantized:
-        for name, shape in shapes.items():
-            self._use(name, shape)
-        self.values += len(rows) * len(columns)
-        groups = len(rows), len(columns) // self.group_size
-        return Quantized(
-            self._empty(torch.int32, len(rows), len(columns) // 8),
-            self._empty(torch.uint8, *groups),
-            self._empty(torch.float16, *groups),
-        )
+    def _plain(
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        rows: Indices | None,
+        columns: range | None,
+        dtype: torch.dtype,
+        stack: InStack | None = None,
+    ) -> Tensor:
+        self._use(name, Expected(shape), stack)
+        read_shape = list(shape)
+        for axis, part in enumerate((rows, columns)):
+            if part is not None:
+                read_shape[axis] = len(part)
+        self.values += math.prod(read_shape)
+        self.bytes += math.prod(read_shape) * dtype.itemsize
+        return torch.empty(read_shape, dtype=dtype, device="meta")
 
-    def _use(self, name: str, shape: tuple[int, ...]) -> None:
+    def _packed(self, stored_as: Format, part: Part) -> Packed:
+        for suffix, expected in self._expected(stored_as, part).items():
+            self._use(part.name_of(suffix), expected, part.stack)
+        for name in map(part.name_of, stored_as.placeholders):
+            if name in self and not self.uses[name] and not self.stored[name].mapped().any():
+                self.ignore(name)
+        self.values += len(part.rows) * len(part.columns)
+        self.packed_values += len(part.rows) * len(part.columns)
+        return stored_as.empty(part)
+
+    def _use(self, name: str, expected: Expected, stack: InStack | None) -> None:
+        if stack and stack.expert:
+            return  # The first expert counts for the whole stack.
         self.uses[name] += 1
-        if fault := self._fault_in(name, shape):
+        if fault := self._fault_in(name, expected, stack):
             self.faults.append(fault)
-
-    def _empty(self, dtype: torch.dtype, *shape: int) -> Tensor:
-        self.bytes += math.prod(shape) * dtype.itemsize
-        return torch.empty(shape, dtype=dtype, device="meta")
 
 
 def dry_run_load(
@@ -94,10 +96,11 @@ def dry_run_load(
         load(dry_run, ops)
     finally:
         logging.disable(disabled_level)
+    unneeded = _DERIVED + UNUSED_SUFFIXES if weights.formats else _DERIVED
     faults = dry_run.faults + [
         f"{name} has no place in this architecture"
         for name in weights.stored
-        if tier_of(name) == tier and not dry_run.uses[name] and not name.endswith(_DERIVED)
+        if tier_of(name) == tier and not dry_run.uses[name] and not name.endswith(unneeded)
     ]
     if faults:
         # Keep the last fault, so that the message shows both missing and unused tensors.
@@ -105,6 +108,8 @@ def dry_run_load(
             more = f"and {len(faults) - _MAX_LISTED_FAULTS} more like these"
             faults = [*faults[: _MAX_LISTED_FAULTS - 1], faults[-1], more]
         raise StartupError(f"The model's tensors do not match its config: {'; '.join(faults)}.")
+    unpacked_values = dry_run.packed_values - ops.packed_values
+    dry_run.bytes += ops.packed_bytes + unpacked_values * weights.dtype.itemsize
     if weights.quantization:
         dry_run.bytes -= ops.bf16_weights
     return dry_run
@@ -115,6 +120,7 @@ class _DryRunOps(ReferenceOps):
 
     def __init__(self) -> None:
         self.bf16_weights = 0  # Values in linear layers. int8 saves one byte for each.
+        self.packed_values = self.packed_bytes = 0
 
     def linear(
         self,
@@ -124,7 +130,10 @@ class _DryRunOps(ReferenceOps):
         *,
         rounds: bool = False,
     ) -> Linear:
-        if isinstance(weight, Tensor) and weight.dtype == torch.bfloat16:
+        if not isinstance(weight, Tensor):
+            self.packed_values += math.prod(weight.shape)
+            self.packed_bytes += weight.nbytes
+        elif weight.dtype == torch.bfloat16:
             self.bf16_weights += weight.numel()
         return _never_run
 

@@ -2,15 +2,18 @@
 
 import hashlib
 import logging
+import math
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
+from tandem_compute.loading.formats.base import Expected, Format, InStack, Part, index
+from tandem_compute.loading.formats.registry import formats_of
 from tandem_compute.loading.tensor_files import StoredTensor, stored_tensors
-from tandem_compute.matrices import Matrix, Quantized
+from tandem_compute.matrices import Matrix, Packed, dense
 from tandem_core.errors import StartupError
 from tandem_core.model.checkpoint import PREPROCESSING_VERSION, Checkpoint
 
@@ -21,7 +24,6 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 Indices = Sequence[int]
-GemmShapes = dict[str, tuple[int, int]]
 
 
 class Weights:
@@ -36,9 +38,13 @@ class Weights:
         self.quantization = quantization  # The ops quantize, after this class has read a tensor.
         self.dtype_name = dtype
         self.dtype: torch.dtype = getattr(torch, dtype)
+        formats = list(formats_of(checkpoint))  # First, so that a refusal names the format.
         self.stored = stored_tensors(checkpoint) if stored is None else stored
+        # A stack of experts has its layer's name where other tensors have "weight".
+        suffixes = {name.rpartition(".")[2].replace("down_proj", "weight") for name in self.stored}
+        self.formats = [each for each in formats if each.marker in suffixes]  # Those in use.
         # Tensor parallelism may split a layer's inputs only at multiples of this.
-        self.group_size = checkpoint.awq_group_size() if has_packed_layers(self.stored) else 1
+        self.group_size = math.lcm(*(each.split_multiple for each in self.formats))
 
     def __contains__(self, name: str) -> bool:
         return name in self.stored
@@ -60,12 +66,25 @@ class Weights:
         columns: range | None = None,
         dtype: torch.dtype | None = None,
     ) -> Tensor:
-        tensor = self._mapped(name, shape)
-        if columns is not None:
-            tensor = tensor[:, columns.start : columns.stop]
-        if rows is not None:
-            tensor = tensor[_index(rows)]
-        return tensor.to(dtype or self.dtype, memory_format=torch.contiguous_format, copy=True)
+        """Reads a tensor as floats. It unpacks a quantised weight, such as a tower's."""
+        layer = name.removesuffix(".weight")
+        if len(shape) == 2 and self.is_quantized(layer):
+            packed = self.matrix(layer, shape[0], shape[1], rows, columns)
+            return dense(packed, dtype or self.dtype)
+        return self._plain(name, shape, rows, columns, dtype or self.dtype)
+
+    def is_quantized(self, layer: str) -> bool:
+        return any(f"{layer}.{each.marker}" in self for each in self.formats)
+
+    def quantized_layers(self) -> dict[str, tuple[int, int]]:
+        """The outputs and inputs of each, as its tensors give them."""
+        return {
+            layer: each.shape_of(*self.stored[name].shape)
+            for name in self.stored
+            for layer, _, suffix in [name.rpartition(".")]
+            for each in self.formats
+            if suffix == each.codes and f"{layer}.{each.marker}" in self
+        }
 
     def matrix(
         self,
@@ -75,63 +94,101 @@ class Weights:
         rows: Indices | None = None,
         columns: range | None = None,
     ) -> Matrix:
-        """Reads a linear layer's weight, or some rows and columns of it. AWQ stays packed."""
-        if f"{layer}.qweight" not in self:
-            return self.read(f"{layer}.weight", outputs, inputs, rows=rows, columns=columns)
-        if inputs % self.group_size or outputs % 8:
-            raise StartupError(
-                f"The model's {layer} has {inputs} inputs and {outputs} outputs. AWQ needs whole "
-                f"groups of {self.group_size} inputs, and outputs in eights."
-            )
-        groups = inputs // self.group_size
-        shapes = {
-            f"{layer}.qweight": (inputs, outputs // 8),
-            f"{layer}.qzeros": (groups, outputs // 8),
-            f"{layer}.scales": (groups, outputs),
-        }
-        return self._quantized(shapes, rows or range(outputs), columns or range(inputs))
+        """Reads a linear layer's weight, or some rows and columns of it. It stays packed."""
+        part = Part(layer, outputs, inputs, rows or range(outputs), columns or range(inputs))
+        if stored_as := self._format_of(part):
+            return self._packed(stored_as, part)
+        return self.read(f"{layer}.weight", outputs, inputs, rows=rows, columns=columns)
+
+    def stack(
+        self,
+        name: str,
+        experts: int,
+        outputs: int,
+        inputs: int,
+        rows: Indices | None = None,
+        columns: range | None = None,
+    ) -> Iterator[Matrix]:
+        """Like `matrix`, for each expert of a stacked tensor.
+
+        As in transformers, its shape shows whether the experts are transposed.
+        """
+        shape = self.stored[name].shape if name in self else None
+        is_transposed = shape != (experts, outputs, inputs) and shape == (experts, inputs, outputs)
+        whole = Part(name, outputs, inputs, rows or range(outputs), columns or range(inputs))
+        for expert in range(experts):
+            part = whole._replace(stack=InStack(expert, experts, is_transposed))
+            if stored_as := self._format_of(part):
+                yield self._packed(stored_as, part)
+            else:
+                yield self._plain(name, (outputs, inputs), rows, columns, self.dtype, part.stack)
 
     def ignore(self, name: str) -> None:
         """Marks a tensor as unused on purpose, so that the dry run does not report it."""
 
-    def _quantized(self, shapes: GemmShapes, rows: Indices, columns: range) -> Quantized:
-        qweight, qzeros, scales = (self._mapped(name, shape) for name, shape in shapes.items())
-        groups = slice(columns.start // self.group_size, columns.stop // self.group_size)
-        # A word packs eight outputs. Read the whole words that cover `rows`, and then select.
-        first, end = min(rows) // 8, max(rows) // 8 + 1
-        covering = Quantized.from_gemm(
-            qweight[columns.start : columns.stop, first:end],
-            qzeros[groups, first:end],
-            scales[groups, 8 * first : 8 * end],
-        )
-        return covering[_index(rows, origin=8 * first)]
+    def _plain(
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        rows: Indices | None,
+        columns: range | None,
+        dtype: torch.dtype,
+        stack: InStack | None = None,
+    ) -> Tensor:
+        tensor = self._mapped(name, Expected(shape), stack)
+        if columns is not None:
+            tensor = tensor[:, index(columns)]
+        if rows is not None:
+            tensor = tensor[index(rows)]
+        return tensor.to(dtype, memory_format=torch.contiguous_format, copy=True)
 
-    def _mapped(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        if fault := self._fault_in(name, shape):
+    def _packed(self, stored_as: Format, part: Part) -> Packed:
+        tensors = {
+            suffix: self._mapped(part.name_of(suffix), expected, part.stack)
+            for suffix, expected in self._expected(stored_as, part).items()
+        }
+        return stored_as.read(tensors, part)
+
+    def _format_of(self, part: Part) -> Format | None:
+        """The first format that fits the layer's tensors, or else the nearest. None for floats.
+
+        A config lists its layers too, but by names that vary with the version of transformers.
+        """
+
+        def faults(candidate: Format) -> int:
+            tensors = self._expected(candidate, part).items()
+            return sum(bool(self._fault_in(part.name_of(s), e, part.stack)) for s, e in tensors)
+
+        marked = [each for each in self.formats if part.name_of(each.marker) in self]
+        fitting = next((each for each in marked if not faults(each)), None)
+        return fitting or min(marked, key=faults, default=None)
+
+    def _expected(self, stored_as: Format, part: Part) -> dict[str, Expected]:
+        return {
+            suffix: expected
+            for suffix, expected in stored_as.tensors(part.outputs, part.inputs).items()
+            if not expected.is_optional or part.name_of(suffix) in self
+        }
+
+    def _mapped(self, name: str, expected: Expected, stack: InStack | None) -> Tensor:
+        if fault := self._fault_in(name, expected, stack):
             raise StartupError(f"The model's {fault}.")
-        return self.stored[name].mapped()
+        tensor = self.stored[name].mapped()
+        return stack.take(tensor) if stack else tensor
 
-    def _fault_in(self, name: str, shape: tuple[int, ...]) -> str | None:
+    def _fault_in(self, name: str, expected: Expected, stack: InStack | None) -> str | None:
+        expected = stack.whole(expected) if stack else expected
         if (stored := self.stored.get(name)) is None:
             return f"{name} is missing"
-        if stored.shape != shape:
-            return f"{name} is {list(stored.shape)}, but its config implies {list(shape)}"
-        is_packed = name.endswith((".qweight", ".qzeros"))
-        if is_packed and stored.dtype != torch.int32:
-            return f"{name} holds {stored.dtype}, not int32"
-        if not is_packed and not stored.dtype.is_floating_point:
+        if stored.shape != expected.shape:
+            return f"{name} is {list(stored.shape)}, but its config implies {list(expected.shape)}"
+        if expected.dtype and stored.dtype != expected.dtype:
+            return f"{name} holds {stored.dtype}, not {str(expected.dtype).removeprefix('torch.')}"
+        if not expected.dtype and stored.dtype == torch.float8_e4m3fn:
+            return f"{name} holds FP8, but has no scale that the quantization_config describes"
+        if not expected.dtype and not stored.dtype.is_floating_point:
             return f"{name} holds {stored.dtype}, not floats"
         return None
-
-
-def has_packed_layers(names: Iterable[str]) -> bool:
-    return any(name.endswith(".qweight") for name in names)
-
-
-def _index(rows: Indices, origin: int = 0) -> slice | Tensor:
-    if isinstance(rows, range):
-        return slice(rows.start - origin, rows.stop - origin)
-    return torch.tensor(rows) - origin
 
 
 def with_progress(items: Sequence[T], what: str) -> Iterator[T]:

@@ -11,11 +11,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from tandem_compute.matrices import Matrix, Quantized
+from tandem_compute.matrices import Float8, Matrix, Quantized
 from tandem_compute.native import integers
 from tandem_compute.native.library import Format, LinearArguments
 from tandem_compute.native.memory import Arena
 from tandem_compute.ops import Activation
+from tandem_core.errors import StartupError
 
 _INPUT_MULTIPLE = 32
 # Pack this many weights at a time. A full copy of the embedding table would double peak memory.
@@ -108,6 +109,8 @@ class Packer:
     def _format_of(self, weight: Matrix) -> Format:
         if isinstance(weight, Quantized):
             return Format.AWQ
+        if isinstance(weight, Float8):
+            raise StartupError("The C kernels have no FP8. Use --kernels torch.")
         if weight.dtype not in (torch.bfloat16, torch.float32):
             raise ValueError(f"The kernels take bfloat16 or float32, not {weight.dtype}.")
         return self._bf16_target if weight.dtype == torch.bfloat16 else Format.FLOAT32
@@ -123,10 +126,10 @@ def _copy_to_panels(values: Tensor, panels: Tensor) -> None:
 def _encode(weight: Matrix, stored: Format) -> tuple[Tensor, Tensor | None]:
     """Returns each output's weights as int32 words, and its scale for an integer format."""
     if isinstance(weight, Quantized):
-        # A float16 scale leaves the low bits of a float32 at 0, so the zero point goes there.
-        trailers = _as_words(weight.scales.float()) | weight.zeros
+        trailers = weight.scales_and_zeros()
         groups = weight.words.unflatten(1, (-1, weight.group_size // 8))
         return torch.cat([groups, trailers[..., None]], dim=2).flatten(1), None
+    assert isinstance(weight, Tensor)
     if padding := -weight.shape[1] % _INPUT_MULTIPLE:
         weight = functional.pad(weight, (0, padding))
     if stored in (Format.FLOAT32, Format.BF16):

@@ -11,6 +11,7 @@ from typing import Any, Self, TypeVar
 
 from tandem_core.errors import StartupError
 from tandem_core.model.families import FAMILIES, TextFamily
+from tandem_core.model.quantization import Scheme, schemes_of
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 # This is in the fingerprint, so a new value would stop stored jobs from resuming. A correction to
@@ -27,15 +28,6 @@ _VIDEO_CONFIG = "video_preprocessor_config.json"
 # A checkpoint without tokenizer.json stores its tokenizer in these files.
 _TOKENIZER_FILES = ("tokenizer.model", "vocab.json", "merges.txt", "tokenizer_config.json")
 _WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
-# The supported values of each quantisation setting. The first value is the default.
-_AWQ: dict[str, tuple[object, ...]] = {
-    "quant_method": ("awq",),
-    "bits": (4,),
-    "version": ("gemm",),
-    "format": ("gemm",),
-    "zero_point": (True,),
-    "group_size": (128, 64, 32),
-}
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +57,7 @@ class Checkpoint:
             raise StartupError(
                 f"Models of type {model_type} are not supported. These are: {', '.join(families)}."
             )
-        self.awq_group_size()  # Refuses an unsupported quantisation.
+        self.schemes()  # Refuses an unsupported quantisation.
         try:
             return families[model_type](self)
         except KeyError as error:
@@ -107,19 +99,9 @@ class Checkpoint:
             "nor an index of shards."
         )
 
-    def awq_group_size(self) -> int:
-        """Raises StartupError for any quantisation other than 4-bit AWQ in the GEMM layout."""
-        key = "quantization_config"
-        given = self.config.get(key) or self.text_config.get(key) or {}
-        settings: Json = {name: supported[0] for name, supported in _AWQ.items()} | given
-        for name, supported in _AWQ.items():
-            if str(settings[name]).lower() not in [str(value).lower() for value in supported]:
-                raise StartupError(
-                    f"The model is quantised with {name} {settings[name]}, and only "
-                    f"{' or '.join(map(str, supported))} is supported. Take a 4-bit AWQ "
-                    "checkpoint, or one that is not quantised."
-                )
-        return int(settings["group_size"])
+    def schemes(self) -> list[Scheme]:
+        """How layers may be quantised. Raises StartupError for a way that is not supported."""
+        return schemes_of(self.config, self.text_config)
 
     @cached_property
     def end_token_ids(self) -> list[int]:

@@ -58,7 +58,7 @@ def quantised(**settings):
     ("edit", "words"),
     [
         (lambda config: config.update(model_type="llava"), "llava are not supported.*smolvlm"),
-        (quantised(quant_method="gptq"), "quant_method gptq, and only awq"),
+        (quantised(quant_method="bitsandbytes"), "quant_method bitsandbytes, which is not"),
         (quantised(bits=8), "bits 8, and only 4"),
         (quantised(version="gemv"), "version gemv, and only gemm"),
         (quantised(group_size=-1), "group_size -1, and only 128 or 64 or 32"),

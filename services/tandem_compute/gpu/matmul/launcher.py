@@ -72,7 +72,7 @@ class Matmul:
         out = self.gpu.empty(rows, layer.outputs, dtype=layer.result_dtype)
         columns = 8 if layer.columns >= 16 * self.gpu.sm_count else 4
         # Each of a warp's 32 threads reads 16 bytes of a column at a time.
-        per_warp = 1024 if layer.group_size else 512 // layer.weight.itemsize
+        per_warp = 512 * layer.padded_inputs // (layer.weight.shape[-1] * layer.weight.itemsize)
         warps = min(next_power_of_two(ceil_div(layer.padded_inputs, per_warp)), 4)
         self.gpu.launch(
             kernels.multiply_vectors,

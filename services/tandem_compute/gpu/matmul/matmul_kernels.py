@@ -1,6 +1,7 @@
-"""Triton kernels for x W^T, with plain or 4-bit weights, for one layer or a stack of experts.
+"""Triton kernels for x W^T, with plain, 4-bit or FP8 weights, for one layer or a stack of experts.
 
-INPUTS and COLUMNS are the weight's padded dims. GROUP is AWQ's group size, or 0 for plain weights.
+INPUTS and COLUMNS are the weight's padded dims. GROUP is the number of inputs that share a scale,
+or 0 for plain weights. FP8 weights arrive as int8, because Triton has no e4m3 before sm_89.
 With experts, a row is one (token, chosen expert) pair, and FAN adjacent rows share one row of x.
 """
 
@@ -9,10 +10,12 @@ import triton.language as tl
 
 from tandem_compute.gpu.arithmetic import dot, round_to, sigmoid
 from tandem_compute.gpu.matmul.packing import CHUNK_INPUTS, PLANE_INPUTS
+from tandem_compute.matrices import SMALLEST_GROUP
 from tandem_compute.ops import Activation
 
 _CHUNK = tl.constexpr(CHUNK_INPUTS)
 _PLANE = tl.constexpr(PLANE_INPUTS)
+_RUN = tl.constexpr(SMALLEST_GROUP)  # So many adjacent inputs always share a scale.
 _SWIGLU = tl.constexpr(int(Activation.SWIGLU))
 _GELU_TANH = tl.constexpr(int(Activation.GELU_TANH))
 _BYPASS_L1 = tl.constexpr(".cg")  # Weights are read once, and would evict x from L1.
@@ -45,7 +48,11 @@ def multiply_vectors(
     if expert_of is not None:
         first_weight_row += tl.load(expert_of + row).to(tl.int64) * COLUMNS
 
-    if GROUP:
+    if weight.dtype.element_ty == tl.int8:
+        weight += first_weight_row * INPUTS
+        groups += first_weight_row * (INPUTS // GROUP)
+        sums = _float8_sums(x, weight, groups, INPUTS, GROUP, TILE_COLUMNS, TILE_INPUTS)
+    elif GROUP:
         weight += first_weight_row * (INPUTS // 8)
         groups += first_weight_row * (INPUTS // GROUP)
         sums = _quantised_sums(x, weight, groups, INPUTS, GROUP, TILE_COLUMNS, TILE_INPUTS)
@@ -79,6 +86,33 @@ def _plain_sums(
         at = start + tl.arange(0, TILE_INPUTS)[None, :]
         weights = tl.load(weight_rows + at, at < INPUTS, other=0.0, cache_modifier=_BYPASS_L1)
         totals += weights.to(tl.float32) * tl.load(x + at, at < INPUTS, other=0.0).to(tl.float32)
+    return tl.sum(totals, 1)
+
+
+@triton.jit
+def _float8_sums(
+    x: tl.tensor,
+    weight: tl.tensor,
+    groups: tl.tensor,
+    INPUTS: tl.constexpr,
+    GROUP: tl.constexpr,
+    TILE_COLUMNS: tl.constexpr,
+    TILE_INPUTS: tl.constexpr,
+) -> tl.tensor:
+    """GEMV on FP8 weights. A thread holds 16 codes of each column, which share their scale."""
+    RUNS: tl.constexpr = TILE_INPUTS // 16
+    columns = tl.arange(0, TILE_COLUMNS)[:, None]
+    totals = tl.zeros((TILE_COLUMNS, RUNS), tl.float32)
+    for start in range(0, INPUTS, TILE_INPUTS):
+        at = start + tl.arange(0, TILE_INPUTS)[None, :]
+        codes = tl.load(
+            weight + columns * INPUTS + at, at < INPUTS, other=0, cache_modifier=_BYPASS_L1
+        )
+        products = _from_float8(codes) * tl.load(x + at, at < INPUTS, other=0.0).to(tl.float32)
+        runs = start + 16 * tl.arange(0, RUNS)[None, :]
+        at_group = columns * (INPUTS // GROUP) + runs // GROUP
+        scales = tl.load(groups + at_group, runs < INPUTS, other=0.0)
+        totals += tl.sum(tl.reshape(products, (TILE_COLUMNS, RUNS, 16)), 2) * scales
     return tl.sum(totals, 1)
 
 
@@ -170,7 +204,15 @@ def multiply_tiles(
     # The weights are the left operand, which Hopper can multiply straight from registers.
     totals = tl.zeros((TILE_COLUMNS, TILE_ROWS), tl.float32)
     for step in range(STEPS * split // splits, STEPS * (split + 1) // splits):
-        if GROUP:
+        if weight.dtype.element_ty == tl.int8:
+            for run in tl.static_range(_CHUNK // _RUN):
+                start = step * _CHUNK + run * _RUN
+                scale = tl.load(groups + weight_rows * (INPUTS // GROUP) + start // GROUP)
+                at = start + tl.arange(0, _RUN)
+                codes = tl.load(weight + weight_rows * INPUTS + at[None, :])
+                inputs = tl.load(x + at[:, None], live[None, :], other=0.0)
+                totals = dot(round_to(_from_float8(codes) * scale, inputs.dtype), inputs, totals)
+        elif GROUP:
             lanes = tl.arange(0, _PLANE)
             words = tl.load(weight + weight_rows * (INPUTS // 8) + step * _PLANE + lanes[None, :])
             for part in tl.static_range(_CHUNK // GROUP):
@@ -243,13 +285,27 @@ def dequantise(
 ) -> None:
     chunks = tl.program_id(0).to(tl.int64) * CHUNKS + tl.arange(0, CHUNKS)[:, None]
     inside = chunks < chunk_count
-    lanes = tl.arange(0, _PLANE)[None, :]
-    words = tl.load(weight + chunks * _PLANE + lanes, inside)
-    for plane in tl.static_range(8):
-        at_group = chunks * (_CHUNK // GROUP) + plane * _PLANE // GROUP
-        scale, zero = _scale_and_zero(tl.load(groups + at_group, inside))
-        weights = round_to(_centred(words, zero, plane) * scale, out.dtype.element_ty)
-        tl.store(out + chunks * _CHUNK + plane * _PLANE + lanes, weights, inside)
+    if weight.dtype.element_ty == tl.int8:
+        for part in tl.static_range(_CHUNK // GROUP):
+            at = chunks * _CHUNK + part * GROUP + tl.arange(0, GROUP)[None, :]
+            scale = tl.load(groups + chunks * (_CHUNK // GROUP) + part, inside)
+            weights = _from_float8(tl.load(weight + at, inside)) * scale
+            tl.store(out + at, round_to(weights, out.dtype.element_ty), inside)
+    else:
+        lanes = tl.arange(0, _PLANE)[None, :]
+        words = tl.load(weight + chunks * _PLANE + lanes, inside)
+        for plane in tl.static_range(8):
+            at_group = chunks * (_CHUNK // GROUP) + plane * _PLANE // GROUP
+            scale, zero = _scale_and_zero(tl.load(groups + at_group, inside))
+            weights = round_to(_centred(words, zero, plane) * scale, out.dtype.element_ty)
+            tl.store(out + chunks * _CHUNK + plane * _PLANE + lanes, weights, inside)
+
+
+@triton.jit
+def _from_float8(codes: tl.tensor) -> tl.tensor:
+    """Returns the e4m3 values / FLOAT8_FACTOR. The mask clears the shifted copy of the sign."""
+    halves = (codes.to(tl.int16) << 7) & ~0x4000
+    return halves.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
 
 
 @triton.jit

@@ -5,6 +5,7 @@ are interleaved, so that one tile has both operands of each output.
 
 4-bit weights are packed in chunks of 128 inputs, or 16 words. Nibble j of word w is input 16j + w.
 So one shift and mask extracts 16 adjacent inputs, called a plane, with no shuffle.
+FP8 weights are bytes in their own order, padded to whole chunks.
 """
 
 from dataclasses import dataclass, replace
@@ -15,7 +16,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from tandem_compute.gpu.device import round_up
-from tandem_compute.matrices import Matrix, Quantized, unpack
+from tandem_compute.matrices import FLOAT8_FACTOR, Float8, Matrix, Quantized, unpack
 from tandem_compute.ops import Activation
 from tandem_core.errors import StartupError
 
@@ -30,8 +31,7 @@ class PackedLayer:
     """One linear layer. In a stack of experts, `weight` and `groups` have a leading expert dim."""
 
     weight: Tensor  # [columns, padded inputs], or int32 words of [columns, padded inputs / 8]
-    # For AWQ, int32 [columns, groups]: the bits of a float32 scale, with the zero point in the
-    # lowest four. Those bits are free because the scale came from a float16.
+    # [columns, groups]: `Quantized.scales_and_zeros`, or FP8's scales times FLOAT8_FACTOR.
     groups: Tensor | None
     group_size: int  # 0 for plain weights.
     bias: Tensor | None
@@ -68,12 +68,15 @@ class PackedLayer:
             group_size, padded = matrix.group_size, round_up(inputs, CHUNK_INPUTS)
             if group_size not in _GROUP_SIZES:
                 raise StartupError(
-                    f"The model's AWQ groups have {group_size} inputs. The GPU kernels take "
+                    f"The model's 4-bit groups have {group_size} inputs. The GPU kernels take "
                     f"{', '.join(map(str, _GROUP_SIZES))}."
                 )
             weight = _repack_as_planes(interleave_and_pad(matrix.words, padded // 8))
-            scales_and_zeros = matrix.scales.float().view(torch.int32) | matrix.zeros
-            groups = interleave_and_pad(scales_and_zeros, padded // group_size)
+            groups = interleave_and_pad(matrix.scales_and_zeros(), padded // group_size)
+        elif isinstance(matrix, Float8):
+            group_size, padded = matrix.group_size, round_up(inputs, CHUNK_INPUTS)
+            weight = interleave_and_pad(matrix.codes.view(torch.int8), padded)
+            groups = interleave_and_pad(matrix.scales * FLOAT8_FACTOR, padded // group_size)
         else:
             weight = interleave_and_pad(matrix, round_up(inputs, _ALIGNMENT))
             groups, group_size = None, 0
@@ -113,7 +116,7 @@ class PackedLayer:
 
     @property
     def padded_inputs(self) -> int:
-        return self.weight.shape[-1] * (8 if self.group_size else 1)
+        return self.weight.shape[-1] * (8 if self.weight.dtype == torch.int32 else 1)
 
     def empty_stack(self, count: int) -> Self:
         weight = self.weight.new_empty(count, *self.weight.shape)
