@@ -8,9 +8,11 @@ from torch.nn.functional import scaled_dot_product_attention
 from benchmarks.gpu_report import speed_table, timing
 from benchmarks.gpu_report.job import Run
 from tandem_compute.gpu.ops import TritonOps
-from tandem_compute.ops import Activation, Batch, LayerCache
+from tandem_compute.ops import Activation, Batch, DeltaShape, LayerCache
 from tandem_decoder.model.architecture import Architecture
+from tests.support import gated_delta
 from tests.support.models.random_decoders import RandomWeights, extents_of
+from tests.support.operands import batch_of
 
 
 @torch.inference_mode()
@@ -71,6 +73,24 @@ def time_products(run: Run, arch: Architecture, name: str, group_size: int) -> N
             run.timed_row(
                 "One layer's products", f"{name}, {rows} rows", {f"{way}, µs": 1e6 * seconds}
             )
+
+
+@torch.inference_mode()
+def time_gated_delta(run: Run, sequences: int, new: int) -> None:
+    ops, dtype, shape = (
+        _ops(run),
+        getattr(torch, run.sizes.dtype),
+        DeltaShape(*run.sizes.delta_shape),
+    )
+    cache = gated_delta.poisoned_states(shape, ops.device, sequences)
+    cache.matrices.zero_()
+    cache.history.zero_()
+    forward = gated_delta.forward_of(ops, gated_delta.random_layer(shape, ops.device), cache, dtype)
+    x = torch.randn(sequences * new, sum(gated_delta.widths_of(shape))).to(ops.device, dtype)
+    batch = batch_of([gated_delta.extent(1, 1 + new, slot) for slot in range(sequences)], 8)
+    seconds = timing.device_s(run, partial(forward, x, ops.place(batch)))
+    name = speed_table.decode(sequences) if new == 1 else speed_table.PREFILL
+    run.timed_row("One gated-delta layer of Qwen3.5-27B", name, {"µs": 1e6 * seconds})
 
 
 def _ops(run: Run, **switches: int) -> TritonOps:

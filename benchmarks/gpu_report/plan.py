@@ -21,6 +21,7 @@ MIN_GPU_GIGABYTES = {EXPERTS: 40}
 
 STAGES = {
     "kernels": "Each Triton kernel against torch in float32, by its worst row's relative error.",
+    "gated_delta": "Qwen3.5's gated-delta layer against torch, in chunks and from CUDA graphs.",
     "graphs": "Steps from CUDA graphs against eager ones.",
     "tower": "The fused and the unfused tower against float32, by the worst row's relative error.",
     "serve": "`tandem serve` with images, a video and sampling, under `tandem verify`.",
@@ -61,6 +62,7 @@ JOBS = (
     Job("kernels", SMALL_AWQ, 180, gigabytes=5),
     Job("kernels", EXPERTS, 180, gigabytes=26),
     Job("kernels", DENSE_AWQ, 180, gigabytes=8),
+    Job("gated_delta", None, 90, gigabytes=3),
     Job("graphs", DENSE, 120, gigabytes=5),
     Job("graphs", SMALL_AWQ, 150, gigabytes=3),
     Job("graphs", EXPERTS, 150, gigabytes=10),

@@ -28,6 +28,7 @@ class Sizes:
     copied_bytes: int = 1 << 30
     product_side: int = 8192
     product_rows: tuple[int, ...] = (1, 16, 64, 256, 2048)
+    delta_shape: tuple[int, ...] = (16, 48, 128, 128, 4)  # Qwen3.5-27B's DeltaShape.
 
     @property
     def has_flash(self) -> bool:
@@ -53,6 +54,7 @@ DRY_RUN = Sizes(
     copied_bytes=1 << 20,
     product_side=64,
     product_rows=(1, 4),
+    delta_shape=(1, 2, 16, 16, 4),
 )
 
 

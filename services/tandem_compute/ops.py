@@ -20,6 +20,7 @@ from tandem_compute.matrices import Matrix
 from tandem_core.contract import BLOCK_TOKENS
 
 NO_STATE = -1  # In place of a slot of a StateCache.
+STATE_FIELDS = 4  # The columns of Batch.states.
 
 
 class Activation(IntEnum):
@@ -184,7 +185,7 @@ def _state_tables(extents: Sequence[Extent], rows: int) -> dict[str, Tensor]:
             saves[row + tokens - extent.start - 1] = slot
         row = end_row
     return {
-        "states": torch.from_numpy(np.array(states).reshape(-1, 4)),
+        "states": torch.from_numpy(np.array(states).reshape(-1, STATE_FIELDS)),
         "saves": torch.from_numpy(saves),
     }
 
@@ -238,7 +239,7 @@ class Linear(Protocol):
 
 
 class Experts(Protocol):
-    def __call__(self, x: Tensor, router_logits: Tensor, residual: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, router_logits: Tensor, residual: Tensor | None) -> Tensor:
         """residual + the weighted sum of down(swiglu(gate_up(x))) over each row's experts"""
 
 
@@ -341,3 +342,27 @@ def checked(
             f"{list(tensor.shape)} with strides {tensor.stride()}."
         )
     return tensor
+
+
+def check_delta(
+    inputs: DeltaInputs,
+    layer: DeltaLayer,
+    cache: StateCache,
+    batch: Batch,
+    dtype: torch.dtype = torch.float32,
+) -> None:
+    """Checks all the operands of `Ops.gated_delta`, as `checked` does."""
+    key_heads, heads, key_dim, value_dim, taps = layer.shape
+    slots, channels = len(cache.matrices), layer.shape.channels
+    if batch.states is None:
+        raise ValueError("A gated-delta layer needs the StateSlots of each sequence.")
+    if heads % key_heads:
+        raise ValueError(f"{heads} value heads cannot share {key_heads} key heads.")
+    for x, width in zip(inputs, (channels, heads * value_dim, heads, heads), strict=True):
+        checked(x, len(batch.slots), width, row_stride=x.stride(0), dtype=dtype)
+    checked(layer.convolution, taps, channels)
+    checked(layer.decay_rates, heads)
+    checked(layer.step_bias, heads)
+    checked(layer.norm, value_dim)
+    checked(cache.matrices, slots, heads, key_dim, value_dim)
+    checked(cache.history, slots, taps - 1, channels)

@@ -63,14 +63,14 @@ class ReferenceOps:
             for gate_up, down in weights
         ]
 
-        def apply(x: Tensor, router_logits: Tensor, residual: Tensor) -> Tensor:
+        def apply(x: Tensor, router_logits: Tensor, residual: Tensor | None) -> Tensor:
             scores = router_logits.softmax(1) if routing.softmax else router_logits.sigmoid()
             ranking = (scores + routing.bias).argsort(dim=1, descending=True, stable=True)
             chosen = ranking[:, : routing.chosen]
             factors = scores.gather(1, chosen)
             if routing.normalises:
                 factors = factors / (factors.sum(1, keepdim=True) + 1e-20)
-            out = residual.clone()
+            out = torch.zeros_like(x) if residual is None else residual.clone()
             for expert in chosen.unique().tolist():
                 rows, ranks = (chosen == expert).nonzero(as_tuple=True)
                 gate_up, down = layers[expert]

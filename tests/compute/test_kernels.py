@@ -87,6 +87,22 @@ def test_experts_match_the_reference(ops, normalises):
         assert_close(ours(*inputs), theirs(*inputs), **CLOSE)
 
 
+@pytest.mark.parametrize("normalises", [False, True])
+def test_experts_by_softmax_and_without_a_residual_match_the_reference(ops, normalises):
+    routing = Routing(torch.zeros(256), 8, normalises, 1, softmax=True)
+    weights = [(random_weight(8, 8), random_weight(8, 4)) for _ in range(256)]
+    x, logits = torch.randn(3, 8), torch.randn(3, 256) + torch.tensor([[0], [200], [-200]])
+    ours, theirs = (each.experts(routing, weights)(x, logits, None) for each in (ops, REFERENCE))
+    assert_close(ours, theirs, **CLOSE)
+
+
+@pytest.mark.parametrize("logit_width", [1, 37])
+def test_a_gate_matches_the_reference(ops, logit_width):
+    x, logits = torch.randn(20, 37), (30 * torch.randn(20, 50))[:, 3 : 3 + logit_width]
+    for residual in (None, torch.randn_like(x)):
+        assert_close(ops.gate(x, logits, residual), REFERENCE.gate(x, logits, residual), **CLOSE)
+
+
 @pytest.mark.parametrize("matrix", [random_weight, random_quantized])
 def test_a_row_of_experts_has_the_same_bits_in_any_batch_even_beside_nan(ops, matrix):
     weights = [(matrix(128, 32), matrix(32, 64)) for _ in range(5)]
@@ -137,7 +153,7 @@ def test_layer_norm_matches_torch(ops, width):
 @pytest.mark.parametrize("dtype", CACHE_DTYPES)
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "head_dim", "pairs"),
-    [(9, 3, 64, 32), (2, 2, 16, 8), (7, 1, 80, 16), (70, 1, 16, 0)],
+    [(9, 3, 64, 32), (2, 2, 16, 8), (7, 1, 80, 16), (70, 1, 16, 0), (4, 1, 256, 32)],
 )
 def test_attention_matches_the_reference(ops, dtype, heads, kv_heads, head_dim, pairs):
     tables = [blocks.tolist() for blocks in torch.randperm(21).split(7)]

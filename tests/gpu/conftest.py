@@ -16,7 +16,7 @@ if not (find_spec("av") and find_spec("PIL")):
     collect_ignore += ["test_towers.py", "test_fused_tower.py"]
 if not (INTERPRETED or torch.cuda.is_available()):
     collect_ignore += ["test_kernels.py", "test_graphs.py", "test_decoder.py", "test_sampler.py"]
-    collect_ignore.append("test_fused_tower.py")
+    collect_ignore += ["test_fused_tower.py", "test_gated_delta.py"]
 
 
 def pytest_addoption(parser):

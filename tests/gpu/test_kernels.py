@@ -193,6 +193,24 @@ def test_experts_match_the_reference(
         assert_matches(ours(*on(device, *inputs)), theirs(*inputs), dtype)
 
 
+@pytest.mark.parametrize("normalises", [False, True])
+def test_experts_by_softmax_and_without_a_residual_match_the_reference(
+    make_ops, device, normalises
+):
+    routing = Routing(torch.zeros(5), 2, normalises, 1, softmax=True)
+    ours, theirs = both_experts(make_ops(F32), routing, 8, 8, F32, 0)
+    x, logits = torch.randn(3, 8), torch.randn(3, 5) + torch.tensor([[0], [200], [-200]])
+    assert_matches(ours(*on(device, x, logits), None), theirs(x, logits, None), F32)
+
+
+@pytest.mark.parametrize(("dtype", "width", "logits"), [(F32, 1100, 1), (BF16, 37, 37)])
+def test_a_gate_matches_the_reference(make_ops, device, dtype, width, logits):
+    x, wide = torch.randn(3, width).to(dtype), torch.randn(3, 5 + logits).to(dtype)
+    for residual in (None, torch.randn(3, width)):
+        ours = make_ops(dtype).gate(x.to(device), wide.to(device)[:, 5:], *on(device, residual))
+        assert_matches(ours, REFERENCE.gate(x.float(), wide[:, 5:].float(), residual), dtype)
+
+
 def test_of_experts_that_tie_the_first_are_chosen(make_ops, device):
     ours, theirs = both_experts(make_ops(F32), Routing(torch.zeros(5), 2, True, 1), 8, 8, F32, 0)
     x, logits = torch.randn(2, 8), torch.tensor([[0.0, 0, 0, 0, 0], [-200, 1, 0, 1, 1]])

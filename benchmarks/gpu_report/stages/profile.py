@@ -42,6 +42,10 @@ def main(run: Run) -> None:
             one_layer.time_attention(run, arch, batch, 1)
     with run.part("Attention in a prefill"):
         one_layer.time_attention(run, arch, 1, sizes.context)
+    with run.part("The gated-delta layer"):
+        for batch in sizes.timed_batches:
+            one_layer.time_gated_delta(run, batch, 1)
+        one_layer.time_gated_delta(run, 1, sizes.context)
     for name, group_size in ("16-bit", 1), ("AWQ", min(128, arch.width)):
         with run.part(f"{name} products"):
             one_layer.time_products(run, arch, name, group_size)

@@ -8,15 +8,24 @@ typedef struct {
     float *out;
     int32_t rows, width, experts, chosen, normalises;
     float scale;
+    int32_t softmax;
 } Experts;
 
 #define NOT_CHOSEN -1.f
 
+static void softmax(const float *logits, int count, float *scores) {
+    float peak = -INFINITY, sum = 0;
+    for (int i = 0; i < count; i++) peak = logits[i] > peak ? logits[i] : peak;
+    for (int i = 0; i < count; i++) sum += scores[i] = expf(logits[i] - peak);
+    for (int i = 0; i < count; i++) scores[i] /= sum;
+}
+
 // Top-k routing for one row. Writes each expert's routing weight, or NOT_CHOSEN, to `shares`.
 static void route(const Experts *op, const float *logits, float *shares) {
     float scores[op->experts], sum = 1e-20f;
+    if (op->softmax) softmax(logits, op->experts, scores);
     for (int expert = 0; expert < op->experts; expert++) {
-        scores[expert] = 1 / (1 + expf(-logits[expert]));
+        if (!op->softmax) scores[expert] = 1 / (1 + expf(-logits[expert]));
         shares[expert] = NOT_CHOSEN;
     }
     for (int rank = 0; rank < op->chosen; rank++) {
@@ -44,7 +53,8 @@ EXPORT void tandem_experts(const void *arguments, const Batch *batch) {
     float *taken = shares + rows * op->experts, *hidden = taken + rows * width;
     for (size_t row = 0; row < rows; row++)
         route(op, op->logits + row * op->experts, shares + row * op->experts);
-    memcpy(op->out, op->residual, rows * width * sizeof(float));
+    if (op->residual) memcpy(op->out, op->residual, rows * width * sizeof(float));
+    else memset(op->out, 0, rows * width * sizeof(float));
 
     for (int expert = 0; expert < op->experts; expert++) {
         int count = 0;

@@ -9,6 +9,13 @@
 
 enum { FLOAT32, BF16, INT8, INT16, AWQ, INT12 };  // The storage format of weights or a KV cache.
 
+#define NO_STATE -1
+
+// A sequence's rows [first, end), and the slots of its gated-delta state before and after them.
+typedef struct {
+    int32_t first, end, source, own;
+} StateRows;
+
 // Attention metadata for one step. The first three arrays have one entry for each row (token).
 typedef struct {
     const int32_t *slots;         // KV cache slot: block * BLOCK_TOKENS + offset.
@@ -17,6 +24,8 @@ typedef struct {
     const int32_t *tables;
     const float *cos, *sin;       // [rows, rotary_pairs]
     int32_t rotary_pairs, sequences;
+    const StateRows *states;  // [sequences]
+    const int32_t *saves;     // [rows] The slot that also gets the state after the row, if any.
 } Batch;
 
 #include "activations.h"
@@ -28,6 +37,8 @@ typedef struct {
 #include "rotary.h"
 
 #include "experts.h"
+#include "gate.h"
+#include "gated_delta.h"
 #include "windows.h"
 
 typedef struct {

@@ -103,7 +103,7 @@ class GraphRunner:
             step = self._step_on(buffers, layout)
         else:
             if layout not in self._graphs:
-                self._graphs[layout] = self._captured(x, layout, packed)
+                self._graphs[layout] = self._captured(x, layout, batch)
             buffers, step = self._graphs[layout]
 
         # These copies are in stream order, so they start after the step before has finished.
@@ -116,20 +116,25 @@ class GraphRunner:
 
     def _layout_of(self, batch: Batch, *, has_planes: bool) -> BufferLayout:
         rows, pairs = batch.cos.shape
+        has_states = batch.states is not None
         if has_planes or rows > min(batch.sequences, DECODE_BUCKETS[-1]):
-            return BufferLayout(mixed_bucket(rows), pairs, True, self._prefers_flash)
+            return BufferLayout(mixed_bucket(rows), pairs, True, self._prefers_flash, has_states)
         bucket = next(size for size in DECODE_BUCKETS if size >= rows)
-        return BufferLayout(bucket, pairs, has_prefills=False, uses_flash=False)
+        return BufferLayout(
+            bucket, pairs, has_prefills=False, uses_flash=False, has_states=has_states
+        )
 
     def _planes_of(self, layout: BufferLayout) -> int:
         """A prompt without media gets planes of zeros, so that it needs no graphs of its own."""
         return 1 + self._deeper_planes if layout.has_prefills else 1
 
-    def _captured(self, x: Tensor, layout: BufferLayout, packed: Tensor) -> tuple[_Buffers, Step]:
+    def _captured(self, x: Tensor, layout: BufferLayout, batch: Batch) -> tuple[_Buffers, Step]:
         if self._largest is None or self._largest.planes.shape[1] < layout.rows:
             self._largest = self._allocate(x, layout, _TABLE_ENTRIES)
         buffers = self._largest
         # Capturing runs the step. It writes this batch's cache slots, which the replay overwrites.
+        # But a state would take the batch's tokens twice.
+        packed = pack(batch, layout, x.device, advances_states=False)
         buffers.batch[: len(packed)].copy_(packed, non_blocking=True)
         return buffers, self._capture(self._step_on(buffers, layout))
 

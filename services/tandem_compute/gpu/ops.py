@@ -9,6 +9,8 @@ from torch import Tensor
 from tandem_compute.gpu.attention.batches import PlacedBatch
 from tandem_compute.gpu.attention.launcher import Attention
 from tandem_compute.gpu.device import INTERPRETED, Gpu
+from tandem_compute.gpu.gate import gate
+from tandem_compute.gpu.gated_delta import gated_delta
 from tandem_compute.gpu.graphs import Capture, CudaCapture, GraphRunner
 from tandem_compute.gpu.matmul.experts import StackedExperts
 from tandem_compute.gpu.matmul.launcher import Matmul
@@ -114,10 +116,10 @@ class TritonOps:
     def gated_delta(
         self, inputs: DeltaInputs, layer: DeltaLayer, cache: StateCache, batch: Batch
     ) -> Tensor:
-        raise NotImplementedError("Only --kernels torch has this op.")
+        return gated_delta(self._gpu, self._dtype, inputs, layer, cache, self.place(batch))
 
     def gate(self, x: Tensor, logits: Tensor, residual: Tensor | None = None) -> Tensor:
-        raise NotImplementedError("Only --kernels torch has this op.")
+        return gate(self._gpu, self._dtype, x, logits, residual)
 
     def compile(self, forward: Forward, deeper_planes: int = 0) -> Forward:
         if INTERPRETED:

@@ -49,7 +49,10 @@ def _fields(pointers: str, integers: str) -> list[tuple[str, type]]:
 
 
 class BatchArguments(Structure):
-    _fields_ = _fields("slots visible table_starts tables cos sin", "rotary_pairs sequences")
+    _fields_ = (
+        *_fields("slots visible table_starts tables cos sin", "rotary_pairs sequences"),
+        *_fields("states saves", ""),
+    )
 
 
 class CacheArguments(Structure):
@@ -67,6 +70,7 @@ class ExpertsArguments(Structure):
     _fields_ = (
         *_fields("x logits bias residual layers out", "rows width experts chosen normalises"),
         ("scale", c_float),
+        ("softmax", c_int32),
     )
 
 
@@ -88,6 +92,19 @@ class AttentionArguments(Structure):
     _fields_ = (*_fields("queries out", ""), ("cache", CacheArguments), *_fields("", "rows heads"))
 
 
+class GatedDeltaArguments(Structure):
+    _fields_ = (
+        *_fields("qkv z b a convolution decay_rates step_bias norm matrices history out", ""),
+        *_fields("", "qkv_stride z_stride b_stride a_stride"),
+        *_fields("", "rows key_heads value_heads key_dim value_dim taps channels"),
+        ("epsilon", c_float),
+    )
+
+
+class GateArguments(Structure):
+    _fields_ = _fields("x logits residual out", "rows width logit_width logit_stride")
+
+
 class WindowsArguments(Structure):
     _fields_ = _fields(
         "queries keys values out",
@@ -101,6 +118,8 @@ _KERNELS = {
     NormArguments: "tandem_norm",
     RotaryArguments: "tandem_rotate_and_store",
     AttentionArguments: "tandem_attend",
+    GatedDeltaArguments: "tandem_gated_delta",
+    GateArguments: "tandem_gate",
     WindowsArguments: "tandem_attend_in_windows",
 }
 
@@ -135,5 +154,7 @@ class Program:
             arrays = batch.slots, batch.visible, batch.table_starts, batch.tables
             pointers = [tensor.data_ptr() for tensor in (*arrays, batch.cos, batch.sin)]
             metadata = BatchArguments(*pointers, batch.cos.shape[1], batch.sequences)
+            if batch.states is not None and batch.saves is not None:
+                metadata.states, metadata.saves = batch.states.data_ptr(), batch.saves.data_ptr()
         if not self._run(self._table, len(self._calls), ctypes.byref(metadata)):
             raise MemoryError("A kernel could not allocate its working memory.")

@@ -26,6 +26,7 @@ from tandem_compute.ops import (
     Lookup,
     Routing,
     StateCache,
+    check_delta,
     checked,
 )
 
@@ -90,14 +91,14 @@ class NativeOps:
             raise ValueError(f"{routing.chosen} of {count} experts cannot be chosen.")
         table = (library.LinearArguments * len(layers))(*layers)
 
-        def apply(x: Tensor, router_logits: Tensor, residual: Tensor) -> Tensor:
+        def apply(x: Tensor, router_logits: Tensor, residual: Tensor | None) -> Tensor:
             rows = len(x)
             out = self._empty(rows, width)
             arguments = library.ExpertsArguments(
                 _address(x, rows, width),
                 _address(router_logits, rows, count),
                 _address(routing.bias, count),
-                _address(residual, rows, width),
+                None if residual is None else _address(residual, rows, width),
                 addressof(table),
                 out.data_ptr(),
                 rows,
@@ -106,6 +107,7 @@ class NativeOps:
                 routing.chosen,
                 routing.normalises,
                 routing.scale,
+                routing.softmax,
             )
             self._call(None, arguments)
             return out
@@ -147,8 +149,7 @@ class NativeOps:
     ) -> Tensor:
         _, kv_heads, head_dim, _ = cache.keys.shape
         rows, heads = len(batch.slots), queries.shape[1] // head_dim
-        if head_dim % HEAD_DIM_MULTIPLE:
-            raise ValueError(f"A head size of {head_dim} is no multiple of {HEAD_DIM_MULTIPLE}.")
+        _check_head_dim(head_dim)
         stride = queries.stride(0)
         rotated, out = self._empty(rows, heads * head_dim), self._empty(rows, heads * head_dim)
         cache_arguments = library.CacheArguments(
@@ -205,10 +206,38 @@ class NativeOps:
     def gated_delta(
         self, inputs: DeltaInputs, layer: DeltaLayer, cache: StateCache, batch: Batch
     ) -> Tensor:
-        raise NotImplementedError("Only --kernels torch has this op.")
+        check_delta(inputs, layer, cache, batch)
+        shape = layer.shape
+        for dim in (shape.key_dim, shape.value_dim):
+            _check_head_dim(dim)
+        out = self._empty(*inputs.z.shape)
+        weights = layer.convolution, layer.decay_rates, layer.step_bias, layer.norm
+        call = library.GatedDeltaArguments(
+            *(x.data_ptr() for x in (*inputs, *weights, cache.matrices, cache.history, out)),
+            *(x.stride(0) for x in inputs),
+            len(out),
+            *shape,
+            shape.channels,
+            layer.epsilon,
+        )
+        self._call(batch, call)
+        return out
 
     def gate(self, x: Tensor, logits: Tensor, residual: Tensor | None = None) -> Tensor:
-        raise NotImplementedError("Only --kernels torch has this op.")
+        (rows, width), stride = x.shape, logits.stride(0)
+        out, logit_width = self._empty(rows, width), 1 if logits.shape[1] == 1 else width
+        call = library.GateArguments(
+            _address(x, rows, width),
+            _address(logits, rows, logit_width, row_stride=stride),
+            None if residual is None else _address(residual, rows, width),
+            out.data_ptr(),
+            rows,
+            width,
+            logit_width,
+            stride,
+        )
+        self._call(None, call)
+        return out
 
     def compile(self, forward: Forward, deeper_planes: int = 0) -> Forward:
         replays: dict[torch.Size, _Replay] = {}
@@ -260,6 +289,11 @@ class NativeOps:
             self._recording.calls.extend(calls)
         else:
             library.Program(self._library, calls).run(batch)
+
+
+def _check_head_dim(dim: int) -> None:
+    if dim % HEAD_DIM_MULTIPLE:
+        raise ValueError(f"A head size of {dim} is no multiple of {HEAD_DIM_MULTIPLE}.")
 
 
 def _address(tensor: Tensor, *shape: int, row_stride: int | None = None) -> int:

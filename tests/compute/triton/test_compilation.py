@@ -15,6 +15,7 @@ from tandem_compute.gpu.attention import attention_kernels, cache_kernels
 from tandem_compute.gpu.device import LATE_COMPILATION, warn_of_compilations
 from tandem_compute.gpu.matmul import experts, matmul_kernels
 from tandem_compute.gpu.ops import TritonOps
+from tandem_compute.ops import DeltaShape
 from tandem_compute.ranks import Ranks
 from tandem_core.errors import StartupError
 from tandem_decoder.model.architecture import MoeConfig, Rope, TensorNames
@@ -30,8 +31,10 @@ from tests.compute.triton.mock_gpus import (
     compiling_for,
     recording_variants,
 )
+from tests.support import gated_delta
 from tests.support.draws import draw_of
 from tests.support.models.random_decoders import QWEN_7B, RandomWeights, extents_of, plan_of
+from tests.support.operands import batch_of
 
 META = torch.device("meta")
 DENSE = replace(QWEN_7B, layers=1)
@@ -113,6 +116,26 @@ def test_every_kernel_compiles_within_the_cards_shared_memory(gpu):
         and value.module == module.__name__
         and not name.startswith("_")
     }
+
+
+@pytest.mark.slow
+@GPUS
+def test_a_gated_delta_layer_runs_the_same_three_kernels_in_any_step(gpu):
+    shape, dtype = DeltaShape(16, 48, 128, 128, 4), torch.float16 if gpu is T4 else torch.bfloat16
+    with compiling_for(gpu) as compiled:
+        ops = TritonOps(META, dtype, deterministic=False)
+        layer, cache = (
+            gated_delta.random_layer(shape, META),
+            gated_delta.poisoned_states(shape, META),
+        )
+        forward = gated_delta.forward_of(ops, layer, cache, dtype)
+        for step in (*gated_delta.mixed_steps(2000), [gated_delta.extent(5, 6, 0)]):
+            batch = batch_of(step, 8)
+            x = torch.empty(len(batch.slots), sum(gated_delta.widths_of(shape)), device=META)
+            forward(x, batch)
+    kernels = distinct(compiled).values()
+    assert [each.name for each in kernels] == ["convolve", "apply_delta_rule", "normalise_and_gate"]
+    assert all(kernel.metadata.shared <= T4.shared_bytes for kernel in kernels)
 
 
 @pytest.mark.slow

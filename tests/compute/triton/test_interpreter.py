@@ -37,8 +37,9 @@ def run(module, *arguments, interpreted=True):
         ["tests/gpu/test_kernels.py", "tests/gpu/test_graphs.py", "-m", "not slow"],
         ["tests/gpu/test_kernels.py", "-m", "slow"],
         ["tests/gpu/test_decoder.py", "tests/gpu/test_sampler.py"],
+        ["tests/gpu/test_gated_delta.py"],
     ],
-    ids=["kernels and graphs", "more kernels", "decoders and the sampler"],
+    ids=["kernels and graphs", "more kernels", "decoders and the sampler", "gated delta"],
 )
 def test_the_gpus_tests_pass_under_the_interpreter(selection, tmp_path):
     result = run(*GPU_TESTS, f"--basetemp={tmp_path}", *selection)

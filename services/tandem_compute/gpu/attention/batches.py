@@ -11,7 +11,7 @@ from torch import Tensor
 from tandem_compute.gpu.attention import spans
 from tandem_compute.gpu.attention.spans import EXTRA_SPLITS, MAX_SPLITS, SPAN_FIELDS
 from tandem_compute.gpu.device import round_up
-from tandem_compute.ops import Batch
+from tandem_compute.ops import NO_STATE, STATE_FIELDS, Batch
 
 NO_SLOT = -1
 # Flash attention reads a copy of the context, in a buffer of this fixed size.
@@ -26,6 +26,7 @@ class BufferLayout(NamedTuple):
     pairs: int
     has_prefills: bool
     uses_flash: bool
+    has_states: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +34,8 @@ class PlacedBatch(Batch):
     """A Batch on the GPU, with the lists of spans that spans.py describes.
 
     A padding row has no cache slot, and attends to no token. `row_counts` is empty, because one
-    CUDA graph serves all batches of a layout.
+    CUDA graph serves all batches of a layout. For the same reason `states` begins with a line that
+    holds the number of sequences.
     """
 
     decodes: Tensor
@@ -42,13 +44,16 @@ class PlacedBatch(Batch):
     # The sequence that flash attention computes: its first row, its end row, 0 and its context.
     flash: Tensor
     layout: BufferLayout
+    # Only with states. [rows] The index of the row's sequence, or -1 for padding.
+    sequence_of: Tensor | None = None
 
     @classmethod
     def on(cls, device: torch.device, batch: Batch, *, prefers_flash: bool = False) -> Self:
         """Uploads a batch without padding."""
         rows, pairs = batch.cos.shape
         has_prefills = rows > batch.sequences
-        layout = BufferLayout(rows, pairs, has_prefills, has_prefills and prefers_flash)
+        uses_flash, has_states = has_prefills and prefers_flash, batch.states is not None
+        layout = BufferLayout(rows, pairs, has_prefills, uses_flash, has_states)
         return cls.from_buffer(pack(batch, layout, device).to(device, non_blocking=True), layout)
 
     @classmethod
@@ -63,7 +68,9 @@ def tables_offset(layout: BufferLayout) -> int:
     return int(_places(layout)["tables"].start)
 
 
-def pack(batch: Batch, layout: BufferLayout, device: torch.device) -> Tensor:
+def pack(
+    batch: Batch, layout: BufferLayout, device: torch.device, *, advances_states: bool = True
+) -> Tensor:
     """Returns the contents of the batch's buffer, on the host."""
     places, offset = _places(layout), tables_offset(layout)
     tables = batch.tables.numpy()
@@ -77,6 +84,14 @@ def pack(batch: Batch, layout: BufferLayout, device: torch.device) -> Tensor:
         values = getattr(batch, name).numpy().reshape(-1)
         target = parts[name].view(np.float32) if name in ("cos", "sin") else parts[name]
         target[: len(values)] = values
+    if layout.has_states:
+        parts["sequence_of"].fill(-1)
+        parts["saves"].fill(NO_STATE)
+    if advances_states and batch.states is not None and batch.saves is not None:
+        lines, rows = parts["states"].reshape(-1, STATE_FIELDS), len(batch.saves)
+        lines[0, 0], lines[1 : 1 + batch.sequences] = batch.sequences, batch.states.numpy()
+        parts["saves"][:rows] = batch.saves.numpy()
+        parts["sequence_of"][:rows] = np.arange(batch.sequences).repeat(batch.row_counts)
 
     # Padding rows get spans too, so that attention writes zeros for them.
     padding = layout.rows - len(batch.slots)
@@ -111,6 +126,8 @@ def _places(layout: BufferLayout) -> dict[str, slice]:
         "prefills": SPAN_FIELDS * (1 + rows // 2),
         "flash": 4,
     }
+    if layout.has_states:
+        sizes |= {"states": STATE_FIELDS * (1 + rows), "saves": rows, "sequence_of": rows}
     places, start = {}, 0
     for name, size in sizes.items():
         places[name] = slice(start, start + size)

@@ -46,7 +46,7 @@ class StackedExperts:
         if (self._down.inputs, self._down.outputs) != (self._gate_up.outputs, self._gate_up.inputs):
             raise ValueError("An expert's down projection must undo the widths of its gate and up.")
 
-    def __call__(self, x: Tensor, router_logits: Tensor, residual: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, router_logits: Tensor, residual: Tensor | None) -> Tensor:
         matmul, rows, width = self._matmul, len(x), self._gate_up.inputs
         expert_of, shares = self._route(checked(router_logits, rows, self._count))
         # If few rows share an expert, grouping rows by expert would save little memory traffic.
@@ -57,13 +57,17 @@ class StackedExperts:
             grouping = self._group(expert_of)
             hidden = matmul.gemm(self._gate_up, x, grouping=grouping)
             results = matmul.gemm(self._down, hidden, grouping=grouping)
-        out = self._gpu.empty(rows, width, dtype=residual.dtype)
+        if residual is not None:
+            dtype = checked(residual, rows, width, dtype=self._dtype).dtype
+        else:  # float16 could overflow.
+            dtype = torch.float32 if self._dtype == torch.float16 else self._dtype
+        out = self._gpu.empty(rows, width, dtype=dtype)
         self._gpu.launch(
             mix_results,
             (rows, ceil_div(width, _TILE)),
             results,
             shares,
-            checked(residual, rows, width, dtype=self._dtype),
+            residual,
             out,
             WIDTH=width,
             CHOSEN=self._routing.chosen,
@@ -86,6 +90,7 @@ class StackedExperts:
             PADDED_EXPERTS=next_power_of_two(self._count),
             CHOSEN=routing.chosen,
             NORMALISES=routing.normalises,
+            SOFTMAX=routing.softmax,
             num_warps=1,
         )
         return expert_of, shares
@@ -110,10 +115,16 @@ def choose_experts(
     PADDED_EXPERTS: tl.constexpr,
     CHOSEN: tl.constexpr,
     NORMALISES: tl.constexpr,
+    SOFTMAX: tl.constexpr,
 ) -> None:
     row, experts = tl.program_id(0), tl.arange(0, PADDED_EXPERTS)
     available = experts < EXPERTS
-    scores = sigmoid(tl.load(logits + row * EXPERTS + experts, available, other=0.0))
+    scores = tl.load(logits + row * EXPERTS + experts, available, other=float("-inf"))
+    if SOFTMAX:
+        scores = tl.exp(scores - tl.max(scores))
+        scores /= tl.sum(scores)
+    else:
+        scores = sigmoid(scores)
     biased_scores = scores + tl.load(bias + experts, available, other=0.0)
     # A row of NaN must still choose valid experts.
     biased_scores = tl.where(biased_scores == biased_scores, biased_scores, float("inf"))
@@ -163,7 +174,10 @@ def mix_results(
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
     inside = columns < WIDTH
-    total = tl.load(residual + row * WIDTH + columns, inside).to(tl.float32)
+    if residual is None:
+        total = tl.zeros((TILE,), tl.float32)
+    else:
+        total = tl.load(residual + row * WIDTH + columns, inside).to(tl.float32)
     for rank in tl.static_range(CHOSEN):
         choice = row * CHOSEN + rank
         total += tl.load(results + choice * WIDTH + columns, inside) * tl.load(shares + choice)
