@@ -201,9 +201,10 @@ def apply_delta_rule(
     SLOT: tl.constexpr = HEADS * KEY_DIM * VALUE_DIM
     tile = tl.program_id(0)
     head, columns = tile // TILES, tile % TILES * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    dims, channels = tl.arange(0, PADDED_KEY_DIM)[:, None], tile * SHARE + tl.arange(0, SHARE)
+    dims, channels = tl.arange(0, PADDED_KEY_DIM), tile * SHARE + tl.arange(0, SHARE)
     in_key, in_value = dims < KEY_DIM, columns < VALUE_DIM
-    in_slot, inside = (head * KEY_DIM + dims) * VALUE_DIM + columns, in_key & in_value
+    in_slot = (head * KEY_DIM + dims[:, None]) * VALUE_DIM + columns
+    inside = in_key[:, None] & in_value
     query_at = head // (HEADS // KEY_HEADS) * KEY_DIM + dims
     value_at = head * VALUE_DIM + columns
     for sequence in range(tl.program_id(1), tl.load(states), tl.num_programs(1)):
@@ -214,8 +215,10 @@ def apply_delta_rule(
         for offset in range(end - first):
             row = first.to(tl.int64) + offset
             line, pair = mixed + row * CHANNELS, factors + (row * HEADS + head) * 2
-            query = tl.load(line + query_at, in_key, other=0.0)
-            key = tl.load(line + KEY_HEADS * KEY_DIM + query_at, in_key, other=0.0)
+            # Loaded in two dimensions, these would make Triton spread each column over all threads,
+            # and the sums would take 160 shuffles instead of 24.
+            query = tl.load(line + query_at, in_key, other=0.0)[:, None]
+            key = tl.load(line + KEY_HEADS * KEY_DIM + query_at, in_key, other=0.0)[:, None]
             value = tl.load(line + 2 * KEY_HEADS * KEY_DIM + value_at, in_value, other=0.0)
             decay, strength = tl.load(pair), tl.load(pair + 1)
             slot = tl.load(saves + row).to(tl.int64)
