@@ -55,7 +55,11 @@ def meters(shapes: Sequence[Shape]) -> tuple[Meter, Meter]:
     """Meters for bytes/s, and for FLOP/s at `shapes`. Tandem's own kernels compete in both."""
     ops = choose_ops("auto", None)
     ours = f"Tandem's {ops.name}", partial(_tandem_matmul, ops), torch.bfloat16
-    return Meter(_read_methods()), Meter(_matmul_methods([*_library_matmuls(), ours], shapes))
+    return bandwidth_meter(), Meter(_matmul_methods([*_library_matmuls(), ours], shapes))
+
+
+def bandwidth_meter() -> Meter:
+    return Meter(_read_methods())
 
 
 def _read_methods() -> dict[str, Method]:
