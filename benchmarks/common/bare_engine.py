@@ -40,7 +40,12 @@ class BareEngine:
         place = RankPlacement.of(settings)
         loader = Loader(settings, place.ranks, place.local)
         self._model, blocks = loader.load(place.ranks)
-        self._scheduler = Scheduler(BlockPool(blocks), loader.token_budget, loader.limits.sequences)
+        self._scheduler = Scheduler(
+            BlockPool(blocks),
+            loader.token_budget,
+            loader.limits.sequences,
+            state_slots=self._model.state_slots,
+        )
 
     def generate(self, prompt: list[int], tokens: int) -> tuple[list[int], float]:
         """The greedy answer, and the mean time from one of its tokens to the next."""

@@ -32,6 +32,7 @@ async def serving(settings: Settings, place: ranks.RankPlacement) -> AsyncIterat
             loader.token_budget,
             loader.limits.sequences,
             loader.mixed_prefill_budget,
+            model.state_slots,
         )
         engine = Engine(model, scheduler, settings.stream_interval)
         health = Health("decoder")

@@ -28,6 +28,11 @@ class MemorySettings:
         None,
         "In place of --kv-cache-gb: the KV cache's share of the memory that the weights leave.",
     )
+    state_cache_gb: float | None = setting(
+        AMOUNT,
+        None,
+        "Memory for recurrent states. By default, 1/3 of what weights leave; on a CPU, up to 2.",
+    )
     kv_cache_dtype: str = setting(Choice(["auto", "int8"]), "auto", "auto is the same as --dtype.")
     tensor_parallel_size: int | None = setting(
         Integer(1, 64), None, "Split each decoder across this many ranks.", short_name="tp"

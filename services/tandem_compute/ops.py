@@ -18,8 +18,8 @@ from torch import Tensor
 
 from tandem_compute.matrices import Matrix
 from tandem_core.contract import BLOCK_TOKENS
+from tandem_core.model.state_slots import NO_STATE, StateSlots
 
-NO_STATE = -1  # In place of a slot of a StateCache.
 STATE_FIELDS = 4  # The columns of Batch.states.
 
 
@@ -140,19 +140,6 @@ class Routing:
     normalises: bool
     scale: float
     softmax: bool = False  # Whether the scores are softmax(router logits) instead.
-
-
-class StateSlots(NamedTuple):
-    """The slots of the StateCaches that a sequence uses in a step.
-
-    A slot that one sequence writes in a step must not be read or written by another in that step.
-    """
-
-    source: int  # Has the state before the first row: `own`, a saved one, or NO_STATE for zeros.
-    own: int  # Gets the state after the last row.
-    # Each (tokens, slot) also gets the state after that many tokens, with start < tokens <= end.
-    # No two have the same tokens or slot, and no slot is `source` or `own`.
-    saves: Sequence[tuple[int, int]] = ()
 
 
 @dataclass(slots=True)  # Not frozen, because every step makes many, and that would be slower.

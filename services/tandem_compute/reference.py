@@ -9,7 +9,6 @@ from torch.nn import functional
 
 from tandem_compute.matrices import Matrix, Quantized
 from tandem_compute.ops import (
-    NO_STATE,
     Activation,
     Batch,
     DeltaInputs,
@@ -24,6 +23,7 @@ from tandem_compute.ops import (
     StateCache,
 )
 from tandem_core.contract import BLOCK_TOKENS
+from tandem_core.model.state_slots import NO_STATE
 
 
 class ReferenceOps:

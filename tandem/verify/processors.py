@@ -34,11 +34,15 @@ class _Family(NamedTuple):
 
 
 _GLM = _Family("Glm4vProcessor", Glm4vImageProcessorPil, videos.BudgetedFramePairs)
+_QWEN3 = _Family("Qwen3VLProcessor", Qwen2VLImageProcessorPil, videos.BudgetedFramePairs)
 _FAMILIES = {
     "smolvlm": _Family("SmolVLMProcessor", SmolVLMImageProcessorPil, videos.FrameProcessor),
     "qwen2_vl": _Family("Qwen2VLProcessor", Qwen2VLImageProcessorPil, videos.FramePairs),
     "qwen2_5_vl": _Family("Qwen2_5_VLProcessor", Qwen2VLImageProcessorPil, videos.FramePairs),
-    "qwen3_vl": _Family("Qwen3VLProcessor", Qwen2VLImageProcessorPil, videos.BudgetedFramePairs),
+    "qwen3_vl": _QWEN3,
+    "qwen3_vl_moe": _QWEN3,
+    "qwen3_5": _QWEN3,
+    "qwen3_5_moe": _QWEN3,
     "glm4v": _GLM,
     "glm4v_moe": _GLM,
     "internvl": _Family("InternVLProcessor", GotOcr2ImageProcessorPil, videos.FrameProcessor),

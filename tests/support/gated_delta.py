@@ -4,7 +4,8 @@ from functools import partial
 
 import torch
 
-from tandem_compute.ops import NO_STATE, DeltaInputs, DeltaLayer, Extent, StateCache, StateSlots
+from tandem_compute.ops import DeltaInputs, DeltaLayer, Extent, StateCache
+from tandem_core.model.state_slots import NO_STATE, StateSlots
 from tests.support.operands import batch_of
 
 SLOTS = 8

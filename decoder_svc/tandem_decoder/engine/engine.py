@@ -58,6 +58,8 @@ class Engine:
         self._deliver: Callable[[list[Call]], object] = _call_all
         self._is_idle = True
         self._requests: dict[Sequence, RequestState] = {}
+        # Sequences with states that were in a failed step, and where their chunks ended.
+        self._failed_at: dict[Sequence, int] = {}
         self._inbox: queue.SimpleQueue[Call | None] = queue.SimpleQueue()
         self._outbox = Outbox(stream_interval)
 
@@ -127,7 +129,9 @@ class Engine:
         began_at, previous = time.perf_counter(), self._in_flight
         chunks = self._schedule()
         self._flush_outbox(previous.chunks if previous else chunks)
-        if chunks:
+        if self._failed_at and any(c.start < self._failed_at.get(c.sequence, 0) for c in chunks):
+            self._run_apart(chunks)
+        elif chunks:
             # A request that runs alone sends each token before its next step, which may crash.
             is_alone = self.scheduler.is_alone(chunks[0].sequence)
             self._run(chunks, overlap=self._can_overlap and not is_alone)
@@ -213,15 +217,23 @@ class Engine:
         devices.check_usable(self._model.ops.device)
         self.progress.tick()
         self._commit()
-        if len(chunks) > 1:
-            log.warning("A step of %d requests failed, so each runs alone", len(chunks))
+        if len(chunks) == 1:
+            if not chunks[0].is_stale:
+                self._fail(self._requests[chunks[0].sequence], error)
+            return
+        log.warning("A step of %d requests failed, so each runs alone", len(chunks))
         for chunk in chunks:
-            if chunk.is_stale:
-                continue
-            if len(chunks) > 1:
+            if chunk.state and not chunk.is_stale:
+                # The step may have changed its state, so it starts again from a saved one.
+                self._failed_at[chunk.sequence] = chunk.end
+                self.scheduler.preempt(chunk.sequence)
+        self._run_apart(chunks)
+
+    def _run_apart(self, chunks: list[Chunk]) -> None:
+        self._commit()
+        for chunk in chunks:
+            if not chunk.is_stale:
                 self._run([chunk], overlap=False)
-            else:
-                self._fail(self._requests[chunk.sequence], error)
 
     def _commit(self) -> None:
         """Waits for the step in flight, if there is one, and hands out its tokens."""
@@ -243,8 +255,8 @@ class Engine:
             elif outcome is not None:
                 if isinstance(outcome, NotFinite):
                     # The causal mask does not stop a NaN, so earlier tokens of the chunk may be
-                    # corrupt too. Remove all of this request's blocks from the prefix cache.
-                    self.scheduler.pool.uncache(chunk.blocks)
+                    # corrupt too. Remove all of this request from the prefix cache.
+                    self.scheduler.caches.uncache(chunk.sequence)
                 self._fail(request, outcome)
 
     def _append_token(self, request: RequestState, token: GeneratedToken) -> None:
@@ -283,6 +295,7 @@ class Engine:
     def _remove(self, request: RequestState) -> None:
         self.scheduler.remove(request.sequence)
         self._requests.pop(request.sequence, None)
+        self._failed_at.pop(request.sequence, None)
         self._drop_embeddings(request)
 
     def _drop_embeddings(self, request: RequestState) -> None:

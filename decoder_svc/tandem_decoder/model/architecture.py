@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from tandem_compute.ops import DeltaShape
+
 
 @dataclass(frozen=True, slots=True)
 class Rope:
@@ -16,15 +18,24 @@ class Rope:
 
 @dataclass(frozen=True, slots=True)
 class MoeConfig:
-    """A mixture of experts: routed experts and a shared one, in all layers after `dense_layers`."""
+    """A mixture of experts, in all layers after `dense_layers`."""
 
     dense_layers: int
     experts: int
     experts_per_token: int
     expert_width: int
-    shared_width: int
+    shared_width: int  # 0 if there is no shared expert.
     normalises: bool
     scale: float
+    softmax: bool = False  # Otherwise the scores are sigmoids, and a stored bias shifts the choice.
+
+
+@dataclass(frozen=True, slots=True)
+class DeltaConfig:
+    """The layers that have a gated-delta recurrence in place of attention."""
+
+    layers: frozenset[int]
+    shape: DeltaShape
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +58,9 @@ class TensorNames:
     # Sandwich norms, which apply to a sublayer's output before the residual is added.
     after_attention_norm: str | None = None
     after_mlp_norm: str | None = None
+    shared_expert: str = "shared_experts"
+    shared_expert_gate: str | None = None  # The sigmoid of its one output scales the shared expert.
+    skipped: tuple[str, ...] = ()  # The full prefixes of tensors that generation does not need.
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +80,10 @@ class Architecture:
     may_tie: bool  # Whether the config allows the head to be tied to the embeddings.
     planes: int = 1  # Vectors per embedding row. DeepStack adds plane j + 1 after layer j.
     mixture: MoeConfig | None = None
+    delta: DeltaConfig | None = None
+    # Whether each head of the query projection is followed by a gate for that head's result.
+    gates_attention: bool = False
+    norms_add_one: bool = False  # Whether an RMSNorm scales by 1 + its stored weight.
 
     @property
     def longest_context(self) -> int:

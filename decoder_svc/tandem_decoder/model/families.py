@@ -4,9 +4,16 @@ from dataclasses import replace
 from functools import partial
 
 from tandem_compute.loading.weights import Weights
+from tandem_compute.ops import DeltaShape
 from tandem_core.errors import StartupError
 from tandem_core.model.checkpoint import Checkpoint, Json
-from tandem_decoder.model.architecture import Architecture, MoeConfig, Rope, TensorNames
+from tandem_decoder.model.architecture import (
+    Architecture,
+    DeltaConfig,
+    MoeConfig,
+    Rope,
+    TensorNames,
+)
 
 # The language model's prefix depends on the family, and on the library that saved the checkpoint.
 _PREFIXES = ("model.language_model.", "language_model.model.", "model.text_model.", "model.")
@@ -31,11 +38,77 @@ def _qwen3(checkpoint: Checkpoint, names: TensorNames) -> Architecture:
 
 
 def _qwen3_vl(checkpoint: Checkpoint, names: TensorNames) -> Architecture:
-    sections = _sections(checkpoint, 24, 20, 20)
-    # Interleaved M-RoPE: pairs take the three axes in turn, and the remaining pairs take time.
-    axes = [pair % 3 if pair < 3 * sections[pair % 3] else 0 for pair in range(sum(sections))]
+    axes = _interleaved(_sections(checkpoint, 24, 20, 20))
     deep_stack = checkpoint.config["vision_config"]["deepstack_visual_indexes"]
     return replace(_with_axes(_qwen3(checkpoint, names), axes), planes=1 + len(deep_stack))
+
+
+def _qwen3_vl_moe(checkpoint: Checkpoint, names: TensorNames) -> Architecture:
+    return _with_qwen_experts(_qwen3_vl(checkpoint, names), checkpoint, shared_width=0)
+
+
+def _qwen3_5(checkpoint: Checkpoint, names: TensorNames) -> Architecture:
+    text = checkpoint.text_config
+    # `mtp` predicts further tokens, for speculative decoding.
+    arch = _qwen3(checkpoint, replace(names, skipped=("mtp.",)))
+    pairs = int(arch.head_dim * _rope_settings(checkpoint).get("partial_rotary_factor", 0.25)) // 2
+    arch = replace(arch, rope=replace(arch.rope, axes=(0,) * pairs))
+    arch = _with_axes(arch, _interleaved(_sections(checkpoint, 11, 11, 10)))
+    shape = DeltaShape(
+        key_heads=text["linear_num_key_heads"],
+        value_heads=text["linear_num_value_heads"],
+        key_dim=text["linear_key_head_dim"],
+        value_dim=text["linear_value_head_dim"],
+        taps=text["linear_conv_kernel_dim"],
+    )
+    if shape.value_heads % shape.key_heads:
+        raise StartupError(
+            f"The model's {shape.value_heads} value heads cannot share {shape.key_heads} key heads "
+            "evenly."
+        )
+    delta = DeltaConfig(_linear_attention_layers(text), shape)
+    return replace(arch, delta=delta, gates_attention=True, norms_add_one=True)
+
+
+def _qwen3_5_moe(checkpoint: Checkpoint, names: TensorNames) -> Architecture:
+    own = replace(names, shared_expert="shared_expert", shared_expert_gate="shared_expert_gate")
+    shared_width = checkpoint.text_config["shared_expert_intermediate_size"]
+    return _with_qwen_experts(_qwen3_5(checkpoint, own), checkpoint, shared_width)
+
+
+def _linear_attention_layers(text: Json) -> frozenset[int]:
+    layers, interval = text["num_hidden_layers"], text.get("full_attention_interval", 4)
+    kinds = text.get("layer_types") or [
+        "linear_attention" if (layer + 1) % interval else "full_attention"
+        for layer in range(layers)
+    ]
+    _require("number of layer_types", len(kinds), layers)
+    for kind in kinds:
+        _require("layer type", kind, "linear_attention", "full_attention")
+    if "full_attention" not in kinds:
+        raise StartupError("A model with no full_attention layer is not supported.")
+    return frozenset(layer for layer, kind in enumerate(kinds) if kind == "linear_attention")
+
+
+def _with_qwen_experts(
+    arch: Architecture, checkpoint: Checkpoint, shared_width: int
+) -> Architecture:
+    text = checkpoint.text_config
+    _require("decoder_sparse_step", text.get("decoder_sparse_step", 1), 1)
+    _require("mlp_only_layers", text.get("mlp_only_layers") or [], [])
+    _require("norm_topk_prob", text.get("norm_topk_prob", True), True)
+    mixture = MoeConfig(
+        dense_layers=0,
+        # transformers 5 saves Qwen3-VL's count under the second name.
+        experts=text.get("num_experts") or text.get("num_local_experts") or text["num_experts"],
+        experts_per_token=text["num_experts_per_tok"],
+        expert_width=text["moe_intermediate_size"],
+        shared_width=shared_width,
+        normalises=True,
+        scale=1,
+        softmax=True,
+    )
+    return replace(arch, mlp_width=0, mixture=mixture)
 
 
 def _internlm2(checkpoint: Checkpoint, names: TensorNames) -> Architecture:
@@ -99,6 +172,9 @@ _FAMILIES = {
     "qwen2_vl": _qwen2_vl,
     "qwen2_5_vl": _qwen2_vl,
     "qwen3_vl": _qwen3_vl,
+    "qwen3_vl_moe": _qwen3_vl_moe,
+    "qwen3_5": _qwen3_5,
+    "qwen3_5_moe": _qwen3_5_moe,
     "internvl": _internvl,
     "internvl_chat": _internvl,
     "glm4v": _glm4v,
@@ -129,11 +205,12 @@ def _shared(checkpoint: Checkpoint, names: TensorNames, *, has_qkv_bias: bool) -
     if heads % kv_heads:
         raise StartupError(f"The model's {heads} heads cannot share {kv_heads} KV heads evenly.")
     head_dim = text.get("head_dim") or text["hidden_size"] // heads
+    has_only_experts = "moe_intermediate_size" in text and "intermediate_size" not in text
     ties = [level.get("tie_word_embeddings") for level in (checkpoint.config, text)]
     return Architecture(
         layers=text["num_hidden_layers"],
         width=text["hidden_size"],
-        mlp_width=text["intermediate_size"],
+        mlp_width=0 if has_only_experts else text["intermediate_size"],
         heads=heads,
         kv_heads=kv_heads,
         head_dim=head_dim,
@@ -164,6 +241,11 @@ def _sections(checkpoint: Checkpoint, *default: int) -> list[int]:
 
 def _in_blocks(sections: list[int]) -> list[int]:
     return [axis for axis, pairs in enumerate(sections) for _ in range(pairs)]
+
+
+def _interleaved(sections: list[int]) -> list[int]:
+    """Pairs take the three axes in turn, and the remaining pairs take time."""
+    return [pair % 3 if pair < 3 * sections[pair % 3] else 0 for pair in range(sum(sections))]
 
 
 def _with_axes(arch: Architecture, axes: list[int]) -> Architecture:

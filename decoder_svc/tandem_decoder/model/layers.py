@@ -1,72 +1,45 @@
 """The layers that all families share. Each loads only this rank's shard of its weights."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Self
 
-import torch
 from torch import Tensor
 
-from tandem_compute.loading.weights import Indices, Weights
-from tandem_compute.matrices import Matrix, concat, fuse
-from tandem_compute.ops import Activation, AddsInNorm, Batch, HeadNorms, LayerCache, Ops, Routing
-from tandem_compute.ranks import Ranks
-from tandem_decoder.model.architecture import Architecture, MoeConfig
+from tandem_compute.loading.weights import Indices
+from tandem_compute.matrices import concat, fuse
+from tandem_compute.ops import AddsInNorm, Batch, HeadNorms, LayerCache, StateCache
+from tandem_decoder.model.architecture import Architecture
+from tandem_decoder.model.gated_delta import GatedDelta
+from tandem_decoder.model.layer_source import LayerSource
+from tandem_decoder.model.mlp import MixtureOfExperts, Mlp
 from tandem_decoder.model.shard import Shard
 
 # The residual stream, and a sublayer's result that is yet to be added to it.
 Stream = tuple[Tensor, Tensor | None]
 
 
-@dataclass(frozen=True, slots=True)
-class LayerSource:
-    """Everything that a layer needs to load its weights."""
-
-    arch: Architecture
-    shard: Shard
-    ranks: Ranks
-    ops: Ops
-    weights: Weights
-    prefix: str
-
-    @property
-    def rounds_updates(self) -> bool:
-        """Whether a GPU rounds the sublayers' results to the model's dtype.
-
-        float16 can overflow, so it is used only to halve an all-reduce. It is never used before a
-        sandwich norm, because that norm lets training make the results arbitrarily large.
-        """
-        if self.weights.dtype != torch.float16:
-            return True
-        return self.ranks.size > 1 and not self.arch.names.after_mlp_norm
-
-    def within(self, name: str) -> Self:
-        return replace(self, prefix=f"{self.prefix}{name}.")
-
-    def floats(self, name: str, *shape: int, rows: Indices | None = None) -> Tensor:
-        """Reads a small tensor in float32, whatever the model's dtype."""
-        return self.weights.read(self.prefix + name, *shape, rows=rows, dtype=torch.float32)
-
-    def norm(self, name: str, width: int, order: Indices | None = None) -> Tensor:
-        return self.floats(f"{name}.weight", width, rows=order).to(self.ops.device)
-
-
 class Layer:
     def __init__(self, source: LayerSource, index: int) -> None:
         arch, names = source.arch, source.arch.names
         source = source.within(f"layers.{index}")
-        attention = _Attention(source)
-        mlp: _Mlp | _MixtureOfExperts
-        if arch.mixture and index >= arch.mixture.dense_layers:
-            mlp = _MixtureOfExperts(source.within(names.mlp), arch.mixture)
+        attention: _Attention | GatedDelta
+        # A layer caches keys and values, unless it has a state of this shape.
+        self.state_shape = None
+        if arch.delta and index in arch.delta.layers:
+            attention = GatedDelta(source.within("linear_attn"), arch.delta.shape)
+            self.state_shape = attention.shape
         else:
-            mlp = _Mlp(source.within(names.mlp), arch.mlp_width, source.shard.mlp)
+            attention = _Attention(source)
+        mlp: Mlp | MixtureOfExperts
+        if arch.mixture and index >= arch.mixture.dense_layers:
+            mlp = MixtureOfExperts(source.within(names.mlp), arch.mixture)
+        else:
+            mlp = Mlp(source.within(names.mlp), arch.mlp_width, source.shard.mlp)
         self._attention = _Residual(
             source, attention, names.attention_norm, names.after_attention_norm
         )
         self._mlp = _Residual(source, mlp, names.mlp_norm, names.after_mlp_norm)
 
-    def __call__(self, stream: Stream, cache: LayerCache, batch: Batch) -> Stream:
+    def __call__(self, stream: Stream, cache: LayerCache | StateCache, batch: Batch) -> Stream:
         return self._mlp(self._attention(stream, cache, batch))
 
 
@@ -104,7 +77,8 @@ class _Attention:
         dims = arch.head_dim
         self._ops = source.ops
         kv_width = len(source.shard.kv_heads) * dims
-        self._widths = [len(heads) * dims, kv_width, kv_width]
+        gate_width = [len(heads) * dims] if arch.gates_attention else []
+        self._widths = [*gate_width, len(heads) * dims, kv_width, kv_width]
         weights, biases = [], []
         for name, (outputs, rows) in zip(names.qkv, _qkv_rows(arch, source.shard), strict=True):
             weights.append(source.weights.matrix(source.prefix + name, outputs, arch.width, rows))
@@ -126,9 +100,9 @@ class _Attention:
     def __call__(
         self, x: Tensor, residual: Tensor | None, cache: LayerCache, batch: Batch
     ) -> Tensor:
-        queries, keys, values = self._qkv(x).split_with_sizes(self._widths, dim=1)
+        *gate, queries, keys, values = self._qkv(x).split_with_sizes(self._widths, dim=1)
         attended = self._ops.attention(queries, keys, values, cache, batch, self._norms)
-        return self._out(attended, residual)
+        return self._out(self._ops.gate(attended, gate[0]) if gate else attended, residual)
 
 
 def _rotary_order(arch: Architecture) -> list[int]:
@@ -145,8 +119,13 @@ def _qkv_rows(arch: Architecture, shard: Shard) -> list[tuple[int, list[int]]]:
         return [head * dims + dim for head in heads for dim in order]
 
     if len(arch.names.qkv) == 3:
+        of_queries = arch.heads * dims, rows(shard.heads, rotary_order)
+        if arch.gates_attention:  # All the gates are put before all the queries.
+            gates = rows([2 * head + 1 for head in shard.heads], range(dims))
+            doubled = [2 * head for head in shard.heads]
+            of_queries = 2 * arch.heads * dims, gates + rows(doubled, rotary_order)
         return [
-            (arch.heads * dims, rows(shard.heads, rotary_order)),
+            of_queries,
             (arch.kv_heads * dims, rows(shard.kv_heads, rotary_order)),
             (arch.kv_heads * dims, rows(shard.kv_heads, range(dims))),
         ]
@@ -156,42 +135,3 @@ def _qkv_rows(arch: Architecture, shard: Shard) -> list[tuple[int, list[int]]]:
     keys = [kv_head * (group + 2) + group for kv_head in shard.kv_heads]
     taken = rows([*queries, *keys], rotary_order) + rows([key + 1 for key in keys], range(dims))
     return [((arch.heads + 2 * arch.kv_heads) * dims, taken)]
-
-
-class _Mlp:
-    def __init__(self, source: LayerSource, width: int, own: range) -> None:
-        gate_up, down = _mlp_weights(source, width, own)
-        self._gate_up = source.ops.linear(gate_up, activation=Activation.SWIGLU, rounds=True)
-        self._down = source.ops.linear(down, rounds=source.rounds_updates)
-
-    def __call__(self, x: Tensor, residual: Tensor | None) -> Tensor:
-        return self._down(self._gate_up(x), residual)
-
-
-class _MixtureOfExperts:
-    def __init__(self, source: LayerSource, mixture: MoeConfig) -> None:
-        ops, shard, count = source.ops, source.shard, mixture.experts
-        bias = source.floats("gate.e_score_correction_bias", count).to(ops.device)
-        self._router = ops.linear(source.floats("gate.weight", count, source.arch.width))
-        self._routed = ops.experts(
-            Routing(bias, mixture.experts_per_token, mixture.normalises, mixture.scale),
-            (
-                _mlp_weights(source.within(f"experts.{n}"), mixture.expert_width, shard.expert)
-                for n in range(count)
-            ),
-        )
-        shared = source.within("shared_experts")
-        self._shared = _Mlp(shared, mixture.shared_width, shard.shared_expert)
-
-    def __call__(self, x: Tensor, residual: Tensor | None) -> Tensor:
-        return self._routed(x, self._router(x), self._shared(x, residual))
-
-
-def _mlp_weights(source: LayerSource, width: int, own: range) -> tuple[Matrix, Matrix]:
-    names, outer, matrix = source.arch.names, source.arch.width, source.weights.matrix
-    layers = [source.prefix + name for name in names.gate_up]
-    if len(layers) == 2:
-        gate_up = fuse([matrix(layer, width, outer, own) for layer in layers])
-    else:
-        gate_up = matrix(layers[0], 2 * width, outer, [*own, *(width + row for row in own)])
-    return gate_up, matrix(source.prefix + names.down, outer, width, columns=own)

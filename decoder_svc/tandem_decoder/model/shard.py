@@ -19,6 +19,7 @@ class Shard:
     expert: range  # This rank's part of every routed expert.
     shared_expert: range
     vocabulary: range
+    delta_key_heads: range  # Each comes with the value heads that share it.
 
 
 class _Indivisible(Exception):
@@ -61,6 +62,7 @@ def _shards(arch: Architecture, ranks: int, group_size: int) -> list[Shard]:
         width(mixture.expert_width if mixture else 0),
         width(mixture.shared_width if mixture else 0),
         _split(range(arch.vocabulary), ranks, 1, f"vocabulary of {arch.vocabulary}"),
+        _delta_key_heads(arch, ranks, group_size, grouping),
         strict=True,
     )
     return [Shard(*part) for part in parts]
@@ -77,6 +79,15 @@ def _heads(arch: Architecture, ranks: int, step: int, grouping: str) -> list[ran
         queries = range(kv_head * heads_per_kv, (kv_head + 1) * heads_per_kv)
         parts += _split(queries, len(its_ranks), step, what)
     return parts
+
+
+def _delta_key_heads(arch: Architecture, ranks: int, group_size: int, grouping: str) -> list[range]:
+    if not arch.delta:
+        return [range(0)] * ranks
+    shape = arch.delta.shape
+    values = shape.value_heads // shape.key_heads * shape.value_dim
+    what = f"{shape.key_heads} key heads of linear attention{grouping}"
+    return _split(range(shape.key_heads), ranks, math.lcm(group_size, values) // values, what)
 
 
 def _split(whole: range, parts: int, step: int, what: str) -> list[range]:

@@ -6,10 +6,13 @@ import torch
 from torch import Tensor
 
 from tandem_compute.loading.weights import Weights, with_progress
-from tandem_compute.ops import Batch, Forward, LayerCache, Linear, Lookup, Ops
+from tandem_compute.ops import Batch, Extent, Forward, LayerCache, Linear, Lookup, Ops, StateCache
 from tandem_compute.ranks import Ranks
+from tandem_core.contract import BLOCK_TOKENS
+from tandem_core.model.state_slots import NO_STATE
 from tandem_decoder.model.architecture import Architecture
-from tandem_decoder.model.layers import Layer, LayerSource
+from tandem_decoder.model.layer_source import LayerSource
+from tandem_decoder.model.layers import Layer
 from tandem_decoder.model.rotary import Rotary
 from tandem_decoder.model.shard import shards_of
 
@@ -32,11 +35,28 @@ class Transformer:
         self._embedding_dtype = weights.dtype if is_reduced_on_gpus else torch.float32
         self._norm = source.norm("norm", arch.width)
         self._layers = [Layer(source, n) for n in with_progress(range(arch.layers), "layers")]
+        for name in weights.stored:
+            if name.startswith(arch.names.skipped):
+                weights.ignore(name)
 
-    def allocate_cache(self, blocks: int, dtype: torch.dtype) -> None:
-        """Replaces any earlier KV cache."""
-        shape = blocks, len(self.shard.kv_heads), self.arch.head_dim
-        self._caches = [LayerCache.allocate(*shape, dtype, self.ops.device) for _ in self._layers]
+    def cache_bytes(self, dtype: torch.dtype) -> tuple[int, int]:
+        """The size of one token in the KV cache, and of one slot in the state cache."""
+        in_layer = LayerCache.token_bytes(len(self.shard.kv_heads), self.arch.head_dim, dtype)
+        states = [layer.state_shape for layer in self._layers if layer.state_shape]
+        token = (len(self._layers) - len(states)) * in_layer
+        return token, sum(map(StateCache.slot_bytes, states), BLOCK_TOKENS * token if states else 0)
+
+    def allocate_cache(self, blocks: int, dtype: torch.dtype, state_slots: int = 0) -> None:
+        """Replaces any earlier KV cache and state cache."""
+        self.state_slots, self._blocks, device = state_slots, blocks, self.ops.device
+        shape = blocks + state_slots, len(self.shard.kv_heads), self.arch.head_dim
+        self._layer_caches = [
+            StateCache.allocate(state_slots, layer.state_shape, device)
+            if layer.state_shape
+            else LayerCache.allocate(*shape, dtype, device)
+            for layer in self._layers
+        ]
+        self._caches = [cache for cache in self._layer_caches if isinstance(cache, LayerCache)]
         # A CUDA graph records all-reduces too. The CPU's replay records only its own kernels.
         can_compile = self.ranks.size == 1 or self.ops.device.type == "cuda"
         self._compiled: Forward = self._forward
@@ -54,13 +74,36 @@ class Transformer:
         """`batch` is on the host. The result is valid until the next call."""
         return self._compiled(x.float(), batch, *(plane.float() for plane in deeper_planes))
 
+    def save_partial_blocks(self, extents: Sequence[Extent]) -> None:
+        """A state may be saved inside a KV block, which the prefix cache cannot share.
+
+        So each slot has a block of its own, after all the others. Call this after `forward`.
+        """
+        for extent in extents:
+            for tokens, slot in extent.state.saves if extent.state else ():
+                if tokens % BLOCK_TOKENS:
+                    self._copy_block(extent.blocks[tokens // BLOCK_TOKENS], self._blocks + slot)
+
+    def restore_partial_blocks(self, extents: Sequence[Extent]) -> None:
+        """Call this before `forward`, for the sequences that start from a saved state."""
+        for extent in extents:
+            state, (block, offset) = extent.state, divmod(extent.start, BLOCK_TOKENS)
+            if offset and state and state.source not in (state.own, NO_STATE):
+                self._copy_block(self._blocks + state.source, extent.blocks[block])
+
     def logits(self, x: Tensor) -> Tensor:
         own = self._head(self.ops.rms_norm(x, self._norm, self.arch.norm_epsilon))
         return self.ranks.all_gather(own, self._vocabularies)
 
+    def _copy_block(self, source: int, target: int) -> None:
+        for cache in self._caches:
+            for part in (cache.keys, cache.values, cache.scales):
+                if part is not None:
+                    part[target].copy_(part[source])
+
     def _forward(self, x: Tensor, batch: Batch, *deeper_planes: Tensor) -> Tensor:
         batch, update = self.ops.place(batch), None
-        for index, (layer, cache) in enumerate(zip(self._layers, self._caches, strict=True)):
+        for index, (layer, cache) in enumerate(zip(self._layers, self._layer_caches, strict=True)):
             x, update = layer((x, update), cache, batch)
             if index < len(deeper_planes):
                 x = x + deeper_planes[index]

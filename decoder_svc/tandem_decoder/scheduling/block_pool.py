@@ -1,4 +1,4 @@
-"""Allocates the blocks of the KV cache, and finds them by their hash for prefix caching."""
+"""Allocates KV blocks or the slots of states, and finds them by their hash for prefix caching."""
 
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
@@ -26,10 +26,13 @@ class BlockPool:
             blocks.append(block)
         return blocks
 
+    def can_allocate(self, reused: Sequence[int], num_new: int) -> bool:
+        num_reused = sum(block in self.cached_blocks for block in reused)
+        return num_new + num_reused <= len(self.free_blocks) + len(self.cached_blocks)
+
     def allocate(self, reused: Sequence[int], num_new: int) -> list[int] | None:
         """Returns the `reused` blocks and then `num_new` new ones, or None if there are too few."""
-        num_reused = sum(block in self.cached_blocks for block in reused)
-        if num_new + num_reused > len(self.free_blocks) + len(self.cached_blocks):
+        if not self.can_allocate(reused, num_new):
             return None
         for block in reused:
             self.cached_blocks.pop(block, None)

@@ -27,6 +27,8 @@ class Prompt:
     spans: tuple[PlacedSpan, ...]
     # The position of the first output token. With 3-D positions, it differs from the length.
     next_position: int
+    # The lengths of the prefixes that later prompts are likely to share, in rising order.
+    prefix_ends: tuple[int, ...] = ()
 
     @classmethod
     def of(cls, segments: Iterable[PromptSegment]) -> Self:
@@ -34,7 +36,9 @@ class Prompt:
         positions: list[Positions] = []
         spans: list[PlacedSpan] = []
         origin = 0
+        prefix_ends: set[int] = set()
         for segment in segments:
+            prefix_ends.update(len(token_ids) + tokens for tokens in segment.prefix_ends)
             if not segment.HasField("span"):
                 run = segment.tokens.token_ids
                 token_ids += run
@@ -50,7 +54,8 @@ class Prompt:
             else:
                 positions.append(_text_positions(origin, rows))
             origin += span.advance
-        return cls(tuple(token_ids), np.concatenate(positions), tuple(spans), origin)
+        ends = tuple(sorted(end for end in prefix_ends if 0 < end <= len(token_ids)))
+        return cls(tuple(token_ids), np.concatenate(positions), tuple(spans), origin, ends)
 
     def __len__(self) -> int:
         return len(self.token_ids)

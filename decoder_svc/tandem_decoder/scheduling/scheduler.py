@@ -1,11 +1,17 @@
 """Chooses the tokens of each step: continuous batching, chunked prefill and preemption."""
 
-from array import array
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from tandem_core.contract import BLOCK_TOKENS
+from tandem_core.model.state_slots import StateSlots
 from tandem_decoder.scheduling.block_pool import BlockPool
+from tandem_decoder.scheduling.cache_manager import (
+    NO_PREFIX,
+    CacheManager,
+    Prefix,
+    max_running_with,
+)
 from tandem_decoder.scheduling.fair_share import FairShare
 from tandem_decoder.scheduling.sequence import Sequence
 
@@ -13,12 +19,13 @@ from tandem_decoder.scheduling.sequence import Sequence
 class Chunk:
     """The tokens [start, end) of a sequence, which one step computes."""
 
-    __slots__ = "blocks", "end", "needs_logits", "sequence", "start"
+    __slots__ = "blocks", "end", "needs_logits", "sequence", "start", "state"
 
     def __init__(self, sequence: Sequence, start: int, end: int) -> None:
         self.sequence, self.start, self.end = sequence, start, end
         self.blocks = sequence.blocks
         self.needs_logits = end == len(sequence.token_ids)
+        self.state: StateSlots | None = None
 
     @property
     def is_stale(self) -> bool:
@@ -54,11 +61,15 @@ class Scheduler:
         token_budget: int,
         max_running: int,
         mixed_prefill_budget: int | None = None,
+        state_slots: int = 0,
     ) -> None:
         """`mixed_prefill_budget` limits the prefill tokens of a step that also has decodes."""
         self.pool = pool
+        self.caches = CacheManager(pool, state_slots)
         self.running: list[Sequence] = []  # Oldest first.
         self.max_running = min(max_running, token_budget)
+        if state_slots:
+            self.max_running = min(self.max_running, max_running_with(state_slots))
         self.preemptions = 0  # Counts those for lack of blocks. One for a slot costs little.
         self.on_preemption: Callable[[Sequence], None] = lambda _: None
         self._shares = FairShare(self.max_running, pool.size * BLOCK_TOKENS)
@@ -85,7 +96,7 @@ class Scheduler:
         return waiting + sum(count for count in pending if count > 1)
 
     def num_cached_tokens(self, sequence: Sequence) -> int:
-        return len(self._cached_prefix(sequence)) * BLOCK_TOKENS
+        return self.caches.cached_prefix(sequence).num_tokens
 
     def handles_to_fetch(self, sequence: Sequence) -> list[bytes]:
         spans = sequence.unfetched_spans(self.num_cached_tokens(sequence))
@@ -128,38 +139,39 @@ class Scheduler:
             return Step([], [])
         if self._alone:
             if self.is_alone(self._alone.sequence):
-                return Step([self._schedule_alone(self._alone.sequence)], [])
+                return Step(self._with_states([self._schedule_alone(self._alone.sequence)]), [])
             self._resume_others(self._alone)
         self._grow_running()
         missing_embeddings = self._start_waiting() if self._shares.waiting else []
-        return Step(self._divide_token_budget(), missing_embeddings)
+        return Step(self._with_states(self._divide_token_budget()), missing_embeddings)
 
     def advance(self, chunk: Chunk) -> None:
         """Records that the chunk is launched, so that the next step can be scheduled after it."""
         chunk.sequence.num_computed_tokens = chunk.end
 
     def cache_blocks(self, chunk: Chunk) -> None:
-        """Adds the blocks that a finished chunk has filled to the prefix cache."""
-        for index in range(chunk.start // BLOCK_TOKENS, chunk.end // BLOCK_TOKENS):
-            self.pool.cache(chunk.blocks[index], chunk.sequence.block_hash(index))
+        """Adds the blocks and the states of a finished chunk to the prefix cache."""
+        self.caches.cache(chunk.sequence, chunk.start, chunk.end, chunk.state)
+
+    def preempt(self, sequence: Sequence) -> None:
+        """Its full blocks and saved states stay in the prefix cache, until they are evicted."""
+        self._stop(sequence)
+        self._free(sequence)
+        sequence.was_preempted = True
+        self._shares.enqueue(sequence, is_first=True)
+        self.on_preemption(sequence)
+
+    def _with_states(self, chunks: list[Chunk]) -> list[Chunk]:
+        if self.caches.states.size:
+            for chunk in chunks:
+                chunk.state = self.caches.slots_for(chunk.sequence, chunk.start, chunk.end)
+        return chunks
 
     def _grow_running(self) -> None:
         for sequence in [sequence for sequence in self.running if sequence.num_missing_blocks]:
             # A sequence has no blocks if it was preempted here, perhaps by its own turn.
-            while sequence.blocks and not self._try_allocate(sequence, []):
+            while sequence.blocks and not self.caches.allocate(sequence):
                 self._preempt_any()
-
-    def _try_allocate(self, sequence: Sequence, prefix: list[int]) -> bool:
-        """Gives the sequence all the blocks that it lacks. Only a new sequence has a `prefix`."""
-        num_new = sequence.num_missing_blocks - len(prefix)
-        if num_new == 0:
-            return True
-        blocks = self.pool.allocate(prefix, num_new)
-        if blocks is None:
-            return False
-        sequence.blocks.extend(blocks)
-        sequence.num_computed_tokens += len(prefix) * BLOCK_TOKENS
-        return True
 
     def _start(self, sequence: Sequence) -> None:
         self.running.append(sequence)
@@ -171,15 +183,7 @@ class Scheduler:
 
     def _preempt_any(self) -> None:
         self.preemptions += 1
-        self._preempt(self._shares.victim_for_growth() or self.running[-1])
-
-    def _preempt(self, sequence: Sequence) -> None:
-        """Its full blocks stay in the prefix cache. So it loses little, unless they are evicted."""
-        self._stop(sequence)
-        self._free(sequence)
-        sequence.was_preempted = True
-        self._shares.enqueue(sequence, is_first=True)
-        self.on_preemption(sequence)
+        self.preempt(self._shares.victim_for_growth() or self.running[-1])
 
     def _start_waiting(self) -> list[Sequence]:
         """Moves sequences from `waiting` to `running`. Returns those that lack embeddings."""
@@ -202,8 +206,11 @@ class Scheduler:
             if sequence is None or not self._can_get_slot(sequence):
                 del prefill_tokens[tenant]
                 continue
-            prefix = self._cached_prefix(sequence)
-            if sequence.unfetched_spans(len(prefix) * BLOCK_TOKENS):
+            prefix = self.caches.cached_prefix(sequence)
+            if self.caches.will_have_more(sequence, prefix):
+                del prefill_tokens[tenant]  # So a request's choices compute their prompt only once.
+                continue
+            if sequence.unfetched_spans(prefix.num_tokens):
                 missing_embeddings.append(sequence)
             elif self._make_room(sequence, prefix):
                 self._start(sequence)
@@ -217,16 +224,16 @@ class Scheduler:
         has_free_slot = len(self.running) < self.max_running
         return has_free_slot or self._shares.victim_for(sequence, needs_slot=True) is not None
 
-    def _make_room(self, sequence: Sequence, prefix: list[int]) -> bool:
+    def _make_room(self, sequence: Sequence, prefix: Prefix) -> bool:
         """Preempts those that have more than their share, until it has a slot and its blocks."""
         while True:
             needs_slot = len(self.running) >= self.max_running
-            if not needs_slot and self._try_allocate(sequence, prefix):
+            if not needs_slot and self.caches.allocate(sequence, prefix):
                 return True
             if (victim := self._shares.victim_for(sequence, needs_slot=needs_slot)) is None:
                 return False
             self.preemptions += not needs_slot
-            self._preempt(victim)
+            self.preempt(victim)
 
     def _short_prompt_to_start_early(self, tenant: bytes) -> Sequence | None:
         """One short prompt may skip its tenant's queue, if it is at most half of the prefill.
@@ -264,8 +271,8 @@ class Scheduler:
         return chunks
 
     def _schedule_alone(self, sequence: Sequence) -> Chunk:
-        prefix = [] if sequence.blocks else self._cached_prefix(sequence)
-        while not self._try_allocate(sequence, prefix):
+        prefix = NO_PREFIX if sequence.blocks else self.caches.cached_prefix(sequence)
+        while not self.caches.allocate(sequence, prefix):
             self._preempt_any()
         return _next_chunk(sequence, min(sequence.num_pending_tokens, self._token_budget))
 
@@ -276,15 +283,8 @@ class Scheduler:
             self._preempt_any()
         alone.on_end()
 
-    def _cached_prefix(self, sequence: Sequence) -> list[int]:
-        # The last token is always computed, because its logits are needed.
-        reusable = (len(sequence.token_ids) - 1) // BLOCK_TOKENS
-        return self.pool.longest_prefix(map(sequence.block_hash, range(reusable)))
-
     def _free(self, sequence: Sequence) -> None:
-        self.pool.free(sequence.blocks)
-        sequence.blocks = array("i")  # A new object, which makes the sequence's chunks stale.
-        sequence.num_computed_tokens = 0
+        self.caches.free(sequence)
         sequence.drop_placeholder()  # If the sequence runs again, it samples that token again.
 
 

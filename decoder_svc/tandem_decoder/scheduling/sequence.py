@@ -81,13 +81,24 @@ class Sequence:
             self._hash_until(max(block + 1, len(self.prompt) // BLOCK_TOKENS) * BLOCK_TOKENS)
         return self._hashes[block + 1]
 
+    def prefix_hash(self, num_tokens: int) -> bytes:
+        """Like `block_hash`, for a prefix that may end inside a block."""
+        blocks = num_tokens // BLOCK_TOKENS
+        before = self.block_hash(blocks - 1)
+        if (start := blocks * BLOCK_TOKENS) == num_tokens:
+            return before
+        return hashlib.sha256(before + self._block_contents(start, num_tokens)[0]).digest()
+
     def _hash_until(self, end: int) -> None:
-        start = (len(self._hashes) - 1) * BLOCK_TOKENS
+        for content in self._block_contents((len(self._hashes) - 1) * BLOCK_TOKENS, end):
+            self._hashes.append(hashlib.sha256(self._hashes[-1] + content).digest())
+
+    def _block_contents(self, start: int, end: int) -> list[bytes]:
         tokens = np.column_stack([self.token_ids[start:end], self.prompt.positions_of(start, end)])
-        contents = [block.tobytes() for block in tokens.reshape(-1, BLOCK_TOKENS, tokens.shape[1])]
+        firsts = range(0, end - start, BLOCK_TOKENS)
+        contents = [tokens[first : first + BLOCK_TOKENS].tobytes() for first in firsts]
         for span in self.prompt.spans_within(start, end):
             # Only a span's first block names it, because each hash covers the earlier ones.
             if span.start >= start:
                 contents[(span.start - start) // BLOCK_TOKENS] += repr(span).encode()
-        for content in contents:
-            self._hashes.append(hashlib.sha256(self._hashes[-1] + content).digest())
+        return contents

@@ -10,7 +10,7 @@ from tandem_compute.devices import Hardware
 from tandem_compute.loading.dry_run import dry_run_load
 from tandem_compute.loading.weights import Weights
 from tandem_compute.native.ops import HEAD_DIM_MULTIPLE, NativeOps
-from tandem_compute.ops import LayerCache, Ops
+from tandem_compute.ops import Ops
 from tandem_compute.ranks import Ranks
 from tandem_compute.reference import ReferenceOps
 from tandem_core.contract import BLOCK_TOKENS, GB
@@ -18,8 +18,8 @@ from tandem_core.errors import StartupError
 from tandem_core.model.checkpoint import Checkpoint
 from tandem_decoder.model.architecture import Architecture
 from tandem_decoder.model.families import architecture_of
-from tandem_decoder.model.shard import shards_of
 from tandem_decoder.model.transformer import Transformer
+from tandem_decoder.scheduling.cache_manager import max_running_with
 from tandem_decoder.settings import Settings
 from tandem_decoder.worker import warm_up
 from tandem_decoder.worker.limits import Limits
@@ -99,7 +99,11 @@ class Loader:
             warm_up.largest_step(model, self._cache_dtype, self.token_budget, sequences)
         blocks = ranks.minimum(self._blocks(loaded_bytes=self.needs.weight_bytes))
         self.needs = self.needs.fitted_to(blocks)
-        model.allocate_cache(blocks, self._cache_dtype)
+        if self.needs.state_slots:
+            self.needs = replace(self.needs, state_slots=ranks.minimum(self.needs.state_slots))
+            sequences = min(sequences, max_running_with(self.needs.state_slots))
+            self.limits = replace(self.limits, sequences=sequences)
+        model.allocate_cache(blocks, self._cache_dtype, self.needs.state_slots)
         if self._hardware.is_gpu:
             from tandem_compute.gpu.device import warn_of_compilations
 
@@ -116,7 +120,7 @@ class Loader:
         return model, blocks
 
     def _warn_if_cache_may_not_fit(self, blocks: int) -> None:
-        cache_bytes = blocks * BLOCK_TOKENS * self.needs.token_bytes
+        cache_bytes = blocks * BLOCK_TOKENS * self.needs.token_bytes + self.needs.state_bytes
         memory = capacity.machine_bytes()
         if (self.needs.weight_bytes + cache_bytes) * self._local.size > memory:
             log.warning(
@@ -126,16 +130,24 @@ class Loader:
             )
 
     def _blocks(self, loaded_bytes: int) -> int:
+        """Sizes the state cache, and returns the size of the KV cache."""
         settings, fraction = self._settings, self._settings.kv_cache_fraction
         if fraction and settings.kv_cache_gb:
             raise StartupError("--kv-cache-gb and --kv-cache-fraction set one size. Give one.")
         if not self._hardware.is_gpu:
             available = int(_CPU_MEMORY_UTILIZATION * capacity.machine_bytes()) // self._local.size
+            self._size_state_cache(available)
             return self.needs.blocks_on_cpu(available, settings.kv_cache_gb, fraction)
         left = capacity.gpu_bytes_left(self.device, settings.gpu_memory_utilization)
         uncertain = _DRIFT_BYTES if loaded_bytes else _UNMEASURED_STEP_BYTES
-        return self.needs.blocks_on_gpu(
-            left + loaded_bytes - GPU_MARGIN_BYTES, settings.kv_cache_gb, uncertain, fraction
+        available = left + loaded_bytes - GPU_MARGIN_BYTES
+        self._size_state_cache(available)
+        return self.needs.blocks_on_gpu(available, settings.kv_cache_gb, uncertain, fraction)
+
+    def _size_state_cache(self, available: int) -> None:
+        sizes = self._settings.state_cache_gb, self._settings.kv_cache_gb
+        self.needs = self.needs.with_state_cache(
+            available, self.limits.sequences, *sizes, is_gpu=self._hardware.is_gpu
         )
 
     def _choose_ops(self) -> Ops:
@@ -151,10 +163,13 @@ class Loader:
             uses_graphs=not settings.disable_cuda_graphs,
         )
         if isinstance(ops, NativeOps):
-            if self.arch.head_dim % HEAD_DIM_MULTIPLE:
+            sizes = [self.arch.head_dim]
+            if delta := self.arch.delta:
+                sizes += [delta.shape.key_dim, delta.shape.value_dim]
+            if unfit := [size for size in sizes if size % HEAD_DIM_MULTIPLE]:
                 raise StartupError(
                     f"The C kernels need a head size that is a multiple of {HEAD_DIM_MULTIPLE}, "
-                    f"and this model's is {self.arch.head_dim}. Use --kernels torch."
+                    f"and this model's is {unfit[0]}. Use --kernels torch."
                 )
             torch.set_num_threads(1)  # torch's remaining work is too small for more threads.
         if self.weights.quantization and ops.name == "portable":
@@ -182,12 +197,14 @@ def memory_needs_of(
             f"--max-model-len {max_model_len} is more than the model's context of "
             f"{arch.longest_context}."
         )
-    shard = shards_of(arch, ranks.size, weights.group_size)[ranks.rank]
+    models: list[Transformer] = []
     dry_run = dry_run_load(
-        "decoder", weights, lambda empty, ops: Transformer(arch, empty, ops, ranks)
+        "decoder", weights, lambda empty, ops: models.append(Transformer(arch, empty, ops, ranks))
     )
     dtype = torch.int8 if cache_dtype == "int8" else weights.dtype
-    token_bytes = arch.layers * LayerCache.token_bytes(len(shard.kv_heads), arch.head_dim, dtype)
+    token_bytes, slot_bytes = models[0].cache_bytes(dtype)
     size = dry_run.values * torch.float32.itemsize if in_float32 else dry_run.bytes
     context = max_model_len or arch.context
-    return MemoryNeeds(size, token_bytes, context, dtype == torch.int8, not max_model_len)
+    return MemoryNeeds(
+        size, token_bytes, context, dtype == torch.int8, not max_model_len, slot_bytes
+    )

@@ -11,6 +11,10 @@ from tandem_core.errors import StartupError
 _DEFAULT_CPU_CACHE_BYTES = 2 * GB
 # Of what the weights leave. The other tiers often run in the same container.
 _DEFAULT_CPU_CACHE_SHARE = 1 / 3
+_DEFAULT_STATE_SHARE = 1 / 3
+_FEWEST_STATE_SLOTS = 4
+# One for the running sequence, and those that its prompt usually saves.
+_STATE_SLOTS_PER_SEQUENCE = 4
 _GPU_FLAGS = "--tensor-parallel-size or --gpu-memory-utilization"
 
 log = logging.getLogger(__name__)
@@ -25,10 +29,51 @@ class MemoryNeeds:
     max_model_len: int
     is_cache_int8: bool
     may_shorten: bool = False  # Whether the context may be cut to the size of the KV cache.
+    slot_bytes: int = 0  # One state of all recurrent layers. 0 if the model has none.
+    state_slots: int = 0
+
+    @property
+    def state_bytes(self) -> int:
+        return self.state_slots * self.slot_bytes
 
     @property
     def context_bytes(self) -> int:
         return math.ceil(self.max_model_len / BLOCK_TOKENS) * BLOCK_TOKENS * self.token_bytes
+
+    def with_state_cache(
+        self,
+        available: int,
+        sequences: int,
+        state_cache_gb: float | None,
+        kv_cache_gb: float | None,
+        *,
+        is_gpu: bool,
+    ) -> Self:
+        """Sizes the state cache. Call this before sizing the KV cache, which takes the rest."""
+        if not self.slot_bytes or (left := available - self.weight_bytes) <= 0:
+            return self
+        fewest = _FEWEST_STATE_SLOTS * self.slot_bytes
+        if state_cache_gb is None:
+            for_kv = (kv_cache_gb or 0) * GB or (0 if self.may_shorten else self.context_bytes)
+            size = min(
+                left * _DEFAULT_STATE_SHARE,
+                left - for_kv,
+                math.inf if is_gpu else _DEFAULT_CPU_CACHE_BYTES,
+                _STATE_SLOTS_PER_SEQUENCE * sequences * self.slot_bytes,
+            )
+            size = max(size, fewest)
+        elif (size := state_cache_gb * GB) < fewest:
+            raise StartupError(
+                f"One state of this model takes {_format_bytes(self.slot_bytes)}, and the decoder "
+                f"needs {_FEWEST_STATE_SLOTS}. Raise --state-cache-gb to {fewest / GB * 1.01:.3g}."
+            )
+        if size >= left:
+            remedy = f"Raise {_GPU_FLAGS}" if is_gpu else "Use a machine with more memory"
+            raise StartupError(
+                f"The state cache takes {_format_bytes(int(size))}, and the weights leave "
+                f"{_format_bytes(left)}. {remedy if size == fewest else 'Lower --state-cache-gb'}."
+            )
+        return replace(self, state_slots=int(size // self.slot_bytes))
 
     def blocks_on_cpu(
         self, available: int, kv_cache_gb: float | None, fraction: float | None = None
@@ -38,7 +83,7 @@ class MemoryNeeds:
             raise self._weights_too_large(available, "Use a machine with more memory")
         if kv_cache_gb is not None:
             return self._blocks_from_flag(kv_cache_gb)
-        left = available - self.weight_bytes
+        left = available - self.weight_bytes - self.state_bytes
         if fraction:
             return self._blocks(int(left * fraction), ["raise --kv-cache-fraction"])
         default = min(_DEFAULT_CPU_CACHE_BYTES, int(left * _DEFAULT_CPU_CACHE_SHARE))
@@ -55,7 +100,7 @@ class MemoryNeeds:
 
         `available` may be `uncertain` bytes too high. Errors suggest limits that allow for this.
         """
-        left = available - self.weight_bytes
+        left = available - self.weight_bytes - self.state_bytes
         if left <= 0:
             raise self._weights_too_large(available, f"Raise {_GPU_FLAGS}")
         if kv_cache_gb is None:
@@ -86,8 +131,10 @@ class MemoryNeeds:
         tokens = blocks * BLOCK_TOKENS
         count = tokens // self.max_model_len
         requests = "1 request" if count == 1 else f"{count:,} requests"
+        states = f", {self.state_slots} states in {_format_bytes(self.state_bytes)}"
         return (
-            f"{_format_bytes(self.weight_bytes)} of weights and a KV cache of "
+            f"{_format_bytes(self.weight_bytes)} of weights{states if self.state_slots else ''} "
+            "and a KV cache of "
             f"{_format_bytes(tokens * self.token_bytes)}. That holds {tokens:,} tokens, or "
             f"{requests} at the full context of {self.max_model_len:,}"
         )
@@ -103,6 +150,8 @@ class MemoryNeeds:
         safe_length = (size - uncertain) // (BLOCK_TOKENS * self.token_bytes) * BLOCK_TOKENS
         if safe_length > 0:
             remedies.insert(0, f"lower --max-model-len to {safe_length}")
+        if self.state_slots > _FEWEST_STATE_SLOTS:
+            remedies.append("lower --state-cache-gb")
         if not self.is_cache_int8:
             remedies.append("store it in 8 bits with --kv-cache-dtype int8")
         raise StartupError(

@@ -97,12 +97,16 @@ def execute(
         planes[:, at : at + len(rows)] = to_device_async(rows, device).transpose(0, 1)
     x, *deeper_planes = model.ranks.all_reduce(planes)
     batch = Batch.of(plan.extents, *model.rotary(plan.positions, plan.lengths))
+    if model.state_slots:
+        model.restore_partial_blocks(plan.extents)
     x = model.forward(x, batch, deeper_planes)
+    if model.state_slots:
+        model.save_partial_blocks(plan.extents)
     return model.logits(x.index_select(0, last_rows)) if len(plan.last_rows) else None
 
 
 def _plan(chunks: list[Chunk], embeddings_of: EmbeddingsOf) -> tuple[StepPlan, Media]:
-    extents = [Extent(chunk.start, chunk.end, chunk.blocks) for chunk in chunks]
+    extents = [Extent(chunk.start, chunk.end, chunk.blocks, chunk.state) for chunk in chunks]
     indices, row_counts = token_indices(extents)
     ends = row_counts.cumsum()
     prompts = [chunk.sequence.prompt for chunk in chunks]

@@ -6,7 +6,7 @@ from tandem_core.model.checkpoint import Checkpoint
 from tandem_encoder.families.common.base import Family
 from tandem_encoder.families.glm.layout import GLM
 from tandem_encoder.families.internvl.layout import InternVL
-from tandem_encoder.families.qwen.layout import Qwen2VL, Qwen3VL, Qwen25VL
+from tandem_encoder.families.qwen.layout import Qwen2VL, Qwen3VL, Qwen25VL, Qwen35
 from tandem_encoder.families.smolvlm.layout import SmolVLM
 
 _FAMILIES: dict[str, Callable[[Checkpoint], Family]] = {
@@ -14,6 +14,9 @@ _FAMILIES: dict[str, Callable[[Checkpoint], Family]] = {
     "qwen2_vl": Qwen2VL,
     "qwen2_5_vl": Qwen25VL,
     "qwen3_vl": Qwen3VL,
+    "qwen3_vl_moe": Qwen3VL,
+    "qwen3_5": Qwen35,
+    "qwen3_5_moe": Qwen35,
     "internvl": InternVL,
     "internvl_chat": InternVL,
     "glm4v": GLM,

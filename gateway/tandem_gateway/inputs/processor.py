@@ -66,6 +66,7 @@ class InputProcessor:
             self.tokenizer,
             bool(self.reasoning),
             checkpoint.text_family.tool_format,
+            checkpoint.text_family.turn_start,
         )
         self._sampling = SamplingDefaults(checkpoint, self.tokenizer)
         # A tokenizer can have markers that the model cannot write.

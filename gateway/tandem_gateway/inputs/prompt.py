@@ -16,6 +16,7 @@ from tandem_core.v1.decoder_pb2 import PromptSegment, TokenRun
 from tandem_core.v1.gateway_pb2 import Completion, Message
 from tandem_core.v1.layout_pb2 import Layout, Span
 from tandem_core.v1.media_pb2 import MEDIA_KIND_IMAGE
+from tandem_gateway.inputs.prefix_ends import mark_media_ends, mark_turn_starts
 from tandem_gateway.inputs.tools.messages import order_of, tool_fields_of
 from tandem_gateway.inputs.tools.prompt import NO_TOOLS, ShownTools, ToolPrompt
 
@@ -79,7 +80,9 @@ class PromptBuilder:
         tokenizer: Tokenizer,
         thinks: bool = False,
         tool_format: tool_formats.ToolFormat = tool_formats.JSON,
+        turn_start: str | None = None,
     ) -> None:
+        self._turn_start_id = tokenizer.markers.get(turn_start or "")
         self.tools = ToolPrompt(template, tool_format, tokenizer.markers)
         self._thinks = thinks
         self._template = SafeTemplate(template, tokenizer.markers)
@@ -186,7 +189,12 @@ class PromptBuilder:
         for layout, following in zip(items, others, strict=True):
             pieces += [s.span if s.HasField("span") else s.text for s in layout.segments]
             pieces.append(following)
-        return list(self._tokenise(pieces))
+        prompt = list(self._tokenise(pieces))
+        if self._turn_start_id is not None:
+            has_system_text = turns[0].role == "system" or bool(tools.functions)
+            mark_turn_starts(prompt, self._turn_start_id, has_system_text=has_system_text)
+            mark_media_ends(prompt, items)
+        return prompt
 
     def _tokenise(self, pieces: list[str | Span]) -> Iterator[PromptSegment]:
         # Adjacent texts are joined first, because one token may cover parts of both.

@@ -58,6 +58,10 @@ class TextFamily:
     )
     # Whether video_preprocessor_config.json is part of `Checkpoint.metadata_digest`.
     hashes_video_config: bool = True
+    end_of_turn: str | None = None  # It ends an answer, even if the configs do not list it.
+    # Only for a model with recurrent layers: the token that starts each turn of a chat. The
+    # gateway finds by it where the decoder should save states.
+    turn_start: str | None = None
 
 
 # InternVL's original checkpoints build their prompt in Python code, which Tandem never runs. The
@@ -103,12 +107,18 @@ def _internvl_constants(config: Json, tokenizer_config: Json) -> Json:
     }
 
 
+_QWEN_3_5 = TextFamily(
+    tool_format=tool_formats.QWEN_3_5, end_of_turn="<|im_end|>", turn_start="<|im_start|>"
+)
+
 # By the model_type in config.json.
 FAMILIES = {
     "smolvlm": TextFamily(
         tool_format=tool_formats.BARE_JSON,
         hashes_video_config=False,  # SmolVLM never reads that file.
     ),
+    "qwen3_5": _QWEN_3_5,
+    "qwen3_5_moe": _QWEN_3_5,
     "glm4v_moe": TextFamily(tool_format=tool_formats.GLM_4_5),
     "internvl_chat": TextFamily(
         template=BuiltInTemplate(_INTERNVL_TEMPLATE, "<|im_end|>", _internvl_constants),

@@ -131,6 +131,8 @@ def end_token_ids(checkpoint: Checkpoint, tokenizer: Tokenizer) -> list[int]:
                 "its conversation template. Check that its tokenizer_config.json is there."
             )
         ends.append(tokenizer.markers[built_in.end_of_turn])
+    if (end_of_turn := checkpoint.text_family.end_of_turn) in tokenizer.markers:
+        ends.append(tokenizer.markers[end_of_turn])
     if not ends:
         eos_token = named_tokens(checkpoint).get("eos_token", "")
         if eos_token in tokenizer.markers:

@@ -163,19 +163,27 @@ class PromptSegment(_message.Message):
 
     TOKENS_FIELD_NUMBER: _builtins.int
     SPAN_FIELD_NUMBER: _builtins.int
+    PREFIX_ENDS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def tokens(self) -> Global___TokenRun: ...
     @_builtins.property
     def span(self) -> _layout_pb2.Span: ...
+    @_builtins.property
+    def prefix_ends(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Later prompts are likely to share this one up to these places, which count tokens from the
+        segment's start. A model with recurrent layers saves its state there.
+        """
+
     def __init__(
         self,
         *,
         tokens: Global___TokenRun | None = ...,
         span: _layout_pb2.Span | None = ...,
+        prefix_ends: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["segment", b"segment", "span", b"span", "tokens", b"tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["segment", b"segment", "span", b"span", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["prefix_ends", b"prefix_ends", "segment", b"segment", "span", b"span", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_segment: _TypeAlias = _typing.Literal["tokens", "span"]  # noqa: Y015
     _WhichOneofArgType_segment: _TypeAlias = _typing.Literal["segment", b"segment"]  # noqa: Y015

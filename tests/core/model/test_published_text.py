@@ -181,6 +181,16 @@ def test_a_model_that_does_not_think_has_the_right_end_tokens(load, name, ends):
 
 
 @pytest.mark.slow
+def test_qwen3_5_stops_at_the_end_of_a_turn_though_its_config_lists_only_another_token(tmp_path):
+    combined(tmp_path, "Qwen3-VL-4B-Instruct")
+    for name in ("config.json", "generation_config.json"):
+        (tmp_path / name).unlink(missing_ok=True)
+    (tmp_path / "config.json").symlink_to(published("Qwen3.5-0.8B/config.json"))
+    tokenizer = Tokenizer(checkpoint := Checkpoint(tmp_path))
+    assert tokenizer.markers["<|im_end|>"] in end_token_ids(checkpoint, tokenizer)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "variables", "phase"),
     [

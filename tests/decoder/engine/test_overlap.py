@@ -24,17 +24,17 @@ from tandem_decoder.sampling.draws import Sampled
 from tandem_decoder.scheduling.block_pool import BlockPool
 from tandem_decoder.scheduling.prompt import Prompt
 from tandem_decoder.scheduling.scheduler import Scheduler
-from tests.support.models.random_decoders import TINY, RandomWeights
+from tests.support.models.random_decoders import TINY, TINY_HYBRID, RandomWeights
 
 BLOCKS = 9
 
 
-@pytest.fixture(scope="module")
-def model():
+@pytest.fixture(scope="module", params=[replace(TINY, layers=2), TINY_HYBRID], ids=["kv", "states"])
+def model(request):
     torch.manual_seed(0)
     ops = cpu.choose_ops("auto", 1, "float32")
-    made = Transformer(replace(TINY, layers=2), RandomWeights(torch.float32, "cpu"), ops, Ranks())
-    made.allocate_cache(BLOCKS, torch.float32)
+    made = Transformer(request.param, RandomWeights(torch.float32, "cpu"), ops, Ranks())
+    made.allocate_cache(BLOCKS, torch.float32, state_slots=6 if made.arch.delta else 0)
     return made
 
 
@@ -42,7 +42,8 @@ class Driver(Engine):
     """The test runs each step. `events` has the order of launches and waits."""
 
     def __init__(self, model, *, overlap):
-        super().__init__(model, Scheduler(BlockPool(BLOCKS), 24, 4), stream_interval=4)
+        scheduler = Scheduler(BlockPool(BLOCKS), 24, 4, state_slots=model.state_slots)
+        super().__init__(model, scheduler, stream_interval=4)
         self._can_overlap, self._sampler, self.events = overlap, self._sample_lazily, []
 
     def _sample_lazily(self, logits, draws):
@@ -96,6 +97,8 @@ def random_request(seed):
     rng = random.Random(seed)
     pieces = [PromptSegment(tokens={"token_ids": [token] * 9}) for token in (1, 2)]
     pieces.append(PromptSegment(span={"handle": b"cat", "shape": {"rows": 20}, "advance": 20}))
+    pieces[0].prefix_ends.append(5)
+    pieces[2].prefix_ends.append(20)
     request = request_of(
         *rng.choices(pieces, k=rng.randint(1, 3)),
         owner=Owner(rng.choice([b"a", b"a", b"b"]), rng.choice("112")),
@@ -154,10 +157,11 @@ def test_answers_are_the_same_through_stops_preemptions_cancels_and_failed_steps
     rng, seen, run_step = random.Random(0), Counter(), engine_module.run_step
 
     def run_or_fail(model, chunks, *arguments):
+        logits = run_step(model, chunks, *arguments)  # A failed step may have changed states.
         if len(chunks) > 1 and rng.random() < 0.03:
             seen["failed steps"] += 1
             raise MemoryError
-        return run_step(model, chunks, *arguments)
+        return logits
 
     monkeypatch.setattr(engine_module, "run_step", run_or_fail)
     engine, requests, cancelled = Driver(model, overlap=True), [], set()
@@ -177,9 +181,30 @@ def test_answers_are_the_same_through_stops_preemptions_cancels_and_failed_steps
         outputs = outputs_of(request)
         assert outputs == (wanted[: len(outputs)] if request in cancelled else wanted)
         assert not request.embeddings
-    assert not engine.scheduler.pool.ref_counts
+    assert not engine.scheduler.pool.ref_counts and not engine.scheduler.caches.states.ref_counts
+    assert any(request.num_cached_tokens for request in requests)
     assert seen["failed steps"] and seen["wasted rows"] and cancelled
     assert "fetch again" in engine.events
+
+
+def test_a_request_that_fails_every_step_from_its_fifth_token_fails_alone(model, monkeypatch):
+    good, bad, run_step = request_of(max_tokens=9), request_of(max_tokens=9), engine_module.run_step
+    expected = alone(model, request_of(max_tokens=9))
+
+    def run_or_fail(model, chunks, *arguments):
+        logits = run_step(model, chunks, *arguments)
+        if any(chunk.sequence is bad.sequence and chunk.end >= 7 for chunk in chunks):
+            raise MemoryError
+        return logits
+
+    monkeypatch.setattr(engine_module, "run_step", run_or_fail)
+    engine = Driver(model, overlap=True)
+    engine._add(good)
+    engine._add(bad)
+    engine.finish([good, bad])
+    *tokens, error = outputs_of(bad)
+    assert tokens == expected[:4] and not isinstance(error, Output)
+    assert outputs_of(good) == expected
 
 
 def test_logits_that_are_not_finite_fail_one_request_and_leave_the_prefix_cache(model):
@@ -193,4 +218,5 @@ def test_logits_that_are_not_finite_fail_one_request_and_leave_the_prefix_cache(
     [error] = outputs_of(bad)
     assert not isinstance(error, Output) and "NaN" in str(error)
     assert not engine.scheduler.pool.cached_blocks
+    assert not engine.scheduler.caches.states.longest_prefix([bad.sequence.prefix_hash(19)])
     assert outputs_of(good) == alone(model, request_of(max_tokens=9))

@@ -3,6 +3,7 @@
 from collections import Counter
 
 from tandem_core.contract import BLOCK_TOKENS
+from tandem_core.model.state_slots import NO_STATE
 from tandem_core.runtime.fairness import NOBODY
 from tandem_core.v1.decoder_pb2 import PromptSegment
 from tandem_decoder.scheduling.block_pool import BlockPool
@@ -13,6 +14,12 @@ from tandem_decoder.scheduling.sequence import Sequence
 
 def text(*token_ids):
     return PromptSegment(tokens={"token_ids": token_ids})
+
+
+def shared(segment):
+    """Marks the segment's end as that of a prefix which later prompts may share."""
+    segment.prefix_ends.append(len(segment.tokens.token_ids) or segment.span.shape.rows)
+    return segment
 
 
 def span(handle, rows, **fields):
@@ -36,12 +43,13 @@ class Request(Sequence):
 
 
 class Simulation:
-    def __init__(self, blocks, token_budget=256, max_running=8, mixed_prefill_budget=None):
+    def __init__(self, blocks, token_budget=256, max_running=8, mixed_prefill_budget=None, slots=0):
         self.scheduler = Scheduler(
-            BlockPool(blocks), token_budget, max_running, mixed_prefill_budget
+            BlockPool(blocks), token_budget, max_running, mixed_prefill_budget, slots
         )
         self.token_budget, self.max_running = token_budget, max_running
         self.cache, self.open, self.alone, self.seen = {}, [], [], Counter()
+        self.states = {NO_STATE: None}
 
     def submit(self, request):
         request.fetched.update(self.scheduler.handles_to_fetch(request))
@@ -70,7 +78,13 @@ class Simulation:
         for request in filter(self.scheduler.is_alone, self.open):
             assert [chunk.sequence for chunk in step.chunks] == [request]
             self.seen["ran alone"] += 1
+        states = [chunk.state for chunk in step.chunks if chunk.state]
+        written = [slot for each in states for slot in (each.own, *dict(each.saves).values())]
+        assert len(written) == len(set(written))
+        assert not any(each.source in written for each in states if each.source != each.own)
         for chunk in step.chunks:
+            if chunk.state:
+                self._compute_state(chunk)
             self._compute(chunk)
         for chunk in step.chunks:
             self.scheduler.advance(chunk)
@@ -101,7 +115,22 @@ class Simulation:
         )
         assert pool.ref_counts == Counter(b for request in self.open for b in request.blocks)
         assert not any(request.blocks for request in self.scheduler.waiting)
+        states = self.scheduler.caches.states
+        slots = [*states.free_blocks, *states.cached_blocks, *states.ref_counts]
+        assert sorted(slots) == list(range(states.size))
+        assert self.open or not states.ref_counts
         self.seen["shared"] += any(count > 1 for count in pool.ref_counts.values())
+
+    def _compute_state(self, chunk):
+        (source, own, saves), after = chunk.state, [None, *chunk.sequence.histories()]
+        assert self.states[source] == after[chunk.start], "a chunk starts from another's state"
+        self.states |= {slot: after[tokens] for tokens, slot in [*saves, (chunk.end, own)]}
+        if source not in (own, NO_STATE):
+            self.seen["restored"] += 1
+            block, tokens = divmod(chunk.start, BLOCK_TOKENS)
+            for offset in range(tokens):  # The model restores this partial block.
+                assert self.scheduler.pool.ref_counts[chunk.blocks[block]] == 1
+                self.cache[chunk.blocks[block], offset] = after[block * BLOCK_TOKENS + offset + 1]
 
     def _compute(self, chunk):
         request = chunk.sequence

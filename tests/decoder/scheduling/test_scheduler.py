@@ -7,14 +7,14 @@ import pytest
 
 from tandem_core.runtime.fairness import Owner
 from tandem_decoder.scheduling.prompt import Prompt
-from tests.decoder.scheduling.simulation import Request, Simulation, span, text
+from tests.decoder.scheduling.simulation import Request, Simulation, shared, span, text
 
 
 def random_request(rng):
     """There are few pieces, so prompts often have equal or nearly equal prefixes."""
     pieces = [
         *(text(*[token] * count) for token in (0, 1) for count in (3, 16)),
-        *(span(handle, 20) for handle in (b"cat", b"dog")),
+        *(shared(span(handle, 20)) for handle in (b"cat", b"dog")),
         span(b"cat", 20, advance=2),
     ]
     segments = rng.choices(pieces, k=rng.randint(1, 4))
@@ -23,12 +23,13 @@ def random_request(rng):
     return Request(*segments, namespace=namespace, answer_tokens=answer_tokens, owner=owner)
 
 
-def test_every_block_is_accounted_for_and_holds_what_its_readers_expect():
+@pytest.mark.parametrize(("slots", "seeds"), [(0, 60), (4, 15), (12, 15)])
+def test_every_block_is_accounted_for_and_holds_what_its_readers_expect(slots, seeds):
     seen = Counter()
-    for seed in range(60):
+    for seed in range(seeds):
         rng = random.Random(seed)
         limits = rng.choice([1, 5, 16, 64]), rng.randint(1, 8), rng.choice([None, 1, 6])
-        simulation = Simulation(rng.randint(8, 30), *limits)
+        simulation = Simulation(rng.randint(8, 30), *limits, slots)
         for step in range(150 * 100):
             if step < 150 and len(simulation.open) < 8 and rng.random() < 0.4:
                 if rng.random() < 0.1 and not simulation.alone:
@@ -46,6 +47,7 @@ def test_every_block_is_accounted_for_and_holds_what_its_readers_expect():
         seen += simulation.seen + Counter(preempted=simulation.scheduler.preemptions)
     events = "finished", "shared", "preempted", "fetched again", "ran alone"
     assert min(seen[event] for event in events) > 0
+    assert bool(seen["restored"]) == bool(slots)
 
 
 @pytest.mark.parametrize(

@@ -131,3 +131,23 @@ def test_internvl_chat_v1_5_awq_fits_four_16_gb_cards_and_not_one(tmp_path):
     assert list(contexts(4)) == [9] * 4
     with pytest.raises(StartupError, match="--tensor-parallel-size"):
         list(contexts(1))
+
+
+def test_states_and_the_kv_cache_share_what_the_weights_leave():
+    """These are the sizes of Qwen3.5-27B, on a GPU of 80 GB."""
+    needs = MemoryNeeds(54 * GB, 65_536, 262_144, False, may_shorten=True, slot_bytes=158_000_000)
+
+    def planned(needs, state_cache_gb=None, available=72 * GB):
+        needs = needs.with_state_cache(available, 256, state_cache_gb, None, is_gpu=True)
+        return needs.state_slots, needs.blocks_on_gpu(available, None) * 16
+
+    assert planned(needs) == (37, 185_440)
+    assert planned(needs, 1) == (6, 260_192)
+    slots, tokens = planned(replace(needs, may_shorten=False))
+    assert slots == 5 and tokens >= 262_144
+    with pytest.raises(StartupError, match=r"Raise --state-cache-gb to 0\.638"):
+        planned(needs, 0.5)
+    with pytest.raises(StartupError, match="Lower --state-cache-gb"):
+        planned(needs, 20)
+    with pytest.raises(StartupError, match=r"state cache takes 0\.63 GB.*--tensor-parallel-size"):
+        planned(needs, available=54 * GB + GB // 2)

@@ -70,7 +70,14 @@ def test_a_decoder_starts_its_other_rank_and_matches_the_whole(own_tiers, tmp_pa
 @slow
 @pytest.mark.parametrize(
     ("family", "sizes"),
-    [("qwen2_vl", [2, 4]), ("glm4v", [2, 4]), ("glm4v_moe", [2, 4]), ("internlm2", [3])],
+    [
+        ("qwen2_vl", [2, 4]),
+        ("glm4v", [2, 4]),
+        ("glm4v_moe", [2, 4]),
+        ("internlm2", [3]),
+        ("qwen3_vl_moe", [2]),
+        ("qwen3_5_moe", [3]),
+    ],
 )
 def test_a_split_model_matches_the_whole(own_tiers, tmp_path, family, sizes):
     check_splits(own_tiers, tiny_families.write(family, tmp_path / "model"), sizes)

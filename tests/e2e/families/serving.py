@@ -42,7 +42,8 @@ def served(name, folder, write=tiny.write, context=CONTEXT, **overrides):
     model = write(name, folder / "model", **overrides)
     text = Checkpoint(model).text_config
     head_dim = text.get("head_dim") or text["hidden_size"] // text["num_attention_heads"]
-    token_bytes = 2 * text["num_hidden_layers"] * text["num_key_value_heads"] * head_dim * 4
+    attention_layers = text["num_hidden_layers"] // text.get("full_attention_interval", 1)
+    token_bytes = 2 * attention_layers * text["num_key_value_heads"] * head_dim * 4
     with Tiers(folder) as tiers:
         server = tiers.server(
             model,

@@ -18,7 +18,7 @@ from tests.support.tiers.inner_calls import generate_request
 BRIEF = {"role": "system", "content": "Be brief."}
 LARGE_GAP = 30 * FLOAT32_BOUND
 # Together, these families have nearly every kind of layer. The others are marked slow.
-QUICK = ("qwen3_vl", "glm4v_moe", "internlm2")
+QUICK = ("qwen3_vl", "glm4v_moe", "internlm2", "qwen3_5_moe")
 
 
 def case(name, *others):
@@ -118,7 +118,7 @@ def test_a_wrong_position_or_swapped_images_would_be_noticed(family):
 
 
 @pytest.mark.parametrize(
-    "name", [case(name) for name in (*tiny.FAMILIES[:3], "internvl_hf", "internlm2")]
+    "name", [case(name) for name in (*tiny.FAMILIES[:3], "qwen3_5", "internvl_hf", "internlm2")]
 )
 def test_an_image_and_a_video_together(family_named, name):
     """transformers' GLM cannot take both at once."""
@@ -180,8 +180,9 @@ def test_the_same_frames_at_another_rate_share_no_prefix_past_their_first_pair(f
     assert family.check(slow).cached_tokens > prompts[1].spans[-1].start
 
 
-def test_experts_give_the_same_bits_alone_and_under_load(family_named):
-    server = family_named("glm4v_moe").server
+@pytest.mark.parametrize("name", ["glm4v_moe", "qwen3_5_moe"])
+def test_experts_give_the_same_bits_alone_and_under_load(family_named, name):
+    server = family_named(name).server
     message = user(image(scene(14, (90, 60))), "What is this?")
 
     def ask(salt):
@@ -195,4 +196,4 @@ def test_experts_give_the_same_bits_alone_and_under_load(family_named):
         among_others = ask("among others")
         assert server.decoder_state().open_requests >= 4, "the others must have run throughout"
     assert among_others.bits == alone.bits
-    check_reply(alone, family_named("glm4v_moe").reference, message)
+    check_reply(alone, family_named(name).reference, message)

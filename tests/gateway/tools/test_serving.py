@@ -182,7 +182,9 @@ def test_an_earlier_decoder_that_took_a_new_one_s_address_refuses(tiers, server)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl", "glm4v", "glm4v_moe", "internlm2"])
+@pytest.mark.parametrize(
+    "name", ["qwen2_5_vl", "qwen3_vl", "qwen3_5", "glm4v", "glm4v_moe", "internlm2"]
+)
 def test_every_family_makes_a_named_call_after_a_result(tiers, tmp_path, name):
     model = families.write(name, tmp_path)
     family = tiers.server(model, tiers.start("encoder", model, media_workers=1))

@@ -8,9 +8,9 @@ import torch
 
 from tandem_compute.loading.weights import Weights
 from tandem_compute.matrices import Quantized
-from tandem_compute.ops import Extent, token_indices
+from tandem_compute.ops import DeltaShape, Extent, token_indices
 from tandem_core.contract import BLOCK_TOKENS, POSITION_AXES
-from tandem_decoder.model.architecture import Architecture, Rope, TensorNames
+from tandem_decoder.model.architecture import Architecture, DeltaConfig, Rope, TensorNames
 from tandem_decoder.worker.runner import StepPlan
 
 QWEN_7B = Architecture(
@@ -39,6 +39,12 @@ TINY = replace(
     vocabulary=32,
     rope=Rope(1e6, axes=(0,) * 8),
 )
+TINY_HYBRID = replace(
+    TINY,
+    layers=2,
+    delta=DeltaConfig(frozenset([0]), DeltaShape(1, 2, key_dim=16, value_dim=16, taps=4)),
+    gates_attention=True,
+)
 
 
 class RandomWeights(Weights):
@@ -49,9 +55,11 @@ class RandomWeights(Weights):
         self._device = device
 
     def read(self, name, *shape, rows=None, columns=None, dtype=None):
-        parts = zip(shape, (rows, columns), strict=False)
+        parts = zip(shape, (rows, columns, None), strict=False)
         taken = [size if part is None else len(part) for size, part in parts]
         tensor = torch.empty(taken, dtype=dtype or self.dtype, device=self._device)
+        if name.endswith("A_log"):  # Slow decay, so that a state remembers a whole prompt.
+            return tensor.fill_(-4)
         return tensor.fill_(1) if "norm" in name else tensor.normal_(std=shape[-1] ** -0.5)
 
     def matrix(self, layer, outputs, inputs, rows=None, columns=None):

@@ -135,6 +135,7 @@ def slow(*values):
         slow("derived/GLM-4.5V", [576, 14400]),
         slow("Qwen2-VL-2B-Instruct-AWQ", [576, 14400]),
         slow("Qwen3-VL-4B-Instruct", [448, 11200]),
+        slow("Qwen3.5-0.8B", [448, 11200]),
         slow("InternVL2-1B", [768, 12800]),
         slow("InternVL2-2B", [768, 12800]),
     ],

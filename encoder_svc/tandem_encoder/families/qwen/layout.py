@@ -86,3 +86,11 @@ class Qwen3VL(Qwen2VL):
             yield f"<{(pair[0].time_s + pair[-1].time_s) / 2:.1f} seconds>{_START}"
             yield grid.unit(pair)
             yield _END
+
+
+class Qwen35(Qwen3VL):
+    tower_class = "qwen.tower:Qwen35Tower"
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
+        self.planes = 1

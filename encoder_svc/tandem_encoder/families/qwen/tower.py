@@ -91,3 +91,10 @@ class Qwen3Tower(DynamicResolutionTower):
             if index in mergers:
                 deepstack.append(mergers[index](x))
         return [vision.merger(x), *deepstack]
+
+
+class Qwen35Tower(Qwen3Tower):
+    """Qwen3-VL's tower without DeepStack, whatever the config lists."""
+
+    def _build(self, config: Json, width: int) -> Any:
+        return super()._build(config | {"deepstack_visual_indexes": []}, width)

@@ -11,7 +11,8 @@ from torch import Tensor
 from tandem_compute.gpu.attention import spans
 from tandem_compute.gpu.attention.spans import EXTRA_SPLITS, MAX_SPLITS, SPAN_FIELDS
 from tandem_compute.gpu.device import round_up
-from tandem_compute.ops import NO_STATE, STATE_FIELDS, Batch
+from tandem_compute.ops import STATE_FIELDS, Batch
+from tandem_core.model.state_slots import NO_STATE
 
 NO_SLOT = -1
 # Flash attention reads a copy of the context, in a buffer of this fixed size.

@@ -1,7 +1,8 @@
-"""Qwen2-VL, Qwen2.5-VL and Qwen3-VL."""
+"""Qwen2-VL to Qwen3.5."""
 
 from functools import partial
 
+import torch
 from transformers import AutoConfig
 
 from tests.support.models.tiny import templates, vocabularies
@@ -23,6 +24,25 @@ _QWEN2_DECODER = {
     "use_sliding_window": False,
     "max_window_layers": 0,
 }
+_QWEN3_DECODER = {
+    **DECODER,
+    "num_hidden_layers": 4,
+    "head_dim": 32,
+    "attention_bias": False,
+    "rope_scaling": {"rope_type": "default", "mrope_section": [8, 4, 4], "mrope_interleaved": True},
+}
+_QWEN3_5_DECODER = {
+    **_QWEN3_DECODER,
+    "partial_rotary_factor": 0.5,
+    "rope_scaling": {"rope_type": "default", "mrope_section": [3, 3, 2], "mrope_interleaved": True},
+    "full_attention_interval": 2,
+    "linear_conv_kernel_dim": 4,
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+}
+_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 96}
 
 
 def qwen2_vl(overrides, vision):
@@ -48,19 +68,41 @@ def qwen2_5_vl(overrides, vision):
 
 
 def qwen3_vl(overrides, vision):
-    text = {
-        **DECODER,
-        "model_type": "qwen3_vl_text",
-        "num_hidden_layers": 4,
-        "head_dim": 32,
-        "attention_bias": False,
-        "rope_scaling": {
-            "rope_type": "default",
-            "mrope_section": [8, 4, 4],
-            "mrope_interleaved": True,
-        },
-        **overrides,
-    }
+    return _nested("Qwen3VL", "qwen3_vl", {**_QWEN3_DECODER, **overrides}, vision)
+
+
+def qwen3_vl_moe(overrides, vision):
+    text = {**_QWEN3_DECODER, **_EXPERTS, "norm_topk_prob": True, **overrides}
+    return _nested("Qwen3VLMoe", "qwen3_vl_moe", text, vision, as_published=_experts_transposed)
+
+
+def qwen3_5(overrides, vision):
+    text = {**_QWEN3_5_DECODER, "tie_word_embeddings": True, **overrides}
+    return _hybrid("Qwen3_5", "qwen3_5", text, vision)
+
+
+def qwen3_5_moe(overrides, vision):
+    text = {**_QWEN3_5_DECODER, **_EXPERTS, "shared_expert_intermediate_size": 128, **overrides}
+    del text["intermediate_size"]
+    return _hybrid("Qwen3_5Moe", "qwen3_5_moe", text, vision)
+
+
+def _experts_transposed(tensors):
+    return {name: each.mT if ".experts." in name else each for name, each in tensors.items()}
+
+
+def _hybrid(name, model_type, text, vision):
+    def with_mtp(tensors):
+        width = text["hidden_size"]
+        dtype = tensors["model.language_model.norm.weight"].dtype
+        return {**tensors, "mtp.fc.weight": torch.ones(width, 2 * width, dtype=dtype)}
+
+    vision = {"depth": 2, "deepstack_visual_indexes": [], **vision}
+    return _nested(name, model_type, text, vision, templates.QWEN3_5, with_mtp)
+
+
+def _nested(name, model_type, text, vision, template=templates.QWEN3, as_published=dict):
+    text = {**text, "model_type": f"{model_type}_text"}
     tower = {
         **_TOWER,
         "patch_size": 16,
@@ -86,19 +128,19 @@ def qwen3_vl(overrides, vision):
     }
     return Recipe(
         AutoConfig.for_model(
-            "qwen3_vl", text_config=v5_settings(text), vision_config=tower, **shared
+            model_type, text_config=v5_settings(text), vision_config=tower, **shared
         ),
         {
-            "architectures": ["Qwen3VLForConditionalGeneration"],
-            "model_type": "qwen3_vl",
+            "architectures": [f"{name}ForConditionalGeneration"],
+            "model_type": model_type,
             "text_config": {**text, "dtype": "float32"},
-            "vision_config": {**tower, "model_type": "qwen3_vl", "in_channels": 3},
+            "vision_config": {**tower, "model_type": model_type, "in_channels": 3},
             **shared,
         },
         {
             **files,
             **_generation(ids),
-            "chat_template.json": {"chat_template": templates.QWEN3},
+            "chat_template.json": {"chat_template": template},
             "preprocessor_config.json": {
                 **pixels,
                 "size": {"shortest_edge": 4 * 32**2, "longest_edge": 48 * 32**2},
@@ -110,6 +152,7 @@ def qwen3_vl(overrides, vision):
                 "video_processor_type": "Qwen3VLVideoProcessor",
             },
         },
+        as_published,
         shards=3,
     )
 

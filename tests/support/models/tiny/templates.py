@@ -24,6 +24,17 @@ _CHATML = """
 {%- endfor %}
 {%- if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"""
 
+# Only the last turn keeps its thinking markers, so a follow-up does not start with the last prompt.
+_CHATML_WITH_SWITCH = """
+{%- for turn in messages %}
+    {{- '<|im_start|>' + turn.role + '\\n' }}
+    {{- written(turn.content).split('</think>')[-1] | trim + '<|im_end|>\\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}
+    {{- '<|im_start|>assistant\\n<think>\\n' }}
+    {{- '' if enable_thinking is defined and enable_thinking else '\\n</think>\\n\\n' }}
+{%- endif %}"""
+
 _GLM = """
 {{- '[gMASK]<sop>' }}
 {%- for turn in messages %}{{ '<|' + turn.role + '|>\\n' + written(turn.content) }}{% endfor %}
@@ -57,6 +68,7 @@ _GLM_PARTS = _parts(
 )
 QWEN2 = _QWEN_PARTS + _DEFAULT_SYSTEM + _CHATML
 QWEN3 = _QWEN_PARTS + _CHATML
+QWEN3_5 = _QWEN_PARTS + _CHATML_WITH_SWITCH
 GLM_4_1 = _GLM_PARTS + _GLM
 GLM_4_5 = _GLM_PARTS + _GLM_WITH_SWITCH
 INTERNVL_HF = _parts("<IMG_CONTEXT>\\n", "<video>\\n") + _CHATML

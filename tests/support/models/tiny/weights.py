@@ -29,6 +29,8 @@ def _random_like(name, weight):
     noise = torch.randn(weight.shape)
     if name.endswith("bias"):
         return 0.1 * noise
+    if name.endswith("A_log"):  # Slow decay, so that a state remembers a whole prompt.
+        return noise - 4
     if weight.dim() == 1:  # Norms and layer scales.
         return 1 + 0.2 * noise
     if any(table in name for table in ("pos_embed", "position_embedding", "cls_token")):

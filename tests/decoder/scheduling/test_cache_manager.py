@@ -1,0 +1,54 @@
+"""Where a model with states can reuse a prefix."""
+
+import pytest
+
+from tests.decoder.scheduling.simulation import Request, Simulation, shared, span, text
+
+
+def chat(handle=b"cat", question=7, **fields):
+    """The system text ends after 5 tokens, the picture after 25, and the last turn after 55."""
+    picture = shared(span(handle, 20))
+    last_turn = shared(text(*[question] * 30))
+    return Request(shared(text(*[1] * 5)), picture, last_turn, text(2, 3), **fields)
+
+
+@pytest.mark.parametrize(
+    ("second", "cached"),
+    [(chat(), 55), (chat(question=8), 25), (chat(b"dog"), 5), (chat(namespace=b"other"), 0)],
+    ids=["same", "other question", "other pixels", "other namespace"],
+)
+def test_a_prefix_is_reused_up_to_the_last_saved_state(second, cached):
+    simulation = Simulation(16, slots=8)
+    simulation.run(chat())
+    assert simulation.run(second) == cached
+    assert bool(second.fetched) == (cached < 25)
+
+
+def test_choices_that_arrive_together_compute_their_prompt_once():
+    simulation = Simulation(32, token_budget=40, slots=8)
+    for _ in range(3):
+        simulation.submit(chat())
+    chunks = []
+    while simulation.open:
+        chunks += simulation.step().chunks
+    assert sum(chunk.end - chunk.start for chunk in chunks) == 57 + 2 + 2
+
+
+def test_a_long_shared_text_is_reused_from_its_third_prompt():
+    simulation = Simulation(32, slots=8)
+    prompts = [Request(text(*[1] * 100), text(*[question] * 20)) for question in (2, 3, 4)]
+    assert list(map(simulation.run, prompts)) == [0, 0, 96]
+
+
+def test_a_prompt_with_many_images_leaves_other_states_saved():
+    simulation = Simulation(64, slots=12)
+    simulation.run(chat())
+    simulation.run(Request(*(shared(span(bytes([number]), 4)) for number in range(30))))
+    assert simulation.run(chat()) == 55
+
+
+def test_a_state_whose_blocks_were_evicted_is_not_used():
+    simulation = Simulation(4, slots=8)
+    simulation.run(chat())
+    simulation.run(Request(text(*[9] * 60)))
+    assert simulation.run(chat()) == 5
