@@ -23,7 +23,7 @@ from tandem_core.runtime.flags import (
     flags_of,
     format_value,
 )
-from tandem_core.runtime.settings import ComputeSettings
+from tandem_core.runtime.settings import CheckpointSettings, ComputeSettings
 from tandem_decoder import settings as decoder
 from tandem_encoder import settings as encoder
 from tandem_gateway import settings as gateway
@@ -144,6 +144,7 @@ SERVING_BY_KEY = {
 SERVING = tuple(SERVING_BY_KEY.values())
 QUANTIZATION = SERVING_BY_KEY["quantization"]
 
+CHECKPOINT = flags_of(CheckpointSettings)
 COMPUTE = flags_of(ComputeSettings)
 MEMORY = flags_of(decoder.MemorySettings)
 MEDIA_LIMITS = flags_of(encoder.MediaLimitSettings)

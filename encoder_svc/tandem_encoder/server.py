@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 @asynccontextmanager
 async def serving(settings: Settings) -> AsyncIterator[Health]:
     certificate = Certificate.of_tier(settings.tier_tls_dir, settings.tier_tls_name)
-    checkpoint = Checkpoint.find(settings.model)
+    checkpoint = Checkpoint.from_settings(vars(settings))
     family = family_of(checkpoint)
     hardware = Hardware.choose(settings.device, settings.dtype, settings.quantization)
     weights = Weights(checkpoint, hardware.dtype, quantization=hardware.quantization)

@@ -70,7 +70,7 @@ async def serving(settings: Settings, placement: Placement | None = None) -> Asy
     tier_certificate = Certificate.of_tier(settings.tier_tls_dir, settings.tier_tls_name)
     encoders = Pool("encoder", settings.encoder, settings.replica_timeout, tier_certificate)
     decoders = Pool("decoder", settings.decoder, settings.replica_timeout, tier_certificate)
-    checkpoint = Checkpoint.find(settings.model, weights=False)
+    checkpoint = Checkpoint.from_settings(vars(settings), weights=False)
     pools = ReplicaPools(encoders, decoders, checkpoint.metadata_digest, settings.replica_wait)
     health = Health("gateway")
     inputs = InputProcessor(checkpoint, _model_names(settings), pools, defaults)

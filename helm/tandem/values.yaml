@@ -7,6 +7,12 @@ image:
 
 # A hub name, or a folder such as /models/my-model.
 model: HuggingFaceTB/SmolVLM2-256M-Video-Instruct
+# A branch, tag or commit on the hub. With a commit, pods that start later get the same files.
+revision: ""
+# A LoRA adapter to merge: a hub name, or a folder such as /models/my-adapter.
+adapter: ""
+# The text of a chat template (helm's --set-file reads one), or a file under /models.
+chatTemplate: ""
 # The dtype of both encoders and decoders. GPUs older than Ampere need float16.
 dtype: bfloat16
 # int8 quantizes the weights as they load. It is only for CPUs.

@@ -14,7 +14,7 @@ from tandem.process import lifecycle
 from tandem_core.runtime.flags import Flag
 
 # The flags for tiers that a command starts itself.
-LOCAL_TIER_FLAGS = (*flags.COMPUTE, *flags.MEMORY, *flags.MEDIA_LIMITS)
+LOCAL_TIER_FLAGS = (*flags.CHECKPOINT, *flags.COMPUTE, *flags.MEMORY, *flags.MEDIA_LIMITS)
 _TLS = (
     Flag("ssl-ca-certs", str, None, "The CA file for the server's certificate, if private."),
     Flag("ssl-server-name", str, None, "The name in the certificate, if not the server's host."),

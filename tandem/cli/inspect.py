@@ -43,7 +43,7 @@ _ROW = "{:<6} {:>11} {:>9} {:>6} {:>10} {:>7}  {}"
 
 @click.command()
 @click.argument("files", nargs=-1, required=True, type=click.Path(path_type=Path, readable=False))
-@flags.taking(_OUTPUTS, flags.MEDIA_OPTIONS, flags.MEDIA_LIMITS)
+@flags.taking(_OUTPUTS, flags.CHECKPOINT, flags.MEDIA_OPTIONS, flags.MEDIA_LIMITS)
 def inspect(files: tuple[Path, ...], **settings: Any) -> None:
     """Show what the model would see of files, and the cost."""
     lifecycle.set_up_logging("tandem", "info")
@@ -85,7 +85,7 @@ def _inspector(workers: "WorkerPool", settings: dict[str, Any]) -> "Inspector":
     from tandem_encoder.planning.planner import Planner
     from tandem_encoder.planning.resolution import MediaTokenLimit
 
-    checkpoint = Checkpoint.find(settings["model"], weights=False)
+    checkpoint = Checkpoint.from_settings(settings, weights=False)
     context = settings["max_model_len"] or checkpoint.text_config.get("max_position_embeddings")
     limits = MediaLimits.from_flags(settings)
     return Inspector(

@@ -27,7 +27,7 @@ def serve(translation: Translation, /, model: str, **settings: Any) -> None:
     from tandem.launcher.tiers import launch_tiers
 
     lifecycle.set_up_logging("tandem", settings["log_level"])
-    translation.apply(model)
+    translation.apply(model, settings["revision"])
     lifecycle.interrupt_on_termination()
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)
     with suppress(KeyboardInterrupt), launch_tiers(model, settings) as tiers:

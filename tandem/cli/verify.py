@@ -37,7 +37,7 @@ _PRECISIONS = ("float32", "bfloat16", "float16")
 @click.command()
 @flags.model_argument
 @click.argument("files", nargs=-1, type=click.Path(exists=True, dir_okay=False, path_type=Path))
-@flags.taking(_VERIFY_FLAGS, SERVER, _TIER_FLAGS)
+@flags.taking(_VERIFY_FLAGS, SERVER, flags.CHECKPOINT, _TIER_FLAGS)
 def verify(model: str, files: tuple[Path, ...], **settings: Any) -> None:
     """Check that MODEL, as served, answers as it does in transformers.
 
@@ -46,13 +46,16 @@ def verify(model: str, files: tuple[Path, ...], **settings: Any) -> None:
     from tandem.verify.cases import ask_all
 
     lifecycle.set_up_logging("tandem", "info")
-    checkpoint = Checkpoint.find(model)
+    checkpoint = Checkpoint.from_settings({"model": model, **settings})
+    settings |= checkpoint.as_settings()
+    # With --server, the checkpoint's flags say what to compare the server with.
+    tier_flags = _TIER_FLAGS if settings["server"] else [*flags.CHECKPOINT, *_TIER_FLAGS]
     device = _device(settings["reference_device"])
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="tandem-")))
         paths = [stack.enter_context(rereadable(file)) for file in files]
         # The tiers stop before transformers loads the model, so only one copy is in memory.
-        with connected(model, settings, _TIER_FLAGS) as client:
+        with connected(settings["model"], settings, tier_flags) as client:
             precision = _precision(checkpoint, client.describe().fingerprint)
             served = ask_all(client, paths, scratch, settings["max_tokens"], settings["num_frames"])
         if settings["kv_cache_dtype"] != "auto":
@@ -73,10 +76,9 @@ def _device(wanted: str) -> str:
 
 def _precision(checkpoint: Checkpoint, fingerprint: str) -> str:
     """Finds the dtype that the server runs in, from its fingerprint."""
-    from tandem_compute.loading.tensor_files import stored_tensors
     from tandem_compute.loading.weights import Weights
 
-    stored = stored_tensors(checkpoint)
+    stored = Weights(checkpoint, "float32").stored
     for dtype in _PRECISIONS:
         if Weights(checkpoint, dtype, stored).fingerprint() == fingerprint:
             return dtype
@@ -87,5 +89,6 @@ def _precision(checkpoint: Checkpoint, fingerprint: str) -> str:
         )
     raise ModelMismatch(
         f"The server does not serve the model in {checkpoint.folder}: their fingerprints differ. "
-        "Give the server's own model as MODEL, and use the same version of Tandem on both sides."
+        "Give the server's own MODEL, --revision, --adapter and --chat-template, and use the same "
+        "version of Tandem on both sides."
     )

@@ -49,9 +49,10 @@ def _launch(settings: Mapping[str, Any]) -> Iterator[Supervisor]:
     with ExitStack() as stack:
         stack.enter_context(shared_port(host, settings["port"], "--port"))
         stack.enter_context(shared_port(host, settings["grpc_port"], "--grpc-port"))
-        checkpoint = Checkpoint.find(settings["model"], weights=False)  # Download only once.
+        checkpoint = Checkpoint.from_settings(settings, weights=False)  # Download only once.
         own_flags = {
             **settings,
+            **checkpoint.as_settings(),
             "served_model_name": settings["served_model_name"] or settings["model"],
             "exit_with_stdin": True,
             "api_key": None,  # Child passes it in a variable.

@@ -59,7 +59,9 @@ def launch_tiers(model: str, settings: Mapping[str, Any]) -> Iterator[Tiers]:
             listen_on(host, settings["port"], "--port"),
             listen_on(host, grpc_port, "--grpc-port"),
         ):
-            checkpoint = Checkpoint.find(model)  # Download once, here, where progress is shown.
+            # Download once, here, where progress is shown. All tiers then get one revision.
+            chosen = {flag.key: _flag_or_variable(flag.key, settings) for flag in flags.CHECKPOINT}
+            checkpoint = Checkpoint.from_settings({"model": model, **chosen})
             address = _WILDCARDS.get(host, host), grpc_port
             ports = stack.enter_context(reserved_ports(2 * replicas))
             children = _children(model, checkpoint, address, iter(ports), settings, api_key)
@@ -77,7 +79,7 @@ def _flag_or_variable(key: str, settings: Mapping[str, Any]) -> str | None:
     """Returns the value that the gateway will see. It inherits this process's variables."""
     flag, given = flags.SERVING_BY_KEY[key], settings.get(key)
     flag.check_not_empty(given)
-    return given or os.environ.get(flag.variable) or None
+    return (os.environ.get(flag.variable) if given is None else given) or None
 
 
 def _children(
@@ -96,6 +98,7 @@ def _children(
 
     shared = {
         **settings,
+        **checkpoint.as_settings(),
         "encoder": _addresses(pools["encoder"], "port"),
         "decoder": _addresses(pools["decoder"], "port"),
         "tier_metrics": _addresses(replicas, "metrics_port"),

@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from tandem.verify import original_internvl
+from tandem_compute.loading.adapter import AdaptedTensor
 from tandem_compute.loading.dry_run import tier_of
 from tandem_compute.loading.weights import Weights
 from tandem_compute.matrices import Matrix, dense
@@ -33,8 +34,14 @@ def load(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device = _CPU
         tensors = original_internvl.convert_tensors(tensors, config)
     else:
         config = _config_of(checkpoint)
+    has_head, has_table = (
+        any(name.endswith(end) for name in tensors)
+        for end in ("lm_head.weight", "embed_tokens.weight")
+    )
     for each in (config, config.get_text_config()):
         vars(each).pop("quantization_config", None)
+        if checkpoint.adapter and has_head and has_table:  # An adapter may change only one.
+            each.tie_word_embeddings = False
 
     packed = {
         name: tensor
@@ -84,6 +91,9 @@ def _read(checkpoint: Checkpoint) -> dict[str, Matrix]:
         else:
             stored |= torch.load(file, map_location="cpu", weights_only=True, mmap=True)
     weights = Weights(checkpoint, "float32")
+    for name, own in weights.stored.items():
+        if isinstance(own, AdaptedTensor) or name not in stored:
+            stored[name] = own.mapped()
     layers = weights.quantized_layers()
     tensors: dict[str, Matrix] = {
         name: tensor

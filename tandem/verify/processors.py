@@ -55,20 +55,24 @@ class Processor:
         self._model_type = checkpoint.config["model_type"]
         family = _FAMILIES[self._model_type]
         images_class = family.image_processor
-        images = images_class.from_pretrained(checkpoint.folder)
+        folder = checkpoint.path("processor_config.json").parent
+        images = images_class.from_pretrained(folder)
         frames = images
         if issubclass(family.frames, videos.FramePairs) and (own := _video_settings(checkpoint)):
             frames = images_class.from_dict(own)
         processor_class = _without_class_checks(getattr(transformers, family.processor))
-        settings, _ = processor_class.get_processor_dict(checkpoint.folder)
+        settings, _ = processor_class.get_processor_dict(folder)
         tokenizer = transformers.AutoTokenizer.from_pretrained(
-            checkpoint.folder, padding_side="left", trust_remote_code=False
+            checkpoint.path("tokenizer.json").parent, padding_side="left", trust_remote_code=False
         )
+        template = checkpoint.other_template or settings.get("chat_template")
+        # Given a video part, SmolVLM's processor would switch to a template of its own.
+        self._keeps_template = self._model_type == "smolvlm" and bool(checkpoint.other_template)
         self.transformers = processor_class(
             images,
             tokenizer,
             family.frames(frames),
-            chat_template=settings.get("chat_template") or tokenizer.chat_template,
+            chat_template=template or tokenizer.chat_template,
             **{name: value for name, value in settings.items() if name.startswith("image_seq_len")},
         )
 
@@ -91,6 +95,8 @@ class Processor:
 
     def _content(self, parts: Sequence[Part]) -> str | list[Json]:
         """GLM-4.1V's template takes only strings from the assistant, and SmolVLM's only lists."""
+        if self._keeps_template:
+            parts = ["<video>" if isinstance(part, Clip) else part for part in parts]
         texts = [part for part in parts if isinstance(part, str)]
         if len(texts) == len(parts) and self._model_type != "smolvlm":
             return "".join(texts)

@@ -32,6 +32,8 @@ class Reference:
             raise StartupError(f"There is no reference for models of type {model_type}.")
         if models.is_quantized(checkpoint):
             self.unchecked.append("how AWQ weights are unpacked. Tandem's code did that for both")
+        if checkpoint.adapter:
+            self.unchecked.append("how the adapter is merged. Tandem's code did that for both")
         self._dtype, self._device = dtype, torch.device(device)
         self.model = models.load(checkpoint, dtype, self._device)
 

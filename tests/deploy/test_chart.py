@@ -72,6 +72,14 @@ def test_quantization_goes_to_both_tiers_that_compute():
     assert {release.settings(tier)["quantization"] for tier in ("encoder", "decoder")} == {"int8"}
 
 
+def test_every_tier_gets_the_revision_the_adapter_and_the_template():
+    template = "{{ messages }}\n$(HOME)"
+    release = Release({"revision": "v2", "adapter": "org/tuned", "chatTemplate": template})
+    wanted = {"revision": "v2", "adapter": "org/tuned", "chat_template": template}
+    for tier in ("gateway", "encoder", "decoder"):
+        assert wanted.items() <= release.settings(tier).items()
+
+
 def test_any_flag_reaches_its_command_with_its_value():
     kwargs = {"video": {"num_frames": 4}}
     release = Release(

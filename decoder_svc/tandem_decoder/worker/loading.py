@@ -52,7 +52,7 @@ class Loader:
                 "machine. Name one for each, or change --tensor-parallel-size."
             )
         self.device = hardware.devices[local.rank if hardware.is_gpu else 0]
-        checkpoint = Checkpoint.find(settings.model)
+        checkpoint = Checkpoint.from_settings(vars(settings))
         self.weights = Weights(checkpoint, hardware.dtype, quantization=hardware.quantization)
         self.arch = architecture_of(self.weights)
         self.token_budget = settings.max_num_batched_tokens or _GPU_TOKEN_BUDGET

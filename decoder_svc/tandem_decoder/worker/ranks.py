@@ -67,7 +67,7 @@ def lead(
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="tandem-ranks-"))
             place = replace(place, init_method=f"file://{folder}/store")
             # Followers get the folder, because the name could resolve to another revision later.
-            found = replace(settings, model=str(loader.weights.checkpoint.folder))
+            found = replace(settings, **loader.weights.checkpoint.as_settings())
             stack.enter_context(_followers(found, place, group))
         ranks = stack.enter_context(group.connected(place.ranks, place.init_method))
         yield loader.load(ranks)

@@ -126,7 +126,7 @@ class ReplicaPools:
                     return ModelMismatch(
                         f"The gateway's configs and tokenizer have digest {self._metadata_digest}, "
                         f"but the {pool.tier}'s have {info.metadata_digest}. Start both with "
-                        "the same model."
+                        "the same model, --revision, --adapter and --chat-template."
                     )
                 if pool is self.encoders:
                     return contract.other_fingerprints(info.fingerprint, fingerprint)

@@ -8,7 +8,7 @@ from tandem_core import contract
 from tandem_core.errors import InvalidRequest, ModelNotFound, Unavailable
 from tandem_core.model.checkpoint import Checkpoint, Json
 from tandem_core.model.reasoning import Reasoning
-from tandem_core.model.template import ChatTemplate
+from tandem_core.model.template import ChatTemplate, check_shows_images
 from tandem_core.model.tokenizer import Tokenizer
 from tandem_core.runtime.deadlines import Deadline, time_limit
 from tandem_core.v1.decoder_pb2 import LarkGrammar, PromptSegment
@@ -57,6 +57,8 @@ class InputProcessor:
         self._pools = pools
         self._media_defaults = defaults
         template = ChatTemplate(checkpoint)
+        if defaults.max_images != 0:
+            check_shows_images(template, checkpoint, self.tokenizer)
         # Of all families, only InternVL's original checkpoints have a tokenizer that adds one.
         self._bos = (
             template.constants["bos_token"] if template.constants.get("add_bos_token") else ""

@@ -1,5 +1,6 @@
 """Checks a request's sampling parameters, and fills in the defaults of generation_config.json."""
 
+import logging
 import secrets
 
 from tandem_core import contract
@@ -12,6 +13,17 @@ from tandem_core.v1.sampling_pb2 import Sampling
 
 MAX_STOPS = 64
 MAX_STOP_CHARACTERS = 1000
+# transformers applies these settings, and Tandem does not. At these values they have no effect.
+_NOT_APPLIED: Json = {
+    **dict.fromkeys(("num_beams", "typical_p", "guidance_scale", "encoder_repetition_penalty"), 1),
+    **dict.fromkeys(
+        """bad_words_ids begin_suppress_tokens epsilon_cutoff eta_cutoff min_length min_new_tokens
+        exponential_decay_length_penalty forced_bos_token_id forced_eos_token_id penalty_alpha
+        no_repeat_ngram_size sequence_bias stop_strings suppress_tokens top_h""".split()  # noqa: SIM905
+    ),
+}
+
+log = logging.getLogger(__name__)
 
 
 class SamplingDefaults:
@@ -26,6 +38,7 @@ class SamplingDefaults:
         if config.get("do_sample"):
             filters: Json = {name: config.get(name) for name in ("top_p", "top_k", "min_p")}
             self._defaults.MergeFrom(Sampling(temperature=config.get("temperature", 1), **filters))
+        _warn_of_differences(config, self._defaults)
 
     def apply_to(self, completion: Completion) -> Sampling:
         """Fills in everything except max_tokens, which depends on the length of the prompt."""
@@ -48,3 +61,19 @@ class SamplingDefaults:
             sampling.stop_token_ids.extend(self._end_tokens)
         contract.check_sampling(sampling, self.vocab_size)
         return sampling
+
+
+def _warn_of_differences(config: Json, defaults: Sampling) -> None:
+    """Tandem samples as vLLM does. Stored jobs rely on that, so it only logs a difference."""
+    ignored = [name for name, off in _NOT_APPLIED.items() if (config.get(name) or off) != off]
+    if ignored:
+        log.warning(
+            "The model's generation_config.json has %s, which Tandem does not apply. A request can "
+            "give logit_bias, min_tokens and stop",
+            ", ".join(ignored),
+        )
+    if "top_k" not in config and defaults.temperature > 0.01:  # A lower one is nearly greedy.
+        log.warning(
+            "The model's generation_config.json has no top_k, so Tandem samples from all tokens. "
+            "To sample as transformers does, give top_k 50 in a request"
+        )

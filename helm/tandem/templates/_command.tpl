@@ -17,6 +17,9 @@ would expand $(NAME), and Helm would delete "<no value>".
   "device" (printf "use %s.gpus" $part)
   "tensor-parallel-size" "use decoder.gpus"
   "tp" "use decoder.gpus"
+  "revision" "use revision"
+  "adapter" "use adapter"
+  "chat-template" "use chatTemplate"
   "dtype" "use dtype"
   "quantization" "use quantization"
   "drain-timeout" "use drainSeconds"
@@ -60,6 +63,9 @@ args:
 {{- $ := first . }}
 {{- $tier := last . }}
 {{- $flags := dict "host" "0.0.0.0" "drain-timeout" $.Values.drainSeconds }}
+{{- range $name, $key := dict "revision" "revision" "adapter" "adapter" "chat-template" "chatTemplate" }}
+  {{- with get $.Values $key }}{{ $_ := set $flags $name . }}{{ end }}
+{{- end }}
 {{- if eq $tier "gateway" }}
   {{- $_ := set $flags "port" (include "tandem.httpPort" $tier) }}
   {{- $_ := set $flags "grpc-port" (include "tandem.grpcPort" $tier) }}

@@ -56,7 +56,13 @@ class StoredTensor:
             file.seek((self.start + self.end - size) // 2)
             return file.read(size)
 
+    def is_as_stored(self) -> bool:
+        """False if `mapped` changes the values that are in the file."""
+        return True
+
     def equals(self, other: Self) -> bool:
+        if not (self.is_as_stored() and other.is_as_stored()):
+            return False
         if (self.shape, self.dtype, self.strides) != (other.shape, other.dtype, other.strides):
             return False
         return all(a == b for a, b in zip(self._chunks(), other._chunks(), strict=True))
@@ -71,19 +77,21 @@ class StoredTensor:
 def stored_tensors(checkpoint: Checkpoint) -> dict[str, StoredTensor]:
     tensors: dict[str, StoredTensor] = {}
     for path in checkpoint.weight_files():
-        try:
-            size = path.stat().st_size
-            is_safetensors = path.suffix == ".safetensors"
-            found = _index_safetensors(path, size) if is_safetensors else _index_bin(path)
-        except (OSError, ValueError, KeyError, RuntimeError, zipfile.BadZipFile) as error:
-            raise StartupError(
-                f"Cannot read the model's weights in {path.name}: {error}"
-            ) from error
-        needed = max((tensor.end for tensor in found.values()), default=0)
-        if needed > size:
-            raise StartupError(f"{path} is cut short: it has {size:,} of {needed:,} bytes.")
-        tensors |= found
+        tensors |= tensors_in(path)
     return tensors
+
+
+def tensors_in(path: Path) -> dict[str, StoredTensor]:
+    try:
+        size = path.stat().st_size
+        is_safetensors = path.suffix == ".safetensors"
+        found = _index_safetensors(path, size) if is_safetensors else _index_bin(path)
+    except (OSError, ValueError, KeyError, RuntimeError, zipfile.BadZipFile) as error:
+        raise StartupError(f"Cannot read the model's weights in {path.name}: {error}") from error
+    needed = max((tensor.end for tensor in found.values()), default=0)
+    if needed > size:
+        raise StartupError(f"{path} is cut short: it has {size:,} of {needed:,} bytes.")
+    return found
 
 
 def _index_safetensors(path: Path, size: int) -> dict[str, StoredTensor]:

@@ -10,9 +10,10 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from tandem_compute.loading.adapter import adapted_tensors
 from tandem_compute.loading.formats.base import Expected, Format, InStack, Part, index
 from tandem_compute.loading.formats.registry import formats_of
-from tandem_compute.loading.tensor_files import StoredTensor, stored_tensors
+from tandem_compute.loading.tensor_files import StoredTensor
 from tandem_compute.matrices import Matrix, Packed, dense
 from tandem_core.errors import StartupError
 from tandem_core.model.checkpoint import PREPROCESSING_VERSION, Checkpoint
@@ -39,7 +40,7 @@ class Weights:
         self.dtype_name = dtype
         self.dtype: torch.dtype = getattr(torch, dtype)
         formats = list(formats_of(checkpoint))  # First, so that a refusal names the format.
-        self.stored = stored_tensors(checkpoint) if stored is None else stored
+        self.stored = adapted_tensors(checkpoint) if stored is None else stored
         # A stack of experts has its layer's name where other tensors have "weight".
         suffixes = {name.rpartition(".")[2].replace("down_proj", "weight") for name in self.stored}
         self.formats = [each for each in formats if each.marker in suffixes]  # Those in use.

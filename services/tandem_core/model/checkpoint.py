@@ -1,17 +1,19 @@
-"""A model's files: finds or downloads them, reads the configs, and hashes the metadata."""
+"""A model's files: finds them, reads the configs, and hashes the metadata."""
 
 import hashlib
-import json
 import logging
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+import re
+from collections.abc import Callable, Mapping
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from tandem_core.errors import StartupError
+from tandem_core.model import hub, weight_files
 from tandem_core.model.families import FAMILIES, TextFamily
 from tandem_core.model.quantization import Scheme, schemes_of
+from tandem_core.model.weight_files import ADAPTER_CONFIG, MODEL_WEIGHTS, read_json
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 # This is in the fingerprint, so a new value would stop stored jobs from resuming. A correction to
@@ -27,7 +29,18 @@ _IDENTIFYING_FILES = (
 _VIDEO_CONFIG = "video_preprocessor_config.json"
 # A checkpoint without tokenizer.json stores its tokenizer in these files.
 _TOKENIZER_FILES = ("tokenizer.model", "vocab.json", "merges.txt", "tokenizer_config.json")
-_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+# If an adapter's folder has a file of a key, then the key's and the value's files are read there.
+_SAVED_TOGETHER = {
+    ("tokenizer.json", "tokenizer.model", "vocab.json"): (
+        "merges.txt",
+        "tokenizer_config.json",
+        "added_tokens.json",
+        "special_tokens_map.json",
+    ),
+    ("preprocessor_config.json", "processor_config.json"): (_VIDEO_CONFIG,),
+    ("generation_config.json",): (),
+}
+_JINJA_TAG = re.compile("{[{%]")
 
 log = logging.getLogger(__name__)
 
@@ -36,19 +49,67 @@ Entry = TypeVar("Entry")
 
 
 class Checkpoint:
-    def __init__(self, folder: Path) -> None:
+    def __init__(
+        self, folder: Path, adapter: Path | None = None, chat_template: str | None = None
+    ) -> None:
+        """`adapter` is a folder. `chat_template` is the text of a template."""
         self.folder = folder
+        self.adapter = adapter
+        if (folder / ADAPTER_CONFIG).exists():
+            if adapter not in (None, folder):
+                raise StartupError(
+                    f"Tandem merges one adapter, and there are two: in {folder} and in {adapter}."
+                )
+            self.adapter = folder
+        self._given_template = chat_template
         self.config = self.json("config.json", required=True)
 
     @classmethod
-    def find(cls, model: str, *, weights: bool = True) -> Self:
+    def find(
+        cls,
+        model: str,
+        *,
+        weights: bool = True,
+        revision: str | None = None,
+        adapter: str | None = None,
+        chat_template: str | None = None,
+    ) -> Self:
         """Opens a local folder or a model of the Hugging Face hub, which it downloads if needed."""
-        path = Path(model).expanduser()
-        if path.is_dir():
-            return cls(path.resolve())
-        if path.exists() or model.startswith((".", "/", "~")):
-            raise StartupError(f"The model {model} is not a folder.")
-        return cls(_download(model, weights))
+        template = _read_template(chat_template) if chat_template else None
+        adapter_folder = None
+        if adapter:
+            adapter_folder = hub.folder_of(adapter, None, "adapter" if weights else "configs")
+            if not (adapter_folder / ADAPTER_CONFIG).exists():
+                raise StartupError(f"The --adapter {adapter} has no {ADAPTER_CONFIG}.")
+        needs: hub.Needs = "weights" if weights else "configs"
+        folder = hub.folder_of(model, revision, needs)
+        if (folder / ADAPTER_CONFIG).exists() and adapter_folder in (None, folder):
+            has_config = (folder / "config.json").exists()
+            if not has_config or (weights and not weight_files.model_files(folder)):
+                folder, adapter_folder = _base_of(folder, needs), folder
+        return cls(folder, adapter_folder, template)
+
+    @classmethod
+    def from_settings(cls, settings: Mapping[str, Any], *, weights: bool = True) -> Self:
+        """`settings` has MODEL, and any of the fields of CheckpointSettings."""
+        given = {key: settings.get(key) for key in ("revision", "adapter", "chat_template")}
+        return cls.find(settings["model"], weights=weights, **given)
+
+    def as_settings(self) -> Json:
+        """Settings with which another process opens these same files, even if the hub changes."""
+        return {
+            "model": str(self.folder),
+            "revision": "",  # None would let the child read TANDEM_REVISION.
+            "adapter": self.adapter and str(self.adapter),
+            "chat_template": self._given_template,
+        }
+
+    def path(self, name: str) -> Path:
+        """An adapter was trained with the tokenizer and the processor that are saved beside it."""
+        main = next((key for key, rest in _SAVED_TOGETHER.items() if name in key + rest), ())
+        if self.adapter and any((self.adapter / each).exists() for each in main):
+            return self.adapter / name
+        return self.folder / name
 
     def as_family(self, families: Mapping[str, Callable[[Self], Entry]]) -> Entry:
         """Finds this model's type in a tier's table of families, and calls that entry."""
@@ -64,13 +125,8 @@ class Checkpoint:
             raise StartupError(f"The model's configs lack the setting {error}.") from error
 
     def json(self, name: str, *, required: bool = False) -> Json:
-        path = self.folder / name
-        if not required and not path.exists():
-            return {}
-        try:
-            return dict(json.loads(path.read_bytes()))
-        except (OSError, ValueError, TypeError) as error:
-            raise StartupError(f"Cannot read the model's {name}: {error}") from error
+        path = self.path(name)
+        return read_json(path) if required or path.exists() else {}
 
     @cached_property
     def text_config(self) -> Json:
@@ -81,23 +137,43 @@ class Checkpoint:
     def text_family(self) -> TextFamily:
         return FAMILIES.get(str(self.config.get("model_type")), TextFamily())
 
+    @cached_property
+    def chat_template(self) -> str | None:
+        return self.other_template or self._own_template
+
+    @cached_property
+    def _own_template(self) -> str | None:
+        built_in = self.text_family.template
+        return built_in.source if built_in else _template_of(self.folder)
+
+    @cached_property
+    def other_template(self) -> str | None:
+        """The template of --chat-template or of the adapter, unless it equals the model's own."""
+        other = self._given_template
+        if not other and self.adapter and not self.text_family.template:
+            other = _template_of(self.adapter)
+        return other if other and other != self._own_template else None
+
     def weight_files(self) -> list[Path]:
-        candidates = []
-        for single in _WEIGHT_FILES:
-            if shards := self.json(f"{single}.index.json").get("weight_map"):
-                candidates.append([self.folder / name for name in sorted(set(shards.values()))])
-            if (self.folder / single).exists():
-                candidates.append([self.folder / single])
-        # A converted model may still have the index of the original, whose shards do not exist.
-        for files in candidates:
-            if any(file.exists() for file in files):
-                return files
-        if candidates:
-            return candidates[0]
-        raise StartupError(
-            f"The model in {self.folder} has no weights: neither {' nor '.join(_WEIGHT_FILES)}, "
-            "nor an index of shards."
-        )
+        indexed = [
+            [self.folder / name for name in names]
+            for names in weight_files.candidates(self.folder)
+            if names[0] not in MODEL_WEIGHTS
+        ]
+        if not (files := weight_files.model_files(self.folder) or next(iter(indexed), [])):
+            raise StartupError(
+                f"The model in {self.folder} has no weights: neither "
+                f"{' nor '.join(MODEL_WEIGHTS)}, nor an index of shards."
+            )
+        shards = {*self.folder.glob("*-of-*"), *chain(*indexed)} - set(files)
+        unread = sorted(s.name for s in shards if s.suffix == files[0].suffix and s.exists())
+        if unread and len(files) == 1:
+            log.warning(
+                "Reading %s, as transformers does, and not the shards beside it, such as %s",
+                files[0].name,
+                unread[0],
+            )
+        return files
 
     def schemes(self) -> list[Scheme]:
         """How layers may be quantised. Raises StartupError for a way that is not supported."""
@@ -116,73 +192,60 @@ class Checkpoint:
         digest, names = hashlib.sha256(), list(_IDENTIFYING_FILES)
         if self.text_family.hashes_video_config:
             names.append(_VIDEO_CONFIG)
-        if not (self.folder / "tokenizer.json").exists():
+        if not self.path("tokenizer.json").exists():
             names += _TOKENIZER_FILES
         for name in names:
-            if (path := self.folder / name).exists():
+            if (path := self.path(name)).exists():
                 digest.update(hashlib.sha256(path.read_bytes()).digest())
+        if self.other_template:
+            digest.update(self.other_template.encode(errors="surrogateescape"))
         return digest.hexdigest()[:32]
 
 
-def _download(model: str, weights: bool) -> Path:
-    from huggingface_hub import snapshot_download
-
-    wanted = ["*.json", "*.jinja"]
-    if weights:
-        wanted.append("*.safetensors")
+def _base_of(adapter: Path, needs: hub.Needs) -> Path:
+    config = read_json(adapter / ADAPTER_CONFIG)
+    remedy = "Give the base model as MODEL, and the adapter with --adapter."
+    if not (name := config.get("base_model_name_or_path")):
+        raise StartupError(f"{adapter} has only an adapter, which names no base model. {remedy}")
     try:
-        # Prefer the cached copy, so that a start needs no network and never updates the model.
-        cached = Path(snapshot_download(model, allow_patterns=wanted, local_files_only=True))
-        if _has_metadata(cached) and (not weights or _has_weights(cached)):
-            return cached
-    except (OSError, ValueError):
-        pass
-    log.info("Downloading %s", model)
-    wanted += _TOKENIZER_FILES  # A cached copy with tokenizer.json does not need these.
+        return hub.folder_of(str(name), config.get("revision"), needs)
+    except StartupError as error:
+        cause = str(error).removesuffix(".")
+        raise StartupError(f"Cannot open the adapter's base model: {cause}. {remedy}") from error
+
+
+def _read_template(given: str) -> str:
+    """As in vLLM, the flag's value is a file or the template itself."""
+    if _JINJA_TAG.search(given):
+        return given
+    path = Path(given).expanduser()
     try:
-        with _progress_bars() as bars:
-            folder = Path(snapshot_download(model, allow_patterns=wanted, tqdm_class=bars))
-            # Some models have both formats, so download .bin files only if they are needed.
-            if weights and not _has_weights(folder):
-                wanted.append("pytorch_model*.bin")
-                folder = Path(snapshot_download(model, allow_patterns=wanted, tqdm_class=bars))
-        return folder
-    except Exception as error:  # huggingface_hub also raises the errors of its HTTP library.
-        raise StartupError(
-            f"{model} is not a folder, and downloading it from the Hugging Face hub failed: {error}"
-        ) from error
+        source = path.read_text(encoding="utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise StartupError(f"Cannot read the --chat-template {given}: {error}") from error
+    if path.suffix == ".json":
+        source = _template_in(read_json(path)) or ""
+    if not _JINJA_TAG.search(source):
+        raise StartupError(f"The --chat-template {given} has no Jinja template.")
+    return source
 
 
-@contextmanager
-def _progress_bars() -> Iterator[Any]:
-    """Closes the progress bars that huggingface_hub leaves open. They would garble later logs."""
-    from huggingface_hub.utils.tqdm import tqdm
-
-    with ExitStack() as opened:
-
-        class Bar(tqdm):
-            def __init__(self, *args: Any, **kwargs: Any) -> None:
-                super().__init__(*args, **kwargs)  # type: ignore[no-untyped-call]
-                opened.callback(self.close)
-
-        yield Bar
+def _template_of(folder: Path) -> str | None:
+    if (file := folder / "chat_template.jinja").exists():
+        return file.read_text(encoding="utf-8")
+    for name in ("chat_template.json", "processor_config.json", "tokenizer_config.json"):
+        if (folder / name).exists() and (source := _template_in(read_json(folder / name))):
+            return source
+    return None
 
 
-def _has_metadata(folder: Path) -> bool:
-    """Another program or an interrupted download may have cached only some of the files."""
-
-    def has(*patterns: str) -> bool:
-        return all(any(folder.glob(pattern)) for pattern in patterns)
-
-    has_tokenizer = (
-        has("tokenizer.json") or has("tokenizer.model") or has("vocab.json", "merges.txt")
-    )
-    configs = "config.json", "tokenizer_config.json", "generation_config.json", "*processor_*"
-    return has_tokenizer and has(*configs)
-
-
-def _has_weights(folder: Path) -> bool:
-    try:
-        return all(file.exists() for file in Checkpoint(folder).weight_files())
-    except StartupError:
-        return False
+def _template_in(config: Json) -> str | None:
+    match config.get("chat_template"):
+        case str(source) | {"default": str(source)}:
+            return source
+        case list(named):
+            for entry in named:
+                match entry:
+                    case {"name": "default", "template": str(source)}:
+                        return source
+    return None

@@ -105,20 +105,36 @@ class ChatTemplate:
 
 
 def template_source(checkpoint: Checkpoint) -> str:
-    if built_in := checkpoint.text_family.template:
-        return built_in.source
-    if (file := checkpoint.folder / "chat_template.jinja").exists():
-        return file.read_text(encoding="utf-8")
-    for name in ("chat_template.json", "processor_config.json", "tokenizer_config.json"):
-        match checkpoint.json(name).get("chat_template"):
-            case str(source) | {"default": str(source)}:
-                return source
-            case list(named):
-                for entry in named:
-                    match entry:
-                        case {"name": "default", "template": str(source)}:
-                            return source
-    raise StartupError(f"The model in {checkpoint.folder} has no default chat template.")
+    if source := checkpoint.chat_template:
+        return source
+    raise StartupError(
+        f"The model in {checkpoint.folder} has no default chat template. Give one with "
+        "--chat-template."
+    )
+
+
+def check_shows_images(
+    template: ChatTemplate, checkpoint: Checkpoint, tokenizer: Tokenizer
+) -> None:
+    """Some fine-tuning tools export the language model's template, which takes only text."""
+    if checkpoint.text_family.template:  # Such a family marks an image's place in the text.
+        return
+    config = checkpoint.text_config | checkpoint.config
+    token_id = config.get("image_token_id", config.get("image_token_index"))
+    token = next((text for text, at in tokenizer.markers.items() if at == token_id), "")
+    text = {"type": "text", "text": _PROBE}
+    try:
+        shown = template.render([Turn("user", [{"type": "image"}, text])])
+    except InvalidRequest as error:
+        problem = f"fails on a message with an image ({error_text(error.__cause__ or error)})"
+    else:
+        if token in shown and shown != template.render([Turn("user", [text])]):
+            return
+        problem = f"does not write {token or 'a token'} for an image"
+    raise StartupError(
+        f"The model's chat template {problem}. It may be for text only. Give the base model's "
+        "template with --chat-template."
+    )
 
 
 def end_token_ids(checkpoint: Checkpoint, tokenizer: Tokenizer) -> list[int]:

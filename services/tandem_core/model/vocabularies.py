@@ -48,7 +48,7 @@ class Vocabulary(Protocol):
 
 def read_vocabulary(checkpoint: Checkpoint) -> Vocabulary:
     config, family = checkpoint.json("tokenizer_config.json"), checkpoint.text_family
-    paths = [checkpoint.folder / name for name in family.vocabulary_files]
+    paths = [checkpoint.path(name) for name in family.vocabulary_files]
     path = next(filter(Path.exists, paths), None)
     if path is None:
         raise StartupError(

@@ -16,7 +16,22 @@ _CPU_KERNELS = ("avx512_vnni", "avx512_bf16", "avx512", "avx2", "portable")
 
 
 @dataclass(frozen=True, kw_only=True)
-class TierSettings:
+class CheckpointSettings:
+    """With MODEL, these choose the files to serve. All tiers need the same values."""
+
+    revision: str | None = setting(
+        str, None, "A branch, tag or commit of MODEL on the Hugging Face hub."
+    )
+    adapter: str | None = setting(
+        str, None, "A PEFT LoRA adapter to merge into the weights: a folder or a hub name."
+    )
+    chat_template: str | None = setting(
+        str, None, "A Jinja chat template, or its file, to use in place of the model's."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class TierSettings(CheckpointSettings):
     model: str  # The command's MODEL argument.
     host: str = setting(str, "127.0.0.1", "The address to listen on.", set_by_launcher=True)
     replica_timeout: float = setting(

@@ -43,6 +43,22 @@ def served_model_name(names: list[str]) -> Meaning:
     return Meaning({"--served-model-name": first, **aliases})
 
 
+def lora_modules(modules: list[str]) -> Meaning:
+    """Takes NAME=PATH, vLLM's JSON, or LMDeploy's PATH alone."""
+    if len(modules) != 1:
+        raise ValueError("Tandem merges one adapter into the weights. Start a server for each")
+    name, has_name, path = modules[0].partition("=")
+    if modules[0].lstrip().startswith("{"):
+        module = json.loads(modules[0])
+        name, path = module.get("name"), module.get("path")
+    elif not has_name:
+        name, path = "default", name
+    if not (name and path):
+        raise ValueError("It needs a name and a path, as in NAME=PATH")
+    note = f"Tandem merges the adapter, and serves it as {name}. It does not serve the base model"
+    return Meaning({"--adapter": path, "--served-model-name": name}, note)
+
+
 def dtype(name: str) -> Meaning:
     return Meaning({"--dtype": {"half": "float16", "float": "float32"}.get(name, name)})
 

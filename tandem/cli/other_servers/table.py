@@ -61,6 +61,7 @@ CONVERTED: dict[str, convert.Conversion] = {
     "--quantization=": convert.quantization,
     "--served-model-name...": convert.served_model_name,
     # Tandem has these under other names, or in variables.
+    "--adapters...": convert.lora_modules,
     "--cache-max-entry-count=": convert.cache_max_entry_count,
     "--data-parallel-size=": convert.data_parallel_size,
     "--download-dir=": convert.to_variable("HF_HUB_CACHE"),
@@ -69,6 +70,7 @@ CONVERTED: dict[str, convert.Conversion] = {
     "--kv-cache-memory-bytes=": convert.kv_cache_memory_bytes,
     "--language-model-only": convert.language_model_only,
     "--limit-mm-per-prompt=": convert.limit_mm_per_prompt,
+    "--lora-modules...": convert.lora_modules,
     "--max-num-queued-reqs=": convert.max_num_queued_reqs,
     "--model-format=": convert.model_format,
     "--otlp-traces-endpoint=": convert.otlp_traces_endpoint,
@@ -89,6 +91,14 @@ ALWAYS = """
 UNNEEDED = {
     "Tandem never runs a checkpoint's code, and does not need it": """
         --code-revision= --trust-remote-code
+    """,
+    "Tandem takes all files from --revision": "--tokenizer-revision=",
+    "Tandem merges all of an adapter as the weights load, and needs no settings for that": """
+        --enable-lora --enable-lora-bias --enable-lora-embedding-modules
+        --enable-mixed-moe-lora-format --enable-moe-shared-loras --enable-tower-connector-lora
+        --fully-sharded-loras --lora-dtype= --lora-extra-vocab-size= --lora-split-k-reduction=
+        --max-cpu-loras= --max-expert-lora-rank= --max-lora-cls-labels= --max-lora-rank=
+        --max-loras= --specialize-active-lora
     """,
     "Tandem knows how each model family writes its reasoning and its tool calls": """
         --reasoning-parser= --tool-call-parser=
@@ -185,23 +195,12 @@ UNNEEDED = {
 
 # The values after = ask for what Tandem does, and are accepted. So is a switch's opposite form.
 REFUSED = {
-    "Tandem cannot pick a revision. Download it with `hf download MODEL --revision REVISION`, and "
-    "serve the folder that this prints": """
-        --revision=main --tokenizer-revision=main
-    """,
-    "Tandem uses only the checkpoint's chat template. To use another, serve a copy of the model's "
-    "folder that has it as chat_template.jinja": """
-        --chat-template= --chat-template-content-format=auto|openai --response-role=assistant
+    "Tandem has one chat template, which --chat-template sets, and finds its format itself": """
+        --chat-template-content-format=auto|openai --response-role=assistant
         --trust-request-chat-template
     """,
-    "Tandem does not load LoRA adapters. Merge one into the weights with PEFT's "
-    "merge_and_unload(), and serve the saved folder": """
-        --adapters... --default-mm-loras= --enable-lora --enable-lora-bias
-        --enable-lora-embedding-modules --enable-mixed-moe-lora-format --enable-moe-shared-loras
-        --enable-tower-connector-lora --fully-sharded-loras --lora-dtype=auto
-        --lora-extra-vocab-size= --lora-modules... --lora-split-k-reduction=
-        --lora-target-modules... --max-cpu-loras= --max-expert-lora-rank= --max-lora-cls-labels=
-        --max-lora-rank=16 --max-loras=1 --specialize-active-lora
+    "Tandem merges one whole adapter for all requests. Give it with --adapter": """
+        --default-mm-loras= --lora-target-modules...
     """,
     "Tandem takes the config and the tokenizer from the model's folder. Serve a copy of the folder "
     "with your changes": """

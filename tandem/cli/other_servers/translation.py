@@ -36,7 +36,7 @@ class Translation:
         written = [name if value is True else f"{name}={value}" for name, value in given.items()]
         return written if self.model is None else [*written, "--", self.model]
 
-    def apply(self, model: str) -> None:
+    def apply(self, model: str, revision: str | None = None) -> None:
         """Call this once logging is set up, and before the model is downloaded."""
         for note in self.notes:
             log.info("%s", note)
@@ -45,7 +45,7 @@ class Translation:
             log.info("Tandem does not read these variables: %s", ", ".join(unread))
         os.environ.update(self.variables)
         if self.needs_awq:
-            checkpoint = Checkpoint.find(model, weights=False)
+            checkpoint = Checkpoint.find(model, weights=False, revision=revision)
             configs = checkpoint.config, checkpoint.text_config
             if not any(config.get("quantization_config") for config in configs):
                 raise StartupError(
@@ -97,6 +97,7 @@ def translate(parsed: Parsed) -> Translation:
             result.needs_awq = given.spelling
         if meaning.note:
             parsed.notes.append((given.spelling, meaning.note))
+    _check_pairs(parsed)
     if parsed.problems:
         lines = "\n".join(f"  {line}" for line in _by_sentence(parsed.problems))
         raise click.UsageError(f"Tandem cannot start with these arguments:\n{lines}")
@@ -113,6 +114,18 @@ def translate(parsed: Parsed) -> Translation:
     result.flags |= {name: value for name, value in defaults.items() if is_unset(name)}
     result.notes = _by_sentence(parsed.notes)
     return result
+
+
+def _check_pairs(parsed: Parsed) -> None:
+    """Finds flags that Tandem can honour alone, but not together."""
+    given = {each.rule.name: each for each in parsed.given}
+    adapters = given.get("--lora-modules") or given.get("--adapters")
+    if adapters and given.keys() & {"--served-model-name", "--adapter"}:
+        problem = "Tandem serves only the merged model. Use --adapter, and name that model with"
+        parsed.problems.append((adapters.spelling, f"{problem} --served-model-name"))
+    tokenizer, model = given.get("--tokenizer-revision"), given.get("--revision")
+    if tokenizer and tokenizer.value != (model.value if model else "main"):
+        parsed.problems.append((tokenizer.spelling, "Tandem takes all files from --revision"))
 
 
 def _add_configs(parsed: Parsed) -> None:

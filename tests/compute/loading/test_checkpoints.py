@@ -165,8 +165,19 @@ def test_an_index_counts_only_if_some_of_its_shards_are_there(tiny, copy, single
     save(load_file(tiny / "model.safetensors"), copy / single)
     assert weights_in(copy).fingerprint() == weights_in(tiny).fingerprint()
     save_file({"a": torch.zeros(1)}, copy / "1.safetensors")
+    (copy / "model.safetensors").unlink(missing_ok=True)
     with pytest.raises(StartupError, match=r"weights in 2\.safetensors"):
         weights_in(copy)
+
+
+def test_a_single_file_is_read_before_shards_as_in_transformers(tiny, copy, caplog):
+    shard, index = "model-00001-of-00001.safetensors", copy / "model.safetensors.index.json"
+    save_file({"a": torch.zeros(1)}, copy / shard)
+    index.write_text(json.dumps({"weight_map": {"a": shard}}))
+    assert weights_in(copy).fingerprint() == weights_in(tiny).fingerprint()
+    assert f"not the shards beside it, such as {shard}" in caplog.text
+    index.write_text(json.dumps({"weight_map": {"a": shard, "b": "model.safetensors"}}))
+    assert weights_in(copy).stored.keys() == {"a", *weights_in(tiny).stored}
 
 
 def test_the_fingerprints_that_batch_jobs_have_stored_still_hold(tmp_path):

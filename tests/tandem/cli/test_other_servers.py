@@ -86,7 +86,7 @@ def test_no_name_has_two_meanings():
 
 def test_every_flag_that_a_reason_recommends_exists():
     reasons = " ".join([*table.UNNEEDED, *table.REFUSED])
-    named = set(re.findall(r"--[a-z-]+", reasons)) - {"--revision", "--enforce-eager"}
+    named = set(re.findall(r"--[a-z-]+", reasons)) - {"--enforce-eager"}
     assert named <= rules.own_flags().keys()
 
 
@@ -117,6 +117,11 @@ def test_help_has_only_tandems_own_flags():
             """M --media-io-kwargs '{"video": {"num_frames": -1, "fps": 0.5}}'""",
         ),
         ("M --allowed-media-domains a.test b.test", "M --allowed-media-domains a.test,b.test"),
+        (
+            """M --lora-modules '{"name": "a", "path": "p"}'""",
+            "M --adapter p --served-model-name a",
+        ),
+        ("M --revision v2 --tokenizer-revision v2 --max-lora-rank 64", "M --revision v2"),
         ("M --encoders 1 -dp 3", "M --decoders 3"),
         ("M --device-ids 0,1 --kv-cache-dtype auto", "M --device cuda:0,cuda:1"),
     ],
@@ -153,6 +158,8 @@ def test_tandems_own_command_lines_keep_their_meaning(line, expected):
         ("M --cache-max-entry-count 200", "over 1"),
         ("M --allow-methods GET", "every method"),
         ("M --tokenizer other", "from the model's folder"),
+        ("M --lora-modules a=p --served-model-name b", "only the merged model"),
+        ("M --revision v2 --tokenizer-revision main", "all files from --revision"),
         ("M --ssl", "SSL_CERTFILE"),
         ("M --max-num 4", "no such flag"),
         ("M --model N", "There must be one"),
@@ -173,7 +180,7 @@ def test_a_config_file_is_read_and_the_command_line_wins(tmp_path):
     assert settings_of(f"--config {config}") == settings_of(f"N --port 1 {same}")
     assert settings_of(f"M --port 2 --config={config}") == settings_of(f"M --port 2 {same}")
     for text, words in (
-        ("port: [1, 2]\nenable-lora: true", "not a list.\n  --enable-lora: "),
+        ("port: [1, 2]\ngrpc: true", "not a list.\n  --grpc: "),
         ("port: 1\napi-key: [hunter2", "not valid YAML at line 2"),
         ("- hunter2", "flag: value"),
     ):

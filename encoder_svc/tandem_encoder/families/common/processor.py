@@ -1,10 +1,13 @@
 """Reads the settings of a checkpoint's image processor and video processor."""
 
+import logging
 from dataclasses import dataclass
 
 from tandem_core.errors import InvalidRequest
 from tandem_core.model.checkpoint import Checkpoint, Json
 from tandem_core.v1.media_pb2 import DETAIL_LOW, MediaOptions
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +45,14 @@ def image_settings(checkpoint: Checkpoint, *, required: bool = False) -> Json:
 def video_settings(checkpoint: Checkpoint) -> Json:
     nested = checkpoint.json("processor_config.json").get("video_processor")
     return nested or checkpoint.json("video_preprocessor_config.json") or image_settings(checkpoint)
+
+
+def warn_of_defaults(assumed: str) -> None:
+    log.warning(
+        "The model has no preprocessor_config.json, so Tandem assumes %s. If it was trained with "
+        "other settings, copy that file from its base model",
+        assumed,
+    )
 
 
 def no_size_fits_error(options: MediaOptions, seen_as: str) -> InvalidRequest:

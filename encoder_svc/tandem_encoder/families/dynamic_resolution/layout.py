@@ -13,7 +13,12 @@ from tandem_core.model.checkpoint import Checkpoint
 from tandem_core.v1.layout_pb2 import TemplateSlot
 from tandem_core.v1.media_pb2 import MediaOptions
 from tandem_encoder.families.common.base import Family, MediaLayout, ResolutionCandidate, Unit
-from tandem_encoder.families.common.processor import CLIP, image_settings, video_settings
+from tandem_encoder.families.common.processor import (
+    CLIP,
+    image_settings,
+    video_settings,
+    warn_of_defaults,
+)
 from tandem_encoder.families.dynamic_resolution.smart_resize import PixelBounds, candidate_sizes
 from tandem_encoder.media.preprocessing import PixelSpec
 from tandem_encoder.media.types import Frame, MediaProbe, Size
@@ -69,6 +74,12 @@ class DynamicResolutionFamily(Family):
             "image": self.default_image_bounds.overridden_by(images),
             "video": self.default_video_bounds.overridden_by(videos),
         }
+        if not images:
+            bounds, colours = self._bounds["image"], self.normalisation
+            warn_of_defaults(
+                f"images of {bounds.min_pixels:,} to {bounds.max_pixels:,} pixels, with mean "
+                f"{colours.mean} and std {colours.std}"
+            )
         self.placeholder = self._token_id("image_token_id")
 
     def resolution_candidates(

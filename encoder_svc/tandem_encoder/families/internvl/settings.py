@@ -5,7 +5,7 @@ from typing import Self
 
 from tandem_core.errors import StartupError
 from tandem_core.model.checkpoint import Checkpoint, Json
-from tandem_encoder.families.common.processor import image_settings
+from tandem_encoder.families.common.processor import image_settings, warn_of_defaults
 
 IMAGE_TOKEN, _VIDEO_TOKEN = "<IMG_CONTEXT>", "<video>"
 
@@ -83,6 +83,8 @@ class InternVLSettings:
                 f"The model has vision_feature_layer {layer} and vision_feature_select_strategy "
                 f'"{strategy}". Only one layer and "default" are supported.'
             )
+        if not processor:
+            warn_of_defaults("1 to 12 tiles for an image, with ImageNet's mean and std")
         markers = {"image": IMAGE_TOKEN}
         # The marker must be a special token. Otherwise a user's text could be mistaken for it.
         if _added_token_id(checkpoint, _VIDEO_TOKEN) is not None:
