@@ -14,7 +14,9 @@ class MemorySettings:
     """These fit a model into memory, so `tandem ask`, `batch` and `bench` take them too."""
 
     max_model_len: int | None = setting(
-        COUNT, None, "The most tokens in a prompt and its answer. By default, the model's limit."
+        COUNT,
+        None,
+        "The most tokens in a prompt and its answer. By default, the model's limit, or what fits.",
     )
     kv_cache_gb: float | None = setting(
         AMOUNT,
@@ -25,6 +27,11 @@ class MemorySettings:
         PositiveNumber(maximum=1),
         None,
         "In place of --kv-cache-gb: the KV cache's share of the memory that the weights leave.",
+    )
+    state_cache_gb: float | None = setting(
+        AMOUNT,
+        None,
+        "Memory for recurrent states. By default, 1/3 of what weights leave; on a CPU, up to 2.",
     )
     kv_cache_dtype: str = setting(Choice(["auto", "int8"]), "auto", "auto is the same as --dtype.")
     tensor_parallel_size: int | None = setting(

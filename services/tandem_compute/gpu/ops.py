@@ -6,18 +6,22 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from tandem_compute.awq import Matrix
 from tandem_compute.gpu.attention.batches import PlacedBatch
 from tandem_compute.gpu.attention.launcher import Attention
 from tandem_compute.gpu.device import INTERPRETED, Gpu
+from tandem_compute.gpu.gate import gate
+from tandem_compute.gpu.gated_delta import gated_delta
 from tandem_compute.gpu.graphs import Capture, CudaCapture, GraphRunner
 from tandem_compute.gpu.matmul.experts import StackedExperts
 from tandem_compute.gpu.matmul.launcher import Matmul
 from tandem_compute.gpu.matmul.packing import PackedLayer
 from tandem_compute.gpu.norm import rms_norm
+from tandem_compute.matrices import Matrix
 from tandem_compute.ops import (
     Activation,
     Batch,
+    DeltaInputs,
+    DeltaLayer,
     Experts,
     Forward,
     HeadNorms,
@@ -25,6 +29,7 @@ from tandem_compute.ops import (
     Linear,
     Lookup,
     Routing,
+    StateCache,
 )
 from tandem_core.errors import StartupError
 
@@ -107,6 +112,14 @@ class TritonOps:
         placed = self.place(batch)
         rotated = self._attention.rotate_and_store(queries, keys, values, cache, placed, norms)
         return self._attention.attend(rotated, cache, placed)
+
+    def gated_delta(
+        self, inputs: DeltaInputs, layer: DeltaLayer, cache: StateCache, batch: Batch
+    ) -> Tensor:
+        return gated_delta(self._gpu, self._dtype, inputs, layer, cache, self.place(batch))
+
+    def gate(self, x: Tensor, logits: Tensor, residual: Tensor | None = None) -> Tensor:
+        return gate(self._gpu, self._dtype, x, logits, residual)
 
     def compile(self, forward: Forward, deeper_planes: int = 0) -> Forward:
         if INTERPRETED:

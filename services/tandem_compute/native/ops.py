@@ -9,13 +9,15 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tandem_compute.awq import Matrix
+from tandem_compute.matrices import Matrix
 from tandem_compute.native import library
 from tandem_compute.native.memory import Arena
 from tandem_compute.native.panels import PackedLayer, Packer, Precision
 from tandem_compute.ops import (
     Activation,
     Batch,
+    DeltaInputs,
+    DeltaLayer,
     Experts,
     Forward,
     HeadNorms,
@@ -23,6 +25,8 @@ from tandem_compute.ops import (
     Linear,
     Lookup,
     Routing,
+    StateCache,
+    check_delta,
     checked,
 )
 
@@ -87,14 +91,14 @@ class NativeOps:
             raise ValueError(f"{routing.chosen} of {count} experts cannot be chosen.")
         table = (library.LinearArguments * len(layers))(*layers)
 
-        def apply(x: Tensor, router_logits: Tensor, residual: Tensor) -> Tensor:
+        def apply(x: Tensor, router_logits: Tensor, residual: Tensor | None) -> Tensor:
             rows = len(x)
             out = self._empty(rows, width)
             arguments = library.ExpertsArguments(
                 _address(x, rows, width),
                 _address(router_logits, rows, count),
                 _address(routing.bias, count),
-                _address(residual, rows, width),
+                None if residual is None else _address(residual, rows, width),
                 addressof(table),
                 out.data_ptr(),
                 rows,
@@ -103,6 +107,7 @@ class NativeOps:
                 routing.chosen,
                 routing.normalises,
                 routing.scale,
+                routing.softmax,
             )
             self._call(None, arguments)
             return out
@@ -144,8 +149,7 @@ class NativeOps:
     ) -> Tensor:
         _, kv_heads, head_dim, _ = cache.keys.shape
         rows, heads = len(batch.slots), queries.shape[1] // head_dim
-        if head_dim % HEAD_DIM_MULTIPLE:
-            raise ValueError(f"A head size of {head_dim} is no multiple of {HEAD_DIM_MULTIPLE}.")
+        _check_head_dim(head_dim)
         stride = queries.stride(0)
         rotated, out = self._empty(rows, heads * head_dim), self._empty(rows, heads * head_dim)
         cache_arguments = library.CacheArguments(
@@ -199,6 +203,42 @@ class NativeOps:
         self._call(None, arguments)
         return out.view(queries.shape)
 
+    def gated_delta(
+        self, inputs: DeltaInputs, layer: DeltaLayer, cache: StateCache, batch: Batch
+    ) -> Tensor:
+        check_delta(inputs, layer, cache, batch)
+        shape = layer.shape
+        for dim in (shape.key_dim, shape.value_dim):
+            _check_head_dim(dim)
+        out = self._empty(*inputs.z.shape)
+        weights = layer.convolution, layer.decay_rates, layer.step_bias, layer.norm
+        call = library.GatedDeltaArguments(
+            *(x.data_ptr() for x in (*inputs, *weights, cache.matrices, cache.history, out)),
+            *(x.stride(0) for x in inputs),
+            len(out),
+            *shape,
+            shape.channels,
+            layer.epsilon,
+        )
+        self._call(batch, call)
+        return out
+
+    def gate(self, x: Tensor, logits: Tensor, residual: Tensor | None = None) -> Tensor:
+        (rows, width), stride = x.shape, logits.stride(0)
+        out, logit_width = self._empty(rows, width), 1 if logits.shape[1] == 1 else width
+        call = library.GateArguments(
+            _address(x, rows, width),
+            _address(logits, rows, logit_width, row_stride=stride),
+            None if residual is None else _address(residual, rows, width),
+            out.data_ptr(),
+            rows,
+            width,
+            logit_width,
+            stride,
+        )
+        self._call(None, call)
+        return out
+
     def compile(self, forward: Forward, deeper_planes: int = 0) -> Forward:
         replays: dict[torch.Size, _Replay] = {}
         activations = Arena()
@@ -249,6 +289,11 @@ class NativeOps:
             self._recording.calls.extend(calls)
         else:
             library.Program(self._library, calls).run(batch)
+
+
+def _check_head_dim(dim: int) -> None:
+    if dim % HEAD_DIM_MULTIPLE:
+        raise ValueError(f"A head size of {dim} is no multiple of {HEAD_DIM_MULTIPLE}.")
 
 
 def _address(tensor: Tensor, *shape: int, row_stride: int | None = None) -> int:
