@@ -15,7 +15,7 @@ FLAGS = ["-std=gnu11", "-O3", "-g0", "-ffp-contract=off", "-fvisibility=hidden",
 FLAGS += ["-fno-math-errno", "-fno-wrapv"]
 VARIANTS = {"portable": []}
 if platform.machine().lower() in ("x86_64", "amd64"):
-    VARIANTS["avx2"] = ["-mavx2", "-mfma"]
+    VARIANTS["avx2"] = ["-mavx2", "-mfma", "-mf16c"]  # Every CPU with AVX2 has F16C.
     VARIANTS["avx512"] = ["-mavx512f", "-mavx512bw"]
     VARIANTS["avx512_vnni"] = ["-mavx512f", "-mavx512bw", "-mavx512vnni"]
 

@@ -21,6 +21,15 @@ INLINE vec load_int8(const int8_t *from) {
     return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)from)));
 }
 
+// Converts 2 * LANES e4m3 codes to floats / 256. The mask clears the shifted copy of the sign.
+INLINE void load_float8(const uint8_t *from, vec out[2]) {
+    typedef uint16_t halves __attribute__((vector_size(sizeof(words))));
+    halves codes = (halves)_mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i *)from));
+    __m256i both = (__m256i)(codes << 7 & 0xbfff);
+    out[0] = _mm256_cvtph_ps(_mm256_castsi256_si128(both));
+    out[1] = _mm256_cvtph_ps(_mm256_extracti128_si256(both, 1));
+}
+
 // Assembly, because GCC would reorder the additions, and spill sums to hold the partial results.
 INLINE void add_pair_products(words inputs, words left, words right, words sums[2]) {
     words first = sums[0], second = sums[1], products;

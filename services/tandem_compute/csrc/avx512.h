@@ -19,6 +19,15 @@ INLINE vec load_int8(const int8_t *from) {
     return __builtin_convertvector(wide, vec);
 }
 
+// Converts 2 * LANES e4m3 codes to floats / 256. The mask clears the shifted copy of the sign.
+INLINE void load_float8(const uint8_t *from, vec out[2]) {
+    typedef uint16_t halves __attribute__((vector_size(sizeof(words))));
+    halves codes = (halves)_mm512_cvtepi8_epi16(_mm256_loadu_si256((const __m256i *)from));
+    __m512i both = (__m512i)(codes << 7 & 0xbfff);
+    out[0] = _mm512_cvtph_ps(_mm512_castsi512_si256(both));
+    out[1] = _mm512_cvtph_ps(_mm512_extracti64x4_epi64(both, 1));
+}
+
 INLINE words look_up_bytes(words table, words indices) {
     return (words)_mm512_shuffle_epi8((__m512i)table, (__m512i)indices);
 }

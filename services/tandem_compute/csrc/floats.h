@@ -3,7 +3,7 @@
 
 // x is packed as [tile][cache line][row][LINE_WORDS], so a tile reads it sequentially.
 #define LINE_WORDS 16
-// From this many rows, it is faster to convert a bf16 panel to float32 once than in every tile.
+// From this many rows, it is faster to convert a panel to float32 once than in every tile.
 #define WIDEN_FROM_ROWS 9
 
 static void stage_floats_task(const void *data, int index) {
@@ -45,6 +45,15 @@ INLINE size_t panel_words_of(const Linear *op, bool is_bf16) {
     return (size_t)op->padded_inputs * PANEL / (is_bf16 ? 2 : 1);
 }
 
+INLINE void finish_tile(int rows, int panels, const Linear *op, int first_row, int first_panel,
+                        const vec *sums) {
+    // Pass a copy. If the address of `sums` escaped, the compiler would not keep them in registers.
+    vec finished[2 * TILE_ROWS];
+    UNROLLED for (int i = 0; i < 2 * rows * panels; i++) finished[i] = sums[i];
+    for (int panel = 0; panel < panels; panel++)
+        finish_panel(op, first_row, rows, first_panel + panel, finished + 2 * rows * panel);
+}
+
 // The microkernel. With several rows it is compute-bound, so it prefetches the panel `upcoming`.
 INLINE void multiply_tile(int rows, int panels, bool is_bf16, const LinearJob *job, int first_row,
                           int first_panel, const uint32_t *weights, const char *upcoming) {
@@ -67,11 +76,7 @@ INLINE void multiply_tile(int rows, int panels, bool is_bf16, const LinearJob *j
                 add_products(rows, panels, is_bf16, true, x + word + 1, weights, panel_words, sums);
         }
     }
-    // Pass a copy. If the address of `sums` escaped, the compiler would not keep them in registers.
-    vec finished[2 * TILE_ROWS];
-    UNROLLED for (int i = 0; i < 2 * rows * panels; i++) finished[i] = sums[i];
-    for (int panel = 0; panel < panels; panel++)
-        finish_panel(op, first_row, rows, first_panel + panel, finished + 2 * rows * panel);
+    finish_tile(rows, panels, op, first_row, first_panel, sums);
 }
 
 INLINE void multiply_panel(bool is_bf16, const LinearJob *job, int tile, int end_tile, int panel,

@@ -7,7 +7,8 @@
 
 #define BLOCK_TOKENS 16
 
-enum { FLOAT32, BF16, INT8, INT16, AWQ, INT12 };  // The storage format of weights or a KV cache.
+// The storage format of weights or a KV cache. AWQ stands for all 4-bit formats.
+enum { FLOAT32, BF16, INT8, INT16, AWQ, INT12, FLOAT8 };
 
 #define NO_STATE -1
 

@@ -19,7 +19,7 @@ typedef struct {
     float *out;
     // `padded_inputs` is a multiple of 32. A SWIGLU panel has LANES gate outputs, then LANES up.
     int32_t rows, inputs, padded_inputs, outputs, panels, format, activation;
-    int32_t group_size;  // With AWQ.
+    int32_t group_size;  // With AWQ and FLOAT8. `padded_inputs` is whole groups.
     int32_t input_bits;  // With INT8: 8 or 16.
 } Linear;
 

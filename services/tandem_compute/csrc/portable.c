@@ -13,6 +13,16 @@ INLINE vec load_bf16(const uint16_t *from) {
 
 INLINE vec load_int8(const int8_t *from) { return (vec){from[0], from[1], from[2], from[3]}; }
 
+// Converts 2 * LANES e4m3 codes to floats / 256. It forms no denormal float, as those can be slow.
+INLINE void load_float8(const uint8_t *from, vec out[2]) {
+    UNROLLED for (int half = 0; half < 2; half++, from += LANES) {
+        words codes = {from[0], from[1], from[2], from[3]}, magnitudes = codes & 0x7f;
+        vec normal = (vec)((magnitudes << 20) + ((127 - 15) << 23));
+        vec values = choose((words)(magnitudes < 8), to_floats(magnitudes) * 0x1p-17f, normal);
+        out[half] = (vec)((words)values | (codes & 0x80) << 24);
+    }
+}
+
 // Like pmaddwd: each word holds two int16 values, and the result is their dot product.
 INLINE words pair_products(words a, words b) {
     integers low = ((integers)(a << 16) >> 16) * ((integers)(b << 16) >> 16);

@@ -23,7 +23,7 @@ VARIANTS = {
 class Format(IntEnum):
     """The storage format of weights or of a KV cache."""
 
-    FLOAT32, BF16, INT8, INT16, AWQ, INT12 = range(6)
+    FLOAT32, BF16, INT8, INT16, AWQ, INT12, FLOAT8 = range(7)
 
 
 def usable_builds() -> dict[str, Path]:

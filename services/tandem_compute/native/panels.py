@@ -11,12 +11,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from tandem_compute.matrices import Float8, Matrix, Quantized
+from tandem_compute.matrices import FLOAT8_FACTOR, Float8, Matrix, Quantized
 from tandem_compute.native import integers
 from tandem_compute.native.library import Format, LinearArguments
 from tandem_compute.native.memory import Arena
 from tandem_compute.ops import Activation
-from tandem_core.errors import StartupError
 
 _INPUT_MULTIPLE = 32
 # Pack this many weights at a time. A full copy of the embedding table would double peak memory.
@@ -90,18 +89,23 @@ class Packer:
                     _copy_to_panels(row_scales, scales[panel : panel + step, :, part])
                 if bias is not None:
                     _copy_to_panels(bias[rows], biases[panel : panel + step, :, part])
+        group_size = 0 if isinstance(weight, Tensor) else weight.group_size
+        if stored == Format.FLOAT8:
+            for some in panels.flatten(2).split(step):
+                _order_by_input(some.unflatten(1, (-1, 1 + group_size // 4))[:, :, 1:])
+        multiple = max(group_size, _INPUT_MULTIPLE)
         has_scales = stored in (Format.INT16, Format.INT12, Format.INT8)
         arguments = LinearArguments(
             bias=None if bias is None else biases.data_ptr(),
             weight=panels.data_ptr(),
             scales=scales.data_ptr() if has_scales else None,
             inputs=inputs,
-            padded_inputs=math.ceil(inputs / _INPUT_MULTIPLE) * _INPUT_MULTIPLE,
+            padded_inputs=math.ceil(inputs / multiple) * multiple,
             outputs=outputs,
             panels=count,
             format=stored,
             activation=activation,
-            group_size=weight.group_size if isinstance(weight, Quantized) else 0,
+            group_size=group_size,
             input_bits=self._input_bits,
         )
         return PackedLayer(panels.flatten(2), scales.flatten() if has_scales else None, arguments)
@@ -110,7 +114,7 @@ class Packer:
         if isinstance(weight, Quantized):
             return Format.AWQ
         if isinstance(weight, Float8):
-            raise StartupError("The C kernels have no FP8. Use --kernels torch.")
+            return Format.FLOAT8
         if weight.dtype not in (torch.bfloat16, torch.float32):
             raise ValueError(f"The kernels take bfloat16 or float32, not {weight.dtype}.")
         return self._bf16_target if weight.dtype == torch.bfloat16 else Format.FLOAT32
@@ -123,13 +127,23 @@ def _copy_to_panels(values: Tensor, panels: Tensor) -> None:
     panels.copy_(padded.unflatten(0, (-1, size)).transpose(1, 2))
 
 
+def _order_by_input(words: Tensor) -> None:
+    """Turns the bytes of words [..., outputs] from [outputs, 4] into [4, outputs], in place."""
+    by_input = torch.stack([(words >> shift).to(torch.uint8) for shift in (0, 8, 16, 24)], -2)
+    words.copy_(by_input.flatten(-2).view(torch.int32))
+
+
 def _encode(weight: Matrix, stored: Format) -> tuple[Tensor, Tensor | None]:
     """Returns each output's weights as int32 words, and its scale for an integer format."""
     if isinstance(weight, Quantized):
         trailers = weight.scales_and_zeros()
         groups = weight.words.unflatten(1, (-1, weight.group_size // 8))
         return torch.cat([groups, trailers[..., None]], dim=2).flatten(1), None
-    assert isinstance(weight, Tensor)
+    if isinstance(weight, Float8):
+        codes = functional.pad(weight.codes, (0, -weight.shape[1] % weight.group_size))
+        groups = _as_words(codes).unflatten(1, (-1, weight.group_size // 4))
+        headers = _as_words(weight.scales * FLOAT8_FACTOR)
+        return torch.cat([headers[..., None], groups], dim=2).flatten(1), None
     if padding := -weight.shape[1] % _INPUT_MULTIPLE:
         weight = functional.pad(weight, (0, padding))
     if stored in (Format.FLOAT32, Format.BF16):

@@ -46,6 +46,31 @@ EMULATED __m512i _mm512_cvtepi8_epi32(__m128i narrow) {
     return wide;
 }
 
+EMULATED __m512i _mm512_cvtepi8_epi16(__m256i narrow) {
+    int16_t halves[32];
+    for (int i = 0; i < 32; i++) halves[i] = ((int8_t *)&narrow)[i];
+    __m512i wide;
+    memcpy(&wide, halves, sizeof wide);
+    return wide;
+}
+
+EMULATED __m256i _mm512_extracti64x4_epi64(__m512i both, int half) {
+    return _mm256_loadu_si256((const char *)&both + 32 * half);
+}
+
+#define _mm512_castsi512_si256(both) _mm512_extracti64x4_epi64(both, 0)
+
+// For finite values only.
+EMULATED __m512 _mm512_cvtph_ps(__m256i halves) {
+    __m512 wide;
+    EACH_LANE {
+        int exponent = halves[lane] >> 10 & 31, mantissa = halves[lane] & 1023;
+        float size = exponent ? ldexpf(1024 + mantissa, exponent - 25) : ldexpf(mantissa, -24);
+        wide[lane] = halves[lane] >> 15 ? -size : size;
+    }
+    return wide;
+}
+
 EMULATED __m512i _mm512_madd_epi16(__m512i a, __m512i b) {
     EACH_LANE a[lane] = (int16_t)a[lane] * (int16_t)b[lane] +
                         (int16_t)(a[lane] >> 16) * (int16_t)(b[lane] >> 16);
