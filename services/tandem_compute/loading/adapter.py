@@ -5,7 +5,7 @@ import logging
 import math
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,12 @@ from tandem_compute.loading.tensor_files import StoredTensor, stored_tensors, te
 from tandem_core.errors import StartupError
 from tandem_core.model import weight_files
 from tandem_core.model.checkpoint import Checkpoint, Json
+from tandem_core.model.weight_files import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    BESIDE_ADAPTER,
+    read_json,
+)
 
 # The settings that make an adapter something other than a sum of weights, and their usual names.
 _UNSUPPORTED = {
@@ -29,14 +35,13 @@ _UNSUPPORTED = {
 _VARIANTS = ("use_rslora", "use_dora", "eva_config", "megatron_config", "runtime_config")
 # Others, such as PiSSA, change the base model's weights too, and the adapter lacks that change.
 _INITIALIZATIONS = ("true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
-# Some trainers leave the adapter's name, "default", in its tensors' names.
-_TENSOR_NAME = re.compile(
-    r"(?:base_model\.model\.)?(?P<module>.+?)\.(?:base_layer\.|modules_to_save\.(?:default\.)?)?"
-    r"(?:(?P<part>lora_\w+)(?:\.default)?(?:\.weight|(?P<bias>\.bias))?|(?P<leaf>\w+))"
-)
+# PEFT's wrappers are in the tensors' names. Some trainers leave the adapter's name there too.
+_WRAPPERS = re.compile(r"^base_model\.model\.|\.(base_layer|modules_to_save|default)(?=\.|$)")
+_LORA_NAME = re.compile(r"(?P<module>.+)\.(?P<part>lora_\w+(\.bias)?)(\.weight)?")
 # transformers has renamed modules, so an adapter and its base may have different prefixes.
 _PREFIXES = {
     r"(language_model\.)?(lm_head|output)\.": "head.",
+    r"(language_model\.)?model\.tok_embeddings\.": "text.embed_tokens.",
     r"(model\.)?(?=(visual|vision_model|vision_tower|connector|multi_modal_projector)\.)": "",
     r"(model\.language_model|language_model(\.model)?|model\.text_model|model)\.": "text.",
 }
@@ -101,54 +106,76 @@ def adapted_tensors(checkpoint: Checkpoint) -> dict[str, StoredTensor]:
     stored = stored_tensors(checkpoint)
     if not (folder := checkpoint.adapter):
         return stored
-    if not (file := weight_files.adapter_file(folder)):
-        missing = (
-            f"{folder} has {weight_files.ADAPTER_CONFIG}, but no {weight_files.ADAPTER_WEIGHTS[0]}"
-        )
+    if not (files := weight_files.adapter_files(folder)):
+        missing = f"{folder} has {ADAPTER_CONFIG}, but no {ADAPTER_WEIGHTS[0]}"
         if folder != checkpoint.folder:
             raise StartupError(f"{missing}.")
         log.warning("%s. Tandem assumes that the model's weights are already merged", missing)
         return stored
-    adapted = _Merger(stored, weight_files.read_json(folder / weight_files.ADAPTER_CONFIG)).merge(
-        file
-    )
+    # compressed-tensors does not say whether AWQ made its weights.
+    may_be_awq = any(scheme.layout in ("awq", "pack-quantized") for scheme in checkpoint.schemes())
+    adapted = _Merger(stored, read_json(folder / ADAPTER_CONFIG), may_be_awq).merge(files)
     count = sum(isinstance(tensor, AdaptedTensor) for tensor in adapted.values())
-    log.info("The adapter in %s changes %d of the model's tensors", folder, count)
+    hint = ". To serve them without it, give --adapter none" if folder == checkpoint.folder else ""
+    log.info("The adapter in %s changes %d of the model's tensors%s", folder, count, hint)
     return adapted
 
 
 class _Merger:
-    def __init__(self, stored: Mapping[str, StoredTensor], config: Json) -> None:
+    def __init__(self, stored: Mapping[str, StoredTensor], config: Json, may_be_awq: bool) -> None:
         _check_kind(config)
         self._config = config
         self._tensors = dict(stored)
         self._names = {_without_prefix(name): name for name in stored}
+        self._packed = {
+            layer
+            for layer, _, leaf in (key.rpartition(".") for key in self._names)
+            if leaf in ("qweight", "weight_packed")
+        }
+        # AWQ moves scales between a block's tensors, also into the ones that it leaves as floats.
+        self._rescaled = {_block_of(layer) for layer in self._packed if may_be_awq} - {""}
 
-    def merge(self, file: Path) -> dict[str, StoredTensor]:
+    def merge(self, files: Sequence[Path]) -> dict[str, StoredTensor]:
         """Raises unless each of the adapter's tensors has a place in the model."""
-        if not (own := tensors_in(file)):
-            raise StartupError(f"The adapter {file} has no tensors.")
+        own: dict[str, StoredTensor] = {}
+        digest = b""
+        for file in files:
+            found = tensors_in(file)
+            if file.name in BESIDE_ADAPTER:
+                own |= self._tied_head_in(found)
+            own |= {_WRAPPERS.sub("", name): tensor for name, tensor in found.items()}
+            # Fine-tuning may change only a few rows of a tensor, so a sample would not be enough.
+            with file.open("rb") as opened:
+                digest += hashlib.file_digest(opened, "sha256").digest()
+        if not own:
+            raise StartupError(f"The adapter {files[-1]} has no tensors.")
         modules: dict[str, dict[str, StoredTensor]] = defaultdict(dict)
         updates: dict[str, _Update | None] = {}
         for name, tensor in own.items():
-            if not (match := _TENSOR_NAME.fullmatch(name)):
-                raise _no_place(name)
-            if match["part"]:
-                modules[match["module"]][match["part"] + (match["bias"] or "")] = tensor
+            if ".original_module." in name:  # PEFT runs the trained copy in its place.
                 continue
-            target = self._target(f"{match['module']}.{match['leaf']}")
+            if match := _LORA_NAME.fullmatch(name):
+                modules[match["module"]][match["part"]] = tensor
+                continue
+            target = self._target(name)
             _check_shape(name, tensor, self._tensors[target].shape)
             self._tensors[target], updates[target] = tensor, None
         for module, parts in modules.items():
             updates |= self._updates_of(module, parts)
-        # Fine-tuning may change only a few rows of a tensor, so a sample would not be enough.
-        with file.open("rb") as opened:
-            digest = hashlib.file_digest(opened, "sha256").digest()
         for name, update in updates.items():
             tensor = self._tensors[name]
             kept: dict[str, Any] = {f.name: getattr(tensor, f.name) for f in fields(StoredTensor)}
             self._tensors[name] = AdaptedTensor(**kept, adapter_digest=digest, update=update)
         return self._tensors
+
+    def _tied_head_in(self, trained: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
+        """Embeddings that were trained in place, without PEFT, are a tied head's weights too."""
+        pair = [self._tensors[self._names[k]] for k in (_HEAD, _EMBEDDINGS) if k in self._names]
+        ends = "embed_tokens.weight", "embed_tokens.base_layer.weight"
+        table = next((tensor for name, tensor in trained.items() if name.endswith(ends)), None)
+        if table and (len(pair) < 2 or pair[0].equals(pair[1])):
+            return {"lm_head.weight": table}
+        return {}
 
     def _updates_of(self, module: str, parts: dict[str, StoredTensor]) -> dict[str, _Update]:
         target = self._target(f"{module}.weight")
@@ -203,15 +230,18 @@ class _Merger:
         key = _without_prefix(name)
         if key in (_HEAD, _EMBEDDINGS):
             self._untie()
-        layer, target = key.rpartition(".")[0], self._names.get(key)
-        is_packed = any(f"{layer}.{leaf}" in self._names for leaf in ("qweight", "weight_packed"))
-        if target and self._tensors[target].dtype in _UNQUANTIZED:
-            return target
-        if not target and not is_packed:
+        target = self._names.get(key)
+        if not target and key.rpartition(".")[0] not in self._packed:
             raise _no_place(name)
+        if not target or self._tensors[target].dtype not in _UNQUANTIZED:
+            reason = "is quantised in this model"
+        elif _block_of(key) in self._rescaled:
+            reason = "may have been rescaled when its block was quantised"
+        else:
+            return target
         raise StartupError(
-            f"The adapter changes {name}, which is quantised in this model, so a merge would not "
-            "be exact. Give the unquantised model as MODEL, and the adapter with --adapter."
+            f"The adapter changes {name}, which {reason}, so a merge would not be exact. Give the "
+            "unquantised model as MODEL, and the adapter with --adapter."
         )
 
     def _untie(self) -> None:
@@ -247,6 +277,11 @@ def _without_prefix(name: str) -> str:
         if match := re.match(pattern, name):
             return replacement + name[match.end() :]
     return name
+
+
+def _block_of(name: str) -> str:
+    """Such as "text.layers.0.". Empty for a tensor that is in no numbered block."""
+    return match[0] if (match := re.match(r".*?\.\d+\.", name)) else ""
 
 
 def _check_shape(name: str, tensor: StoredTensor, shape: tuple[int, ...]) -> None:

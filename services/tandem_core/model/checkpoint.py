@@ -2,15 +2,14 @@
 
 import hashlib
 import logging
-import re
 from collections.abc import Callable, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from tandem_core.errors import StartupError
-from tandem_core.model import hub, weight_files
+from tandem_core.model import hub, template_files, weight_files
 from tandem_core.model.families import FAMILIES, TextFamily
 from tandem_core.model.quantization import Scheme, schemes_of
 from tandem_core.model.weight_files import ADAPTER_CONFIG, MODEL_WEIGHTS, read_json
@@ -37,10 +36,11 @@ _SAVED_TOGETHER = {
         "added_tokens.json",
         "special_tokens_map.json",
     ),
-    ("preprocessor_config.json", "processor_config.json"): (_VIDEO_CONFIG,),
+    ("preprocessor_config.json", "processor_config.json"): (),
+    (_VIDEO_CONFIG,): (),  # Some trainers save only the image processor.
     ("generation_config.json",): (),
 }
-_JINJA_TAG = re.compile("{[{%]")
+_NO_ADAPTER = "none"
 
 log = logging.getLogger(__name__)
 
@@ -50,12 +50,17 @@ Entry = TypeVar("Entry")
 
 class Checkpoint:
     def __init__(
-        self, folder: Path, adapter: Path | None = None, chat_template: str | None = None
+        self,
+        folder: Path,
+        adapter: Path | None = None,
+        chat_template: str | None = None,
+        *,
+        finds_adapter: bool = True,
     ) -> None:
         """`adapter` is a folder. `chat_template` is the text of a template."""
         self.folder = folder
         self.adapter = adapter
-        if (folder / ADAPTER_CONFIG).exists():
+        if finds_adapter and (folder / ADAPTER_CONFIG).exists():
             if adapter not in (None, folder):
                 raise StartupError(
                     f"Tandem merges one adapter, and there are two: in {folder} and in {adapter}."
@@ -75,18 +80,21 @@ class Checkpoint:
         chat_template: str | None = None,
     ) -> Self:
         """Opens a local folder or a model of the Hugging Face hub, which it downloads if needed."""
-        template = _read_template(chat_template) if chat_template else None
+        template = template_files.from_flag(chat_template) if chat_template else None
+        needs: hub.Needs = "weights" if weights else "configs"
+        if adapter == _NO_ADAPTER:
+            return cls(hub.folder_of(model, revision, needs), None, template, finds_adapter=False)
         adapter_folder = None
         if adapter:
             adapter_folder = hub.folder_of(adapter, None, "adapter" if weights else "configs")
             if not (adapter_folder / ADAPTER_CONFIG).exists():
                 raise StartupError(f"The --adapter {adapter} has no {ADAPTER_CONFIG}.")
-        needs: hub.Needs = "weights" if weights else "configs"
         folder = hub.folder_of(model, revision, needs)
-        if (folder / ADAPTER_CONFIG).exists() and adapter_folder in (None, folder):
-            has_config = (folder / "config.json").exists()
-            if not has_config or (weights and not weight_files.model_files(folder)):
-                folder, adapter_folder = _base_of(folder, needs), folder
+        if not weights and _is_only_adapter(folder) and (folder / "config.json").exists():
+            # The model's weights may be on the hub, and all tiers must come to the same result.
+            folder = hub.folder_of(model, revision, "weights")
+        if _is_only_adapter(folder) and adapter_folder in (None, folder):
+            folder, adapter_folder = _base_of(folder, needs), folder
         return cls(folder, adapter_folder, template)
 
     @classmethod
@@ -100,7 +108,7 @@ class Checkpoint:
         return {
             "model": str(self.folder),
             "revision": "",  # None would let the child read TANDEM_REVISION.
-            "adapter": self.adapter and str(self.adapter),
+            "adapter": str(self.adapter or _NO_ADAPTER),
             "chat_template": self._given_template,
         }
 
@@ -141,17 +149,24 @@ class Checkpoint:
     def chat_template(self) -> str | None:
         return self.other_template or self._own_template
 
+    @property
+    def template_name(self) -> str:
+        """Says in an error where the chat template is from."""
+        if self._given_template:
+            return "The --chat-template"
+        return f"The {'adapter' if self.other_template else 'model'}'s chat template"
+
     @cached_property
     def _own_template(self) -> str | None:
         built_in = self.text_family.template
-        return built_in.source if built_in else _template_of(self.folder)
+        return built_in.source if built_in else template_files.in_folder(self.folder)
 
     @cached_property
     def other_template(self) -> str | None:
         """The template of --chat-template or of the adapter, unless it equals the model's own."""
         other = self._given_template
         if not other and self.adapter and not self.text_family.template:
-            other = _template_of(self.adapter)
+            other = template_files.in_folder(self.adapter)
         return other if other and other != self._own_template else None
 
     def weight_files(self) -> list[Path]:
@@ -202,50 +217,22 @@ class Checkpoint:
         return digest.hexdigest()[:32]
 
 
+def _is_only_adapter(folder: Path) -> bool:
+    """Some trainers save the model's config.json with an adapter, but not the model's weights."""
+    has_model = (folder / "config.json").exists() and weight_files.has_model(folder)
+    return (folder / ADAPTER_CONFIG).exists() and not has_model
+
+
 def _base_of(adapter: Path, needs: hub.Needs) -> Path:
     config = read_json(adapter / ADAPTER_CONFIG)
-    remedy = "Give the base model as MODEL, and the adapter with --adapter."
+    remedy = "Give the unquantised base model as MODEL, and the adapter with --adapter."
     if not (name := config.get("base_model_name_or_path")):
         raise StartupError(f"{adapter} has only an adapter, which names no base model. {remedy}")
+    base = partial(hub.folder_of, str(name), config.get("revision"))
     try:
-        return hub.folder_of(str(name), config.get("revision"), needs)
+        # QLoRA names a base in bitsandbytes. Refuse that before its weights are downloaded.
+        Checkpoint(base("configs")).schemes()
+        return base(needs)
     except StartupError as error:
         cause = str(error).removesuffix(".")
-        raise StartupError(f"Cannot open the adapter's base model: {cause}. {remedy}") from error
-
-
-def _read_template(given: str) -> str:
-    """As in vLLM, the flag's value is a file or the template itself."""
-    if _JINJA_TAG.search(given):
-        return given
-    path = Path(given).expanduser()
-    try:
-        source = path.read_text(encoding="utf-8-sig")
-    except (OSError, ValueError) as error:
-        raise StartupError(f"Cannot read the --chat-template {given}: {error}") from error
-    if path.suffix == ".json":
-        source = _template_in(read_json(path)) or ""
-    if not _JINJA_TAG.search(source):
-        raise StartupError(f"The --chat-template {given} has no Jinja template.")
-    return source
-
-
-def _template_of(folder: Path) -> str | None:
-    if (file := folder / "chat_template.jinja").exists():
-        return file.read_text(encoding="utf-8")
-    for name in ("chat_template.json", "processor_config.json", "tokenizer_config.json"):
-        if (folder / name).exists() and (source := _template_in(read_json(folder / name))):
-            return source
-    return None
-
-
-def _template_in(config: Json) -> str | None:
-    match config.get("chat_template"):
-        case str(source) | {"default": str(source)}:
-            return source
-        case list(named):
-            for entry in named:
-                match entry:
-                    case {"name": "default", "template": str(source)}:
-                        return source
-    return None
+        raise StartupError(f"Cannot use the adapter's base {name}: {cause}. {remedy}") from error

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from tandem_core.errors import StartupError
 from tandem_core.model import weight_files
-from tandem_core.model.weight_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from tandem_core.model.weight_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, BESIDE_ADAPTER
 
 # Each of these includes the ones before it.
 Needs = Literal["configs", "adapter", "weights"]
@@ -33,6 +33,9 @@ def folder_of(name: str, revision: str | None, needs: Needs) -> Path:
         raise StartupError(f"{name} is not a folder.")
 
     folder = _cached(name, revision, _CONFIGS, _IN_SUBFOLDERS)
+    if folder and needs != "configs" and (folder / ADAPTER_CONFIG).exists():
+        # Only the cached list of the repository's files can show that one of these is missing.
+        folder = _cached(name, revision, list(BESIDE_ADAPTER), [])
     if not (folder and _is_complete(folder, needs)):
         log.info("Downloading %s", name)
         partial = _cached(name, revision, _CONFIGS, ["*"])
@@ -82,7 +85,7 @@ def _download(name: str, revision: str | None, needs: Needs) -> Path:
     commit = folder.name  # A branch could move between two calls.
     if needs != "configs" and (folder / ADAPTER_CONFIG).exists():
         for file in ADAPTER_WEIGHTS:
-            if (fetch(commit, [file]) / file).exists():
+            if (fetch(commit, [file, *BESIDE_ADAPTER]) / file).exists():
                 break
     if needs == "weights" and (folder / "config.json").exists():
         for files in weight_files.candidates(folder):
@@ -114,7 +117,7 @@ def _is_complete(folder: Path, needs: Needs) -> bool:
         return all(any(folder.glob(pattern)) for pattern in patterns)
 
     if has(ADAPTER_CONFIG):
-        if needs != "configs" and not weight_files.adapter_file(folder):
+        if needs != "configs" and not weight_files.adapter_files(folder):
             return False
         if needs == "adapter" or not has("config.json"):
             return True

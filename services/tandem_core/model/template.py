@@ -46,7 +46,9 @@ class ChatTemplate:
             self.syntax_tree = environment.parse(self._source)
             self._compiled = environment.from_string(self._source)
         except jinja2.TemplateSyntaxError as error:
-            raise StartupError(f"The model's chat template is broken: {error}") from error
+            raise StartupError(
+                f"{checkpoint.template_name} is broken at line {error.lineno}: {error.message}"
+            ) from error
         # The variables that a request may set. Constants such as eos_token are not among them.
         undeclared = jinja2.meta.find_undeclared_variables(self.syntax_tree)
         self.variables = sorted(undeclared - {"messages", "strftime_now"})
@@ -54,7 +56,7 @@ class ChatTemplate:
         # form, it drops the text or quotes it.
         self._takes_strings = self._shows_probe(_PROBE)
         if not self._takes_strings and not self._shows_probe([{"type": "text", "text": _PROBE}]):
-            raise StartupError("The model's chat template leaves out the text of a message.")
+            raise StartupError(f"{checkpoint.template_name} leaves out the text of a message.")
 
     def compiled_in(self, environment: ChatEnvironment, escape: Callable[[Any], Any]) -> Self:
         """Returns a copy that runs in another environment, and escapes each value from the user."""
@@ -128,11 +130,16 @@ def check_shows_images(
     except InvalidRequest as error:
         problem = f"fails on a message with an image ({error_text(error.__cause__ or error)})"
     else:
+        if checkpoint.other_template and "\\n" in shown:
+            raise StartupError(
+                f"{checkpoint.template_name} writes a backslash and an n in place of a line break. "
+                "If it was copied out of a JSON file, give that file as the --chat-template."
+            )
         if token in shown and shown != template.render([Turn("user", [text])]):
             return
         problem = f"does not write {token or 'a token'} for an image"
     raise StartupError(
-        f"The model's chat template {problem}. It may be for text only. Give the base model's "
+        f"{checkpoint.template_name} {problem}. It may be for text only. Give the base model's "
         "template with --chat-template."
     )
 

@@ -10,6 +10,8 @@ ADAPTER_CONFIG = "adapter_config.json"
 # Both are in the order in which transformers looks for them.
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 MODEL_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+# Some trainers save here what they trained in full, such as the tower. PEFT does not read these.
+BESIDE_ADAPTER = ("non_lora_state_dict.bin", "vit.safetensors")
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -41,5 +43,16 @@ def model_files(folder: Path) -> list[Path]:
     return next((files for files in sets if any(file.exists() for file in files)), [])
 
 
-def adapter_file(folder: Path) -> Path | None:
-    return next((folder / name for name in ADAPTER_WEIGHTS if (folder / name).exists()), None)
+def has_model(folder: Path) -> bool:
+    """An index counts, because a gateway downloads it without the shards."""
+    indexes = (folder / f"{single}.index.json" for single in MODEL_WEIGHTS)
+    return bool(model_files(folder)) or any(index.exists() for index in indexes)
+
+
+def adapter_files(folder: Path) -> list[Path]:
+    """Empty if there is no file of PEFT's own. That file is the last, so its tensors win."""
+    own, beside = (
+        [folder / name for name in names if (folder / name).exists()]
+        for names in (ADAPTER_WEIGHTS, BESIDE_ADAPTER)
+    )
+    return [*beside, own[0]] if own else []

@@ -23,7 +23,9 @@ class CheckpointSettings:
         str, None, "A branch, tag or commit of MODEL on the Hugging Face hub."
     )
     adapter: str | None = setting(
-        str, None, "A PEFT LoRA adapter to merge into the weights: a folder or a hub name."
+        str,
+        None,
+        "A PEFT LoRA adapter to merge: a folder, a hub name, or none to skip MODEL's own.",
     )
     chat_template: str | None = setting(
         str, None, "A Jinja chat template, or its file, to use in place of the model's."

@@ -14,7 +14,7 @@ from tandem_core.errors import StartupError
 from tandem_core.model.checkpoint import Checkpoint
 from tests.compute.loading.test_checkpoints import start_decoder, start_encoder
 from tests.support.messages import scene
-from tests.support.models import adapters, awq
+from tests.support.models import adapters, awq, formats
 from tests.support.models import tiny as families
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft.*")
@@ -87,13 +87,21 @@ def test_a_merge_equals_peft(qwen, tmp_path, kind):
     start_decoder(tmp_path)
 
 
-@pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl", "glm4v", "internvl_hf"])
-def test_pefts_names_fit_each_familys_published_names(tmp_path, name):
+@pytest.mark.parametrize(
+    ("name", "targets"),
+    [
+        *((name, "all-linear") for name in ("qwen2_5_vl", "qwen3_vl", "glm4v", "internvl_hf")),
+        ("qwen3_5", "all-linear"),
+        ("qwen3_5_moe", ["in_proj_qkv", "in_proj_b", "q_proj", "shared_expert_gate"]),
+        ("qwen3_vl_moe", ["q_proj", "o_proj", "qkv"]),
+    ],
+)
+def test_pefts_names_fit_each_familys_published_names(tmp_path, name, targets):
     model, twin = (
         families.write(name, tmp_path / "model"),
         families.write_twin(name, tmp_path / "twin"),
     )
-    unmerged = adapters.write(twin, tmp_path / "adapter", target_modules="all-linear")
+    unmerged = adapters.write(twin, tmp_path / "adapter", target_modules=targets)
     check_merge(Checkpoint.find(str(model), adapter=str(tmp_path / "adapter")), unmerged)
 
 
@@ -110,10 +118,65 @@ def test_an_adapter_with_old_names_fits_a_model_with_new_ones(tmp_path):
     check_merge(Checkpoint.find(str(adapter)), unmerged)
 
 
+def test_lora_on_stacked_experts_is_refused(tmp_path):
+    model = families.write_twin("qwen3_vl_moe", tmp_path)
+    adapters.write(model, model, target_modules=[], target_parameters=["experts.down_proj"])
+    with pytest.raises(StartupError, match="LoRA on stacked experts"):
+        fingerprint(model)
+
+
+def test_the_copies_that_peft_saves_of_the_embeddings_are_merged(qwen, tmp_path):
+    saved = ["embed_tokens", "lm_head"]
+    unmerged = adapters.write(qwen, tmp_path, target_modules=["v_proj"], modules_to_save=saved)
+    unmerged.save_pretrained(tmp_path, save_embedding_layers=True)
+    check_merge(Checkpoint.find(str(qwen), adapter=str(tmp_path)), unmerged)
+
+
+def test_an_adapter_that_is_the_trained_part_of_a_state_dict(qwen, tmp_path):
+    """Its names still have the adapter's name and PEFT's wrappers, also in their middle."""
+    settings = {"target_modules": ["v_proj"], "modules_to_save": ["merger"], "use_dora": True}
+    unmerged = adapters.write(qwen, tmp_path, **settings)
+    parts = "lora_", "merger"
+    own = {n: t for n, t in unmerged.state_dict().items() if any(part in n for part in parts)}
+    edit(tmp_path, lambda _: own)
+    check_merge(Checkpoint.find(str(qwen), adapter=str(tmp_path)), unmerged)
+
+
+@pytest.mark.parametrize(
+    ("name", "save"), [("non_lora_state_dict.bin", torch.save), ("vit.safetensors", save_file)]
+)
+def test_what_a_trainer_saved_beside_the_adapter_is_merged(qwen, tmp_path, name, save):
+    unmerged = adapters.write(qwen, tmp_path, target_modules=["v_proj", "qkv"])
+    shutil.copy(qwen / "config.json", tmp_path)
+    without = fingerprint(tmp_path)
+    # The head is tied, so it changes too, although it is not among the named parameters.
+    trained = {n: t.data for n, t in unmerged.named_parameters() if "lora_" not in n}
+    for tensor in trained.values():
+        tensor += 0.05 * torch.randn_like(tensor)
+    save(trained, tmp_path / name)
+    check_merge(Checkpoint.find(str(tmp_path)), unmerged)
+    assert fingerprint(tmp_path) != without
+
+
+def test_an_adapter_changes_the_head_of_internlm2(tmp_path):
+    model = families.write("internlm2", tmp_path)
+    head = Weights(Checkpoint(model), "float32").stored["language_model.output.weight"].mapped()
+    up, down = torch.randn(len(head), 2), torch.randn(2, head.shape[1])
+    factors = {"output.lora_A.weight": down, "output.lora_B.weight": up}
+    save_file(factors, model / "adapter_model.safetensors")
+    (model / "adapter_config.json").write_text('{"peft_type": "LORA", "r": 2, "lora_alpha": 6}')
+    start_decoder(model)
+    merged = Weights(Checkpoint(model), "float32").read("language_model.output.weight", *head.shape)
+    torch.testing.assert_close(merged, head + 3 * up @ down)
+
+
 def test_the_fingerprint_has_the_adapter_wherever_it_is(tiny, adapter, tmp_path):
     beside = shutil.copytree(adapter, shutil.copytree(tiny, tmp_path / "both"), dirs_exist_ok=True)
     merged = fingerprint(tiny, adapter=str(adapter))
     assert fingerprint(beside) == fingerprint(adapter) == merged != fingerprint(tiny)
+    assert fingerprint(beside, adapter="none") == fingerprint(tiny)
+    skipped = Checkpoint.find(str(beside), adapter="none")
+    assert Checkpoint.from_settings(skipped.as_settings()).adapter is None
     edit(adapter, lora_alpha=1)
     scaled = fingerprint(adapter)
     edit(adapter, lambda tensors: {name: 2 * each for name, each in tensors.items()})
@@ -167,3 +230,22 @@ def test_only_the_layers_that_are_not_quantised_take_an_adapter(qwen, tmp_path):
     adapters.write(qwen, tmp_path / "text", target_modules=["q_proj"])
     with pytest.raises(StartupError, match=r"q_proj\.weight, which is quantised"):
         fingerprint(packed, adapter=str(tmp_path / "text"))
+
+
+@pytest.mark.parametrize(
+    ("kind", "words"), [("w4a16", "may have been rescaled"), ("gptq", ""), ("fp8_by_block", "")]
+)
+def test_a_float_layer_among_quantised_ones(qwen, tmp_path, kind, words):
+    pack, settings = formats.FORMATS[kind]
+    packed, twin = tmp_path / "packed", tmp_path / "twin"
+    formats.quantise(qwen, packed, {"mlp": pack}, settings, twin=twin)
+    adapters.write(twin, tmp_path / "mlp", target_modules=["up_proj"])
+    with pytest.raises(StartupError, match=r"up_proj\.weight, which is quantised"):
+        fingerprint(packed, adapter=str(tmp_path / "mlp"))
+    unmerged = adapters.write(twin, packed, target_modules=["v_proj"])
+    if words:
+        with pytest.raises(StartupError, match=words):
+            fingerprint(packed)
+    else:
+        check_merge(Checkpoint(packed), unmerged)
+        start_decoder(packed)

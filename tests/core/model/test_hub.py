@@ -12,7 +12,7 @@ import pytest
 from tandem_core.errors import StartupError
 from tandem_core.model.checkpoint import Checkpoint
 
-OLD, NEW, TUNED = "a" * 40, "b" * 40, "c" * 40
+OLD, NEW, TUNED, EXPORTED, BOTH, FOUR_BITS = (letter * 40 for letter in "abcdef")
 CONFIGS = ("config", "tokenizer", "tokenizer_config", "generation_config", "processor_config")
 MODEL = {f"{name}.json": "{}" for name in CONFIGS} | {"model.safetensors": "old"}
 EXTRA = ("pytorch_model.bin", "checkpoint-500/config.json", "checkpoint-500/model.safetensors")
@@ -24,6 +24,9 @@ COMMITS = {
     OLD: MODEL | dict.fromkeys((*EXTRA, "consolidated.safetensors"), "unused"),
     NEW: MODEL | {"model.safetensors": "new"},
     TUNED: ADAPTER | {"checkpoint-500/adapter_model.safetensors": "unused"},
+    EXPORTED: ADAPTER | {"config.json": '{"other": 1}', "non_lora_state_dict.bin": "tower"},
+    BOTH: MODEL | ADAPTER,
+    FOUR_BITS: MODEL | {"config.json": '{"quantization_config": {"quant_method": "bitsandbytes"}}'},
 }
 
 
@@ -114,3 +117,30 @@ def test_an_adapter_alone_brings_the_revision_of_its_base(hub):
     hub.paths.clear()
     flagged = Checkpoint.find("org/model", revision="v1", adapter="org/tuned")
     assert flagged.as_settings() == checkpoint.as_settings() and not hub.paths
+
+
+@pytest.mark.parametrize(("commit", "base"), [(EXPORTED, OLD), (BOTH, BOTH)])
+def test_all_tiers_agree_on_an_adapter_with_a_config_and_start_offline(
+    hub, monkeypatch, commit, base
+):
+    hub.refs["tuned", "main"] = commit
+    for is_offline in (False, True):
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", is_offline)
+        gateway, decoder = (Checkpoint.find("org/tuned", weights=each) for each in (False, True))
+        assert gateway.folder.name == decoder.folder.name == base
+        assert files_in(decoder.adapter) == COMMITS[commit].keys()
+
+
+def test_a_download_that_broke_off_before_the_adapters_tower_is_completed(hub):
+    hub.refs["tuned", "main"] = EXPORTED
+    tower = Checkpoint.find("org/model", adapter="org/tuned").adapter / "non_lora_state_dict.bin"
+    tower.unlink()
+    Checkpoint.find("org/model", adapter="org/tuned")
+    assert tower.read_text() == "tower"
+
+
+def test_the_weights_of_a_base_that_cannot_be_served_are_not_downloaded(hub):
+    hub.refs["model", "v1"] = FOUR_BITS
+    with pytest.raises(StartupError, match=r"base org/model.*bitsandbytes.*unquantised base"):
+        Checkpoint.find("org/tuned")
+    assert not any(path.endswith("/model.safetensors") for path in hub.paths)

@@ -13,7 +13,7 @@ from tandem_core.model.template import ChatTemplate, check_shows_images
 from tandem_core.model.tokenizer import Tokenizer
 from tandem_encoder.families.registry import family_of
 from tandem_gateway.inputs.sampling_params import SamplingDefaults
-from tests.e2e.serving.checks import SCORED, check_parity, check_reply
+from tests.e2e.serving.checks import SCORED, check_parity, check_reply, top_logprobs
 from tests.support.messages import image, scene, user
 from tests.support.models import adapters, tiny_model
 from tests.support.models import tiny as families
@@ -32,6 +32,11 @@ OTHER_TEMPLATE = tiny_model.TEMPLATE.replace("Assistant:", "Assistant: A story")
 @pytest.fixture
 def copy(tiny, tmp_path):
     return shutil.copytree(tiny, tmp_path / "model")
+
+
+def check_template(model, **flags):
+    checkpoint = Checkpoint.find(str(model), **flags)
+    check_shows_images(ChatTemplate(checkpoint), checkpoint, Tokenizer(checkpoint))
 
 
 def reference_with(unmerged, model):
@@ -56,12 +61,12 @@ def test_an_adapter_and_a_template_reach_every_tier_and_rank(tiny, tmp_path):
     check_reply(reply, reference, question)
 
 
-def test_an_adapter_beside_the_weights_changes_a_tied_head_alone(tiers, tmp_path):
-    model = families.write("qwen2_vl", tmp_path, tie_word_embeddings=True)
+def test_an_adapter_beside_the_weights_changes_a_tied_head_and_recurrent_layers(tiers, tmp_path):
+    model = families.write("qwen3_5", tmp_path, tie_word_embeddings=True)
     reference = Reference(model)
-    reference.model = adapters.write(
-        model, model, target_modules=["lm_head", "proj"]
-    ).base_model.model
+    targets = r".*\.(proj|in_proj_\w+|out_proj|q_proj)|lm_head"
+    adapted = adapters.write(model, model, target_modules=targets, modules_to_save=["norm"])
+    reference.model = adapted.base_model.model
     encoder = tiers.start("encoder", model, dtype="float32", media_workers=1)
     server = tiers.server(model, encoder, dtype="float32")
     check_parity(server, reference, user(image(scene()), "What is this?"), max_tokens=4)
@@ -103,22 +108,27 @@ def test_an_adapter_that_peft_trained_on_the_real_model(tiers, tmp_path):
     )
     question = user(image(picture, detail="low"), "What is this?")
     reply = check_parity(server, reference, question, max_tokens=12)
-    with unmerged.disable_adapter(), pytest.raises(AssertionError):
-        check_reply(reply, reference, question)
+
+    def distance():
+        inputs = reference.inputs_for([question], reply)
+        expected = reference.logprobs(inputs, reply.tokens).topk(SCORED["top_logprobs"]).values
+        return (expected.flatten() - torch.tensor(top_logprobs(reply))).abs().max().item()
+
+    from_peft = distance()
+    with unmerged.disable_adapter():
+        from_base = distance()
+    print(f"Top logprobs differ by {from_peft:.5f} from PEFT, and {from_base:.1f} from the base")
+    assert from_base > 1000 * from_peft
 
 
 @pytest.mark.parametrize(
     "template", [TEXT_ONLY, "{% for m in messages %}{{ m.content }}{% endfor %}"]
 )
 def test_a_template_for_text_only_is_refused_until_another_is_given(tiny, copy, template):
-    def check(**flags):
-        checkpoint = Checkpoint.find(str(copy), **flags)
-        check_shows_images(ChatTemplate(checkpoint), checkpoint, Tokenizer(checkpoint))
-
     (copy / "chat_template.jinja").write_text(template)
     with pytest.raises(StartupError, match=r"for text only.*--chat-template"):
-        check()
-    check(chat_template=str(tiny / "chat_template.jinja"))
+        check_template(copy)
+    check_template(copy, chat_template=str(tiny / "chat_template.jinja"))
 
 
 def test_a_gateway_does_not_start_with_a_template_for_text_only(tiers, copy):
@@ -132,12 +142,46 @@ def test_only_another_template_changes_the_digest(tiny, tmp_path):
     def digest(template):
         return Checkpoint.find(str(tiny), chat_template=str(template)).metadata_digest
 
-    (file := tmp_path / "t.json").write_text(json.dumps({"chat_template": OTHER_TEMPLATE}))
+    (file := tmp_path / "t.jinja").write_text(OTHER_TEMPLATE)
     own = Checkpoint(tiny).metadata_digest
     assert digest(tiny / "chat_template.jinja") == own != digest(OTHER_TEMPLATE) == digest(file)
-    for bad, words in (("chatml", "Cannot read"), (tiny / "config.json", "has no Jinja template")):
-        with pytest.raises(StartupError, match=words):
-            digest(bad)
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        "\ufeff" + OTHER_TEMPLATE,
+        json.dumps({"chat_template": OTHER_TEMPLATE}, indent=2),
+        json.dumps({"chat_template": [{"name": "default", "template": OTHER_TEMPLATE}]}),
+        f" {json.dumps(OTHER_TEMPLATE)},\n",
+    ],
+    ids=["byte order mark", "JSON", "named", "copied with its quotes"],
+)
+def test_a_template_is_read_as_people_save_it(tiny, tmp_path, saved):
+    (file := tmp_path / "template.txt").write_text(saved, encoding="utf-8", newline="\r\n")
+    for given in (str(file), saved):  # Helm's --set-file gives the text.
+        assert Checkpoint.find(str(tiny), chat_template=given).chat_template == OTHER_TEMPLATE
+
+
+@pytest.mark.parametrize(
+    ("saved", "words"),
+    [
+        (None, "Cannot read the chat template.*No such file"),
+        (OTHER_TEMPLATE.encode("utf-16"), "Save it in UTF-8"),
+        (b'{"model_type": "smolvlm"}', "has no Jinja template"),
+        (b'{"chat_template": "{{ messages }}",}', "is not valid JSON"),
+        (b'// Mine\n{"chat_template": "{{ messages }}"}', "is not valid JSON"),
+        (f"```jinja\n{OTHER_TEMPLATE}\n```".encode(), "Markdown"),
+        (b"\n{% for %}", "The --chat-template is broken at line 2"),
+        (json.dumps(OTHER_TEMPLATE + "\nA").strip('"').replace(r"\n ", " ").encode(), "backslash"),
+    ],
+    ids=["missing", "UTF-16", "empty", "comma", "comment", "fence", "bad Jinja", "escaped"],
+)
+def test_a_template_that_cannot_be_used_is_refused_with_the_cause(tiny, tmp_path, saved, words):
+    if saved:
+        (tmp_path / "template").write_bytes(saved)
+    with pytest.raises(StartupError, match=words):
+        check_template(tiny, chat_template=str(tmp_path / "template"))
 
 
 def test_the_files_that_are_saved_with_an_adapter_replace_the_models(tiny, tmp_path):
@@ -147,7 +191,8 @@ def test_the_files_that_are_saved_with_an_adapter_replace_the_models(tiny, tmp_p
     checkpoint = Checkpoint(tiny, tmp_path)
     assert checkpoint.chat_template == OTHER_TEMPLATE
     assert checkpoint.json("preprocessor_config.json") == {"size": 1}
-    assert checkpoint.path("tokenizer.json").parent == tiny
+    for name in ("tokenizer.json", "video_preprocessor_config.json"):
+        assert checkpoint.path(name).parent == tiny
     assert checkpoint.metadata_digest != Checkpoint(tiny, None, OTHER_TEMPLATE).metadata_digest
 
 
@@ -159,6 +204,12 @@ def test_a_missing_preprocessor_config_gets_a_warning(tmp_path, caplog, name, wo
         file.unlink()
     family_of(Checkpoint(tmp_path))
     assert "no preprocessor_config.json, so Tandem assumes" in caplog.text and words in caplog.text
+
+
+def test_smolvlm_has_no_defaults_for_its_preprocessor_config(copy):
+    (copy / "preprocessor_config.json").unlink()
+    with pytest.raises(StartupError, match=r"preprocessor_config\.json"):
+        family_of(Checkpoint(copy))
 
 
 @pytest.mark.parametrize(
