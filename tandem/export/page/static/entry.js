@@ -1,7 +1,7 @@
 // The text of one line: its answers, its alerts and its problems.
 
 import { element } from "./dom.js";
-import { duration } from "./format.js";
+import { duration, twoDigits } from "./format.js";
 import { isRaised, marked } from "./search.js";
 import { job } from "./store.js";
 
@@ -48,8 +48,7 @@ export function textElements(item) {
   const chips = (item.alerts ?? []).map(([name, value]) => {
     const className = isRaised(value) ? "chip raised" : "chip";
     const title = new Map(job.alerts).get(name);
-    // Rounding up could show the threshold for an alert that is not raised.
-    const shown = value === null ? "?" : (Math.floor(100 * value + 1e-9) / 100).toFixed(2);
+    const shown = value === null ? "?" : twoDigits(value);
     return element("span", { className, title }, element("bdi", {}, name), ` ${shown}`);
   });
   for (const name of item.cut ?? []) {

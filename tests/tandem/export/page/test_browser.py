@@ -63,7 +63,7 @@ def first_seek(tab):
 
 def test_a_camera_shows_its_times_of_day_alerts_gaps_and_summary(tab, show, tmp_path, video):
     (tmp_path / "kept.webm").write_bytes(video)
-    raised = {"alerts": {"person": 0.8}}
+    raised = {"alerts": {"person": 0.838}}
     kinds = [
         {"caption": "Empty.", "alerts": {"person": 0.2}, "start_time": "2026-03-01T10:00:00Z"},
         {"caption": "Someone.", "clip": "kept.webm", "clip_start_s": 2.0} | raised,
@@ -80,6 +80,8 @@ def test_a_camera_shows_its_times_of_day_alerts_gaps_and_summary(tab, show, tmp_
     texts = ["Empty.", "Someone.", "Still for 20 s", "again", "Offline for 30 s. No answer."]
     expect(tab.locator("#window-list li")).to_contain_text([*texts, "Behind", "It is damaged."])
     expect(tab.locator("#intervals button")).to_have_text(["15:30:10 \u2013 15:30:40"])
+    expect(tab.locator("#intervals")).to_contain_text("up to 0.83")
+    expect(tab.locator("#window-list .chip.raised").first).to_have_text("person 0.83")
     expect(tab.locator("#summary")).to_contain_text("A visit.It covers only 15:30:00")
 
     sought = first_seek(tab)
