@@ -1,7 +1,7 @@
 // The text of one line: its answers, its alerts and its problems.
 
 import { element } from "./dom.js";
-import { duration, twoDigits } from "./format.js";
+import { duration, hundredths } from "./format.js";
 import { isRaised, marked } from "./search.js";
 import { job } from "./store.js";
 
@@ -48,7 +48,7 @@ export function textElements(item) {
   const chips = (item.alerts ?? []).map(([name, value]) => {
     const className = isRaised(value) ? "chip raised" : "chip";
     const title = new Map(job.alerts).get(name);
-    const shown = value === null ? "?" : twoDigits(value);
+    const shown = value === null ? "?" : hundredths(value);
     return element("span", { className, title }, element("bdi", {}, name), ` ${shown}`);
   });
   for (const name of item.cut ?? []) {

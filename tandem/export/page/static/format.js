@@ -4,7 +4,7 @@ export const number = (value) => value.toLocaleString("en");
 export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 export const dotted = (...parts) => parts.filter(Boolean).join(" · ");
 // Rounding a probability up could show the threshold for an alert that is not raised.
-export const twoDigits = (value) => (Math.floor(100 * value + 1e-9) / 100).toFixed(2);
+export const hundredths = (value) => (Math.floor(100 * value + 1e-9) / 100).toFixed(2);
 
 const twoDigits = (value) => String(Math.floor(value)).padStart(2, "0");
 const TIME_OF_DAY = new Intl.DateTimeFormat("en-GB", { timeStyle: "medium" });

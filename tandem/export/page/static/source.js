@@ -2,7 +2,7 @@
 
 import { button, byId, element } from "./dom.js";
 import { STATES, cellElements, paragraph } from "./entry.js";
-import { clockOf, counted, dotted, duration, number, twoDigits } from "./format.js";
+import { clockOf, counted, dotted, duration, hundredths, number } from "./format.js";
 import { Pager } from "./pager.js";
 import { job } from "./store.js";
 
@@ -38,7 +38,7 @@ export class SourcePanels {
     );
     this.intervals = pager("intervals", "interval-pages", (interval) => {
       const { name, start, end, probability } = interval;
-      const facts = `${duration(end - start)}, up to ${twoDigits(probability)}`;
+      const facts = `${duration(end - start)}, up to ${hundredths(probability)}`;
       return moment(
         interval,
         element("bdi", { className: "chip raised" }, name),
