@@ -59,7 +59,8 @@ class Report:
         if fault:
             reasons.append(fault)
             entry["last_lines"] = list(self._last_lines[job.name])
-        elif not (entry["checks"] or entry["rows"]):
+        # The setup records only facts, if no job needs a checkpoint.
+        elif not (entry["checks"] or entry["rows"] or job.stage == plan.SETUP.stage):
             reasons.append("It recorded nothing.")
         outcome = "FAILED" if reasons else "passed"
         self._change(job, outcome=outcome, reason=" ".join(reasons[:1]), seconds=round(seconds))
@@ -116,7 +117,7 @@ class Report:
         for stage, purpose in {plan.SETUP.stage: _CHECKPOINTS, **plan.STAGES}.items():
             jobs = {name: job for name, job in self._jobs.items() if job["stage"] == stage}
             if any(job["checks"] or job["rows"] for job in jobs.values()):
-                yield f"## {stage.capitalize()}\n\n{purpose}"
+                yield f"## {stage.capitalize().replace('_', ' ')}\n\n{purpose}"
                 yield from _findings(jobs)
         for name, job in self._jobs.items():
             if job.get("last_lines"):

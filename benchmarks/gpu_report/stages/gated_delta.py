@@ -22,12 +22,16 @@ def main(run: Run) -> None:
 
     ours = run_steps(ops, shape, steps, dtype)
     theirs = run_steps(ReferenceOps(), shape, steps, rounding=dtype)
-    limits = {"Rows": 2 * torch.finfo(dtype).eps, "States": _STATE_TOLERANCE}
-    for (name, limit), result, expected in zip(limits.items(), ours, theirs, strict=False):
+    # The history is a copy of the convolution's last inputs, so it must be exact.
+    limits = {"Rows": 2 * torch.finfo(dtype).eps, "States": _STATE_TOLERANCE, "Histories": 0}
+    for (name, limit), result, expected in zip(limits.items(), ours, theirs, strict=True):
         errors, written = Errors(limit), expected.flatten(1).isfinite().all(1)
         errors.add(result.flatten(1)[written], expected.flatten(1)[written])
-        run.row("Error", name, {"Limit": f"{limit:.1e}", "Error": f"{errors.worst:.1e}"})
+        run.row("Result", name, {"Limit": f"{limit:.1e}", "Error": f"{errors.worst:.1e}"})
         run.check(f"{name} match torch", errors.are_tolerable, str(errors))
+    # Every slot starts as NaN.
+    pairs = zip(ours[1:], theirs[1:], strict=True)
+    run.check("No other slot is written", all(torch.equal(a.isnan(), b.isnan()) for a, b in pairs))
 
     whole = run_steps(ops, shape, [[extent(0, length, 0)]], dtype)
     chunks = (0, 2), (2, length - 1), (length - 1, length)

@@ -123,6 +123,13 @@ def test_without_a_gpu_it_fails_and_says_why(tmp_path):
     assert [job["outcome"] for job in jobs.values()] == ["FAILED", *["not run"] * 4]
 
 
+@pytest.mark.slow
+def test_a_stage_that_needs_no_checkpoint_passes_alone(tmp_path):
+    result = report_command(tmp_path, "--rehearse", "--only=gated_delta")
+    assert result.returncode == 0, result.stdout
+    assert "| States | 1.0e-04 |" in result.stdout
+
+
 def test_an_unknown_stage_is_refused_with_the_known_ones(tmp_path):
     result = report_command(tmp_path, "--only=kernel")
     assert result.returncode == 2
