@@ -8,6 +8,7 @@ from tandem_compute.gpu.ops import TritonOps
 from tandem_compute.loading.weights import Weights
 from tandem_compute.ranks import Ranks
 from tandem_core.model.checkpoint import Checkpoint
+from tandem_core.model.state_slots import NO_STATE, StateSlots
 from tandem_core.v1.decoder_pb2 import PromptSegment, TokenRun
 from tandem_decoder.model.families import architecture_of
 from tandem_decoder.model.transformer import Transformer
@@ -17,14 +18,14 @@ from tandem_decoder.scheduling.sequence import Sequence
 from tandem_decoder.worker.runner import follow, run_step
 
 MEDIA_ROWS = 3
-BLOCKS = 6
+BLOCKS, STATE_SLOTS = 6, 4
 SINGLE_RANK = Ranks()
 
 
 def load(folder, ops, dtype="float32", ranks=SINGLE_RANK):
     weights = Weights(Checkpoint(folder), dtype)
     model = Transformer(architecture_of(weights), weights, ops, ranks)
-    model.allocate_cache(BLOCKS, weights.dtype)
+    model.allocate_cache(BLOCKS, weights.dtype, STATE_SLOTS if model.arch.delta else 0)
     return model
 
 
@@ -48,6 +49,9 @@ def step(model, running, max_rows=100, sampled=None):
         Chunk(s, s.num_computed_tokens, s.num_computed_tokens + min(s.num_pending_tokens, max_rows))
         for s in running
     ]
+    for chunk in chunks if model.state_slots else ():
+        own = chunk.blocks[1]  # No two sequences share this number.
+        chunk.state = StateSlots(own if chunk.start else NO_STATE, own)
     logits = run_step(model, chunks, lambda _: media, sampled)
     for chunk in chunks:
         chunk.sequence.num_computed_tokens = chunk.end

@@ -18,7 +18,8 @@ from tandem_compute.gpu.ops import TritonOps
 from tandem_compute.ops import DeltaShape
 from tandem_compute.ranks import Ranks
 from tandem_core.errors import StartupError
-from tandem_decoder.model.architecture import MoeConfig, Rope, TensorNames
+from tandem_core.model.state_slots import StateSlots
+from tandem_decoder.model.architecture import DeltaConfig, MoeConfig, Rope, TensorNames
 from tandem_decoder.model.transformer import Transformer
 from tandem_decoder.sampling import gpu as gpu_sampler
 from tandem_decoder.worker import warm_up
@@ -62,6 +63,18 @@ SMOLVLM = replace(
     rope=Rope(1e5, axes=(0,) * 32),
 )
 WIDE_HEADS = replace(SMOLVLM, heads=4, kv_heads=2, head_dim=256)
+# One layer of each kind, from Qwen3.5-27B.
+HYBRID = replace(
+    DENSE,
+    layers=2,
+    width=5120,
+    mlp_width=17408,
+    heads=24,
+    head_dim=256,
+    rope=Rope(1e7, axes=(0,) * 32),
+    delta=DeltaConfig(frozenset([0]), DeltaShape(16, 48, 128, 128, 4)),
+    gates_attention=True,
+)
 GPUS = pytest.mark.parametrize("gpu", [T4, A100, H100], ids=["sm_75", "sm_80", "sm_90"])
 
 
@@ -73,13 +86,16 @@ def model_on(gpu, arch, *, group=1, dtype=None, cache=None, ranks=1, **switches)
     dtype = dtype or (torch.float16 if gpu is T4 else torch.bfloat16)
     ops = TritonOps(META, dtype, **{"deterministic": False} | switches)
     model = Transformer(arch, RandomWeights(dtype, META, group), ops, Ranks(0, ranks))
-    model.allocate_cache(20_000, cache or dtype)
+    model.allocate_cache(20_000, cache or dtype, state_slots=256 if arch.delta else 0)
     return model
 
 
 def run(model, *steps):
     for ranges in steps:
-        execute(model, plan_of(extents_of(ranges, max(tokens.stop for tokens in ranges))), [])
+        extents = extents_of(ranges, max(tokens.stop for tokens in ranges))
+        for slot, extent in enumerate(extents if model.state_slots else ()):
+            extent.state = StateSlots(slot, slot)
+        execute(model, plan_of(extents), [])
 
 
 def distinct(compiled):
@@ -121,7 +137,7 @@ def test_every_kernel_compiles_within_the_cards_shared_memory(gpu):
 @pytest.mark.slow
 @GPUS
 def test_a_gated_delta_layer_runs_the_same_three_kernels_in_any_step(gpu):
-    shape, dtype = DeltaShape(16, 48, 128, 128, 4), torch.float16 if gpu is T4 else torch.bfloat16
+    shape, dtype = HYBRID.delta.shape, torch.float16 if gpu is T4 else torch.bfloat16
     with compiling_for(gpu) as compiled:
         ops = TritonOps(META, dtype, deterministic=False)
         layer, cache = (
@@ -166,8 +182,9 @@ def test_deterministic_steps_run_the_same_machine_code_whatever_the_batch(gpu, m
         (H100, EXPERTS, 1, 2048, 64),
         (A100, EXPERTS, 64, 300, 5),
         (T4, DENSE, 128, 100, 3),
+        (H100, HYBRID, 1, 300, 70),
     ],
-    ids=["dense", "AWQ", "experts", "AWQ experts in small steps", "AWQ on a T4"],
+    ids=["dense", "AWQ", "experts", "AWQ experts in small steps", "AWQ on a T4", "states"],
 )
 def test_no_step_compiles_or_captures_after_the_warm_up(
     gpu, arch, group, max_tokens, max_sequences

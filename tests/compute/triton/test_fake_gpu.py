@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from tandem_compute.gpu.ops import TritonOps
 from tandem_compute.ops import Extent
 from tandem_compute.ranks import Ranks
+from tandem_core.model.state_slots import StateSlots
 from tandem_core.v1.sampling_pb2 import Sampling
 from tandem_decoder.model.architecture import MoeConfig, TensorNames
 from tandem_decoder.model.transformer import NO_TOKEN, Transformer
@@ -23,8 +24,8 @@ from tandem_decoder.sampling.draws import Draw
 from tandem_decoder.worker import warm_up
 from tandem_decoder.worker.runner import execute, new_sampler
 from tests.compute.triton.mock_gpus import without_pinning_or_graphs
-from tests.gpu.decoding import BLOCKS, SINGLE_RANK, sequences, step
-from tests.support.models.random_decoders import TINY, RandomWeights, plan_of
+from tests.gpu.decoding import BLOCKS, SINGLE_RANK, STATE_SLOTS, sequences, step
+from tests.support.models.random_decoders import TINY, TINY_HYBRID, RandomWeights, plan_of
 from tests.support.operands import batch_of
 
 GPU, HOST, META = torch.device("cuda", 1), torch.device("cpu"), torch.device("meta")
@@ -114,7 +115,7 @@ def launches(monkeypatch):
 def loaded(group_size=1, arch=ARCH, dtype=torch.bfloat16, ranks=SINGLE_RANK, **switches):
     ops = TritonOps(GPU, dtype, deterministic=False, **switches)
     model = Transformer(arch, RandomWeights(dtype, "cpu", group_size), ops, ranks)
-    model.allocate_cache(BLOCKS, torch.int8)
+    model.allocate_cache(BLOCKS, torch.int8, STATE_SLOTS if arch.delta else 0)
     return model
 
 
@@ -129,6 +130,14 @@ def test_a_step_mixes_no_devices_and_reads_nothing_back(launches, group_size, fl
                 sequence.token_ids.append(0)
     assert {"attend", "merge_splits", "multiply_vectors", "group_by_expert"} <= set(launches)
     assert ("gather_context" in launches) == flash_prefill
+
+
+def test_restoring_and_saving_a_state_reads_nothing_back(launches):
+    model = loaded(arch=TINY_HYBRID)
+    with NoHostSync():
+        logits = execute(model, plan_of([Extent(3, 9, [0], StateSlots(2, 0, [(5, 3)]))]), [])
+    assert logits.device == GPU
+    assert {"apply_delta_rule", "gate_rows"} <= set(launches)
 
 
 def test_without_graphs_a_step_launches_its_kernels_and_captures_nothing(launches):
