@@ -30,9 +30,7 @@ def _sample(logits: Scores, draw: Draw) -> Outcome:
     else:
         key = [draw.seed, draw.choice, draw.sequence.num_output_tokens]
         uniform = np.random.default_rng(key).random()
-        cumulative = np.cumsum(_weights(scores, sampling))
-        chosen = np.searchsorted(cumulative, uniform * cumulative[-1], side="right")
-        token = GeneratedToken(token_id=int(chosen))
+        token = GeneratedToken(token_id=_choose(scores, sampling, uniform))
 
     if sampling.HasField("top_logprobs"):
         shifted = logits.astype(np.float64) - logits.max()
@@ -62,29 +60,46 @@ def _adjusted(logits: Scores, draw: Draw) -> Scores:
     return scores
 
 
-def _weights(scores: Scores, sampling: Sampling) -> Scores:
-    """Unnormalised probabilities, after top_k, top_p and min_p in that order."""
-    weights: Scores = np.exp((scores.astype(np.float64) - scores.max()) / sampling.temperature)
+def _choose(scores: Scores, sampling: Sampling, uniform: float) -> int:
+    """Applies top_k, top_p and min_p in that order, and then draws a token.
+
+    Each filter shortens the arrays, because a pass over a large vocabulary takes long.
+    """
+    filters = []
     if sampling.top_k > 0:
-        weights = _keep_only(weights, _top_indices(scores, sampling.top_k))
+        filters.append(_top_set(scores, sampling.top_k))
+        scores = scores[filters[-1]]
+    weights = scores.astype(np.float64)
+    weights -= scores.max()
+    weights /= sampling.temperature
+    np.exp(weights, out=weights)
     if sampling.HasField("top_p") and sampling.top_p < 1:
         cumulative = np.cumsum(np.sort(weights)[::-1])
         count = int(np.searchsorted(cumulative, sampling.top_p * cumulative[-1])) + 1
-        weights = _keep_only(weights, _top_indices(scores, count))
-    weights[weights < sampling.min_p] = 0  # The likeliest token's weight is 1.
-    return weights
+        filters.append(_top_set(scores, count))
+        weights = weights[filters[-1]]
+    if sampling.min_p:
+        weights[weights < sampling.min_p] = 0  # The likeliest token's weight is 1.
+    cumulative = np.cumsum(weights)
+    chosen = np.searchsorted(cumulative, uniform * cumulative[-1], side="right")
+    for kept in reversed(filters):
+        chosen = kept[chosen]
+    return int(chosen)
 
 
-def _keep_only(weights: Scores, kept: NDArray[np.intp]) -> Scores:
-    result = np.zeros_like(weights)
-    result[kept] = weights[kept]
-    return result
+def _top_set(values: Scores, count: int) -> NDArray[np.intp]:
+    """The indices of the `count` largest values, in rising order. Ties go to the lower index."""
+    count = min(count, len(values))
+    if count == 0:
+        return np.empty(0, np.intp)
+    least = np.partition(values, -count)[-count]
+    indices = np.flatnonzero(values >= least)
+    if surplus := len(indices) - count:
+        indices = np.delete(indices, np.flatnonzero(values[indices] == least)[-surplus:])
+    return indices
 
 
 def _top_indices(values: Scores, count: int) -> NDArray[np.intp]:
     """Largest value first. Ties go to the lower index, as in argmax."""
-    count = min(count, len(values))
-    if count == 0:
-        return np.empty(0, np.intp)
-    candidates = np.flatnonzero(values >= np.partition(values, -count)[-count])
-    return candidates[np.argsort(-values[candidates], kind="stable")[:count]]
+    indices = _top_set(values, count)
+    return indices[np.argsort(-values[indices], kind="stable")]

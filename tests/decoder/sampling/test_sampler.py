@@ -116,6 +116,20 @@ def test_seeded_answers_are_those_of_the_first_release():
     assert tokens == [31848, 46150, 23860]
 
 
+@pytest.mark.parametrize(
+    ("filters", "tokens"),
+    [
+        ({"top_k": 300}, [2681, 1889, 956]),
+        ({"top_p": 0.5}, [3049, 2372, 1071]),
+        ({"top_k": 900, "top_p": 0.9, "min_p": 0.7}, [3187, 2556, 1301]),
+    ],
+)
+def test_seeded_answers_stay_the_same_where_filters_cut_through_ties(filters, tokens):
+    tied = (np.arange(5000) * 7919 % 23 / 4).astype(np.float32)
+    chosen = [choose(tied, seed=seed, temperature=0.8, **filters) for seed in range(3)]
+    assert [each.token_id for each in chosen] == tokens
+
+
 def test_a_batchs_random_numbers_equal_those_of_one_generator_for_each():
     seeds = [0, 1, 2**32 - 1, 2**32, 2**63, 2**64 - 1, 0x0123456789ABCDEF]
     keys = list(itertools.product(seeds, [0, 127, 2**32 - 1], [*range(40), 2**24]))
