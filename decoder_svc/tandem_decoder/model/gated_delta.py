@@ -27,12 +27,14 @@ class GatedDelta:
         # These two are apart from the others, because quantised checkpoints leave them in floats.
         self._b_a = ops.linear(fuse([projection(n, whole.value_heads, heads) for n in "ba"]))
         taps = source.floats("conv1d.weight", whole.channels, 1, whole.taps, rows=channels)
-        # In float32, the last bit of exp could differ between CPUs, and so after a failover.
-        rates = source.floats("A_log", whole.value_heads, rows=heads).double().exp()
+        rates = source.floats("A_log", whole.value_heads, rows=heads)
+        if not rates.is_meta:  # See LayerSource.norm.
+            # In float32, the last bit of exp could differ between CPUs, and so after a failover.
+            rates = rates.double().exp().float()
         self._layer = DeltaLayer(
             self.shape,
             taps[:, 0].T.contiguous().to(ops.device),
-            rates.float().to(ops.device),
+            rates.to(ops.device),
             source.floats("dt_bias", whole.value_heads, rows=heads).to(ops.device),
             source.floats("norm.weight", whole.value_dim).to(ops.device),
             source.arch.norm_epsilon,

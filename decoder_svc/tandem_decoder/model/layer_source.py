@@ -44,4 +44,5 @@ class LayerSource:
 
     def norm(self, name: str, width: int, order: Indices | None = None) -> Tensor:
         weight = self.floats(f"{name}.weight", width, rows=order).to(self.ops.device)
-        return weight + 1 if self.arch.norms_add_one else weight
+        # Arithmetic on a dry run's meta tensors would take over a second to import its kernels.
+        return weight + 1 if self.arch.norms_add_one and not weight.is_meta else weight
