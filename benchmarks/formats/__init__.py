@@ -1,0 +1,1 @@
+"""Quantised formats: their accuracy on real weights, and their speed and memory."""
