@@ -22,7 +22,6 @@ class Scheme:
     has_zeros: bool = True
     # GPTQ's first version stores zero - 1. Its tools subtract from each nibble or from each word.
     zero_offset: Literal["none", "nibble", "word"] = "none"
-    quantizes_activations: bool = False
 
 
 def schemes_of(config: Json, text_config: Json) -> list[Scheme]:
@@ -31,14 +30,17 @@ def schemes_of(config: Json, text_config: Json) -> list[Scheme]:
     found = (each[key] for each in (config, text_config) for key in keys if each.get(key))
     given: Json = next(found, {})
     try:
-        method = str(given.get("quant_method", "awq")).lower()
+        is_bitsandbytes = given.get("load_in_4bit") or given.get("load_in_8bit")
+        method = (
+            "bitsandbytes" if is_bitsandbytes else str(given.get("quant_method", "awq")).lower()
+        )
         if algorithm := given.get("quant_algo") or given.get("quantization", {}).get("quant_algo"):
             _refuse(f"ModelOpt's {algorithm}")
         if "quant_method" not in given and "quantization" in config:
             _refuse("MLX")
-        if method not in _METHODS:
+        if method not in METHODS:
             _refuse(f"quant_method {method}")
-        return list(dict.fromkeys(_METHODS[method](given)))
+        return list(dict.fromkeys(METHODS[method](given)))
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise StartupError(f"Cannot read the model's quantization_config: {error!r}.") from error
 
@@ -75,9 +77,9 @@ def _fp8(given: Json) -> Iterator[Scheme]:
     _require(given, fmt=["e4m3"], format=["float8_e4m3fn", "e4m3"])
     _require(given, weight_scale_semantics=["direct"])
     for outputs, inputs in filter(None, [given.get("weight_block_size")]):
-        yield Scheme("fp8", _group(inputs), int(outputs), quantizes_activations=True)
+        yield Scheme("fp8", _group(inputs), int(outputs))
     for outputs in (WHOLE, 1):
-        yield Scheme("fp8", WHOLE, outputs, quantizes_activations=True)
+        yield Scheme("fp8", WHOLE, outputs)
 
 
 def _compressed_tensors(given: Json) -> Iterator[Scheme]:
@@ -88,10 +90,10 @@ def _compressed_tensors(given: Json) -> Iterator[Scheme]:
     for group in (given.get("config_groups") or {}).values():
         if weights := group.get("weights"):
             layout = group.get("format") or given.get("format")
-            yield _compressed_group(weights, layout, bool(group.get("input_activations")))
+            yield _compressed_group(weights, layout)
 
 
-def _compressed_group(weights: Json, layout: object, quantizes_activations: bool) -> Scheme:
+def _compressed_group(weights: Json, layout: object) -> Scheme:
     kind, strategy = f"{weights['type']}{weights['num_bits']}", weights["strategy"]
     if kind == "float4":
         _refuse("MXFP4" if weights.get("group_size") == 32 else "NVFP4")
@@ -107,13 +109,13 @@ def _compressed_group(weights: Json, layout: object, quantizes_activations: bool
         _require(settings, strategy=["group", "channel"])
         group = _group(weights["group_size"]) if strategy == "group" else WHOLE
         has_zeros = not weights.get("symmetric", True)
-        return Scheme("pack-quantized", group, 1, has_zeros, "none", quantizes_activations)
+        return Scheme("pack-quantized", group, 1, has_zeros)
     _require(settings, format=["float-quantized", "naive-quantized", "mixed-precision"])
     _require(settings, strategy=["tensor", "channel", "block"], symmetric=[True])
     outputs, inputs = int(strategy == "channel"), WHOLE
     if strategy == "block":
         outputs, inputs = map(int, weights["block_structure"])
-    return Scheme("fp8", _group(inputs), outputs, quantizes_activations=quantizes_activations)
+    return Scheme("fp8", _group(inputs), outputs)
 
 
 def _group(size: int) -> int:
@@ -135,7 +137,7 @@ def _refuse(what: str, verdict: str = ", which is not supported") -> NoReturn:
     )
 
 
-_METHODS: dict[str, Callable[[Json], Iterator[Scheme]]] = {
+METHODS: dict[str, Callable[[Json], Iterator[Scheme]]] = {
     "awq": _awq,
     "awq_marlin": _awq,
     "gptq": _gptq,

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from tandem_core.contract import GB
+from tandem_core.model.quantization import METHODS
 from tandem_core.runtime.flags import COUNT, Integer, JsonObject
 
 _BYTES = Integer(1, 2**63)
-_AWQ = ("awq", "awq_marlin")
 _KV_CACHE = "Tandem's KV cache has the model's --dtype, or 8 bits with --kv-cache-dtype int8"
 
 
@@ -20,7 +20,7 @@ class Meaning:
     note: str = ""  # For the log, if Tandem does not do exactly what the other server does.
     defaults: Mapping[str, object] = field(default_factory=dict)  # The user's own flags win.
     variables: Mapping[str, str] = field(default_factory=dict)
-    needs_awq: bool = False
+    needs_quantized: bool = False
 
 
 # It gets a switch's bool, a flag's value, or the list of a flag that takes several.
@@ -78,13 +78,13 @@ def max_model_len(length: str) -> Meaning:
 def quantization(method: str) -> Meaning:
     if method == "int8":
         return Meaning({"--quantization": method})
-    if method.lower() not in (*_AWQ, "none"):
+    if method.lower() not in (*METHODS, "none"):
         raise ValueError(
-            "Tandem serves 4-bit AWQ checkpoints and unquantized ones. On a CPU, --quantization "
-            "int8 quantizes the weights as they load"
+            "Tandem serves checkpoints in AWQ, GPTQ, compressed-tensors and FP8, and unquantized "
+            "ones. On a CPU, --quantization int8 quantizes the weights as they load"
         )
     note = "Tandem reads the quantization from the checkpoint"
-    return Meaning(note=note, needs_awq=method.lower() in _AWQ)
+    return Meaning(note=note, needs_quantized=method.lower() in METHODS)
 
 
 def model_format(name: str) -> Meaning:

@@ -242,7 +242,7 @@ REFUSED = {
     """,
     "Size the KV cache with --kv-cache-gb": "--num-gpu-blocks=0 --num-gpu-blocks-override=",
     "Tandem keeps all weights and the KV cache on their device. To fit a model, use "
-    "--tensor-parallel-size, --kv-cache-dtype int8 or an AWQ checkpoint": """
+    "--tensor-parallel-size, --kv-cache-dtype int8 or a quantized checkpoint": """
         --calculate-kv-scales --cpu-offload-gb=0|0.0 --cpu-offload-params...
         --kv-offloading-size= --offload-group-size=0 --offload-params...
     """,

@@ -28,7 +28,7 @@ class Translation:
     flags: dict[str, object] = field(default_factory=dict)
     variables: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
-    needs_awq: str = ""  # The flag that says so.
+    needs_quantized: str = ""  # The flag that says so.
 
     @property
     def arguments(self) -> list[str]:
@@ -44,13 +44,13 @@ class Translation:
         if unread:
             log.info("Tandem does not read these variables: %s", ", ".join(unread))
         os.environ.update(self.variables)
-        if self.needs_awq:
+        if self.needs_quantized:
             checkpoint = Checkpoint.find(model, weights=False, revision=revision)
             configs = checkpoint.config, checkpoint.text_config
             if not any(config.get("quantization_config") for config in configs):
                 raise StartupError(
-                    f"{self.needs_awq} says AWQ, but {model} is not quantized. Serve an AWQ "
-                    "checkpoint, or leave the flag out."
+                    f"{self.needs_quantized} names a format, but {model} is not quantized. Serve a "
+                    "checkpoint in that format, or leave the flag out."
                 )
 
 
@@ -93,8 +93,8 @@ def translate(parsed: Parsed) -> Translation:
         result.flags |= meaning.flags
         result.variables |= meaning.variables
         defaults |= meaning.defaults  # type: ignore[arg-type]
-        if meaning.needs_awq:
-            result.needs_awq = given.spelling
+        if meaning.needs_quantized:
+            result.needs_quantized = given.spelling
         if meaning.note:
             parsed.notes.append((given.spelling, meaning.note))
     _check_pairs(parsed)

@@ -198,8 +198,9 @@ def test_variables_are_set_and_no_secret_is_logged(caplog):
     assert "VLLM_API_KEY" in caplog.text and "hunter2" not in caplog.text
 
 
-def test_awq_is_checked_against_the_checkpoint(tiny, tmp_path):
-    translation = context_of("M -q awq_marlin").obj
+@pytest.mark.parametrize("method", ["awq_marlin", "gptq", "compressed-tensors", "fp8"])
+def test_a_format_is_checked_against_the_checkpoint(tiny, tmp_path, method):
+    translation = context_of(f"M -q {method}").obj
     with pytest.raises(StartupError, match="is not quantized"):
         translation.apply(str(tiny))
     (tmp_path / "config.json").write_text(json.dumps({"quantization_config": {"bits": 4}}))
