@@ -65,7 +65,8 @@ class Settings(MemorySettings, ComputeSettings, EncoderPoolSettings, TierSetting
     max_triton_rows: int | None = setting(
         Integer(0),
         None,
-        "On a GPU, matmuls with more rows use cuBLAS. By default 1, or 256 for AWQ (32 on a T4).",
+        "On a GPU, matmuls with more rows use cuBLAS. By default 1, or 256 for quantised layers "
+        "(32 on a T4).",
     )
     stream_interval: int = setting(
         Integer(1, MAX_BUFFERED_TOKENS),

@@ -39,8 +39,8 @@ class Hardware:
             return cls((torch.device("cpu"),), dtype, quantization)
         if quantization:
             raise StartupError(
-                f"--quantization {quantization} runs on CPUs alone. Add --device cpu, or serve an "
-                "AWQ checkpoint without it."
+                f"--quantization {quantization} runs on CPUs alone. Add --device cpu, or serve a "
+                "quantised checkpoint without it."
             )
         if device in ("auto", "cuda"):
             devices = tuple(torch.device("cuda", index) for index in range(gpu_count))

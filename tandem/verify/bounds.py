@@ -6,7 +6,7 @@ from dataclasses import dataclass
 FLOAT32_BOUND = 1e-3
 # Logits reach 16 to 32, where adjacent bfloat16 values are 0.125 apart. Allow four such steps.
 _16_BIT_BOUND = 0.5
-# The AWQ kernels keep 15 bits of a group's largest input, and about 13 bits of a typical input.
+# The 4-bit kernels keep 15 bits of a group's largest input, and about 13 bits of a typical input.
 # That is five bits more than bfloat16 keeps.
 _AWQ_BOUND = _16_BIT_BOUND / 2**5
 

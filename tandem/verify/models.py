@@ -17,6 +17,8 @@ from torch import Tensor
 from tandem.verify import original_internvl
 from tandem_compute.loading.adapter import AdaptedTensor
 from tandem_compute.loading.dry_run import tier_of
+from tandem_compute.loading.formats.base import FourBitFormat
+from tandem_compute.loading.stacks import dequantized_stack
 from tandem_compute.loading.weights import Weights
 from tandem_compute.matrices import Matrix, dense
 from tandem_core.errors import StartupError
@@ -72,6 +74,10 @@ def is_quantized(checkpoint: Checkpoint) -> bool:
     return bool(Weights(checkpoint, "float32").formats)
 
 
+def has_4_bit_layers(checkpoint: Checkpoint) -> bool:
+    return any(isinstance(each, FourBitFormat) for each in Weights(checkpoint, "float32").formats)
+
+
 def _config_of(checkpoint: Checkpoint) -> Any:
     settings: Json = dict(checkpoint.config)
     if settings["model_type"].startswith("glm4v") and "text_config" not in settings:
@@ -103,9 +109,7 @@ def _read(checkpoint: Checkpoint) -> dict[str, Matrix]:
     tensors |= {f"{layer}.weight": weights.matrix(layer, *shape) for layer, shape in layers.items()}
     for name, tensor in stored.items():
         if tensor.dim() == 3 and tensor.dtype == torch.float8_e4m3fn:
-            experts, outputs, inputs = tensor.shape
-            stack = weights.stack(name, experts, outputs, inputs)
-            tensors[name] = torch.stack([_dense(expert) for expert in stack])
+            tensors[name] = dequantized_stack(weights, name)
     # transformers has no use for the layers that predict further tokens.
     return {name: tensor for name, tensor in tensors.items() if not name.startswith("mtp.")}
 

@@ -11,7 +11,13 @@ from tandem_compute.gpu.attention import launcher as attention
 from tandem_compute.ops import Activation, Extent, HeadNorms, LayerCache, Routing
 from tandem_compute.reference import ReferenceOps
 from tandem_core.errors import StartupError
-from tests.support.operands import batch_of, poisoned_cache, random_quantized, random_weight
+from tests.support.operands import (
+    batch_of,
+    poisoned_cache,
+    random_float8,
+    random_quantized,
+    random_weight,
+)
 
 REFERENCE = ReferenceOps()
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
@@ -36,6 +42,9 @@ def on(device, *tensors):
 
 
 def matrix(outputs, inputs, dtype, group):
+    """`group` is 0 for plain weights, a size for 4 bits, or a name such as "fp8 in 32s"."""
+    if isinstance(group, str):
+        return random_float8(outputs, inputs, int(group.removeprefix("fp8 in ").rstrip("s")))
     if group:
         return random_quantized(outputs, inputs, group)
     return random_weight(outputs, inputs, dtype)
@@ -58,6 +67,9 @@ def matrix(outputs, inputs, dtype, group):
         slow(F32, 128, IDENTITY, 16, 4224, (1, 9)),
         slow(F16, 32, IDENTITY, 66, 96, (2, 16, 32, 65)),
         slow(F16, 64, SWIGLU, 130, 128, (1, 3, 64)),
+        (F32, "fp8 in 32s", SWIGLU, 14, 150, (1, 17)),
+        slow(BF16, "fp8 in 128s", IDENTITY, 70, 1100, (1, 3, 257)),
+        slow(F16, "fp8 in 64s", GELU, 66, 192, (1, 33)),
     ],
 )
 def test_linear_matches_the_reference(
@@ -90,7 +102,15 @@ def test_a_linear_that_rounds_gives_the_models_dtype(
 
 
 @pytest.mark.parametrize(
-    ("dtype", "group"), [(F16, 0), slow(BF16, 0), slow(F32, 0), slow(F16, 128), slow(F32, 32)]
+    ("dtype", "group"),
+    [
+        (F16, 0),
+        slow(BF16, 0),
+        slow(F32, 0),
+        slow(F16, 128),
+        slow(F32, 32),
+        slow(BF16, "fp8 in 128s"),
+    ],
 )
 def test_a_row_of_a_linear_is_right_and_has_the_same_bits_in_any_batch(
     make_ops, device, dtype, group
@@ -181,6 +201,7 @@ def both_experts(ops, routing, width, hidden, dtype, group):
         slow(BF16, 32, 16, 2, 32, 32, (1, 2, 9)),
         slow(F32, 64, 3, 3, 64, 192, (33,)),
         slow(F16, 0, 128, 8, 16, 8, (1, 131)),
+        slow(F32, "fp8 in 32s", 3, 2, 64, 40, (1, 9)),
     ],
 )
 def test_experts_match_the_reference(

@@ -44,7 +44,7 @@ def shards_of(arch: Architecture, ranks: int, group_size: int) -> list[Shard]:
 
 def _shards(arch: Architecture, ranks: int, group_size: int) -> list[Shard]:
     group_size = group_size if ranks > 1 else 1
-    grouping = f", in AWQ groups of {group_size}" if group_size > 1 else ""
+    grouping = f", in quantisation groups of {group_size}" if group_size > 1 else ""
 
     def width(count: int) -> list[range]:
         if not count:

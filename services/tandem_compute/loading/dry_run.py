@@ -11,7 +11,7 @@ from typing import Literal, NoReturn
 import torch
 from torch import Tensor
 
-from tandem_compute.loading.formats.base import Expected, Format, InStack, Part
+from tandem_compute.loading.formats.base import Expected, Format, Part
 from tandem_compute.loading.formats.registry import UNUSED_SUFFIXES
 from tandem_compute.loading.weights import Indices, Weights
 from tandem_compute.matrices import Matrix, Packed
@@ -56,9 +56,8 @@ class DryRunLoad(Weights):
         rows: Indices | None,
         columns: range | None,
         dtype: torch.dtype,
-        stack: InStack | None = None,
     ) -> Tensor:
-        self._use(name, Expected(shape), stack)
+        self._use(name, Expected(shape))
         read_shape = list(shape)
         for axis, part in enumerate((rows, columns)):
             if part is not None:
@@ -69,7 +68,7 @@ class DryRunLoad(Weights):
 
     def _packed(self, stored_as: Format, part: Part) -> Packed:
         for suffix, expected in self._expected(stored_as, part).items():
-            self._use(part.name_of(suffix), expected, part.stack)
+            self._use(part.name_of(suffix), expected)
         for name in map(part.name_of, stored_as.placeholders):
             if name in self and not self.uses[name] and not self.stored[name].mapped().any():
                 self.ignore(name)
@@ -77,11 +76,9 @@ class DryRunLoad(Weights):
         self.packed_values += len(part.rows) * len(part.columns)
         return stored_as.empty(part)
 
-    def _use(self, name: str, expected: Expected, stack: InStack | None) -> None:
-        if stack and stack.expert:
-            return  # The first expert counts for the whole stack.
+    def _use(self, name: str, expected: Expected) -> None:
         self.uses[name] += 1
-        if fault := self._fault_in(name, expected, stack):
+        if fault := self._fault_in(name, expected):
             self.faults.append(fault)
 
 

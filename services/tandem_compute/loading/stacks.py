@@ -5,6 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
+import torch
+from torch import Tensor
+
 from tandem_compute.loading.tensor_files import StoredTensor
 from tandem_compute.loading.weights import Weights
 from tandem_core.errors import StartupError
@@ -42,6 +45,19 @@ def unstacked(weights: Weights, prefix: str, count: int, outer: int, inner: int)
         yield
     finally:
         weights.stored = stored  # The fingerprint covers only what the files have.
+
+
+def dequantized_stack(weights: Weights, name: str) -> Tensor:
+    """Reads a whole FP8 stack as floats, in the shape that it is stored in."""
+    count, *shape = weights.stored[name].shape
+    views = {
+        f"{name}.{expert}.weight{ending}": view
+        for ending in ("", _SCALES)
+        if name + ending in weights
+        for expert, _, view in _views(weights.stored[name + ending], ("",), is_transposed=False)
+    }
+    apart = Weights(weights.checkpoint, weights.dtype_name, views)
+    return torch.stack([apart.read(f"{name}.{expert}.weight", *shape) for expert in range(count)])
 
 
 def _views(

@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import math
+import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeVar
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 from tandem_compute.loading.adapter import adapted_tensors
-from tandem_compute.loading.formats.base import Expected, Format, InStack, Part, index
+from tandem_compute.loading.formats.base import Expected, Format, Part, index
 from tandem_compute.loading.formats.registry import formats_of
 from tandem_compute.loading.tensor_files import StoredTensor
 from tandem_compute.matrices import Matrix, Packed, dense
@@ -20,6 +21,8 @@ from tandem_core.model.checkpoint import PREPROCESSING_VERSION, Checkpoint
 
 _PROGRESS_EVERY_S = 2.0
 _SAMPLE_BYTES = 1024
+# A stack of experts has its layer's name where other tensors have "weight".
+_STACK = re.compile("^(gate_up|down)_proj")
 
 log = logging.getLogger(__name__)
 
@@ -41,8 +44,7 @@ class Weights:
         self.dtype: torch.dtype = getattr(torch, dtype)
         formats = list(formats_of(checkpoint))  # First, so that a refusal names the format.
         self.stored = adapted_tensors(checkpoint) if stored is None else stored
-        # A stack of experts has its layer's name where other tensors have "weight".
-        suffixes = {name.rpartition(".")[2].replace("down_proj", "weight") for name in self.stored}
+        suffixes = {_STACK.sub("weight", name.rpartition(".")[2]) for name in self.stored}
         self.formats = [each for each in formats if each.marker in suffixes]  # Those in use.
         # Tensor parallelism may split a layer's inputs only at multiples of this.
         self.group_size = math.lcm(*(each.split_multiple for each in self.formats))
@@ -101,29 +103,6 @@ class Weights:
             return self._packed(stored_as, part)
         return self.read(f"{layer}.weight", outputs, inputs, rows=rows, columns=columns)
 
-    def stack(
-        self,
-        name: str,
-        experts: int,
-        outputs: int,
-        inputs: int,
-        rows: Indices | None = None,
-        columns: range | None = None,
-    ) -> Iterator[Matrix]:
-        """Like `matrix`, for each expert of a stacked tensor.
-
-        As in transformers, its shape shows whether the experts are transposed.
-        """
-        shape = self.stored[name].shape if name in self else None
-        is_transposed = shape != (experts, outputs, inputs) and shape == (experts, inputs, outputs)
-        whole = Part(name, outputs, inputs, rows or range(outputs), columns or range(inputs))
-        for expert in range(experts):
-            part = whole._replace(stack=InStack(expert, experts, is_transposed))
-            if stored_as := self._format_of(part):
-                yield self._packed(stored_as, part)
-            else:
-                yield self._plain(name, (outputs, inputs), rows, columns, self.dtype, part.stack)
-
     def ignore(self, name: str) -> None:
         """Marks a tensor as unused on purpose, so that the dry run does not report it."""
 
@@ -134,9 +113,8 @@ class Weights:
         rows: Indices | None,
         columns: range | None,
         dtype: torch.dtype,
-        stack: InStack | None = None,
     ) -> Tensor:
-        tensor = self._mapped(name, Expected(shape), stack)
+        tensor = self._mapped(name, Expected(shape))
         if columns is not None:
             tensor = tensor[:, index(columns)]
         if rows is not None:
@@ -145,7 +123,7 @@ class Weights:
 
     def _packed(self, stored_as: Format, part: Part) -> Packed:
         tensors = {
-            suffix: self._mapped(part.name_of(suffix), expected, part.stack)
+            suffix: self._mapped(part.name_of(suffix), expected)
             for suffix, expected in self._expected(stored_as, part).items()
         }
         return stored_as.read(tensors, part)
@@ -158,7 +136,7 @@ class Weights:
 
         def faults(candidate: Format) -> int:
             tensors = self._expected(candidate, part).items()
-            return sum(bool(self._fault_in(part.name_of(s), e, part.stack)) for s, e in tensors)
+            return sum(bool(self._fault_in(part.name_of(s), e)) for s, e in tensors)
 
         marked = [each for each in self.formats if part.name_of(each.marker) in self]
         fitting = next((each for each in marked if not faults(each)), None)
@@ -171,14 +149,12 @@ class Weights:
             if not expected.is_optional or part.name_of(suffix) in self
         }
 
-    def _mapped(self, name: str, expected: Expected, stack: InStack | None) -> Tensor:
-        if fault := self._fault_in(name, expected, stack):
+    def _mapped(self, name: str, expected: Expected) -> Tensor:
+        if fault := self._fault_in(name, expected):
             raise StartupError(f"The model's {fault}.")
-        tensor = self.stored[name].mapped()
-        return stack.take(tensor) if stack else tensor
+        return self.stored[name].mapped()
 
-    def _fault_in(self, name: str, expected: Expected, stack: InStack | None) -> str | None:
-        expected = stack.whole(expected) if stack else expected
+    def _fault_in(self, name: str, expected: Expected) -> str | None:
         if (stored := self.stored.get(name)) is None:
             return f"{name} is missing"
         if stored.shape != expected.shape:

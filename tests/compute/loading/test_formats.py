@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import save_file
 
 from tandem_compute.loading.dry_run import dry_run_load
+from tandem_compute.loading.stacks import dequantized_stack, unstacked
 from tandem_compute.loading.weights import Weights
 from tandem_compute.matrices import dense, fuse
 from tandem_core.errors import StartupError
@@ -21,6 +22,7 @@ from tests.support.models.formats import (
     fp8,
     gptq,
     pack_quantized,
+    stacked,
 )
 
 F32 = torch.float32
@@ -58,25 +60,25 @@ def test_any_rows_and_a_ranks_columns_are_read_packed_and_exactly(tmp_path, name
 
 
 @pytest.mark.parametrize("is_transposed", [False, True])
-@pytest.mark.parametrize("is_fp8", [False, True])
-def test_stacked_experts_are_read_one_at_a_time(tmp_path, is_transposed, is_fp8):
+def test_stacked_experts_stay_in_fp8(tmp_path, is_transposed):
     pack, settings = FORMATS["fp8_by_block"]
-    experts = [pack(weight) for weight in torch.randn(3, 64, 96)]
-    if not is_fp8:
-        experts = [({"weight": whole}, whole) for _, whole in experts]
-    stored = {
-        suffix.replace("weight", "down_proj"): torch.stack(
-            [tensors[suffix].T if is_transposed else tensors[suffix] for tensors, _ in experts]
-        )
-        for suffix in experts[0][0]
-    }
+    stack = torch.randn(3, 128, 96)
+    stored, whole = stacked(pack, stack.mT if is_transposed else stack)
+    stored = {suffix.replace("weight", "gate_up_proj"): each for suffix, each in stored.items()}
     weights = weights_of(tmp_path, settings, experts=stored)
-    read = "experts.down_proj", 3, 64, 96, [63, 0, 5], range(32, 96)
-    for matrix, (_, whole) in zip(weights.stack(*read), experts, strict=True):
-        assert isinstance(matrix, torch.Tensor) != is_fp8
-        assert torch.equal(dense(matrix, F32), whole[[63, 0, 5], 32:])
-    counted = dry_run_load("decoder", weights, lambda w, ops: list(map(ops.linear, w.stack(*read))))
-    assert counted.bytes == sum(matrix.nbytes for matrix in weights.stack(*read))
+    assert torch.equal(dequantized_stack(weights, "experts.gate_up_proj"), whole)
+    with unstacked(weights, "experts.", 3, 96, 64):
+        for expert, expected in enumerate(whole.mT if is_transposed else whole):
+            matrix = weights.matrix(f"experts.{expert}.up_proj", 64, 96, [63, 0], range(32, 96))
+            assert torch.equal(matrix.dequantized(), expected[[127, 64], 32:])
+
+
+@pytest.mark.parametrize("nan", [0x7F, 0xFF])
+def test_nan_in_fp8_is_refused(tmp_path, nan):
+    stored, _ = fp8(torch.randn(16, 128))
+    stored["weight"].view(torch.uint8)[9, 77] = nan
+    with pytest.raises(StartupError, match=r"up\.weight holds NaN"):
+        weights_of(tmp_path, compressed(FLOAT8), up=stored).matrix("up", 16, 128)
 
 
 def test_awq_marlin_is_awq(tmp_path):
@@ -170,6 +172,9 @@ FLOAT4 = {"type": "float", "num_bits": 4, "strategy": "tensor_group", "group_siz
         (compressed(INT4, sparsity_config={"format": "sparse-24-bitmask"}), "sparse-24-bitmask"),
         (compressed({"type": "int"}), "Cannot read the model's quantization_config.*num_bits"),
         ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "ModelOpt's NVFP4"),
+        ({"quant_method": "bitsandbytes", "load_in_4bit": True}, "quant_method bitsandbytes"),
+        ({"load_in_8bit": True}, "quant_method bitsandbytes"),
+        ({"quant_method": "auto-round", "bits": 4}, "quant_method auto-round"),
         ({"quant_method": "mxfp4"}, "quant_method mxfp4"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "fmt e5m2"),
         (GPTQ | {"bits": 8}, "bits 8"),

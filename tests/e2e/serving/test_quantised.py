@@ -1,17 +1,23 @@
-"""AWQ checkpoints and the 8-bit KV cache, through all three tiers."""
+"""Quantised checkpoints and the 8-bit KV cache, through all three tiers."""
 
 import pytest
+import torch
 from PIL import Image, ImageDraw
+from torch.testing import assert_close
 
+from tandem.verify.bounds import FLOAT32_BOUND
 from tandem_core.model.checkpoint import DEFAULT_MODEL, Checkpoint
 from tests.e2e.serving.checks import SCORED, check_invariance, top_logprobs
 from tests.support.messages import image, scene, user
+from tests.support.models import formats
 from tests.support.models import tiny as tiny_families
 from tests.support.models.awq import quantise
 from tests.support.models.reference import Reference
 from tests.support.tiers.cluster import Tiers
 
 slow = pytest.mark.slow
+# The 4-bit kernel rounds its inputs to 16 bits, so that is no float32 comparison.
+FOUR_BIT_TOLERANCE = 0.01
 
 
 @pytest.fixture
@@ -20,17 +26,15 @@ def own_tiers(tmp_path):
         yield started
 
 
-def check_against_twin(tiers, original, folder, group_size, message, count):
+def check_against_twin(tiers, packed, twin, message, count, tolerance=FOUR_BIT_TOLERANCE):
     """The twin holds the same rounded weights as floats, and transformers runs it."""
-    packed = quantise(original, folder / "awq", group_size, twin=folder / "twin")
     server = tiers.server(packed, tiers.start("encoder", packed, dtype="float32"), dtype="float32")
     reply = server.ask(message, max_tokens=count, **SCORED)
-    reference = Reference(folder / "twin")
+    reference = Reference(twin)
     tokens, logprobs = reference.generate(reference.inputs_for([message], reply), count)
     assert reply.tokens == tokens
-    # The kernel rounds its inputs to 16 bits, so this is no float32 comparison.
     assert top_logprobs(reply) == pytest.approx(
-        logprobs.topk(5).values.flatten().tolist(), abs=0.01
+        logprobs.topk(5).values.flatten().tolist(), abs=tolerance
     )
     return reply
 
@@ -41,7 +45,31 @@ def check_against_twin(tiers, original, folder, group_size, message, count):
 )
 def test_a_tiny_awq_model_matches_its_dequantised_twin(own_tiers, tmp_path, family):
     original = tiny_families.write(family, tmp_path / "original")
-    check_against_twin(own_tiers, original, tmp_path, 32, user(image(scene(1)), "What?"), 24)
+    packed = quantise(original, tmp_path / "awq", 32, twin=tmp_path / "twin")
+    check_against_twin(own_tiers, packed, tmp_path / "twin", user(image(scene(1)), "What?"), 24)
+
+
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [
+        ("qwen3_vl_moe", "fp8_by_block"),
+        pytest.param("qwen3_5_moe", "fp8_by_block", marks=slow),
+        pytest.param("glm4v_moe", "fp8_by_channel", marks=slow),
+        pytest.param("qwen3_5", "w4a16_asymmetric", marks=slow),
+        pytest.param("qwen3_vl", "gptq", marks=slow),
+    ],
+)
+def test_other_formats_match_their_twins_with_the_tower_too(own_tiers, tmp_path, family, name):
+    original, twin = tiny_families.write(family, tmp_path / "original"), tmp_path / "twin"
+    packed = formats.quantise(
+        original, tmp_path / name, *formats.FORMATS[name], twin=twin, layers=formats.WITH_TOWER
+    )
+    tolerance = FLOAT32_BOUND if "fp8" in name else FOUR_BIT_TOLERANCE
+    check_against_twin(own_tiers, packed, twin, user(image(scene(1)), "What?"), 24, tolerance)
+    # `tandem verify` gives transformers the quantised files.
+    read, expected = (Reference(each).model for each in (packed, twin))
+    ids = torch.arange(20)[None]
+    assert_close(read(ids).logits, expected(ids).logits)
 
 
 @slow
@@ -51,7 +79,8 @@ def test_the_real_decoder_in_4_bits_matches_its_twin_and_still_sees(own_tiers, t
     ImageDraw.Draw(picture).ellipse([100, 100, 400, 400], "red")
     message = user(image(picture, detail="low"), "Describe the shape and its colour.")
     original = Checkpoint.find(DEFAULT_MODEL).folder
-    reply = check_against_twin(own_tiers, original, tmp_path, 64, message, 32)
+    packed = quantise(original, tmp_path / "awq", 64, twin=tmp_path / "twin")
+    reply = check_against_twin(own_tiers, packed, tmp_path / "twin", message, 32)
     assert "red" in reply.text.lower() and "circle" in reply.text.lower()
 
 

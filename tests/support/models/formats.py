@@ -74,6 +74,12 @@ def fp8(weight, block=(1, None), name="weight_scale", dims=2):
     return {"weight": codes, name: scales.reshape(scales.shape[:dims])}, codes.float() * each
 
 
+def stacked(pack, stack):
+    """Packs each expert of a stack, and stacks the results."""
+    tensors, dense = zip(*map(pack, stack), strict=True)
+    return {n: torch.stack([each[n] for each in tensors]) for n in tensors[0]}, torch.stack(dense)
+
+
 def compressed(*weights, **settings):
     """A compressed-tensors config, with one group for each of `weights`."""
     groups = {
@@ -131,6 +137,9 @@ def quantise(folder, out, pack, settings, *, twin=None, layers=PACKED):
                 stored, dense[name] = chosen(tensor)
                 stem = name.removesuffix("weight")
                 tensors |= {stem + suffix: each.contiguous() for suffix, each in stored.items()}
+            elif chosen and tensor.dim() == 3 and ".experts." in name:
+                stored, dense[name] = stacked(chosen, tensor)
+                tensors |= {name + n.removeprefix("weight"): each for n, each in stored.items()}
             else:
                 tensors[name] = dense[name] = tensor
     for target, content in ({out: tensors, twin: dense} if twin else {out: tensors}).items():

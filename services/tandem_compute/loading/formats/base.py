@@ -22,21 +22,6 @@ class Expected(NamedTuple):
     is_optional: bool = False
 
 
-class InStack(NamedTuple):
-    """One expert's place, in tensors that hold all of a layer's experts."""
-
-    expert: int
-    experts: int
-    is_transposed: bool
-
-    def whole(self, expected: Expected) -> Expected:
-        shape = expected.shape[::-1] if self.is_transposed else expected.shape
-        return expected._replace(shape=(self.experts, *shape))
-
-    def take(self, whole: Tensor) -> Tensor:
-        return whole[self.expert].t() if self.is_transposed else whole[self.expert]
-
-
 class Part(NamedTuple):
     """The rows and columns to read, of a weight of [outputs, inputs]."""
 
@@ -45,11 +30,9 @@ class Part(NamedTuple):
     inputs: int
     rows: Indices
     columns: range
-    stack: InStack | None = None
 
     def name_of(self, suffix: str) -> str:
-        """Stacked tensors have names such as `down_proj` and `down_proj_scale_inv`."""
-        return self.layer + (suffix.removeprefix("weight") if self.stack else f".{suffix}")
+        return f"{self.layer}.{suffix}"
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from tandem_core.model.quantization import WHOLE
 
 # Both multiply the weight, despite the second one's name.
 SCALE_NAMES = "weight_scale", "weight_scale_inv"
+_SIGN, _NAN = 0x80, 0x7F
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,9 @@ class Fp8(Format):
         scales = tensors[self.scale_name].reshape(self._blocks(part.outputs, part.inputs))
         blocks = torch.tensor(part.rows) // (self.scheme.outputs or part.outputs)
         codes = tensors["weight"].view(torch.uint8)[index(part.rows), index(part.columns)]
+        # The kernels would read a NaN as 480.
+        if (codes | _SIGN).max() == _SIGN | _NAN:
+            raise StartupError(f"The model's {part.layer}.weight holds NaN. The file is damaged.")
         return Float8(
             codes.clone(memory_format=torch.contiguous_format),
             scales.float()[:, self.stored_groups(part, size)][blocks],
