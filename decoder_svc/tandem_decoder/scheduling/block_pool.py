@@ -41,7 +41,10 @@ class BlockPool:
         return blocks
 
     def cache(self, block: int, block_hash: bytes) -> None:
-        """Adds a full block to the prefix cache, unless a block with this hash is there."""
+        """Adds a full block to the prefix cache, unless a block with this hash is in use."""
+        # An unused copy is replaced, or it could be evicted while this one is still in use.
+        if (copy := self._block_of.get(block_hash, block)) in self.cached_blocks:
+            self.evict([copy])
         if self._block_of.setdefault(block_hash, block) == block:
             self._hash_of[block] = block_hash
 
@@ -50,6 +53,17 @@ class BlockPool:
         for block in blocks:
             if block in self._hash_of:
                 del self._block_of[self._hash_of.pop(block)]
+
+    def evict(self, blocks: Sequence[int]) -> None:
+        """Removes cached blocks from the prefix cache, whether or not they are allocated."""
+        self.allocate(blocks, 0)
+        self.uncache(blocks)
+        self.free(blocks)
+
+    def touch(self, blocks: Sequence[int]) -> None:
+        """Makes cached blocks the most recently used. The first will be evicted last."""
+        self.allocate(blocks, 0)
+        self.free(blocks)
 
     def free(self, blocks: Sequence[int]) -> None:
         # The last block should be evicted first, because it is useless without the earlier ones.

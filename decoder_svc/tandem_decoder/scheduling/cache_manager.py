@@ -39,6 +39,7 @@ class _HeldStates:
     own: int
     prefix: Prefix
     to_save: dict[int, bytes]  # The hash of each prefix whose state it has yet to save, by length.
+    hashes: list[bytes]  # Of all the states that it reuses or saves, longest prefix first.
     # Saved states that an unfinished step reads or writes. They must not be evicted.
     pinned: list[int] = field(default_factory=list)
 
@@ -98,7 +99,8 @@ class CacheManager:
         if needs_state and (slots := self.states.allocate(sources, 1)):
             lengths = _lengths_to_save(sequence.prompt, prefix)
             to_save = {tokens: sequence.prefix_hash(tokens) for tokens in lengths}
-            self._held[sequence] = _HeldStates(slots[-1], prefix, to_save, sources)
+            hashes = [*reversed(to_save.values()), sequence.prefix_hash(prefix.num_tokens)]
+            self._held[sequence] = _HeldStates(slots[-1], prefix, to_save, hashes, sources)
         return True
 
     def slots_for(self, sequence: Sequence, start: int, end: int) -> StateSlots:
@@ -132,8 +134,7 @@ class CacheManager:
         """Removes all that a running sequence has cached or reused from the prefix cache."""
         self.blocks.uncache(sequence.blocks)
         if held := self._held.get(sequence):
-            for tokens in (held.prefix.num_tokens, *_lengths_to_save(sequence.prompt, held.prefix)):
-                self._forget(self.states.longest_prefix([sequence.prefix_hash(tokens)]))
+            self.states.evict(self._saved_slots(held))
 
     def free(self, sequence: Sequence) -> None:
         """A step in flight may still write these. That ends before any later step uses them."""
@@ -142,15 +143,15 @@ class CacheManager:
         sequence.num_computed_tokens = 0
         if held := self._held.pop(sequence, None):
             self.states.free([held.own, *held.pinned])
+            # A follow-up comes after the answer, which may end long after the states were saved.
+            self.states.touch(self._saved_slots(held))
 
     def _unpin(self, held: _HeldStates, slot: int) -> None:
         held.pinned.remove(slot)
         self.states.free([slot])
 
-    def _forget(self, slots: list[int]) -> None:
-        self.states.allocate(slots, 0)
-        self.states.uncache(slots)
-        self.states.free(slots)
+    def _saved_slots(self, held: _HeldStates) -> list[int]:
+        return [slot for each in held.hashes for slot in self.states.longest_prefix([each])]
 
 
 def max_running_with(state_slots: int) -> int:

@@ -52,3 +52,40 @@ def test_a_state_whose_blocks_were_evicted_is_not_used():
     simulation.run(chat())
     simulation.run(Request(text(*[9] * 60)))
     assert simulation.run(chat()) == 5
+
+
+def run_short_prompts(simulation, tokens):
+    """Each saves one state, and caches no block."""
+    for token in tokens:
+        simulation.run(Request(text(token, token)))
+
+
+def test_blocks_that_were_computed_again_for_lack_of_a_state_count_as_recently_used():
+    simulation = Simulation(10, slots=8)
+    simulation.run(chat())
+    run_short_prompts(simulation, range(10, 18))
+    simulation.run(Request(text(*[8] * 49)))
+    assert simulation.run(chat()) == 0
+    simulation.run(Request(text(*[9] * 100)))  # It evicts three blocks.
+    assert simulation.run(chat()) == 55
+
+
+def test_a_state_that_outlived_its_blocks_counts_as_recently_used_when_they_are_back():
+    simulation = Simulation(4, slots=6)
+    simulation.run(chat())
+    simulation.run(Request(text(*[9] * 60)))
+    assert simulation.run(chat()) == 5
+    run_short_prompts(simulation, range(10, 13))
+    assert simulation.run(chat()) == 55
+
+
+def test_a_state_ages_from_the_end_of_its_answer():
+    simulation = Simulation(16, slots=8)
+    answering = simulation.submit(chat(answer_tokens=9))
+    for token in range(10, 13):
+        simulation.step()
+        simulation.submit(Request(text(token, token)))
+    while answering in simulation.open:
+        simulation.step()
+    run_short_prompts(simulation, range(13, 17))
+    assert simulation.run(chat()) == 55
