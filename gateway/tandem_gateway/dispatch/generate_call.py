@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing, closing, suppress
+from dataclasses import replace
 
 from tandem_core import contract
 from tandem_core.errors import (
@@ -32,13 +33,15 @@ class GenerateCall:
     def __init__(
         self, context: RequestContext, inputs: DecoderInput, choice: int, token_ids: Sequence[int]
     ) -> None:
-        self._context = context
+        # Decoders fit their context to their memory, so a replacement may have a shorter one.
+        length = contract.length_of(inputs.prompt) + inputs.sampling.max_tokens
+        self._context = replace(context, model=replace(context.model, max_model_len=length))
         self._inputs = inputs
         self._choice = choice
         self._token_ids = list(token_ids)  # The answer so far.
         self._is_admitted = False
         self._replans_since_last_token = 0
-        self._retry = RetryState(context, context.pools.decoders)
+        self._retry = RetryState(self._context, context.pools.decoders)
         self._isolation = CrashIsolation()
 
     async def tokens(

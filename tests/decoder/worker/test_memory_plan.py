@@ -1,4 +1,5 @@
 import re
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -11,6 +12,10 @@ from tandem_decoder.model.families import architecture_of
 from tandem_decoder.worker.loading import GPU_MARGIN_BYTES, memory_needs_of
 from tandem_decoder.worker.memory_plan import MemoryNeeds
 from tests.support.models.shapes import internvl_awq
+from tests.support.patience import eventually
+from tests.support.tiers.cluster import Reply
+from tests.support.tiers.cues import holding
+from tests.support.tiers.ports import free_ports
 
 QWEN3_VL_4B = MemoryNeeds(8 * GB, token_bytes=147_456, max_model_len=262_144, is_cache_int8=False)
 
@@ -87,6 +92,29 @@ def test_a_pool_serves_the_shortest_context_that_its_decoders_found(tiers, tiny,
     question = {"role": "user", "content": "Go on."}
     assert server.ask(question, max_tokens=None)["usage"]["total_tokens"] == 384
     assert "the context holds 384" in server.refusal(question, max_tokens=384)["message"]
+
+
+@pytest.mark.parametrize("max_tokens", [60, 500])
+def test_an_answer_moves_to_a_decoder_with_a_shorter_context_if_it_fits(
+    tiers, tiny, encoder, max_tokens
+):
+    decoder = tiers.start("decoder", tiny, encoder=encoder.address, kv_cache_gb=0.0002)
+    [port], question = free_ports(1), {"role": "user", "content": "Go on."}
+    decoders = f"{decoder.address},127.0.0.1:{port}"
+    server = tiers.gateway(tiers.before(tiny, encoder, [decoder]), decoder=decoders)
+    expected = server.ask(question, max_tokens=60).tokens
+    with ThreadPoolExecutor(1) as thread:
+        with holding() as held:
+            answer = thread.submit(server.post, question, max_tokens=max_tokens, cache_salt=held)
+            eventually(lambda: decoder.state().used_blocks)
+            tiers.start("decoder", tiny, encoder=encoder.address, kv_cache_gb=0.0001, port=port)
+            eventually(lambda: server.http.get("/ready").json().get("decoders") == 2)
+            decoder.process.kill()
+        response = answer.result()
+    if max_tokens == 60:
+        assert Reply(response.raise_for_status().json()).tokens == expected
+    else:
+        assert response.status_code == 503 and "shorter context" in response.text
 
 
 def test_the_context_that_is_advised_before_loading_still_fits_beside_a_step():
