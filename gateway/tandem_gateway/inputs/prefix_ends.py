@@ -7,10 +7,8 @@ from tandem_core.v1.decoder_pb2 import PromptSegment
 from tandem_core.v1.layout_pb2 import Layout
 
 
-def mark_turn_starts(
-    prompt: Sequence[PromptSegment], turn_start_id: int, *, has_system_text: bool
-) -> None:
-    """Marks the turn after the system text, and the last turn.
+def mark_turn_starts(prompt: Sequence[PromptSegment], turn_start_id: int) -> None:
+    """Marks the second turn and the last. The first may be system text that the template adds.
 
     A follow-up does not share the whole prompt, because templates drop or rewrite the thinking
     markers at its end.
@@ -21,7 +19,7 @@ def mark_turn_starts(
         for index, token_id in enumerate(segment.tokens.token_ids)
         if token_id == turn_start_id
     ]
-    for segment, tokens in (starts[1:2] if has_system_text else []) + starts[-1:]:
+    for segment, tokens in starts[1:-1][:1] + starts[-1:]:
         segment.prefix_ends.append(tokens)
 
 

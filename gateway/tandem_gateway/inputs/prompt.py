@@ -191,8 +191,7 @@ class PromptBuilder:
             pieces.append(following)
         prompt = list(self._tokenise(pieces))
         if self._turn_start_id is not None:
-            has_system_text = turns[0].role == "system" or bool(tools.functions)
-            mark_turn_starts(prompt, self._turn_start_id, has_system_text=has_system_text)
+            mark_turn_starts(prompt, self._turn_start_id)
             mark_media_ends(prompt, items)
         return prompt
 

@@ -16,6 +16,11 @@ _QWEN2_WORD_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+# Combining marks, such as the vowel signs of Hindi and Thai, are part of a word.
+_QWEN3_5_WORD_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}"
+    r"| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -108,7 +113,11 @@ def _internvl_constants(config: Json, tokenizer_config: Json) -> Json:
 
 
 _QWEN_3_5 = TextFamily(
-    tool_format=tool_formats.QWEN_3_5, end_of_turn="<|im_end|>", turn_start="<|im_start|>"
+    tool_format=tool_formats.QWEN_3_5,
+    # The published files name Qwen2's class, and transformers overrides that.
+    word_patterns=dict.fromkeys(("Qwen2Tokenizer", "Qwen3_5Tokenizer"), _QWEN3_5_WORD_PATTERN),
+    end_of_turn="<|im_end|>",
+    turn_start="<|im_start|>",
 )
 
 # By the model_type in config.json.

@@ -7,7 +7,7 @@ import re
 
 import pytest
 import sentencepiece
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, Qwen3_5Tokenizer
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from tandem_core.errors import InvalidRequest
@@ -18,6 +18,7 @@ from tandem_core.model.tokenizer import Tokenizer
 from tandem_core.v1.gateway_pb2 import Message
 from tandem_core.v1.layout_pb2 import Layout
 from tandem_decoder.sampling.grammar import Grammars
+from tandem_decoder.scheduling.prompt import Prompt
 from tandem_gateway.inputs.prompt import PromptBuilder, token_ids_of
 from tandem_gateway.outputs.detokenizer import Detokenizer
 from tests.support.models.published import published
@@ -30,6 +31,12 @@ TEXTS = [
     "def f(x):\n    return x[0] < y[1] <b>bold</b>",
 ]
 QWEN = ["Qwen2-VL-2B-Instruct-AWQ", "Qwen2.5-VL-7B-Instruct", "Qwen3-VL-4B-Instruct"]
+QWEN_3_5 = {
+    "Qwen3.5": "Qwen3.5-0.8B/chat_template.jinja",
+    "Qwen3.5-27B": "Qwen3.5-27B/chat_template.jinja",
+    "Qwen3.6": "Qwen3.5-27B/chat_template.qwen3.6.jinja",
+    "Qwen3.8": "Qwen3.5-27B/chat_template.qwen3.8.jinja",
+}
 PLACEHOLDER = 0
 
 
@@ -71,11 +78,9 @@ def load(tmp_path_factory):
         elif name == "InternVL3":
             sources = ("InternVL2-1B", "InternVL3-tokens")
             checkpoint = combined(folder, *sources, config={"template": "internvl2_5"})
-        elif name == "Qwen3.5":  # Its template, with an earlier vocabulary.
-            checkpoint = combined(folder, "Qwen3-VL-4B-Instruct")
-            file = "chat_template.jinja"
-            (folder / file).unlink(missing_ok=True)
-            (folder / file).symlink_to(published(f"Qwen3.5-0.8B/{file}"))
+        elif name in QWEN_3_5:  # Its template, with an earlier vocabulary.
+            (folder / "chat_template.jinja").symlink_to(published(QWEN_3_5[name]))
+            checkpoint = combined(folder, "Qwen3-VL-4B-Instruct", config={"model_type": "qwen3_5"})
         elif name.startswith("GLM"):  # GLM's added tokens on top of Qwen's vocabulary.
             sources = ["Qwen3-VL-4B-Instruct", "GLM-4.1V-9B-Thinking"]
             if name == "GLM-4.5V":
@@ -107,8 +112,13 @@ def layout(*segments, **fields):
 
 
 def build(model, turns, **variables):
+    return list(token_ids_of(segments_of(model, turns, **variables)))
+
+
+def segments_of(model, turns, **variables):
     checkpoint, tokenizer = model
-    builder = PromptBuilder(ChatTemplate(checkpoint), tokenizer)
+    turn_start = checkpoint.text_family.turn_start
+    builder = PromptBuilder(ChatTemplate(checkpoint), tokenizer, turn_start=turn_start)
     messages = [
         Message(
             role=role,
@@ -118,7 +128,7 @@ def build(model, turns, **variables):
     ]
     layouts = [part for turn in turns for part in turn if isinstance(part, Layout)]
     variables = builder.variables_of(json.dumps(variables))
-    return list(token_ids_of(builder.build(messages, layouts, variables)))
+    return builder.build(messages, layouts, variables)
 
 
 def decoded(model, token_ids):
@@ -178,6 +188,43 @@ def test_text_that_spells_a_marker_stays_text(load, name):
 def test_a_model_that_does_not_think_has_the_right_end_tokens(load, name, ends):
     assert set(end_token_ids(*load(name))) == ends
     assert Reasoning.of(*load(name)) is None
+
+
+@pytest.mark.slow
+def test_qwen3_5_keeps_combining_marks_in_their_words(load):
+    checkpoint, tokenizer = load("Qwen3.5")
+    reference = Qwen3_5Tokenizer(
+        *(str(checkpoint.folder / n) for n in ("vocab.json", "merges.txt"))
+    )
+    text = "यह तस्वीर क्या है? ในภาพนี้มีอะไร"
+    assert tokenizer.encode(text) == reference.encode(text)
+    assert tokenizer.encode(text) != load("Qwen3-VL-4B-Instruct")[1].encode(text)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("thinks", [False, True])
+@pytest.mark.parametrize("name", QWEN_3_5)
+def test_qwen3_5_marks_the_prefixes_that_later_prompts_share(load, name, thinks):
+    model = load(name)
+    marker = "<|vision_start|><|video_pad|><|vision_end|>"
+    film = layout(
+        "<0.2 seconds>", 4, "<1.2 seconds>", 4, slot={"part_type": "video", "marker": marker}
+    )
+    first = Prompt.of(segments_of(model, [("user", film, "Who?")], enable_thinking=thinks))
+    phase = Reasoning.of(*model).phase_after_prompt(first.token_ids)
+    assert phase is (Phase.THINKING if thinks else Phase.THINKING_DONE)
+
+    def after_shared_prefix(*turns):
+        later = tuple(build(model, turns, enable_thinking=thinks))
+        shared = max(end for end in first.prefix_ends if later[:end] == first.token_ids[:end])
+        return decoded(model, later[shared:])
+
+    answer = "assistant", "<think>\nHm.\n</think>\n\nNobody."
+    follow_up = after_shared_prefix(("user", film, "Who?"), answer, ("user", "Why?"))
+    assert follow_up.startswith("assistant\n")
+    assert after_shared_prefix(("user", film, "Where?")).startswith("Where?")
+    if name == "Qwen3.8" and thinks:  # This template then adds system text of its own.
+        assert after_shared_prefix(("user", "Hello")).startswith("user\nHello")
 
 
 @pytest.mark.slow
@@ -301,7 +348,8 @@ CONVERSATION = [
 @pytest.mark.parametrize(
     ("name", "variables"),
     [
-        *((name, {}) for name in [*QWEN, "GLM-4.1V", "GLM-4.5V"]),
+        *((name, {}) for name in [*QWEN, *QWEN_3_5, "GLM-4.1V", "GLM-4.5V"]),
+        ("Qwen3.6", {"preserve_thinking": True}),
         ("Qwen3-VL-4B-Instruct", {"tools": TOOLS}),
         ("GLM-4.5V", {"tools": TOOLS}),
         ("GLM-4.5V", {"enable_thinking": False}),
