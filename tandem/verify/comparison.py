@@ -13,15 +13,13 @@ import transformers
 from torch import Tensor
 
 from tandem.client.results import Logprob, MediaReport
-from tandem.verify import media, models
+from tandem.verify import media, models, processors
 from tandem.verify.bounds import Bound, bound_for
 from tandem.verify.cases import ServedCase
 from tandem.verify.processors import Part, Turn
 from tandem.verify.reference import Reference
 from tandem_core.errors import StartupError
 from tandem_core.model.checkpoint import Checkpoint
-
-_TRANSFORMERS_VERSION = (5, 27)
 
 log = logging.getLogger(__name__)
 
@@ -42,7 +40,7 @@ def compare_all(
     bound = bound_for(
         is_float32=precision == "float32",
         rounds_awq_inputs=kernels != "torch" and models.is_quantized(checkpoint),
-        has_experts="n_routed_experts" in checkpoint.text_config,
+        has_experts="num_experts_per_tok" in checkpoint.text_config,
     )
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -69,11 +67,11 @@ def compare_all(
     if bound.tighter_flags:
         click.echo(f"A small fault can hide in that bound. For a tight one: {bound.tighter_flags}.")
     failures = sum(outcome.first_difference is not None for outcome in outcomes)
-    version = tuple(map(int, transformers.__version__.split(".")[:2]))
-    if failures and version < _TRANSFORMERS_VERSION:
+    is_qwen2 = checkpoint.config["model_type"] in ("qwen2_vl", "qwen2_5_vl")
+    if failures and is_qwen2 and processors.is_older_than_followed():
         click.echo(
-            "Tandem follows transformers {}.{}, and older versions lay out Qwen's videos "
-            "differently. Upgrade it, and run this again.".format(*_TRANSFORMERS_VERSION)
+            "Tandem follows transformers {}.{}, and older versions give this model's videos other "
+            "positions. Upgrade it, and run this again.".format(*processors.FOLLOWED_VERSION)
         )
     total = len(outcomes)
     click.echo(f"{failures} of {total} cases differ." if failures else f"All {total} cases match.")

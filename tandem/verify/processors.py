@@ -20,6 +20,7 @@ from tandem_core.model.checkpoint import Checkpoint, Json
 
 Part = str | Image.Image | Clip
 Inputs = dict[str, Any]
+FOLLOWED_VERSION = (5, 27)  # Of transformers.
 
 
 class Turn(NamedTuple):
@@ -85,9 +86,13 @@ class Processor:
         if clips:
             media["videos"] = [clip.frames for clip in clips]
             media["video_metadata"] = [copy.deepcopy(clip.metadata) for clip in clips]
+        text = self.text(turns)
         if self._model_type == "internvl" and clips:
-            return self._with_internvl_clips(self.text(turns), parts, image_options)
-        return dict(self.transformers(text=[self.text(turns)], return_tensors="pt", **media))
+            return self._with_internvl_clips(text, parts, image_options)
+        if _FAMILIES[self._model_type] is _QWEN3 and is_older_than_followed():
+            # Each frame pair gets these markers. Version 5.17 also leaves them around the video.
+            text = text.replace("<|vision_start|><|video_pad|><|vision_end|>", "<|video_pad|>")
+        return dict(self.transformers(text=[text], return_tensors="pt", **media))
 
     def text(self, turns: Sequence[Turn]) -> str:
         messages = [{"role": turn.role, "content": self._content(turn.parts)} for turn in turns]
@@ -121,6 +126,10 @@ class Processor:
         text = processor.multimodal_pattern.sub(lambda _: next(replacements), text)
         tokens = processor.tokenizer([text], return_tensors="pt")
         return {**tokens, "pixel_values": torch.cat(tiles)}
+
+
+def is_older_than_followed() -> bool:
+    return tuple(map(int, transformers.__version__.split(".")[:2])) < FOLLOWED_VERSION
 
 
 def internvl_tiles(images: Any, item: Image.Image | Clip, **options: Any) -> torch.Tensor:
