@@ -1,0 +1,1 @@
+"""Benchmarks of a model that has gated-delta layers between its attention layers."""
