@@ -29,6 +29,7 @@ TESTS = [
     "tests/gateway/api/test_http.py",
     "tests/gateway/api/test_grpc.py",
     "tests/e2e/serving/test_right_answers.py",
+    "tests/e2e/families/test_saved_states.py::test_verify_passes",
     "tests/gateway/api/test_files.py",
     "tests/gateway/api/test_markdown.py",
     "tests/gateway/api/test_openai_package.py",

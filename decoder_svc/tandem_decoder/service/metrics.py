@@ -4,6 +4,7 @@ from tandem_compute import usage
 from tandem_core.runtime.health import Health
 from tandem_core.telemetry.metrics import ERROR_CODES, Metrics
 from tandem_decoder.engine.engine import Engine
+from tandem_decoder.scheduling.block_pool import BlockPool
 from tandem_decoder.service.embedding_memory import EmbeddingMemory
 
 ALL = Metrics("decoder")
@@ -35,11 +36,13 @@ def register(health: Health, engine: Engine, memory: EmbeddingMemory) -> None:
     ALL.gauge(
         "kv_blocks",
         "Blocks of the KV cache. Cached ones are free too.",
-        lambda: {
-            "held": len(pool.ref_counts),
-            "cached": len(pool.cached_blocks),
-            "blank": len(pool.free_blocks),
-        },
+        lambda: _counts(pool),
+        "state",
+    )
+    ALL.gauge(
+        "state_slots",
+        "Slots for recurrent states. Cached ones are free too.",
+        lambda: _counts(scheduler.caches.states),
         "state",
     )
     ALL.gauge("embedding_bytes", "Bytes used of --embedding-budget-gb.", lambda: memory.reserved)
@@ -49,3 +52,11 @@ def register(health: Health, engine: Engine, memory: EmbeddingMemory) -> None:
     ALL.total("busy_seconds", "Time spent in steps.", lambda: engine.busy_s)
     ALL.total("progress", "Rises with each layer that is run.", lambda: engine.progress.ticks)
     health.metrics = ALL.text
+
+
+def _counts(pool: BlockPool) -> dict[str, int]:
+    return {
+        "held": len(pool.ref_counts),
+        "cached": len(pool.cached_blocks),
+        "blank": len(pool.free_blocks),
+    }

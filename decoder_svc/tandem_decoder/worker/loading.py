@@ -101,7 +101,14 @@ class Loader:
         self.needs = self.needs.fitted_to(blocks)
         if self.needs.state_slots:
             self.needs = replace(self.needs, state_slots=ranks.minimum(self.needs.state_slots))
-            sequences = min(sequences, max_running_with(self.needs.state_slots))
+            sequences = min(sequences, that_fit := max_running_with(self.needs.state_slots))
+            if (self._settings.max_num_seqs or 0) > that_fit:
+                log.warning(
+                    "--max-num-seqs is %d, but the state cache lets only %d requests run. Raise "
+                    "--state-cache-gb",
+                    self._settings.max_num_seqs,
+                    that_fit,
+                )
             self.limits = replace(self.limits, sequences=sequences)
         model.allocate_cache(blocks, self._cache_dtype, self.needs.state_slots)
         if self._hardware.is_gpu:

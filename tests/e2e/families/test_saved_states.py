@@ -1,13 +1,16 @@
 """A model with recurrent layers skips what an earlier prompt has computed, and keeps its bits."""
 
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
 
+from tandem_core.contract import BLOCK_TOKENS
 from tests.e2e.serving.checks import SCORED, check_invariance
 from tests.support.messages import assistant, clip, image, scene, user, video
 from tests.support.metrics import value_of
 from tests.support.models import tiny
+from tests.support.patience import eventually
 from tests.support.tiers.cluster import Tiers, streamed_tokens
 from tests.support.tiers.cues import holding
 from tests.support.tiers.ports import free_ports
@@ -25,9 +28,9 @@ def hybrid_tiers(tmp_path_factory):
 @pytest.fixture(scope="module")
 def hybrid(hybrid_tiers, tmp_path_factory):
     model = tiny.write("qwen3_5", tmp_path_factory.mktemp("model"), max_position_embeddings=8192)
-    [port] = free_ports(1)
+    port, decoder_port = free_ports(2)
     encoder = hybrid_tiers.start("encoder", model, media_workers=1, metrics_port=port)
-    return hybrid_tiers.server(model, encoder)
+    return hybrid_tiers.server(model, encoder, metrics_port=decoder_port)
 
 
 def ask_cached(server, *messages, **fields):
@@ -75,6 +78,8 @@ def test_each_choice_has_a_state_of_its_own(hybrid):
     [alone] = hybrid.ask(message, cache_salt="one", **SCORED)["choices"]
     choices = hybrid.ask(message, n=3, **SCORED)["choices"]
     assert [choice["logprobs"] for choice in choices] == [alone["logprobs"]] * 3
+    assert value_of(hybrid.tiers[2], "tandem_decoder_state_slots", state="held") == 0
+    assert value_of(hybrid.tiers[2], "tandem_decoder_state_slots", state="cached") >= 4
 
 
 @pytest.mark.slow
@@ -100,6 +105,29 @@ def test_an_answer_goes_on_after_a_failover(hybrid_tiers, hybrid):
             busy.process.kill()
         tokens += streamed_tokens(chunks)
     assert tokens == expected
+
+
+@pytest.mark.slow
+def test_more_requests_than_states_take_turns_with_the_same_bits(hybrid_tiers, hybrid):
+    flags = {"state_cache_gb": 0.00021, "max_num_seqs": 8, "max_num_batched_tokens": 30}
+    cramped = hybrid_tiers.server(hybrid.model, hybrid.tiers[1], **flags)
+    assert "lets only 3 requests run" in cramped.tiers[2].log.read_text()
+    chats = [(BRIEF, user(image(scene(8 + at % 3)), f"{at}?")) for at in range(8)]
+    with ThreadPoolExecutor(len(chats)) as threads:
+        replies = list(threads.map(lambda chat: cramped.ask(*chat, n=2, **SCORED), chats))
+    for chat, reply in zip(chats, replies, strict=True):
+        expected = hybrid.ask(*chat, **SCORED).choice["logprobs"]
+        assert [choice["logprobs"] for choice in reply["choices"]] == [expected] * 2
+    eventually(cramped.holds_nothing)
+
+
+@pytest.mark.slow
+def test_every_rank_restores_its_part_of_a_state(hybrid_tiers, hybrid):
+    split = hybrid_tiers.server(hybrid.model, hybrid.tiers[1], tp=2)
+    picture = image(scene(7))
+    split.ask(user(picture, "Who?"), max_tokens=1)
+    second, fetched = ask_cached(split, user(picture, "Where?"))
+    assert not fetched and second.cached_tokens % BLOCK_TOKENS, "a partial block must be restored"
 
 
 @pytest.mark.slow

@@ -123,14 +123,15 @@ def test_16_bits_get_the_wider_bound(server):
 
 
 @pytest.mark.slow
-def test_experts_in_16_bits_pass_until_the_embeddings_are_wrong(tmp_path):
+@pytest.mark.parametrize("name", ["glm4v_moe", "qwen3_vl_moe"])
+def test_experts_in_16_bits_pass_until_the_embeddings_are_wrong(name, tmp_path):
     def blanked(replies):
         for reply in replies:
             if reply.HasField("data"):
                 reply.data = bytes(len(reply.data))
             yield reply
 
-    model = families.write("glm4v_moe", tmp_path / "model")
+    model = families.write(name, tmp_path / "model")
     with Tiers(tmp_path) as tiers, Meddler(encoder := tiers.start("encoder", model)) as meddler:
         server = tiers.server(model, encoder, through=meddler.address)
         assert results(verify(server).stdout) == dict.fromkeys(DEFAULT_CASES, "ok")
