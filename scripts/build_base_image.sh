@@ -1,6 +1,10 @@
 #!/usr/bin/env bash
 # Makes an image NAME that can stand in for python:slim, on a machine that reaches Debian's packages
-# but no image registry. It needs root, debootstrap and podman.
+# but no image registry. It needs root, debootstrap and podman. Then run
+# `make test-image BASE_IMAGE=NAME`.
+#
+# On a host with hybrid cgroups, set `runtime = "runc"` in Podman's containers.conf. If Podman may
+# not raise its resource limits, set `default_ulimits` there too.
 set -euo pipefail
 name=${1:?usage: build_base_image.sh NAME}
 certificates=/etc/ssl/certs/ca-certificates.crt

@@ -1,6 +1,8 @@
 """`make test-versions`: runs a few tests on the oldest and the newest allowed dependencies.
 
 It uses only the standard library, so that CI can run --install-only before .venv exists.
+micromamba makes the two environments, under build/versions. Each run updates the newest one's
+libraries. To update its Python and torch, delete it. Other arguments go to pytest.
 """
 
 import argparse

@@ -13,7 +13,8 @@ revision: ""
 adapter: ""
 # The text of a chat template (helm's --set-file reads one), or a file under /models.
 chatTemplate: ""
-# The dtype of both encoders and decoders. GPUs older than Ampere need float16.
+# The dtype of both encoders and decoders. GPUs older than Ampere need float16. It cannot be auto,
+# because different GPUs could choose differently.
 dtype: bfloat16
 # int8 quantizes the weights as they load. It is only for CPUs.
 quantization: ""
@@ -34,6 +35,7 @@ startupSeconds: 3600  # The time that a tier has to download and load the model.
 drainSeconds: 25      # The time that open requests have to finish when a pod stops.
 
 # These apply to every pod. A value in env is text, or a valueFrom such as {secretKeyRef: ...}.
+# $(NAME) is not expanded, here or in flags.
 env: {}
 serviceAccountName: ""
 podSecurityContext:
@@ -46,13 +48,14 @@ podSecurityContext:
 # nodeSelector, tolerations, affinity, topologySpreadConstraints, priorityClassName,
 # runtimeClassName, podLabels, podAnnotations, volumes and volumeMounts. Tiers take strategy too.
 # `resources` has no limits here, as those depend on the model. A CPU limit sets --threads.
+# Without one, the CPU request does.
 
 gateway:
   replicas: 1
   flags: {}  # Any flag of `tandem gateway`, such as {api-server-count: 4}.
   resources:
     requests: {cpu: 500m, memory: 1Gi}
-  scratchGb: 20  # The size limit of /tmp, which holds uploads.
+  scratchGb: 20  # The size limit of /tmp, which holds uploads. A pod over it is replaced.
   maxUnavailable: 1  # How many pods a node drain may evict at once.
   autoscaling:
     enabled: false

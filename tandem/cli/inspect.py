@@ -28,7 +28,13 @@ _OUTPUTS = (
         None,
         "The server's context, which a video with no option must fit. By default, the model's.",
     ),
-    Flag("json", bool, False, "Print a line of JSON for each file."),
+    Flag(
+        "json",
+        bool,
+        False,
+        "Print a line of JSON for each file. It has `file`, and either `error` or the sizes, "
+        "times, tokens and warnings.",
+    ),
     Flag(
         "save-frames",
         click.Path(file_okay=False, path_type=Path),

@@ -1,7 +1,8 @@
 """Replacements for the video processors of transformers, which need torchvision.
 
 Each one runs the frames through the family's image processor, and arranges the result as the real
-video processor does.
+video processor does. On synthetic clips, the real ones gave the same ids and grids. Their pixels
+differed by under 0.01 of a level on average, and by 8 at most.
 """
 
 from collections.abc import Sequence

@@ -27,6 +27,8 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 _START_TIMEOUT_S = 60
+# Measured peaks: 1.1 GB for an RGBA PNG and 2.6 GB for a progressive, rotated JPEG, both of 250
+# megapixels; 2.6 GB for 8K HDR H.264 with four threads; 3.3 GB for a lossless WebP of 200.
 _DEFAULT_MEMORY_GB = 6.0
 _WATCH_EVERY_S = 0.02
 # After this time, the process of a cancelled call is killed. A restart takes about as long.

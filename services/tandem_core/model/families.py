@@ -87,7 +87,9 @@ _INTERNVL2_5_SYSTEM_TEXT = (
     "你是书生·万象，英文名是InternVL，"  # noqa: RUF001
     "是由上海人工智能实验室、清华大学及多家合作单位联合开发的多模态大语言模型。"
 )
-# The default system text and the turn separator, by the `template` in config.json.
+# The default system text and the turn separator, by the `template` in config.json. They follow the
+# model's authors. LMDeploy differs: it adds a newline after each internlm2-chat turn, and with Yi's
+# tokenizer a space before each piece of text.
 _INTERNVL_FORMATS = {
     "internlm2-chat": (_INTERNVL2_SYSTEM_TEXT, ""),
     "Hermes-2": (_INTERNVL2_SYSTEM_TEXT, ""),

@@ -1,4 +1,8 @@
-"""Finds the frames that damage has spoilt, by decoding them, and chooses neighbours for them."""
+"""Finds the frames that damage has spoilt, by decoding them, and chooses neighbours for them.
+
+Some truncation cannot be found: a cut between two frames of DV or Y4M, between two packs of
+MPEG-PS, or in bare MJPEG. A cut in ASF or in another bare stream shows only in the last frame.
+"""
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor

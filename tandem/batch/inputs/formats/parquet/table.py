@@ -1,4 +1,8 @@
-"""Reads a Parquet file's rows. A cell that holds a file is replaced by the file's hash and size."""
+"""Reads a Parquet file's rows. A cell that holds a file is replaced by the file's hash and size.
+
+pyarrow holds a whole page. Reading 1 MB images peaked at 687 MB with 300 in a page, at 309 MB with
+100, and at 124 MB with one.
+"""
 
 import base64
 import os
