@@ -192,7 +192,7 @@ class Checkpoint:
 
     def schemes(self) -> list[Scheme]:
         """How layers may be quantised. Raises StartupError for a way that is not supported."""
-        return schemes_of(self.config, self.text_config)
+        return schemes_of(self.config, self.text_config, self.json("hf_quant_config.json"))
 
     @cached_property
     def end_token_ids(self) -> list[int]:

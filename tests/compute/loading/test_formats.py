@@ -188,3 +188,9 @@ def test_what_is_not_supported_is_refused_by_name_from_the_config_alone(tmp_path
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(StartupError, match=words):
         Weights(Checkpoint(tmp_path), "float32")
+
+
+def test_modelopt_is_refused_by_name_if_only_its_own_file_describes_it(tmp_path):
+    (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
+    with pytest.raises(StartupError, match="ModelOpt's NVFP4"):
+        weights_of(tmp_path, None)
