@@ -75,7 +75,7 @@ def compare(folder: Path) -> bool:
         return float((case[name].gather(1, case["top_ids"]) - case["served"]).abs().max())
 
     is_4_bits = has_4_bit_layers(Checkpoint(folder))
-    bound = bound_for(is_float32=True, rounds_awq_inputs=is_4_bits, has_experts=False).logprob
+    bound = bound_for(is_float32=True, rounds_inputs=is_4_bits, has_experts=False).logprob
     same = int((case["logprobs"].argmax(1) == case["tokens"]).sum())
     others = [f"{gap(name):.2g}" if name in case else "" for name in ("original", "8_bit_inputs")]
     print(ROW.format(folder.name, f"{same}/{TOKENS}", f"{gap('logprobs'):.2g}", *others))

@@ -8,7 +8,7 @@ FLOAT32_BOUND = 1e-3
 _16_BIT_BOUND = 0.5
 # The 4-bit kernels keep 15 bits of a group's largest input, and about 13 bits of a typical input.
 # That is five bits more than bfloat16 keeps.
-_AWQ_BOUND = _16_BIT_BOUND / 2**5
+_4_BIT_BOUND = _16_BIT_BOUND / 2**5
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,11 +24,11 @@ class Bound:
         return f"Logprobs must agree within {self.logprob:.2g}{where}."
 
 
-def bound_for(*, is_float32: bool, rounds_awq_inputs: bool, has_experts: bool) -> Bound:
+def bound_for(*, is_float32: bool, rounds_inputs: bool, has_experts: bool) -> Bound:
     # When two experts have almost the same score, rounding can make the router pick the other.
     exempt = 0.25 if has_experts else 0
     if not is_float32:
         return Bound(_16_BIT_BOUND, exempt, "--dtype float32 --kv-cache-dtype auto")
-    if rounds_awq_inputs:
-        return Bound(_AWQ_BOUND, exempt, "--kernels torch, and without --server")
+    if rounds_inputs:
+        return Bound(_4_BIT_BOUND, exempt, "--kernels torch, and without --server")
     return Bound(FLOAT32_BOUND)

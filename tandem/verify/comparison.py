@@ -39,7 +39,7 @@ def compare_all(
     """Runs transformers on each case, prints the comparison, and returns whether all match."""
     bound = bound_for(
         is_float32=precision == "float32",
-        rounds_awq_inputs=kernels != "torch" and models.is_quantized(checkpoint),
+        rounds_inputs=kernels != "torch" and models.has_4_bit_layers(checkpoint),
         has_experts="num_experts_per_tok" in checkpoint.text_config,
     )
     transformers.logging.set_verbosity_error()

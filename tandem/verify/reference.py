@@ -31,7 +31,9 @@ class Reference:
         else:
             raise StartupError(f"There is no reference for models of type {model_type}.")
         if models.is_quantized(checkpoint):
-            self.unchecked.append("how AWQ weights are unpacked. Tandem's code did that for both")
+            self.unchecked.append(
+                "how quantised weights are unpacked. Tandem's code did that for both"
+            )
         if checkpoint.adapter:
             self.unchecked.append("how the adapter is merged. Tandem's code did that for both")
         self._dtype, self._device = dtype, torch.device(device)

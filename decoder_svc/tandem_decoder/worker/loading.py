@@ -181,8 +181,8 @@ class Loader:
             torch.set_num_threads(1)  # torch's remaining work is too small for more threads.
         if self.weights.quantization and ops.name == "portable":
             log.warning("With the portable kernels, int8 makes the decoder smaller but no faster")
-        if self.weights.quantization and self.weights.group_size > 1:
-            log.info("AWQ's layers stay in 4 bits. --quantization int8 rounds only the others")
+        if self.weights.quantization and self.weights.formats:
+            log.info("Quantised layers stay as they are. --quantization int8 rounds the others")
         return ops
 
 

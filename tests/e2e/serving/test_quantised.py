@@ -6,6 +6,7 @@ from PIL import Image, ImageDraw
 from torch.testing import assert_close
 
 from tandem.verify.bounds import FLOAT32_BOUND
+from tandem.verify.models import has_4_bit_layers
 from tandem_core.model.checkpoint import DEFAULT_MODEL, Checkpoint
 from tests.e2e.serving.checks import SCORED, check_invariance, top_logprobs
 from tests.support.messages import image, scene, user
@@ -64,6 +65,7 @@ def test_other_formats_match_their_twins_with_the_tower_too(own_tiers, tmp_path,
     packed = formats.quantise(
         original, tmp_path / name, *formats.FORMATS[name], twin=twin, layers=formats.WITH_TOWER
     )
+    assert has_4_bit_layers(Checkpoint(packed)) == ("fp8" not in name)
     tolerance = FLOAT32_BOUND if "fp8" in name else FOUR_BIT_TOLERANCE
     check_against_twin(own_tiers, packed, twin, user(image(scene(1)), "What?"), 24, tolerance)
     # `tandem verify` gives transformers the quantised files.

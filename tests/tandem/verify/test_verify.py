@@ -167,7 +167,7 @@ def test_it_starts_its_own_tiers_and_says_what_it_could_not_check(tmp_path):
     assert results(result.stdout) == dict.fromkeys(DEFAULT_CASES, "ok")
     assert "within 0.001." in result.stdout
     assert "Not checked: the prompt's format" in result.stdout
-    assert "Not checked: how AWQ weights are unpacked" in result.stdout
+    assert "Not checked: how quantised weights are unpacked" in result.stdout
 
 
 @pytest.mark.slow
