@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 OUT ?= build/gpu-report
-BENCHMARKS ?= floors race overheads host memory large_image accuracy formats.speed hybrid.speed frame_sampling batch.clips batch.questions batch.s3 batch.scale batch.memory batch.export overload limits soak watch.memory
+BENCHMARKS ?= floors race overheads host memory large_image accuracy formats.speed hybrid.speed frame_sampling batch.clips batch.questions batch.s3 batch.scale batch.memory batch.export overload limits faults.soak
 KERNELS := setup.py $(wildcard services/tandem_compute/csrc/*)
 
 # Passed on through the environment, unexpanded, so that any file name or question stays text.

@@ -33,12 +33,7 @@ class Served:
         return sorted(found, key=lambda child: (child.create_time(), child.pid))
 
     def counts(self) -> tuple[int, int]:
-        """The numbers of encoders and of decoders that are ready."""
-        with suppress(httpx.TransportError):
-            # There is no TLS here, and loading certificates each time would slow a starting server.
-            ready = httpx.get(f"{self.url}/ready", trust_env=False, verify=False).json()
-            return ready.get("encoders", 0), ready.get("decoders", 0)
-        return 0, 0
+        return ready_counts(self.url)
 
     def megabytes(self) -> float:
         return sum(each.memory_info().rss for each in self.launcher.children(True)) / 1e6
@@ -54,20 +49,32 @@ class Served:
         return peaks
 
     def held(self) -> int:
-        """The sum of all replicas' open requests, leases, blocks and reservations. 0 when idle."""
-        total = 0
-        for replica in self.replicas("encoder"):
-            with grpc.insecure_channel(address_of(replica)) as channel:
-                describe = encoder_pb2_grpc.EncoderStub(channel).DescribeEncoder
-                state = describe(encoder_pb2.DescribeEncoderRequest(), timeout=30)
-            total += state.open_requests + state.open_leases + state.queued_units
-        for replica in self.replicas("decoder"):
-            with grpc.insecure_channel(address_of(replica)) as channel:
-                describe = decoder_pb2_grpc.DecoderStub(channel).DescribeDecoder
-                state = describe(decoder_pb2.DescribeDecoderRequest(), timeout=30)
-            total += state.open_requests + state.used_blocks + state.queued_tokens
-            total += state.reserved_embedding_bytes
-        return total
+        tiers = ("encoder", "decoder")
+        return sum(
+            held_by(tier, address_of(each)) for tier in tiers for each in self.replicas(tier)
+        )
+
+
+def ready_counts(url: str) -> tuple[int, int]:
+    """The numbers of encoders and of decoders that a gateway finds ready."""
+    with suppress(httpx.TransportError):
+        # There is no TLS here, and loading certificates each time would slow a starting server.
+        ready = httpx.get(f"{url}/ready", trust_env=False, verify=False).json()
+        return ready.get("encoders", 0), ready.get("decoders", 0)
+    return 0, 0
+
+
+def held_by(tier: str, address: str) -> int:
+    """The sum of a replica's open requests, leases, blocks and reservations. 0 when idle."""
+    with grpc.insecure_channel(address) as channel:
+        if tier == "encoder":
+            describe = encoder_pb2_grpc.EncoderStub(channel).DescribeEncoder
+            state = describe(encoder_pb2.DescribeEncoderRequest(), timeout=30)
+            return state.open_requests + state.open_leases + state.queued_units
+        describe = decoder_pb2_grpc.DecoderStub(channel).DescribeDecoder
+        state = describe(decoder_pb2.DescribeDecoderRequest(), timeout=30)
+    reserved = state.used_blocks + state.reserved_embedding_bytes
+    return state.open_requests + state.queued_tokens + reserved
 
 
 @contextmanager

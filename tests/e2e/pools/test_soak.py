@@ -9,7 +9,7 @@ from tests.support.patience import OUTLASTS_A_STALL_S
 
 @pytest.mark.slow
 def test_a_short_soak_loses_no_answer_and_leaves_nothing_held(tiny):
-    command = [sys.executable, "-m", "benchmarks.soak", f"--model={tiny}", "--ignore-levels"]
+    command = [sys.executable, "-m", "benchmarks.faults.soak", f"--model={tiny}", "--ignore-levels"]
     command += [
         "--requests=400",
         "--cases=20",

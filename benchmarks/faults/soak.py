@@ -1,6 +1,6 @@
 """Sends mixed requests to small caches, while replicas are killed and frozen (Linux only).
 
-    python -m benchmarks.soak [--requests N] [--clients N] [--fault-every SECONDS]
+    python -m benchmarks.faults.soak [--requests N] [--clients N] [--fault-every SECONDS]
 
 Two encoders and two decoders serve a tiny random model. Every answer is compared with the answer
 that the same request got on an idle server. The first encoder and decoder get no faults, so a leak
@@ -10,7 +10,6 @@ in them grows for the whole run. Exits with 1 on a wrong answer, a hang or a lea
 import argparse
 import asyncio
 import itertools
-import json
 import random
 import signal
 import statistics
@@ -19,17 +18,15 @@ import tempfile
 import time
 from collections import Counter
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import httpx
 import psutil
 
 import tandem
 from benchmarks.common.served import Served, serving
-from tests.support.drawing import encoded
-from tests.support.messages import clip, data_url, scene
+from benchmarks.faults.cases import Case, cases, over_grpc, over_http
+from benchmarks.faults.growth import Growth
 
 SMALL = (
     "--max-model-len=512",
@@ -41,32 +38,6 @@ SMALL = (
 )
 HANG_S = 180
 SALTS = 40
-MAX_MEMORY_RATIO, MAX_NEW_FDS = 1.1, 16
-
-
-@dataclass(frozen=True)
-class Case:
-    kind: str
-    prompt: str
-    media: bytes | None
-    options: dict[str, Any]
-
-
-def cases(count: int) -> list[Case]:
-    def media(kind: str, seed: int) -> bytes | None:
-        if kind == "video":
-            return clip(seed)
-        picture = encoded(scene(seed), "JPEG")
-        return {"image": picture, "bad file": picture[:900], "text": None}[kind]
-
-    kinds = itertools.cycle(["video"] * 4 + ["image"] * 3 + ["text"] * 2 + ["bad file"])
-    made = []
-    for seed, kind in zip(range(count), kinds, strict=False):
-        options = {"max_tokens": 8 + seed * 7 % 48, "ignore_eos": True}
-        if seed % 2:
-            options |= {"temperature": 1, "seed": seed, "frequency_penalty": 1}
-        made.append(Case(kind, f"Describe picture {seed}.", media(kind, seed), options))
-    return made
 
 
 class Soak:
@@ -76,29 +47,27 @@ class Soak:
         self.outcomes: Counter[str] = Counter()
         self.faults: Counter[str] = Counter()
         self.seconds: list[float] = []
-        self.samples: list[dict[str, tuple[float, int]]] = []
         self.protected = {
             tier: served.replicas(tier)[0] for tier in ("gateway", "encoder", "decoder")
         }
+        watched = [(tier, process, None) for tier, process in self.protected.items()]
+        self.growth = Growth(lambda: watched, every_s=1)
         self._grpc = tandem.AsyncClient(served.address)
         self._numbers = iter(range(arguments.requests))
 
     async def run(self) -> None:
         chosen = cases(self.arguments.cases)
-        expected = [await self._over_grpc(case, "alone") for case in chosen]
+        expected = [await over_grpc(case, "alone", self._grpc) for case in chosen]
         for case, answer in zip(chosen, expected, strict=True):
             assert (answer == "invalid_media") == (case.kind == "bad file"), answer
-        side_tasks = [
-            asyncio.create_task(self._inject_faults()),
-            asyncio.create_task(self._sample()),
-        ]
-        await asyncio.gather(
-            *(self._client(chosen, expected) for _ in range(self.arguments.clients))
-        )
-        for task in side_tasks:
-            task.cancel()
-            with suppress(asyncio.CancelledError):
-                await task
+        faults = asyncio.create_task(self._inject_faults())
+        with self.growth.sampling():
+            await asyncio.gather(
+                *(self._client(chosen, expected) for _ in range(self.arguments.clients))
+            )
+        faults.cancel()
+        with suppress(asyncio.CancelledError):
+            await faults
         await self._grpc.close()
 
     async def _client(self, chosen: list[Case], expected: list[object]) -> None:
@@ -127,38 +96,11 @@ class Soak:
     async def _ask(self, case: Case, salt: str, http: httpx.AsyncClient | None) -> object:
         """Returns the answer's tokens or an error code. Only "overloaded" is retried."""
         while True:
-            asking = self._over_http(case, salt, http) if http else self._over_grpc(case, salt)
+            asking = over_http(case, salt, http) if http else over_grpc(case, salt, self._grpc)
             if (answer := await asking) != "overloaded":
                 return answer
             self.faults["refusals for overload"] += 1
             await asyncio.sleep(1)
-
-    async def _over_grpc(self, case: Case, salt: str) -> object:
-        media = [case.media] if case.media else []
-        try:
-            answer = await self._grpc.ask(
-                case.prompt, *media, num_frames=8, cache_salt=salt, **case.options
-            )
-        except tandem.TandemError as error:
-            return _code_of(error.code, str(error))
-        return list(answer.choices[0].token_ids)
-
-    async def _over_http(self, case: Case, salt: str, http: httpx.AsyncClient) -> object:
-        file = {"file_data": data_url(case.media or b""), "num_frames": 8}
-        parts = [{"type": "file", "file": file}] if case.media else []
-        parts.append({"type": "text", "text": case.prompt})
-        body = {"messages": [{"role": "user", "content": parts}], "cache_salt": salt}
-        body |= case.options | {"stream": True, "return_token_ids": True}
-        tokens = []
-        async with http.stream("POST", "/v1/chat/completions", json=body) as response:
-            async for line in response.aiter_lines():
-                text = line.removeprefix("data: ")
-                if text.startswith("{"):
-                    chunk = json.loads(text)
-                    if error := chunk.get("error"):
-                        return _code_of(error["code"], error["message"])
-                    tokens += chunk["choices"][0]["token_ids"]
-        return tokens
 
     async def _inject_faults(self) -> None:
         """Cycles through three faults: a kill, a freeze and then a kill, and a freeze that ends."""
@@ -183,32 +125,6 @@ class Soak:
         """None until all replicas are ready. The gateway may still count one that just died."""
         others = [each for each in self.served.replicas(tier) if each != self.protected[tier]]
         return others[0] if others and self.served.counts() == (2, 2) else None
-
-    async def _sample(self) -> None:
-        while True:
-            self.samples.append({tier: _usage(process) for tier, process in self.protected.items()})
-            await asyncio.sleep(1)
-
-
-def _code_of(code: str, message: str) -> str:
-    return code if code in ("invalid_media", "overloaded") else f"{code}: {message}"
-
-
-def _usage(process: psutil.Process) -> tuple[float, int]:
-    return process.memory_info().rss / 1e6, process.num_fds()
-
-
-def report_growth(samples: list[dict[str, tuple[float, int]]]) -> bool:
-    """Checks for leaks: compares the medians of the run's second and last quarters."""
-    quarter, is_stable = len(samples) // 4, True
-    for tier in samples[0]:
-        (mb, fds), (late_mb, late_fds) = (
-            [statistics.median(sample[tier][at] for sample in part) for at in (0, 1)]
-            for part in (samples[quarter : 2 * quarter], samples[-quarter:])
-        )
-        print(f"{tier}: {mb:.0f} then {late_mb:.0f} MB, {fds:.0f} then {late_fds:.0f} descriptors")
-        is_stable &= late_mb <= MAX_MEMORY_RATIO * mb and late_fds <= fds + MAX_NEW_FDS
-    return is_stable
 
 
 def held_when_idle(served: Served) -> int:
@@ -252,7 +168,7 @@ def main() -> None:
     print(f"{logged.count('goes on after'):8} failovers and retries")
     print(f"{held:8} requests, leases, blocks or bytes still held")
     print(f"Median {statistics.median(soak.seconds):.2f} s, longest {max(soak.seconds):.1f} s")
-    is_stable = arguments.ignore_levels or report_growth(soak.samples)
+    is_stable = arguments.ignore_levels or soak.growth.report()
     if "Traceback" in logged:
         print(logged[logged.index("Traceback") :][:5000])
     is_right = all(name.startswith(("right", "cancelled")) for name in soak.outcomes)

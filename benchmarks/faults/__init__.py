@@ -1,0 +1,1 @@
+"""Load under faults: kills, freezes, a bad network and an upgrade."""
