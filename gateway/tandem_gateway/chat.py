@@ -6,8 +6,8 @@ from contextlib import AsyncExitStack, aclosing, asynccontextmanager, closing
 from typing import NamedTuple
 
 from tandem_core.errors import InvalidMedia
-from tandem_core.model.reasoning import Phase
 from tandem_core.runtime.deadlines import NEVER, Deadline
+from tandem_core.text.reasoning import Phase
 from tandem_core.v1 import gateway_pb2 as pb
 from tandem_core.v1.media_pb2 import MediaReport
 from tandem_gateway.admission import Charge

@@ -13,11 +13,11 @@ from numpy.typing import NDArray
 from tandem_core.contract import JSON_SPACING
 from tandem_core.errors import InvalidRequest
 from tandem_core.model.checkpoint import Checkpoint
-from tandem_core.model.reasoning import Phase, Reasoning
-from tandem_core.model.template import end_token_ids
-from tandem_core.model.tokenizer import Tokenizer
 from tandem_core.runtime.deadlines import time_limit
 from tandem_core.runtime.fairness import FairSemaphore
+from tandem_core.text.reasoning import Phase, Reasoning
+from tandem_core.text.template import end_token_ids
+from tandem_core.text.tokenizer import Tokenizer
 from tandem_core.v1.decoder_pb2 import LarkGrammar
 
 # How many markers and line breaks a model may put before or after its reasoning.

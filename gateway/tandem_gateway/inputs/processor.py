@@ -7,10 +7,10 @@ from functools import partial
 from tandem_core import contract
 from tandem_core.errors import InvalidRequest, ModelNotFound, Unavailable
 from tandem_core.model.checkpoint import Checkpoint, Json
-from tandem_core.model.reasoning import Reasoning
-from tandem_core.model.template import ChatTemplate, check_shows_images
-from tandem_core.model.tokenizer import Tokenizer
 from tandem_core.runtime.deadlines import Deadline, time_limit
+from tandem_core.text.reasoning import Reasoning
+from tandem_core.text.template import ChatTemplate, check_shows_images
+from tandem_core.text.tokenizer import Tokenizer
 from tandem_core.v1.decoder_pb2 import LarkGrammar, PromptSegment
 from tandem_core.v1.gateway_pb2 import Completion
 from tandem_core.v1.layout_pb2 import Layout

@@ -9,9 +9,9 @@ from tandem_core.errors import ContractViolation, InvalidRequest
 from tandem_core.model import tool_formats
 from tandem_core.model.checkpoint import Json
 from tandem_core.model.escaping import MEDIA_MARK, map_strings
-from tandem_core.model.safe_template import SafeTemplate
-from tandem_core.model.template import ChatTemplate, Turn
-from tandem_core.model.tokenizer import Tokenizer
+from tandem_core.text.safe_template import SafeTemplate
+from tandem_core.text.template import ChatTemplate, Turn
+from tandem_core.text.tokenizer import Tokenizer
 from tandem_core.v1.decoder_pb2 import PromptSegment, TokenRun
 from tandem_core.v1.gateway_pb2 import Completion, Message
 from tandem_core.v1.layout_pb2 import Layout, Span

@@ -6,8 +6,8 @@ import secrets
 from tandem_core import contract
 from tandem_core.errors import InvalidRequest
 from tandem_core.model.checkpoint import Checkpoint, Json
-from tandem_core.model.template import end_token_ids
-from tandem_core.model.tokenizer import Tokenizer
+from tandem_core.text.template import end_token_ids
+from tandem_core.text.tokenizer import Tokenizer
 from tandem_core.v1.gateway_pb2 import Completion
 from tandem_core.v1.sampling_pb2 import Sampling
 

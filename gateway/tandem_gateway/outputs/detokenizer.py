@@ -3,7 +3,7 @@
 import codecs
 from collections.abc import Sequence
 
-from tandem_core.model.tokenizer import Tokenizer
+from tandem_core.text.tokenizer import Tokenizer
 
 
 class Detokenizer:

@@ -3,8 +3,8 @@
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 
-from tandem_core.model.reasoning import Phase, Reasoning
-from tandem_core.model.tokenizer import Tokenizer
+from tandem_core.text.reasoning import Phase, Reasoning
+from tandem_core.text.tokenizer import Tokenizer
 from tandem_core.v1 import gateway_pb2 as pb
 from tandem_core.v1.decoder_pb2 import GeneratedToken
 from tandem_core.v1.sampling_pb2 import (

@@ -1,7 +1,7 @@
 """Separates a thinking model's reasoning from its answer, token by token."""
 
-from tandem_core.model.reasoning import Phase, Reasoning
-from tandem_core.model.tokenizer import Tokenizer
+from tandem_core.text.reasoning import Phase, Reasoning
+from tandem_core.text.tokenizer import Tokenizer
 from tandem_gateway.outputs.detokenizer import Detokenizer
 
 

@@ -1,1 +1,1 @@
-"""A checkpoint's configs, tokenizer and chat template."""
+"""A model's files and configs, and the facts about its family."""

@@ -9,8 +9,8 @@ import torch
 from tandem.verify.processors import Turn
 from tandem_core.errors import StartupError
 from tandem_core.model.checkpoint import DEFAULT_MODEL, Checkpoint
-from tandem_core.model.template import ChatTemplate, check_shows_images
-from tandem_core.model.tokenizer import Tokenizer
+from tandem_core.text.template import ChatTemplate, check_shows_images
+from tandem_core.text.tokenizer import Tokenizer
 from tandem_encoder.families.registry import family_of
 from tandem_gateway.inputs.sampling_params import SamplingDefaults
 from tests.e2e.serving.checks import SCORED, check_parity, check_reply, top_logprobs

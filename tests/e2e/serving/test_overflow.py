@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tandem_core.model.checkpoint import Checkpoint
-from tandem_core.model.tokenizer import Tokenizer
+from tandem_core.text.tokenizer import Tokenizer
 from tests.support.messages import user
 from tests.support.tiers.cluster import Tiers
 

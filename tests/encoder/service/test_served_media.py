@@ -9,7 +9,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 from tandem_core.model.checkpoint import Checkpoint
-from tandem_core.model.tokenizer import Tokenizer
+from tandem_core.text.tokenizer import Tokenizer
 from tests.support.documents import document
 from tests.support.drawing import encoded, film
 from tests.support.messages import clip, data_url, image, scene, user, video

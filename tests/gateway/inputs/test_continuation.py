@@ -4,8 +4,8 @@ import pytest
 
 from tandem_core.errors import InvalidRequest
 from tandem_core.model.checkpoint import Checkpoint
-from tandem_core.model.template import ChatTemplate
-from tandem_core.model.tokenizer import Tokenizer
+from tandem_core.text.template import ChatTemplate
+from tandem_core.text.tokenizer import Tokenizer
 from tandem_gateway.inputs.prompt import PromptBuilder
 from tests.support.messages import assistant, image, scene, user
 from tests.support.models.thinking_model import ANSWER, THOUGHT

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from tandem_core.model.checkpoint import Checkpoint
 from tandem_core.model.escaping import MEDIA_MARK, Escaper
-from tandem_core.model.template import ChatTemplate
-from tandem_core.model.tokenizer import Tokenizer
+from tandem_core.text.template import ChatTemplate
+from tandem_core.text.tokenizer import Tokenizer
 from tandem_core.v1.gateway_pb2 import Message
 from tandem_core.v1.layout_pb2 import Layout
 from tandem_core.v1.media_pb2 import MEDIA_KIND_IMAGE

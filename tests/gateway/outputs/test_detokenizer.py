@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tandem_core.model.checkpoint import Checkpoint
-from tandem_core.model.tokenizer import Tokenizer
+from tandem_core.text.tokenizer import Tokenizer
 from tandem_core.v1.gateway_pb2 import Completion, Delta
 from tandem_core.v1.sampling_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
 from tandem_gateway.outputs.processor import OutputProcessor

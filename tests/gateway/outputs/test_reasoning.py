@@ -8,7 +8,7 @@ import pytest
 
 import tandem
 from tandem_core.model.checkpoint import Checkpoint
-from tandem_core.model.tokenizer import Tokenizer
+from tandem_core.text.tokenizer import Tokenizer
 from tandem_core.v1 import gateway_pb2 as pb
 from tests.support.messages import assistant, scene, user
 from tests.support.models.thinking_model import ANSWER, EXTRA_ROWS, THOUGHT

@@ -19,7 +19,7 @@ from tandem_core.api import reports
 from tandem_core.errors import InvalidRequest
 from tandem_core.model import tool_formats
 from tandem_core.model.checkpoint import Checkpoint
-from tandem_core.model.tokenizer import Tokenizer
+from tandem_core.text.tokenizer import Tokenizer
 from tandem_core.v1 import gateway_pb2 as pb
 from tandem_core.v1.sampling_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, Sampling
 from tandem_decoder.sampling.grammar import Grammars

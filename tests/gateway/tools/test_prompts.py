@@ -7,12 +7,12 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from tandem_core.model import tool_formats
 from tandem_core.model.checkpoint import Checkpoint
-from tandem_core.model.template import ChatTemplate, template_source
-from tandem_core.model.tokenizer import Tokenizer
+from tandem_core.text.template import ChatTemplate, template_source
+from tandem_core.text.tokenizer import Tokenizer
 from tandem_core.v1.gateway_pb2 import Message
 from tandem_gateway.inputs.prompt import PromptBuilder, token_ids_of
 from tandem_gateway.inputs.tools.prompt import ShownTools
-from tests.core.model.test_published_text import PLACEHOLDER, combined, layout
+from tests.core.text.test_published_text import PLACEHOLDER, combined, layout
 from tests.support.models import tiny as families
 
 QWEN_IMAGE = "<|vision_start|><|image_pad|><|vision_end|>"

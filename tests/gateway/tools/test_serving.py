@@ -8,7 +8,7 @@ import pytest
 
 from tandem_core.api import reports
 from tandem_core.model.checkpoint import Checkpoint
-from tandem_core.model.tokenizer import Tokenizer
+from tandem_core.text.tokenizer import Tokenizer
 from tandem_core.v1 import gateway_pb2 as pb
 from tandem_core.v1.sampling_pb2 import FINISH_REASON_TOOL_CALLS
 from tests.support.messages import image, scene, tool, user

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tandem_core.model.checkpoint import Checkpoint
-from tandem_core.model.tokenizer import Tokenizer
+from tandem_core.text.tokenizer import Tokenizer
 
 THOUGHT, ANSWER = "h,é z", "4;2"
 MARKERS = ["<think>", "</think>", "<answer>", "</answer>", "<|begin_of_box|>", "<|end_of_box|>"]

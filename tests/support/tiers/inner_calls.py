@@ -7,9 +7,9 @@ from contextlib import contextmanager
 import pytest
 
 from tandem_core.model.checkpoint import Checkpoint
-from tandem_core.model.template import ChatTemplate
-from tandem_core.model.tokenizer import Tokenizer
 from tandem_core.rpc.status import translating_errors
+from tandem_core.text.template import ChatTemplate
+from tandem_core.text.tokenizer import Tokenizer
 from tandem_core.v1 import decoder_pb2, encoder_pb2, media_pb2
 from tandem_gateway.api.http.chat_completions.requests import InlineFiles, completion_of
 from tandem_gateway.api.http.schema import ChatBody

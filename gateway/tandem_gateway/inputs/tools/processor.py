@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from tandem_core.errors import InvalidRequest, did_you_mean
 from tandem_core.model.checkpoint import Json
-from tandem_core.model.reasoning import Reasoning
 from tandem_core.model.tool_formats import ToolFormat
+from tandem_core.text.reasoning import Reasoning
 from tandem_core.v1.decoder_pb2 import LarkGrammar
 from tandem_core.v1.gateway_pb2 import Completion, Tool
 from tandem_core.v1.sampling_pb2 import Sampling

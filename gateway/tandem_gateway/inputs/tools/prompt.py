@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from tandem_core.errors import InvalidRequest
 from tandem_core.model.checkpoint import Json
 from tandem_core.model.escaping import MEDIA_MARK
-from tandem_core.model.template import ChatTemplate, Turn
 from tandem_core.model.tool_formats import TEMPLATE_FORMATS, ToolFormat
+from tandem_core.text.template import ChatTemplate, Turn
 from tandem_gateway.inputs.tools.messages import user_follows_result
 from tandem_gateway.inputs.tools.schemas import resolved
 

@@ -10,8 +10,8 @@ from typing import Self
 
 from tandem_core.model.checkpoint import Checkpoint
 from tandem_core.model.families import ReasoningMarkers
-from tandem_core.model.template import template_source
-from tandem_core.model.tokenizer import Tokenizer
+from tandem_core.text.template import template_source
+from tandem_core.text.tokenizer import Tokenizer
 
 
 class Phase(Enum):

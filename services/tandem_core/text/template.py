@@ -10,8 +10,8 @@ import jinja2.meta
 
 from tandem_core.errors import InvalidRequest, StartupError
 from tandem_core.model.checkpoint import Checkpoint, Json
-from tandem_core.model.jinja import ChatEnvironment, error_text
-from tandem_core.model.tokenizer import Tokenizer, named_tokens
+from tandem_core.text.jinja import ChatEnvironment, error_text
+from tandem_core.text.tokenizer import Tokenizer, named_tokens
 
 _PROBE = "Is this shown?"
 _RENDER_ERRORS = (

@@ -13,9 +13,9 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from tandem_core.errors import InvalidRequest
 from tandem_core.model.checkpoint import Checkpoint
-from tandem_core.model.safe_template import SafeTemplate
-from tandem_core.model.template import ChatTemplate, Turn
-from tandem_core.model.tokenizer import Tokenizer
+from tandem_core.text.safe_template import SafeTemplate
+from tandem_core.text.template import ChatTemplate, Turn
+from tandem_core.text.tokenizer import Tokenizer
 from tandem_core.v1.gateway_pb2 import Message
 from tandem_gateway.inputs.prompt import PromptBuilder, token_ids_of
 

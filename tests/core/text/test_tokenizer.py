@@ -11,8 +11,8 @@ from tokenizers import decoders, models, pre_tokenizers
 
 from tandem_core.errors import StartupError
 from tandem_core.model.checkpoint import Checkpoint
-from tandem_core.model.reasoning import Reasoning
-from tandem_core.model.tokenizer import Tokenizer
+from tandem_core.text.reasoning import Reasoning
+from tandem_core.text.tokenizer import Tokenizer
 from tandem_decoder.sampling.grammar import Grammars
 
 BYTES = {f"<0x{byte:02X}>": byte for byte in range(256)}

@@ -12,9 +12,9 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from tandem_core.errors import InvalidRequest
 from tandem_core.model.checkpoint import Checkpoint
-from tandem_core.model.reasoning import Phase, Reasoning
-from tandem_core.model.template import ChatTemplate, end_token_ids, template_source
-from tandem_core.model.tokenizer import Tokenizer
+from tandem_core.text.reasoning import Phase, Reasoning
+from tandem_core.text.template import ChatTemplate, end_token_ids, template_source
+from tandem_core.text.tokenizer import Tokenizer
 from tandem_core.v1.gateway_pb2 import Message
 from tandem_core.v1.layout_pb2 import Layout
 from tandem_decoder.sampling.grammar import Grammars

@@ -7,7 +7,7 @@ import pytest
 
 from tandem_core.errors import InvalidRequest, StartupError
 from tandem_core.model.checkpoint import Checkpoint
-from tandem_core.model.template import ChatTemplate, Turn
+from tandem_core.text.template import ChatTemplate, Turn
 
 TURNS = [Turn("user", [{"type": "text", "text": text} for text in "AB"]), Turn("assistant", [])]
 

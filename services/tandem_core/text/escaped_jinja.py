@@ -14,7 +14,7 @@ from jinja2.compiler import CodeGenerator, Frame, operators
 
 from tandem_core.model.checkpoint import Json
 from tandem_core.model.escaping import Escaper, map_strings
-from tandem_core.model.jinja import ChatEnvironment
+from tandem_core.text.jinja import ChatEnvironment
 
 Function = Callable[..., Any]
 

@@ -14,9 +14,9 @@ from jinja2 import nodes
 
 from tandem_core.errors import InvalidRequest
 from tandem_core.model.checkpoint import Json
-from tandem_core.model.escaped_jinja import EscapedTextEnvironment
 from tandem_core.model.escaping import Escaper, map_strings
-from tandem_core.model.template import ChatTemplate, Turn
+from tandem_core.text.escaped_jinja import EscapedTextEnvironment
+from tandem_core.text.template import ChatTemplate, Turn
 
 
 class SafeTemplate:

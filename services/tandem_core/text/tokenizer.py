@@ -13,7 +13,7 @@ from dataclasses import replace
 from tandem_core.errors import StartupError
 from tandem_core.model.checkpoint import Checkpoint, Json
 from tandem_core.model.escaping import Escaper
-from tandem_core.model.vocabularies import AddedToken, Vocabulary, read_vocabulary
+from tandem_core.text.vocabularies import AddedToken, Vocabulary, read_vocabulary
 
 _BRACKETED = re.compile(r"<.+>|\[.+\]")
 

@@ -1,0 +1,1 @@
+"""Turns messages into tokens and back: the chat template, the tokenizer and reasoning."""
