@@ -1,9 +1,11 @@
 """Imports a library that only one of the package's extras installs."""
 
 import importlib
+import importlib.metadata
+import importlib.util
 import shlex
+import shutil
 import sys
-from pathlib import Path
 
 from tandem.batch.errors import BatchError
 
@@ -14,15 +16,21 @@ def require(module: str, extra: str, purpose: str) -> None:
         importlib.import_module(module)
     except ImportError as error:
         raise BatchError(
-            f"{purpose} needs {module} ({error}). Run: {install_command(extra)}"
+            f"{purpose} needs {module} ({error}). Run: {install_command(module, extra)}"
         ) from error
 
 
-def install_command(extra: str) -> str:
-    """Tandem is not on PyPI, so pip needs the project's folder."""
-    checkout = Path(__file__).resolve().parents[2]
-    if (checkout / "pyproject.toml").is_file():
-        target = ["--editable", f"{checkout}[{extra}]"]
-    else:
-        target = [f"/path/to/tandem[{extra}]"]
-    return shlex.join([sys.executable, "-m", "pip", "install", *target])
+def install_command(module: str, extra: str) -> str:
+    """Names the extra's libraries, because Tandem is not on PyPI and its folder may be gone."""
+    libraries = _libraries_of(extra) or [module.partition(".")[0]]
+    if not importlib.util.find_spec("pip") and shutil.which("uv"):  # uv's environments have no pip.
+        return shlex.join(["uv", "pip", "install", "--python", sys.executable, *libraries])
+    return shlex.join([sys.executable, "-m", "pip", "install", *libraries])
+
+
+def _libraries_of(extra: str) -> list[str]:
+    try:
+        lines = importlib.metadata.requires("tandem-vlm") or []
+    except importlib.metadata.PackageNotFoundError:  # Tandem is only on the import path.
+        return []
+    return [line.partition(";")[0] for line in lines if line.endswith(f'extra == "{extra}"')]

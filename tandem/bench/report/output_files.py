@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from tandem.batch.errors import printable
+from tandem.batch.extras import install_command
 from tandem_core.errors import StartupError
 from tandem_core.model.checkpoint import Json
 
@@ -53,9 +54,8 @@ def _check_plotting(path: Path) -> None:
     try:
         import tandem.bench.report.plot  # noqa: F401
     except ImportError as error:
-        raise StartupError(
-            f"--plot needs matplotlib ({error}). Run `pip install matplotlib`, or leave it out."
-        ) from None
+        command = install_command("matplotlib", "plot")
+        raise StartupError(f"--plot needs matplotlib ({error}). Run: {command}") from None
 
 
 @contextmanager

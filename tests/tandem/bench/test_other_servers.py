@@ -264,7 +264,7 @@ def test_a_plot_is_refused_over_an_input_or_without_matplotlib(
     monkeypatch.delitem(sys.modules, "tandem.bench.report.plot", raising=False)
     monkeypatch.setitem(sys.modules, "matplotlib.axes", None)
     ran = bench(base_url=fake_server.url, plot=tmp_path / "run.png", status=1)
-    assert "pip install matplotlib" in ran.stderr and not fake_server.calls
+    assert "'matplotlib>=" in ran.stderr and not fake_server.calls
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])

@@ -84,7 +84,7 @@ def test_an_export_that_fails_leaves_the_earlier_file(results, tmp_path, monkeyp
 def test_only_parquet_needs_its_extra(results, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow", None)
     assert export([results], tmp_path / "all.csv").lines == 2
-    with pytest.raises(BatchError, match=r"pip install .*\[parquet\]"):
+    with pytest.raises(BatchError, match=r"pip install .*pyarrow>="):
         export([results], tmp_path / "all.parquet")
 
 

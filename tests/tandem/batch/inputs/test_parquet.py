@@ -119,8 +119,8 @@ def test_a_file_that_is_cut_off_is_refused_as_such(tmp_path):
             rows_of(write(tmp_path / "a.parquet", whole[:size]))
 
 
-def test_without_pyarrow_the_error_names_the_extra(tmp_path, monkeypatch):
+def test_without_pyarrow_the_error_says_how_to_install_it(tmp_path, monkeypatch):
     source = write_parquet(tmp_path / "a.parquet", {"path": ["a.png"]})
     monkeypatch.setitem(sys.modules, "pyarrow", None)
-    with pytest.raises(BatchError, match=r"pip install .*\[parquet\]"):
+    with pytest.raises(BatchError, match=r"pip install .*pyarrow>="):
         rows_of(source)
