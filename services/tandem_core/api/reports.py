@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Literal
 
 from tandem_core.model.checkpoint import Json
-from tandem_core.v1.gateway_pb2 import ToolCall, ToolCallDelta
+from tandem_core.v1.gateway_pb2 import ToolCall, ToolCallDelta, Usage
 from tandem_core.v1.media_pb2 import MEDIA_KIND_VIDEO, MediaReport
 from tandem_core.v1.sampling_pb2 import (
     FINISH_REASON_LENGTH,
@@ -43,6 +43,16 @@ def add_tool_calls(calls: list[ToolCall], pieces: Iterable[ToolCallDelta]) -> No
             calls.append(ToolCall())
         calls[piece.index].MergeFrom(ToolCall(id=piece.id, name=piece.name))
         calls[piece.index].arguments += piece.arguments
+
+
+def prompt_details(usage: Usage) -> dict[str, int]:
+    """The text, image and video tokens add up to the prompt's."""
+    return {
+        "cached_tokens": usage.cached_tokens,
+        "text_tokens": usage.prompt_tokens - usage.image_tokens - usage.video_tokens,
+        "image_tokens": usage.image_tokens,
+        "video_tokens": usage.video_tokens,
+    }
 
 
 def timings(message: Timings) -> dict[str, float]:

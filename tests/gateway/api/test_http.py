@@ -48,6 +48,8 @@ def test_a_reply_reports_what_the_model_saw_and_where_the_time_went(server):
     ]
     details = reply["usage"]["prompt_tokens_details"]
     assert (details["image_tokens"], details["video_tokens"]) == (208, 32)
+    assert details["text_tokens"] == len(reply["prompt_token_ids"]) - 240
+    assert details["prompt_tokens"] == details["text_tokens"], "GuideLLM adds the media to this"
     assert reply["prompt_token_ids"].count(IMAGE_TOKEN) == 240
     assert reply["usage"]["prompt_tokens"] == len(reply["prompt_token_ids"])
     stages = ("plan_s", "fetch_s", "media_decode_s", "tower_s", "prefill_s", "decode_s", "total_s")

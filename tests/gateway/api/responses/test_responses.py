@@ -65,6 +65,8 @@ def test_a_response_has_the_answer_and_the_usage_of_the_same_chat(server):
         assert (response.status, response.output[0].status) == ("incomplete", "incomplete")
         assert response.incomplete_details.reason == "max_output_tokens"
         assert response.usage.input_tokens == chat["usage"]["prompt_tokens"]
+        details = response.usage.input_tokens_details
+        assert 0 < details.text_tokens == response.usage.input_tokens - details.image_tokens
         assert response.usage.output_tokens == 24
         logprobs = [each.model_dump() for each in response.output[0].content[0].logprobs]
         assert logprobs == chat.choice["logprobs"]["content"]

@@ -203,14 +203,13 @@ def _scored(token: pb.ScoredToken) -> Json:
 
 
 def _usage(usage: pb.Usage) -> Json:
+    details = reports.prompt_details(usage)
+    # GuideLLM reads the text's count under this name. Without it, it counts the media twice.
+    details["prompt_tokens"] = details["text_tokens"]
     return {
         "prompt_tokens": usage.prompt_tokens,
         "completion_tokens": usage.completion_tokens,
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
-        "prompt_tokens_details": {
-            "cached_tokens": usage.cached_tokens,
-            "image_tokens": usage.image_tokens,
-            "video_tokens": usage.video_tokens,
-        },
+        "prompt_tokens_details": details,
         "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
     }

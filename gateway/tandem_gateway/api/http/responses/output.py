@@ -211,10 +211,8 @@ def _usage(usage: pb.Usage) -> Json:
         "output_tokens": usage.completion_tokens,
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         "input_tokens_details": {
-            "cached_tokens": usage.cached_tokens,
+            **reports.prompt_details(usage),
             "cache_write_tokens": 0,  # OpenAI bills these. Tandem does not count them.
-            "image_tokens": usage.image_tokens,
-            "video_tokens": usage.video_tokens,
         },
         "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
     }
