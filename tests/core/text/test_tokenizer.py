@@ -71,7 +71,7 @@ def test_tokenizer_config_renames_tokens_and_adds_more(tmp_path, converted):
 @pytest.mark.parametrize(
     ("markers", "template", "thinks"),
     [
-        (["<think>", "</think>"], "", False),
+        (["<think>", "</think>"], "Hello", False),
         ([], "<think>", False),
         (["<think>", "</think>"], "<think>", True),
         (["<think>", "</think>", "<answer>"], "", True),
