@@ -1,4 +1,15 @@
-"""Measures the tiers' CPU time in Qwen2.5-VL-7B's shape, over a stand-in for an H100."""
+"""Measures the tiers' CPU time in Qwen2.5-VL-7B's shape, over a stand-in for an H100.
+
+engine      The engine thread's time for each sequence in a step, with 256 answers.
+prefill     The engine thread's time in a step of 2,048 prefill rows.
+gateway     The gateway's time for each streamed token, with 64 answers over HTTP and over gRPC.
+embeddings  The time from the tower's output to the decoder's input, for one new photo at a time.
+            The decoder's part is its time outside the forward pass, minus that of an equal text.
+idle        The share of time in which the device has no work, with 64 answers and with 256.
+
+Contexts have about 2,300 tokens, and requests set a temperature and a repetition penalty. Answers
+share most of their prompt, so that they start quickly. The floor counts each whole context.
+"""
 
 import argparse
 import gc
@@ -79,7 +90,11 @@ async def _measure(
 
 
 def _options() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.host", description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks.host",
+        description=__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
     parser.add_argument("--against", type=Path, metavar="CHECKOUT", help="also run this checkout")
     parser.add_argument("--only", nargs="+", choices=table.ITEMS, help="measure only these items")
     parser.add_argument("--rounds", type=int, default=3)
