@@ -163,9 +163,10 @@ class GenerateCall:
             self._retry.avoid(decoder)
             return
         # The same encoder is tried first, because it has the upload. If that fails too, the
-        # decoder probably cannot reach it.
+        # decoder probably cannot reach it. The cause can be on either side, so both are changed.
         is_repeated = self._replans_since_last_token > 0
         if is_repeated:
+            self._retry.avoid(decoder)
             self._isolation.note_embeddings_lost_again()
         await encode_call.open(avoid_last_encoder=is_repeated)
         self._replans_since_last_token += 1

@@ -14,7 +14,7 @@ from tandem_decoder.service.embedding_fetcher import EmbeddingFetcher
 from tandem_gateway.dispatch import routing
 from tests.support.messages import assistant, image, scene, user
 from tests.support.models import tiny_model
-from tests.support.tiers.cluster import PATIENCE_S, eventually
+from tests.support.tiers.cluster import PATIENCE_S, eventually, over_http
 from tests.support.tiers.cues import holding, uses
 from tests.support.tiers.fleet import addresses_of, kill
 from tests.support.tiers.ports import free_ports
@@ -179,3 +179,16 @@ def test_replicas_of_another_model_are_not_used_even_while_the_right_ones_are_aw
     assert not others[0].state().encoded_units and not others[1].state().generated_tokens
     for tier in (*others, gateway.tiers[0]):
         tier.stop()
+
+
+def test_a_decoder_that_reaches_no_encoder_is_left_for_one_that_does(tiers, tiny, encoder):
+    """That decoder fails at once, so it always has the lowest load."""
+    cut_off = tiers.start("decoder", tiny, encoder=f"127.0.0.1:{free_ports(1)[0]}")
+    busy = tiers.start("decoder", tiny, encoder=encoder.address)
+    server = tiers.before(tiny, encoder, [cut_off, busy])
+    direct, question = tiers.before(tiny, encoder, [busy]), user(image(scene(1)), "What is it?")
+    with holding() as held, over_http(direct, user("Go on."), cache_salt=held, max_tokens=500):
+        eventually(lambda: busy.state().open_requests)
+        reply = server.ask(question)
+    assert "goes on after: Its embeddings are gone" in server.tiers[0].log.read_text()
+    assert reply.tokens == direct.ask(question).tokens
