@@ -14,7 +14,7 @@ from typing import Any
 import psutil
 
 from benchmarks.faults.growth import Growth, Watched
-from benchmarks.faults.pool import Pool, Service, failovers, first_traceback
+from benchmarks.faults.pool import Pool, Service, first_traceback, outcomes
 from benchmarks.faults.videos import FRAMES_PER_ROW, Videos
 
 CALM_SAMPLE = 1000
@@ -81,7 +81,10 @@ class FaultyRun:
     def report_pool(self, checks_growth: bool) -> bool:
         for name, count in sorted(self._counts.items()):
             print(f"{count:8} {name}")
-        retried, held = failovers(self.pool), self.pool.held_when_idle()
+        held, ended = self.pool.held_when_idle(), outcomes(self.pool)
+        retried = ended.pop("failover", 0)
+        for outcome, count in ended.most_common():
+            print(f"{count:8} requests ended as {outcome}")
         print(f"{retried:8} failovers and retries")
         print(f"{held:8} requests, leases, blocks or bytes still held")
         is_flat = self._growth.report() or not checks_growth

@@ -1,10 +1,12 @@
 """Tiers that are started by their own commands, as on separate machines."""
 
+import json
 import os
 import signal
 import subprocess
 import sys
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -182,5 +184,14 @@ def first_traceback(services: Sequence[Service]) -> str:
     return ""
 
 
-def failovers(pool: Pool) -> int:
-    return sum(gateway.log.read_text().count("goes on after") for gateway in pool.of("gateway"))
+def outcomes(pool: Pool) -> Counter[str]:
+    """Counts the gateways' requests by their outcome. A job's own retries would hide the errors."""
+    counts: Counter[str] = Counter()
+    for gateway in pool.of("gateway"):
+        with gateway.log.open() as log:
+            for line in log:
+                counts["failover"] += "goes on after" in line
+                if line.startswith("{") and line.endswith("}\n"):
+                    with suppress(json.JSONDecodeError):  # A kill can cut a line.
+                        counts[json.loads(line)["outcome"]] += 1
+    return counts
