@@ -9,6 +9,7 @@ Exits with 1 on a lost, doubled or wrong line, or if a replica keeps anything.
 
 import math
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -107,6 +108,8 @@ def main() -> int:
     parser.add_argument("--in-namespace", action="store_true", help="set by the benchmark itself")
     args = parser.parse_args()
     if not args.in_namespace:
+        # Ctrl-C reaches the child too, which needs time to delete its namespaces.
+        signal.signal(signal.SIGINT, lambda *_: None)
         with namespace("job") as own:
             again = [sys.executable, "-m", __spec__.name, *sys.argv[1:], "--in-namespace"]
             return subprocess.call(["ip", "netns", "exec", own, *again])
