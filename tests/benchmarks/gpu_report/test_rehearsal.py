@@ -133,4 +133,4 @@ def test_a_stage_that_needs_no_checkpoint_passes_alone(tmp_path):
 def test_an_unknown_stage_is_refused_with_the_known_ones(tmp_path):
     result = report_command(tmp_path, "--only=kernel")
     assert result.returncode == 2
-    assert "'kernel' is no stage or job. These are: kernels, graphs" in result.stderr
+    assert "'kernel' is no stage or job. These are: kernels, gated_delta" in result.stderr

@@ -76,7 +76,7 @@ def test_a_gpu_gets_fused_kernels_by_default(
 
 
 def test_a_tower_that_cannot_fit_is_refused_before_a_tensor_is_read(written, gpus, monkeypatch):
-    monkeypatch.delattr(Weights, "read")
+    monkeypatch.delattr(Weights, "_plain")  # The dry run has its own.
     monkeypatch.setattr(capacity, "machine_bytes", lambda: GB)
     monkeypatch.setattr(capacity, "gpu_bytes_left", lambda *_: GB)
     with pytest.raises(StartupError, match=r"machine has 1\.00 GB.*--encoder-devices"):
