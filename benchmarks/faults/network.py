@@ -1,4 +1,4 @@
-"""Captions 5,000 videos across a network that has partitions and loses packets.
+"""Captions 10,000 videos across a network that has partitions and loses packets.
 
     python -m benchmarks.faults.network [--rows N]
 
@@ -103,7 +103,7 @@ def faults(pool: Pool) -> Iterator[Fault]:
 
 
 def main() -> int:
-    parser = parser_for(__doc__, rows=5000)
+    parser = parser_for(__doc__, rows=10_000)  # A shorter job can end before the last faults.
     parser.set_defaults(fault_every=22)  # Calm seconds would let the job end before most faults.
     parser.add_argument("--in-namespace", action="store_true", help="set by the benchmark itself")
     args = parser.parse_args()
