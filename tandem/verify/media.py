@@ -12,10 +12,10 @@ from PIL import Image, ImageOps
 from transformers.video_utils import VideoMetadata
 
 from tandem_core.errors import StartupError, TandemError
+from tandem_core.runtime.pyav import ACCEPT_ANY_TAGS
 from tandem_encoder.media.image.colour import is_hdr
 from tandem_encoder.media.types import FrameOptions, MediaLimits
 from tandem_encoder.media.video.colour import ASSUMED_MATRIX, TONE_MAP
-from tandem_encoder.media.video.container import ACCEPT_ANY_TAGS
 from tandem_encoder.media.video.video_reader import probe_video
 
 # A timestamp may have been rounded to a millisecond.

@@ -8,11 +8,13 @@ from contextlib import contextmanager
 from functools import lru_cache
 from itertools import dropwhile
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import av
 from av.container import InputContainer
 from av.stream import Disposition
+
+from tandem_core.runtime import pyav
 
 Packet: TypeAlias = "av.Packet[av.VideoStream]"
 
@@ -22,10 +24,6 @@ _SEEK_MARGIN_BYTES = 1 << 16  # A parser needs the end of one frame to find the 
 _MAX_STEP_S = 10  # A longer step between two packets of a stream is a jump of its clock.
 # From this rate on, the frames that others refer to are enough to see someone run past.
 _HIGH_FPS = 20
-# PyAV 18 needs this option to accept tags that are not UTF-8. Later versions do not have it.
-_ANY_TAGS: dict[str, Any] = (
-    {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
-)
 
 
 class Unreadable(Exception):
@@ -38,7 +36,7 @@ def open_video(path: Path) -> Iterator[av.VideoStream]:
     options = {"protocol_whitelist": "none"}
     with (
         os.fdopen(os.open(path, os.O_RDONLY), "rb", buffering=0) as file,
-        av.open(file, "r", container_options=options, **_ANY_TAGS) as container,
+        av.open(file, "r", container_options=options, **pyav.ACCEPT_ANY_TAGS) as container,
     ):
         artwork = Disposition.attached_pic | Disposition.timed_thumbnails
         videos = [s for s in container.streams.video if not s.disposition & artwork]
@@ -77,7 +75,7 @@ def _rank(stream: av.VideoStream) -> tuple[bool, bool, int]:
 
 
 def _packets(container: InputContainer, stream: av.VideoStream) -> Iterator[Packet]:
-    return (packet for packet in container.demux(stream) if packet.size)
+    return (packet for packet in pyav.demux(container, stream) if packet.size)
 
 
 def _decode(stream: av.VideoStream, packets: Iterable[Packet]) -> Iterator[av.VideoFrame]:

@@ -12,6 +12,7 @@ from av.codec.context import ThreadType
 from av.stream import Discard
 
 from tandem_core.errors import InvalidMedia
+from tandem_core.runtime import pyav
 from tandem_encoder.media import formats
 from tandem_encoder.media.image.colour import is_hdr
 from tandem_encoder.media.types import SeekPoint
@@ -39,11 +40,6 @@ _RESTRICTIONS = {
     "format_whitelist": ",".join((*_STREAM_FORMATS, *_RECORDER_FORMATS, *_FILE_FORMATS)),
     "protocol_whitelist": "none",
 }
-# Before version 19, PyAV refuses a file whose tags are not UTF-8, unless it is given this option.
-# Version 19 accepts such a file, and no longer has the option.
-ACCEPT_ANY_TAGS: dict[str, Any] = (
-    {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
-)
 
 
 class Container:
@@ -113,7 +109,7 @@ class Container:
         failed_at = -1
         while True:
             try:
-                for packet in self._input.demux(self.stream):
+                for packet in pyav.demux(self._input, self.stream):
                     # An empty packet means "repeat the last picture", but it would end decoding.
                     if packet.size:
                         yield packet
@@ -178,7 +174,7 @@ class Container:
         self._file.seek(0)
         try:
             self._input = av.open(
-                file, "r", name, container_options=self._options, **ACCEPT_ANY_TAGS
+                file, "r", name, container_options=self._options, **pyav.ACCEPT_ANY_TAGS
             )
         except (av.FFmpegError, OSError) as error:
             raise formats.unreadable_error(self._file) from error

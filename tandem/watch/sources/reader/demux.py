@@ -12,6 +12,7 @@ from av.container import InputContainer
 from av.stream import Discard, Disposition
 
 from tandem.watch.sources.reader.messages import ReadError
+from tandem_core.runtime import pyav
 
 Packet: TypeAlias = "av.Packet[av.VideoStream]"
 
@@ -19,10 +20,6 @@ Packet: TypeAlias = "av.Packet[av.VideoStream]"
 FORMATS = "mov,matroska,mpegts,mpeg,flv,live_flv,avi,asf,nut,ogg,mxf,dhav,h264,hevc,mpjpeg,mjpeg"
 # By default, FFmpeg holds back the first seconds to guess the frame rate.
 _QUICK_START = {"fpsprobesize": "0", "analyzeduration": "1000000"}
-# Version 19 accepts tags that are not UTF-8, and no longer has this option.
-_ANY_TAGS: dict[str, Any] = (
-    {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
-)
 # An Annex B stream repeats its parameter sets (VPS, SPS and PPS) before keyframes.
 _PARAMETER_SET = {
     "h264": re.compile(rb"(?s)\0\0\x01[\x27\x47\x67\x28\x48\x68].*?(?=\0+\0\x01|\Z)"),
@@ -58,7 +55,9 @@ class Frame:
 def open_input(source: Any, options: dict[str, str], name: str | None = None) -> InputContainer:
     # FFmpeg's log has URLs in it. PyAV keeps it off, and the parent discards stderr.
     options = _QUICK_START | options
-    container: InputContainer = av.open(source, "r", name, container_options=options, **_ANY_TAGS)
+    container: InputContainer = av.open(
+        source, "r", name, container_options=options, **pyav.ACCEPT_ANY_TAGS
+    )
     return container
 
 
@@ -85,7 +84,7 @@ def _packets(container: InputContainer, stream: av.VideoStream) -> Iterator[Pack
     errors = 0
     while True:
         try:
-            for packet in container.demux(stream):
+            for packet in pyav.demux(container, stream):
                 if packet.size:
                     errors = 0
                     yield packet
