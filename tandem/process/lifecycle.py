@@ -31,6 +31,13 @@ def interrupt_on_termination() -> None:
             signal.signal(stop, signal.default_int_handler)
 
 
+def restore_default_signals() -> None:
+    """For a command that has ended. A handler that raises while Python exits prints a traceback."""
+    for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if callable(signal.getsignal(stop)):
+            signal.signal(stop, signal.SIG_DFL)
+
+
 def drain_on_termination() -> threading.Event:
     """For a supervisor. The first SIGTERM sets the event, and a second one acts as Ctrl-C does."""
     terminated = threading.Event()
