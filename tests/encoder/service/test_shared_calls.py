@@ -42,6 +42,8 @@ class SharedCalls(Faults):
                 return []
             if count:
                 self.gather(*later)
+            # If another job ran first, the crash could lose its embedding, and it would run twice.
+            batcher._waiting.sort(key=lambda job: min(job.keys)[0] != namespace_of(KILLS_ENCODERS))
             return next_jobs(batcher)
 
         Batcher._next_jobs = gathered
