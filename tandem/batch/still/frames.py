@@ -12,9 +12,9 @@ from typing import TypeAlias
 
 import av
 from av.container import InputContainer
-from av.stream import Disposition
 
 from tandem_core.runtime import pyav
+from tandem_core.runtime.video import decodable_tracks, track_rank
 
 Packet: TypeAlias = "av.Packet[av.VideoStream]"
 
@@ -38,10 +38,9 @@ def open_video(path: Path) -> Iterator[av.VideoStream]:
         os.fdopen(os.open(path, os.O_RDONLY), "rb", buffering=0) as file,
         av.open(file, "r", container_options=options, **pyav.ACCEPT_ANY_TAGS) as container,
     ):
-        artwork = Disposition.attached_pic | Disposition.timed_thumbnails
-        videos = [s for s in container.streams.video if not s.disposition & artwork]
+        videos = decodable_tracks(container)
         if not videos:
-            raise Unreadable("The file has no video stream.")
+            raise Unreadable("The file has no video stream that can be read.")
         stream = max(videos, key=_rank)
         stream.codec_context.thread_count = 1
         yield stream
@@ -71,7 +70,7 @@ def frames_from(
 
 def _rank(stream: av.VideoStream) -> tuple[bool, bool, int]:
     is_clip = not 0 < stream.frames <= 4  # A motion photo has a larger track of stills.
-    return is_clip, Disposition.default in stream.disposition, stream.width * stream.height
+    return is_clip, *track_rank(stream)
 
 
 def _packets(container: InputContainer, stream: av.VideoStream) -> Iterator[Packet]:

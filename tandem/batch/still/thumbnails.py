@@ -3,24 +3,14 @@
 import io
 from pathlib import Path
 
-import av
 import numpy as np
 import pillow_heif
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from tandem.batch.still.frames import Unreadable, frames_from, open_video
+from tandem_core.runtime.video import TRANSPOSE_FOR_MATRIX, display_matrix
 
 _QUALITY = 60
-# By the signs of the display matrix. Its other values leave a frame as it is.
-_TRANSPOSES = {
-    (-1, 0, 0, 1): Image.Transpose.FLIP_LEFT_RIGHT,
-    (1, 0, 0, -1): Image.Transpose.FLIP_TOP_BOTTOM,
-    (-1, 0, 0, -1): Image.Transpose.ROTATE_180,
-    (0, -1, 1, 0): Image.Transpose.ROTATE_90,
-    (0, 1, -1, 0): Image.Transpose.ROTATE_270,
-    (0, 1, 1, 0): Image.Transpose.TRANSPOSE,
-    (0, -1, -1, 0): Image.Transpose.TRANSVERSE,
-}
 
 pillow_heif.register_heif_opener()
 
@@ -88,13 +78,5 @@ def _video_frame(path: Path, at_s: float, side: int) -> Image.Image:
         width, height = max(1, round(width * scale)), max(1, round(height * scale))
         small = shown.reformat(width, height, "rgb24", interpolation="AREA", threads=1)
         picture = Image.fromarray(small.to_ndarray())
-        transpose = _transpose(shown)
+        transpose = TRANSPOSE_FOR_MATRIX.get(display_matrix(shown))
     return picture if transpose is None else picture.transpose(transpose)
-
-
-def _transpose(frame: av.VideoFrame) -> Image.Transpose | None:
-    if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
-        return None
-    a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
-    signs = np.sign([a, 0, 0, d] if abs(a) >= abs(b) else [0, b, c, 0])
-    return _TRANSPOSES.get(tuple(signs.tolist()))

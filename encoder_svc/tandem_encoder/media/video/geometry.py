@@ -3,25 +3,16 @@
 import re
 
 import av
-import numpy as np
 from PIL import Image
 
-from tandem_encoder.media.pixels import Transpose, transposed, transposed_size
+from tandem_core.runtime.video import TRANSPOSE_FOR_MATRIX, display_matrix
+from tandem_encoder.media.pixels import transposed, transposed_size
 from tandem_encoder.media.types import Size, VideoShape
 from tandem_encoder.media.video.container import Container
 
 DEINTERLACE, CROP = "deinterlace", "crop"
 
 _PROGRESSIVE = 1  # FFmpeg's higher field orders are all interlaced.
-_TRANSPOSE_FOR_MATRIX: dict[tuple[int, ...], Transpose] = {
-    (-1, 0, 0, 1): Image.Transpose.FLIP_LEFT_RIGHT,
-    (1, 0, 0, -1): Image.Transpose.FLIP_TOP_BOTTOM,
-    (-1, 0, 0, -1): Image.Transpose.ROTATE_180,
-    (0, -1, 1, 0): Image.Transpose.ROTATE_90,
-    (0, 1, -1, 0): Image.Transpose.ROTATE_270,
-    (0, 1, 1, 0): Image.Transpose.TRANSPOSE,
-    (0, -1, -1, 0): Image.Transpose.TRANSVERSE,
-}
 
 
 def shape_of(container: Container, first: av.VideoFrame) -> VideoShape:
@@ -32,11 +23,11 @@ def shape_of(container: Container, first: av.VideoFrame) -> VideoShape:
         width, height = crop[2] - crop[0], crop[3] - crop[1]
     pixel_aspect = float(container.stream.sample_aspect_ratio or 1)
     square_size = (max(1, round(width * pixel_aspect)), height)
-    return VideoShape(stored_size, square_size, _nearest_right_angle(first), crop)
+    return VideoShape(stored_size, square_size, display_matrix(first), crop)
 
 
 def shown_size(shape: VideoShape) -> Size:
-    return transposed_size(shape.square_size, _TRANSPOSE_FOR_MATRIX.get(shape.matrix))
+    return transposed_size(shape.square_size, TRANSPOSE_FOR_MATRIX.get(shape.matrix))
 
 
 def reshaped(picture: Image.Image, shape: VideoShape) -> Image.Image:
@@ -44,7 +35,7 @@ def reshaped(picture: Image.Image, shape: VideoShape) -> Image.Image:
         picture = picture.crop(shape.crop) if shape.crop else picture
         if picture.size != shape.square_size:
             picture = picture.resize(shape.square_size)
-    return transposed(picture, _TRANSPOSE_FOR_MATRIX.get(shape.matrix))
+    return transposed(picture, TRANSPOSE_FOR_MATRIX.get(shape.matrix))
 
 
 def is_interlaced(container: Container, first: av.VideoFrame) -> bool:
@@ -81,12 +72,3 @@ def _container_crop(container: Container, size: Size) -> tuple[int, int, int, in
     left, right, top, bottom = map(int, found.groups())
     is_usable = left + right < size[0] and top + bottom < size[1] and left + right + top + bottom
     return (left, top, size[0] - right, size[1] - bottom) if is_usable else None
-
-
-def _nearest_right_angle(picture: av.VideoFrame) -> tuple[int, ...]:
-    """The 2x2 part of the display matrix, reduced to signs."""
-    side_data = picture.side_data.get("DISPLAYMATRIX")
-    if side_data is None:
-        return (1, 0, 0, 1)
-    a, b, _, c, d = np.frombuffer(bytes(side_data), np.int32)[:5].tolist()
-    return tuple(np.sign([a, 0, 0, d] if abs(a) >= abs(b) else [0, b, c, 0]).tolist())

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import av
 from av.container import InputContainer
-from av.stream import Disposition
 
 from tandem_core.errors import InvalidMedia
+from tandem_core.runtime.video import decodable_tracks, track_rank, video_tracks
 
 # A track holds stills if another has this many times its frames.
 _CLIP_TO_STILLS = 10
@@ -25,12 +25,10 @@ class TrackChoice:
 
 def choose_track(source: InputContainer) -> TrackChoice:
     """Takes the default track, or else the largest. A clip goes before any track of stills."""
-    artwork = Disposition.attached_pic | Disposition.timed_thumbnails
-    videos = [stream for stream in source.streams.video if not stream.disposition & artwork]
+    videos, decodable = video_tracks(source), decodable_tracks(source)
     if not videos:
         sound = ", only sound" if source.streams.audio else ""
         raise InvalidMedia(f"The file has no video stream{sound}.")
-    decodable = [stream for stream in videos if stream.codec_context is not None]
     if not decodable:
         raise InvalidMedia("The video's codec is not supported. Convert it to H.264.")
     if len(videos) == 1:
@@ -39,8 +37,8 @@ def choose_track(source: InputContainer) -> TrackChoice:
     frames = _count_frames(source, videos)
     most = max(frames[stream.index] for stream in decodable)
     enough = min(most, 1 + max(1, most // _CLIP_TO_STILLS, min(_FEW_STILLS, most // 3)))
-    chosen = max((stream for stream in decodable if frames[stream.index] >= enough), key=_rank)
-    conversions = () if chosen is max(decodable, key=_rank) else (f"track {chosen.index}",)
+    chosen = max((stream for stream in decodable if frames[stream.index] >= enough), key=track_rank)
+    conversions = () if chosen is max(decodable, key=track_rank) else (f"track {chosen.index}",)
     clips = [stream for stream in videos if stream is chosen or frames[stream.index] > 1]
     warning = (
         f"The file has {len(clips)} video tracks. Only track {clips.index(chosen) + 1} "
@@ -57,8 +55,3 @@ def _count_frames(source: InputContainer, videos: list[av.VideoStream]) -> Count
         for packet in source.demux(videos):
             frames[packet.stream.index] += bool(packet.size)
     return frames
-
-
-def _rank(stream: av.VideoStream) -> tuple[bool, int]:
-    codec = stream.codec_context
-    return Disposition.default in stream.disposition, codec.width * codec.height

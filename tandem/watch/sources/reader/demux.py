@@ -9,10 +9,11 @@ from typing import Any, TypeAlias, cast
 
 import av
 from av.container import InputContainer
-from av.stream import Discard, Disposition
+from av.stream import Discard
 
 from tandem.watch.sources.reader.messages import ReadError
 from tandem_core.runtime import pyav
+from tandem_core.runtime.video import decodable_tracks, track_rank
 
 Packet: TypeAlias = "av.Packet[av.VideoStream]"
 
@@ -97,14 +98,10 @@ def _packets(container: InputContainer, stream: av.VideoStream) -> Iterator[Pack
 
 
 def _main_video(container: InputContainer) -> av.VideoStream:
-    videos = [
-        stream
-        for stream in container.streams.video
-        if stream.codec_context is not None and not stream.disposition & Disposition.attached_pic
-    ]
+    videos = decodable_tracks(container)
     if not videos:
         raise ReadError("It has no video track that can be read.")
-    main = max(videos, key=lambda s: (Disposition.default in s.disposition, s.width * s.height))
+    main = max(videos, key=track_rank)
     for other in container.streams:
         if other is not main:
             other.discard = Discard.all  # HLS then downloads only one variant.

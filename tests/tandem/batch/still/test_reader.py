@@ -9,6 +9,7 @@ import psutil
 import pytest
 from PIL import Image
 
+from tandem.batch.still.frames import Unreadable
 from tandem.batch.still.reader import NoPicture, PictureReader
 from tandem.batch.still.thumbnails import make_thumbnail
 from tests.support.drawing import distance, encoded, film, number_on, numbered
@@ -32,6 +33,12 @@ def test_a_videos_thumbnail_is_upright_and_has_square_pixels(tmp_path):
 
     shown = thumbnail(tmp_path, film([numbered(5, (320, 160))], prepare=prepare))
     assert distance(shown, numbered(5, (160, 40)).rotate(90, expand=True)) < 16
+
+
+def test_a_video_in_an_unknown_codec_is_refused_with_the_reason(tmp_path):
+    data = film(3, "matroska").replace(b"V_MPEG4/ISO/AVC", b"V_MPEG4/ISO/XYZ")
+    with pytest.raises(Unreadable, match="no video stream that can be read"):
+        thumbnail(tmp_path, data)
 
 
 def test_a_photos_thumbnail_is_upright(tmp_path):
