@@ -29,7 +29,7 @@ import grpc
 
 from benchmarks.common.served import Served, serving
 from tandem_core.v1.gateway_pb2 import ChatRequest
-from tests.support.drawing import encoded
+from tests.support.media.drawing import encoded
 from tests.support.messages import sampled, scene, user
 from tests.support.models import tiny_model
 

@@ -23,7 +23,7 @@ from tandem import launch
 from tandem_core.model.checkpoint import DEFAULT_MODEL
 from tests.support.messages import clip
 from tests.support.models import tiny_model
-from tests.support.stores import SeaweedFs
+from tests.support.servers.stores import SeaweedFs
 
 ORDER = ("local", "s3", "s3", "local")  # A drift in the machine's speed then cancels out.
 TARGET, MAX_MB = 0.9, 300

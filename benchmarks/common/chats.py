@@ -8,7 +8,7 @@ from typing import Any
 
 from tandem.bench.targets.http_sender import HttpSender
 from tandem.bench.targets.reply import Reply
-from tests.support.drawing import film
+from tests.support.media.drawing import film
 from tests.support.messages import scene
 
 Message = dict[str, Any]

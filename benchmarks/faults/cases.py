@@ -8,7 +8,7 @@ from typing import Any
 import httpx
 
 import tandem
-from tests.support.drawing import encoded
+from tests.support.media.drawing import encoded
 from tests.support.messages import clip, data_url, scene
 
 

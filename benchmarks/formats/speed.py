@@ -22,7 +22,7 @@ from benchmarks.common.served import Served, serving
 from tandem_compute.loading.formats.base import Expected
 from tandem_compute.loading.formats.registry import formats_of
 from tandem_core.model.checkpoint import Checkpoint
-from tests.support.drawing import film
+from tests.support.media.drawing import film
 from tests.support.messages import scene, video
 from tests.support.models import tiny
 from tests.support.models.formats import GPTQ, INT4, compressed

@@ -23,7 +23,8 @@ from pathlib import Path
 import uvloop
 
 from benchmarks.common.machine import machine
-from benchmarks.gpu_report import plan, shapes
+from benchmarks.gpu_report import plan
+from benchmarks.gpu_report.models import shapes
 from benchmarks.host import checkpoint, table
 from benchmarks.host.loads import Loads, Size
 from benchmarks.host.tiers import ROOT, TIERS, running

@@ -3,8 +3,8 @@
 import json
 from pathlib import Path
 
-from benchmarks.gpu_report import checkpoints
-from benchmarks.gpu_report.shapes import Shape
+from benchmarks.gpu_report.models import checkpoints
+from benchmarks.gpu_report.models.shapes import Shape
 from benchmarks.host.words import FIRST_WORD_ID, words
 from tests.support.models import tiny
 

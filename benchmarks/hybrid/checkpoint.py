@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 
 from benchmarks.common.rates import WEIGHT_BYTES
-from benchmarks.gpu_report import checkpoints
-from benchmarks.gpu_report.shapes import Shape
+from benchmarks.gpu_report.models import checkpoints
+from benchmarks.gpu_report.models.shapes import Shape
 from tandem_compute.loading.weights import Weights
 from tandem_compute.ops import StateCache
 from tandem_core.model.checkpoint import Checkpoint

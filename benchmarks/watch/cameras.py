@@ -28,7 +28,7 @@ from benchmarks.common.machine import machine
 from benchmarks.common.served import Served, serving
 from tandem import Client, Media
 from tandem.flags import MODEL
-from tests.support.cameras import MediaMtx
+from tests.support.servers.cameras import MediaMtx
 
 QUESTIONS = ("--prompt=What happens?", "--alert=person=Is there a person?")
 MODES = {

@@ -23,10 +23,10 @@ import psutil
 
 from tandem import launch
 from tandem_core.v1.gateway_pb2_grpc import GatewayStub
-from tests.support.cameras import MediaMtx
-from tests.support.drawing import film
+from tests.support.media.drawing import film
 from tests.support.messages import clip, scene
 from tests.support.models import tiny_model
+from tests.support.servers.cameras import MediaMtx
 from tests.tandem.batch.gateway_proxy import GatewayProxy
 from tests.tandem.watch.watching import ALERT, script_alerts, webhook
 

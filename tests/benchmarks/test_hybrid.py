@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from benchmarks.gpu_report import checkpoints
+from benchmarks.gpu_report.models import checkpoints
 from benchmarks.hybrid import checkpoint, speed
 from tandem_decoder.model.families import architecture_of
 from tests.support.models.published import published

@@ -6,7 +6,7 @@ import torch
 from tandem_compute.matrices import Float8
 from tandem_compute.native.panels import Packer, Precision
 from tandem_compute.ops import Activation, Routing
-from tests.support.operands import random_float8
+from tests.support.kernels.operands import random_float8
 
 
 @pytest.fixture(autouse=True)

@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 from tandem_compute.ops import DeltaLayer, DeltaShape, Extent
 from tandem_compute.reference import ReferenceOps
-from tests.support.gated_delta import (
+from tests.support.kernels.gated_delta import (
     extent,
     forward_of,
     mixed_steps,
@@ -16,7 +16,7 @@ from tests.support.gated_delta import (
     same_bits,
     widths_of,
 )
-from tests.support.operands import batch_of
+from tests.support.kernels.operands import batch_of
 
 REFERENCE = ReferenceOps()
 CLOSE = {"rtol": 1e-5, "atol": 1e-5, "equal_nan": True}

@@ -13,7 +13,7 @@ from tandem_compute.native.ops import NativeOps
 from tandem_compute.native.panels import Precision
 from tandem_compute.ops import Activation, Routing
 from tandem_compute.reference import ReferenceOps
-from tests.support.operands import random_weight
+from tests.support.kernels.operands import random_weight
 
 REFERENCE, BF16 = ReferenceOps(), torch.bfloat16
 PRECISIONS = [Precision.INT16, Precision.INT12, Precision.INT8_WEIGHTS, Precision.INT8]

@@ -11,7 +11,7 @@ from tandem_compute.native import library, names
 from tandem_compute.ops import Activation, Extent, HeadNorms, Routing
 from tandem_compute.reference import ReferenceOps
 from tandem_core.errors import StartupError
-from tests.support.operands import batch_of, poisoned_cache, random_quantized, random_weight
+from tests.support.kernels.operands import batch_of, poisoned_cache, random_quantized, random_weight
 
 REFERENCE = ReferenceOps()
 CLOSE = {"rtol": 1e-5, "atol": 1e-5}

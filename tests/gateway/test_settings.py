@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 import tandem
-from tests.support.drawing import encoded
+from tests.support.media.drawing import encoded
 from tests.support.messages import clip, image, scene, user, video
 from tests.support.tiers.cluster import PATIENCE_S, TANDEM
 from tests.support.tiers.forking import WithEnvironment

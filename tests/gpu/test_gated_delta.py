@@ -8,7 +8,7 @@ from tandem_compute.ops import DeltaShape
 from tandem_compute.reference import ReferenceOps
 from tests.gpu.test_graphs import fake_capture
 from tests.gpu.test_kernels import assert_matches
-from tests.support.gated_delta import extent, mixed_steps, run_steps, same_bits, through
+from tests.support.kernels.gated_delta import extent, mixed_steps, run_steps, same_bits, through
 
 TINY = DeltaShape(key_heads=1, value_heads=2, key_dim=16, value_dim=16, taps=4)
 

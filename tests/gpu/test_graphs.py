@@ -11,7 +11,7 @@ import torch
 from tandem_compute.gpu import graphs
 from tandem_compute.gpu.graphs import DECODE_BUCKETS, mixed_bucket
 from tandem_compute.ops import Extent, LayerCache
-from tests.support.operands import batch_of
+from tests.support.kernels.operands import batch_of
 
 
 def fake_capture(step):

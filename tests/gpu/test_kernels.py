@@ -11,7 +11,7 @@ from tandem_compute.gpu.attention import launcher as attention
 from tandem_compute.ops import Activation, Extent, HeadNorms, LayerCache, Routing
 from tandem_compute.reference import ReferenceOps
 from tandem_core.errors import StartupError
-from tests.support.operands import (
+from tests.support.kernels.operands import (
     batch_of,
     poisoned_cache,
     random_float8,

@@ -8,7 +8,7 @@ import torch
 
 from tandem_decoder.sampling import cpu, gpu
 from tandem_decoder.sampling.draws import NotFinite
-from tests.support.draws import draw_of
+from tests.support.kernels.draws import draw_of
 
 
 @pytest.fixture

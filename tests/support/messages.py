@@ -5,7 +5,7 @@ import random
 
 from PIL import Image, ImageDraw
 
-from tests.support.drawing import encoded, film
+from tests.support.media.drawing import encoded, film
 
 
 def scene(seed=0, size=(320, 240)):

@@ -11,9 +11,9 @@ import pytest
 from tandem_compute.cpu_flags import cpu_has
 from tandem_compute.native.library import usable_builds
 from tests.e2e.telemetry.callers import Caller
-from tests.support.collector import Collector
 from tests.support.messages import clip, user
 from tests.support.metrics import value_of
+from tests.support.servers.collector import Collector
 from tests.support.tiers.cluster import TANDEM, eventually
 from tests.support.tiers.forking import WithEnvironment
 

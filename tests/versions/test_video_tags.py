@@ -5,7 +5,7 @@ import io
 import pytest
 
 from tandem.verify.media import read_clip
-from tests.support.drawing import Upload, film, number_on
+from tests.support.media.drawing import Upload, film, number_on
 
 # FFmpeg writes only UTF-8, so this is replaced in the finished file, by as many bytes.
 PLACEHOLDER, LATIN_1 = "cafe au lait", "café au lait".encode("latin-1")

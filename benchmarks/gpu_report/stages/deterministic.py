@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
-from benchmarks.gpu_report import server
+from benchmarks.gpu_report.drivers import server
 from benchmarks.gpu_report.job import Run
 from tandem import Answer, Client
 

@@ -1,7 +1,7 @@
 """Kills one of two decoders. The answer must continue unchanged, and the decoder must restart."""
 
 from benchmarks.common.served import Served
-from benchmarks.gpu_report import server
+from benchmarks.gpu_report.drivers import server
 from benchmarks.gpu_report.job import Run
 from tandem import Logprob, Stream
 

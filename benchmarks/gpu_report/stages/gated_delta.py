@@ -8,7 +8,7 @@ from tandem_compute.gpu.graphs import CudaCapture, GraphRunner
 from tandem_compute.gpu.ops import TritonOps
 from tandem_compute.ops import DeltaShape
 from tandem_compute.reference import ReferenceOps
-from tests.support.gated_delta import extent, mixed_steps, run_steps, same_bits, through
+from tests.support.kernels.gated_delta import extent, mixed_steps, run_steps, same_bits, through
 
 _STATE_TOLERANCE = 1e-4  # The state is in float32, and a GPU's exp is approximate.
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from benchmarks.gpu_report.drivers.steps import Steps
 from benchmarks.gpu_report.job import Run
-from benchmarks.gpu_report.steps import Steps
 from tandem_compute.gpu.graphs import DECODE_BUCKETS, GraphRunner, Step
 from tandem_compute.gpu.ops import TritonOps
 from tandem_compute.ops import Batch, Extent, Forward

@@ -7,15 +7,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from benchmarks.gpu_report.drivers.steps import Steps
 from benchmarks.gpu_report.job import Run
-from benchmarks.gpu_report.steps import Steps
 from tandem_compute.gpu.ops import TritonOps
 from tandem_compute.loading.weights import Weights
 from tandem_compute.matrices import Matrix, Quantized
 from tandem_compute.ops import Activation, Batch, Forward, LayerCache, Routing
 from tandem_compute.reference import ReferenceOps
 from tandem_core.model.checkpoint import Checkpoint
-from tests.support.operands import poisoned_cache
+from tests.support.kernels.operands import poisoned_cache
 
 _FLOAT32_TOLERANCE = 1e-5  # Only the order of the sums differs.
 # If two experts' scores are this close, rounding may decide the routing. Such rows are skipped.

@@ -7,9 +7,10 @@ import torch
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity
 
-from benchmarks.gpu_report import one_layer, speed_table, timing, towers
+from benchmarks.gpu_report.drivers import towers
+from benchmarks.gpu_report.drivers.stepped_engine import SteppedEngine
 from benchmarks.gpu_report.job import Run
-from benchmarks.gpu_report.stepped_engine import SteppedEngine
+from benchmarks.gpu_report.measuring import one_layer, speed_table, timing
 from tandem_compute.ops import Ops
 from tandem_compute.reference import ReferenceOps
 from tandem_core.v1.sampling_pb2 import Sampling

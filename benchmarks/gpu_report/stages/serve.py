@@ -7,7 +7,8 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from benchmarks.gpu_report import plan, server
+from benchmarks.gpu_report import plan
+from benchmarks.gpu_report.drivers import server
 from benchmarks.gpu_report.job import Run
 from tandem import Client
 

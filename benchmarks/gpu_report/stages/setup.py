@@ -10,8 +10,9 @@ import torch
 import transformers
 import triton
 
-from benchmarks.gpu_report import checkpoints, plan, shapes, sizes
+from benchmarks.gpu_report import plan, sizes
 from benchmarks.gpu_report.job import Run
+from benchmarks.gpu_report.models import checkpoints, shapes
 from tandem_compute.devices import Hardware
 from tandem_core import __version__
 

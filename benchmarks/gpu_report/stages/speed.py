@@ -7,10 +7,12 @@ import time
 import torch
 
 from benchmarks.common.served import Served
-from benchmarks.gpu_report import floors, plan, server, speed_table, timing
+from benchmarks.gpu_report import plan
+from benchmarks.gpu_report.drivers import server
 from benchmarks.gpu_report.job import Run
+from benchmarks.gpu_report.measuring import floors, speed_table, timing
+from benchmarks.gpu_report.measuring.speed_table import PREFILL, TITLE, TOWER
 from benchmarks.gpu_report.report import MISSED
-from benchmarks.gpu_report.speed_table import PREFILL, TITLE, TOWER
 from tandem import AsyncClient, Client
 from tandem_compute.loading.weights import Weights
 from tandem_core.contract import BLOCK_TOKENS

@@ -5,7 +5,7 @@ import gc
 import torch
 from torch import Tensor
 
-from benchmarks.gpu_report import towers
+from benchmarks.gpu_report.drivers import towers
 from benchmarks.gpu_report.job import Run
 from tandem_compute.ops import Ops
 from tandem_compute.reference import ReferenceOps

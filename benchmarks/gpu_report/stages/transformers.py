@@ -2,8 +2,8 @@
 
 import torch
 
-from benchmarks.gpu_report import speed_table, timing
 from benchmarks.gpu_report.job import Run
+from benchmarks.gpu_report.measuring import speed_table, timing
 from tandem.verify import models
 from tandem_core.model.checkpoint import Checkpoint
 

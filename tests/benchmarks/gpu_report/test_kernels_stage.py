@@ -6,8 +6,9 @@ from dataclasses import asdict
 import pytest
 import torch
 
-from benchmarks.gpu_report import checkpoints, plan, shapes, sizes
+from benchmarks.gpu_report import plan, sizes
 from benchmarks.gpu_report.job import Run
+from benchmarks.gpu_report.models import checkpoints, shapes
 from benchmarks.gpu_report.stages.kernels import ComparedOps, _compare
 from tandem_compute.reference import ReferenceOps
 

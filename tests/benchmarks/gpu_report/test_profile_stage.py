@@ -5,7 +5,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from benchmarks.gpu_report import sizes, timing
+from benchmarks.gpu_report import sizes
+from benchmarks.gpu_report.measuring import timing
 from benchmarks.gpu_report.stages import profile
 
 

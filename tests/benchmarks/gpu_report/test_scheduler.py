@@ -18,7 +18,8 @@ from tests.support.tiers.cluster import eventually
 START = """
 import json, os, subprocess, sys, time
 from pathlib import Path
-from benchmarks.gpu_report import job, plan
+from benchmarks.gpu_report import job
+from benchmarks.gpu_report import plan
 own, options, files = json.loads(sys.argv[1])
 run = job.Run(plan.Job(**own), plan.Options(**options), Path(files))
 """

@@ -6,7 +6,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from benchmarks.gpu_report import checkpoints, floors, plan, shapes, sizes
+from benchmarks.gpu_report import plan, sizes
+from benchmarks.gpu_report.measuring import floors
+from benchmarks.gpu_report.models import checkpoints, shapes
 from tandem_compute.loading.weights import Weights
 from tandem_core.model.checkpoint import Checkpoint
 from tandem_decoder.model.families import architecture_of

@@ -5,8 +5,9 @@ from dataclasses import asdict
 
 import pytest
 
-from benchmarks.gpu_report import checkpoints, plan, shapes, sizes
+from benchmarks.gpu_report import plan, sizes
 from benchmarks.gpu_report.job import Run
+from benchmarks.gpu_report.models import checkpoints, shapes
 from benchmarks.gpu_report.stages import tower
 from tandem_compute import cpu
 from tandem_compute.reference import ReferenceOps

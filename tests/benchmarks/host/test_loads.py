@@ -6,7 +6,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from benchmarks.gpu_report import plan, shapes
+from benchmarks.gpu_report import plan
+from benchmarks.gpu_report.models import shapes
 from benchmarks.host import checkpoint, floors, table
 from benchmarks.host.loads import Loads, Size
 from benchmarks.host.tiers import running

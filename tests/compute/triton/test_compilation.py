@@ -32,10 +32,10 @@ from tests.compute.triton.mock_gpus import (
     compiling_for,
     recording_variants,
 )
-from tests.support import gated_delta
-from tests.support.draws import draw_of
+from tests.support.kernels import gated_delta
+from tests.support.kernels.draws import draw_of
+from tests.support.kernels.operands import batch_of
 from tests.support.models.random_decoders import QWEN_7B, RandomWeights, extents_of, plan_of
-from tests.support.operands import batch_of
 
 META = torch.device("meta")
 DENSE = replace(QWEN_7B, layers=1)

@@ -25,8 +25,8 @@ from tandem_decoder.worker import warm_up
 from tandem_decoder.worker.runner import execute, new_sampler
 from tests.compute.triton.mock_gpus import without_pinning_or_graphs
 from tests.gpu.decoding import BLOCKS, SINGLE_RANK, STATE_SLOTS, sequences, step
+from tests.support.kernels.operands import batch_of
 from tests.support.models.random_decoders import TINY, TINY_HYBRID, RandomWeights, plan_of
-from tests.support.operands import batch_of
 
 GPU, HOST, META = torch.device("cuda", 1), torch.device("cpu"), torch.device("meta")
 ARCH = replace(

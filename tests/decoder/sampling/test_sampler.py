@@ -11,7 +11,7 @@ import torch
 from tandem_core.errors import TandemError
 from tandem_decoder.sampling.cpu import sample_all
 from tandem_decoder.sampling.uniforms import uniforms
-from tests.support.draws import draw_of
+from tests.support.kernels.draws import draw_of
 
 PROBABILITIES = [0.15, 0.5, 0.05, 0.3]
 LOGITS = np.log(PROBABILITIES, dtype=np.float32) + 2

@@ -9,7 +9,7 @@ import pytest
 from tandem.verify.bounds import FLOAT32_BOUND
 from tests.e2e.families.serving import CHUNK, CONTEXT
 from tests.e2e.serving.checks import SCORED, check_reply
-from tests.support.drawing import encoded
+from tests.support.media.drawing import encoded
 from tests.support.messages import assistant, clip, image, sampled, scene, user, video
 from tests.support.models import tiny
 from tests.support.tiers.cues import holding

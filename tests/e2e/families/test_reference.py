@@ -10,7 +10,7 @@ from tandem.verify import media
 from tandem.verify.processors import Processor, Turn
 from tandem_core.errors import StartupError
 from tandem_core.model.checkpoint import Checkpoint
-from tests.support.drawing import film, number_on
+from tests.support.media.drawing import film, number_on
 from tests.support.messages import clip, image, scene, user
 from tests.support.models import tiny
 from tests.support.models.published import published

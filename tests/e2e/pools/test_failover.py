@@ -14,7 +14,7 @@ import tandem
 from tandem_core.v1.decoder_pb2_grpc import DecoderStub
 from tests.decoder.engine.test_crash_isolation import acknowledge
 from tests.e2e.serving.test_reuse import blinking
-from tests.support.drawing import encoded
+from tests.support.media.drawing import encoded
 from tests.support.messages import clip, image, scene, tool, user
 from tests.support.tiers import faults
 from tests.support.tiers.cluster import PATIENCE_S, eventually, streamed_tokens

@@ -1,29 +1,16 @@
 """A web server on loopback that behaves as a test tells it to."""
 
 import itertools
-import threading
 from contextlib import suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from tests.support.servers.loopback import HttpServer, QuietHandler
 
 
-class Origin:
+class Origin(HttpServer):
     def __init__(self, tls=None):
+        super().__init__(_Handler, tls)
         self.requests, self.hang_ups = [], 0
         self._routes, self._numbers = {}, itertools.count()
-        self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
-        self._server.origin = self
-        if tls:
-            self._server.socket = tls.wrap_socket(self._server.socket, server_side=True)
-        self.address = f"127.0.0.1:{self._server.server_port}"
-        self.url = f"{'https' if tls else 'http'}://{self.address}"
-
-    def __enter__(self):
-        threading.Thread(target=self._server.serve_forever, args=[0.01], daemon=True).start()
-        return self
-
-    def __exit__(self, *_):
-        self._server.shutdown()
-        self._server.server_close()
 
     def serving(self, body=b"", status=200, *, then_stall=False, **headers):
         """A new URL. `body` is bytes, or a function that yields them with no length declared."""
@@ -52,9 +39,6 @@ class Origin:
         self.hang_ups += 1
 
 
-class _Handler(BaseHTTPRequestHandler):
+class _Handler(QuietHandler):
     def do_GET(self):
-        self.server.origin.answer(self)
-
-    def log_message(self, *_):
-        pass
+        self.server.answer(self)

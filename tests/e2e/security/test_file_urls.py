@@ -15,7 +15,7 @@ from tandem_core.v1 import gateway_pb2 as pb
 from tandem_gateway.media.urls import folder
 from tandem_gateway.media.urls.reader import UrlReader
 from tandem_gateway.telemetry.request_record import recording
-from tests.support.drawing import encoded
+from tests.support.media.drawing import encoded
 from tests.support.messages import image, sampled, scene, user
 from tests.support.tiers.cluster import PATIENCE_S, eventually
 

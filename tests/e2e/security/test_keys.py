@@ -14,7 +14,7 @@ from tandem_core.v1 import gateway_pb2 as pb
 from tandem_core.v1.media_pb2 import Source
 from tandem_gateway.auth import ApiKeys
 from tests.e2e.security.guarded import ALICE, BOB, bearer
-from tests.support.drawing import encoded
+from tests.support.media.drawing import encoded
 from tests.support.messages import image, scene, user
 from tests.support.tiers.cluster import PATIENCE_S, Reply, body_of
 from tests.tandem.batch.gateway_proxy import GatewayProxy

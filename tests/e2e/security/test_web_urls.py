@@ -16,7 +16,7 @@ from tandem_core.errors import InvalidRequest, StartupError
 from tandem_gateway.media.urls.web import WebFetcher
 from tests.e2e.security.guarded import SIGNATURE
 from tests.e2e.security.origin import Origin
-from tests.support.drawing import encoded
+from tests.support.media.drawing import encoded
 from tests.support.messages import clip, image, scene, user, video
 from tests.support.tiers.cluster import body_of, eventually
 from tests.support.tiers.forking import WithEnvironment

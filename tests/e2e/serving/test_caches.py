@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 from tandem_core.v1.gateway_pb2 import Media
-from tests.support.drawing import encoded
+from tests.support.media.drawing import encoded
 from tests.support.messages import assistant, clip, image, scene, user, video
 from tests.support.tiers.inner_calls import lease
 

@@ -2,8 +2,8 @@
 
 import subprocess
 
-from tests.support.damaging import zeroed
-from tests.support.drawing import film
+from tests.support.media.damaging import zeroed
+from tests.support.media.drawing import film
 from tests.support.messages import user, video
 from tests.support.tiers.cluster import PATIENCE_S, TANDEM
 

@@ -9,8 +9,8 @@ from PIL import Image
 import tandem
 from tandem.client.requests import Request
 from tandem_core.v1 import gateway_pb2 as pb
-from tests.support.documents import document, written_pdf
-from tests.support.drawing import Upload, encoded, number_on, numbered
+from tests.support.media.documents import document, written_pdf
+from tests.support.media.drawing import Upload, encoded, number_on, numbered
 from tests.support.messages import data_url, image, scene, user
 from tests.support.tiers.cluster import PATIENCE_S, TANDEM, eventually
 

@@ -14,7 +14,7 @@ from tandem_core.api.media_options import VIDEO, from_names
 from tandem_core.v1 import gateway_pb2 as pb
 from tests.e2e.serving.test_caches import tower_runs
 from tests.e2e.serving.test_damaged_media import DAMAGED
-from tests.support.drawing import encoded, film
+from tests.support.media.drawing import encoded, film
 from tests.support.messages import clip, image, sampled, scene, user, video
 from tests.support.patience import eventually
 from tests.support.tiers.inner_calls import lease

@@ -3,7 +3,7 @@ import secrets
 import pytest
 
 from tests.e2e.telemetry.callers import Caller
-from tests.support.collector import Collector
+from tests.support.servers.collector import Collector
 from tests.support.tiers.cluster import eventually
 from tests.support.tiers.fleet import Fleet
 from tests.support.tiers.ports import free_ports

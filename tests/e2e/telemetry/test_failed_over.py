@@ -4,9 +4,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.collector import Collector
 from tests.support.messages import clip, user, video
 from tests.support.metrics import value_of
+from tests.support.servers.collector import Collector
 from tests.support.tiers.cluster import PATIENCE_S, eventually
 from tests.support.tiers.fleet import Fleet, kill
 

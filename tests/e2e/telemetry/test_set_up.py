@@ -16,9 +16,9 @@ from tandem_core.telemetry import tracing
 from tandem_core.v1 import gateway_pb2 as pb
 from tandem_gateway.telemetry.transcript import Transcript
 from tests.e2e.telemetry.callers import Caller, lines_of
-from tests.support.collector import environment_for
 from tests.support.messages import image, scene, user
 from tests.support.metrics import samples_in, value_of
+from tests.support.servers.collector import environment_for
 from tests.support.tiers.cluster import (
     PATIENCE_S,
     PLAIN_HTTP,

@@ -11,7 +11,7 @@ from opentelemetry.sdk.trace import TracerProvider
 import tandem
 from tandem_encoder.tower import stage_timer
 from tests.e2e.telemetry.callers import Caller, line_of, lines_of
-from tests.support.drawing import encoded
+from tests.support.media.drawing import encoded
 from tests.support.messages import clip, image, scene, user, video
 from tests.support.metrics import value_of
 from tests.support.tiers.cluster import PATIENCE_S, eventually, over_http

@@ -20,7 +20,7 @@ from tests.encoder.layouts import (
     resolution_candidates,
     size_of,
 )
-from tests.support.drawing import WHITE, Upload, encoded
+from tests.support.media.drawing import WHITE, Upload, encoded
 from tests.support.messages import scene
 
 TILE_PIXELS = 448**2

@@ -10,7 +10,7 @@ from tandem_core.errors import InvalidRequest
 from tandem_core.model.checkpoint import Checkpoint
 from tandem_encoder.families.registry import family_of
 from tandem_encoder.media.preprocessing import preprocess
-from tests.support.drawing import WHITE, Upload, encoded
+from tests.support.media.drawing import WHITE, Upload, encoded
 from tests.support.messages import scene
 
 TILE_PIXELS = 64 * 64

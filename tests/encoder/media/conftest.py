@@ -2,7 +2,7 @@ from itertools import count
 
 import pytest
 
-from tests.support.drawing import Upload
+from tests.support.media.drawing import Upload
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import pytest
 from PIL import Image
 
 from tandem_core.errors import InvalidMedia
-from tests.support.drawing import SIZE, WHITE, encoded, number_on, numbered
+from tests.support.media.drawing import SIZE, WHITE, encoded, number_on, numbered
 
 
 def animation(format_name, delays_ms, **options):

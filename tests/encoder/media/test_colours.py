@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageCms
 
-from tests.support.drawing import WHITE, distance, encoded, numbered, with_png_chunk
+from tests.support.media.drawing import WHITE, distance, encoded, numbered, with_png_chunk
 
 COLOURS = np.array([(200, 40, 40), (40, 160, 60), (50, 70, 200), (220, 170, 140), (128, 128, 128)])
 LINEAR = ((COLOURS / 255 + 0.055) / 1.055) ** 2.4

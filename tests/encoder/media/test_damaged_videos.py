@@ -8,8 +8,8 @@ import pytest
 from PIL import Image
 
 from tandem_core.errors import InvalidMedia
-from tests.support.damaging import cut_in, packets_of, zeroed
-from tests.support.drawing import SIZE, film, number_on, numbered
+from tests.support.media.damaging import cut_in, packets_of, zeroed
+from tests.support.media.drawing import SIZE, film, number_on, numbered
 
 IN_ORDER = {"bf": "0", "sc_threshold": "0"}
 B_FRAMES = {"x264-params": "bframes=3:b-adapt=0:scenecut=0"}

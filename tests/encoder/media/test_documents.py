@@ -9,8 +9,8 @@ from tandem_core.api import pages
 from tandem_core.errors import InvalidMedia, InvalidRequest, MediaTooLarge, TandemError
 from tandem_encoder.media.image.icc import SRGB_CHROMATICITIES, matrix_profile
 from tandem_encoder.media.types import MediaLimits
-from tests.support.documents import document, stream, written_pdf
-from tests.support.drawing import SIZE, WHITE, distance, encoded, film, number_on, numbered
+from tests.support.media.documents import document, stream, written_pdf
+from tests.support.media.drawing import SIZE, WHITE, distance, encoded, film, number_on, numbered
 
 SIZES = [SIZE, (64, 200), (300, 100), SIZE]
 PICTURES = [numbered(number, size) for number, size in enumerate(SIZES, 1)]

@@ -13,7 +13,7 @@ from tandem_core.errors import InvalidMedia
 from tandem_encoder.media.image.frame_delays import delays_s
 from tandem_encoder.media.image.opener import open_image
 from tandem_encoder.media.types import MediaLimits
-from tests.support.drawing import encoded, numbered
+from tests.support.media.drawing import encoded, numbered
 
 # Metadata and bytes after the end of the file may look like a frame's header.
 LOOKALIKES = [b"!\xf9\x04", b",", b";", b"\0", b"fcTL", b"IEND", b"ANMF\x10\0\0\0"]

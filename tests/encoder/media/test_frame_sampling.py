@@ -11,7 +11,7 @@ from tandem_encoder.media.reader import read_frames
 from tandem_encoder.media.timeline import Timeline
 from tandem_encoder.media.types import FrameOptions, MediaLimits
 from tandem_encoder.media.video.container import Container
-from tests.support.drawing import SIZE, WHITE, Upload, encoded, film, number_on
+from tests.support.media.drawing import SIZE, WHITE, Upload, encoded, film, number_on
 
 EVERY_TWO_SECONDS = {"g": "60", "sc_threshold": "0"}
 

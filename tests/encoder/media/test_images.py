@@ -9,7 +9,7 @@ from PIL import Image, ImageFile, ImageOps, PngImagePlugin
 
 from tandem_core.errors import InvalidMedia, MediaTooLarge
 from tandem_encoder.media import pixels
-from tests.support.drawing import (
+from tests.support.media.drawing import (
     SIZE,
     WHITE,
     distance,

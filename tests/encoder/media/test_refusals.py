@@ -7,8 +7,8 @@ from PIL import Image
 
 from tandem_core.errors import InvalidMedia, MediaTooLarge, TandemError
 from tandem_encoder.media.types import MediaLimits
-from tests.support.damaging import cut_in
-from tests.support.drawing import encoded, film, numbered
+from tests.support.media.damaging import cut_in
+from tests.support.media.drawing import encoded, film, numbered
 
 IMAGE_FORMATS = ["JPEG", "PNG", "WEBP", "AVIF", "HEIF", "TIFF", "BMP", "GIF"]
 

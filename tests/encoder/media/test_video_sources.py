@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.support.damaging import packets_of
-from tests.support.drawing import SIZE, WHITE, distance, encoded, film, numbered, remuxed
+from tests.support.media.damaging import packets_of
+from tests.support.media.drawing import SIZE, WHITE, distance, encoded, film, numbered, remuxed
 
 HEVC = {"x265-params": "log-level=none:pools=none"}
 

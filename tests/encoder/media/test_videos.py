@@ -9,7 +9,7 @@ import pytest
 from PIL import Image, ImageOps
 
 from tandem_core.errors import InvalidMedia
-from tests.support.drawing import SIZE, WHITE, distance, film, number_on, numbered, remuxed
+from tests.support.media.drawing import SIZE, WHITE, distance, film, number_on, numbered, remuxed
 
 B_FRAMES = {"x264-params": "bframes=3:b-adapt=0:scenecut=0"}
 OPEN_GROUPS = {"x264-params": "bframes=3:b-adapt=0:scenecut=0:open-gop=1"}

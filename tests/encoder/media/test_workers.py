@@ -19,7 +19,7 @@ from tandem_encoder.media.types import FrameOptions, MediaLimits
 from tandem_encoder.media.workers import WorkerPool
 from tests import ROOT
 from tests.encoder.media import jobs
-from tests.support.drawing import film
+from tests.support.media.drawing import film
 from tests.support.patience import PATIENCE_S, eventually
 
 

@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 
 from tandem_core.model.checkpoint import Checkpoint
 from tandem_core.text.tokenizer import Tokenizer
-from tests.support.documents import document
-from tests.support.drawing import encoded, film
+from tests.support.media.documents import document
+from tests.support.media.drawing import encoded, film
 from tests.support.messages import clip, data_url, image, scene, user, video
 from tests.support.models.published import published
 from tests.support.tiers.cluster import Tiers

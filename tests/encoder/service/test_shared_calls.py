@@ -9,7 +9,7 @@ import pytest
 import tandem
 from tandem_encoder.tower.batching import Batcher
 from tandem_encoder.tower.runner import Runner
-from tests.support.drawing import encoded
+from tests.support.media.drawing import encoded
 from tests.support.messages import scene
 from tests.support.patience import eventually
 from tests.support.tiers import fleet

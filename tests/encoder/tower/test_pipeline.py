@@ -22,7 +22,7 @@ from tandem_encoder.storage.leases import LeasedUnit
 from tandem_encoder.tower.pipeline import Pipeline
 from tandem_encoder.tower.stage_timer import StageTimer
 from tests.encoder.towers import error, load
-from tests.support.drawing import encoded, film
+from tests.support.media.drawing import encoded, film
 from tests.support.messages import clip, scene
 from tests.support.tiers.cluster import PATIENCE_S
 from tests.support.tiers.inner_calls import source_of

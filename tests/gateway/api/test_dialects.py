@@ -5,7 +5,7 @@ import pytest
 from tandem_core.model.checkpoint import Checkpoint
 from tandem_core.text.tokenizer import Tokenizer
 from tandem_gateway.inputs import limits
-from tests.support.drawing import encoded
+from tests.support.media.drawing import encoded
 from tests.support.messages import assistant, clip, data_url, image, scene, user, video
 from tests.support.tiers.cluster import streamed_tokens
 

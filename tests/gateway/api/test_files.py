@@ -7,7 +7,7 @@ import time
 import openai
 import pytest
 
-from tests.support.drawing import encoded
+from tests.support.media.drawing import encoded
 from tests.support.messages import clip, data_url, image, scene, user, video
 from tests.support.tiers.cluster import eventually
 

@@ -11,7 +11,7 @@ from PIL import Image
 from tandem_core.errors import InvalidRequest, MediaTooLarge, ModelNotFound
 from tandem_core.v1 import gateway_pb2 as pb
 from tandem_core.v1.media_pb2 import MEDIA_KIND_IMAGE, MEDIA_KIND_VIDEO
-from tests.support.drawing import encoded
+from tests.support.media.drawing import encoded
 from tests.support.messages import clip, image, user, video
 from tests.support.tiers.cluster import eventually
 from tests.support.tiers.inner_calls import raising, source_of

@@ -9,7 +9,7 @@ from PIL import ExifTags, Image
 
 from tandem_core.model.checkpoint import Checkpoint
 from tandem_core.text.tokenizer import Tokenizer
-from tests.support.drawing import encoded, film
+from tests.support.media.drawing import encoded, film
 from tests.support.messages import assistant, clip, data_url, image, scene, user, video
 from tests.support.models.tiny_model import IMAGE_TOKEN, SPECIAL_TOKENS
 from tests.support.tiers.cluster import PATIENCE_S

@@ -8,7 +8,7 @@ import openai
 import pydantic
 import pytest
 
-from tests.support.drawing import film, numbered
+from tests.support.media.drawing import film, numbered
 from tests.support.messages import data_url, image, scene, user
 from tests.support.models.tiny_model import END_TOKEN, IMAGE_TOKEN, ROWS_PER_TILE
 

@@ -9,7 +9,7 @@ import pytest
 from tandem_core.errors import StartupError
 from tandem_gateway.api.http.middleware.cors import origins_of
 from tandem_gateway.api.http.middleware.proxies import prefix_of
-from tests.support.drawing import encoded
+from tests.support.media.drawing import encoded
 from tests.support.messages import scene, user
 from tests.support.patience import PATIENCE_S
 from tests.support.tiers.cluster import body_of

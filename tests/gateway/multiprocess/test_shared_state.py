@@ -10,7 +10,7 @@ import pytest
 import tandem
 from tandem_gateway.auth import ApiKeys
 from tests.gateway.multiprocess.processes import Processes, is_gone, metric
-from tests.support.drawing import encoded
+from tests.support.media.drawing import encoded
 from tests.support.messages import image, scene, user
 from tests.support.metrics import metrics_text, promtool, samples_in
 from tests.support.tiers.cluster import eventually, streamed_tokens

@@ -5,7 +5,6 @@ import pytest
 from tandem import Client
 from tandem.batch import run_batch
 from tests.support.messages import clip, scene
-from tests.tandem.batch.gateway_proxy import GatewayProxy
 from tests.tandem.batch.jobs import SHORT_CAPTIONS, write_rows
 
 
@@ -38,12 +37,6 @@ def errors(folder):
 @pytest.fixture
 def address(server):
     return server.tiers[0].address
-
-
-@pytest.fixture
-def proxy(server):
-    with GatewayProxy(server.gateway) as proxy:
-        yield proxy
 
 
 @pytest.fixture

@@ -12,8 +12,8 @@ import pytest
 from tandem import Client, Media
 from tandem.batch import BatchError
 from tandem.batch.inputs.windows import windows_of
-from tests.support.damaging import zeroed
-from tests.support.drawing import film
+from tests.support.media.damaging import zeroed
+from tests.support.media.drawing import film
 from tests.support.messages import clip
 from tests.support.tiers.cluster import eventually
 from tests.tandem.batch.jobs import SHORT_CAPTIONS, ids, lines, pictures, run, write_rows

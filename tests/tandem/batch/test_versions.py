@@ -8,7 +8,7 @@ import time
 import pytest
 
 from tandem.batch import BatchError
-from tests.support.drawing import film
+from tests.support.media.drawing import film
 from tests.tandem.batch.jobs import ids, lines, pictures
 
 ROWS = [{"id": 0, "path": "camera.ts"}]

@@ -3,8 +3,8 @@
 import json
 import threading
 from contextlib import suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from tests.support.servers.loopback import HttpServer, QuietHandler
 from tests.support.tiers.cluster import PATIENCE_S
 
 DONE = b"data: [DONE]\n\n"
@@ -30,7 +30,7 @@ def answer(call):
     call.stream(chunk(role="assistant"), *words, chunk("length"), usage(7, tokens), DONE)
 
 
-class Call(BaseHTTPRequestHandler):
+class Call(QuietHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
 
@@ -67,36 +67,19 @@ class Call(BaseHTTPRequestHandler):
         self.close_connection = not is_complete
 
     def hang(self):
-        self.server.is_closing.wait(PATIENCE_S)
+        self.server.is_closed.wait(PATIENCE_S)
         self.close_connection = True
 
     def handle(self):
         with suppress(OSError):  # In some tests the client disconnects on purpose.
             super().handle()
 
-    def log_message(self, *_):
-        pass
 
-
-class FakeServer(ThreadingHTTPServer):
+class FakeServer(HttpServer):
     """Call n is handled by `behaviours[n]`. The last behaviour handles all later calls."""
 
-    request_queue_size = 128
-
     def __init__(self, tls=None):
-        super().__init__(("127.0.0.1", 0), Call)
-        if tls:
-            self.socket = tls.wrap_socket(self.socket, server_side=True)
-        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}"
+        super().__init__(Call, tls)
         self.models = [{"id": "other", "owned_by": "somebody"}]
         self.behaviours, self.calls, self.bodies = [answer], [], []
-        self.lock, self.is_closing = threading.Lock(), threading.Event()
-
-    def __enter__(self):
-        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
-        return self
-
-    def __exit__(self, *_):
-        self.is_closing.set()
-        self.shutdown()
-        self.server_close()
+        self.lock = threading.Lock()

@@ -6,8 +6,8 @@ import pytest
 from PIL import Image
 
 from tandem_core.model.checkpoint import DEFAULT_MODEL
-from tests.support.damaging import zeroed
-from tests.support.drawing import distance, encoded, film, number_on
+from tests.support.media.damaging import zeroed
+from tests.support.media.drawing import distance, encoded, film, number_on
 from tests.support.messages import image, scene, user, video
 from tests.support.models import tiny as tiny_checkpoints
 from tests.support.models.published import published

@@ -13,7 +13,7 @@ import tandem
 from tandem import Media, Message
 from tandem.client.requests import Request
 from tandem_core.v1 import gateway_pb2 as pb
-from tests.support.drawing import encoded
+from tests.support.media.drawing import encoded
 from tests.support.messages import clip, data_url, image, sampled, scene, user, video
 
 USUAL = {"max_tokens": 8, "ignore_eos": True}

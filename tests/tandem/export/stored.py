@@ -8,7 +8,7 @@ from base64 import b64decode
 from PIL import Image
 
 from tandem.export.api import export
-from tests.support.drawing import number_on
+from tests.support.media.drawing import number_on
 
 ERROR = {"code": "invalid_media", "message": "It is damaged."}
 

@@ -5,7 +5,7 @@ import pytest
 
 from tandem import BatchError, Client, run_batch
 from tandem.export.api import export
-from tests.support.drawing import encoded, numbered
+from tests.support.media.drawing import encoded, numbered
 from tests.support.messages import clip, scene
 from tests.tandem.batch.inputs.data_sets import tar_bytes, write_parquet
 from tests.tandem.batch.jobs import SHORT_CAPTIONS, write_rows

@@ -10,7 +10,7 @@ from click.testing import CliRunner
 
 from tandem.cli import commands
 from tandem.verify.media import server_only_steps
-from tests.support.drawing import encoded, film
+from tests.support.media.drawing import encoded, film
 from tests.support.messages import clip, scene
 from tests.support.models import awq, tiny_model
 from tests.support.models import tiny as families

@@ -8,9 +8,9 @@ from datetime import datetime
 import pytest
 from PIL import Image
 
-from tests.support.cameras import MediaMtx
-from tests.support.drawing import film
+from tests.support.media.drawing import film
 from tests.support.messages import clip, scene
+from tests.support.servers.cameras import MediaMtx
 from tests.tandem.batch.gateway_proxy import GatewayProxy
 from tests.tandem.watch.watching import (
     ALERT,
@@ -24,20 +24,9 @@ from tests.tandem.watch.watching import (
 
 
 @pytest.fixture
-def proxy(server):
-    with GatewayProxy(server.gateway) as proxy:
-        yield proxy
-
-
-@pytest.fixture
 def rtsp(tmp_path):
     with MediaMtx(tmp_path) as started:
         yield started
-
-
-@pytest.fixture
-def output(tmp_path):
-    return tmp_path / "out" / "day.jsonl"
 
 
 def ends_with(path, *last):

@@ -15,11 +15,11 @@ from tandem.watch.sources.types import Position
 from tandem.watch.store import alert_events
 from tandem.watch.store.state import State
 from tandem_core import errors
-from tests.support.drawing import film
+from tests.support.media.drawing import film
 from tests.support.messages import scene
-from tests.support.stores import WebServer
+from tests.support.servers.stores import WebServer
 from tests.tandem.batch import jobs
-from tests.tandem.batch.gateway_proxy import GatewayProxy, hang
+from tests.tandem.batch.gateway_proxy import hang
 from tests.tandem.batch.jobs import run
 from tests.tandem.watch.watching import (
     ALERT,
@@ -31,17 +31,6 @@ from tests.tandem.watch.watching import (
     script_alerts,
     webhook,
 )
-
-
-@pytest.fixture
-def proxy(server):
-    with GatewayProxy(server.gateway) as proxy:
-        yield proxy
-
-
-@pytest.fixture
-def output(tmp_path):
-    return tmp_path / "out" / "day.jsonl"
 
 
 def recording(path, seeds):

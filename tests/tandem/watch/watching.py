@@ -7,12 +7,12 @@ import subprocess
 import sys
 import threading
 from contextlib import contextmanager
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import pairwise
 
 import pytest
 
 from tests.support.patience import PATIENCE_S, eventually
+from tests.support.servers.loopback import HttpServer, QuietHandler
 from tests.tandem.batch import jobs
 
 ALERT = "person=Is there a person?"
@@ -97,21 +97,14 @@ def script_alerts(proxy, probability):
 def webhook(status=200):
     """`status` may be changed. `events` has the accepted bodies, and `refused` the others."""
 
-    class Handler(BaseHTTPRequestHandler):
+    class Handler(QuietHandler):
         def do_POST(self):
             body, status = self.rfile.read(int(self.headers["Content-Length"])), server.status
             (server.events if status == 200 else server.refused).append(json.loads(body))
             self.send_response(status)
             self.end_headers()
 
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    with HttpServer(Handler) as server:
         server.status, server.events, server.refused = status, [], []
-        server.url = f"http://127.0.0.1:{server.server_port}/hooks/s3cret"
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        try:
-            yield server
-        finally:
-            server.shutdown()
+        server.url += "/hooks/s3cret"
+        yield server

@@ -1,7 +1,7 @@
 """A picture and two helpers that several of the chat page's test files use."""
 
 from tests.gateway.api.page.visitor import leading_number
-from tests.support.drawing import encoded
+from tests.support.media.drawing import encoded
 from tests.support.messages import scene
 
 PICTURE = encoded(scene(), "PNG")

@@ -5,9 +5,9 @@ import re
 from playwright.sync_api import expect
 
 from tests.gateway.api.page.samples import PICTURE, file_part
-from tests.support.damaging import zeroed
-from tests.support.documents import document
-from tests.support.drawing import film
+from tests.support.media.damaging import zeroed
+from tests.support.media.documents import document
+from tests.support.media.drawing import film
 from tests.support.messages import scene, user
 
 

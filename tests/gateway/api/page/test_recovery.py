@@ -13,8 +13,8 @@ from tests.gateway.api.page.visitor import (
     MARKDOWN,
     TOKENIZE,
 )
-from tests.support.documents import document
-from tests.support.drawing import film
+from tests.support.media.documents import document
+from tests.support.media.drawing import film
 from tests.support.messages import scene, user
 
 API_TERMS = re.compile("max_media_tokens|num_frames|start_s|max-model-len")

@@ -9,8 +9,8 @@ from openai.types.responses import Response, ResponseStreamEvent
 
 from tandem_gateway.auth import ApiKeys
 from tandem_gateway.inputs import limits
-from tests.support.documents import document
-from tests.support.drawing import encoded
+from tests.support.media.documents import document
+from tests.support.media.drawing import encoded
 from tests.support.messages import assistant, data_url, image, scene, user
 from tests.support.metrics import value_of
 from tests.support.models.thinking_model import ANSWER, THOUGHT

@@ -4,7 +4,7 @@ import pytest
 
 from tandem.batch.files import remote
 from tandem.batch.files.stores import base
-from tests.support.stores import SeaweedFs, WebServer
+from tests.support.servers.stores import SeaweedFs, WebServer
 
 
 @pytest.fixture(autouse=True)

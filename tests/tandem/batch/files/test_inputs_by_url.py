@@ -4,7 +4,7 @@ import gzip
 
 import pytest
 
-from tests.support.stores import BUCKET, WebServer
+from tests.support.servers.stores import BUCKET, WebServer
 from tests.tandem.batch.inputs.data_sets import tar_bytes, write_parquet
 from tests.tandem.batch.jobs import lines
 

@@ -16,7 +16,7 @@ from tandem.batch.files import locations
 from tandem.batch.files.storage import Storage
 from tests.support.messages import clip
 from tests.support.patience import eventually
-from tests.support.stores import KEY, SECRET
+from tests.support.servers.stores import KEY, SECRET
 from tests.support.tiers.cluster import PATIENCE_S, TANDEM
 from tests.support.tiers.ports import free_ports
 from tests.tandem.batch.jobs import command, ids, lines, run, write_rows

@@ -16,7 +16,7 @@ from tandem.batch.files.stores import base, gcs
 from tandem.batch.files.types import Embedded, Stat
 from tandem_core.errors import InvalidMedia
 from tests.support.patience import PATIENCE_S, eventually
-from tests.support.stores import WebServer
+from tests.support.servers.stores import WebServer
 
 
 @pytest.fixture

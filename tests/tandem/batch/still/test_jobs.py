@@ -6,7 +6,7 @@ import pytest
 
 from tandem import InvalidMedia
 from tandem.batch import BatchError
-from tests.support.drawing import film
+from tests.support.media.drawing import film
 from tests.support.patience import PATIENCE_S
 from tests.tandem.batch.jobs import command, lines, run, write_rows
 from tests.tandem.batch.still.footage import story

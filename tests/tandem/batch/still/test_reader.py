@@ -12,7 +12,7 @@ from PIL import Image
 from tandem.batch.still.frames import Unreadable
 from tandem.batch.still.reader import NoPicture, PictureReader
 from tandem.batch.still.thumbnails import make_thumbnail
-from tests.support.drawing import distance, encoded, film, number_on, numbered
+from tests.support.media.drawing import distance, encoded, film, number_on, numbered
 from tests.support.patience import eventually
 
 

@@ -5,7 +5,7 @@ import pytest
 from tandem.batch.still.compare import is_still
 from tandem.batch.still.frames import Unreadable
 from tandem.batch.still.scenes import read_scene
-from tests.support.drawing import film
+from tests.support.media.drawing import film
 from tests.tandem.batch.still.footage import TIMES, room, story
 
 QUICK = {"preset": "ultrafast", "crf": "28", "g": "2"}

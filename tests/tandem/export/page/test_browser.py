@@ -5,7 +5,7 @@ from playwright.sync_api import expect
 
 from tandem.export.api import export
 from tests.support.browser import chromium
-from tests.support.drawing import SIZE, encoded, film, numbered
+from tests.support.media.drawing import SIZE, encoded, film, numbered
 from tests.support.tiers.cluster import PATIENCE_S
 from tests.tandem.export.stored import ERROR, line, watched, window, write_job
 from tests.tandem.export.test_subtitles import MARKUP

@@ -3,8 +3,8 @@ import pytest
 from tandem.batch.files import remote
 from tandem.batch.files.stores import base
 from tandem.export.api import export
-from tests.support.drawing import encoded, film, numbered
-from tests.support.stores import WebServer
+from tests.support.media.drawing import encoded, film, numbered
+from tests.support.servers.stores import WebServer
 from tests.tandem.export.stored import line, thumbnails_in, watched, window, write_job
 
 

@@ -12,11 +12,11 @@ import trustme
 from tandem.watch.sources import camera, process
 from tandem.watch.sources.reader import demux, network
 from tandem.watch.sources.types import Failed, Finished, Gap, Notice, Window
-from tests.support.cameras import PASSWORD, USER, MediaMtx, MjpegCamera
-from tests.support.drawing import encoded, film, numbered
-from tests.support.following import Follower, assert_contiguous, numbers_in, read_whole
+from tests.support.media.drawing import encoded, film, numbered
 from tests.support.patience import eventually
-from tests.support.stores import WebServer
+from tests.support.servers.cameras import PASSWORD, USER, MediaMtx, MjpegCamera
+from tests.support.servers.stores import WebServer
+from tests.tandem.watch.sources.following import Follower, assert_contiguous, numbers_in, read_whole
 
 LOOP = 100
 HEVC = {"codec": "libx265", "options": {"x265-params": "log-level=none"}}

@@ -5,9 +5,9 @@ import pytest
 
 from tandem.watch.sources import recording
 from tandem.watch.sources.types import Failed, Finished, Notice, Window
-from tests.support.drawing import film
-from tests.support.following import Follower
+from tests.support.media.drawing import film
 from tests.support.patience import PATIENCE_S, eventually
+from tests.tandem.watch.sources.following import Follower
 
 
 @pytest.fixture

@@ -9,15 +9,15 @@ import pytest
 
 from tandem.watch.sources import recording
 from tandem.watch.sources.types import Failed, Finished, Gap, Window
-from tests.support.drawing import SIZE, Upload, distance, film, numbered, remuxed
-from tests.support.following import (
+from tests.support.media.drawing import SIZE, Upload, distance, film, numbered, remuxed
+from tests.support.patience import PATIENCE_S, eventually
+from tests.tandem.watch.sources.following import (
     Follower,
     assert_contiguous,
     numbers_in,
     read_whole,
     upload_of,
 )
-from tests.support.patience import PATIENCE_S, eventually
 
 HEVC = {"codec": "libx265", "options": {"x265-params": "log-level=none"}}
 FRAGMENTED = {"movflags": "frag_keyframe+empty_moov"}

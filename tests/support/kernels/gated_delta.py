@@ -6,7 +6,7 @@ import torch
 
 from tandem_compute.ops import DeltaInputs, DeltaLayer, Extent, StateCache
 from tandem_core.model.state_slots import NO_STATE, StateSlots
-from tests.support.operands import batch_of
+from tests.support.kernels.operands import batch_of
 
 SLOTS = 8
 

@@ -7,8 +7,8 @@ from itertools import pairwise
 
 import torch
 
-from benchmarks.gpu_report.floors import Rates
 from benchmarks.gpu_report.job import Run
+from benchmarks.gpu_report.measuring.floors import Rates
 from tandem_compute.gpu.graphs import CudaCapture
 
 

@@ -1,6 +1,6 @@
 """Draws PDFs and TIFFs of several pages."""
 
-from tests.support.drawing import encoded
+from tests.support.media.drawing import encoded
 
 
 def document(pictures, format_name="PDF", **options):

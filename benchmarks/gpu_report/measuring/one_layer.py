@@ -5,14 +5,14 @@ from functools import partial
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from benchmarks.gpu_report import speed_table, timing
 from benchmarks.gpu_report.job import Run
+from benchmarks.gpu_report.measuring import speed_table, timing
 from tandem_compute.gpu.ops import TritonOps
 from tandem_compute.ops import Activation, Batch, DeltaShape, LayerCache
 from tandem_decoder.model.architecture import Architecture
-from tests.support import gated_delta
+from tests.support.kernels import gated_delta
+from tests.support.kernels.operands import batch_of
 from tests.support.models.random_decoders import RandomWeights, extents_of
-from tests.support.operands import batch_of
 
 
 @torch.inference_mode()

@@ -3,17 +3,16 @@
 import io
 import itertools
 import json
-import socket
 import subprocess
 import threading
 import time
 from contextlib import suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import quote
 
 import av
 
 from tests.support.patience import eventually
+from tests.support.servers.loopback import HttpServer, QuietHandler, wait_until_listening
 from tests.support.tiers.ports import free_ports
 from tests.support.tools import program
 
@@ -63,13 +62,7 @@ class MediaMtx:
             self._process = subprocess.Popen(
                 [self._program, "mediamtx.yml"], cwd=self._folder, env={}, stdout=log, stderr=log
             )
-
-        def listens():
-            assert self._process.poll() is None, self.log()
-            with suppress(OSError), socket.create_connection(("127.0.0.1", self.port)):
-                return True
-
-        eventually(listens)
+        wait_until_listening(self.port, self._process, self.log)
 
     def kill(self):
         self._process.kill()
@@ -113,30 +106,17 @@ class MediaMtx:
                     output.mux(packet)
 
 
-class MjpegCamera(ThreadingHTTPServer):
+class MjpegCamera(HttpServer):
     """Loops JPEG files. While `filler` is not None, it sends those bytes instead of pictures."""
 
     def __init__(self, pictures, rate=10):
-        super().__init__(("127.0.0.1", 0), _MjpegHandler)
+        super().__init__(_MjpegHandler)
         self.pictures, self.rate, self.filler = pictures, rate, None
         self.paths = []  # One for each connection.
-        self.url = f"http://127.0.0.1:{self.server_port}/video"
-        self.is_closed = threading.Event()
-
-    def __enter__(self):
-        threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
-        return self
-
-    def __exit__(self, *_):
-        self.is_closed.set()
-        self.shutdown()
-        self.server_close()
-
-    def handle_error(self, *_):
-        pass  # A client has hung up.
+        self.url += "/video"
 
 
-class _MjpegHandler(BaseHTTPRequestHandler):
+class _MjpegHandler(QuietHandler):
     def do_GET(self):
         camera = self.server
         camera.paths.append(self.path)
@@ -149,6 +129,3 @@ class _MjpegHandler(BaseHTTPRequestHandler):
             self.wfile.write(part if camera.filler is None else camera.filler)
             if camera.is_closed.wait(1 / camera.rate):
                 return
-
-    def log_message(self, *_):
-        pass

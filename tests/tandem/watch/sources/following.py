@@ -12,7 +12,7 @@ import pytest
 from tandem.watch.sources.follow import follow, source_of
 from tandem.watch.sources.process import pause
 from tandem.watch.sources.types import Gap, Notice, Plan, Position, Window
-from tests.support.drawing import Upload
+from tests.support.media.drawing import Upload
 from tests.support.patience import PATIENCE_S, eventually
 
 

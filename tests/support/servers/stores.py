@@ -2,16 +2,12 @@
 
 import json
 import os
-import socket
 import subprocess
-import threading
 from collections import Counter
-from contextlib import suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from tests.support.patience import eventually
+from tests.support.servers.loopback import HttpServer, QuietHandler, wait_until_listening
 from tests.support.tiers.ports import free_ports
 from tests.support.tools import program
 
@@ -100,41 +96,20 @@ class SeaweedFs:
             return subprocess.Popen(arguments, cwd=self._folder, env={}, stdout=log, stderr=log)
 
     def _wait_for(self, port, process):
-        def listens():
-            assert process.poll() is None, f"SeaweedFS has exited. Its logs are in {self._folder}"
-            with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
-                return True
-
-        eventually(listens)
+        wait_until_listening(port, process, lambda: f"SeaweedFS has exited. See {self._folder}")
 
 
-class WebServer(ThreadingHTTPServer):
+class WebServer(HttpServer):
     """Serves `files`. `script(path, query)` may return a status, "cut" or "stall" instead."""
 
-    request_queue_size = 256
-
     def __init__(self, files, *, has_ranges=True, has_lengths=True):
-        super().__init__(("127.0.0.1", 0), _Handler)
+        super().__init__(_Handler)
         self.files, self.has_ranges, self.has_lengths = files, has_ranges, has_lengths
         self.script = lambda path, query: None
         self.requests = Counter()  # By path.
-        self.url = f"http://127.0.0.1:{self.server_port}"
-        self.is_closed = threading.Event()
-
-    def __enter__(self):
-        threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
-        return self
-
-    def __exit__(self, *_):
-        self.is_closed.set()
-        self.shutdown()
-        self.server_close()
-
-    def handle_error(self, *_):
-        pass  # A client has hung up.
 
 
-class _Handler(BaseHTTPRequestHandler):
+class _Handler(QuietHandler):
     def do_GET(self):
         server, url = self.server, urlsplit(self.path)
         path = unquote(url.path).removeprefix("/")
@@ -161,6 +136,3 @@ class _Handler(BaseHTTPRequestHandler):
         self.wfile.write(data[: len(data) // 2] if action in ("cut", "stall") else data)
         if action == "stall":
             server.is_closed.wait()
-
-    def log_message(self, *_):
-        pass

@@ -18,7 +18,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from transformers import AutoModelForImageTextToText
 
-from benchmarks.gpu_report.shapes import Shape
+from benchmarks.gpu_report.models.shapes import Shape
 from tests.support.models import awq, tiny
 from tests.support.models.tiny.weights import stored
 

@@ -1,0 +1,1 @@
+"""Runs one part of Tandem for a stage: a tower, decoder steps, the engine or a server."""

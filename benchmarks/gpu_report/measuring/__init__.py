@@ -1,0 +1,1 @@
+"""Times work on a GPU, and compares the times with their floors."""
