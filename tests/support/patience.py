@@ -22,6 +22,7 @@ _MARGINS = {
     "tandem_core.rpc.notices": ["_ACKNOWLEDGE_TIMEOUT_S"],
     "tandem_core.rpc.pool": ["_SLOW_PROBE_S"],
     "tandem_core.rpc.server": ["_STOP_GRACE_S", "_UNWIND_S"],
+    "tandem_core.rpc.uploads": ["_CANCELLATION_S"],
     "tandem_core.runtime.health": ["_EVICTION_GRACE_S"],
     "tandem_encoder.storage.source_cache": ["_SLOW_UPLOAD_S"],
     "tandem_gateway.dispatch.generate_call": ["_MATCH_TIMEOUT_S"],

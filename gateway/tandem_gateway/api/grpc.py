@@ -11,7 +11,7 @@ import grpc
 from grpc.aio import BaseError, ServerInterceptor, ServicerContext
 from grpc_health.v1 import health as grpc_health
 
-from tandem_core.errors import DeadlineExceeded, InvalidApiKey, InvalidRequest, TandemError
+from tandem_core.errors import DeadlineExceeded, InvalidApiKey, TandemError
 from tandem_core.rpc import uploads
 from tandem_core.rpc.status import reporting_errors
 from tandem_core.runtime.deadlines import Deadline, time_limit
@@ -182,8 +182,7 @@ class _ClientStream:
             reading = asyncio.ensure_future(self._context.read())
             reading.add_done_callback(lambda done: done.cancelled() or done.exception())
             data: Any = await asyncio.shield(reading)
-        if data is grpc.aio.EOF:
-            raise InvalidRequest("The stream needed its next completion, but came to its end.")
+        await uploads.check_not_ended(data, "completion")
         self._unparsed = data
         return len(data)
 

@@ -15,6 +15,7 @@ from tandem_core.v1.media_pb2 import Source
 IDLE_TIMEOUT_S = 60.0
 # An upload must bring this much in each IDLE_TIMEOUT_S. Otherwise a byte a minute would keep it.
 MIN_PROGRESS_BYTES = 32 << 10
+_CANCELLATION_S = 0.5
 
 
 class Reader(Protocol):
@@ -37,16 +38,30 @@ async def without_small_chunks(chunks: AsyncGenerator[bytes, None]) -> AsyncGene
         yield held
 
 
-async def read_message(context: grpc.aio.ServicerContext[Any, Any], field: str) -> Any:
+async def read_message(context: Reader, field: str) -> Any:
     """Reads the caller's next message, which must have `field` set, and returns that field."""
     async with time_limit(IDLE_TIMEOUT_S, f"The caller sent no {field}"):
-        return field_of(await context.read(), field)
+        return await _read_field(context, field)
+
+
+async def _read_field(context: Reader, field: str) -> Any:
+    message = await context.read()
+    await check_not_ended(message, field)
+    return field_of(message, field)
+
+
+async def check_not_ended(message: object, field: str) -> None:
+    if message is grpc.aio.EOF:
+        # gRPC also gives EOF if the caller has gone, and cancels this handler a moment later.
+        # Without the wait, a lost connection would be recorded as an invalid request.
+        await asyncio.sleep(_CANCELLATION_S)
+        raise InvalidRequest(f"The stream needed its next {field}, but came to its end.")
 
 
 def field_of(message: Any, field: str) -> Any:
-    if message is grpc.aio.EOF or not message.HasField(field):
-        got = "its end" if message is grpc.aio.EOF else message.WhichOneof("message")
-        raise InvalidRequest(f"The stream needed its next {field}, but came to {got or 'nothing'}.")
+    if not message.HasField(field):
+        got = message.WhichOneof("message") or "nothing"
+        raise InvalidRequest(f"The stream needed its next {field}, but came to {got}.")
     return getattr(message, field)
 
 
@@ -56,7 +71,7 @@ async def read_chunks(context: Reader, source: Source) -> AsyncGenerator[bytes, 
         data, wanted = b"", min(MIN_PROGRESS_BYTES, source.size_bytes - received)
         async with time_limit(IDLE_TIMEOUT_S, f"The caller sent under {wanted:,} bytes of a file"):
             while len(data) < wanted:
-                if not (chunk := field_of(await context.read(), "chunk").data):
+                if not (chunk := (await _read_field(context, "chunk")).data):
                     raise InvalidRequest("An upload has an empty chunk.")
                 data += chunk
         received += len(data)

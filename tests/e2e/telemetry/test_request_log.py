@@ -1,12 +1,16 @@
 """One line of JSON for each request."""
 
+import queue
 import re
 from pathlib import Path
 
 import pytest
 
+from tandem_core.v1 import gateway_pb2 as pb
 from tests.e2e.telemetry.callers import lines_of
 from tests.support.messages import image, scene, user
+from tests.support.patience import eventually
+from tests.support.tiers.inner_calls import source_of
 
 
 def peak_of(tier):
@@ -72,3 +76,18 @@ def test_probes_and_scrapes_have_no_line(traced, caller):
     (last := type(caller)()).post(traced, user("Hi"))
 
     assert [first, last.line(traced)] == lines_of(traced)[-2:]
+
+
+def test_a_grpc_client_that_goes_away_in_an_upload_is_logged_as_cancelled(traced):
+    message = {"role": "user", "parts": [{"media": {"source": source_of(b"never sent")}}]}
+    # gRPC reports the stream's end and the cancellation in either order, so this is repeated.
+    before, count = len(lines_of(traced)), 20
+    for _ in range(count):
+        outgoing = queue.SimpleQueue()
+        outgoing.put(pb.ChatRequest(completion={"messages": [message]}))
+        call = traced.gateway.Chat(iter(outgoing.get, None))
+        assert next(call).HasField("upload")
+        call.cancel()
+        outgoing.put(None)
+    eventually(lambda: len(lines_of(traced)) >= before + count)
+    assert [line["outcome"] for line in lines_of(traced)[before:]] == ["cancelled"] * count
