@@ -24,11 +24,15 @@ class Scheme:
     zero_offset: Literal["none", "nibble", "word"] = "none"
 
 
+def quantization_config(config: Json, text_config: Json) -> Json:
+    """It is empty if the model has none. Older compressed-tensors use another key."""
+    keys = "quantization_config", "compression_config"
+    return next((each[key] for each in (config, text_config) for key in keys if each.get(key)), {})
+
+
 def schemes_of(config: Json, text_config: Json, modelopt_config: Json) -> list[Scheme]:
     """A model without settings gets AWQ's defaults, which apply only to layers that are packed."""
-    keys = "quantization_config", "compression_config"
-    found = (each[key] for each in (config, text_config) for key in keys if each.get(key))
-    given: Json = next(found, modelopt_config)
+    given = quantization_config(config, text_config) or modelopt_config
     try:
         is_bitsandbytes = given.get("load_in_4bit") or given.get("load_in_8bit")
         method = (

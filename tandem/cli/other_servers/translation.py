@@ -13,6 +13,7 @@ from tandem.cli.other_servers.parsing import Given, Parsed
 from tandem.cli.other_servers.rules import own_flags, own_spellings
 from tandem_core.errors import StartupError
 from tandem_core.model.checkpoint import Checkpoint
+from tandem_core.model.quantization import quantization_config
 
 _LMDEPLOY_PORT = 23333
 # These took one value in earlier releases, so MODEL may follow it.
@@ -46,8 +47,7 @@ class Translation:
         os.environ.update(self.variables)
         if self.needs_quantized:
             checkpoint = Checkpoint.find(model, weights=False, revision=revision)
-            configs = checkpoint.config, checkpoint.text_config
-            if not any(config.get("quantization_config") for config in configs):
+            if not quantization_config(checkpoint.config, checkpoint.text_config):
                 raise StartupError(
                     f"{self.needs_quantized} names a format, but {model} is not quantized. Serve a "
                     "checkpoint in that format, or leave the flag out."

@@ -203,8 +203,9 @@ def test_a_format_is_checked_against_the_checkpoint(tiny, tmp_path, method):
     translation = context_of(f"M -q {method}").obj
     with pytest.raises(StartupError, match="is not quantized"):
         translation.apply(str(tiny))
-    (tmp_path / "config.json").write_text(json.dumps({"quantization_config": {"bits": 4}}))
-    translation.apply(str(tmp_path))
+    for key in ("quantization_config", "compression_config"):
+        (tmp_path / "config.json").write_text(json.dumps({key: {"bits": 4}}))
+        translation.apply(str(tmp_path))
 
 
 @pytest.mark.slow
