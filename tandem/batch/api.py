@@ -20,7 +20,7 @@ from tandem.batch.running.recorder import JobRecorder
 from tandem.batch.running.runner import Runner
 from tandem.batch.store.output import OutputWriter
 from tandem.batch.store.report import BatchReport
-from tandem.batch.store.resume import load_state
+from tandem.batch.store.resume.state import load_state
 from tandem.client.inputs import Options
 from tandem.client.synchronous import Client
 

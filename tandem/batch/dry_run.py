@@ -17,8 +17,8 @@ from tandem.batch.running.preflight import check_server
 from tandem.batch.running.still_windows import StillWindows
 from tandem.batch.running.tasks import OpenRow, Task
 from tandem.batch.still.reader import PictureReader
-from tandem.batch.store.file_checks import in_threads
-from tandem.batch.store.resume import JobState, load_state
+from tandem.batch.store.resume.file_checks import in_threads
+from tandem.batch.store.resume.state import JobState, load_state
 from tandem.batch.store.row_status import RowStatus
 from tandem.client.synchronous import Client
 from tandem_core.errors import ContextLengthExceeded, TandemError

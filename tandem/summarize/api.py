@@ -11,7 +11,7 @@ from typing import Any
 
 from tandem.batch.errors import BatchError
 from tandem.batch.store.append_only_file import write_atomically
-from tandem.batch.store.file_checks import in_threads
+from tandem.batch.store.resume.file_checks import in_threads
 from tandem.batch.store.settings import FORMAT_VERSION
 from tandem.client.inputs import Options
 from tandem.client.synchronous import Client

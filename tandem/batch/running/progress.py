@@ -7,7 +7,7 @@ from contextlib import suppress
 from tqdm import tqdm
 
 from tandem.batch.errors import printable
-from tandem.batch.store.resume import JobState
+from tandem.batch.store.resume.state import JobState
 from tandem_core.errors import TandemError
 
 _LINE_INTERVAL_S = 30.0

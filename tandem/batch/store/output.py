@@ -12,7 +12,7 @@ from tandem.batch.inputs.windows import Window
 from tandem.batch.job import Job
 from tandem.batch.questions.answers import ADDED_COLUMNS, columns_of, warnings_of
 from tandem.batch.store.append_only_file import AppendOnlyFile, write_atomically
-from tandem.batch.store.resume import JobState
+from tandem.batch.store.resume.state import JobState
 from tandem.batch.store.row_status import RowStatus
 from tandem.batch.store.settings import FORMAT_VERSION, SavedSettings
 from tandem.batch.store.versions import Version

@@ -5,8 +5,8 @@ import sqlite3
 from collections.abc import Iterator
 
 from tandem.batch.inputs.rows import Row
-from tandem.batch.store import edited_rows
-from tandem.batch.store.earlier_lines import EarlierLines
+from tandem.batch.store.resume import edited_rows
+from tandem.batch.store.resume.earlier_lines import EarlierLines
 
 _HAS_LINES = "EXISTS (SELECT 1 FROM lines WHERE lines.key = rows.key)"
 _HAS_ROW = "EXISTS (SELECT 1 FROM rows WHERE rows.key = lines.key)"

@@ -1,4 +1,4 @@
-"""Compares a job's input with the files of earlier runs, to find what is left to do."""
+"""Loads all that a run starts from: its input, the earlier lines and the saved settings."""
 
 import logging
 import sqlite3
@@ -13,9 +13,9 @@ from tandem.batch.files.storage import Storage
 from tandem.batch.inputs.layouts import FILES
 from tandem.batch.inputs.rows import Begun, read_input
 from tandem.batch.job import Job
-from tandem.batch.store.database import temporary_database
-from tandem.batch.store.earlier_lines import EarlierLines
-from tandem.batch.store.pending_rows import PendingRows
+from tandem.batch.store.resume.database import temporary_database
+from tandem.batch.store.resume.earlier_lines import EarlierLines
+from tandem.batch.store.resume.pending_rows import PendingRows
 from tandem.batch.store.settings import SavedSettings, changed_settings_error, settings_of
 from tandem.client.results import ModelInfo
 

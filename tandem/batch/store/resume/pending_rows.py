@@ -15,12 +15,12 @@ from tandem.batch.inputs.rows import Row, digest
 from tandem.batch.inputs.signatures import without_signatures
 from tandem.batch.job import Job
 from tandem.batch.questions.checks import ColumnChecks
-from tandem.batch.store.earlier_lines import EarlierLines
-from tandem.batch.store.file_checks import FileChecks, in_threads
 from tandem.batch.store.report import JobStats
+from tandem.batch.store.resume.earlier_lines import EarlierLines
+from tandem.batch.store.resume.file_checks import FileChecks, in_threads
+from tandem.batch.store.resume.row_table import RowTable
+from tandem.batch.store.resume.skip_done import SkipDone
 from tandem.batch.store.row_status import RowStatus
-from tandem.batch.store.row_table import RowTable
-from tandem.batch.store.skip_done import SkipDone
 
 _Started = tuple[int, Row, RowStatus]  # A row that has lines, after its position in the input.
 
