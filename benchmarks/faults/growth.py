@@ -37,7 +37,9 @@ class Growth:
             while not is_done.wait(self._every_s):
                 with suppress(psutil.Error):
                     for name, process, folder in self._watched():
-                        if memory := process.memory_info().rss:  # A zombie has none.
+                        # Pages of files are left out. Linux can drop them, which would hide a leak.
+                        info = process.memory_info()
+                        if memory := info.rss - info.shared:  # A zombie has none.
                             usage = Usage(memory / 1e6, process.num_fds(), _disk_mb(folder))
                             self._samples[name][process.pid].append(usage)
 

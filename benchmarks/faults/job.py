@@ -18,6 +18,7 @@ from benchmarks.faults.pool import Pool, Service, first_traceback, outcomes
 from benchmarks.faults.videos import FRAMES_PER_ROW, Videos
 
 CALM_SAMPLE = 1000
+_RUN_AGAIN = 3  # An exit status of `tandem batch`.
 # A name, and a context in which the fault lasts. Leaving the context repairs the pool.
 Fault = tuple[str, AbstractContextManager[object]]
 
@@ -34,14 +35,20 @@ def parser_for(description: str, rows: int) -> argparse.ArgumentParser:
 class Job(Service):
     def __init__(self, folder: Path, manifest: Path, pool: Pool) -> None:
         self.output = folder / "captions.jsonl"
+        self.runs_again = 0
         flags = [f"--output={self.output}", f"--server={pool.of('gateway')[0].address}"]
         flags += ["--prompt=What happens?", f"--num-frames={FRAMES_PER_ROW}", "--max-tokens=12"]
         super().__init__(folder, ["batch", str(manifest), "--concurrency=64", *flags])
 
     def runs_after(self, seconds: float) -> bool:
+        """Starts the job again if it asks for that, as when it starts beside a frozen gateway."""
+        ends_at = time.monotonic() + seconds
         with suppress(psutil.TimeoutExpired):
-            self.process.wait(max(seconds, 0))
-        return self.process.poll() is None
+            while self.process.wait(max(ends_at - time.monotonic(), 0)) == _RUN_AGAIN:
+                self.runs_again += 1
+                self.start()
+            return False
+        return True
 
     def lines(self, suffix: str = ".jsonl") -> Iterator[dict[str, Any]]:
         with self.output.with_suffix(suffix).open() as file:
@@ -81,6 +88,7 @@ class FaultyRun:
     def report_pool(self, checks_growth: bool) -> bool:
         for name, count in sorted(self._counts.items()):
             print(f"{count:8} {name}")
+        print(f"{self.job.runs_again:8} times the job stopped, and asked to be run again")
         held, ended = self.pool.held_when_idle(), outcomes(self.pool)
         retried = ended.pop("failover", 0)
         for outcome, count in ended.most_common():
