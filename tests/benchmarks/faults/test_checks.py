@@ -1,6 +1,7 @@
 """The checks of the fault benchmarks must fail when something is wrong."""
 
 import json
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -9,7 +10,7 @@ from benchmarks.faults.growth import Growth
 from benchmarks.faults.job import FaultyRun, Job
 from benchmarks.faults.pool import Pool, replicas_in
 from benchmarks.faults.videos import Videos
-from tests.support.patience import eventually
+from tests.support.patience import PATIENCE_S, eventually
 
 
 @pytest.mark.parametrize("leak", [None, "memory", "descriptors", "disk"])
@@ -18,7 +19,8 @@ def test_each_kind_of_leak_is_found(tmp_path, leak):
     samples = []
     process = SimpleNamespace(
         pid=1,
-        memory_info=lambda: SimpleNamespace(rss=1e8 + 1e7 * used["memory"]),
+        # The resident size stays the same, because pages of files are dropped as the leak grows.
+        memory_info=lambda: SimpleNamespace(rss=3e8, shared=2e8 - 1e7 * used["memory"]),
         num_fds=lambda: 20 + 10 * used["descriptors"],
     )
 
@@ -33,6 +35,16 @@ def test_each_kind_of_leak_is_found(tmp_path, leak):
     with growth.sampling():
         eventually(lambda: len(samples) == 16)
     assert growth.report() == (leak is None)
+
+
+def test_a_job_that_asks_to_be_run_again_has_not_ended(tmp_path):
+    job = Job(tmp_path, tmp_path / "all.jsonl", Pool(replicas_in(tmp_path)))
+    # Each run adds a character to the log. The third one finishes, with failed rows.
+    code = "import os; os.write(1, b'.'); raise SystemExit(3 if os.fstat(1).st_size < 3 else 1)"
+    job.python = sys.executable, "-c", code
+    job.start()
+    assert not job.runs_after(PATIENCE_S)
+    assert (job.runs_again, job.process.returncode) == (2, 1)
 
 
 def swapped(lines, _):
