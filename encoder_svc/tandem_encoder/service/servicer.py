@@ -63,6 +63,9 @@ class EncoderService:
                         await self._encode(offer, context)
         finally:
             self.open_requests -= 1
+        # The gateway ends this call by cancelling it. If the handler returned first, grpcio would
+        # start to send a status, and leak 96 bytes when that is cancelled.
+        await uploads.wait_for_cancellation()
 
     async def _encode(self, offer: pb.Offer, context: _EncodeContext) -> None:
         """Plans a request's media and holds its lease. The tower runs later, in Fetch."""

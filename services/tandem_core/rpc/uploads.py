@@ -50,11 +50,14 @@ async def _read_field(context: Reader, field: str) -> Any:
     return field_of(message, field)
 
 
+async def wait_for_cancellation() -> None:
+    """Call it after EOF. gRPC also gives EOF for a cancelled call, and cancels the handler next."""
+    await asyncio.sleep(_CANCELLATION_S)
+
+
 async def check_not_ended(message: object, field: str) -> None:
     if message is grpc.aio.EOF:
-        # gRPC also gives EOF if the caller has gone, and cancels this handler a moment later.
-        # Without the wait, a lost connection would be recorded as an invalid request.
-        await asyncio.sleep(_CANCELLATION_S)
+        await wait_for_cancellation()  # Or a lost connection would count as an invalid request.
         raise InvalidRequest(f"The stream needed its next {field}, but came to its end.")
 
 
