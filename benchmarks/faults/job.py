@@ -16,9 +16,9 @@ import psutil
 from benchmarks.faults.growth import Growth, Watched
 from benchmarks.faults.pool import Pool, Service, first_traceback, outcomes
 from benchmarks.faults.videos import FRAMES_PER_ROW, Videos
+from tandem.cli.batch import STOPPED
 
 CALM_SAMPLE = 1000
-_RUN_AGAIN = 3  # An exit status of `tandem batch`.
 # A name, and a context in which the fault lasts. Leaving the context repairs the pool.
 Fault = tuple[str, AbstractContextManager[object]]
 
@@ -44,7 +44,7 @@ class Job(Service):
         """Starts the job again if it asks for that, as when it starts beside a frozen gateway."""
         ends_at = time.monotonic() + seconds
         with suppress(psutil.TimeoutExpired):
-            while self.process.wait(max(ends_at - time.monotonic(), 0)) == _RUN_AGAIN:
+            while self.process.wait(max(ends_at - time.monotonic(), 0)) == STOPPED:
                 self.runs_again += 1
                 self.start()
             return False

@@ -31,7 +31,7 @@ from tandem.process import lifecycle
 from tandem_core.errors import StartupError, TandemError
 from tandem_core.runtime.flags import AMOUNT, COUNT, SEED, Flag, Repeated
 
-SOME_FAILED, _REFUSED, _STOPPED = 1, 2, 3  # Exit statuses.
+SOME_FAILED, _REFUSED, STOPPED = 1, 2, 3  # Exit statuses.
 _POD_INDEX_VARIABLE = "JOB_COMPLETION_INDEX"  # Kubernetes sets it in an Indexed Job.
 _LOCAL_OUTAGE_TIMEOUT_S = 10  # Nothing restarts the tiers that this command started.
 
@@ -140,12 +140,12 @@ def exiting_on_errors() -> Iterator[None]:
     except (BatchError, StartupError, TandemError) as error:
         with suppress(OSError):  # The log may be on the disk that is full.
             click.echo(f"Error: {printable(str(error))}", err=True)
-        sys.exit(_STOPPED if isinstance(error, (BatchStopped, *RETRYABLE_ERRORS)) else _REFUSED)
+        sys.exit(STOPPED if isinstance(error, (BatchStopped, *RETRYABLE_ERRORS)) else _REFUSED)
     except click.UsageError:
         raise
     except Exception:  # Python would exit with 1, which here means that the job finished.
         log.exception("The job has stopped at an unexpected error")
-        sys.exit(_STOPPED)
+        sys.exit(STOPPED)
 
 
 def by_name(flag: str, values: Sequence[str]) -> dict[str, str]:

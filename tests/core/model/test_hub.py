@@ -2,8 +2,6 @@
 
 import hashlib
 import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
 import huggingface_hub
@@ -11,6 +9,7 @@ import pytest
 
 from tandem_core.errors import StartupError
 from tandem_core.model.checkpoint import Checkpoint
+from tests.support.servers.loopback import HttpServer, QuietHandler
 
 OLD, NEW, TUNED, EXPORTED, BOTH, FOUR_BITS = (letter * 40 for letter in "abcdef")
 CONFIGS = ("config", "tokenizer", "tokenizer_config", "generation_config", "processor_config")
@@ -30,7 +29,7 @@ COMMITS = {
 }
 
 
-class Hub(BaseHTTPRequestHandler):
+class Hub(QuietHandler):
     def do_GET(self):
         path, refs = urlsplit(self.path).path, self.server.refs
         self.server.paths.append(path)
@@ -54,9 +53,6 @@ class Hub(BaseHTTPRequestHandler):
 
     do_HEAD = do_GET
 
-    def log_message(self, *_):
-        pass
-
 
 def etag(text):
     return hashlib.sha1(text.encode()).hexdigest()
@@ -64,10 +60,10 @@ def etag(text):
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+    with HttpServer(Hub) as server:
         server.paths = []
         server.refs = {("model", "main"): OLD, ("model", "v1"): OLD, ("tuned", "main"): TUNED}
-        own = {"endpoint": f"http://127.0.0.1:{server.server_port}", "cache_dir": tmp_path}
+        own = {"endpoint": server.url, "cache_dir": tmp_path}
         download = huggingface_hub.snapshot_download
         monkeypatch.setattr(
             huggingface_hub,
@@ -76,9 +72,7 @@ def hub(tmp_path, monkeypatch):
         )
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
-        server.shutdown()
 
 
 def files_in(folder):

@@ -2,12 +2,13 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from contextlib import ExitStack
 
 import grpc
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as otlp
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as otlp_grpc
 
+from tests.support.servers.loopback import HttpServer, QuietHandler
 from tests.support.tiers.cluster import PATIENCE_S, eventually
 
 
@@ -59,6 +60,7 @@ class Collector(otlp_grpc.TraceServiceServicer):
     def __init__(self, protocol):
         self.spans, self.received = [], b""
         self._protocol, self._lock = protocol, threading.Lock()
+        self._stack = ExitStack()
 
     def __enter__(self):
         port = self._serve_grpc() if self._protocol == "grpc" else self._serve_http()
@@ -66,7 +68,7 @@ class Collector(otlp_grpc.TraceServiceServicer):
         return self
 
     def __exit__(self, *_):
-        self._stop()
+        self._stack.close()
 
     def trace(self, trace_id, *labels):
         """Once it has all of these spans. A label that is given twice must be there twice."""
@@ -93,13 +95,13 @@ class Collector(otlp_grpc.TraceServiceServicer):
         otlp_grpc.add_TraceServiceServicer_to_server(self, server)
         port = server.add_insecure_port("127.0.0.1:0")
         server.start()
-        self._stop = lambda: server.stop(None)
+        self._stack.callback(server.stop, None)
         return port
 
     def _serve_http(self):
         export = self.Export
 
-        class Handler(BaseHTTPRequestHandler):
+        class Handler(QuietHandler):
             def do_POST(self):
                 assert self.path == "/v1/traces"
                 body = self.rfile.read(int(self.headers["Content-Length"]))
@@ -108,13 +110,7 @@ class Collector(otlp_grpc.TraceServiceServicer):
                 self.send_header("Content-Length", "0")
                 self.end_headers()
 
-            def log_message(self, *_):
-                pass
-
-        server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-        threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
-        self._stop = lambda: (server.shutdown(), server.server_close())
-        return server.server_address[1]
+        return self._stack.enter_context(HttpServer(Handler)).server_port
 
 
 def environment_for(port, protocol):
