@@ -1,6 +1,6 @@
 """Measures sampling 30 frames from 720p H.264 against decoding every frame with PyAV.
 
-    python benchmarks/frame_sampling.py [--clips DIR] [--repeats N] [--grain LEVELS]
+    python -m benchmarks.frame_sampling [--clips DIR] [--repeats N] [--grain LEVELS]
 
 Draws a 60 s clip (30 frames a second, B-frames, a keyframe every 2 s), and one ten times as long.
 Exits with 1 if a target is missed.
@@ -107,7 +107,8 @@ def decode_everything(path: Path, wanted: Collection[int]) -> Pictures:
     with av.open(path) as source:
         for number, frame in enumerate(source.decode(video=0)):
             if number in wanted:
-                yield number, frame.to_image()  # type: ignore[no-untyped-call]
+                # Players take untagged 720p as BT.709, and so does Tandem. PyAV takes BT.601.
+                yield number, frame.to_image(src_colorspace="ITU709")
 
 
 def checksums(pictures: Pictures) -> dict[int, int]:
