@@ -70,14 +70,17 @@ async def open_loop(ask: Ask, rate: float, seconds: float, served: Served) -> fl
     done: list[float] = []
     refusals: list[float] = []
     megabytes: list[float] = []
+    retry_at = 0.0
 
     async def one() -> None:
+        nonlocal retry_at
         sent_at = time.monotonic()
         try:
             await ask()
             done.append(time.monotonic())
-        except tandem.Overloaded:
+        except tandem.Overloaded as error:
             refusals.append(time.monotonic() - sent_at)
+            retry_at = max(retry_at, time.monotonic() + error.retry_after_s)
 
     rng, tasks = random.Random(0), []
     started_at = next_at = time.monotonic()
@@ -90,6 +93,8 @@ async def open_loop(ask: Ask, rate: float, seconds: float, served: Served) -> fl
         if len(megabytes) < time.monotonic() - started_at:
             megabytes.append(served.megabytes())
     await cancel_after(0, tasks, served)
+    # The gateway repeats a recent refusal without asking the decoder, whose queue is now empty.
+    await asyncio.sleep(retry_at - time.monotonic())
     half, quantiles = len(megabytes) // 2, statistics.quantiles(refusals, n=100)
     print(
         f"  {len(tasks) / seconds:.1f} offered a second; {len(refusals)} refused, in "
